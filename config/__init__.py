@@ -1,0 +1,1 @@
+"""Server settings, model configuration and the repository scan. Internal."""

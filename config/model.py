@@ -1,0 +1,122 @@
+"""What the three kinds of process know about a model.
+
+A scan of the repository gives a `ModelSource`: the configuration as written, with defaults. Only
+a backend can say what its model file adds to that, so the `ModelSpec` that requests are checked
+against is built by the worker.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+Config = dict[str, Any]
+"""A model configuration in the JSON form that Triton shows to clients and to Python models."""
+
+Shape = tuple[int, ...]
+ANY_SIZE = -1
+
+
+class TensorSpec(Struct, frozen=True):
+    name: str
+    datatype: str
+    dims: Shape  # As clients see it, without the batch dimension.
+    reshape: Shape | None = None  # As the model sees it, where that differs.
+    optional: bool = False
+    ragged: bool = False
+    labels: tuple[str, ...] = ()
+
+
+class Batching(Struct, frozen=True):
+    """The `dynamic_batching` section. Sizes count rows, not requests."""
+
+    preferred_rows: tuple[int, ...]  # Ascending, and never empty.
+    max_delay_ns: int = 0
+    max_queue_size: int = 0  # In requests; 0 leaves it to the server's limit.
+    timeout_ns: int = 0  # How long a request may wait before it is refused; 0 is no limit.
+    allow_timeout_override: bool = False
+
+
+class WarmupInput(Struct, frozen=True):
+    name: str
+    datatype: str
+    dims: Shape
+    random: bool = False
+    data_file: str = ""  # Relative to the model's `warmup` folder. Zeros if not set or random.
+
+
+class Warmup(Struct, frozen=True):
+    name: str
+    rows: int
+    count: int
+    inputs: tuple[WarmupInput, ...]
+
+
+class ModelSpec(Struct, frozen=True):
+    """The complete and valid configuration of one model version."""
+
+    name: str
+    platform: str  # As the metadata reports it: the config's platform, or else its backend.
+    max_batch_size: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    batching: Batching | None = None
+    decoupled: bool = False
+    warmups: tuple[Warmup, ...] = ()
+    config_json: str = "{}"
+
+    def client_shape(self, tensor: TensorSpec) -> Shape:
+        return (ANY_SIZE, *tensor.dims) if self.max_batch_size else tensor.dims
+
+
+class InstanceSpec(Struct, frozen=True):
+    """One worker process. Its name does not depend on how many others there are."""
+
+    name: str
+    kind: str = "CPU"  # As Python models see it in `model_instance_kind`.
+
+
+class ModelOptions(Struct, frozen=True):
+    """The `shoal.` parameters. They can change without restarting a worker."""
+
+    execution_timeout_ns: int = 3600 * 10**9  # 0 is no limit.
+    load_timeout_ns: int = 600 * 10**9
+    retry: bool = True
+    stop_first: bool = False
+    traffic: tuple[tuple[int, int], ...] = ()  # (version, weight), for unversioned requests.
+
+
+class ConfigText(Struct, frozen=True):
+    """Where a configuration was written, for pointing at the line that an error is about."""
+
+    path: str = ""
+    text: str = ""
+
+
+class ModelSource(Struct, frozen=True):
+    """A model as one scan found it."""
+
+    name: str
+    directory: str
+    backend: str
+    config: Config
+    # The versions that the policy selects. A version is loaded anew if its fingerprint changes.
+    fingerprints: dict[int, str]
+    instances: tuple[InstanceSpec, ...]
+    options: ModelOptions = ModelOptions()
+    labels: dict[str, tuple[str, ...]] = {}  # By output name.
+    origin: ConfigText = ConfigText()
+    warnings: tuple[str, ...] = ()
+
+
+class BrokenModel(Struct, frozen=True):
+    """A model that one scan found but could not read."""
+
+    name: str
+    reason: str
+
+
+class Override(Struct, frozen=True):
+    """What a load request puts in place of the repository's files."""
+
+    config_json: str
+    directory: str = ""  # The private folder that holds its uploaded files, if it sent any.

@@ -1,0 +1,1 @@
+"""The HTTP frontends: Gunicorn, Falcon and the tensor codecs. Internal."""

@@ -1,0 +1,1 @@
+"""Shared memory, and the messages that refer to it. Internal."""

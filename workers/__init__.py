@@ -1,0 +1,1 @@
+"""The worker process, one for each model instance. Internal, except for `backends`."""

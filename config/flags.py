@@ -1,0 +1,223 @@
+"""Turning flags, variables and a TOML file into `Settings`, and describing them to people."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import msgspec
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.flag_sources import Entry, from_arguments, from_environment, from_file
+from shoal.config.options import SWITCH, Option, Repeat, absolute, path
+from shoal.config.settings import Settings
+from shoal.config.triton_flags import UNSUPPORTED
+
+_HELP_WIDTH = 80
+
+# Each of these is keyed by the flag's name, without the leading dashes.
+_SETTINGS: dict[str, Option] = {
+    field.replace("_", "-"): hint.__metadata__[0]
+    for field, hint in get_type_hints(Settings, include_extras=True).items()
+    if field in Settings.__struct_fields__
+}
+_ALIASES = {option.alias: name for name, option in _SETTINGS.items() if option.alias}
+_FILE_OPTIONS = {
+    **_SETTINGS,
+    **{alias: _SETTINGS[name] for alias, name in _ALIASES.items()},
+    **{
+        name: Option(kind, group.reason, Repeat.LIST if kind.is_text else Repeat.LAST_WINS)
+        for group in UNSUPPORTED
+        for name, kind in group.kinds.items()
+    },
+}
+_OPTIONS = _FILE_OPTIONS | {"config": Option(path("FILE"), "Read settings from a TOML file.")}
+
+
+@dataclass(frozen=True)
+class _Given:
+    """A checked value, and where it came from."""
+
+    value: Any
+    origin: str
+
+
+def read_settings(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """The settings, and a line to log for everything that was accepted but has no effect.
+
+    A flag beats a variable, which beats the file. `argv` holds the flags only, and `--help` is the
+    caller's to answer. Raises `ShoalError`.
+    """
+    variables, notices = from_environment(environ, _OPTIONS)
+    entries = _by_name(variables) | _by_name(from_arguments(argv, _OPTIONS))
+    if "config" in entries and (file := _resolve("config", entries.pop("config")).value):
+        entries = _by_name(from_file(Path(file), _FILE_OPTIONS)) | entries
+
+    given = {name: _resolve(name, mentions) for name, mentions in entries.items()}
+    settings = Settings(
+        **{name.replace("-", "_"): given[name].value for name in given.keys() & _SETTINGS}
+    )
+    _refuse_unsupported(given)
+    _check_model_control(settings, given)
+    _check_ports(settings, given)
+    return settings, [*notices, *_notices(settings, given)]
+
+
+def _by_name(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    grouped: dict[str, list[Entry]] = {}
+    for entry in entries:
+        grouped.setdefault(_ALIASES.get(entry.spelling, entry.spelling), []).append(entry)
+    return grouped
+
+
+def _resolve(name: str, entries: Sequence[Entry]) -> _Given:
+    """Check one source's mentions of a setting, and make one value of them."""
+    option = _OPTIONS[name]
+    values = [_read(text, option, entry) for entry in entries for text in entry.texts]
+    origin = entries[-1].origin
+    if option.repeat is Repeat.LIST:
+        return _Given(tuple(values), origin)
+    if option.repeat is Repeat.SET:
+        return _Given(tuple(dict.fromkeys(values)), origin)
+    if option.kind is SWITCH:
+        # As in Triton, a switch that is on stays on, whatever its alias says and in either order.
+        latest = {entry.spelling: value for entry, value in zip(entries, values, strict=True)}
+        return _Given(any(latest.values()), origin)
+    return _Given(values[-1], origin)
+
+
+def _read(text: str, option: Option, entry: Entry) -> object:
+    try:
+        # Bytes that are not UTF-8 reach Python as surrogates, which no child could be sent.
+        if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in text):
+            raise ShoalError("expected UTF-8 text without NUL characters")
+        value = option.kind.read(text)
+        return absolute(text, entry.folder) if option.kind.is_path and text else value
+    except ShoalError as error:
+        raise ShoalError(f"{entry.origin}: {error.message}") from None
+
+
+def _refuse_unsupported(given: Mapping[str, _Given]) -> None:
+    for group in UNSUPPORTED:
+        for name in group.kinds:
+            if group.refused and name in given and given[name].value:
+                raise ShoalError(f"{given[name].origin}: {group.reason}", Code.UNSUPPORTED)
+
+
+def _check_model_control(settings: Settings, given: Mapping[str, _Given]) -> None:
+    if settings.load_model and settings.model_control_mode != "explicit":
+        raise ShoalError(
+            f"{given['load-model'].origin}: in mode {settings.model_control_mode} every model is "
+            "loaded; to choose among them, add --model-control-mode=explicit"
+        )
+    if "*" in settings.load_model and len(settings.load_model) > 1:
+        raise ShoalError(
+            f"{given['load-model'].origin}: * means every model; give it alone, or only names"
+        )
+    if settings.model_control_mode == "poll" and not settings.repository_poll_secs:
+        raise ShoalError(
+            f"{given['repository-poll-secs'].origin}: polling needs an interval above 0; "
+            "to turn it off, use --model-control-mode=none"
+        )
+
+
+def _check_ports(settings: Settings, given: Mapping[str, _Given]) -> None:
+    both_listen = settings.allow_http and settings.allow_metrics
+    if both_listen and settings.http_port == settings.metrics_port != 0:
+        http, metrics = (
+            given[name].origin if name in given else f"the default of --{name}"
+            for name in ("http-port", "metrics-port")
+        )
+        raise ShoalError(
+            f"HTTP ({http}) and metrics ({metrics}) would share port {settings.http_port}; "
+            "change one, or add --allow-metrics=false"
+        )
+
+
+def _notices(settings: Settings, given: Mapping[str, _Given]) -> Iterator[str]:
+    if "repository-poll-secs" in given and settings.model_control_mode != "poll":
+        origin = given["repository-poll-secs"].origin
+        yield f"{origin} has no effect: it needs --model-control-mode=poll"
+    for group in UNSUPPORTED:
+        origins = [given[name].origin for name in group.kinds if name in given]
+        if group.one_notice and len(origins) > 1:
+            yield f"{' and '.join(origins)} have no effect: {group.reason}"
+        elif not group.refused:
+            yield from (f"{origin} has no effect: {group.reason}" for origin in origins)
+
+
+def help_text() -> str:
+    """The flags as `--help` shows them, below the command's own usage line."""
+    introduction = (
+        "Every flag can also be a variable (SHOAL_HTTP_PORT=8000) or a key in a TOML file "
+        "(http-port = 8000). A flag beats a variable, which beats the file. Triton's other flags "
+        "are accepted with a notice, or refused where passing over them would be unsafe."
+    )
+    lines = [_wrap(introduction, 0), "", "General:"]
+    lines += ["  --help", _wrap("Show this text.", 6)]
+    lines += ["  --config FILE", _wrap(_OPTIONS["config"].help, 6)]
+    for name, option in _SETTINGS.items():
+        if option.heading:
+            lines += ["", f"{option.heading}:"]
+        default = f" Default: {text}." if (text := _default(name)) else ""
+        lines += [f"  {_usage(name)}", _wrap(_description(option).replace("`", "") + default, 6)]
+    return "\n".join(lines) + "\n"
+
+
+def reference_markdown() -> str:
+    """The tables of docs/flags.md."""
+    lines = []
+    for name, option in _SETTINGS.items():
+        if option.heading:
+            lines += _table_start(option.heading, "Flag", "Default", "Meaning")
+        default = f"`{text}`" if (text := _default(name)) else ""
+        lines.append(_row(f"`{_usage(name)}`", default, _description(option)))
+    for heading, refused in (("Triton flags without effect", False), ("Refused flags", True)):
+        lines += _table_start(heading, "Flags", "Why")
+        lines += [
+            _row(", ".join(f"`--{name}`" for name in group.kinds), group.reason)
+            for group in UNSUPPORTED
+            if group.refused == refused
+        ]
+    return "\n".join(lines).lstrip() + "\n"
+
+
+def _usage(name: str) -> str:
+    return f"--{name} {_SETTINGS[name].kind.placeholder}".rstrip()
+
+
+def _description(option: Option) -> str:
+    sentences = [option.help]
+    if option.repeat is not Repeat.LAST_WINS:
+        sentences.append("May be repeated.")
+    if option.alias:
+        value = "=true" if option.kind is SWITCH else ""
+        sentences.append(f"Also written `--{option.alias}{value}`.")
+    return " ".join(sentences)
+
+
+def _default(name: str) -> str:
+    """A setting's default as one would write it, or nothing if it is unset."""
+    match msgspec.structs.asdict(Settings())[name.replace("-", "_")]:
+        case bool(value):
+            return "" if _SETTINGS[name].kind is SWITCH else str(value).lower()
+        case int(value) if value and value % 2**20 == 0:
+            return f"{value // 2**20}MiB"
+        case int(value) | float(value):
+            return f"{value:g}"
+        case value:
+            return str(value or "")
+
+
+def _wrap(text: str, indent: int) -> str:
+    wrapped = textwrap.fill(text, _HELP_WIDTH - indent, break_on_hyphens=False)
+    return textwrap.indent(wrapped, " " * indent)
+
+
+def _table_start(heading: str, *columns: str) -> list[str]:
+    return ["", f"### {heading}", "", _row(*columns), "|---" * len(columns) + "|"]
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"

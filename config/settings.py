@@ -1,0 +1,268 @@
+"""The server's settings.
+
+`Settings` is the one table: a field `http_port` defines the flag `--http-port`, the TOML key
+`http-port`, the variable `SHOAL_HTTP_PORT`, and their lines in `--help` and in docs/flags.md.
+"""
+
+import os
+import re
+from typing import Annotated, Literal, get_args
+
+import msgspec
+
+from shoal.config.errors import ShoalError
+from shoal.config.options import (
+    ADDRESS,
+    BOOLEAN,
+    LEVEL,
+    OPTIONAL_ADDRESS,
+    PATTERN,
+    PORT,
+    SECONDS,
+    SWITCH,
+    TEXT,
+    TIME_LIMIT,
+    Option,
+    Repeat,
+    integer,
+    matching,
+    one_of,
+    path,
+    size,
+)
+
+ControlMode = Literal["none", "poll", "explicit"]
+HttpWorker = Literal["shoal", "asgi"]
+LogFormat = Literal["default", "ISO8601"]
+
+_CORES_PER_FRONTEND = 4
+_MAX_CHOSEN_FRONTENDS = 16
+_SYNC_TOOLS = {"s3": "aws s3 sync", "gs": "gcloud storage rsync", "as": "azcopy sync"}
+
+
+def refuse_remote(path: str) -> None:
+    """Raise `ShoalError` if `path` is a URL. Only its scheme is quoted: the rest may be secret."""
+    if url := re.match(r"([a-z][a-z0-9+]*)://", path.lower()):
+        tool = _SYNC_TOOLS.get(url[1], "rclone sync")
+        raise ShoalError(
+            f"Shoal reads models from local folders, not from {url[0]} addresses; sync the "
+            f"repository to this machine (for example with `{tool}`) and give that folder"
+        )
+
+
+def _read_repository(text: str) -> str:
+    if not text:
+        raise ShoalError("the path is empty; give the folder that holds the models")
+    refuse_remote(text)
+    return text
+
+
+_BACKEND_SETTING = matching(
+    "[BACKEND,]KEY=VALUE",
+    r"([^\s,=]+,)?[^\s,=]+=.+",
+    "BACKEND,KEY=VALUE for one backend or KEY=VALUE for all, with no space before the value",
+)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """How one server runs. `shoal.config.flags.read_settings` gives a checked one."""
+
+    model_repository: Annotated[
+        tuple[str, ...],
+        Option(
+            path("DIR", _read_repository),
+            "A local folder of models.",
+            Repeat.SET,
+            alias="model-store",
+            heading="Models",
+        ),
+    ] = ()
+    model_control_mode: Annotated[
+        ControlMode,
+        Option(
+            one_of(*get_args(ControlMode)),
+            "`none` loads every model at start; `poll` also follows changes to the repository; "
+            "`explicit` loads what `--load-model` and the repository API ask for.",
+        ),
+    ] = "none"
+    load_model: Annotated[
+        tuple[str, ...],
+        Option(
+            matching("NAME", r"[^/]+", "the name of a model's folder, without a path"),
+            "A model to load at start in `explicit` mode, or `*` alone for all of them.",
+            Repeat.SET,
+        ),
+    ] = ()
+    repository_poll_secs: Annotated[
+        float, Option(SECONDS, "The time between scans of the repository in `poll` mode.")
+    ] = 15.0
+    model_config_name: Annotated[
+        str,
+        Option(
+            matching("NAME", r"[^\s/]*", "a name such as h100, without spaces or slashes"),
+            "Read a model's `configs/NAME.pbtxt`, where it has one, in place of `config.pbtxt`.",
+        ),
+    ] = ""
+    disable_auto_complete_config: Annotated[
+        bool,
+        Option(
+            SWITCH,
+            "Take each configuration as written, and fill in nothing from the model's file.",
+            alias="strict-model-config",
+        ),
+    ] = False
+    model_load_thread_count: Annotated[
+        int, Option(integer(1), "How many workers may be loading a model at once.")
+    ] = 4
+    exit_on_error: Annotated[bool, Option(BOOLEAN, "Exit if a model fails to load at start.")] = (
+        True
+    )
+    strict_readiness: Annotated[
+        bool, Option(BOOLEAN, "Report the server ready only while all its models are.")
+    ] = True
+    strict_outputs: Annotated[
+        bool,
+        Option(
+            BOOLEAN,
+            "Fail a request when an output's type or shape differs from the configuration. "
+            "Otherwise the output is passed on, with one warning in the log.",
+        ),
+    ] = False
+    allow_model_upload: Annotated[
+        bool,
+        Option(
+            BOOLEAN,
+            "Accept model files through the load API. Any client can then run code on the server.",
+        ),
+    ] = False
+    backend_config: Annotated[
+        tuple[str, ...],
+        Option(
+            _BACKEND_SETTING,
+            "A setting for one backend or, without `BACKEND`, for all. A backend's own wins.",
+            Repeat.LIST,
+        ),
+    ] = ()
+
+    id: Annotated[
+        str, Option(TEXT, "The name that the server gives in its metadata.", heading="Server")
+    ] = "shoal"
+    exit_timeout_secs: Annotated[
+        float, Option(SECONDS, "How long accepted requests may take to finish after the drain.")
+    ] = 30.0
+    drain_secs: Annotated[
+        float,
+        Option(
+            SECONDS,
+            "How long to keep serving after SIGTERM while reporting unready, so that a load "
+            "balancer can move its traffic.",
+        ),
+    ] = 0.0
+    runtime_dir: Annotated[
+        str,
+        Option(
+            path("DIR"),
+            "The private folder where the server's processes meet. Unset, it is named after the "
+            "HTTP port, in `$XDG_RUNTIME_DIR/shoal` or else `/tmp/shoal-UID`.",
+        ),
+    ] = ""
+    frontends: Annotated[
+        int,
+        Option(
+            integer(0, 1024),
+            f"How many processes handle HTTP. 0 means one for every {_CORES_PER_FRONTEND} usable "
+            f"cores, from 1 to {_MAX_CHOSEN_FRONTENDS}.",
+        ),
+    ] = 0
+
+    allow_http: Annotated[bool, Option(BOOLEAN, "Serve the HTTP API.", heading="HTTP")] = True
+    http_address: Annotated[str, Option(ADDRESS, "The address to serve HTTP on.")] = "0.0.0.0"
+    http_port: Annotated[int, Option(PORT, "The port to serve HTTP on. 0 picks a free one.")] = 8000
+    reuse_http_port: Annotated[
+        bool, Option(BOOLEAN, "Share the HTTP port with other servers that also set this.")
+    ] = False
+    http_worker: Annotated[
+        HttpWorker,
+        Option(
+            one_of(*get_args(HttpWorker)),
+            "The Gunicorn worker class: Shoal's tuned one, or Gunicorn's built-in `asgi`.",
+        ),
+    ] = "shoal"
+    http_header_forward_pattern: Annotated[
+        str, Option(PATTERN, "Headers whose names match reach the model as request parameters.")
+    ] = ""
+    http_max_input_size: Annotated[
+        int, Option(size(1), "The largest request body, after decompression.")
+    ] = 64 * 2**20
+    http_read_timeout_secs: Annotated[
+        float, Option(TIME_LIMIT, "How long a client has to send one request, or to read a reply.")
+    ] = 60.0
+    http_keep_alive_secs: Annotated[
+        float, Option(TIME_LIMIT, "How long an idle connection stays open.")
+    ] = 75.0
+    http_max_connections: Annotated[
+        int, Option(integer(1), "The most open connections for each frontend.")
+    ] = 10_000
+
+    allow_metrics: Annotated[
+        bool, Option(BOOLEAN, "Serve Prometheus metrics at `/metrics`.", heading="Metrics")
+    ] = True
+    metrics_address: Annotated[
+        str, Option(OPTIONAL_ADDRESS, "The address to serve metrics on. Unset, the HTTP address.")
+    ] = ""
+    metrics_port: Annotated[
+        int, Option(PORT, "The port to serve metrics on. 0 picks a free one.")
+    ] = 8002
+
+    shm_budget: Annotated[
+        int,
+        Option(
+            size(),
+            "How much of /dev/shm the whole server may use. 0 means four fifths of what is free "
+            "there at start, and at most a quarter of RAM.",
+            heading="Memory and queues",
+        ),
+    ] = 0
+    max_queue_size: Annotated[
+        int,
+        Option(
+            integer(1),
+            "How many requests may wait for one model version, unless its configuration sets "
+            "`max_queue_size`.",
+        ),
+    ] = 4096
+    max_queue_bytes: Annotated[
+        int,
+        Option(
+            size(),
+            "How much input may wait for one model version. 0 means a quarter of `--shm-budget`.",
+        ),
+    ] = 0
+
+    log_verbose: Annotated[
+        int, Option(LEVEL, "1 or more logs detail for debugging.", heading="Logging")
+    ] = 0
+    log_info: Annotated[bool, Option(BOOLEAN, "Log ordinary events.")] = True
+    log_warning: Annotated[bool, Option(BOOLEAN, "Log warnings.")] = True
+    log_error: Annotated[bool, Option(BOOLEAN, "Log errors.")] = True
+    log_format: Annotated[
+        LogFormat, Option(one_of(*get_args(LogFormat)), "How a log line gives its time.")
+    ] = "default"
+    log_file: Annotated[str, Option(path("FILE"), "Log to this file, not to the console.")] = ""
+
+    def backend_settings(self, backend: str) -> dict[str, str]:
+        """What `--backend-config` says to `backend`: the global settings, overlaid by its own."""
+        shared, own = {}, {}
+        for entry in self.backend_config:
+            target, _, value = entry.partition("=")
+            scope, _, key = target.rpartition(",")
+            if not scope:
+                shared[key] = value
+            elif scope == backend:
+                own[key] = value
+        return shared | own
+
+    def frontend_count(self) -> int:
+        """How many frontends to run: `frontends`, or a number that suits the usable cores."""
+        cores = len(os.sched_getaffinity(0))
+        return self.frontends or max(1, min(_MAX_CHOSEN_FRONTENDS, cores // _CORES_PER_FRONTEND))

@@ -1,0 +1,141 @@
+"""Triton's flags that are not settings of Shoal: which are passed over, and which refused.
+
+A flag is passed over, with a notice, if only speed or observability depends on it. It is refused
+if neglecting it would weaken access control or change results.
+"""
+
+from dataclasses import dataclass
+
+from shoal.config.options import BOOLEAN, PORT, TEXT, Kind, integer, number, one_of, size
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """Flags that Shoal does not act on, for one reason. Their values are still checked."""
+
+    reason: str
+    kinds: dict[str, Kind]
+    refused: bool = False
+    """Whether any value but a false or empty one stops the server from starting."""
+    one_notice: bool = False
+    """Whether the flags share a notice."""
+
+
+_COUNT = integer()
+_SIGNED = integer(-1)
+
+UNSUPPORTED = (
+    Unsupported(
+        "Shoal cannot restrict its HTTP API yet, and would leave it open to every client; "
+        "enforce the restriction in a proxy, then remove this setting",
+        {"http-restricted-api": TEXT},
+        refused=True,
+    ),
+    Unsupported(
+        "Shoal has one namespace for all repositories; give the models distinct names, "
+        "then remove this setting",
+        {"model-namespacing": BOOLEAN},
+        refused=True,
+    ),
+    Unsupported(
+        "Shoal has no SageMaker or Vertex AI endpoint; point clients at the HTTP API, "
+        "then remove this setting",
+        {"allow-sagemaker": BOOLEAN, "allow-vertex-ai": BOOLEAN},
+        refused=True,
+    ),
+    # No gRPC port is opened, so even the flags for TLS and restrictions leave nothing exposed.
+    Unsupported(
+        "Shoal does not serve gRPC yet, and opens no port for it",
+        {
+            "allow-grpc": BOOLEAN,
+            "grpc-address": TEXT,
+            "grpc-port": PORT,
+            "reuse-grpc-port": BOOLEAN,
+            "grpc-header-forward-pattern": TEXT,
+            "grpc-infer-thread-count": _COUNT,
+            "grpc-infer-allocation-pool-size": _COUNT,
+            "grpc-max-response-pool-size": _COUNT,
+            "grpc-use-ssl": BOOLEAN,
+            "grpc-use-ssl-mutual": BOOLEAN,
+            "grpc-server-cert": TEXT,
+            "grpc-server-key": TEXT,
+            "grpc-root-cert": TEXT,
+            "grpc-infer-response-compression-level": one_of("none", "low", "medium", "high"),
+            "grpc-keepalive-time": _COUNT,
+            "grpc-keepalive-timeout": _COUNT,
+            "grpc-keepalive-permit-without-calls": BOOLEAN,
+            "grpc-http2-max-pings-without-data": _COUNT,
+            "grpc-http2-min-recv-ping-interval-without-data": _COUNT,
+            "grpc-http2-max-ping-strikes": _COUNT,
+            "grpc-max-connection-age": _COUNT,
+            "grpc-max-connection-age-grace": _COUNT,
+            "grpc-restricted-protocol": TEXT,
+        },
+        one_notice=True,
+    ),
+    Unsupported(
+        "HTTP is handled by processes, whose number `--frontends` sets",
+        {"http-thread-count": _COUNT},
+    ),
+    Unsupported(
+        "tensors travel in shared memory, whose size `--shm-budget` sets",
+        {
+            "pinned-memory-pool-byte-size": size(),
+            "cuda-memory-pool-byte-size": TEXT,
+            "cuda-virtual-address-size": TEXT,
+            "buffer-manager-thread-count": _COUNT,
+        },
+    ),
+    Unsupported(
+        "a model's `instance_group` alone decides where it runs",
+        {
+            "enable-peer-access": BOOLEAN,
+            "min-supported-compute-capability": number(),
+            "model-load-gpu-limit": TEXT,
+            "host-policy": TEXT,
+        },
+    ),
+    Unsupported("Shoal has no setting for retrying a load", {"model-load-retry-count": _COUNT}),
+    Unsupported("backends are installed as Python packages", {"backend-directory": TEXT}),
+    Unsupported("Shoal runs no repository agents", {"repoagent-directory": TEXT}),
+    Unsupported(
+        "Shoal does not cache responses yet",
+        {"cache-config": TEXT, "cache-directory": TEXT, "response-cache-byte-size": size()},
+    ),
+    Unsupported(
+        "Shoal has no rate limiter yet",
+        {"rate-limit": one_of("off", "execution_count"), "rate-limit-resource": TEXT},
+    ),
+    Unsupported("clients cannot register shared memory yet", {"allow-client-shm": BOOLEAN}),
+    Unsupported(
+        "Shoal's set of metrics is fixed",
+        {
+            "allow-gpu-metrics": BOOLEAN,
+            "allow-cpu-metrics": BOOLEAN,
+            "metrics-interval-ms": number(),
+            "metrics-config": TEXT,
+        },
+    ),
+    Unsupported(
+        "Shoal does not trace requests yet",
+        {
+            "trace-config": TEXT,
+            "trace-file": TEXT,
+            "trace-level": TEXT,
+            "trace-rate": _COUNT,
+            "trace-count": _SIGNED,
+            "trace-log-frequency": _COUNT,
+        },
+    ),
+    Unsupported(
+        "Shoal has no SageMaker or Vertex AI endpoint",
+        {
+            "sagemaker-port": PORT,
+            "sagemaker-safe-port-range": TEXT,
+            "sagemaker-thread-count": _COUNT,
+            "vertex-ai-port": PORT,
+            "vertex-ai-thread-count": _COUNT,
+            "vertex-ai-default-model": TEXT,
+        },
+    ),
+)

@@ -1,0 +1,69 @@
+"""Imports a model's code, and says where in that code a load went wrong."""
+
+import importlib
+import logging
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Final
+
+from shoal.config.errors import Code, ConfigError, ShoalError
+from shoal.workers import pb_utils
+from shoal.workers.backends.interface import Context
+from shoal.workers.pb_utils.server import set_model_dir
+
+_log: Final = logging.getLogger(__name__)
+
+
+def import_model_class(context: Context, filename: str) -> type[Any]:
+    """Import `filename` as Triton does, as `1.model` for version 1. This can be done only once."""
+    path = Path(str(context.version), filename)
+    if path.suffix != ".py":
+        raise ConfigError(
+            f"{filename!r} is not a Python file",
+            ("default_model_filename",),
+            "name a file that ends in .py",
+        )
+    if not (context.directory / path).is_file():
+        raise ShoalError(f"the model's folder has no file {path}", Code.NOT_FOUND)
+
+    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
+    set_model_dir(context.version_directory)
+    sys.path += [str(context.version_directory), str(context.directory)]
+    # The repository is the user's, and a change to it can start a reload.
+    sys.dont_write_bytecode = True
+    with locating_errors(context):
+        module = importlib.import_module(".".join(path.with_suffix("").parts))
+
+    model_class: type[Any] | None = getattr(module, "TritonPythonModel", None)
+    if model_class is None:
+        raise ShoalError(f"{path} must define a class called TritonPythonModel", Code.INTERNAL)
+    if not hasattr(model_class, "execute"):
+        raise ShoalError(f"{path}: TritonPythonModel must have an execute method", Code.INTERNAL)
+    return model_class
+
+
+@contextmanager
+def locating_errors(context: Context) -> Iterator[None]:
+    """Turn an exception from the model's code into an error that names its file and line."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        _log.exception("the model's code failed while loading")
+        raise ShoalError(_describe(error, context.directory), Code.INTERNAL) from error
+
+
+def _describe(error: BaseException, directory: Path) -> str:
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    detail = str(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((error.filename, error.lineno))
+        detail = error.msg
+    cause = f"{type(error).__name__}: {detail}" if detail else type(error).__name__
+    # The innermost line that is the model's own: a library's would not show what to mend.
+    for filename, line in reversed(places):
+        if (path := Path(filename).absolute()).is_relative_to(directory.absolute()):
+            return f"{path.relative_to(directory.absolute())}, line {line}: {cause}"
+    return cause

@@ -1,0 +1,99 @@
+"""DLPack for tensors in CPU memory.
+
+NumPy makes and consumes every capsule, so it alone keeps memory alive and calls deleters. It has
+no bfloat16, so those tensors pass through it as uint16, with the capsule's type code rewritten.
+"""
+
+import ctypes
+from typing import Any, Final
+
+import numpy as np
+
+from shoal.ipc.tensors import DTYPES, Array
+from shoal.workers.pb_utils.errors import TritonModelException
+
+CPU_DEVICE: Final = (1, 0)
+
+_HOST_DEVICE_TYPES: Final = (1, 3)  # Ordinary memory, and memory pinned by CUDA.
+_UINT_CODE: Final = 1
+_BFLOAT_CODE: Final = 4
+_UNUSED_CAPSULE: Final = b"dltensor"  # Its consumer renames it.
+
+# Prototypes of our own: those of `ctypes.pythonapi` are shared with every other library.
+_capsule_is_valid: Final = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_capsule_pointer: Final = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Header(ctypes.Structure):
+    """The leading fields of dlpack.h's DLManagedTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+        ("type_bits", ctypes.c_uint8),
+    )
+
+
+class _Producer:
+    """Offers a bare capsule to NumPy, which only takes objects."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_options: object) -> Any:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU_DEVICE
+
+
+class _Writable:
+    """Offers an imported array as writable: its capsule allows that, but NumPy assumes not."""
+
+    def __init__(self, array: Array) -> None:
+        self._owner = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def to_capsule(array: Array) -> object:
+    """Export `array`, sharing its memory if the consumer may write to that."""
+    if array.dtype.kind in "OSUT":
+        raise TritonModelException("DLPack cannot carry a BYTES tensor; use as_numpy()")
+    if not (array.flags.writeable and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype != DTYPES["BF16"]:
+        return array.__dlpack__()
+    capsule = array.view(np.uint16).__dlpack__()
+    _header(capsule).type_code = _BFLOAT_CODE
+    return capsule
+
+
+def to_array(source: object) -> Array:
+    """View the memory of a capsule, which this uses up, or of an object with `__dlpack__`."""
+    capsule = source.__dlpack__() if hasattr(source, "__dlpack__") else source
+    if not _capsule_is_valid(capsule, _UNUSED_CAPSULE):
+        raise TritonModelException(
+            "from_dlpack needs an object with __dlpack__, or a DLPack capsule that has not been "
+            f"used before; it got a {type(source).__name__}"
+        )
+    header = _header(capsule)
+    if header.device_type not in _HOST_DEVICE_TYPES:
+        raise TritonModelException("from_dlpack needs a tensor in CPU memory; copy it there first")
+    is_bfloat16 = (header.type_code, header.type_bits) == (_BFLOAT_CODE, 16)
+    if is_bfloat16:
+        header.type_code = _UINT_CODE
+    array = np.from_dlpack(_Producer(capsule))
+    # An empty tensor may have no address, and has no memory to share.
+    array = np.asarray(_Writable(array)) if array.size else array.copy()
+    return array.view(DTYPES["BF16"]) if is_bfloat16 else array
+
+
+def _header(capsule: object) -> _Header:
+    return _Header.from_address(_capsule_pointer(capsule, _UNUSED_CAPSULE))

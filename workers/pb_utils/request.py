@@ -1,0 +1,140 @@
+"""A request: one that a model is given, or one that it builds for another model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Final, NoReturn
+
+from shoal.workers.pb_utils.errors import TritonModelException, unsupported, wrong_type
+from shoal.workers.pb_utils.parameters import Parameters, checked_parameters, parameters_json
+from shoal.workers.pb_utils.tensor import Tensor, as_name
+
+
+class MemoryType(IntEnum):
+    TRITONSERVER_MEMORY_GPU = 0
+    TRITONSERVER_MEMORY_CPU = 1
+
+
+TRITONSERVER_MEMORY_GPU: Final = MemoryType.TRITONSERVER_MEMORY_GPU
+TRITONSERVER_MEMORY_CPU: Final = MemoryType.TRITONSERVER_MEMORY_CPU
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START: Final = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END: Final = 2
+TRITONSERVER_REQUEST_RELEASE_ALL: Final = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE: Final = 2
+
+
+@dataclass(frozen=True)
+class PreferredMemory:
+    """Where a caller would like another model's outputs. They are always in CPU memory."""
+
+    preferred_memory_type: MemoryType
+    preferred_device_id: int = 0
+
+
+class InferenceTrace:
+    def get_context(self) -> str | None:
+        """The OpenTelemetry context, or None for a request that is not being traced."""
+        return None
+
+
+class InferenceRequest:
+    __slots__ = (
+        "_correlation_id",
+        "_flags",
+        "_id",
+        "_inputs",
+        "_model_name",
+        "_model_version",
+        "_output_names",
+        "_parameters",
+        "_timeout_us",
+    )
+
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] | None = None,
+        requested_output_names: Iterable[str] | None = None,
+        model_name: str | bytes | None = None,
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: Parameters | None = None,
+    ) -> None:
+        """`inputs`, `requested_output_names` and `model_name` are required."""
+        if inputs is None:
+            raise wrong_type("inputs", "a list of Tensors", inputs)
+        if requested_output_names is None or isinstance(requested_output_names, str):
+            raise wrong_type("requested_output_names", "a list of names", requested_output_names)
+        if not isinstance(correlation_id, int | str):
+            raise TritonModelException(f"correlation_id {correlation_id!r} is not an int or a str")
+        self._inputs: dict[str, Tensor] = {}
+        for tensor in inputs:
+            if not isinstance(tensor, Tensor):
+                raise wrong_type("each input", "a Tensor", tensor)
+            self._inputs[tensor.name()] = tensor
+        self._output_names: Sequence[str] = [
+            as_name(name, "an output's name") for name in requested_output_names
+        ]
+        self._model_name = as_name(model_name, "model_name")
+        self._model_version = model_version
+        self._id = request_id
+        self._correlation_id = correlation_id
+        self._flags = flags
+        self._timeout_us = timeout
+        self._parameters = None if parameters is None else checked_parameters(parameters)
+
+    def inputs(self) -> list[Tensor]:
+        return list(self._inputs.values())
+
+    def requested_output_names(self) -> set[str]:
+        return set(self._output_names)
+
+    def request_id(self) -> str:
+        return self._id
+
+    def correlation_id(self) -> int | str:
+        return self._correlation_id
+
+    def flags(self) -> int:
+        return self._flags
+
+    def set_flags(self, flags: int) -> None:
+        self._flags = flags
+
+    def timeout(self) -> int:
+        """In microseconds; 0 if there is none."""
+        return self._timeout_us
+
+    def parameters(self) -> str:
+        """The request's own parameters, as a JSON object."""
+        return parameters_json(self._parameters)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def is_cancelled(self) -> bool:
+        return False
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
+            raise unsupported("rescheduling a request")
+
+    def get_response_sender(self) -> NoReturn:
+        raise unsupported("answering through a response sender")
+
+    def exec(self, decoupled: bool = False) -> NoReturn:
+        raise unsupported("calling another model (BLS)")
+
+    def async_exec(self, decoupled: bool = False) -> NoReturn:
+        raise unsupported("calling another model (BLS)")
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+    try:
+        return inference_request._inputs.get(name)
+    except AttributeError:  # Models pass stand-ins of their own, which only have the public method.
+        return next((each for each in inference_request.inputs() if each.name() == name), None)

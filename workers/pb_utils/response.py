@@ -1,0 +1,51 @@
+"""The answer to one request."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from shoal.workers.pb_utils.errors import TritonError, wrong_type
+from shoal.workers.pb_utils.parameters import Parameters, checked_parameters, parameters_json
+from shoal.workers.pb_utils.tensor import Tensor
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL: Final = 1
+
+
+class InferenceResponse:
+    """Outputs, or an error. If it has both, the client gets the error."""
+
+    __slots__ = ("_error", "_parameters", "_tensors")
+
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] = (),
+        error: TritonError | None = None,
+        parameters: Parameters | None = None,
+    ) -> None:
+        try:
+            self._tensors = tuple(output_tensors)
+        except TypeError:
+            raise wrong_type("output_tensors", "a list of Tensors", output_tensors) from None
+        for tensor in self._tensors:
+            if not isinstance(tensor, Tensor):
+                raise wrong_type("each of output_tensors", "a Tensor", tensor)
+        if error is not None and not isinstance(error, TritonError):
+            raise wrong_type("error", "a TritonError", error)
+        self._error = error
+        self._parameters = None if parameters is None else checked_parameters(parameters)
+
+    def output_tensors(self) -> list[Tensor]:
+        return list(self._tensors)
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        """The response's parameters, as a JSON object."""
+        return parameters_json(self._parameters)
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    return next((each for each in inference_response.output_tensors() if each.name() == name), None)

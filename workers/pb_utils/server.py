@@ -1,0 +1,89 @@
+"""What a model can ask of the server around it."""
+
+import logging
+from enum import IntEnum
+from pathlib import Path
+from typing import Final, NoReturn
+
+from shoal.workers.pb_utils.errors import TritonModelException, as_message, unsupported
+
+_log: Final = logging.getLogger("shoal.model")
+_model_dir: Path | None = None  # A worker holds one model, so this can be global.
+
+
+class _LogLevel(IntEnum):
+    VERBOSE = logging.DEBUG
+    INFO = logging.INFO
+    WARNING = logging.WARNING
+    ERROR = logging.ERROR
+
+
+class Logger:
+    """Writes to the server's log. Models use the class itself, not an instance."""
+
+    LogLevel: Final = _LogLevel
+    VERBOSE: Final = _LogLevel.VERBOSE
+    INFO: Final = _LogLevel.INFO
+    WARNING: Final = _LogLevel.WARNING
+    ERROR: Final = _LogLevel.ERROR
+
+    @staticmethod
+    def log(message: str, level: _LogLevel = _LogLevel.INFO) -> None:
+        _write(level, message)
+
+    @staticmethod
+    def log_verbose(message: str) -> None:
+        _write(_LogLevel.VERBOSE, message)
+
+    @staticmethod
+    def log_info(message: str) -> None:
+        _write(_LogLevel.INFO, message)
+
+    @staticmethod
+    def log_warn(message: str) -> None:
+        _write(_LogLevel.WARNING, message)
+
+    @staticmethod
+    def log_error(message: str) -> None:
+        _write(_LogLevel.ERROR, message)
+
+    log_warning = log_warn
+
+
+def _write(level: _LogLevel, message: str) -> None:
+    _log.log(int(level), as_message(message), stacklevel=3)  # Credit the model's own line.
+
+
+class MetricFamily:
+    COUNTER: Final = 0
+    GAUGE: Final = 1
+    HISTOGRAM: Final = 2
+
+    def __init__(self, name: str, description: str, kind: int) -> None:
+        raise unsupported("reporting custom metrics")
+
+
+def set_model_dir(version_directory: Path) -> None:
+    global _model_dir
+    _model_dir = version_directory
+
+
+def get_model_dir() -> str:
+    """The folder of the model version that is being served."""
+    if _model_dir is None:
+        raise TritonModelException("get_model_dir needs a model to have been loaded")
+    return str(_model_dir)
+
+
+def load_model(
+    model_name: str, config: str = "", files: dict[str, bytes] | None = None
+) -> NoReturn:
+    raise unsupported("loading a model from another model")
+
+
+def unload_model(model_name: str, unload_dependents: bool = False) -> NoReturn:
+    raise unsupported("unloading a model from another model")
+
+
+def is_model_ready(model_name: str, model_version: str = "") -> NoReturn:
+    raise unsupported("asking whether another model is ready")

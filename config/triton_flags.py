@@ -16,7 +16,7 @@ class Unsupported:
     reason: str
     kinds: dict[str, Kind]
     refused: bool = False
-    """Whether any value but a false or empty one stops the server from starting."""
+    """Whether the flags stop the server from starting, unless they are set to false."""
     one_notice: bool = False
     """Whether the flags share a notice."""
 

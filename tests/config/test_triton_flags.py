@@ -1,0 +1,103 @@
+"""Every flag of Triton, from 2.51 to 2.73, is honoured, passed over with a notice, or refused."""
+
+import pytest
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.flags import read_settings
+from shoal.config.settings import Settings
+
+HONOURED = """
+    --id=a --exit-timeout-secs=1 --log-verbose=1 --log-info=0 --log-warning=0 --log-error=0
+    --log-format=ISO8601 --log-file=/log --model-store=/a --model-repository=/a --exit-on-error=0
+    --disable-auto-complete-config --strict-model-config=1 --strict-readiness=0
+    --model-control-mode=poll --model-config-name=h100 --model-load-thread-count=1 --allow-http=0
+    --http-address=127.0.0.1 --http-port=1 --reuse-http-port=1 --http-header-forward-pattern=x-.*
+    --http-max-input-size=1 --allow-metrics=0 --metrics-address=127.0.0.1 --metrics-port=1
+    --backend-config=python,a=1
+"""
+HONOURED_IN_ONE_MODE = {"--load-model=a": "explicit", "--repository-poll-secs=1": "poll"}
+GRPC = """
+    --allow-grpc=true --grpc-address=127.0.0.1 --grpc-port=8000 --reuse-grpc-port=1
+    --grpc-header-forward-pattern=.* --grpc-infer-thread-count=2 --grpc-max-response-pool-size=8
+    --grpc-infer-allocation-pool-size=8 --grpc-use-ssl=1 --grpc-use-ssl-mutual=1
+    --grpc-server-cert=a.pem --grpc-server-key=a.key --grpc-root-cert=ca.pem
+    --grpc-infer-response-compression-level=low --grpc-keepalive-time=7200000
+    --grpc-keepalive-timeout=20000 --grpc-keepalive-permit-without-calls=0
+    --grpc-http2-max-pings-without-data=2 --grpc-http2-min-recv-ping-interval-without-data=300000
+    --grpc-http2-max-ping-strikes=2 --grpc-max-connection-age=1 --grpc-max-connection-age-grace=1
+    --grpc-restricted-protocol=health:key=hunter2
+"""
+WITHOUT_EFFECT = """
+    --model-load-retry-count=1 --enable-peer-access=0 --http-thread-count=8 --sagemaker-port=8080
+    --sagemaker-safe-port-range=1-9 --sagemaker-thread-count=8 --vertex-ai-port=8080
+    --vertex-ai-thread-count=8 --vertex-ai-default-model=a --allow-gpu-metrics=0
+    --allow-cpu-metrics=0 --metrics-interval-ms=0.5 --metrics-config=summary_latencies=true
+    --trace-config=triton,file=a --trace-file=a --trace-level=TIMESTAMPS --trace-rate=1
+    --trace-count=-1 --trace-log-frequency=0 --backend-directory=/a --repoagent-directory=/a
+    --cache-config=redis,password=hunter2 --cache-directory=/a --response-cache-byte-size=8589934592
+    --rate-limit=execution_count --rate-limit-resource=R1:4:0 --pinned-memory-pool-byte-size=0
+    --cuda-memory-pool-byte-size=0:1024 --cuda-virtual-address-size=0:1024 --allow-client-shm=true
+    --min-supported-compute-capability=7.5 --buffer-manager-thread-count=0
+    --host-policy=gpu_0,numa-node=0 --model-load-gpu-limit=0:0.8
+"""
+REFUSED_WHEN_ON = ["--model-namespacing", "--allow-sagemaker", "--allow-vertex-ai"]
+REFUSED = ["--http-restricted-api=health:key=value", *(f"{flag}=true" for flag in REFUSED_WHEN_ON)]
+
+
+@pytest.mark.parametrize("flag", HONOURED.split())
+def test_an_honoured_flag_changes_a_setting(flag):
+    settings, notices = read_settings([flag], {})
+    assert settings != Settings()
+    assert notices == []
+
+
+@pytest.mark.parametrize(("flag", "mode"), HONOURED_IN_ONE_MODE.items())
+def test_a_flag_of_one_control_mode_changes_a_setting_there(flag, mode):
+    settings, notices = read_settings([flag, f"--model-control-mode={mode}"], {})
+    assert settings != Settings(model_control_mode=mode)
+    assert notices == []
+
+
+@pytest.mark.parametrize("flag", WITHOUT_EFFECT.split() + GRPC.split())
+def test_a_flag_without_effect_gets_one_notice_that_leaves_out_its_value(flag):
+    name, _, value = flag.partition("=")
+    settings, (notice,) = read_settings([flag, name, value], {})
+    assert settings == Settings()
+    assert notice.startswith(f"{name} has no effect: ")
+    assert "hunter2" not in notice
+
+
+def test_the_grpc_flags_share_a_notice():
+    assert len(read_settings(GRPC.split(), {})[1]) == 1
+    assert read_settings(["--allow-grpc=1"], {"SHOAL_GRPC_PORT": "1"})[1] == [
+        "--allow-grpc and SHOAL_GRPC_PORT have no effect: "
+        "Shoal does not serve gRPC yet, and opens no port for it"
+    ]
+
+
+@pytest.mark.parametrize("flag", ["--grpc-port=x", "--grpc-use-ssl=2", "--http-thread-count=many"])
+def test_a_flag_without_effect_is_still_checked(flag):
+    with pytest.raises(ShoalError, match=": expected"):
+        read_settings([flag], {})
+
+
+@pytest.mark.parametrize("flag", REFUSED)
+def test_a_flag_that_cannot_safely_be_neglected_is_refused_from_every_source(flag, tmp_path):
+    name, _, value = flag.removeprefix("--").partition("=")
+    variable = "SHOAL_" + name.upper().replace("-", "_")
+    file = tmp_path / "shoal.toml"
+    file.write_text(f'{name} = "{value}"')
+    for argv, environ, origin in [
+        ([flag], {}, f"--{name}"),
+        ([], {variable: value}, variable),
+        ([f"--config={file}"], {}, f"{file}, key {name}"),
+    ]:
+        with pytest.raises(ShoalError) as caught:
+            read_settings(argv, environ)
+        assert caught.value.message.startswith(f"{origin}: Shoal ")
+        assert caught.value.code is Code.UNSUPPORTED
+
+
+@pytest.mark.parametrize("flag", REFUSED_WHEN_ON)
+def test_a_refused_flag_is_accepted_when_off(flag):
+    assert read_settings([f"{flag}=false"], {}) == (Settings(), [])

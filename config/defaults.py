@@ -1,0 +1,106 @@
+"""The defaults that Triton shows in a model's configuration. Python models index into them.
+
+Protobuf's own defaults are repeated here for the parts that a backend may add, because workers do
+not load the schema.
+"""
+
+from copy import deepcopy
+
+from shoal.config.model import Config
+
+_MODEL: Config = {
+    "name": "",
+    "platform": "",
+    "backend": "",
+    "runtime": "",
+    "version_policy": {"latest": {"num_versions": 1}},
+    "max_batch_size": 0,
+    "input": [],
+    "output": [],
+    "batch_input": [],
+    "batch_output": [],
+    "instance_group": [],
+    "default_model_filename": "",
+    "cc_model_filenames": {},
+    "metric_tags": {},
+    "parameters": {},
+    "model_warmup": [],
+}
+_TENSOR: Config = {
+    "name": "",
+    "data_type": "TYPE_INVALID",
+    "dims": [],
+    "is_shape_tensor": False,
+    "is_non_linear_format_io": False,
+}
+_INSTANCE_GROUP: Config = {
+    "name": "",
+    "kind": "KIND_AUTO",
+    "count": 0,
+    "gpus": [],
+    "secondary_devices": [],
+    "profile": [],
+    "passive": False,
+    "host_policy": "",
+}
+# By the name of the field that holds the block, or a list of such blocks.
+_BLOCKS: dict[str, Config] = {
+    "input": _TENSOR | {"format": "FORMAT_NONE", "allow_ragged_batch": False, "optional": False},
+    "output": _TENSOR | {"label_filename": ""},
+    "reshape": {"shape": []},
+    "optimization": {
+        "priority": "PRIORITY_DEFAULT",
+        "input_pinned_memory": {"enable": True},
+        "output_pinned_memory": {"enable": True},
+        "gather_kernel_buffer_threshold": 0,
+        "eager_batching": False,
+    },
+    "dynamic_batching": {
+        "preferred_batch_size": [],
+        "max_queue_delay_microseconds": 0,
+        "preserve_ordering": False,
+        "priority_levels": 0,
+        "default_priority_level": 0,
+        "priority_queue_policy": {},
+    },
+    "default_queue_policy": {
+        "timeout_action": "REJECT",
+        "default_timeout_microseconds": 0,
+        "allow_timeout_override": False,
+        "max_queue_size": 0,
+    },
+    "instance_group": _INSTANCE_GROUP,
+    "model_warmup": {"name": "", "batch_size": 0, "inputs": {}, "count": 0},
+    "model_transaction_policy": {"decoupled": False},
+}
+
+
+def with_defaults(config: Config) -> Config:
+    """A copy of `config` with every default filled in. Filling twice changes nothing."""
+    config = deepcopy(config)
+    if "ensemble_scheduling" not in config:  # An ensemble has no instances of its own.
+        config.setdefault("optimization", {})
+        if not config.get("instance_group"):
+            config["instance_group"] = [{"name": config.get("name", "")}]
+    config = _filled(config, _MODEL)
+
+    for index, group in enumerate(config["instance_group"]):
+        group["name"] = group["name"] or f"{config['name']}_{index}"
+        group["count"] = max(group["count"], 1)
+        if group["kind"] == "KIND_AUTO":
+            group["kind"] = "KIND_CPU"
+
+    batching = config.get("dynamic_batching")
+    if batching and not batching["preferred_batch_size"] and config["max_batch_size"] > 0:
+        batching["preferred_batch_size"] = [config["max_batch_size"]]
+    return config
+
+
+def _filled(block: Config, defaults: Config) -> Config:
+    filled = deepcopy(defaults) | block
+    for name in block.keys() & _BLOCKS.keys():
+        if isinstance(block[name], list):
+            filled[name] = [_filled(item, _BLOCKS[name]) for item in block[name]]
+        else:
+            filled[name] = _filled(block[name], _BLOCKS[name])
+    return filled

@@ -1,0 +1,80 @@
+"""Which backend runs a model, from its `backend`, its `platform` or the name of its file."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from shoal.config.diagnostics import did_you_mean
+from shoal.config.errors import ConfigError
+from shoal.config.model import Config
+
+
+class _Format(Struct, frozen=True):
+    backend: str
+    platform: str  # Empty if the backend has none; it then accepts any.
+    filename: str
+
+
+# In Triton's order, which settles a version folder that holds more than one of these files.
+_FORMATS = (
+    _Format("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
+    _Format("tensorflow", "tensorflow_graphdef", "model.graphdef"),
+    _Format("tensorrt", "tensorrt_plan", "model.plan"),
+    _Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
+    _Format("openvino", "", "model.xml"),
+    _Format("pytorch", "pytorch_libtorch", "model.pt"),
+    _Format("pytorch", "torch_aoti", "model.pt2"),
+    _Format("python", "", "model.py"),
+)
+
+
+def with_backend(config: Config, files: Collection[str]) -> Config:
+    """`config` with its backend, platform and model file named. `files` are those of a version."""
+    backend, platform = config["backend"], config["platform"]
+    filename = config["default_model_filename"]
+
+    if backend:
+        formats = [each for each in _FORMATS if each.backend == backend]
+        if not formats:
+            return config
+        matching = [each for each in formats if not platform or each.platform in (platform, "")]
+        if not matching:
+            mend = f"remove 'platform', or set it to {formats[0].platform!r}"
+            message = f"the backend {backend!r} does not run the platform {platform!r}"
+            raise ConfigError(message, ("platform",), mend)
+        found = _by_file(matching, filename, files) or matching[0]
+    elif platform:
+        matching = [each for each in _FORMATS if each.platform == platform]
+        found = next(iter(matching), None) or _by_file(_FORMATS, filename, ()) or _refuse(platform)
+    else:
+        found = _by_file(_FORMATS, filename, files) or _by_model_name(config)
+
+    return config | {
+        "backend": found.backend,
+        "platform": platform or found.platform,
+        "default_model_filename": filename or found.filename,
+    }
+
+
+def _by_file(formats: Collection[_Format], filename: str, files: Collection[str]) -> _Format | None:
+    names = [filename] if filename else files
+    return next((each for each in formats if each.filename in names), None)
+
+
+def _by_model_name(config: Config) -> _Format:
+    """Triton's last resort: a model called `NAME.BACKEND`."""
+    backend = config["name"].partition(".")[2]
+    if not backend or config["default_model_filename"]:
+        raise ConfigError(
+            "cannot tell which backend runs this model",
+            ("default_model_filename",),
+            "set 'backend', or call the file in the version folder model.onnx or model.py",
+        )
+    return _Format(backend, "", f"model.{backend}")
+
+
+def _refuse(platform: str) -> _Format:
+    near = did_you_mean(platform, (each.platform for each in _FORMATS if each.platform))
+    is_backend = any(each.backend == platform for each in _FORMATS)
+    mend = f'write backend: "{platform}"' if is_backend else near or "set 'backend' instead"
+    raise ConfigError(f"unknown platform {platform!r}", ("platform",), mend)

@@ -1,0 +1,141 @@
+"""Reading one model's folder into a `ModelSource`."""
+
+import math
+from pathlib import Path
+
+from shoal.config import pbtxt
+from shoal.config.datatypes import DATATYPES
+from shoal.config.defaults import with_defaults
+from shoal.config.diagnostics import explain, summarize
+from shoal.config.errors import ConfigError
+from shoal.config.files import confined, read_text
+from shoal.config.instances import instance_specs
+from shoal.config.model import BrokenModel, Config, ConfigText, ModelSource
+from shoal.config.model_options import read_options
+from shoal.config.platforms import with_backend
+from shoal.config.spec import check_written
+from shoal.config.support import ignored_fields, refuse_unsupported
+from shoal.config.versions import fingerprints, served_versions
+from shoal.config.warmup import warmup_doubts, warmup_inputs
+
+MAX_LABELS_BYTES = 16 * 2**20
+MAX_WARNINGS = 100
+
+# Other backends decide for themselves whether they need a file.
+_BUILT_IN_BACKENDS = ("onnxruntime", "python")
+
+
+def read_source(
+    name: str,
+    directory: Path,
+    *,
+    shown_as: Path,
+    config_name: str = "",
+    config_json: str = "",
+    auto_complete: bool = True,
+) -> ModelSource | BrokenModel:
+    """Read the model in `directory`, which errors and warnings call `shown_as`.
+
+    `config_json` takes the place of its configuration file.
+    """
+    origin = ConfigText(str(shown_as))
+    try:
+        if config_json:
+            origin = ConfigText(f"{shown_as} (configuration in the load request)")
+            config = pbtxt.parse_json(config_json)
+        elif file := _config_file(directory, config_name):
+            origin = ConfigText(str(shown_as / file))  # Names the file if it cannot be read.
+            origin = ConfigText(origin.path, pbtxt.read_config_text(directory / file))
+            config = pbtxt.parse_text(origin.text)
+        elif auto_complete:
+            config = {}
+        else:
+            mend = "write one, or leave out --disable-auto-complete-config"
+            raise ConfigError("there is no config.pbtxt", mend=mend)
+        return _source(name, directory.absolute(), config, origin)
+    except ConfigError as error:
+        return BrokenModel(name, explain(error, origin))
+    except OSError as error:
+        return BrokenModel(name, f"{shown_as}: cannot read the model's files: {error.strerror}")
+
+
+def _config_file(directory: Path, config_name: str) -> str | None:
+    candidates = [f"configs/{config_name}.pbtxt"] if config_name else []
+    for file in (*candidates, "config.pbtxt"):
+        # A dangling link is a configuration that cannot be read, not a wish to go without one.
+        if (directory / file).exists() or (directory / file).is_symlink():
+            return file
+    return None
+
+
+def _source(name: str, directory: Path, config: Config, origin: ConfigText) -> ModelSource:
+    if config.get("name") not in (None, "", name):
+        message = f"the model is called {config['name']!r}, and its folder {name!r}"
+        raise ConfigError(message, ("name",), "remove 'name', or make the two the same")
+    config = with_defaults(config | {"name": name})
+    if "ensemble_scheduling" in config or config["platform"] == "ensemble":
+        refuse_unsupported(config)  # Before its lack of a backend and of files is complained of.
+
+    doubts = list(pbtxt.doubts(origin.text))
+    versions = served_versions(directory, config["version_policy"], doubts)
+    newest = directory / str(versions[-1])
+    config = with_backend(config, [path.name for path in newest.iterdir()])
+    check_written(config)
+    _check_model_files(directory, config, versions)
+    _check_warmup_files(directory, config)
+    doubts += [*ignored_fields(config), *warmup_doubts(config)]
+
+    # Files are stamped before they are read, so that a change in between is seen by the next scan.
+    stamped = fingerprints(directory, config, versions, doubts)
+    return ModelSource(
+        name=name,
+        directory=str(directory),
+        backend=config["backend"],
+        config=config,
+        fingerprints=stamped,
+        instances=instance_specs(config),
+        options=read_options(config, versions),
+        labels=_labels(directory, config),
+        origin=origin,
+        warnings=tuple(dict.fromkeys(summarize(each, origin) for each in doubts[:MAX_WARNINGS])),
+    )
+
+
+def _check_model_files(directory: Path, config: Config, versions: list[int]) -> None:
+    filename, field = config["default_model_filename"], ("default_model_filename",)
+    for version in versions:
+        path = confined(directory, str(version), filename, field)
+        if config["backend"] in _BUILT_IN_BACKENDS and not path.exists():
+            mend = "add it, or give its name in default_model_filename"
+            raise ConfigError(f"model file missing: {version}/{filename}", field, mend)
+
+
+def _check_warmup_files(directory: Path, config: Config) -> None:
+    for path, data in warmup_inputs(config):
+        if not data.data_file:
+            continue
+        field, shown = (*path, "input_data_file"), f"warmup/{data.data_file}"
+        file = confined(directory, "warmup", data.data_file, field)
+        if not file.is_file():
+            raise ConfigError(f"warm-up file missing: {shown}", field, "add it, or use zero_data")
+        size_bytes = file.stat().st_size
+        needed_bytes = math.prod(data.dims) * DATATYPES[data.datatype].size_bytes
+        if size_bytes < needed_bytes:
+            message = f"{shown} has {size_bytes} bytes, and its input needs {needed_bytes}"
+            raise ConfigError(message, field, "write the raw elements of one row to it")
+
+
+def _labels(directory: Path, config: Config) -> dict[str, tuple[str, ...]]:
+    labels = {}
+    for index, output in enumerate(config["output"]):
+        if not (filename := output["label_filename"]):
+            continue
+        field = ("output", index, "label_filename")
+        try:
+            text = read_text(confined(directory, "", filename, field), MAX_LABELS_BYTES)
+        except OSError as error:
+            message = f"cannot read the labels in {filename!r}: {error.strerror}"
+            mend = "it should be a text file beside config.pbtxt, with one label a line"
+            raise ConfigError(message, field, mend) from None
+        labels[output["name"]] = tuple(text.removesuffix("\n").split("\n")) if text else ()
+    return labels

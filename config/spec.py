@@ -1,0 +1,92 @@
+"""From a configuration that its backend has completed to a `ModelSpec`.
+
+Workers and the scheduler's core import this, so it must not lead to protobuf or NumPy.
+"""
+
+import msgspec
+
+from shoal.config.defaults import with_defaults
+from shoal.config.errors import ConfigError
+from shoal.config.model import Batching, Config, ModelSource, ModelSpec
+from shoal.config.model_options import live_part, without_live_part
+from shoal.config.signature import check_written_tensors, tensor_specs
+from shoal.config.support import refuse_unsupported
+from shoal.config.warmup import warmups
+
+# Configurations say "for ever" with the largest 64-bit number, and a deadline must fit in 64 bits.
+_LONGEST_NS = 10**18
+
+
+def build_spec(config: Config, labels: dict[str, tuple[str, ...]]) -> ModelSpec:
+    """Fill in the defaults of what the backend added, and check the whole. Raises `ConfigError`."""
+    config = with_defaults(config)
+    check_written(config)
+    inputs = tensor_specs(config, "input", {})
+    return ModelSpec(
+        name=config["name"],
+        platform=config["platform"] or config["backend"],
+        max_batch_size=config["max_batch_size"],
+        inputs=inputs,
+        outputs=tensor_specs(config, "output", labels),
+        batching=_batching(config),
+        decoupled=config.get("model_transaction_policy", {}).get("decoupled", False),
+        warmups=warmups(config, inputs),
+        config_json=msgspec.json.encode(config).decode(),
+    )
+
+
+def refresh_spec(spec: ModelSpec, source: ModelSource) -> ModelSpec:
+    """`spec` with the settings that change without a restart taken from a newer `source`."""
+    fixed = without_live_part(msgspec.json.decode(spec.config_json))
+    live = live_part(source.config)
+    config = fixed | live | {"parameters": fixed["parameters"] | live["parameters"]}
+    if config == msgspec.json.decode(spec.config_json):
+        return spec
+    return msgspec.structs.replace(spec, config_json=msgspec.json.encode(config).decode())
+
+
+def check_written(config: Config) -> None:
+    """Raise `ConfigError` for a fault that no auto-completion could mend."""
+    refuse_unsupported(config)
+    max_batch_size = config["max_batch_size"]
+    if not isinstance(max_batch_size, int) or max_batch_size < 0:
+        mend = "use a positive number, or 0 for a model without a batch dimension"
+        raise ConfigError(f"max_batch_size is {max_batch_size!r}", ("max_batch_size",), mend)
+    check_written_tensors(config)
+    if max_batch_size:  # Otherwise the backend may yet set it.
+        _check_preferred_sizes(config)
+
+
+def _check_preferred_sizes(config: Config) -> None:
+    limit = config["max_batch_size"]
+    for index, size in enumerate(
+        config.get("dynamic_batching", {}).get("preferred_batch_size", ())
+    ):
+        path = ("dynamic_batching", "preferred_batch_size", index)
+        if size < 1:
+            raise ConfigError(f"a preferred batch size is {size}", path, "use sizes of 1 or more")
+        if size > limit:
+            message = f"the preferred batch size {size} is over max_batch_size, which is {limit}"
+            raise ConfigError(message, path, "remove that size, or raise max_batch_size")
+
+
+def _batching(config: Config) -> Batching | None:
+    section = config.get("dynamic_batching")
+    if section is None:
+        return None
+    _check_preferred_sizes(config)
+    policy = section.get("default_queue_policy", {})
+    rejects = policy.get("timeout_action") == "REJECT"
+    # Without a batch dimension there is nothing to wait for, but the queue's policy still holds.
+    delay_us = section["max_queue_delay_microseconds"] if config["max_batch_size"] else 0
+    return Batching(
+        preferred_rows=tuple(sorted(set(section["preferred_batch_size"]))) or (1,),
+        max_delay_ns=_nanoseconds(delay_us),
+        max_queue_size=policy.get("max_queue_size", 0),
+        timeout_ns=_nanoseconds(policy["default_timeout_microseconds"]) if rejects else 0,
+        allow_timeout_override=rejects and policy["allow_timeout_override"],
+    )
+
+
+def _nanoseconds(microseconds: int) -> int:
+    return min(microseconds * 1000, _LONGEST_NS)

@@ -1,0 +1,148 @@
+"""The fields of a configuration that Shoal does not honour. None is ignored silently.
+
+One that would change results stops the model from loading; one that tunes speed gives a warning.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from shoal.config.errors import ConfigError
+from shoal.config.model import Config
+from shoal.config.outline import FieldPath
+
+
+class Gap(Struct, frozen=True):
+    field: str  # A dotted path, in which * is every item of a list.
+    message: str
+    mend: str = ""
+    when: Callable[[Any], object] = bool  # Whether this value of the field asks for the feature.
+    honoured_by: str | None = None  # The one backend that has the feature, if any.
+
+
+def _no(feature: str) -> str:
+    return f"Shoal does not support {feature} yet"
+
+
+def _anything_set(block: Config) -> bool:
+    return any(block.values())
+
+
+_USE_CPU = "use kind: KIND_CPU, without 'gpus'"
+
+REFUSED = (
+    Gap("ensemble_scheduling", _no("ensembles")),
+    Gap("platform", _no("ensembles"), when=lambda platform: platform == "ensemble"),
+    Gap("sequence_batching", _no("sequence batching")),
+    Gap("batch_input", _no("'batch_input'")),
+    Gap("batch_output", _no("'batch_output'")),
+    Gap("input.*.is_shape_tensor", _no("shape tensors")),
+    Gap("output.*.is_shape_tensor", _no("shape tensors")),
+    Gap("input.*.is_non_linear_format_io", _no("non-linear tensor formats")),
+    Gap("output.*.is_non_linear_format_io", _no("non-linear tensor formats")),
+    Gap(
+        "input.*.allow_ragged_batch",
+        "only Python models can take ragged batches",
+        "remove it: requests of the same shape still batch together",
+        honoured_by="python",
+    ),
+    Gap("instance_group.*.kind", _no("GPUs"), _USE_CPU, when=lambda kind: kind == "KIND_GPU"),
+    Gap("instance_group.*.gpus", _no("GPUs"), _USE_CPU),
+    Gap("instance_group.*.profile", _no("TensorRT's optimisation profiles")),
+    Gap("model_repository_agents.agents", _no("repository agents")),
+    Gap(
+        "parameters.EXECUTION_ENV_PATH",
+        _no("a Python environment for each model"),
+        "install the model's packages beside Shoal, and remove this parameter",
+    ),
+    Gap(
+        "runtime",
+        "Shoal cannot load another runtime for a backend",
+        "remove 'runtime'",
+        when=lambda runtime: runtime not in ("", "libtriton_python.so", "libtriton_onnxruntime.so"),
+    ),
+)
+
+_ONE_QUEUE = "requests run in the order of their arrival, under 'default_queue_policy'"
+
+IGNORED = (
+    Gap("dynamic_batching.priority_levels", _no("priorities"), _ONE_QUEUE),
+    Gap("dynamic_batching.default_priority_level", _no("a default priority")),
+    Gap("dynamic_batching.priority_queue_policy", _no("a queue policy for each priority")),
+    Gap(
+        "dynamic_batching.preserve_ordering",
+        _no("'preserve_ordering'"),
+        "each response is sent when it is ready",
+    ),
+    Gap(
+        "dynamic_batching.default_queue_policy.timeout_action",
+        _no("DELAY"),
+        "a request whose time is up keeps its place in the queue",
+        when=lambda action: action == "DELAY",
+    ),
+    Gap("response_cache.enable", _no("the response cache"), "every request runs the model"),
+    Gap(
+        "model_transaction_policy.decoupled",
+        "no route can stream from a decoupled model yet",
+        "the model loads, but requests to it are refused",
+    ),
+    Gap("instance_group.*.passive", "passive instances take no requests, so they are not started"),
+    Gap("instance_group.*.rate_limiter", _no("the rate limiter"), when=_anything_set),
+    Gap("instance_group.*.host_policy", _no("host policies")),
+    Gap("instance_group.*.secondary_devices", _no("secondary devices")),
+    Gap(
+        "optimization.execution_accelerators",
+        _no("execution accelerators"),
+        "the model runs without them",
+        when=_anything_set,
+    ),
+    Gap("optimization.cuda", _no("CUDA settings"), when=_anything_set),
+    Gap(
+        "optimization.priority",
+        _no("a priority for a model"),
+        when=lambda priority: priority != "PRIORITY_DEFAULT",
+    ),
+    Gap("optimization.gather_kernel_buffer_threshold", _no("the gather kernel")),
+    Gap("optimization.eager_batching", _no("'eager_batching'")),
+    Gap(
+        "optimization.graph.level",
+        "only ONNX models have a level of graph optimisation",
+        honoured_by="onnxruntime",
+    ),
+    Gap(
+        "model_operations.op_library_filename",
+        "only ONNX models load libraries of operations",
+        honoured_by="onnxruntime",
+    ),
+    Gap("cc_model_filenames", _no("a model file for each kind of GPU")),
+    Gap("metric_tags", _no("'metric_tags'"), "the model's metrics do not carry them"),
+    Gap("model_metrics.metric_control", _no("'model_metrics'")),
+)
+
+
+def refuse_unsupported(config: Config) -> None:
+    for error in _find(REFUSED, config):
+        raise error
+
+
+def ignored_fields(config: Config) -> Iterator[ConfigError]:
+    return _find(IGNORED, config)
+
+
+def _find(gaps: tuple[Gap, ...], config: Config) -> Iterator[ConfigError]:
+    for gap in gaps:
+        if gap.honoured_by != config["backend"]:
+            for path, value in _values(config, gap.field.split("."), ()):
+                if gap.when(value):
+                    yield ConfigError(gap.message, path, gap.mend)
+
+
+def _values(value: Any, steps: list[str], path: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
+    if not steps:
+        yield path, value
+    elif steps[0] == "*":
+        for index, item in enumerate(value):
+            yield from _values(item, steps[1:], (*path, index))
+    elif steps[0] in value:
+        yield from _values(value[steps[0]], steps[1:], (*path, steps[0]))

@@ -1,0 +1,204 @@
+"""`shoal check`: find the faults of a configuration, a model or a repository without serving it."""
+
+import argparse
+import ast
+import os
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from pathlib import Path
+
+from msgspec import Struct
+
+from shoal.config import pbtxt
+from shoal.config.diagnostics import explain, summarize
+from shoal.config.errors import ConfigError, ShoalError
+from shoal.config.model import ANY_SIZE, BrokenModel, Config, ConfigText, ModelSource
+from shoal.config.repository import Repository
+from shoal.config.settings import refuse_remote
+from shoal.config.source import read_source
+from shoal.config.spec import build_spec
+from shoal.config.versions import is_version
+from shoal.workers.backends import Backend, Context, find_backend
+
+_PYTHON_MODEL_CLASS = "TritonPythonModel"
+
+
+class _Report(Struct):
+    """What was found in one file or one model."""
+
+    subject: Path
+    errors: list[str] = []
+    warnings: list[str] = []
+
+
+def run(argv: Sequence[str]) -> int:
+    """Print what is wrong with each path in `argv`. Returns 1 if there is an error, or else 0."""
+    arguments = _parser().parse_args(argv)
+    for path in arguments.paths:
+        refuse_remote(path)
+
+    reports = []
+    for path in arguments.paths:
+        for report in _check(Path(path), arguments.model_config_name, arguments.auto_complete):
+            reports.append(report)
+            for warning in report.warnings:
+                print(f"warning: {warning}")
+            for error in report.errors:
+                print(f"error: {error}")
+            if not report.errors:
+                print(f"ok: {report.subject}")
+
+    failed = sum(bool(report.errors) for report in reports)
+    if len(reports) > 1:
+        print(f"{len(reports) - failed} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="shoal check",
+        description="Check the syntax and field names of a .pbtxt file. For a model's folder or a "
+        "repository, check all that can be checked without running a model.",
+    )
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, a model or a repository")
+    parser.add_argument(
+        "--model-config-name",
+        default="",
+        metavar="NAME",
+        help="read configs/NAME.pbtxt in place of config.pbtxt, for the models that have it",
+    )
+    parser.add_argument(
+        "--disable-auto-complete-config",
+        dest="auto_complete",
+        action="store_false",
+        help="require each configuration to be complete as written",
+    )
+    return parser
+
+
+def _check(path: Path, config_name: str, auto_complete: bool) -> Iterator[_Report]:
+    try:
+        if not path.exists():
+            yield _Report(path, [f"{path}: there is no such file or folder"])
+        elif not path.is_dir():
+            yield _check_file(path)
+        elif _is_model(path):
+            yield _check_model(path, config_name, auto_complete)
+        elif names := Repository([str(path)]).names():
+            yield from (_check_model(path / name, config_name, auto_complete) for name in names)
+        else:
+            layout = "a repository holds MODEL/config.pbtxt and MODEL/VERSION/FILE"
+            yield _Report(path, [f"{path}: there is no model here; {layout}"])
+    except OSError as error:
+        yield _Report(path, [f"{path}: {error.strerror}"])
+
+
+def _is_model(folder: Path) -> bool:
+    """Whether `folder` is one model rather than a repository, whose models may be called `1`."""
+    return (folder / "config.pbtxt").exists() or any(
+        is_version(path) and not (path / "config.pbtxt").exists() for path in folder.iterdir()
+    )
+
+
+def _check_file(path: Path) -> _Report:
+    text = ""
+    try:
+        text = pbtxt.read_config_text(path)
+        pbtxt.parse_text(text)
+    except ConfigError as error:
+        return _Report(path, [explain(error, ConfigText(str(path), text))])
+    origin = ConfigText(str(path), text)
+    return _Report(path, warnings=[summarize(doubt, origin) for doubt in pbtxt.doubts(text)])
+
+
+def _check_model(folder: Path, config_name: str, auto_complete: bool) -> _Report:
+    name = Path(os.path.normpath(folder.absolute())).name
+    source = read_source(
+        name, folder, shown_as=folder, config_name=config_name, auto_complete=auto_complete
+    )
+    if isinstance(source, BrokenModel):
+        return _Report(folder, [source.reason])
+
+    report = _Report(folder, warnings=list(source.warnings))
+    for version in source.fingerprints:
+        fault = _version_fault(source, folder, version, auto_complete)
+        if fault and fault not in report.errors:
+            report.errors.append(fault)
+    if not report.errors and not find_backend(source.backend).inspectable:
+        report.warnings += (summarize(each, source.origin) for each in _batch_doubts(source.config))
+    return report
+
+
+def _version_fault(source: ModelSource, folder: Path, version: int, auto_complete: bool) -> str:
+    """Why this version would not load, as far as its files show, or nothing."""
+    version_folder = folder / str(version)
+    try:
+        backend = find_backend(source.backend)
+        if backend.inspectable:
+            _inspect(backend, source, version, auto_complete)
+            return ""
+        may_complete = True
+        if source.backend == "python":
+            module = _compile(version_folder / source.config["default_model_filename"])
+            may_complete = _may_complete_itself(module)
+        if not (auto_complete and may_complete):
+            build_spec(source.config, source.labels)
+    except ConfigError as error:
+        return explain(error, source.origin)
+    except ShoalError as error:
+        return f"{version_folder}: {error.message}"
+    except SyntaxError as error:
+        place = ":".join(str(part) for part in (error.filename, error.lineno, error.offset) if part)
+        line = f"\n  | {error.text.rstrip()}\n  | {'^':>{error.offset or 1}}" if error.text else ""
+        return f"{place or version_folder}: {error.msg}{line}"
+    except Exception as error:  # A backend's library raises what it likes, and other models wait.
+        return f"{version_folder}: {type(error).__name__}: {error}"
+    return ""
+
+
+def _inspect(kind: type[Backend], source: ModelSource, version: int, auto_complete: bool) -> None:
+    context = Context(source.name, version, Path(source.directory), source.instances[0], cores=1)
+    config = deepcopy(source.config)  # The backend may write to it, and other versions follow.
+    backend = kind(context, config)
+    if auto_complete:
+        config = backend.complete(config)
+    backend.verify(build_spec(config, source.labels))
+
+
+def _compile(path: Path) -> ast.Module:
+    """Find the syntax errors of a Python model, without running any of it."""
+    module = ast.parse(path.read_bytes(), str(path))
+    compile(module, str(path), "exec", dont_inherit=True)  # Finds more, such as a stray `return`.
+    imports_all = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(module))
+    if _PYTHON_MODEL_CLASS not in ast.dump(module) and not imports_all:
+        raise ShoalError(f"{path.name} does not define the class {_PYTHON_MODEL_CLASS}")
+    return module
+
+
+def _may_complete_itself(module: ast.Module) -> bool:
+    """False only if the model's class is all in this file, and has no `auto_complete_config`."""
+    return "auto_complete_config" in ast.dump(module) or not any(
+        isinstance(node, ast.ClassDef)
+        and node.name == _PYTHON_MODEL_CLASS
+        and not (node.bases or node.keywords or node.decorator_list)
+        for node in module.body
+    )
+
+
+def _batch_doubts(config: Config) -> Iterator[ConfigError]:
+    """Warn if every tensor starts with what looks like a batch dimension, and has more after it.
+
+    One such tensor proves nothing: a sequence of frames is rightly `[-1, 80]`.
+    """
+    limit = config["max_batch_size"]
+    shapes = [tensor["dims"] for tensor in (*config["input"], *config["output"])]
+    if not limit or not config["input"] or any(len(dims) < 2 for dims in shapes):
+        return
+    first = shapes[0]
+    if first[0] in (ANY_SIZE, 1, limit) and all(dims[0] == first[0] for dims in shapes):
+        yield ConfigError(
+            f"every tensor's dims start with {first[0]}, and max_batch_size adds a batch dimension "
+            f"before that, so clients must send {[ANY_SIZE, *first]}",
+            ("input", 0, "dims", 0),
+            f"if the {first[0]} is the batch dimension, remove it or set max_batch_size: 0",
+        )

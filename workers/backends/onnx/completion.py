@@ -1,0 +1,82 @@
+"""Completes a configuration from an ONNX model's signature."""
+
+import copy
+import logging
+from typing import Final
+
+from shoal.config.datatypes import DATATYPES
+from shoal.config.model import ANY_SIZE, Config
+from shoal.workers.backends.onnx.signature import ModelTensor, Signature
+
+_log: Final = logging.getLogger(__name__)
+
+
+def complete_config(config: Config, signature: Signature, default_max_batch_size: int) -> Config:
+    """Add what `config` leaves out. Whatever it gets wrong stays, for `verify_spec` to explain."""
+    config = copy.deepcopy(config)
+    # As in Triton, a configuration that lists both has already said how it wants to batch.
+    is_partial = not (config.get("input") and config.get("output"))
+    config["input"] = config.get("input") or _list_inputs(signature)
+    config["output"] = config.get("output") or _list_outputs(signature)
+    inputs = _pair(config["input"], signature.inputs)
+    outputs = _pair(config["output"], signature.outputs)
+
+    if is_partial and all(_allows_batching(*pair) for pair in inputs + outputs):
+        config["max_batch_size"] = config.get("max_batch_size") or default_max_batch_size
+        if config["max_batch_size"] > 1 and "sequence_batching" not in config:
+            config.setdefault("dynamic_batching", {})
+
+    batches = bool(config.get("max_batch_size"))
+    for entry, tensor in inputs + outputs:
+        _fill(entry, tensor, batches)
+    for entry, tensor in inputs:
+        _narrow(entry, tensor, batches)
+    return config
+
+
+def _list_inputs(signature: Signature) -> list[Config]:
+    return [
+        {"name": tensor.name, "optional": tensor.optional}
+        for tensor in signature.inputs.values()
+        if not tensor.is_initializer
+    ]
+
+
+def _list_outputs(signature: Signature) -> list[Config]:
+    for tensor in signature.outputs.values():
+        if not tensor.datatype:
+            _log.warning("output %r is not served: it is a %s", tensor.name, tensor.onnx_type)
+    return [{"name": tensor.name} for tensor in signature.outputs.values() if tensor.datatype]
+
+
+def _pair(
+    entries: list[Config], tensors: dict[str, ModelTensor]
+) -> list[tuple[Config, ModelTensor]]:
+    return [(entry, tensors[entry["name"]]) for entry in entries if entry.get("name") in tensors]
+
+
+def _allows_batching(entry: Config, tensor: ModelTensor) -> bool:
+    """Whether the first axis is variable, and the configuration has not claimed it for `dims`."""
+    dims = entry["reshape"].get("shape", []) if "reshape" in entry else entry.get("dims", [])
+    return tensor.can_batch and len(dims) < len(tensor.shape)
+
+
+def _fill(entry: Config, tensor: ModelTensor, batches: bool) -> None:
+    if entry.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
+        entry["data_type"] = DATATYPES[tensor.require_datatype()].config_name
+    if entry.get("dims"):
+        return
+    dims = list(tensor.shape[1:] if batches else tensor.shape)
+    entry["dims"] = dims or [1]  # A configuration cannot have empty dims.
+    if batches and not dims:
+        entry["reshape"] = {"shape": []}
+
+
+def _narrow(entry: Config, tensor: ModelTensor, batches: bool) -> None:
+    """Replace -1 where the model is fixed, so that other sizes are refused before they queue."""
+    shape = tensor.shape[1:] if batches else tensor.shape
+    if "reshape" in entry or len(entry["dims"]) != len(shape):
+        return
+    entry["dims"] = [
+        size if dim == ANY_SIZE else dim for dim, size in zip(entry["dims"], shape, strict=True)
+    ]

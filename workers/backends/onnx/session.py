@@ -1,0 +1,138 @@
+"""The only module that calls ONNX Runtime."""
+
+import ctypes
+import logging
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+
+from shoal.config.errors import Code, ConfigError, ShoalError
+from shoal.ipc.tensors import DTYPES, Array, read_array
+from shoal.workers.backends.interface import Context
+from shoal.workers.backends.onnx.messages import plain_message
+from shoal.workers.backends.onnx.options import ARENA_SHRINKAGE, Options
+from shoal.workers.backends.onnx.signature import read_signature
+
+_log: Final = logging.getLogger(__name__)
+
+_BFLOAT16: Final = DTYPES["BF16"]
+_ONNX_BFLOAT16: Final = 16  # In onnx.proto's TensorProto.DataType.
+_LOG_WARNINGS: Final = 2
+_LOG_FATAL_ERRORS: Final = 4
+
+
+class Session:
+    """A loaded model that takes and gives NumPy arrays, and fails with `ShoalError`."""
+
+    def __init__(self, context: Context, path: Path, options: Options) -> None:
+        self._ort = ort = _import_onnxruntime()
+        self._directory = context.directory
+        session_options = _session_options(ort, options)
+        for index, library in enumerate(options.op_libraries):
+            _register_library(session_options, context, library, index)
+        try:
+            # Loading by path lets ONNX Runtime find weights that are in files beside the model.
+            self._session = ort.InferenceSession(
+                str(path), session_options, ["CPUExecutionProvider"], enable_fallback=0
+            )
+        except Exception as error:  # Its exceptions have no narrower common base.
+            cause = plain_message(error, context.directory)
+            message = f"ONNX Runtime cannot load {path.relative_to(context.directory)}: {cause}"
+            raise ShoalError(message, Code.INTERNAL) from error
+        self._run_options = ort.RunOptions()
+        if options.shrink_arena and options.memory_arena:
+            self._run_options.add_run_config_entry(ARENA_SHRINKAGE, "cpu:0")
+
+        self.signature = read_signature(self._session)
+        tensors = (*self.signature.inputs.values(), *self.signature.outputs.values())
+        self._bfloat16_names = {tensor.name for tensor in tensors if tensor.datatype == "BF16"}
+
+    def run(self, names: Sequence[str], inputs: dict[str, Array]) -> dict[str, Array]:
+        """Return the outputs called `names`. Inputs must be aligned, and strings must be `str`."""
+        try:
+            if self._bfloat16_names:
+                arrays = self._run_with_bfloat16(names, inputs)
+            else:
+                arrays = self._session.run(names, inputs, self._run_options)
+        except Exception as error:
+            is_bad_input = isinstance(
+                error, self._ort.capi.onnxruntime_pybind11_state.InvalidArgument
+            )
+            message = f"ONNX Runtime failed: {plain_message(error, self._directory)}"
+            raise ShoalError(
+                message, Code.INVALID_ARG if is_bad_input else Code.INTERNAL
+            ) from error
+        return dict(zip(names, arrays, strict=True))
+
+    def _run_with_bfloat16(self, names: Sequence[str], inputs: dict[str, Array]) -> Any:
+        """ONNX Runtime converts no BF16 array in either direction, so those go as OrtValues."""
+        values = {name: self._to_value(array) for name, array in inputs.items()}
+        if self._bfloat16_names.isdisjoint(names):
+            return self._session.run(names, values, self._run_options)
+        outputs = self._session.run_with_ort_values(names, values, self._run_options)
+        return [_to_array(value) for value in outputs]
+
+    def _to_value(self, array: Array) -> Any:
+        if array.dtype.hasobject:
+            return array  # An OrtValue cannot be made from strings.
+        if array.dtype == _BFLOAT16:
+            bits = array.view(np.uint16)
+            return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)
+        return self._ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _to_array(value: Any) -> Any:
+    if value.data_type() != "tensor(bfloat16)":
+        return value.numpy()
+    shape = tuple(value.shape())
+    size_bytes = math.prod(shape) * _BFLOAT16.itemsize
+    return read_array(ctypes.string_at(value.data_ptr(), size_bytes), "BF16", shape)
+
+
+def _import_onnxruntime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is on by default, and read during the import.
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        if error.name != "onnxruntime":
+            raise
+        raise ShoalError(
+            "ONNX Runtime is not installed; install Shoal's `cpu` extra: pip install 'shoal[cpu]'",
+            Code.UNAVAILABLE,
+        ) from None
+    return onnxruntime
+
+
+def _session_options(ort: Any, options: Options) -> Any:
+    session = ort.SessionOptions()
+    session.intra_op_num_threads = options.intra_op_threads
+    session.inter_op_num_threads = options.inter_op_threads
+    if options.parallel:
+        session.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    session.graph_optimization_level = getattr(ort.GraphOptimizationLevel, options.graph_level)
+    session.enable_cpu_mem_arena = options.memory_arena
+    session.enable_mem_pattern = options.memory_pattern
+    for key, is_on in options.session_switches.items():
+        session.add_session_config_entry(key, str(int(is_on)))
+    # It writes straight to standard error, and repeats there every error that it raises.
+    is_verbose = _log.isEnabledFor(logging.DEBUG)
+    session.log_severity_level = _LOG_WARNINGS if is_verbose else _LOG_FATAL_ERRORS
+    return session
+
+
+def _register_library(session_options: Any, context: Context, library: str, index: int) -> None:
+    nearby = (context.version_directory / library, context.directory / library)
+    try:
+        # A name that is not among the model's files is left to the dynamic linker's search.
+        session_options.register_custom_ops_library(str(next(filter(Path.exists, nearby), library)))
+    except Exception as error:
+        raise ConfigError(
+            plain_message(error, context.directory),
+            ("model_operations", "op_library_filename", index),
+            "name a library of ONNX Runtime operators, by an absolute path "
+            "or by one within the model's folder",
+        ) from error

@@ -1,0 +1,141 @@
+"""Checks a complete configuration against an ONNX model's signature."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from shoal.config.datatypes import BYTES, DATATYPES
+from shoal.config.diagnostics import did_you_mean
+from shoal.config.errors import ConfigError
+from shoal.config.model import ANY_SIZE, ModelSpec, Shape, TensorSpec
+from shoal.workers.backends.onnx.signature import ModelTensor, Signature
+
+
+class _Entry(Struct, frozen=True):
+    """One input or output of the configuration, and where it stands there."""
+
+    kind: Literal["input", "output"]
+    index: int
+    spec: TensorSpec
+
+    @property
+    def shape_field(self) -> str:
+        return "dims" if self.spec.reshape is None else "reshape"
+
+    def error(self, problem: str, field: str, mend: str) -> ConfigError:
+        message = f"{self.kind} {self.spec.name!r} {problem}"
+        return ConfigError(message, (self.kind, self.index, field), mend)
+
+
+def model_dims(tensor: TensorSpec) -> Shape:
+    """The shape that the configuration says the model uses, without the batch dimension."""
+    return tensor.dims if tensor.reshape is None else tensor.reshape
+
+
+def verify_spec(spec: ModelSpec, signature: Signature) -> None:
+    """Raise `ConfigError` for the first thing in `spec` that the model cannot do."""
+    for index, tensor_spec in enumerate(spec.inputs):
+        entry = _Entry("input", index, tensor_spec)
+        tensor = _find(entry, signature.inputs)
+        _check_optional(entry, tensor)
+        _check_datatype(entry, tensor)
+        _check_shape(entry, tensor, spec.max_batch_size)
+    for index, tensor_spec in enumerate(spec.outputs):
+        entry = _Entry("output", index, tensor_spec)
+        tensor = _find(entry, signature.outputs)
+        _check_datatype(entry, tensor)
+        if tensor.shape:  # Otherwise its rank may be open, and only a run can tell.
+            _check_shape(entry, tensor, spec.max_batch_size)
+        if tensor.datatype == "BF16" and any(each.datatype == BYTES for each in spec.inputs):
+            problem = "is BF16, which ONNX Runtime cannot return from a model with string inputs"
+            raise entry.error(problem, "data_type", "cast it to float inside the model")
+    _check_every_input_is_fed(spec, signature)
+
+
+def _find(entry: _Entry, tensors: dict[str, ModelTensor]) -> ModelTensor:
+    if tensor := tensors.get(entry.spec.name):
+        return tensor
+    names = ", ".join(repr(each.name) for each in tensors.values() if not each.is_initializer)
+    mend = did_you_mean(entry.spec.name, tensors) or f"use one of its {entry.kind}s: {names}"
+    raise entry.error("is not in the model", "name", mend)
+
+
+def _check_optional(entry: _Entry, tensor: ModelTensor) -> None:
+    if entry.spec.optional and not tensor.optional:
+        mend = "remove `optional`, or give the input an initializer in the model"
+        raise entry.error("is optional, but the model always needs it", "optional", mend)
+
+
+def _check_every_input_is_fed(spec: ModelSpec, signature: Signature) -> None:
+    listed = {tensor.name for tensor in spec.inputs}
+    for tensor in signature.inputs.values():
+        if not tensor.optional and tensor.name not in listed:
+            data_type = DATATYPES[tensor.require_datatype()].config_name
+            dims = list(tensor.shape[1:] if spec.max_batch_size else tensor.shape)
+            reshape = " reshape { shape: [] }" if spec.max_batch_size and not dims else ""
+            fields = f'name: "{tensor.name}" data_type: {data_type} dims: {dims or [1]}{reshape}'
+            raise ConfigError(
+                f"the model needs input {tensor.name!r}, which the configuration does not list",
+                ("input",),
+                f"add input {{ {fields} }}",
+            )
+
+
+def _check_datatype(entry: _Entry, tensor: ModelTensor) -> None:
+    configured = DATATYPES[entry.spec.datatype].config_name
+    actual = DATATYPES[tensor.require_datatype()].config_name
+    if configured != actual:
+        problem = f"is {configured} in the configuration, but {actual} in the model"
+        raise entry.error(problem, "data_type", f"write data_type: {actual}")
+
+
+def _check_shape(entry: _Entry, tensor: ModelTensor, max_batch_size: int) -> None:
+    if max_batch_size:
+        _check_can_batch(entry, tensor, max_batch_size)
+    dims = model_dims(entry.spec)
+    shape = tensor.shape[1:] if max_batch_size else tensor.shape
+    if not tensor.shape and all(dim == 1 for dim in dims):
+        return  # That is how a configuration writes a scalar.
+
+    field = entry.shape_field
+    mend = f"write {_written(field, shape, bool(max_batch_size))}"
+    if max_batch_size and len(dims) == len(tensor.shape):
+        problem = (
+            f"repeats the batch dimension as axis 0 of {field} {list(dims)}: max_batch_size "
+            f"already adds that axis, and the model's whole shape is {list(tensor.shape)}"
+        )
+        raise entry.error(problem, field, f"{mend}, or set max_batch_size: 0")
+    if len(dims) != len(shape):
+        after_batch = " after the batch dimension" if max_batch_size else ""
+        problem = f"has {field} {list(dims)}, but the model has {list(shape)}{after_batch}"
+        if not max_batch_size and tensor.can_batch and len(dims) == len(shape) - 1:
+            mend = f"set max_batch_size above 0, or {mend}"
+        raise entry.error(problem, field, mend)
+    for axis, (dim, size) in enumerate(zip(dims, shape, strict=True)):
+        # To promise less about an output is harmless. To accept more as an input is not.
+        is_loose_output = entry.kind == "output" and dim == ANY_SIZE
+        if size not in (dim, ANY_SIZE) and not is_loose_output:
+            problem = f"has {dim} on axis {axis} of {field}, but the model fixes it at {size}"
+            raise entry.error(problem, field, mend)
+
+
+def _check_can_batch(entry: _Entry, tensor: ModelTensor, max_batch_size: int) -> None:
+    if tensor.can_batch or (max_batch_size == 1 and tensor.shape[:1] == (1,)):
+        return
+    reason = f"axis 0 is fixed at {tensor.shape[0]}" if tensor.shape else "it is a scalar"
+    raise ConfigError(
+        f"max_batch_size is {max_batch_size}, but the model cannot batch {entry.kind} "
+        f"{tensor.name!r}: its shape is {list(tensor.shape)}, so {reason}",
+        ("max_batch_size",),
+        "set max_batch_size: 0 and give whole shapes in dims, "
+        "or export the model with a variable first axis",
+    )
+
+
+def _written(field: str, shape: Shape, batches: bool) -> str:
+    """How a configuration says that the model uses `shape`."""
+    if field == "reshape" and (shape or batches):
+        return f"reshape {{ shape: {list(shape)} }}"
+    if shape:
+        return f"dims: {list(shape)}"
+    return "dims: [1] reshape { shape: [] }" if batches else "dims: [1]"

@@ -6,7 +6,7 @@ from functools import cached_property
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from shoal.config.errors import Code, ConfigError, ShoalError
+from shoal.config.errors import Code, ShoalError
 from shoal.config.model import Config, ModelSpec
 from shoal.workers.backends.interface import Backend, Context, Request, Response
 from shoal.workers.backends.python.loading import import_model_class, locating_errors
@@ -20,12 +20,6 @@ if TYPE_CHECKING:
 class PythonBackend(Backend):
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
-        if "EXECUTION_ENV_PATH" in config.get("parameters", {}):
-            raise ConfigError(
-                "a separate environment for a Python model is not supported yet",
-                ("parameters", "EXECUTION_ENV_PATH"),
-                "install the model's packages beside Shoal, and remove this parameter",
-            )
         filename = config.get("default_model_filename") or "model.py"
         self._model_class = import_model_class(context, filename)
         self._model: Any = None

@@ -9,6 +9,7 @@ from shoal.config.model import ConfigText
 from shoal.config.outline import FieldPath, Value, locate, outline
 
 _MAX_SHOWN_COLUMNS = 160
+_MAX_MESSAGE_LENGTH = 4000  # A message may quote a word of any length.
 
 
 class TextError(ConfigError):
@@ -26,14 +27,14 @@ def explain(error: ConfigError, origin: ConfigText) -> str:
     if offset is not None:
         lines += _excerpt(origin.text, offset)
     if error.mend:
-        lines.append(f"  help: {error.mend}")
+        lines.append(f"  help: {_clipped(error.mend)}")
     return "\n".join(lines)
 
 
 def summarize(error: ConfigError, origin: ConfigText) -> str:
     """What `explain` says, on one line and without the excerpt."""
     headline = _headline(error, origin, _offset(error, origin.text))
-    return f"{headline}; {error.mend}" if error.mend else headline
+    return f"{headline}; {_clipped(error.mend)}" if error.mend else headline
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
@@ -53,13 +54,18 @@ def _root(text: str) -> Value:
 
 
 def _headline(error: ConfigError, origin: ConfigText, offset: int | None) -> str:
+    message = _clipped(error.message)
     if offset is not None:
         line = origin.text.count("\n", 0, offset) + 1
         column = offset - origin.text.rfind("\n", 0, offset)
-        return f"{origin.path}:{line}:{column}: {error.message}"
+        return f"{origin.path}:{line}:{column}: {message}"
     place = f"{origin.path}: " if origin.path else ""
     field = f" (at {_dotted(error.field)})" if len(error.field) > 1 else ""
-    return f"{place}{error.message}{field}"
+    return f"{place}{message}{field}"
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _MAX_MESSAGE_LENGTH else f"{text[:_MAX_MESSAGE_LENGTH]}..."
 
 
 def _dotted(path: FieldPath) -> str:

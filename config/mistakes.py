@@ -24,7 +24,8 @@ _PLACEHOLDER = re.compile(
 )
 _FILL_IN = "this file is a template: put a value in its place"
 
-# What people write for a datatype after using the HTTP API or NumPy.
+# What people write after using the HTTP API or NumPy.
+_FIELD_ALIASES = {"shape": "dims", "dtype": "data_type", "type": "data_type"}
 _DATATYPE_ALIASES = {
     alias.upper(): datatype.config_name
     for datatype in DATATYPES.values()
@@ -140,9 +141,14 @@ def _unbalanced(stop: _Stop) -> TextError | None:
 
 
 def _list_punctuation(stop: _Stop) -> TextError | None:
-    if stop.last is None or not stop.last.in_list:
+    if stop.last is None:
         return None
     name = stop.last.name
+    if not stop.last.in_list:
+        if stop.previous.text == "," and re.fullmatch(r"\{|-?\d+", stop.token.text):
+            mend = f"put a list in brackets: {name}: [..., ...]"
+            return stop.error(f"{name!r} has a second value", mend)
+        return None
     if stop.token.text == "]" and stop.previous.text == ",":
         return TextError(f"a comma ends the list {name!r}", stop.previous.offset, "remove it")
     if stop.complaint == 'Expected ",".':
@@ -188,8 +194,8 @@ def _unknown_field(stop: _Stop) -> TextError | None:
     name, here = stop.token.text, tuple(parent.name for parent in stop.parents)
     message = f"unknown field {name!r}" + (f" in {here[-1]!r}" if here else "")
     fields = list(stop.schema.fields_by_name)
-    if name.isdigit() and stop.last:
-        return stop.error(f"unexpected {name}", f"put a list in brackets: {stop.last.name}: [1, 2]")
+    if _FIELD_ALIASES.get(name) in fields:
+        return stop.error(message, f"did you mean {_FIELD_ALIASES[name]!r}?")
     mend = (
         did_you_mean(name, fields, cutoff=0.85)
         or _misplaced(name, here)
@@ -216,9 +222,9 @@ def _wrong_value(stop: _Stop) -> TextError | None:
     found = token if token.startswith(QUOTES) else repr(token) if token else "the end of the file"
     if token == "{" and not field.message_type:
         message = f"{field.name!r} takes {_kind(field)}, not a block"
-        return stop.error(message, f"write {_example(field)}")
+        return stop.error(message, f"write it like this: {_example(field)}")
     if stop.complaint == 'Expected ":".':
-        return stop.error(f"expected ':' after {field.name!r}", f"write {_example(field)}")
+        return stop.error(f"expected ':' after {field.name!r}", "add it")
     if field.enum_type and re.match(r"[\w'\"]", token):
         mend = _enum_mend(token, list(field.enum_type.values_by_name))
         return stop.error(f"{found} is not a value of {field.name!r}", mend)
@@ -227,6 +233,8 @@ def _wrong_value(stop: _Stop) -> TextError | None:
     if field.type == field.TYPE_STRING and token.startswith(QUOTES):
         return stop.error("this string has an invalid escape", r"write a backslash as \\")
     message = f"{field.name!r} takes {_kind(field)}, not {found}"
+    if field.name in ("dims", "shape") and token in ("None", "null", "?", "*"):
+        return stop.error(message, "write -1 for a dimension of any size")
     if field.type == field.TYPE_STRING and re.match(r"[\w.-]", token):
         return stop.error(message, f'put it in quotes: {field.name}: "{token}"')
     return stop.error(message, f"write it like this: {_example(field)}")

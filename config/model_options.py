@@ -62,12 +62,6 @@ def _time_limit_ns(text: str) -> int:
     return int(text) * 10**6
 
 
-def _load_limit_ns(text: str) -> int:
-    if not (limit_ns := _time_limit_ns(text)):
-        raise ValueError("give the load at least a millisecond")
-    return limit_ns
-
-
 def _switch(text: str) -> bool:
     if text not in _SWITCH:
         raise ValueError('use "true" or "false"')
@@ -96,7 +90,7 @@ def _traffic(text: str) -> tuple[tuple[int, int], ...]:
 # Each parameter's attribute of `ModelOptions`, and a parser whose `ValueError` is the mend.
 _OPTIONS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "shoal.execution_timeout_ms": ("execution_timeout_ns", _time_limit_ns),
-    "shoal.load_timeout_ms": ("load_timeout_ns", _load_limit_ns),
+    "shoal.load_timeout_ms": ("load_timeout_ns", _time_limit_ns),
     "shoal.retry": ("retry", _switch),
     "shoal.reload": ("stop_first", _stops_first),
     "shoal.traffic": ("traffic", _traffic),

@@ -85,8 +85,8 @@ def _source(name: str, directory: Path, config: Config, origin: ConfigText) -> M
     _check_warmup_files(directory, config)
     doubts += [*ignored_fields(config), *warmup_doubts(config)]
 
-    # Files are stamped before they are read, so that a change in between is seen by the next scan.
-    stamped = fingerprints(directory, config, versions, doubts)
+    labels = _labels(directory, config)
+    stamped = fingerprints(directory, config, labels, versions, doubts)
     return ModelSource(
         name=name,
         directory=str(directory),
@@ -95,7 +95,7 @@ def _source(name: str, directory: Path, config: Config, origin: ConfigText) -> M
         fingerprints=stamped,
         instances=instance_specs(config),
         options=read_options(config, versions),
-        labels=_labels(directory, config),
+        labels=labels,
         origin=origin,
         warnings=tuple(dict.fromkeys(summarize(each, origin) for each in doubts[:MAX_WARNINGS])),
     )
@@ -137,5 +137,7 @@ def _labels(directory: Path, config: Config) -> dict[str, tuple[str, ...]]:
             message = f"cannot read the labels in {filename!r}: {error.strerror}"
             mend = "it should be a text file beside config.pbtxt, with one label a line"
             raise ConfigError(message, field, mend) from None
-        labels[output["name"]] = tuple(text.removesuffix("\n").split("\n")) if text else ()
+        # Spaces are kept, as in Triton: in an alphabet, one is a label.
+        lines = text.rstrip("\n")
+        labels[output["name"]] = tuple(lines.split("\n")) if lines else ()
     return labels

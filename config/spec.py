@@ -37,10 +37,10 @@ def build_spec(config: Config, labels: dict[str, tuple[str, ...]]) -> ModelSpec:
 
 def refresh_spec(spec: ModelSpec, source: ModelSource) -> ModelSpec:
     """`spec` with the settings that change without a restart taken from a newer `source`."""
-    fixed = without_live_part(msgspec.json.decode(spec.config_json))
-    live = live_part(source.config)
+    old = msgspec.json.decode(spec.config_json)
+    fixed, live = without_live_part(old), live_part(source.config)
     config = fixed | live | {"parameters": fixed["parameters"] | live["parameters"]}
-    if config == msgspec.json.decode(spec.config_json):
+    if config == old:
         return spec
     return msgspec.structs.replace(spec, config_json=msgspec.json.encode(config).decode())
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from stat import S_ISDIR
@@ -48,7 +48,11 @@ def served_versions(directory: Path, policy: Config, doubts: list[ConfigError]) 
 
 
 def fingerprints(
-    directory: Path, config: Config, versions: Sequence[int], doubts: list[ConfigError]
+    directory: Path,
+    config: Config,
+    labels: Mapping[str, Sequence[str]],
+    versions: Sequence[int],
+    doubts: list[ConfigError],
 ) -> dict[int, str]:
     """For each version, a hash of everything whose change calls for new workers."""
 
@@ -60,12 +64,15 @@ def fingerprints(
         return hashlib.sha256(b"\0".join(stamps)).digest()
 
     shared = hashlib.sha256(os.fsencode(directory))
-    shared.update(msgspec.json.encode(without_live_part(config), order="sorted"))
+    shared.update(msgspec.json.encode([without_live_part(config), labels], order="sorted"))
     shared.update(digest(filter(_is_shared, sorted(directory.iterdir()))))
-    return {
-        version: hashlib.sha256(shared.digest() + digest([directory / str(version)])).hexdigest()
-        for version in versions
-    }
+
+    def fingerprint(folder: Path) -> str:
+        # The model's file is named as well, because it may be in another version's folder.
+        own = digest([folder, folder / config["default_model_filename"]])
+        return hashlib.sha256(shared.digest() + own).hexdigest()
+
+    return {version: fingerprint(directory / str(version)) for version in versions}
 
 
 def _is_shared(path: Path) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import ast
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -42,16 +43,22 @@ def run(argv: Sequence[str]) -> int:
         for report in _check(Path(path), arguments.model_config_name, arguments.auto_complete):
             reports.append(report)
             for warning in report.warnings:
-                print(f"warning: {warning}")
+                _show(f"warning: {warning}")
             for error in report.errors:
-                print(f"error: {error}")
+                _show(f"error: {error}")
             if not report.errors:
-                print(f"ok: {report.subject}")
+                _show(f"ok: {report.subject}")
 
     failed = sum(bool(report.errors) for report in reports)
     if len(reports) > 1:
         print(f"{len(reports) - failed} passed, {failed} failed")
     return 1 if failed else 0
+
+
+def _show(text: str) -> None:
+    """Print `text`, which quotes files and paths, whatever the terminal's encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -186,15 +193,19 @@ def _may_complete_itself(module: ast.Module) -> bool:
 
 
 def _batch_doubts(config: Config) -> Iterator[ConfigError]:
-    """Warn if every tensor starts with what looks like a batch dimension, and has more after it.
+    """Warn if every tensor starts with the same likely batch dimension, and has more after it.
 
-    One such tensor proves nothing: a sequence of frames is rightly `[-1, 80]`.
+    One such tensor proves nothing: a sequence of frames is rightly `[-1, 80]`. Nor do inputs such
+    as `[-1, -1]`, which are how working configurations say "any matrix".
     """
     limit = config["max_batch_size"]
-    shapes = [tensor["dims"] for tensor in (*config["input"], *config["output"])]
-    if not limit or not config["input"] or any(len(dims) < 2 for dims in shapes):
+    inputs = [tensor["dims"] for tensor in config["input"]]
+    shapes = inputs + [tensor["dims"] for tensor in config["output"]]
+    if not limit or not inputs or any(len(dims) < 2 for dims in shapes):
         return
-    first = shapes[0]
+    if any(set(dims[1:]) == {ANY_SIZE} for dims in inputs):
+        return
+    first = inputs[0]
     if first[0] in (ANY_SIZE, 1, limit) and all(dims[0] == first[0] for dims in shapes):
         yield ConfigError(
             f"every tensor's dims start with {first[0]}, and max_batch_size adds a batch dimension "

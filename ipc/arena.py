@@ -1,0 +1,166 @@
+"""The allocator for one process's shared memory.
+
+Only the owner writes to an arena, and its free list is private. A block that has been named in
+a message is *published*: from then on only the scheduler's word may free it.
+"""
+
+from bisect import bisect
+from typing import Protocol
+
+from msgspec import Struct
+
+from shoal.config.errors import Code, ShoalError
+from shoal.ipc.blocks import (
+    ALIGNMENT_BYTES,
+    MAX_SEGMENTS,
+    MAX_SHARED_SEGMENT_BYTES,
+    MIN_SEGMENT_BYTES,
+    OFFSET_BITS,
+    OFFSET_MASK,
+    OVERSIZED_BYTES,
+    PAGE_BYTES,
+    aligned,
+)
+
+
+class MemoryFullError(ShoalError):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, Code.UNAVAILABLE)
+
+
+class Segment(Struct, frozen=True):
+    id: int
+    view: memoryview
+
+
+class Block(Struct, gc=False):
+    id: int
+    view: memoryview
+
+
+class SegmentSource(Protocol):
+    def create(self, size_bytes: int) -> Segment:
+        """Raises `MemoryFullError`."""
+
+    def retire(self, segment: Segment) -> None: ...
+
+
+class _Holes:
+    """The free ranges of one segment, in address order, never touching each other."""
+
+    def __init__(self, segment: Segment, oversized: bool) -> None:
+        self.segment = segment
+        self.oversized = oversized
+        self.size_bytes = self.free_bytes = len(segment.view)
+        self.used_lately = True
+        self._starts = [0]
+        self._ends = [self.size_bytes]
+
+    @property
+    def empty(self) -> bool:
+        return self.free_bytes == self.size_bytes
+
+    def take(self, size_bytes: int) -> int:
+        """Return the offset of the lowest range that is large enough, or -1."""
+        starts, ends = self._starts, self._ends
+        for index, start in enumerate(starts):
+            left_bytes = ends[index] - start - size_bytes
+            if left_bytes < 0:
+                continue
+            if left_bytes:
+                starts[index] = start + size_bytes
+            else:
+                del starts[index], ends[index]
+            self.free_bytes -= size_bytes
+            self.used_lately = True
+            return start
+        return -1
+
+    def give(self, start: int, size_bytes: int) -> None:
+        starts, ends = self._starts, self._ends
+        self.free_bytes += size_bytes
+        end = start + size_bytes
+        after = bisect(starts, start)
+        joins_next = after < len(starts) and starts[after] == end
+        if after and ends[after - 1] == start:
+            if joins_next:
+                del starts[after], ends[after - 1]
+            else:
+                ends[after - 1] = end
+        elif joins_next:
+            starts[after] = start
+        else:
+            starts.insert(after, start)
+            ends.insert(after, end)
+
+
+class Arena:
+    def __init__(self, source: SegmentSource) -> None:
+        self._source = source
+        self._segments: dict[int, _Holes] = {}
+        self._sizes: dict[int, int] = {}  # Of the blocks in use.
+
+    def __len__(self) -> int:
+        """The number of blocks in use."""
+        return len(self._sizes)
+
+    def allocate(self, size_bytes: int) -> Block:
+        """Return a block of exactly this size, or raise `MemoryFullError`. Never waits for one."""
+        taken_bytes = (size_bytes + ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES or ALIGNMENT_BYTES
+        if taken_bytes > OVERSIZED_BYTES:
+            holes = self._whole_segment(taken_bytes)
+            taken_bytes = holes.size_bytes
+            offset = holes.take(taken_bytes)
+        else:
+            for holes in self._segments.values():
+                fits = holes.free_bytes >= taken_bytes and not holes.oversized
+                if fits and (offset := holes.take(taken_bytes)) >= 0:
+                    break
+            else:
+                holes = self._grow(taken_bytes)
+                offset = holes.take(taken_bytes)
+        segment = holes.segment
+        block = segment.id << OFFSET_BITS | offset
+        self._sizes[block] = taken_bytes
+        return Block(block, segment.view[offset : offset + size_bytes])
+
+    def free(self, block: int) -> None:
+        self._segments[block >> OFFSET_BITS].give(block & OFFSET_MASK, self._sizes.pop(block))
+
+    def trim(self, urgent: bool) -> None:
+        """Return the segments that were not used since the last call, or every empty one.
+
+        A first segment of the smallest size stays, so that light traffic never has to ask.
+        """
+        for index, holes in enumerate(list(self._segments.values())):
+            idle = holes.empty and (urgent or not holes.used_lately)
+            holes.used_lately = False
+            if idle and (index or holes.size_bytes > MIN_SEGMENT_BYTES):
+                del self._segments[holes.segment.id]
+                self._source.retire(holes.segment)
+
+    def _whole_segment(self, size_bytes: int) -> _Holes:
+        for holes in self._segments.values():
+            if holes.oversized and holes.empty and size_bytes <= holes.size_bytes <= 2 * size_bytes:
+                return holes
+        return self._add(size_bytes, size_bytes)
+
+    def _grow(self, size_bytes: int) -> _Holes:
+        """Double the arena, with room for a few more blocks like this one."""
+        held_bytes = sum(h.size_bytes for h in self._segments.values() if not h.oversized)
+        wanted_bytes = max(MIN_SEGMENT_BYTES, held_bytes, 4 * size_bytes)
+        return self._add(min(wanted_bytes, MAX_SHARED_SEGMENT_BYTES), size_bytes)
+
+    def _add(self, wanted_bytes: int, needed_bytes: int) -> _Holes:
+        try:
+            segment = self._create(wanted_bytes)
+        except MemoryFullError:
+            self.trim(urgent=True)
+            segment = self._create(max(MIN_SEGMENT_BYTES, needed_bytes))
+        holes = self._segments[segment.id] = _Holes(segment, needed_bytes > OVERSIZED_BYTES)
+        return holes
+
+    def _create(self, size_bytes: int) -> Segment:
+        if len(self._segments) >= MAX_SEGMENTS:
+            raise MemoryFullError(f"shared memory is full: {MAX_SEGMENTS} segments are in use")
+        return self._source.create(aligned(size_bytes, PAGE_BYTES))

@@ -1,0 +1,261 @@
+"""Everything that Shoal's processes say to each other.
+
+Messages are encoded as arrays, and those on the request path are not tracked by the garbage
+collector: they hold no cycles, and there are several for each request.
+"""
+
+from typing import Final
+
+from msgspec import Struct
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.model import InstanceSpec, ModelSource, ModelSpec, Shape
+from shoal.ipc.reports import IndexEntry, Outcome, Statistics
+
+PROTOCOL: Final = 1  # Raise it with any change to this module or to a struct that it carries.
+MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
+
+Parameter = bool | int | float | str
+
+
+class _Message(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Tensor(Struct, array_like=True, gc=False):
+    """A reference to a tensor in shared memory. Several may lie in one block."""
+
+    name: str
+    datatype: str
+    shape: Shape
+    block: int
+    offset: int  # From the start of the block.
+    size_bytes: int
+
+
+class Failure(Struct, array_like=True, gc=False):
+    message: str
+    code: Code = Code.INTERNAL
+
+    def as_error(self) -> ShoalError:
+        return ShoalError(self.message, self.code)
+
+
+# Inference: frontend → scheduler → worker, and back.
+
+
+class Details(Struct, array_like=True, gc=False):
+    """What a client may say about a request besides its tensors. Most say nothing."""
+
+    id: str = ""
+    parameters: dict[str, Parameter] | None = None
+    correlation_id: int | str = 0
+    flags: int = 0
+    priority: int = 0
+    timeout_us: int = 0
+
+
+class Infer(_Message):
+    id: int  # Chosen by the frontend.
+    generation: int  # The one whose spec the request was checked against.
+    rows: int
+    size_bytes: int  # What the request counts for in a queue.
+    inputs: list[Tensor]
+    outputs: list[str] | None = None  # None asks for all.
+    details: Details | None = None
+    pinned: bool = False  # Whether the client named the version.
+
+
+class Cancel(_Message):
+    id: int
+
+
+class Refused(_Message):
+    """For the statistics: the frontend had no memory for a request, and never sent it."""
+
+    generation: int
+
+
+class Reply(_Message):
+    """One of a request's responses. Whoever receives it must release its outputs' blocks."""
+
+    id: int
+    outputs: list[Tensor]
+    version: int = 0
+    failure: Failure | None = None
+    parameters: dict[str, Parameter] | None = None
+    final: bool = True
+
+
+class Run(_Message):
+    requests: list[Infer]
+
+
+class Done(_Message):
+    """Ends a batch, and acknowledges that the worker no longer reads its inputs."""
+
+    replies: list[Reply]  # In the order of the requests.
+    raised: bool = False  # Whether the batch failed as a whole.
+    input_ns: int = 0
+    infer_ns: int = 0
+    output_ns: int = 0
+
+
+# A worker's life.
+
+
+class Load(_Message):
+    source: ModelSource
+    version: int
+    instance: InstanceSpec
+
+
+class Loaded(_Message):
+    spec: ModelSpec
+
+
+class LoadFailed(_Message):
+    reason: str
+
+
+class Stop(_Message):
+    pass
+
+
+# The catalog: what frontends know about the models.
+
+
+class VersionEntry(Struct, frozen=True):
+    version: int
+    generation: int
+    spec: ModelSpec
+    trouble: str = ""  # Why it cannot serve at present.
+
+
+class ModelEntry(Struct, frozen=True):
+    versions: tuple[VersionEntry, ...] = ()  # Ascending.
+    traffic: tuple[tuple[int, int], ...] = ()
+    loading: bool = False
+
+
+class CatalogUpdate(_Message):
+    epoch: int
+    ready: bool
+    accepting: bool
+    models: dict[str, ModelEntry]  # Only those that changed.
+
+
+class CatalogSeen(_Message):
+    """No later request from this frontend is checked against an earlier catalog."""
+
+    epoch: int
+
+
+# Commands, from a frontend or from the command line.
+
+
+class GetStatistics(_Message):
+    pass
+
+
+class GetIndex(_Message):
+    pass
+
+
+class LoadModel(_Message):
+    name: str
+    config_json: str = ""
+    files: dict[str, bytes] = {}  # By path inside the model's folder.
+
+
+class UnloadModel(_Message):
+    name: str
+
+
+class Reload(_Message):
+    pass
+
+
+class SetDraining(_Message):
+    draining: bool
+
+
+Command = GetStatistics | GetIndex | LoadModel | UnloadModel | Reload | SetDraining
+
+
+class Ask(_Message):
+    id: int
+    command: Command
+
+
+class Answer(_Message):
+    id: int
+    failure: Failure | None = None
+    statistics: list[Statistics] = []
+    index: list[IndexEntry] = []
+    outcomes: list[Outcome] = []
+
+
+# Segments. `Reserve` and `Open` are calls on the memory socket, each answered by one `Grant`.
+
+
+class Reserve(_Message):
+    """Ask for room in the budget, with a read-only descriptor of the still empty segment."""
+
+    size_bytes: int
+
+
+class Open(_Message):
+    segment: int
+
+
+class Retire(_Message):
+    """The owner has no block left in this segment, and has emptied it."""
+
+    segment: int
+
+
+class Grant(_Message):
+    segment: int  # Comes with a descriptor if it answers `Open`.
+    refusal: str = ""
+
+
+class Trim(_Message):
+    urgent: bool
+
+
+class Forget(_Message):
+    """No block of this segment will be named again: unmap it."""
+
+    segment: int
+
+
+MemoryCall = Reserve | Open | Retire
+
+Message = (
+    Infer
+    | Cancel
+    | Refused
+    | Reply
+    | Run
+    | Done
+    | Load
+    | Loaded
+    | LoadFailed
+    | Stop
+    | CatalogUpdate
+    | CatalogSeen
+    | Ask
+    | Answer
+    | Trim
+    | Forget
+)
+
+
+class Frame(Struct, array_like=True, gc=False):
+    """All that one process has to say to another in one turn of its loop."""
+
+    messages: list[Message]
+    # To the scheduler: blocks that the sender has finished reading, once for each tensor.
+    # From the scheduler: blocks of the receiver's own that it may reuse.
+    released: list[int]

@@ -1,0 +1,74 @@
+"""What the scheduler reports about its models."""
+
+from enum import StrEnum
+
+from msgspec import Struct, field
+
+
+class Cause(StrEnum):
+    """Why a request failed, as Triton's metrics name it."""
+
+    REJECTED = "REJECTED"
+    CANCELED = "CANCELED"
+    BACKEND = "BACKEND"
+    OTHER = "OTHER"
+
+
+class ComputeTimes(Struct):
+    count: int = 0
+    input_ns: int = 0
+    infer_ns: int = 0
+    output_ns: int = 0
+
+
+class Statistics(Struct):
+    """The counters of one model version. They last until it is unloaded."""
+
+    model: str
+    version: int
+    rows: int = 0  # Of the requests that succeeded.
+    request_ns: int = 0
+    queue_ns: int = 0
+    successes: ComputeTimes = field(default_factory=ComputeTimes)
+    failures: dict[Cause, int] = field(default_factory=lambda: dict.fromkeys(Cause, 0))
+    failure_ns: int = 0
+    batches: dict[int, ComputeTimes] = {}  # By the number of rows.
+    pending: int = 0
+    last_request_ns: int = 0  # On the monotonic clock.
+
+    @property
+    def executions(self) -> int:
+        return sum(times.count for times in self.batches.values())
+
+
+class State(StrEnum):
+    READY = "READY"
+    LOADING = "LOADING"
+    UNLOADING = "UNLOADING"
+    UNAVAILABLE = "UNAVAILABLE"
+
+
+class IndexEntry(Struct, frozen=True):
+    name: str
+    version: int | None = None
+    state: State | None = None  # None for a model that nobody has tried to load.
+    reason: str = ""
+
+
+class Change(StrEnum):
+    LOADED = "loaded"
+    UPDATED = "updated"
+    UNCHANGED = "unchanged"
+    UNLOADED = "unloaded"
+    FAILED = "failed"
+
+
+class Outcome(Struct, frozen=True):
+    """What came of loading, reloading or unloading one model."""
+
+    model: str
+    change: Change
+    versions: tuple[int, ...] = ()  # Those that serve now.
+    backend: str = ""
+    instances: int = 0  # For each version.
+    reason: str = ""

@@ -1,0 +1,60 @@
+"""The private folder in which a server's processes, and its operator's commands, meet."""
+
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final
+
+from shoal.config.errors import ShoalError
+from shoal.config.settings import Settings
+
+FRONTEND_SOCKET: Final = "frontends.sock"
+CONTROL_SOCKET: Final = "control.sock"
+
+
+def default_parent() -> Path:
+    if session := os.environ.get("XDG_RUNTIME_DIR"):
+        return Path(session, "shoal")
+    return Path(f"/tmp/shoal-{os.geteuid()}")
+
+
+def runtime_folder(settings: Settings) -> Path:
+    if settings.runtime_dir:
+        return Path(settings.runtime_dir)
+    return default_parent() / str(settings.http_port)
+
+
+def require_private(folder: Path) -> None:
+    """Refuse a folder in which another user could replace the sockets."""
+    status = folder.stat()
+    if os.geteuid() not in (status.st_uid, 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise ShoalError(
+            f"the runtime folder {folder} is not private to this user; "
+            "mend its owner and mode, or name another with --runtime-dir"
+        )
+
+
+@contextmanager
+def socket_address(folder: Path, name: str) -> Iterator[str]:
+    """Yield an address that is short enough for a Unix socket, however deep the folder is."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{name}"
+    finally:
+        os.close(descriptor)
+
+
+def connect(folder: Path, name: str, limit_s: float) -> socket.socket:
+    require_private(folder)
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.settimeout(limit_s)
+        with socket_address(folder, name) as address:
+            sock.connect(address)
+    except OSError:
+        sock.close()
+        raise
+    return sock

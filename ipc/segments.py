@@ -1,0 +1,103 @@
+"""Real segments: POSIX shared memory without a name, passed around by descriptor."""
+
+import mmap
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Final
+
+import posix_ipc
+
+from shoal.ipc.arena import MemoryFullError, Segment
+from shoal.ipc.blocks import OFFSET_BITS, OFFSET_MASK
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.memory_socket import receive_packet, send_packet
+from shoal.ipc.messages import Grant, Open, Reserve, Retire, Tensor
+
+# One call maps every page, where touching them one by one would take a fault for each.
+_MAP_FLAGS: Final = mmap.MAP_SHARED | mmap.MAP_POPULATE
+
+
+class SharedMemory:
+    """One process's access to the server's segments: a source for its arena, and a reader.
+
+    It lasts for one connection to the scheduler. Raises `ChannelClosedError` when that is lost.
+    """
+
+    def __init__(self, memory_socket: socket.socket) -> None:
+        self._socket = memory_socket
+        self._views: dict[int, memoryview] = {}
+
+    def create(self, size_bytes: int) -> Segment:
+        grant = None
+        try:
+            with _nameless_file() as (writable, readable):
+                grant, _ = self._call(Reserve(size_bytes), readable)
+                if grant.refusal:
+                    raise MemoryFullError(grant.refusal)
+                # With its pages reserved, a full /dev/shm is an error here and not SIGBUS later.
+                os.posix_fallocate(writable, 0, size_bytes)
+                mapping = mmap.mmap(writable, size_bytes, _MAP_FLAGS)
+        except (OSError, ValueError, MemoryError, posix_ipc.Error) as error:
+            if grant is not None:
+                send_packet(self._socket, Retire(grant.segment))
+            raise MemoryFullError(
+                f"shared memory is full: no room for {size_bytes} bytes in /dev/shm ({error})"
+            ) from error
+        return Segment(grant.segment, memoryview(mapping))
+
+    def retire(self, segment: Segment) -> None:
+        mapping = segment.view.obj
+        assert isinstance(mapping, mmap.mmap)
+        mapping.madvise(mmap.MADV_REMOVE)  # The pages go now, though a busy reader maps them.
+        send_packet(self._socket, Retire(segment.id))
+
+    def read(self, tensor: Tensor) -> memoryview:
+        """A read-only view, valid until this process releases the tensor's block."""
+        block = tensor.block
+        view = self._views.get(block >> OFFSET_BITS) or self._open(block >> OFFSET_BITS)
+        start = (block & OFFSET_MASK) + tensor.offset
+        return view[start : start + tensor.size_bytes]
+
+    def forget(self, segment: int) -> None:
+        self._views.pop(segment, None)
+
+    def close(self) -> None:
+        self._views.clear()
+        self._socket.close()
+
+    def _open(self, segment: int) -> memoryview:
+        _, descriptor = self._call(Open(segment))
+        if descriptor is None:  # The kernel drops what it has no room for.
+            raise MemoryFullError("the server has run out of file descriptors")
+        try:
+            mapping = mmap.mmap(descriptor, 0, _MAP_FLAGS, mmap.PROT_READ)
+        except OSError as error:
+            raise MemoryFullError(f"shared memory cannot be mapped: {error.strerror}") from error
+        finally:
+            os.close(descriptor)
+        view = self._views[segment] = memoryview(mapping)
+        return view
+
+    def _call(self, call: Reserve | Open, sent: int | None = None) -> tuple[Grant, int | None]:
+        send_packet(self._socket, call, sent)
+        grant, received = receive_packet(self._socket)
+        if not isinstance(grant, Grant):
+            raise ChannelClosedError(f"{call} was answered by {grant}")
+        return grant, received
+
+
+@contextmanager
+def _nameless_file() -> Iterator[tuple[int, int]]:
+    """Yield a writable and a read-only descriptor of a new, empty file in /dev/shm."""
+    with ExitStack() as descriptors:
+        created = posix_ipc.SharedMemory(f"/shoal-{secrets.token_hex(12)}", posix_ipc.O_CREX, 0o600)
+        descriptors.callback(created.close_fd)
+        try:
+            reopened = posix_ipc.SharedMemory(created.name, read_only=True)
+            descriptors.callback(reopened.close_fd)
+        finally:
+            created.unlink()
+        yield created.fd, reopened.fd

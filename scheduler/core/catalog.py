@@ -1,0 +1,97 @@
+"""Keeps every frontend's copy of the models and of the server's readiness up to date."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Final
+
+from msgspec import Struct
+
+from shoal.ipc.messages import CatalogUpdate, ModelEntry
+from shoal.scheduler.core.agenda import SECOND_NS
+from shoal.scheduler.core.events import Peer
+from shoal.scheduler.core.services import Services
+
+# A frontend that is stuck for longer no longer holds up a reload. Requests that it then sends
+# for a generation that has gone are refused.
+SEEN_LIMIT_NS: Final = 10 * SECOND_NS
+
+_ABSENT: Final = ModelEntry()
+
+
+class _Waiter(Struct):
+    epoch: int
+    deadline_ns: int
+    callback: Callable[[], None]
+
+
+class Catalog:
+    def __init__(self, services: Services, strict_readiness: bool) -> None:
+        self._agenda = services.agenda
+        self._outbox = services.outbox
+        self._strict = strict_readiness
+        self._epoch = 0
+        self._entries: dict[str, ModelEntry] = {}
+        self._changed: dict[str, ModelEntry] = {}
+        self._hindrances = {"starting"}
+        self._unhealthy: set[str] = set()
+        self._accepting = True
+        self._sent_flags = (False, True)
+        self._seen: dict[Peer, int] = {}
+        self._waiters: deque[_Waiter] = deque()
+
+    def publish(self, name: str, entry: ModelEntry, healthy: bool) -> None:
+        if entry != self._entries.get(name, _ABSENT):
+            self._entries[name] = self._changed[name] = entry
+            if entry == _ABSENT:
+                del self._entries[name]
+        (self._unhealthy.discard if healthy else self._unhealthy.add)(name)
+        self._agenda.wake(self)
+
+    def hinder(self, cause: str, applies: bool) -> None:
+        """The server is not ready while any cause applies."""
+        (self._hindrances.add if applies else self._hindrances.discard)(cause)
+        self._agenda.wake(self)
+
+    def stop_accepting(self) -> None:
+        self._accepting = False
+        self._agenda.wake(self)
+
+    def when_seen(self, callback: Callable[[], None]) -> None:
+        """Call back, in order, once every frontend has seen all that was published so far."""
+        epoch = self._epoch + self._has_news()
+        self._waiters.append(_Waiter(epoch, self._agenda.now_ns + SEEN_LIMIT_NS, callback))
+        self._agenda.wake(self)
+
+    def join(self, peer: Peer) -> None:
+        self._seen[peer] = -1
+        self._outbox.send(peer, CatalogUpdate(self._epoch, *self._sent_flags, dict(self._entries)))
+
+    def seen(self, peer: Peer, epoch: int) -> None:
+        self._seen[peer] = epoch
+        self._agenda.wake(self)
+
+    def leave(self, peer: Peer) -> None:
+        del self._seen[peer]
+        self._agenda.wake(self)
+
+    def advance(self, now_ns: int) -> None:
+        waiters = self._waiters
+        if self._has_news() or (waiters and waiters[-1].epoch > self._epoch):
+            self._epoch += 1
+            self._sent_flags = self._flags()
+            update = CatalogUpdate(self._epoch, *self._sent_flags, self._changed)
+            self._changed = {}
+            for peer in self._seen:
+                self._outbox.send(peer, update)
+        seen_by_all = min(self._seen.values(), default=self._epoch)
+        while waiters and (waiters[0].epoch <= seen_by_all or waiters[0].deadline_ns <= now_ns):
+            waiters.popleft().callback()
+        if waiters:
+            self._agenda.wake_at(self, waiters[0].deadline_ns)
+
+    def _flags(self) -> tuple[bool, bool]:
+        ready = not self._hindrances and not (self._strict and self._unhealthy)
+        return ready, self._accepting
+
+    def _has_news(self) -> bool:
+        return bool(self._changed) or self._flags() != self._sent_flags

@@ -1,0 +1,124 @@
+"""The core's one entrance: routes each event to the part that it concerns."""
+
+from typing import assert_never
+
+from shoal.ipc import messages
+from shoal.ipc.messages import Answer, Ask, Failure, Open, Reserve
+from shoal.ipc.reports import Change, IndexEntry, Outcome
+from shoal.scheduler.core import events
+from shoal.scheduler.core.catalog import Catalog
+from shoal.scheduler.core.clients import Frontend
+from shoal.scheduler.core.control import Control
+from shoal.scheduler.core.events import Effect, Event, Peer
+from shoal.scheduler.core.limits import ControlPolicy, Limits
+from shoal.scheduler.core.polling import Poller
+from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.shutdown import Shutdown
+
+
+class Core:
+    """Give it a turn's events with `handle`, then call `advance` and carry out what it returns.
+
+    Batches form only in `advance`, so that requests that arrive together can run together.
+    """
+
+    def __init__(self, limits: Limits, policy: ControlPolicy) -> None:
+        self.services = services = Services(limits)
+        self._catalog = Catalog(services, policy.strict_readiness)
+        self._control = Control(policy, services, self._catalog)
+        self._shutdown = Shutdown(self._control, self._catalog, services)
+        poller = Poller(policy.poll_interval_ns, self._control, services)
+        self._control.start(poller.start if policy.mode == "poll" else lambda found: None)
+
+    def handle(self, event: Event, now_ns: int) -> None:
+        services = self.services
+        services.agenda.now_ns = now_ns
+        if isinstance(event, events.Received):
+            self._received(event.peer, event.frame)
+            return
+        match event:
+            case events.FrontendJoined(peer):
+                services.peers[peer] = Frontend(peer, services, self._catalog, self._ask)
+            case events.MemoryCalled(peer, Reserve(size_bytes)):
+                for_inputs = isinstance(services.peers[peer], Frontend)
+                services.segments.reserve(peer, size_bytes, for_inputs)
+            case events.MemoryCalled(peer, Open(segment)):
+                services.segments.open(peer, segment)
+            case events.MemoryCalled(peer, call):
+                assert isinstance(call, messages.Retire)
+                services.segments.close(call.segment)
+            case events.Exited(peer, how):
+                services.peers.pop(peer).exited(how)
+                services.ledger.peer_exited(peer)
+            case events.Scanned():
+                self._control.scans.scanned(event)
+            case events.ReloadSignalled():
+                services.outbox.info("reloading the repository")
+                self._control.reload(self._log_reload)
+            case events.StopSignalled(drain):
+                self._shutdown.signalled(drain)
+            case events.FrontendsStopped():
+                self._shutdown.frontends_stopped()
+            case _:
+                assert_never(event)
+
+    def advance(self, now_ns: int) -> list[Effect]:
+        self.services.agenda.run(now_ns)
+        return self.services.outbox.take(now_ns)
+
+    def next_deadline_ns(self) -> int:
+        return min(self.services.agenda.next_deadline_ns(), self.services.outbox.frees_due_ns)
+
+    def _received(self, peer: Peer, frame: messages.Frame) -> None:
+        if frame.released:
+            self.services.ledger.acknowledge(peer, frame.released)
+        if correspondent := self.services.peers.get(peer):
+            correspondent.receive(frame.messages)
+        else:  # An operator's command. It holds no memory, so it needs no stand-in.
+            for message in frame.messages:
+                if isinstance(message, Ask):
+                    self._ask(peer, message)
+
+    def _ask(self, peer: Peer, ask: Ask) -> None:
+        control = self._control
+
+        def send(answer: Answer) -> None:
+            self.services.outbox.send(peer, answer)
+
+        def send_outcomes(result: list[Outcome] | Failure) -> None:
+            if isinstance(result, Failure):
+                send(Answer(ask.id, result))
+            else:
+                send(Answer(ask.id, outcomes=result))
+
+        def send_index(result: list[IndexEntry] | Failure) -> None:
+            if isinstance(result, Failure):
+                send(Answer(ask.id, result))
+            else:
+                send(Answer(ask.id, index=result))
+
+        match ask.command:
+            case messages.GetStatistics():
+                send(Answer(ask.id, statistics=control.statistics()))
+            case messages.GetIndex():
+                control.index(send_index)
+            case messages.LoadModel():
+                control.load(ask.command, send_outcomes)
+            case messages.UnloadModel(name):
+                control.unload(name, send_outcomes)
+            case messages.Reload():
+                control.reload(send_outcomes)
+            case messages.SetDraining(draining):
+                self.services.outbox.info("draining" if draining else "no longer draining")
+                self._catalog.hinder("draining", draining)
+                self._catalog.when_seen(lambda: send(Answer(ask.id)))
+            case _:
+                assert_never(ask.command)
+
+    def _log_reload(self, result: list[Outcome] | Failure) -> None:
+        if isinstance(result, Failure):
+            self.services.outbox.error(f"the reload failed: {result.message}")
+            return
+        counts = {change: sum(one.change is change for one in result) for change in Change}
+        summary = ", ".join(f"{count} {change}" for change, count in counts.items() if count)
+        self.services.outbox.info(f"the reload has finished: {summary or 'no models'}")

@@ -1,0 +1,137 @@
+"""What the shell tells the core, and what the core has the shell do.
+
+A *peer* is a process at the other end of a channel. The core numbers the workers that it starts
+from 1 upwards; the shell numbers the peers that connect from -1 downwards.
+"""
+
+from msgspec import Struct
+
+from shoal.config.model import BrokenModel, ModelSource, Override
+from shoal.ipc.messages import Frame, Grant, MemoryCall
+from shoal.ipc.reports import Outcome
+
+Peer = int
+
+
+class FrontendJoined(Struct):
+    peer: Peer
+
+
+class Received(Struct, gc=False):
+    peer: Peer
+    frame: Frame
+
+
+class MemoryCalled(Struct):
+    peer: Peer
+    call: MemoryCall
+
+
+class Exited(Struct):
+    """The process is known to be gone, and all that it sent has been delivered."""
+
+    peer: Peer
+    how: str = ""  # Completes "the worker ...".
+
+
+class Scanned(Struct):
+    ticket: int
+    listing: tuple[str, ...] = ()  # Every model in the repository.
+    models: tuple[ModelSource | BrokenModel, ...] = ()
+    upload_directory: str = ""
+    error: str = ""
+
+
+class ReloadSignalled(Struct):
+    pass
+
+
+class StopSignalled(Struct):
+    drain: bool = True  # Whether to serve on for `--drain-secs` first.
+
+
+class FrontendsStopped(Struct):
+    """Follows `StopFrontends`, once no frontend that the scheduler started is left."""
+
+
+Event = (
+    FrontendJoined
+    | Received
+    | MemoryCalled
+    | Exited
+    | Scanned
+    | ReloadSignalled
+    | StopSignalled
+    | FrontendsStopped
+)
+
+
+class Send(Struct, gc=False):
+    peer: Peer
+    frame: Frame
+
+
+class Granted(Struct):
+    """Answers the peer's `Reserve` or `Open`."""
+
+    peer: Peer
+    grant: Grant
+
+
+class CloseSegment(Struct):
+    segment: int
+
+
+class Spawn(Struct):
+    peer: Peer
+    label: str
+
+
+class Kill(Struct):
+    peer: Peer
+    dump_stack: bool = False
+
+
+class Scan(Struct):
+    ticket: int
+    names: tuple[str, ...] = ()
+    everything: bool = False  # Whether to read every model of the listing too.
+    overrides: dict[str, Override] = {}
+    files: dict[str, bytes] = {}  # Uploaded for the one model in `names`.
+
+
+class RemoveUpload(Struct):
+    directory: str
+
+
+class Log(Struct):
+    level: int
+    text: str
+
+
+class Started(Struct):
+    outcomes: list[Outcome]
+    error: str = ""
+
+
+class StopFrontends(Struct):
+    pass
+
+
+class Exit(Struct):
+    pass
+
+
+Effect = (
+    Send
+    | Granted
+    | CloseSegment
+    | Spawn
+    | Kill
+    | Scan
+    | RemoveUpload
+    | Log
+    | Started
+    | StopFrontends
+    | Exit
+)

@@ -1,0 +1,233 @@
+"""One instance of a model version, and the succession of worker processes that fill it."""
+
+from enum import Enum, auto
+from typing import Protocol
+
+from shoal.config.errors import Code
+from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
+from shoal.ipc.messages import Done, Failure, Load, Loaded, LoadFailed, Message, Run, Stop
+from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
+from shoal.scheduler.core.crashes import CrashRecord
+from shoal.scheduler.core.dispatcher import Batch, Dispatcher
+from shoal.scheduler.core.events import Kill, Spawn
+from shoal.scheduler.core.services import Services
+
+_MAX_LOGGED_IDS = 16
+
+
+class Phase(Enum):
+    VACANT = auto()  # No process. One is started at the deadline.
+    LOADING = auto()
+    IDLE = auto()
+    BUSY = auto()
+    STOPPING = auto()  # Asked to finalize and exit.
+    KILLED = auto()  # Sent SIGKILL, but it holds its batch until it has exited.
+    GONE = auto()
+
+
+class Owner(Protocol):
+    """The generation, as its instances see it."""
+
+    label: str
+    version: int
+    source: ModelSource
+
+    @property
+    def dispatcher(self) -> Dispatcher: ...
+
+    def adopt_spec(self, spec: ModelSpec) -> str:
+        """Accept what a worker has loaded, or say why not."""
+
+    def instance_changed(self) -> None: ...
+
+
+class Instance:
+    def __init__(
+        self, spec: InstanceSpec, source: ModelSource, owner: Owner, services: Services
+    ) -> None:
+        self.spec = spec
+        self.phase = Phase.VACANT
+        self.has_loaded = False  # Until it has, a failure is final.
+        self.retiring = False
+        self.last_loss = ""
+        self.crashes = CrashRecord()
+        self._first_source = source  # The owner takes it on only if the rollout succeeds.
+        self._owner = owner
+        self._services = services
+        self._agenda = services.agenda
+        self._outbox = services.outbox
+        self._label = f"instance {spec.name!r} of {owner.label}"
+        self._peer = 0
+        self._batch: Batch | None = None
+        self._loaded_ns = NEVER
+        self._deadline_ns = 0  # For leaving the present phase.
+        self._agenda.wake(self)
+
+    @property
+    def working(self) -> bool:
+        return self.phase in (Phase.IDLE, Phase.BUSY) and not self.retiring
+
+    @property
+    def viable(self) -> bool:
+        """Whether it has loaded, or still may."""
+        return self.has_loaded or not self.last_loss
+
+    @property
+    def _source(self) -> ModelSource:
+        return self._owner.source if self.has_loaded else self._first_source
+
+    def run(self, batch: Batch) -> None:
+        self._batch = batch
+        self._enter(Phase.BUSY, self._owner.source.options.execution_timeout_ns)
+        self._outbox.send(self._peer, Run([job.infer for job in batch.jobs]))
+
+    def retire(self) -> None:
+        """Finish the batch in hand, finalize and exit, and start no further worker."""
+        self.retiring = True
+        if self.phase is Phase.VACANT:
+            self._vanish()
+        elif self.phase is Phase.LOADING:
+            self._kill()
+        elif self.phase is Phase.IDLE:
+            self._owner.dispatcher.idle.remove(self)
+            self._stop()
+
+    def abort(self, reason: str) -> None:
+        """Retire without finishing the batch in hand."""
+        self.retire()
+        if self._batch is not None:
+            self._owner.dispatcher.abandon(self._batch, Failure(reason, Code.UNAVAILABLE))
+            self._kill()
+
+    def receive(self, messages: list[Message]) -> None:
+        for message in messages:
+            if isinstance(message, Done):
+                self._done(message)
+            elif self.phase is not Phase.LOADING:
+                continue  # It was given up on meanwhile.
+            elif isinstance(message, Loaded):
+                self._loaded(message.spec)
+            elif isinstance(message, LoadFailed):
+                self._give_up(message.reason)
+
+    def exited(self, how: str) -> None:
+        phase, batch, self._batch = self.phase, self._batch, None
+        if phase is Phase.IDLE:
+            self._owner.dispatcher.idle.remove(self)
+        if phase is Phase.LOADING:
+            self._note_loss(f"the worker {how} while loading")
+        elif phase in (Phase.IDLE, Phase.BUSY):
+            self._note_loss(f"the worker {how}", batch)
+        if batch is not None:
+            self._owner.dispatcher.lose(batch, how)
+        if self.retiring or not self.has_loaded:
+            self._vanish()
+        else:
+            self.phase = Phase.VACANT
+            self._agenda.wake(self)
+            self._owner.instance_changed()
+
+    def advance(self, now_ns: int) -> None:
+        if now_ns < self._deadline_ns:
+            self._agenda.wake_at(self, self._deadline_ns)
+        elif self.phase is Phase.VACANT:
+            if self.has_loaded or self._services.load_slots.take(self):
+                self._start()
+        elif self.phase is Phase.LOADING:
+            limit_ms = self._source.options.load_timeout_ns // MILLISECOND_NS
+            reason = f"loading took longer than {limit_ms} ms (shoal.load_timeout_ms)"
+            self._give_up(reason, dump_stack=True)
+        elif self.phase is Phase.BUSY:
+            self._overran()
+        elif self.phase is Phase.STOPPING:
+            self._outbox.warning(f"{self._label} did not finalize within --exit-timeout-secs")
+            self._kill(dump_stack=True)
+
+    def _start(self) -> None:
+        owner, services = self._owner, self._services
+        self._peer = next(services.worker_ids)
+        self._loaded_ns = NEVER
+        services.peers[self._peer] = self
+        self._outbox.do(Spawn(self._peer, f"{self.spec.name}/{owner.version}"))
+        self._outbox.send(self._peer, Load(self._source, owner.version, self.spec))
+        self._enter(Phase.LOADING, self._source.options.load_timeout_ns)
+
+    def _loaded(self, spec: ModelSpec) -> None:
+        if objection := self._owner.adopt_spec(spec):
+            self._give_up(objection)
+            return
+        if self.has_loaded:
+            self._outbox.info(f"{self._label} is back")
+        self.has_loaded = True
+        self.crashes.benched = False
+        self._loaded_ns = self._agenda.now_ns
+        self._services.load_slots.leave(self)
+        self._rest()
+        self._owner.instance_changed()
+
+    def _done(self, done: Done) -> None:
+        batch, self._batch = self._batch, None
+        assert batch is not None, "a worker answered a batch that it was not given"
+        self._owner.dispatcher.complete(batch, done)
+        if self.phase is not Phase.BUSY:
+            return
+        self.crashes.survived()
+        if self.retiring:
+            self._stop()
+        else:
+            self._rest()
+
+    def _rest(self) -> None:
+        self.phase = Phase.IDLE
+        self._deadline_ns = NEVER
+        dispatcher = self._owner.dispatcher
+        dispatcher.idle.append(self)
+        self._agenda.wake(dispatcher)
+
+    def _stop(self) -> None:
+        self._outbox.send(self._peer, Stop())
+        self._enter(Phase.STOPPING, max(self._services.limits.exit_timeout_ns, SECOND_NS))
+
+    def _overran(self) -> None:
+        assert self._batch is not None
+        limit_ms = self._owner.source.options.execution_timeout_ns // MILLISECOND_NS
+        reason = f"a batch ran longer than {limit_ms} ms (shoal.execution_timeout_ms)"
+        self._owner.dispatcher.abandon(self._batch, Failure(f"{self._owner.label}: {reason}"))
+        self._give_up(reason, dump_stack=True)
+
+    def _give_up(self, reason: str, dump_stack: bool = False) -> None:
+        self._kill(dump_stack)
+        self._note_loss(reason, self._batch)
+        self._owner.instance_changed()
+
+    def _kill(self, dump_stack: bool = False) -> None:
+        self.phase = Phase.KILLED
+        self._outbox.do(Kill(self._peer, dump_stack))
+
+    def _note_loss(self, reason: str, batch: Batch | None = None) -> None:
+        """Log why the worker is lost, and set the time for its replacement."""
+        self.last_loss = reason
+        if not self.has_loaded:
+            return  # The rollout reports it.
+        now_ns = self._agenda.now_ns
+        delay_ns = self.crashes.lost(now_ns, now_ns - self._loaded_ns, batch is not None)
+        self._deadline_ns = now_ns + delay_ns
+        text = f"{self._label}: {reason}"
+        if batch is not None:
+            labels = [job.label for job in batch.jobs[:_MAX_LOGGED_IDS]]
+            text += f"; it was running {len(batch.jobs)} request(s): {', '.join(labels)}"
+        if not self.retiring:
+            text += f"; starting another in {delay_ns / SECOND_NS:g} s"
+        self._outbox.error(text)
+
+    def _enter(self, phase: Phase, limit_ns: int) -> None:
+        self.phase = phase
+        self._deadline_ns = self._agenda.now_ns + limit_ns if limit_ns else NEVER
+        self._agenda.wake_at(self, self._deadline_ns)
+
+    def _vanish(self) -> None:
+        self.phase = Phase.GONE
+        self._deadline_ns = NEVER
+        self._agenda.cancel(self)
+        self._services.load_slots.leave(self)
+        self._owner.instance_changed()

@@ -1,0 +1,80 @@
+"""The only record of which blocks may still be read.
+
+A block is held once for each tensor in it that a queued request, a running batch or an
+unacknowledged reply refers to. Its owner hears that it is free when the last hold ends.
+
+- Add the next hold before dropping the last.
+- A process's hold ends on its acknowledgement or its confirmed exit, and on nothing else.
+"""
+
+from collections.abc import Iterable
+
+from shoal.ipc.blocks import OFFSET_BITS
+from shoal.ipc.messages import Tensor
+from shoal.scheduler.core.events import Peer
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.segments import Segments
+
+
+class Ledger:
+    def __init__(self, segments: Segments, outbox: Outbox) -> None:
+        self._segments = segments
+        self._records = segments.records
+        self._outbox = outbox
+        self._holds: dict[int, int] = {}
+        self._loans: dict[Peer, dict[int, int]] = {}  # The holds that end on a peer's word.
+
+    def __len__(self) -> int:
+        """The number of blocks held."""
+        return len(self._holds)
+
+    def hold(self, tensors: Iterable[Tensor]) -> None:
+        holds = self._holds
+        for tensor in tensors:
+            block = tensor.block
+            if block in holds:
+                holds[block] += 1
+            else:
+                holds[block] = 1
+                self._records[block >> OFFSET_BITS].held_blocks += 1
+
+    def release(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._drop(tensor.block, 1)
+
+    def discard(self, tensors: list[Tensor]) -> None:
+        """Free what was published but will never be read."""
+        self.hold(tensors)
+        self.release(tensors)
+
+    def lend(self, peer: Peer, tensors: list[Tensor]) -> None:
+        """Hold the tensors until `peer` acknowledges them, or exits."""
+        self.hold(tensors)
+        loans = self._loans.get(peer)
+        if loans is None:
+            loans = self._loans[peer] = {}
+        for tensor in tensors:
+            loans[tensor.block] = loans.get(tensor.block, 0) + 1
+
+    def acknowledge(self, peer: Peer, blocks: list[int]) -> None:
+        loans = self._loans[peer]
+        for block in blocks:
+            if remaining := loans.pop(block) - 1:
+                loans[block] = remaining
+            self._drop(block, 1)
+
+    def peer_exited(self, peer: Peer) -> None:
+        for block, count in self._loans.pop(peer, {}).items():
+            self._drop(block, count)
+        self._segments.peer_exited(peer)
+
+    def _drop(self, block: int, count: int) -> None:
+        if remaining := self._holds.pop(block) - count:
+            self._holds[block] = remaining
+            return
+        record = self._records[block >> OFFSET_BITS]
+        record.held_blocks -= 1
+        if record.owner is not None:
+            self._outbox.free(record.owner, block)
+        elif not record.held_blocks:
+            self._segments.close(block >> OFFSET_BITS)

@@ -1,0 +1,29 @@
+"""The server's settings, as the core needs them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from shoal.scheduler.core.agenda import SECOND_NS
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    shm_budget_bytes: int
+    queue_requests: int  # For one model version, unless its config says otherwise.
+    queue_bytes: int
+    concurrent_loads: int = 4
+    drain_ns: int = 0
+    exit_timeout_ns: int = 30 * SECOND_NS
+
+    @property
+    def input_budget_bytes(self) -> int:
+        """Frontends get half, so that a backlog of inputs cannot leave no room for outputs."""
+        return self.shm_budget_bytes // 2
+
+
+class ControlPolicy(Struct, frozen=True, kw_only=True):
+    mode: Literal["none", "poll", "explicit"] = "none"
+    startup_models: tuple[str, ...] = ()  # In explicit mode; "*" is all.
+    poll_interval_ns: int = 15 * SECOND_NS
+    strict_readiness: bool = True
+    allow_upload: bool = False

@@ -1,0 +1,54 @@
+"""Collects one turn's effects, with one frame for each peer."""
+
+import logging
+from collections import defaultdict
+from typing import Final
+
+from shoal.ipc.messages import Frame, Message
+from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER
+from shoal.scheduler.core.events import Effect, Log, Peer, Send
+
+# Frees ride along with other messages. One that finds no ride waits this long, which saves
+# waking a worker after every batch only to tell it that its outputs were read.
+FREE_DELAY_NS: Final = 20 * MILLISECOND_NS
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.frees_due_ns = NEVER
+        self._effects: list[Effect] = []
+        self._messages: defaultdict[Peer, list[Message]] = defaultdict(list)
+        self._frees: defaultdict[Peer, list[int]] = defaultdict(list)
+
+    def do(self, effect: Effect) -> None:
+        self._effects.append(effect)
+
+    def send(self, peer: Peer, message: Message) -> None:
+        self._messages[peer].append(message)
+
+    def free(self, owner: Peer, block: int) -> None:
+        self._frees[owner].append(block)
+
+    def info(self, text: str) -> None:
+        self.do(Log(logging.INFO, text))
+
+    def warning(self, text: str) -> None:
+        self.do(Log(logging.WARNING, text))
+
+    def error(self, text: str) -> None:
+        self.do(Log(logging.ERROR, text))
+
+    def take(self, now_ns: int) -> list[Effect]:
+        effects, self._effects = self._effects, []
+        frees = self._frees
+        for peer, messages in self._messages.items():
+            effects.append(Send(peer, Frame(messages, frees.pop(peer, None) or [])))
+        self._messages.clear()
+        if now_ns >= self.frees_due_ns:
+            effects += [Send(peer, Frame([], blocks)) for peer, blocks in frees.items()]
+            frees.clear()
+        if not frees:
+            self.frees_due_ns = NEVER
+        elif self.frees_due_ns == NEVER:
+            self.frees_due_ns = now_ns + FREE_DELAY_NS
+        return effects

@@ -1,0 +1,58 @@
+"""What every part of the core shares."""
+
+from itertools import count
+from typing import Protocol
+
+from shoal.ipc.messages import Message
+from shoal.scheduler.core.agenda import Actor, Agenda
+from shoal.scheduler.core.events import Peer
+from shoal.scheduler.core.job import Queue
+from shoal.scheduler.core.ledger import Ledger
+from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.segments import Segments
+
+
+class Correspondent(Protocol):
+    """The core's stand-in for one peer."""
+
+    def receive(self, messages: list[Message]) -> None: ...
+
+    def exited(self, how: str) -> None: ...
+
+
+class LoadSlots:
+    """Bounds how many new workers load at once. Replacements do not wait for a slot."""
+
+    def __init__(self, slots: int, agenda: Agenda) -> None:
+        self._slots = slots
+        self._agenda = agenda
+        self._line: dict[Actor, None] = {}  # The first `slots` of these hold one.
+
+    def take(self, actor: Actor) -> bool:
+        """If this returns False, the actor is woken when it would not."""
+        self._line.setdefault(actor)
+        return actor in self._holders()
+
+    def leave(self, actor: Actor) -> None:
+        if actor in self._line:
+            del self._line[actor]
+            for holder in self._holders():
+                self._agenda.wake(holder)
+
+    def _holders(self) -> list[Actor]:
+        return [actor for actor, _ in zip(self._line, range(self._slots), strict=False)]
+
+
+class Services:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.agenda = Agenda()
+        self.outbox = Outbox()
+        self.segments = Segments(limits, self.agenda, self.outbox)
+        self.ledger = Ledger(self.segments, self.outbox)
+        self.load_slots = LoadSlots(limits.concurrent_loads, self.agenda)
+        self.peers: dict[Peer, Correspondent] = {}
+        self.queues: dict[int, Queue] = {}  # By generation.
+        self.worker_ids = count(1)
+        self.generation_ids = count(1)

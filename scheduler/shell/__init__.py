@@ -1,0 +1,1 @@
+"""The scheduler's sockets, signals, processes and files: all that the core is kept free of."""

@@ -1,0 +1,117 @@
+"""Starts the scheduler's child processes, and sees that nothing which they start outlives them.
+
+Each child leads a process group of its own, which is killed when it exits. A descendant that has
+left the group is adopted by the scheduler once orphaned, and known by a mark in its environment.
+"""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Final
+
+import msgspec
+import psutil
+
+from shoal.config.settings import Settings
+from shoal.ipc.lifeline import INHERITANCE_VARIABLE, Inheritance
+
+_MARK_VARIABLE: Final = "_SHOAL_CHILD"
+_PR_SET_CHILD_SUBREAPER: Final = 36
+_LAST_WAIT_S: Final = 0.5
+
+
+class Child(msgspec.Struct):
+    process: "subprocess.Popen[bytes]"
+    lifeline: int
+    mark: str
+
+
+class Children:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._children: dict[int, Child] = {}
+        self._marks = count(1)
+        # A program that was started before `exec shoal ...` is a child too, but not ours to end.
+        self._foreign = {process.pid for process in psutil.Process().children()}
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+    def spawn(self, module: str, sockets: dict[str, int], arguments: Sequence[str] = ()) -> Child:
+        reading, writing = os.pipe()
+        mark = f"{os.getpid()}.{next(self._marks)}"
+        inheritance = msgspec.json.encode(Inheritance(self._settings, reading, sockets)).decode()
+        try:
+            process = subprocess.Popen(
+                # -P keeps the working directory off the path, where it could shadow a module.
+                [sys.executable, "-P", "-m", module, *arguments],
+                stdin=subprocess.DEVNULL,
+                env={**os.environ, INHERITANCE_VARIABLE: inheritance, _MARK_VARIABLE: mark},
+                pass_fds=[reading, *sockets.values()],
+                start_new_session=True,
+            )
+        except OSError:
+            os.close(writing)
+            raise
+        finally:
+            os.close(reading)
+        child = self._children[process.pid] = Child(process, writing, mark)
+        return child
+
+    def reap(self, child: Child) -> str:
+        """Kill the child's group, collect the child, and say how it ended."""
+        _kill_group(child.process.pid)  # Before the wait, while the number cannot be reused.
+        status = child.process.wait()
+        os.close(child.lifeline)
+        del self._children[child.process.pid]
+        self.reap_orphans()
+        if status >= 0:
+            return f"exited with status {status}"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+    def reap_orphans(self) -> bool:
+        """Kill the adopted processes whose ancestor has gone. True if any is still there."""
+        living = {child.mark for child in self._children.values()}
+        remaining = False
+        for pid in _child_pids():
+            if pid in self._children:
+                continue
+            with suppress(psutil.Error, OSError):
+                if os.waitpid(pid, os.WNOHANG)[0] or pid in self._foreign:
+                    continue
+                mark = psutil.Process(pid).environ().get(_MARK_VARIABLE, "")
+                ours = mark.startswith(f"{os.getpid()}.") or (not living and not self._foreign)
+                if ours and mark not in living:
+                    os.kill(pid, signal.SIGKILL)
+                    remaining = True
+        return remaining
+
+    def kill_all(self) -> None:
+        children = list(self._children.values())
+        for child in children:
+            _kill_group(child.process.pid)
+        deadline_s = time.monotonic() + _LAST_WAIT_S
+        for child in children:
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(max(deadline_s - time.monotonic(), 0))
+        self._children.clear()
+        while self.reap_orphans() and time.monotonic() < deadline_s:
+            time.sleep(0.005)
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _child_pids() -> list[int]:
+    try:  # One read, where psutil would look at every process on the machine.
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb") as listing:  # noqa: PTH123
+            return [int(pid) for pid in listing.read().split()]
+    except FileNotFoundError:
+        return [process.pid for process in psutil.Process().children()]

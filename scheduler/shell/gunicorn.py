@@ -1,0 +1,72 @@
+"""Gunicorn as the scheduler's child, under `shoal serve`."""
+
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable
+from typing import Final
+
+from shoal.scheduler.shell.children import Child, Children
+from shoal.scheduler.shell.reactor import Reactor
+
+logger = logging.getLogger(__name__)
+
+_RESTART_DELAY_S: Final = 0.2
+_MAX_QUICK_EXITS: Final = 5
+_QUICK_NS: Final = 5 * 10**9
+
+
+class GunicornChild:
+    """Gunicorn replaces a dead frontend; this replaces a dead Gunicorn, on the same sockets."""
+
+    def __init__(
+        self,
+        listeners: dict[str, socket.socket],
+        children: Children,
+        reactor: Reactor,
+        on_failure: Callable[[], None],
+    ) -> None:
+        self._listeners = listeners
+        self._children = children
+        self._reactor = reactor
+        self._on_failure = on_failure
+        self._on_stopped: Callable[[], None] | None = None
+        self._child: Child | None = None
+        self._quick_exits = 0
+
+    def start(self) -> None:
+        if self._on_stopped is not None:
+            return
+        sockets = {name: listener.fileno() for name, listener in self._listeners.items()}
+        child = self._child = self._children.spawn("shoal.frontend", sockets)
+        pidfd = os.pidfd_open(child.process.pid)
+        started_ns = self._reactor.now_ns
+
+        def exited(mask: int) -> None:
+            self._reactor.unwatch(pidfd)
+            os.close(pidfd)
+            self._child = None
+            self._exited(self._children.reap(child), self._reactor.now_ns - started_ns)
+
+        self._reactor.watch(pidfd, exited)
+
+    def stop(self, on_stopped: Callable[[], None]) -> None:
+        self._on_stopped = on_stopped
+        for listener in self._listeners.values():
+            listener.close()
+        if self._child is None:
+            self._reactor.post(on_stopped)
+        else:
+            os.kill(self._child.process.pid, signal.SIGTERM)
+
+    def _exited(self, how: str, lived_ns: int) -> None:
+        if self._on_stopped is not None:
+            self._on_stopped()
+            return
+        logger.error("Gunicorn %s", how)
+        self._quick_exits = self._quick_exits + 1 if lived_ns < _QUICK_NS else 0
+        if self._quick_exits >= _MAX_QUICK_EXITS:
+            self._on_failure()
+        else:
+            self._reactor.call_later(_RESTART_DELAY_S, self.start)

@@ -1,0 +1,225 @@
+"""The connections to workers, frontends and operators, and the descriptors of their segments."""
+
+import logging
+import os
+import select
+import signal
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import Final
+
+from shoal.ipc.channel import Channel, ChannelClosedError
+from shoal.ipc.lifeline import STACK_DUMP_SIGNAL
+from shoal.ipc.memory_socket import offer_memory_socket, receive_packet, send_packet
+from shoal.ipc.messages import Frame, Grant, Reserve
+from shoal.scheduler.core.events import Event, Exited, FrontendJoined, MemoryCalled, Peer, Received
+from shoal.scheduler.shell.reactor import Reactor
+
+logger = logging.getLogger(__name__)
+
+EXIT_GRACE_S: Final = 2.0  # Between closing its socket and being killed for not exiting.
+_STACK_DUMP_S: Final = 0.2
+_CREDENTIALS: Final = struct.Struct("iII")
+
+Emit = Callable[[Event], None]
+
+
+class Connection:
+    """A channel to a peer that holds no memory."""
+
+    def __init__(self, peer: Peer, sock: socket.socket, peers: "Peers") -> None:
+        sock.setblocking(False)
+        self.peer = peer
+        self._peers = peers
+        self._reactor = peers.reactor
+        self._channel: Channel | None = Channel(sock)
+        self._backed_up = False
+        self._reactor.watch(sock.fileno(), self._on_channel)
+
+    def send(self, frame: Frame) -> None:
+        if (channel := self._channel) is None:
+            return
+        try:
+            if not channel.send(frame) and not self._backed_up:
+                self._backed_up = True
+                self._reactor.watch_writable(channel.socket.fileno(), True)
+        except ChannelClosedError:
+            self._reactor.post(self._disconnect)  # Not now: effects must not cause events.
+
+    def _on_channel(self, mask: int) -> None:
+        channel = self._channel
+        assert channel is not None
+        try:
+            if mask & select.EPOLLOUT and channel.flush():
+                self._backed_up = False
+                self._reactor.watch_writable(channel.socket.fileno(), False)
+            for frame in channel.receive() or ():
+                self._peers.emit(Received(self.peer, frame))
+        except ChannelClosedError as error:
+            logger.debug("peer %d: %s", self.peer, error)
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        self._close_channel()
+        self._peers.connections.pop(self.peer, None)
+
+    def _close_channel(self) -> None:
+        """Deliver what has arrived, and close."""
+        channel, self._channel = self._channel, None
+        if channel is None:
+            return
+        with suppress(ChannelClosedError, OSError):
+            channel.socket.shutdown(socket.SHUT_RD)
+            while (frames := channel.receive()) is not None:
+                for frame in frames:
+                    self._peers.emit(Received(self.peer, frame))
+        self._reactor.unwatch(channel.socket.fileno())
+        channel.socket.close()
+
+
+class Process(Connection):
+    """A peer that reads and writes shared memory. Only its confirmed exit ends its holds."""
+
+    def __init__(
+        self, peer: Peer, sock: socket.socket, pid: int, reap: Callable[[], str], peers: "Peers"
+    ) -> None:
+        self._pidfd: int | None = os.pidfd_open(pid)
+        try:
+            self._memory: socket.socket | None = offer_memory_socket(sock)
+        except (ChannelClosedError, OSError):
+            os.close(self._pidfd)
+            raise
+        super().__init__(peer, sock, peers)
+        self._reap = reap
+        self._offered: int | None = None  # The descriptor that came with a `Reserve`.
+        self._reactor.watch(self._pidfd, self._on_exit)
+        self._reactor.watch(self._memory.fileno(), self._on_memory_call)
+
+    def grant(self, grant: Grant) -> None:
+        segments = self._peers.segments
+        offered, self._offered = self._offered, None
+        if offered is None:
+            self._answer(grant, segments.get(grant.segment))
+            return
+        if grant.refusal:
+            os.close(offered)
+        else:
+            segments[grant.segment] = offered
+        self._answer(grant)
+
+    def kill(self, dump_stack: bool = False) -> None:
+        if dump_stack:
+            self._signal(STACK_DUMP_SIGNAL)
+            self._reactor.call_later(_STACK_DUMP_S, self.kill)
+        else:
+            self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
+        if self._pidfd is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, number)
+
+    def _on_memory_call(self, mask: int) -> None:
+        assert self._memory is not None
+        try:
+            call, descriptor = receive_packet(self._memory)
+        except BlockingIOError:
+            return
+        except ChannelClosedError:
+            self._disconnect()
+            return
+        assert not isinstance(call, Grant)
+        if isinstance(call, Reserve):
+            if descriptor is None:
+                self._answer(Grant(0, "the scheduler has run out of file descriptors"))
+                return
+            self._offered = descriptor
+        self._peers.emit(MemoryCalled(self.peer, call))
+
+    def _answer(self, grant: Grant, descriptor: int | None = None) -> None:
+        if self._memory is not None:
+            try:
+                send_packet(self._memory, grant, descriptor)
+            except ChannelClosedError:
+                self._reactor.post(self._disconnect)
+
+    def _disconnect(self) -> None:
+        self._close_channel()
+        memory, self._memory = self._memory, None
+        if memory is not None:
+            self._reactor.unwatch(memory.fileno())
+            memory.close()
+            self._reactor.call_later(EXIT_GRACE_S, self.kill)
+
+    def _on_exit(self, mask: int) -> None:
+        self._disconnect()
+        assert self._pidfd is not None
+        self._reactor.unwatch(self._pidfd)
+        os.close(self._pidfd)
+        self._pidfd = None
+        if self._offered is not None:
+            os.close(self._offered)
+        del self._peers.connections[self.peer]
+        self._peers.emit(Exited(self.peer, self._reap()))
+
+
+class Peers:
+    def __init__(self, reactor: Reactor, emit: Emit) -> None:
+        self.reactor = reactor
+        self.emit = emit
+        self.connections: dict[Peer, Connection] = {}
+        self.segments: dict[int, int] = {}  # Kept open, never mapped: a block outlives its writer.
+        self._ids = count(-1, -1)
+
+    def process(self, peer: Peer) -> Process | None:
+        connection = self.connections.get(peer)
+        return connection if isinstance(connection, Process) else None
+
+    def add_worker(
+        self, peer: Peer, sock: socket.socket, pid: int, reap: Callable[[], str]
+    ) -> None:
+        self.connections[peer] = Process(peer, sock, pid, reap, self)
+
+    def accept_frontends(self, listener: socket.socket) -> None:
+        self._listen(listener, self._add_frontend)
+
+    def accept_operators(self, listener: socket.socket) -> None:
+        self._listen(listener, self._add_operator)
+
+    def close_segment(self, segment: int) -> None:
+        if segment in self.segments:  # Unless its owner died before hearing of the grant.
+            os.close(self.segments.pop(segment))
+
+    def _add_frontend(self, peer: Peer, sock: socket.socket, pid: int) -> None:
+        self.connections[peer] = Process(peer, sock, pid, lambda: "exited", self)
+        self.emit(FrontendJoined(peer))
+
+    def _add_operator(self, peer: Peer, sock: socket.socket, pid: int) -> None:
+        self.connections[peer] = Connection(peer, sock, self)
+
+    def _listen(
+        self, listener: socket.socket, add: Callable[[Peer, socket.socket, int], None]
+    ) -> None:
+        def accept(mask: int) -> None:
+            try:
+                sock, _ = listener.accept()
+            except OSError as error:
+                logger.error("cannot accept a connection: %s", error)
+                self.reactor.unwatch(listener.fileno())  # Or it would be reported without end.
+                self.reactor.call_later(0.5, lambda: self.reactor.watch(listener.fileno(), accept))
+                return
+            try:
+                raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+                pid, uid, _ = _CREDENTIALS.unpack(raw)
+                if uid not in (os.geteuid(), 0):
+                    raise PermissionError(f"it comes from user {uid}")
+                add(next(self._ids), sock, pid)
+            except (OSError, ChannelClosedError) as error:
+                logger.warning("dropped a connection: %s", error)
+                sock.close()
+
+        listener.setblocking(False)
+        self.reactor.watch(listener.fileno(), accept)

@@ -1,0 +1,78 @@
+"""The shell's event loop: epoll, a few timers, and signals as ordinary events."""
+
+import os
+import select
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Final
+
+Handler = Callable[[int], None]  # Takes epoll's event mask.
+
+_EPOLL_STEP_NS: Final = 10**6
+_MAX_WAIT_NS: Final = 3600 * 10**9
+
+
+class Reactor:
+    def __init__(self) -> None:
+        self.now_ns = time.monotonic_ns()  # When this turn began.
+        self._epoll = select.epoll()
+        self._handlers: dict[int, Handler] = {}
+        self._timers: list[tuple[int, Callable[[], None]]] = []
+        self._posted: deque[Callable[[], None]] = deque()
+        self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
+        self.watch(self._wake_read, self._run_posted)
+
+    def watch(self, descriptor: int, handler: Handler) -> None:
+        """Call `handler` while the descriptor is readable. It may find that it is not."""
+        self._handlers[descriptor] = handler
+        self._epoll.register(descriptor, select.EPOLLIN)
+
+    def watch_writable(self, descriptor: int, wanted: bool) -> None:
+        self._epoll.modify(descriptor, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+
+    def unwatch(self, descriptor: int) -> None:
+        del self._handlers[descriptor]
+        self._epoll.unregister(descriptor)
+
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> None:
+        self._timers.append((time.monotonic_ns() + int(delay_s * 1e9), callback))
+        self._timers.sort(key=lambda timer: timer[0])
+
+    def post(self, callback: Callable[[], None]) -> None:
+        """Have the loop call back. Safe from any thread, and from a signal handler."""
+        self._posted.append(callback)
+        with suppress(BlockingIOError):
+            os.write(self._wake_write, b"\0")
+
+    def on_signal(self, number: signal.Signals, callback: Callable[[], None]) -> None:
+        signal.signal(number, lambda number, frame: self.post(callback))
+
+    def turn(self, deadline_ns: int) -> None:
+        """Wait for something to happen, at most until the deadline, and handle it."""
+        timers = self._timers
+        if timers:
+            deadline_ns = min(deadline_ns, timers[0][0])
+        wait_ns = min(deadline_ns - time.monotonic_ns(), _MAX_WAIT_NS)
+        if wait_ns >= 2 * _EPOLL_STEP_NS:
+            ready = self._epoll.poll((wait_ns - _EPOLL_STEP_NS) / 1e9)
+        else:  # epoll rounds up to milliseconds, and a queue delay may be 100 µs.
+            select.select([self._epoll], [], [], max(wait_ns, 0) / 1e9)
+            ready = self._epoll.poll(0)
+        self.now_ns = now_ns = time.monotonic_ns()
+        # Looked up first: a handler may close a descriptor, and another take its number.
+        handlers = self._handlers
+        for handler, descriptor, mask in [(handlers[fd], fd, mask) for fd, mask in ready]:
+            if handlers.get(descriptor) is handler:
+                handler(mask)
+        while timers and timers[0][0] <= now_ns:
+            timers.pop(0)[1]()
+
+    def _run_posted(self, mask: int) -> None:
+        with suppress(BlockingIOError):
+            os.read(self._wake_read, 65536)
+        while self._posted:
+            self._posted.popleft()()

@@ -1,0 +1,161 @@
+"""The scheduler's main loop: feed the core what happened, and do what it decides."""
+
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import assert_never
+
+from shoal.config.settings import Settings
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.reports import Change, Outcome
+from shoal.ipc.runtime import runtime_folder
+from shoal.scheduler.core import events
+from shoal.scheduler.core.core import Core
+from shoal.scheduler.core.events import Effect, Event
+from shoal.scheduler.shell.children import Children
+from shoal.scheduler.shell.gunicorn import GunicornChild
+from shoal.scheduler.shell.home import Home, occupy
+from shoal.scheduler.shell.peers import Peers
+from shoal.scheduler.shell.reactor import Reactor
+from shoal.scheduler.shell.scanner import Scanner
+from shoal.scheduler.shell.sizing import limits_for, policy_for
+
+logger = logging.getLogger(__name__)
+
+Announce = Callable[[list[Outcome], bool], None]  # The second says whether the server goes on.
+
+
+def run_scheduler(
+    settings: Settings, listeners: dict[str, socket.socket], announce: Announce
+) -> int:
+    """Serve until stopped, with frontends on `listeners` if any. Returns the exit status."""
+    core = Core(limits_for(settings), policy_for(settings))
+    with occupy(runtime_folder(settings)) as home:
+        return _Shell(settings, core, home, listeners, announce).run()
+
+
+class _Shell:
+    def __init__(
+        self,
+        settings: Settings,
+        core: Core,
+        home: Home,
+        listeners: dict[str, socket.socket],
+        announce: Announce,
+    ) -> None:
+        self._settings = settings
+        self._core = core
+        self._announce = announce
+        self._running = True
+        self._stopping = False
+        self._status = 0
+        self._reactor = reactor = Reactor()
+        self._children = Children(settings)
+        self._scanner = Scanner(settings, home.uploads, self._emit_later)
+        self._peers = Peers(reactor, self._emit)
+        self._peers.accept_frontends(home.frontends)
+        self._peers.accept_operators(home.operators)
+        self._gunicorn = None
+        if listeners:
+            self._gunicorn = GunicornChild(listeners, self._children, reactor, self._fail)
+        reactor.on_signal(signal.SIGHUP, partial(self._emit, events.ReloadSignalled()))
+        reactor.on_signal(signal.SIGTERM, partial(self._stop, drain=True))
+        reactor.on_signal(signal.SIGINT, partial(self._stop, drain=False))
+        reactor.on_signal(signal.SIGCHLD, self._child_ended)
+
+    def run(self) -> int:
+        core, reactor, connections = self._core, self._reactor, self._peers.connections
+        try:
+            if self._gunicorn is not None:
+                self._gunicorn.start()
+            while self._running:
+                reactor.turn(core.next_deadline_ns())
+                for effect in core.advance(reactor.now_ns):
+                    if not isinstance(effect, events.Send):
+                        self._perform(effect)
+                    elif connection := connections.get(effect.peer):
+                        connection.send(effect.frame)
+        finally:
+            self._children.kill_all()
+        return self._status
+
+    def _emit(self, event: Event) -> None:
+        self._core.handle(event, self._reactor.now_ns)
+
+    def _emit_later(self, event: Event) -> None:
+        self._reactor.post(partial(self._emit, event))
+
+    def _perform(self, effect: Effect) -> None:
+        assert not isinstance(effect, events.Send)
+        match effect:
+            case events.Granted(peer, grant):
+                if process := self._peers.process(peer):
+                    process.grant(grant)
+            case events.CloseSegment(segment):
+                self._peers.close_segment(segment)
+            case events.Spawn(peer, label):
+                self._spawn(peer, label)
+            case events.Kill(peer, dump_stack):
+                if process := self._peers.process(peer):
+                    process.kill(dump_stack)
+            case events.Scan():
+                self._scanner.start(effect)
+            case events.RemoveUpload(directory):
+                self._scanner.remove_upload(directory)
+            case events.Log(level, text):
+                logger.log(level, "%s", text)
+            case events.Started():
+                self._started(effect)
+            case events.StopFrontends():
+                stopped = partial(self._emit_later, events.FrontendsStopped())
+                if self._gunicorn is None:
+                    stopped()
+                else:
+                    self._gunicorn.stop(stopped)
+            case events.Exit():
+                self._running = False
+            case _:
+                assert_never(effect)
+
+    def _spawn(self, peer: events.Peer, label: str) -> None:
+        ours = child = None
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                # The label is only there to be seen in `ps`.
+                sockets = {"channel": theirs.fileno()}
+                child = self._children.spawn("shoal.workers", sockets, [ascii(label)[1:-1]])
+                reap = partial(self._children.reap, child)
+                self._peers.add_worker(peer, ours, child.process.pid, reap)
+        except (OSError, ChannelClosedError) as error:
+            if ours is not None:
+                ours.close()
+            if child is not None:
+                self._children.reap(child)
+            self._emit_later(events.Exited(peer, f"could not be started ({error})"))
+
+    def _started(self, started: events.Started) -> None:
+        if self._stopping:
+            return
+        failed = any(outcome.change is Change.FAILED for outcome in started.outcomes)
+        going_on = not started.error and not (failed and self._settings.exit_on_error)
+        self._announce(started.outcomes, going_on)
+        if not going_on:
+            advice = "a model failed to load; --exit-on-error=false serves the others all the same"
+            logger.error("%s", started.error or advice)
+            self._fail()
+        gc.freeze()  # What start-up made is here to stay, and need not be traversed again.
+
+    def _child_ended(self) -> None:
+        self._children.reap_orphans()
+
+    def _stop(self, drain: bool) -> None:
+        self._stopping = True
+        self._emit(events.StopSignalled(drain))
+
+    def _fail(self) -> None:
+        self._status = 1
+        self._reactor.post(partial(self._stop, drain=False))

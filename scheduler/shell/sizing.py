@@ -1,0 +1,65 @@
+"""Turns the settings, and the size of this machine's /dev/shm, into the core's limits."""
+
+import logging
+import shutil
+from typing import Final
+
+import psutil
+
+from shoal.config.errors import ShoalError
+from shoal.config.settings import Settings
+from shoal.scheduler.core.limits import ControlPolicy, Limits
+
+logger = logging.getLogger(__name__)
+
+MIN_BUDGET_BYTES: Final = 1 << 20
+_ENLARGE: Final = "enlarge /dev/shm (in Docker, with --shm-size)"
+
+
+def shm_budget_bytes(settings: Settings, free_bytes: int, ram_bytes: int) -> int:
+    if settings.shm_budget > free_bytes:
+        raise ShoalError(
+            f"--shm-budget is {_mib(settings.shm_budget)}, but /dev/shm has only "
+            f"{_mib(free_bytes)} free: lower the budget or {_ENLARGE}"
+        )
+    budget_bytes = settings.shm_budget or min(free_bytes * 4 // 5, ram_bytes // 4)
+    mend = "raise --shm-budget" if settings.shm_budget else _ENLARGE
+    if budget_bytes < MIN_BUDGET_BYTES:
+        raise ShoalError(f"Shoal needs {_mib(MIN_BUDGET_BYTES)} of shared memory: {mend}")
+    if budget_bytes // 2 < settings.http_max_input_size:
+        logger.warning(
+            "the shared-memory budget is %s, so requests with more than %s of tensors will be "
+            "refused; for larger ones, %s",
+            *(_mib(budget_bytes), _mib(budget_bytes // 2), mend),
+        )
+    return budget_bytes
+
+
+def limits_for(settings: Settings) -> Limits:
+    try:
+        free_bytes = shutil.disk_usage("/dev/shm").free
+    except OSError as error:
+        raise ShoalError(f"cannot use /dev/shm: {error.strerror}") from error
+    budget_bytes = shm_budget_bytes(settings, free_bytes, psutil.virtual_memory().total)
+    return Limits(
+        shm_budget_bytes=budget_bytes,
+        queue_requests=settings.max_queue_size,
+        queue_bytes=settings.max_queue_bytes or budget_bytes // 4,
+        concurrent_loads=settings.model_load_thread_count,
+        drain_ns=int(settings.drain_secs * 1e9),
+        exit_timeout_ns=int(settings.exit_timeout_secs * 1e9),
+    )
+
+
+def policy_for(settings: Settings) -> ControlPolicy:
+    return ControlPolicy(
+        mode=settings.model_control_mode,
+        startup_models=settings.load_model,
+        poll_interval_ns=int(settings.repository_poll_secs * 1e9),
+        strict_readiness=settings.strict_readiness,
+        allow_upload=settings.allow_model_upload,
+    )
+
+
+def _mib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:.1f} MiB"

@@ -1,0 +1,36 @@
+"""The worker process, as the scheduler starts it."""
+
+import atexit
+import faulthandler
+import io
+import os
+import socket
+import sys
+
+from shoal.ipc.lifeline import STACK_DUMP_SIGNAL, inherit
+
+
+def main() -> None:
+    inheritance = inherit()
+    faulthandler.enable()
+    faulthandler.register(STACK_DUMP_SIGNAL)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A model's prints must survive its crash.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # A Python model may import ONNX Runtime too.
+
+    from shoal.workers.loop import run_worker  # Slow, so only once the lifeline is armed.
+
+    status = run_worker(inheritance.settings, socket.socket(fileno=inheritance.sockets["channel"]))
+    _exit_without_joining(status)
+
+
+def _exit_without_joining(status: int) -> None:
+    """Exit as Python would, but without waiting for threads that the model left running."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

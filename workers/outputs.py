@@ -1,0 +1,88 @@
+"""Checks a response's outputs against the model's configuration, and writes them to a block."""
+
+import logging
+from collections.abc import Sequence
+from typing import Final
+
+import msgspec
+import numpy as np
+
+from shoal.config.datatypes import BYTES
+from shoal.config.errors import Code, ShoalError
+from shoal.config.model import ModelSpec, Shape, TensorSpec
+from shoal.config.shapes import fits, reshape
+from shoal.ipc.arena import Arena
+from shoal.ipc.blocks import ALIGNMENT_BYTES
+from shoal.ipc.messages import MAX_DETAILS_BYTES, Parameter, Tensor
+from shoal.ipc.tensors import DTYPES, Array, datatype_of, join_bytes
+
+logger = logging.getLogger(__name__)
+
+_PADDING: Final = ALIGNMENT_BYTES - 1
+
+
+class OutputWriter:
+    def __init__(self, spec: ModelSpec, arena: Arena, strict: bool) -> None:
+        self._declared = {tensor.name: tensor for tensor in spec.outputs}
+        self._batched = spec.max_batch_size > 0
+        self._arena = arena
+        self._strict = strict
+        self._warned: set[str] = set()
+
+    def write(self, arrays: dict[str, Array], wanted: Sequence[str], rows: int) -> list[Tensor]:
+        tensors = []
+        contents = []
+        size_bytes = 0
+        for name in wanted:
+            array = arrays.get(name)
+            if array is None:
+                continue
+            datatype = datatype_of(array)
+            shape = self._client_shape(self._declared[name], datatype, array.shape, rows)
+            if datatype == BYTES:
+                array = np.frombuffer(join_bytes(array.ravel().tolist()), np.uint8)
+                contents.append((array, array.dtype))
+            else:
+                contents.append((array, DTYPES[datatype]))
+            offset = (size_bytes + _PADDING) & ~_PADDING
+            tensors.append(Tensor(name, datatype, shape, 0, offset, array.nbytes))
+            size_bytes = offset + array.nbytes
+        if tensors:
+            block = self._arena.allocate(size_bytes)
+            for tensor, (array, dtype) in zip(tensors, contents, strict=True):
+                tensor.block = block.id
+                # One copy, whatever the array's strides and byte order.
+                np.ndarray(array.shape, dtype, block.view, tensor.offset)[...] = array
+        return tensors
+
+    def sendable(self, parameters: dict[str, Parameter]) -> dict[str, Parameter]:
+        """Return a response's parameters if a message can carry them."""
+        try:
+            encoded = msgspec.msgpack.encode(parameters)
+            if len(encoded) > MAX_DETAILS_BYTES:
+                raise ValueError(f"they take more than {MAX_DETAILS_BYTES} bytes")
+            return msgspec.msgpack.decode(encoded, type=dict[str, Parameter])
+        except (TypeError, ValueError, OverflowError, msgspec.DecodeError) as error:
+            message = f"the response's parameters cannot be sent: {error}"
+            raise ShoalError(message, Code.INTERNAL) from error
+
+    def _client_shape(self, declared: TensorSpec, datatype: str, shape: Shape, rows: int) -> Shape:
+        dims = declared.dims if declared.reshape is None else declared.reshape
+        expected = (rows, *dims) if self._batched else dims
+        matches = shape == expected or fits(shape, expected)
+        if not matches or datatype != declared.datatype:
+            self._mismatch(
+                declared.name,
+                f"output {declared.name!r} is {datatype} {list(shape)}, "
+                f"but the configuration declares {declared.datatype} {list(expected)}",
+            )
+        if matches and declared.reshape is not None:
+            return reshape(shape, declared.reshape, declared.dims)
+        return shape
+
+    def _mismatch(self, name: str, text: str) -> None:
+        if self._strict:
+            raise ShoalError(text, Code.INTERNAL)
+        if name not in self._warned:
+            self._warned.add(name)
+            logger.warning("%s; it is passed on as it is (--strict-outputs would refuse it)", text)

@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+HTTP_PORT ?= 8000
+METRICS_PORT ?= 8002
+TRITON ?= .triton/tritonserver
+WORKLOADS ?= tiny-1 tiny-64 image-binary image-json
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.shoal-installed
+DEV_INSTALLED := $(VENV)/.shoal-dev-installed
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: run test test-all lint bench faults soak
+
+run: $(INSTALLED)
+	@$(BIN)/shoal init .starter >/dev/null
+	@exec $(BIN)/shoal serve --model-repository=.starter --http-address=127.0.0.1 \
+	    --http-port=$(HTTP_PORT) --metrics-port=$(METRICS_PORT)
+
+test: $(DEV_INSTALLED)
+	$(PYTEST) -m "not download"
+
+test-all: $(DEV_INSTALLED)
+	$(PYTEST)
+
+lint: $(DEV_INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED) $(TRITON)
+	$(BIN)/python bench/yardstick.py --server $(abspath $(TRITON)) \
+	    --server '$(abspath $(BIN))/shoal serve' --workload $(WORKLOADS)
+
+faults: $(INSTALLED)
+	$(BIN)/python bench/faults/faults.py --server '$(abspath $(BIN))/shoal serve' \
+	    --fault worker-kill poison hang reload bad-reload sigterm sigkill disconnect slow-clients
+
+soak: $(INSTALLED)
+	$(BIN)/python bench/soak/soak.py --server '$(abspath $(BIN))/shoal serve' $(SOAK_FLAGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shoal needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+
+$(INSTALLED): pyproject.toml | $(BIN)/python
+	$(PIP) --editable '.[cpu]'
+	@touch $@
+
+$(DEV_INSTALLED): pyproject.toml | $(BIN)/python
+	$(PIP) --editable '.[cpu,dev]'
+	@touch $(INSTALLED) $@
+
+.triton/tritonserver:
+	bench/install-triton .triton

@@ -1,0 +1,87 @@
+"""This frontend's copy of what is being served."""
+
+from collections.abc import Iterator
+from itertools import cycle
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.logs import quote
+from shoal.frontend.signature import Signature
+from shoal.ipc.messages import CatalogUpdate, ModelEntry, VersionEntry
+
+
+class Target:
+    """One model version, as a place to send requests."""
+
+    def __init__(self, entry: VersionEntry) -> None:
+        self.spec = entry.spec
+        self.version = entry.version
+        self.generation = entry.generation
+        self.trouble = entry.trouble
+        self.signature = Signature(entry.spec)
+
+
+class ServedModel:
+    def __init__(self, entry: ModelEntry) -> None:
+        self.targets = {str(version.version): Target(version) for version in entry.versions}
+        weights = {
+            self.targets[str(version)]: weight for version, weight in entry.traffic if weight
+        }
+        # A canary that keeps crashing gets no share while another version can serve.
+        healthy = {target: weight for target, weight in weights.items() if not target.trouble}
+        self.defaults = list(healthy or weights) or list(self.targets.values())[-1:]
+        self.turns = _weighted_turns(healthy) if len(healthy) > 1 else cycle(self.defaults)
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.ready = False
+        self.accepting = False
+        self._models: dict[str, ServedModel] = {}
+
+    def update(self, update: CatalogUpdate) -> None:
+        self.ready, self.accepting = update.ready, update.accepting
+        for name, entry in update.models.items():
+            if entry.versions or entry.loading:
+                self._models[name] = ServedModel(entry)
+            else:
+                self._models.pop(name, None)
+
+    def choose(self, name: str, version: str) -> Target:
+        """The target of one inference request. Without a version, `shoal.traffic` decides."""
+        model = self._models.get(name)
+        if version or model is None or not model.targets:
+            return self.find(name, version)
+        return next(model.turns)
+
+    def find(self, name: str, version: str) -> Target:
+        model = self._model(name)
+        if not version:
+            return model.defaults[-1]
+        if target := model.targets.get(version):
+            return target
+        served = ", ".join(model.targets)
+        message = f"model {name!r} has no version {quote(version)}; it serves {served}"
+        raise ShoalError(message, Code.NOT_FOUND)
+
+    def versions(self, name: str) -> list[str]:
+        return list(self._model(name).targets)
+
+    def _model(self, name: str) -> ServedModel:
+        model = self._models.get(name)
+        if model is None:
+            raise ShoalError(f"unknown model {quote(name)}: it is not loaded", Code.NOT_FOUND)
+        if not model.targets:
+            raise ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
+        return model
+
+
+def _weighted_turns(weights: dict[Target, int]) -> Iterator[Target]:
+    """Smooth weighted round robin: exact in the long run, and never in bursts."""
+    total = sum(weights.values())
+    credit = dict.fromkeys(weights, 0)
+    while True:
+        for target, weight in weights.items():
+            credit[target] += weight
+        chosen = max(credit, key=credit.__getitem__)
+        credit[chosen] -= total
+        yield chosen

@@ -1,0 +1,1 @@
+"""Inference requests and replies in the HTTP form of the KServe protocol."""

@@ -1,0 +1,178 @@
+"""Decodes and checks an inference request, down to the binary form of each input."""
+
+import math
+from collections.abc import Mapping
+from typing import Final
+
+from msgspec import Struct
+
+from shoal.config.datatypes import BYTES, DATATYPES
+from shoal.config.errors import Code, ShoalError
+from shoal.config.logs import quote
+from shoal.config.model import ANY_SIZE, ModelSpec
+from shoal.frontend.codec.document import WireInput, WireOutput, parse_request
+from shoal.frontend.codec.values import from_json
+from shoal.frontend.parameters import read_count, read_details, read_flag
+from shoal.frontend.signature import Signature
+from shoal.ipc.messages import Details
+from shoal.ipc.tensors import join_bytes, split_bytes
+
+JSON_LENGTH: Final = "Inference-Header-Content-Length"
+
+Buffer = bytes | memoryview
+
+
+class OutputForm(Struct, frozen=True):
+    binary: bool = False
+    classes: int = 0
+
+
+class DecodedRequest(Struct, gc=False):
+    inputs: list[WireInput]
+    contents: list[Buffer]  # One for each input.
+    rows: int
+    # Where the contents start in the body, if they all lie there, one after another.
+    tail_offset: int | None = None
+    outputs: dict[str, OutputForm] | None = None  # None asks for all, in `default_form`.
+    default_form: OutputForm = OutputForm()
+    details: Details | None = None
+    details_bytes: int = 0
+
+
+_BINARY: Final = OutputForm(binary=True)
+
+
+def read_json_length(header: str | None, body_bytes: int) -> int | None:
+    if header is None:
+        return None
+    header = header.strip()
+    if not (header.isascii() and header.isdigit() and len(header) < 20):
+        raise ShoalError(f"{JSON_LENGTH} must be a number of bytes, not {quote(header)}")
+    if int(header) > body_bytes:
+        raise ShoalError(f"{JSON_LENGTH} is {header}, but the body has only {body_bytes} bytes")
+    return int(header)
+
+
+def decode_request(
+    body: Buffer,
+    json_length: int | None,
+    forwarded: Mapping[str, str],
+    spec: ModelSpec,
+    signature: Signature,
+) -> DecodedRequest:
+    if json_length == 0:
+        request = _decode_raw(body, spec, signature)
+        if forwarded:
+            request.details, request.details_bytes = read_details("", {}, forwarded)
+        return request
+    wire = parse_request(bytes(body if json_length is None else body[:json_length]))
+    request = DecodedRequest(wire.inputs, [], signature.check_inputs(wire.inputs))
+    _read_contents(request, body, json_length)
+    parameters = wire.parameters
+    if parameters and read_flag(parameters, "binary_data_output"):
+        request.default_form = _BINARY
+        del parameters["binary_data_output"]  # Usually the only one, which saves the rest.
+    if parameters or wire.id or forwarded:
+        details = read_details(wire.id or "", parameters or {}, forwarded)
+        request.details, request.details_bytes = details
+    if wire.outputs:
+        signature.check_outputs([output.name for output in wire.outputs])
+        default = request.default_form
+        request.outputs = {one.name: _output_form(one, default, signature) for one in wire.outputs}
+    return request
+
+
+def _read_contents(request: DecodedRequest, body: Buffer, json_length: int | None) -> None:
+    position = len(body) if json_length is None else json_length
+    all_binary = True
+    for tensor in request.inputs:
+        parameters = tensor.parameters
+        if parameters:
+            _refuse_shared_memory(parameters)
+        if parameters and "binary_data_size" in parameters:
+            size_bytes = read_count(parameters, "binary_data_size", f" of input {tensor.name!r}")
+            content = memoryview(body)[position : position + size_bytes]
+            _check_binary(tensor, size_bytes, content, json_length)
+            position += size_bytes
+            request.contents.append(content)
+        else:
+            all_binary = False
+            request.contents.append(from_json(tensor))
+        tensor.data = None
+    if position < len(body):
+        raise ShoalError(
+            f"the body has {len(body) - position} bytes more than "
+            "its JSON and its inputs' 'binary_data_size' account for"
+        )
+    if all_binary:
+        request.tail_offset = json_length
+
+
+def _check_binary(
+    tensor: WireInput, size_bytes: int, content: Buffer, json_length: int | None
+) -> None:
+    subject = f"input {tensor.name!r}"
+    if tensor.data is not None:
+        raise ShoalError(f"{subject} has both 'data' and 'binary_data_size'")
+    count = math.prod(tensor.shape)
+    needed_bytes = count * DATATYPES[tensor.datatype].size_bytes
+    if tensor.datatype != BYTES and size_bytes != needed_bytes:
+        raise ShoalError(
+            f"{subject} has {size_bytes} bytes of binary data, "
+            f"but {tensor.datatype} {list(tensor.shape)} needs {needed_bytes}"
+        )
+    if len(content) < size_bytes:
+        if json_length is None:
+            raise ShoalError(f"{subject} has binary data, which needs the header {JSON_LENGTH}")
+        raise ShoalError(
+            f"{subject} declares {size_bytes} bytes of binary data, "
+            f"but the body has only {len(content)} left"
+        )
+    if tensor.datatype == BYTES:
+        try:
+            split_bytes(content, count)
+        except ValueError as error:
+            raise ShoalError(f"{subject} is not {count} BYTES elements: {error}") from None
+
+
+def _output_form(output: WireOutput, default: OutputForm, signature: Signature) -> OutputForm:
+    if not (parameters := output.parameters):
+        return default
+    _refuse_shared_memory(parameters)
+    of = f" of output {output.name!r}"
+    classes = read_count(parameters, "classification", of)
+    if classes and signature.outputs[output.name].datatype == BYTES:
+        raise ShoalError(f"output {output.name!r} is BYTES, but classification needs numbers")
+    return OutputForm(read_flag(parameters, "binary_data", default.binary, of), classes)
+
+
+def _refuse_shared_memory(parameters: Mapping[str, object]) -> None:
+    if "shared_memory_region" in parameters:
+        raise ShoalError("tensors in a client's shared memory are not supported", Code.UNSUPPORTED)
+
+
+def _decode_raw(body: Buffer, spec: ModelSpec, signature: Signature) -> DecodedRequest:
+    """A body with no JSON is one row of the model's only input."""
+    subject = f"a request with {JSON_LENGTH}: 0"
+    if len(spec.inputs) != 1:
+        raise ShoalError(
+            f"{subject} needs a model with one input, but {spec.name!r} has {len(spec.inputs)}"
+        )
+    (declared,) = spec.inputs
+    dims = declared.dims
+    is_text = declared.datatype == BYTES
+    if dims.count(ANY_SIZE) > 1 or (is_text and set(dims) != {1}):
+        raise ShoalError(
+            f"{subject} cannot give the shape of input {declared.name!r}, which is {list(dims)}"
+        )
+    if ANY_SIZE in dims:
+        step_bytes = -math.prod(dims) * DATATYPES[declared.datatype].size_bytes
+        dims = tuple(len(body) // step_bytes if dim == ANY_SIZE else dim for dim in dims)
+    tensor = WireInput(
+        declared.name, declared.datatype, (1, *dims) if spec.max_batch_size else dims
+    )
+    rows = signature.check_inputs([tensor])
+    if is_text:
+        return DecodedRequest([tensor], [join_bytes([bytes(body)])], rows, default_form=_BINARY)
+    _check_binary(tensor, len(body), body, 0)
+    return DecodedRequest([tensor], [body], rows, tail_offset=0, default_form=_BINARY)

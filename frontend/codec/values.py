@@ -1,0 +1,129 @@
+"""A tensor's values, between JSON and their binary form."""
+
+import array
+import json
+import math
+from itertools import chain
+from typing import Any, Final
+
+import numpy as np
+import orjson
+import simdjson
+
+from shoal.config.datatypes import BYTES
+from shoal.config.errors import ShoalError
+from shoal.config.logs import quote
+from shoal.frontend.codec.document import WireInput
+from shoal.ipc.tensors import DTYPES, Array, join_bytes, split_bytes
+
+_FLOATS: Final = ("FP16", "BF16", "FP32", "FP64")
+_INTEGERS: Final = tuple(name for name, dtype in DTYPES.items() if dtype.kind in "iu")
+_ACCEPTED: Final[dict[str, tuple[set[type], str]]] = {
+    "BOOL": ({bool}, "true or false"),
+    BYTES: ({str}, "strings"),
+    **dict.fromkeys(_INTEGERS, ({int}, "integers")),
+    **dict.fromkeys(_FLOATS, ({int, float}, "numbers")),
+}
+# For a short list, the `array` module is several times faster than NumPy.
+_TYPECODES: Final = {"BOOL": "B"} | {name: DTYPES[name].char for name in (*_INTEGERS, *_FLOATS[2:])}
+_SIMDJSON_TYPES: Final[dict[str, tuple[Any, type]]] = {
+    **dict.fromkeys(_INTEGERS, ("i", np.int64)),
+    **dict.fromkeys(_FLOATS, ("d", np.float64)),
+    "UINT64": ("u", np.uint64),
+}
+
+
+def from_json(tensor: WireInput) -> bytes | memoryview:
+    """Return the binary form of the tensor's `data`, which may be nested in any way."""
+    values, datatype = tensor.data, tensor.datatype
+    if type(values) is not list:
+        if not isinstance(values, simdjson.Array):
+            raise ShoalError(f"input {tensor.name!r} needs 'data', as an array")
+        if (numbers := _read_numbers(values, datatype)) is not None:
+            _check_count(tensor, len(numbers))
+            return _narrow(numbers, datatype)
+        values = values.as_list()
+    accepted, description = _ACCEPTED[datatype]
+    while not (kinds := set(map(type, values))) <= accepted:
+        if list not in kinds:
+            wrong = next(value for value in values if type(value) not in accepted)
+            raise ShoalError(
+                f"input {tensor.name!r} is {datatype} and takes {description}, not {quote(wrong)}"
+            )
+        values = list(chain.from_iterable(v if type(v) is list else (v,) for v in values))
+    _check_count(tensor, len(values))
+    try:
+        if typecode := _TYPECODES.get(datatype):
+            return array.array(typecode, values).tobytes()
+        if datatype == BYTES:
+            return join_bytes(values)
+        return _narrow(np.array(values, np.float64), datatype)
+    except OverflowError:
+        raise _out_of_range(tensor, values) from None
+    except UnicodeEncodeError:
+        raise ShoalError(f"input {tensor.name!r} has a string that is not valid Unicode") from None
+
+
+def to_json(name: str, datatype: str, count: int, data: bytes | memoryview) -> Array | list[str]:
+    """Return flat values for orjson to write. It writes NaN as `null`: see `exactly`."""
+    if datatype == BYTES:
+        try:
+            return [element.decode() for element in split_bytes(data, count)]
+        except UnicodeDecodeError:
+            raise ShoalError(
+                f"output {name!r} is not UTF-8, so JSON cannot hold it; "
+                "ask for it with the parameter 'binary_data': true"
+            ) from None
+    numbers = np.frombuffer(data, DTYPES[datatype])
+    return numbers.astype(np.float32) if datatype in ("FP16", "BF16") else numbers
+
+
+def exactly(values: Any) -> Any:
+    """Return `values` in a form that keeps NaN and the infinities, as Triton writes them."""
+    if isinstance(values, np.ndarray):
+        if values.dtype.kind != "f" or np.isfinite(values).all():
+            return values
+        values = values.tolist()
+    elif isinstance(values, list):
+        return values
+    return orjson.Fragment(json.dumps(values, separators=(",", ":")))
+
+
+def _read_numbers(values: simdjson.Array, datatype: str) -> Array | None:
+    """None if they are not all numbers that the datatype can hold: the slow path says why."""
+    if datatype not in _SIMDJSON_TYPES:
+        return None
+    letter, wide = _SIMDJSON_TYPES[datatype]
+    try:
+        numbers: Array = np.frombuffer(values.as_buffer(of_type=letter), wide)
+    except (TypeError, ValueError):
+        return None
+    if letter == "i" and len(numbers):
+        limits = np.iinfo(DTYPES[datatype])
+        if numbers.min() < limits.min or numbers.max() > limits.max:
+            return None
+    return numbers
+
+
+def _narrow(numbers: Array, datatype: str) -> memoryview:
+    with np.errstate(over="ignore"):  # A float that is too large becomes infinite, as in Triton.
+        return numbers.astype(DTYPES[datatype], copy=False).view(np.uint8).data
+
+
+def _check_count(tensor: WireInput, count: int) -> None:
+    if count != math.prod(tensor.shape):
+        raise ShoalError(
+            f"input {tensor.name!r} has {count} values, "
+            f"but its shape {list(tensor.shape)} needs {math.prod(tensor.shape)}"
+        )
+
+
+def _out_of_range(tensor: WireInput, values: list[Any]) -> ShoalError:
+    if tensor.datatype in _FLOATS:
+        return ShoalError(f"input {tensor.name!r} has an integer too large for {tensor.datatype}")
+    limits = np.iinfo(DTYPES[tensor.datatype])
+    wrong = next(value for value in values if not limits.min <= value <= limits.max)
+    return ShoalError(
+        f"input {tensor.name!r} has the value {quote(wrong)}, "
+        f"but {tensor.datatype} holds {limits.min} to {limits.max}"
+    )

@@ -1,0 +1,145 @@
+"""One inference over HTTP: decode, place in shared memory, submit, encode.
+
+Falcon's route and the tuned worker's short cut both come here, and differ only in how the bytes
+arrive and leave.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Final
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.settings import Settings
+from shoal.frontend.codec.reply import EncodedReply, ReplyPlan, encode_reply
+from shoal.frontend.codec.request import Buffer, DecodedRequest, decode_request, read_json_length
+from shoal.frontend.link import Link
+from shoal.frontend.session import LOST, Session
+from shoal.frontend.uploads import Upload
+from shoal.ipc.arena import MemoryFullError
+from shoal.ipc.blocks import ALIGNMENT_BYTES
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.messages import Infer, Refused, Reply, Tensor
+
+Headers = Iterable[tuple[bytes, bytes]]
+Respond = Callable[[EncodedReply | Exception], None]
+
+_PADDING: Final = ALIGNMENT_BYTES - 1
+
+
+class Call:
+    """A request that the scheduler has."""
+
+    __slots__ = ("_id", "_plan", "_respond", "_session")
+
+    def __init__(self, request: int, session: Session, plan: ReplyPlan, respond: Respond) -> None:
+        self._id = request
+        self._session = session
+        self._plan = plan
+        self._respond = respond
+
+    def cancel(self) -> None:
+        self._session.cancel(self._id)
+
+    def on_reply(self, reply: Reply) -> None:
+        if reply.failure is not None:
+            self._respond(reply.failure.as_error())
+            return
+        result: EncodedReply | Exception
+        try:
+            result = encode_reply(reply, self._plan, self._session.memory.read)
+        except ChannelClosedError:
+            self._respond(LOST.as_error())
+            raise
+        except Exception as error:
+            result = error
+        self._respond(result)
+
+
+class Inference:
+    def __init__(self, settings: Settings, link: Link) -> None:
+        self._link = link
+        pattern = settings.http_header_forward_pattern
+        self._forward_pattern = re.compile(pattern, re.IGNORECASE) if pattern else None
+
+    def start(
+        self,
+        model: str,
+        version: str,
+        headers: Headers,
+        json_length: str | None,
+        body: Buffer | Upload,
+        respond: Respond,
+    ) -> Call:
+        """Raises, with nothing queued, or else calls `respond` once, later.
+
+        It never yields between reading the catalog and submitting: a reload relies on that.
+        """
+        session = self._link.session()
+        target = session.catalog.choose(model, version)
+        spec = target.spec
+        if spec.decoupled:
+            message = f"model {model!r} is decoupled, so /infer cannot carry its responses"
+            raise ShoalError(message, Code.UNSUPPORTED)
+        data = body.view if isinstance(body, Upload) else body
+        request = decode_request(
+            data,
+            None if json_length is None else read_json_length(json_length, len(data)),
+            _forwarded(self._forward_pattern, headers) if self._forward_pattern else {},
+            spec,
+            target.signature,
+        )
+        try:
+            inputs, size_bytes = _place(request, body, session)
+        except MemoryFullError:
+            session.send(Refused(target.generation))
+            raise
+        details, forms = request.details, request.outputs
+        infer = Infer(
+            next(session.ids),
+            target.generation,
+            request.rows,
+            size_bytes + request.details_bytes,
+            inputs,
+            list(forms) if forms else None,
+            details,
+            version != "",
+        )
+        plan = ReplyPlan(spec, details.id if details else "", forms, request.default_form)
+        call = Call(infer.id, session, plan, respond)
+        session.submit(infer, call)
+        return call
+
+
+def _place(
+    request: DecodedRequest, body: Buffer | Upload, session: Session
+) -> tuple[list[Tensor], int]:
+    """Put the inputs in one block, unless they were received into one. Also returns their size."""
+    if not request.inputs:
+        return [], 0
+    block, end, padding = None, 0, _PADDING
+    if request.tail_offset is not None and isinstance(body, Upload) and body.lies_in(session):
+        block, start = body.publish()
+        end, padding = start + request.tail_offset, 0
+    tensors = []
+    for wire, content in zip(request.inputs, request.contents, strict=True):
+        offset = (end + padding) & ~padding
+        end = offset + len(content)
+        tensors.append(
+            Tensor(wire.name, wire.datatype, wire.shape, block or 0, offset, len(content))
+        )
+    if block is None:
+        fresh = session.allocate(end)
+        for tensor, content in zip(tensors, request.contents, strict=True):
+            tensor.block = fresh.id
+            fresh.view[tensor.offset : tensor.offset + tensor.size_bytes] = content
+    return tensors, end
+
+
+def _forwarded(pattern: re.Pattern[str], headers: Headers) -> dict[str, str]:
+    forwarded: dict[str, str] = {}
+    for raw_name, raw_value in headers:
+        name = raw_name.decode("latin-1")
+        if pattern.search(name):
+            value = raw_value.strip().decode(errors="replace")
+            forwarded[name] = f"{forwarded[name]}, {value}" if name in forwarded else value
+    return forwarded

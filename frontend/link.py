@@ -1,0 +1,88 @@
+"""Keeps a frontend connected to whichever scheduler is running."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+from shoal.config.errors import Code, ShoalError
+from shoal.frontend.session import LOST, Session
+from shoal.ipc import runtime
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.memory_socket import CALL_LIMIT_S, accept_memory_socket
+from shoal.ipc.messages import Answer, Command
+
+logger = logging.getLogger(__name__)
+
+_RETRY_S: Final = 0.1
+_FIRST_TRY_S: Final = 2.0
+
+
+class Link:
+    def __init__(self, folder: Path) -> None:
+        self.current: Session | None = None
+        self._folder = folder
+        self._tried = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Returns after one attempt, so that a new frontend does not begin by refusing requests."""
+        self._task = asyncio.create_task(self._stay_connected())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._tried.wait(), _FIRST_TRY_S)
+
+    def session(self) -> Session:
+        session = self.current
+        if session is None:
+            raise LOST.as_error()
+        if not session.catalog.accepting:
+            raise ShoalError("the server is stopping", Code.UNAVAILABLE)
+        return session
+
+    async def ask(self, command: Command) -> Answer:
+        answer = await self.session().ask(command)
+        if answer.failure is not None:
+            raise answer.failure.as_error()
+        return answer
+
+    async def _stay_connected(self) -> None:
+        last_complaint = ""
+        while True:
+            try:
+                sockets = await asyncio.to_thread(self._connect)
+            except (OSError, ChannelClosedError, ShoalError) as error:
+                if str(error) != last_complaint:
+                    last_complaint = str(error)
+                    logger.warning("waiting for a scheduler in %s: %s", self._folder, error)
+            else:
+                if self._tried.is_set():
+                    logger.info("connected to the scheduler")
+                last_complaint = ""
+                await self._run_session(*sockets)
+            self._tried.set()
+            await asyncio.sleep(_RETRY_S)
+
+    def _connect(self) -> tuple[socket.socket, socket.socket]:
+        sock = runtime.connect(self._folder, runtime.FRONTEND_SOCKET, CALL_LIMIT_S)
+        try:
+            return sock, accept_memory_socket(sock)
+        except ChannelClosedError:
+            sock.close()
+            raise
+
+    async def _run_session(self, sock: socket.socket, memory_socket: socket.socket) -> None:
+        lost = asyncio.Event()
+
+        def on_lost() -> None:
+            self.current = None
+            session.informed.set()
+            lost.set()
+
+        session = Session(sock, memory_socket, on_lost)
+        await session.informed.wait()
+        if session.open:
+            self.current = session
+        self._tried.set()
+        await lost.wait()

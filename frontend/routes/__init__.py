@@ -1,0 +1,61 @@
+"""Falcon's routes."""
+
+from typing import Any
+
+import falcon
+from falcon.asgi import App, Request, Response
+
+from shoal.config.logs import quote
+from shoal.config.settings import Settings
+from shoal.frontend.inference import Inference
+from shoal.frontend.link import Link
+from shoal.frontend.routes import health, metadata, repository
+from shoal.frontend.routes.infer import Infer
+from shoal.frontend.routes.metrics import Metrics
+from shoal.frontend.routes.statistics import Statistics
+from shoal.frontend.statuses import HttpError, error_reply
+
+
+def inference_routes(settings: Settings, link: Link, inference: Inference) -> App[Any, Any]:
+    app = _new_app()
+    app.add_route("/v2", metadata.Server(settings))
+    app.add_route("/v2/health/live", health.Live())
+    app.add_route("/v2/health/ready", health.Ready(link))
+    app.add_route("/v2/models/stats", Statistics(link))
+    for path in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}"):
+        app.add_route(path, metadata.Model(link))
+        app.add_route(f"{path}/config", metadata.Config(link))
+        app.add_route(f"{path}/ready", health.ModelReady(link))
+        app.add_route(f"{path}/stats", Statistics(link))
+        app.add_route(f"{path}/infer", Infer(settings, inference))
+    app.add_route("/v2/repository/index", repository.Index(settings, link))
+    app.add_route("/v2/repository/models/{model}/load", repository.Load(settings, link))
+    app.add_route("/v2/repository/models/{model}/unload", repository.Unload(settings, link))
+    return app
+
+
+def metrics_routes(link: Link) -> App[Any, Any]:
+    app = _new_app()
+    app.add_route("/metrics", Metrics(link))
+    return app
+
+
+def _new_app() -> App[Any, Any]:
+    app: App[Any, Any] = App()
+    app.add_error_handler((Exception, falcon.HTTPError), _answer_error)
+    return app
+
+
+async def _answer_error(
+    request: Request, response: Response | None, error: Exception, fields: Any, ws: Any = None
+) -> None:
+    assert response is not None
+    if isinstance(error, falcon.HTTPError):
+        response.set_headers(error.headers or {})
+        problem = {404: "there is no route", 405: f"{request.method} is not allowed on"}
+        message = f"{problem.get(error.status_code, error.title)} {quote(request.path)}"
+        error = HttpError(error.status_code, message)
+    reply = error_reply(error)
+    response.status = reply.status
+    response.set_headers(reply.headers)
+    response.data = reply.body

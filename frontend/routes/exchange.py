@@ -1,0 +1,50 @@
+"""What every route has in common."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
+
+import falcon
+import orjson
+from falcon.asgi import Request, Response
+from msgspec import Struct
+
+from shoal.frontend.codec.compression import decompress, is_compressed
+from shoal.frontend.statuses import JSON
+
+EXCHANGE: Final = "shoal.exchange"  # Keys of the ASGI scope.
+SENT_HEADERS: Final = "shoal.sent_headers"
+
+
+class Exchange(Struct):
+    """A request that has arrived in full."""
+
+    body: bytes
+    headers: list[tuple[bytes, bytes]]  # In the client's letter case, if the worker keeps it.
+    hang_up: Callable[[], Awaitable[Any]]  # Returns when the client has gone.
+
+
+class Resource:
+    async def on_options(self, request: Request, response: Response, **fields: str) -> None:
+        """Falcon would answer 200, which a health check by OPTIONS would take for readiness."""
+        allowed = [name for name in ("GET", "POST") if hasattr(self, f"on_{name.lower()}")]
+        raise falcon.HTTPMethodNotAllowed(allowed)
+
+
+def exchange_of(request: Request) -> Exchange:
+    exchange: Exchange = request.scope[EXCHANGE]
+    return exchange
+
+
+async def read_body(request: Request, limit_bytes: int) -> bytes:
+    """Take the body, decompressed. The exchange lets go of it, so a queued request holds none."""
+    exchange = exchange_of(request)
+    body, exchange.body = exchange.body, b""
+    if is_compressed(request.get_header("Content-Encoding")):
+        return await asyncio.to_thread(decompress, body, limit_bytes)
+    return body
+
+
+def answer_json(response: Response, document: object) -> None:
+    response.content_type = JSON
+    response.data = orjson.dumps(document)

@@ -1,0 +1,175 @@
+"""One connection to the scheduler, and the arena that lasts exactly as long."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+from itertools import count
+from typing import Final, Protocol
+
+from shoal.config.errors import Code
+from shoal.frontend.catalog import Catalog
+from shoal.ipc import messages
+from shoal.ipc.arena import Arena, Block, MemoryFullError
+from shoal.ipc.channel import Channel, ChannelClosedError
+from shoal.ipc.messages import Answer, Command, Failure, Frame, Infer, Message, Reply
+from shoal.ipc.segments import SharedMemory
+
+logger = logging.getLogger(__name__)
+
+LOST: Final = Failure("the scheduler is not running", Code.UNAVAILABLE)
+# Acknowledgements ride along with the next request. Without one, they wait this long.
+_ACKNOWLEDGE_DELAY_S: Final = 0.01
+
+
+class Caller(Protocol):
+    def on_reply(self, reply: Reply) -> None:
+        """The outputs can be read until this returns, and no longer."""
+
+
+class Session:
+    def __init__(
+        self, sock: socket.socket, memory_socket: socket.socket, on_lost: Callable[[], None]
+    ) -> None:
+        self.catalog = Catalog()
+        self.informed = asyncio.Event()  # Set by the first catalog.
+        self.memory = SharedMemory(memory_socket)
+        self.ids = count(1)
+        self.open = True
+        self._arena = Arena(self.memory)
+        self._on_lost = on_lost
+        self._loop = asyncio.get_running_loop()
+        self._channel = Channel(sock)
+        self._callers: dict[int, Caller] = {}
+        self._answers: dict[int, asyncio.Future[Answer]] = {}
+        self._frame = Frame([], [])
+        self._flush_scheduled = self._acknowledgement_scheduled = False
+        sock.setblocking(False)
+        self._loop.add_reader(sock.fileno(), self._receive)
+
+    def allocate(self, size_bytes: int) -> Block:
+        try:
+            return self._arena.allocate(size_bytes)
+        except ChannelClosedError as error:
+            self._loop.call_soon(self.close, str(error))
+            raise MemoryFullError(LOST.message) from error
+
+    def free(self, block: Block) -> None:
+        """Only for a block that no request has named."""
+        self._arena.free(block.id)
+
+    def submit(self, infer: Infer, caller: Caller) -> None:
+        alone = not self._callers
+        self._callers[infer.id] = caller
+        if alone:  # Nothing suggests that more will come in this turn, so do not wait for it.
+            self._frame.messages.append(infer)
+            self._flush()
+        else:
+            self.send(infer)
+
+    def cancel(self, request: int) -> None:
+        """The request's block stays in use: only the scheduler knows when it is free."""
+        if self._callers.pop(request, None) is not None:
+            self.send(messages.Cancel(request))
+
+    async def ask(self, command: Command) -> Answer:
+        ask = messages.Ask(next(self.ids), command)
+        answer = self._answers[ask.id] = self._loop.create_future()
+        self.send(ask)
+        try:
+            return await answer
+        finally:
+            del self._answers[ask.id]
+
+    def send(self, message: Message) -> None:
+        self._frame.messages.append(message)
+        if not self._flush_scheduled:
+            self._flush_scheduled = True
+            self._loop.call_soon(self._flush_turn)
+
+    def close(self, reason: str) -> None:
+        if not self.open:
+            return
+        self.open = False
+        logger.warning("lost the scheduler: %s", reason)
+        sock = self._channel.socket
+        self._loop.remove_reader(sock.fileno())
+        self._loop.remove_writer(sock.fileno())
+        sock.close()
+        self.memory.close()
+        self._on_lost()
+        while self._callers:
+            request, caller = self._callers.popitem()
+            caller.on_reply(Reply(request, [], failure=LOST))
+        for request in self._answers:
+            self._resolve(Answer(request, LOST))
+
+    def _flush_turn(self) -> None:
+        self._flush_scheduled = False
+        self._flush()
+
+    def _flush_acknowledgements(self) -> None:
+        self._acknowledgement_scheduled = False
+        self._flush()
+
+    def _flush(self) -> None:
+        frame = self._frame
+        if not self.open or not (frame.messages or frame.released):
+            return
+        self._frame = Frame([], [])
+        try:
+            if not self._channel.send(frame):
+                self._loop.add_writer(self._channel.socket.fileno(), self._write_more)
+        except ChannelClosedError as error:
+            self._loop.call_soon(self.close, str(error))
+
+    def _write_more(self) -> None:
+        try:
+            if self._channel.flush():
+                self._loop.remove_writer(self._channel.socket.fileno())
+        except ChannelClosedError as error:
+            self.close(str(error))
+
+    def _receive(self) -> None:
+        try:
+            for frame in self._channel.receive() or ():
+                for block in frame.released:
+                    self._arena.free(block)
+                for message in frame.messages:
+                    if isinstance(message, Reply):
+                        self._deliver(message)
+                    else:
+                        self._handle(message)
+        except ChannelClosedError as error:
+            self.close(str(error))
+        except Exception as error:  # The rest of the frame is lost, so the arena cannot be trusted.
+            logger.exception("cannot handle a message")
+            self.close(str(error))
+        if self._frame.released and not self._acknowledgement_scheduled:
+            self._acknowledgement_scheduled = True
+            self._loop.call_later(_ACKNOWLEDGE_DELAY_S, self._flush_acknowledgements)
+
+    def _deliver(self, reply: Reply) -> None:
+        if caller := self._callers.get(reply.id):
+            if reply.final:
+                del self._callers[reply.id]
+            caller.on_reply(reply)
+        for tensor in reply.outputs:  # Also of a reply that nobody waits for any more.
+            self._frame.released.append(tensor.block)
+
+    def _handle(self, message: Message) -> None:
+        if isinstance(message, messages.CatalogUpdate):
+            self.catalog.update(message)
+            self.informed.set()
+            self.send(messages.CatalogSeen(message.epoch))
+        elif isinstance(message, Answer):
+            self._resolve(message)
+        elif isinstance(message, messages.Trim):
+            self._arena.trim(message.urgent)
+        elif isinstance(message, messages.Forget):
+            self.memory.forget(message.segment)
+
+    def _resolve(self, answer: Answer) -> None:
+        future = self._answers.get(answer.id)
+        if future is not None and not future.done():
+            future.set_result(answer)

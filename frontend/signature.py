@@ -1,0 +1,102 @@
+"""Checks a request's tensors against a model's configuration, whatever protocol brought them."""
+
+import difflib
+import math
+from collections.abc import Collection, Sequence
+from typing import Final, Protocol
+
+from shoal.config.datatypes import DATATYPES
+from shoal.config.errors import ShoalError
+from shoal.config.logs import quote
+from shoal.config.model import ModelSpec, Shape, TensorSpec
+from shoal.config.shapes import fits
+
+MAX_ELEMENTS: Final = 1 << 53  # Leaving out dimensions of size 0, which would hide an overflow.
+
+
+class Described(Protocol):
+    name: str
+    datatype: str
+    shape: Shape
+
+
+class Signature:
+    def __init__(self, spec: ModelSpec) -> None:
+        self.inputs = {tensor.name: tensor for tensor in spec.inputs}
+        self.outputs = {tensor.name: tensor for tensor in spec.outputs}
+        self._spec = spec
+        self._model = f"model {spec.name!r}"
+        self._max_rows = spec.max_batch_size
+
+    def check_inputs(self, inputs: Sequence[Described]) -> int:
+        """Return the number of rows in the request."""
+        rows = 0
+        names = set()
+        for tensor in inputs:
+            name, dims = tensor.name, tensor.shape
+            declared = self.inputs.get(name)
+            if declared is None:
+                raise self._unknown("input", name, self.inputs)
+            if name in names:
+                raise ShoalError(f"input {name!r} is given twice")
+            names.add(name)
+            if tensor.datatype != declared.datatype:
+                raise self._wrong_datatype(tensor, declared)
+            if self._max_rows:
+                dims = dims[1:]
+            if dims != declared.dims:  # Equal is the usual case, and needs no more checks.
+                self._check_variable(tensor, dims, declared)
+            if self._max_rows and (not rows or tensor.shape[0] != rows):
+                rows = self._check_rows(tensor, inputs[0])
+        if len(names) < len(self.inputs):
+            missing = [n for n, one in self.inputs.items() if n not in names and not one.optional]
+            if missing:
+                raise ShoalError(f"{self._model} needs input {', '.join(map(repr, missing))}")
+        return rows or 1
+
+    def check_outputs(self, names: Sequence[str]) -> None:
+        for index, name in enumerate(names):
+            if name not in self.outputs:
+                raise self._unknown("output", name, self.outputs)
+            if names.index(name) < index:
+                raise ShoalError(f"output {name!r} is asked for twice")
+
+    def _check_variable(self, tensor: Described, dims: Shape, declared: TensorSpec) -> None:
+        if not fits(dims, declared.dims):
+            expected = list(self._spec.client_shape(declared))
+            hint = ", where the first dimension is the batch" if self._max_rows else ""
+            raise ShoalError(
+                f"input {tensor.name!r} has shape {quote(list(tensor.shape))}, "
+                f"but {self._model} expects {expected}{hint}"
+            )
+        if math.prod(filter(None, tensor.shape)) > MAX_ELEMENTS:
+            raise ShoalError(
+                f"input {tensor.name!r} has shape {list(tensor.shape)}, which is too large: "
+                f"its dimensions may multiply to {MAX_ELEMENTS} at most"
+            )
+
+    def _check_rows(self, tensor: Described, first: Described) -> int:
+        rows = tensor.shape[0]
+        if rows != first.shape[0]:
+            raise ShoalError(
+                f"input {tensor.name!r} has batch size {rows}, "
+                f"but input {first.name!r} has batch size {first.shape[0]}"
+            )
+        if not 0 < rows <= self._max_rows:
+            raise ShoalError(
+                f"input {tensor.name!r} has batch size {rows}, "
+                f"but {self._model} takes batch sizes from 1 to {self._max_rows}"
+            )
+        return rows
+
+    def _wrong_datatype(self, tensor: Described, declared: TensorSpec) -> ShoalError:
+        given = "datatype" if tensor.datatype in DATATYPES else "the unknown datatype"
+        return ShoalError(
+            f"input {tensor.name!r} has {given} {quote(tensor.datatype)}, "
+            f"but {self._model} expects {declared.datatype!r}"
+        )
+
+    def _unknown(self, kind: str, name: str, known: Collection[str]) -> ShoalError:
+        close = difflib.get_close_matches(name[:200], known, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"its {kind}s are {quote(list(known))}"
+        return ShoalError(f"{self._model} has no {kind} {quote(name)}; {hint}")

@@ -1,0 +1,75 @@
+"""Runs one request, already read in full, through the ASGI application."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from urllib.parse import unquote_to_bytes
+
+import httptools
+
+from shoal.config.errors import ShoalError
+from shoal.frontend.app import Application, Event
+from shoal.frontend.routes.exchange import SENT_HEADERS
+from shoal.frontend.statuses import error_reply
+from shoal.frontend.tuned.reader import HttpRequest
+from shoal.frontend.uploads import Upload
+
+Respond = Callable[[int, Iterable[tuple[bytes, bytes]], bytes], None]
+
+
+class AsgiCall:
+    def __init__(
+        self, app: Application, request: HttpRequest, transport: asyncio.Transport, respond: Respond
+    ) -> None:
+        body = request.body
+        self._body: bytes | None = bytes(body.view) if isinstance(body, Upload) else body
+        self._respond = respond
+        self._start: Event = {}
+        self._parts: list[bytes] = []
+        self._task = asyncio.create_task(self._run(app, _scope(request, transport)))
+
+    def cancel(self) -> None:
+        self._task.cancel()
+
+    async def _run(self, app: Application, scope: Event) -> None:
+        try:
+            await app(scope, self._receive, self._send)
+            start, body = self._start, b"".join(self._parts)
+            status, headers = start["status"], start["headers"]
+        except Exception as error:
+            reply = error_reply(error)
+            status, headers, body = reply.status, reply.raw_headers(), reply.body
+        self._respond(status, headers, b"" if scope["method"] == "HEAD" else body)
+
+    async def _receive(self) -> Event:
+        body, self._body = self._body, None
+        if body is None:
+            await asyncio.Future()  # A hang-up cancels the whole call instead.
+        return {"type": "http.request", "body": body}
+
+    async def _send(self, event: Event) -> None:
+        if event["type"] == "http.response.start":
+            self._start = event
+        else:
+            self._parts.append(event.get("body", b""))
+
+
+def _scope(request: HttpRequest, transport: asyncio.Transport) -> Event:
+    try:
+        url = httptools.parse_url(request.target)
+    except httptools.HttpParserInvalidURLError:
+        raise ShoalError("the request's target is not a valid URL") from None
+    path = url.path or b"/"
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
+        "http_version": "1.0" if request.old_version else "1.1",
+        "method": request.method.decode(),
+        "scheme": "http",
+        "path": unquote_to_bytes(path).decode(errors="replace"),
+        "raw_path": path,
+        "query_string": url.query or b"",
+        "headers": [(name.lower(), value.strip()) for name, value in request.headers],
+        "client": transport.get_extra_info("peername"),
+        "server": transport.get_extra_info("sockname"),
+        SENT_HEADERS: request.headers,
+    }

@@ -1,0 +1,268 @@
+"""One client's connection: its requests, answered one at a time and in order."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Iterable
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Final, Protocol, cast
+
+from shoal.frontend.app import LINGER_S, Application
+from shoal.frontend.codec.compression import choose_encoding
+from shoal.frontend.codec.reply import BINARY, EncodedReply
+from shoal.frontend.codec.request import JSON_LENGTH
+from shoal.frontend.statuses import JSON, error_reply
+from shoal.frontend.tuned.bridge import AsgiCall
+from shoal.frontend.tuned.reader import JSON_LENGTH_FIELD, HttpRequest, RequestReader
+from shoal.frontend.uploads import Upload
+
+MAX_PIPELINED: Final = 16  # Reading pauses with this many requests waiting behind the first.
+SPILL_AFTER_S: Final = 1.0
+STOP_GRACE_S: Final = 0.25  # For a request that is already on its way when the server stops.
+
+_JOINED_BYTES: Final = 16 << 10  # Up to here, one joined write is cheaper than a vectored one.
+_INFER_PATH: Final = re.compile(rb"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
+_OK: Final = "HTTP/1.1 200 OK\r\nContent-Length: %d\r\nContent-Type: "
+_JSON_HEAD: Final = f"{_OK}{JSON}\r\n%s\r\n".encode()
+_BINARY_HEAD: Final = f"{_OK}{BINARY}\r\n{JSON_LENGTH}: %d\r\n%s\r\n".encode()
+
+
+class Host(Protocol):
+    """The server, as its connections see it."""
+
+    app: Application
+    clock_s: float  # Coarse, so that a request need not read the time.
+    stopping: bool
+
+    def opened(self, connection: "Connection") -> None: ...
+
+    def closed(self, connection: "Connection") -> None: ...
+
+
+class _Cancellable(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Connection(asyncio.BufferedProtocol):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._app = host.app
+        self._reader = RequestReader(host.app.uploads, host.app.link, self._arrived)
+        self._waiting: deque[HttpRequest | Exception] = deque()
+        self._request: HttpRequest | None = None  # The one being answered.
+        self._call: _Cancellable | None = None
+        self._since_s = host.clock_s  # When the present wait for the client began.
+        self._deaf = False  # No further request is read.
+        self._finished = False  # No further reply is written.
+        self._write_blocked = self._read_paused = self._advancing = False
+
+    @property
+    def busy(self) -> bool:
+        return self._request is not None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._serves_models = not self._app.is_metrics_port(transport.get_extra_info("sockname")[1])
+        self._host.opened(self)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._reader.buffer()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._deaf:
+            return
+        if not self._reader.partial and not self._write_blocked:
+            self._since_s = self._host.clock_s
+        try:
+            self._reader.received(nbytes)
+        except Exception as error:
+            self.refuse(error)
+        else:
+            self._advance()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deaf = self._finished = True
+        if self._call is not None:
+            self._call.cancel()
+        self._request = self._call = None
+        self._drop_waiting()
+        self._reader.dispose()
+        self._host.closed(self)
+
+    def pause_writing(self) -> None:
+        self._write_blocked = True
+
+    def resume_writing(self) -> None:
+        self._write_blocked = False
+        self._since_s = self._host.clock_s
+        self._advance()
+
+    def refuse(self, error: Exception) -> None:
+        """Answer what came before, then send the error and close."""
+        self._deaf = True
+        self._reader.close()
+        self._waiting.append(error)
+        self._advance()
+
+    def check_deadline(self, now_s: float) -> None:
+        settings = self._app.settings
+        waited_s = now_s - self._since_s
+        if waited_s > SPILL_AFTER_S:
+            self._reader.spill()
+        if self.busy:
+            return
+        if self.transport.get_write_buffer_size():
+            if waited_s > settings.http_read_timeout_secs:
+                self.transport.abort()
+        elif self._finished:
+            if waited_s > (STOP_GRACE_S if self._host.stopping else LINGER_S):
+                self.transport.abort()
+        elif self._reader.partial:
+            if waited_s > settings.http_read_timeout_secs:
+                self.refuse(self._app.uploads.timeout_error())
+        elif waited_s > settings.http_keep_alive_secs:
+            self.transport.close()
+
+    def close_if_idle(self) -> None:
+        if not self.busy and not self._waiting and not self._reader.partial:
+            self.transport.close()
+
+    def respond(self, status: int, headers: Iterable[tuple[bytes, bytes]], body: bytes) -> None:
+        """Answer the present request. The headers must give the length."""
+        lines = [b"HTTP/1.1 %d %s\r\n" % (status, HTTPStatus(status).phrase.encode())]
+        # In Triton's letter case, which some clients rely on.
+        lines += [b"%s: %s\r\n" % (k.title(), v) for k, v in headers if k != b"connection"]
+        self._send(b"".join([*lines, self._connection_header(), b"\r\n"]), body)
+
+    def _arrived(self, request: HttpRequest) -> None:
+        if self._deaf:
+            request.close()
+            return
+        self._deaf = not request.keep_alive
+        self._waiting.append(request)
+
+    def _advance(self) -> None:
+        if self._advancing:  # An error was answered at once, from within the loop below.
+            return
+        self._advancing = True
+        waiting = self._waiting
+        while waiting and self._request is None and not self._write_blocked:
+            self._start(waiting.popleft())
+        self._advancing = False
+        if waiting or self._read_paused:
+            self._regulate()
+        if self._reader.wants_continue and self._request is None and not waiting:
+            self._reader.wants_continue = False
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _regulate(self) -> None:
+        """Bound what a client can send ahead."""
+        bodies = [one.body for one in self._waiting if isinstance(one, HttpRequest)]
+        large = [body for body in bodies if isinstance(body, Upload) or len(body) > _JOINED_BYTES]
+        for body in large:
+            if isinstance(body, Upload):
+                body.spill()
+        pause = bool(large) or len(bodies) >= MAX_PIPELINED
+        if pause != self._read_paused and not self.transport.is_closing():
+            self._read_paused = pause
+            (self.transport.pause_reading if pause else self.transport.resume_reading)()
+
+    def _start(self, request: HttpRequest | Exception) -> None:
+        if isinstance(request, Exception):
+            self._respond_with_error(request)
+            return
+        self._request = request
+        fields = request.fields
+        try:
+            if (model := self._plain_inference(request)) is None:
+                self._call = AsgiCall(self._app, request, self.transport, self.respond)
+                return
+            length = fields.get(JSON_LENGTH_FIELD)
+            self._call = self._app.inference.start(
+                model[0],
+                model[1],
+                request.headers,
+                None if length is None else length.decode("latin-1"),
+                request.body,
+                self._respond_with_inference,
+            )
+        except Exception as error:
+            self._respond_with_error(error)
+        finally:
+            request.close()
+
+    def _plain_inference(self, request: HttpRequest) -> tuple[str, str] | None:
+        """The model and version, if the request needs nothing of Falcon."""
+        fields = request.fields
+        accepted = fields.get(b"accept-encoding")
+        plain = (
+            self._serves_models
+            and request.method == b"POST"
+            and len(fields) == len(request.headers)
+            and b"content-encoding" not in fields
+            and (accepted is None or choose_encoding(accepted.decode("latin-1")) is None)
+        )
+        return _inference_path(request.target) if plain else None
+
+    def _respond_with_inference(self, result: EncodedReply | Exception) -> None:
+        if isinstance(result, Exception):
+            self._respond_with_error(result)
+        elif result.json_length is None:
+            self._send(_JSON_HEAD % (len(result.body), self._connection_header()), result.body)
+        else:
+            lengths = len(result.body), result.json_length
+            self._send(_BINARY_HEAD % (*lengths, self._connection_header()), result.body)
+
+    def _respond_with_error(self, error: Exception) -> None:
+        reply = error_reply(error)
+        self.respond(reply.status, reply.raw_headers(), reply.body)
+
+    def _keeps_alive(self) -> bool:
+        request = self._request
+        if request is None or not request.keep_alive:
+            return False
+        return not self._host.stopping or bool(self._waiting)
+
+    def _connection_header(self) -> bytes:
+        if not self._keeps_alive():
+            return b"Connection: close\r\n"
+        return b"Connection: keep-alive\r\n" if self._request and self._request.old_version else b""
+
+    def _send(self, head: bytes, body: bytes) -> None:
+        transport = self.transport
+        keep_alive = self._keeps_alive()
+        unread = self._request is None or self._reader.partial
+        self._request = self._call = None
+        self._since_s = self._host.clock_s
+        if transport.is_closing():
+            self._drop_waiting()
+            return
+        if len(body) <= _JOINED_BYTES:
+            transport.write(head + body)
+        else:
+            transport.writelines((head, body))
+        if not keep_alive:
+            self._finish(linger=unread)
+        if self._waiting or self._read_paused or self._reader.wants_continue:
+            self._advance()
+
+    def _finish(self, linger: bool) -> None:
+        self._deaf = self._finished = True
+        self._reader.close()
+        self._drop_waiting()
+        if linger:
+            self.transport.write_eof()
+        else:
+            self.transport.close()
+
+    def _drop_waiting(self) -> None:
+        while self._waiting:
+            if isinstance(request := self._waiting.pop(), HttpRequest):
+                request.close()
+
+
+@lru_cache(maxsize=1024)
+def _inference_path(target: bytes) -> tuple[str, str] | None:
+    match = _INFER_PATH.fullmatch(target)
+    return (match[1].decode(), (match[2] or b"").decode()) if match else None

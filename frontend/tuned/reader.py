@@ -1,0 +1,206 @@
+"""Turns one connection's bytes into whole requests."""
+
+from collections.abc import Callable
+from typing import Final
+
+import httptools
+from msgspec import Struct
+
+from shoal.config.errors import Code, ShoalError
+from shoal.frontend.link import Link
+from shoal.frontend.statuses import HttpError
+from shoal.frontend.uploads import (
+    MAX_HEAD_BYTES,
+    MAX_HEADERS,
+    Upload,
+    Uploads,
+    check_head,
+    head_too_large,
+)
+
+JSON_LENGTH_FIELD: Final = b"inference-header-content-length"
+
+# Every connection reads into this: llhttp has copied what it needs before the next read.
+_SCRATCH: Final = memoryview(bytearray(64 << 10))
+
+
+class HttpRequest(Struct, gc=False):
+    method: bytes
+    target: bytes
+    headers: list[tuple[bytes, bytes]]  # As sent.
+    fields: dict[bytes, bytes]  # By lower-case name.
+    keep_alive: bool
+    old_version: bool  # HTTP/1.0
+    body: bytes | Upload = b""
+
+    def close(self) -> None:
+        if isinstance(self.body, Upload):
+            self.body.close()
+        self.body = b""
+
+
+class RequestReader:
+    """`received` raises `ShoalError` for a request that it refuses, and must not be called again.
+
+    The `on_` methods are llhttp's callbacks.
+    """
+
+    def __init__(
+        self, uploads: Uploads, link: Link, deliver: Callable[[HttpRequest], None]
+    ) -> None:
+        self.partial = False  # Whether some of a request has arrived.
+        self.wants_continue = False
+        self._uploads = uploads
+        self._link = link
+        self._deliver = deliver
+        self._parser = httptools.HttpRequestParser(self)
+        self._target = b""
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._request: HttpRequest | None = None  # From its head's end to its body's.
+        self._body: bytes | bytearray = b""
+        self._charged_bytes = 0
+        self._upload: Upload | None = None
+        self._unbroken_bytes = 0  # No fewer than have come since a head or some body last ended.
+        self._progressed = False
+
+    def buffer(self) -> memoryview:
+        upload = self._upload
+        return _SCRATCH if upload is None else upload.view[upload.filled_bytes :]
+
+    def received(self, size_bytes: int) -> None:
+        if self._upload is not None:
+            if self._upload.fill(size_bytes):
+                self._finish_upload()
+            return
+        self.partial = True
+        self._progressed = False
+        self._unbroken_bytes += size_bytes
+        self._feed(_SCRATCH[:size_bytes])
+        if self._progressed:
+            self._unbroken_bytes = size_bytes
+        elif self._unbroken_bytes > MAX_HEAD_BYTES + 2 * len(_SCRATCH):
+            raise head_too_large()
+        if self._request is not None:
+            self._await_body(self._request)
+
+    def spill(self) -> None:
+        if self._upload is not None:
+            self._upload.spill()
+
+    def close(self) -> None:
+        if self._upload is not None:
+            self._upload.close()
+        self._take_body()
+        self._upload = self._request = None
+        self.partial = self.wants_continue = False
+
+    def dispose(self) -> None:
+        """Break the cycles through llhttp, so that a closed connection is freed at once."""
+        self.close()
+        del self._parser, self._deliver
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+        self.partial = True
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._request is None:  # Trailers are dropped.
+            self._headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        parser, target, headers = self._parser, self._target, self._headers
+        self._target, self._headers, self._progressed = b"", [], True
+        if self._unbroken_bytes > MAX_HEAD_BYTES or len(headers) > MAX_HEADERS:
+            check_head(target, headers)
+        fields = {name.lower(): value for name, value in headers}
+        keep_alive = parser.should_keep_alive()
+        usual = keep_alive and b"connection" not in fields  # Then it can only be HTTP/1.1.
+        old_version = not usual and parser.get_http_version() != "1.1"
+        method = parser.get_method()
+        self._request = HttpRequest(method, target, headers, fields, keep_alive, old_version)
+        if b"transfer-encoding" in fields:
+            codings = [value for name, value in headers if name.lower() == b"transfer-encoding"]
+            if b",".join(codings).strip().lower() != b"chunked":
+                raise ShoalError("the only Transfer-Encoding is chunked", Code.UNSUPPORTED)
+        if b"expect" in fields and not old_version:
+            self.wants_continue = fields[b"expect"].strip().lower() == b"100-continue"
+
+    def on_body(self, part: bytes) -> None:
+        self._progressed = True
+        if not self._body:
+            self._body = part
+        elif isinstance(self._body, bytes):
+            self._body = bytearray(self._body + part)
+        else:
+            self._body += part
+        self._uploads.check_size(len(self._body))
+
+    def on_message_complete(self) -> None:
+        if not self._parser.should_upgrade():
+            self._finish(bytes(self._take_body()))
+
+    def _feed(self, data: bytes | memoryview) -> None:
+        while True:
+            try:
+                self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + bytes(data[upgrade.args[0] :])
+                continue
+            except httptools.HttpParserCallbackError as error:
+                raise error.__context__ or error from None
+            except httptools.HttpParserError as error:
+                raise ShoalError(f"the request is not valid HTTP: {error}") from None
+            return
+
+    def _decline_upgrade(self) -> bytes:
+        """llhttp stops at an offer to change protocol. Return the same head without the offer."""
+        request, self._request = self._request, None
+        assert request is not None
+        if request.method == b"CONNECT":
+            raise HttpError(405, "CONNECT is not allowed")
+        self._parser = httptools.HttpRequestParser(self)
+        version = b"1.0" if request.old_version else b"1.1"
+        lines = [b"%s %s HTTP/%s" % (request.method, request.target, version)]
+        lines += [b"%s: %s" % pair for pair in request.headers if pair[0].lower() != b"upgrade"]
+        return b"\r\n".join([*lines, b"", b""])
+
+    def _await_body(self, request: HttpRequest) -> None:
+        """Have the rest of a body of known length received where it belongs, past the parser."""
+        length = request.fields.get(b"content-length")
+        if length is None:
+            self._uploads.charge(len(self._body) - self._charged_bytes)
+            self._charged_bytes = len(self._body)
+            return
+        size_bytes = int(length.strip().lstrip(b"0"))  # llhttp has checked it.
+        self._uploads.check_size(size_bytes)
+        tail_offset = request.fields.get(JSON_LENGTH_FIELD, b"")
+        for_arena = tail_offset.isdigit() and len(tail_offset) < 20
+        if for_arena and b"content-encoding" not in request.fields:
+            upload = Upload(self._uploads, size_bytes, self._link.current, int(tail_offset))
+        else:
+            upload = Upload(self._uploads, size_bytes, None, 0)
+        self._upload = upload
+        start = self._take_body()
+        upload.view[: len(start)] = start
+        upload.fill(len(start))
+
+    def _finish_upload(self) -> None:
+        upload, self._upload = self._upload, None
+        assert upload is not None
+        self._parser = httptools.HttpRequestParser(self)  # The old one still expects the body.
+        self._unbroken_bytes = 0
+        self._finish(upload)
+
+    def _take_body(self) -> bytes | bytearray:
+        body, self._body = self._body, b""
+        if self._charged_bytes:
+            self._uploads.refund(self._charged_bytes)
+            self._charged_bytes = 0
+        return body
+
+    def _finish(self, body: bytes | Upload) -> None:
+        request, self._request = self._request, None
+        assert request is not None
+        request.body = body
+        self.partial = self.wants_continue = False
+        self._deliver(request)

@@ -1,0 +1,88 @@
+"""The Gunicorn worker: accepts connections, keeps their deadlines, and stops gracefully."""
+
+import asyncio
+import os
+import resource
+import signal
+from contextlib import suppress
+from typing import Final
+
+import uvloop
+from gunicorn.workers.base import Worker
+
+from shoal.config.errors import Code, ShoalError
+from shoal.frontend.app import Application
+from shoal.frontend.listeners import BACKLOG
+from shoal.frontend.tuned.connection import STOP_GRACE_S, Connection
+
+_TICK_S: Final = 0.5
+_STOPPING_TICK_S: Final = 0.02
+
+
+class TunedWorker(Worker):  # type: ignore[misc]
+    def run(self) -> None:
+        uvloop.run(self._serve())
+
+    async def _serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        stop = asyncio.Event()
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        host = _Host(self.wsgi)
+        await host.app.start()
+        servers = [
+            await loop.create_server(lambda: Connection(host), sock=one.sock, backlog=BACKLOG)
+            for one in self.sockets
+        ]
+        while self.alive and not stop.is_set() and self.ppid == os.getppid():
+            self.notify()
+            host.tick(_TICK_S)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), _TICK_S)
+        for server in servers:
+            server.close()
+        await host.finish(self.cfg.graceful_timeout)
+
+
+class _Host:
+    def __init__(self, app: Application) -> None:
+        self.app = app
+        self.stopping = False
+        self.clock_s = asyncio.get_running_loop().time()
+        self._connections: dict[Connection, None] = {}  # Oldest first.
+        # Segments need descriptors too.
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._max_connections = min(app.settings.http_max_connections, descriptors * 3 // 4)
+
+    def opened(self, connection: Connection) -> None:
+        """At the limit, a connection that is not being answered makes way for the new one."""
+        if len(self._connections) >= self._max_connections:
+            idle = next((one for one in self._connections if not one.busy), None)
+            if idle is None:
+                message = "too many connections (--http-max-connections)"
+                connection.refuse(ShoalError(message, Code.UNAVAILABLE))
+            else:
+                del self._connections[idle]
+                idle.transport.abort()
+        self._connections[connection] = None
+
+    def closed(self, connection: Connection) -> None:
+        self._connections.pop(connection, None)
+
+    def tick(self, period_s: float) -> None:
+        now_s = asyncio.get_running_loop().time()
+        self.clock_s = now_s + period_s  # Ahead, so that no deadline comes early.
+        for connection in list(self._connections):
+            connection.check_deadline(now_s)
+
+    async def finish(self, limit_s: float) -> None:
+        """Answer what has been accepted, and close each connection after its last reply."""
+        loop = asyncio.get_running_loop()
+        self.stopping = True
+        started_s = loop.time()
+        await asyncio.sleep(0)  # A connection that was just accepted is announced in this turn.
+        while self._connections and loop.time() < started_s + limit_s:
+            await asyncio.sleep(_STOPPING_TICK_S)
+            self.tick(_STOPPING_TICK_S)
+            if loop.time() > started_s + STOP_GRACE_S:
+                for connection in list(self._connections):
+                    connection.close_if_idle()

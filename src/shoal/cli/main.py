@@ -1,0 +1,55 @@
+"""Picks the subcommand. Each is imported only when it runs, so that none pays for another."""
+
+import difflib
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Final
+
+import shoal
+from shoal.config.errors import ShoalError
+
+_COMMANDS: Final = {  # name: (module:function, summary)
+    "serve": ("serve:serve", "Serve a model repository"),
+    "init": ("init:run", "Write a starter repository"),
+    "check": ("check:run", "Check a config.pbtxt or a repository, without running a model"),
+    "reload": ("operate:reload", "Rescan a running server's repository, and wait for the outcome"),
+    "drain": ("operate:drain", "Make a running server report that it is not ready"),
+    "undrain": ("operate:undrain", "Undo `shoal drain`"),
+    "scheduler": ("serve:scheduler", "Run only the scheduler and its workers"),
+    "frontend": ("serve:frontend", "Run only the HTTP frontends"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "help"):
+        print(_usage())
+        return 0
+    if command == "--version":
+        print(f"shoal {shoal.__version__}")
+        return 0
+    try:
+        module, _, function = _entry(command).partition(":")
+        status: int = getattr(importlib.import_module(f"shoal.cli.{module}"), function)(arguments)
+    except ShoalError as error:
+        print(f"shoal: {error.message}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _entry(command: str) -> str:
+    if command in _COMMANDS:
+        return _COMMANDS[command][0]
+    if command.startswith("-"):
+        raise ShoalError("flags go after a command, as in `shoal serve --model-repository=DIR`")
+    close = difflib.get_close_matches(command, _COMMANDS, n=1)
+    hint = f"did you mean `shoal {close[0]}`?" if close else "see `shoal --help`"
+    raise ShoalError(f"there is no command {command!r}; {hint}")
+
+
+def _usage() -> str:
+    lines = [f"  {name:<10} {summary}" for name, (_, summary) in _COMMANDS.items()]
+    return "\n".join(["usage: shoal COMMAND [FLAGS]", "", *lines, "", "Each takes --help."])

@@ -1,0 +1,75 @@
+"""Commands for a running server: `shoal reload`, `shoal drain` and `shoal undrain`."""
+
+import argparse
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from shoal.cli.report import print_outcomes
+from shoal.config.errors import ShoalError
+from shoal.config.flags import read_settings
+from shoal.ipc import runtime
+from shoal.ipc.channel import Channel, ChannelClosedError
+from shoal.ipc.messages import Answer, Ask, Command, Frame, Reload, SetDraining
+from shoal.ipc.reports import Change
+
+
+def reload(argv: Sequence[str]) -> int:
+    outcomes = _ask("reload", argv, Reload(), wait_s=3600).outcomes
+    print_outcomes(outcomes)
+    if not outcomes:
+        print("there are no models to reload")
+    return int(any(outcome.change is Change.FAILED for outcome in outcomes))
+
+
+def drain(argv: Sequence[str]) -> int:
+    _ask("drain", argv, SetDraining(True), wait_s=30)
+    print("the server reports that it is not ready, and still serves what it is sent")
+    return 0
+
+
+def undrain(argv: Sequence[str]) -> int:
+    _ask("undrain", argv, SetDraining(False), wait_s=30)
+    print("the server reports its readiness again")
+    return 0
+
+
+def _ask(name: str, argv: Sequence[str], command: Command, wait_s: float) -> Answer:
+    parser = argparse.ArgumentParser(
+        prog=f"shoal {name}",
+        description="Finds the server by the --http-port, --runtime-dir or --config that it has.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--wait-secs", type=float, default=wait_s, help="default: %(default)s")
+    options, rest = parser.parse_known_args(argv)
+    if not 0 < options.wait_secs < 1e9:
+        raise ShoalError("--wait-secs must be a positive number of seconds")
+    folder = runtime.runtime_folder(read_settings(rest, os.environ)[0])
+    try:
+        with runtime.connect(folder, runtime.CONTROL_SOCKET, options.wait_secs) as sock:
+            answer = _exchange(sock, command)
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise ShoalError(_not_running(folder)) from None
+    except (OSError, ChannelClosedError) as error:
+        raise ShoalError(f"no answer from the scheduler in {folder}: {error}") from error
+    if answer.failure is not None:
+        raise answer.failure.as_error()
+    return answer
+
+
+def _exchange(sock: socket.socket, command: Command) -> Answer:
+    channel = Channel(sock)
+    channel.send(Frame([Ask(1, command)], []))
+    while True:
+        for frame in channel.receive() or ():
+            for message in frame.messages:
+                if isinstance(message, Answer):
+                    return message
+
+
+def _not_running(folder: Path) -> str:
+    others = [path.parent for path in runtime.default_parent().glob(f"*/{runtime.CONTROL_SOCKET}")]
+    found = ", ".join(str(other) for other in sorted(others)[:8] if other != folder)
+    advice = "give the server's --http-port, --runtime-dir or --config"
+    return f"no server is running in {folder}; {advice}" + (f" (found: {found})" if found else "")

@@ -1,0 +1,37 @@
+"""The tables that the commands print."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shoal.ipc.reports import Change, Outcome
+
+
+def print_startup(outcomes: Sequence[Outcome], serving: bool, addresses: dict[str, str]) -> None:
+    with suppress(OSError):  # Nobody may be reading, and the server must go on.
+        print_outcomes(outcomes)
+        if serving:
+            for service, url in addresses.items():
+                print(f"{service.upper() if service == 'http' else service:<8} {url}", flush=True)
+
+
+def print_outcomes(outcomes: Sequence[Outcome]) -> None:
+    if not outcomes:
+        return
+    table = Table("Model", "Versions", "Backend", "Instances", "Status", box=box.SIMPLE_HEAD)
+    for outcome in outcomes:
+        cells = [outcome.model, ", ".join(map(str, outcome.versions)), outcome.backend]
+        cells.append(str(outcome.instances or ""))
+        status = Text(outcome.change, "red" if outcome.change is Change.FAILED else "green")
+        table.add_row(*map(Text, cells), status)
+    console = Console()
+    if not console.is_terminal:
+        console.width = 1000  # Never cut a name short in a log.
+    with console.capture() as capture:
+        console.print(table)
+    reasons = "".join(f"{outcome.reason}\n" for outcome in outcomes if outcome.reason)
+    print(capture.get() + reasons, end="", flush=True)

@@ -1,0 +1,98 @@
+"""`shoal serve`, and its two halves, `shoal scheduler` and `shoal frontend`."""
+
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from shoal.cli.report import print_startup
+from shoal.config.errors import ShoalError
+from shoal.config.flags import help_text, read_settings
+from shoal.config.logs import start_logging
+from shoal.config.settings import Settings
+from shoal.frontend.listeners import bind_listeners, url_of
+from shoal.ipc.runtime import runtime_folder
+from shoal.scheduler.shell.home import FolderInUseError
+from shoal.scheduler.shell.shell import run_scheduler
+
+logger = logging.getLogger(__name__)
+
+_DESCRIPTORS: Final = 65536
+
+
+def serve(argv: Sequence[str]) -> int:
+    settings = _prepare("serve", argv)
+    _require_repository(settings)
+    listeners, settings = bind_listeners(settings)
+    try:
+        return _schedule(settings, listeners)
+    except FolderInUseError:
+        if settings.runtime_dir:
+            raise
+    # Another server has this port number, on another address or by --reuse-http-port.
+    folder = f"{runtime_folder(settings)}-{os.getpid()}"
+    logger.info("to reach this server, give `shoal reload` --runtime-dir=%s", folder)
+    return _schedule(msgspec.structs.replace(settings, runtime_dir=folder), listeners)
+
+
+def scheduler(argv: Sequence[str]) -> int:
+    settings = _prepare("scheduler", argv)
+    _require_repository(settings)
+    return _schedule(settings, {})
+
+
+def frontend(argv: Sequence[str]) -> int:
+    from shoal.frontend.server import run_frontends  # The scheduler has no use for these imports.
+
+    settings = _prepare("frontend", argv)
+    listeners, settings = bind_listeners(_pin_folder(settings))
+    if not listeners:
+        raise ShoalError("--allow-http and --allow-metrics are both off: there is nothing to serve")
+    print_startup([], True, addresses=_addresses(listeners))
+    run_frontends(settings, [listener.detach() for listener in listeners.values()])
+    return 0
+
+
+def _prepare(command: str, argv: Sequence[str]) -> Settings:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+    if "-h" in argv or "--help" in argv:
+        print(f"usage: shoal {command} [FLAGS]\n\n{help_text()}")
+        sys.exit(0)
+    settings, notices = read_settings(argv, os.environ)
+    start_logging(settings, "frontend" if command == "frontend" else "scheduler")
+    for notice in notices:
+        logger.info("%s", notice)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+    return settings
+
+
+def _require_repository(settings: Settings) -> None:
+    if not settings.model_repository:
+        raise ShoalError("give --model-repository=DIR; `shoal init DIR` writes one to start from")
+    for root in settings.model_repository:
+        if not Path(root).is_dir():
+            raise ShoalError(f"the model repository {root} is not a folder")
+
+
+def _pin_folder(settings: Settings) -> Settings:
+    """Name the folder after the port as it was given, for the other half cannot know a real one."""
+    return msgspec.structs.replace(settings, runtime_dir=str(runtime_folder(settings)))
+
+
+def _schedule(settings: Settings, listeners: dict[str, socket.socket]) -> int:
+    announce = partial(print_startup, addresses=_addresses(listeners))
+    return run_scheduler(settings, listeners, announce)
+
+
+def _addresses(listeners: dict[str, socket.socket]) -> dict[str, str]:
+    paths = {"http": "", "metrics": "/metrics"}
+    return {service: url_of(sock) + paths[service] for service, sock in listeners.items()}

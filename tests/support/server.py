@@ -1,0 +1,199 @@
+"""Real Shoal processes for tests, and a plain HTTP client for them."""
+
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+HOST = "127.0.0.1"
+LIMIT_S = 60
+SHOAL = [sys.executable, "-P", "-m", "shoal"]
+
+
+def wait_for(condition, what="the condition", limit_s=LIMIT_S):
+    """Return the first true value of `condition`."""
+    deadline_s = time.monotonic() + limit_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline_s, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def tensor(name, datatype, shape, data):
+    return {"name": name, "datatype": datatype, "shape": shape, "data": data}
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def json(self):
+        length = int(self.headers.get("Inference-Header-Content-Length", len(self.body)))
+        return json.loads(self.body[:length])
+
+    @property
+    def error(self):
+        return self.json["error"]
+
+    @property
+    def outputs(self):
+        """Each output's flat data, by name."""
+        assert self.status == 200, self.body
+        return {output["name"]: output["data"] for output in self.json["outputs"]}
+
+
+class Server:
+    """`with Server(repository, *flags) as server:` serves on free loopback ports, once ready."""
+
+    def __init__(self, repository, *flags, command="serve", ready=True, env=None, folder=None):
+        self._scratch = tempfile.TemporaryDirectory(prefix="shoal-test-")
+        self._await_ready = ready
+        self._listens = command != "scheduler"
+        self._seen = set()
+        self.runtime_dir = Path(folder or Path(self._scratch.name, "run"))
+        self.log_path = Path(self._scratch.name, "log")
+        argv = [*SHOAL, command, f"--runtime-dir={self.runtime_dir}", f"--http-address={HOST}"]
+        argv += ["--http-port=0", "--metrics-port=0", "--frontends=1", *map(str, flags)]
+        if repository is not None:
+            argv.append(f"--model-repository={repository}")
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})},
+            )
+        self.pid = self.process.pid
+
+    def __enter__(self):
+        try:
+            if self._listens:
+                self.port = int(self.wait_for_log(rf"(?m)^HTTP +http://{HOST}:(\d+)")[1])
+                self.metrics_port = int(self.wait_for_log(r"(?m)^metrics +\S+:(\d+)")[1])
+            if self._listens and self._await_ready:
+                wait_for(self.ready, "readiness")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.descendants()
+        try:
+            if self.process.poll() is None:
+                self.process.send_signal(signal.SIGINT)
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(2)
+        finally:
+            self.process.kill()
+            self.process.wait()
+            for process in self._seen:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            print(self.log[-20_000:])  # Shown if the test failed.
+            self._scratch.cleanup()
+
+    @property
+    def url(self):
+        """As tritonclient wants it."""
+        return f"{HOST}:{self.port}"
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, pattern):
+        def found():
+            running = self.process.poll() is None
+            match = re.search(pattern, self.log)
+            assert match or running, f"the server exited:\n{self.log}"
+            return match
+
+        return wait_for(found, f"{pattern!r} in the log")
+
+    def request(self, method, path, body=None, headers=None, port=None):
+        if isinstance(body, dict | list):
+            body = json.dumps(body).encode()
+        connection = http.client.HTTPConnection(HOST, port or self.port, timeout=LIMIT_S)
+        with closing(connection):
+            connection.request(method, path, body, headers or {})
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, response.read())
+
+    def get(self, path):
+        return self.request("GET", path)
+
+    def post(self, path, body=None, headers=None):
+        return self.request("POST", path, body, headers)
+
+    def infer(self, model, *inputs, **fields):
+        """`model` may be `NAME/versions/N`."""
+        return self.post(f"/v2/models/{model}/infer", {"inputs": list(inputs), **fields})
+
+    def ready(self, model=None):
+        return self.get(f"/v2/models/{model}/ready" if model else "/v2/health/ready").status == 200
+
+    def statistics(self, model):
+        return self.get(f"/v2/models/{model}/stats").json["model_stats"][-1]
+
+    def metrics(self):
+        """Each series' value, by its text."""
+        text = self.request("GET", "/metrics", port=self.metrics_port).body.decode()
+        samples = (line.rsplit(" ", 1) for line in text.splitlines() if line[0] != "#")
+        return {series: float(value) for series, value in samples}
+
+    def command(self, name, *flags):
+        """Run `shoal NAME` against this server."""
+        argv = [*SHOAL, name, f"--runtime-dir={self.runtime_dir}", *flags]
+        return subprocess.run(argv, capture_output=True, text=True, timeout=LIMIT_S)
+
+    def descendants(self):
+        """The living processes that have been seen below the main one, orphans included."""
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                self._seen.update(psutil.Process(self.pid).children(recursive=True))
+        return [process for process in self._seen if alive(process)]
+
+    def workers(self):
+        return [one for one in self._running("shoal.workers") if one.ppid() == self.pid]
+
+    def frontends(self):
+        if "frontend" in self.process.args:
+            return self.descendants()
+        return [one for one in self._running("shoal.frontend") if one.ppid() != self.pid]
+
+    def shared_bytes(self):
+        """The size of the segments that the scheduler keeps open."""
+        total = 0
+        for link in Path(f"/proc/{self.pid}/fd").iterdir():
+            with suppress(OSError):
+                if str(link.readlink()).startswith("/dev/shm/"):
+                    total += link.stat().st_size
+        return total
+
+    def _running(self, module):
+        for process in self.descendants():
+            with suppress(psutil.NoSuchProcess):
+                if module in process.cmdline():
+                    yield process

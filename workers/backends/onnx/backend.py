@@ -137,9 +137,14 @@ def _join(inputs: list[_Tensors]) -> _Tensors:
 def _check_rows(outputs: _Tensors, rows: int) -> None:
     for name, array in outputs.items():
         if array.shape[:1] != (rows,):
-            found = f"{len(array)} rows" if array.ndim else "no batch dimension"
             raise ShoalError(
-                f"output {name!r} has {found}, but the batch had {rows}; a model that does not "
-                "give one row for each input row needs max_batch_size: 0",
+                f"output {name!r} has {_describe_rows(array)}, but the batch had {rows}; "
+                "a model that does not give one row for each input row needs max_batch_size: 0",
                 Code.INTERNAL,
             )
+
+
+def _describe_rows(array: Array) -> str:
+    if array.ndim == 0:
+        return "no batch dimension"
+    return "1 row" if len(array) == 1 else f"{len(array)} rows"

@@ -10,13 +10,16 @@ INSTALLED := $(VENV)/.shoal-installed
 DEV_INSTALLED := $(VENV)/.shoal-dev-installed
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
+REQUEST := {\"inputs\": [{\"name\": \"text\", \"datatype\": \"BYTES\", \"shape\": [1, 1], \"data\": [\"Hello, Shoal\"]}]}
 
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: run test test-all lint bench faults soak
 
 run: $(INSTALLED)
-	@$(BIN)/shoal init .starter >/dev/null
+	@$(BIN)/shoal init --quiet .starter
+	@echo "Once the table appears, try this in another terminal:"
+	@echo "  curl 127.0.0.1:$(HTTP_PORT)/v2/models/slugify/infer -d '$(REQUEST)'"
 	@exec $(BIN)/shoal serve --model-repository=.starter --http-address=127.0.0.1 \
 	    --http-port=$(HTTP_PORT) --metrics-port=$(METRICS_PORT)
 

@@ -63,7 +63,7 @@ class Application:
         except Exception as error:
             await _refuse(error, send)
             return
-        scope[EXCHANGE] = Exchange(body, scope.get(SENT_HEADERS, scope["headers"]), receive)
+        scope[EXCHANGE] = Exchange(body, scope.get(SENT_HEADERS) or scope["headers"], receive)
         app: Any = self._metrics if self.is_metrics_port(scope["server"][1]) else self._api
         await app(scope, _body_is_in_the_exchange, send)
 

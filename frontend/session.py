@@ -74,7 +74,8 @@ class Session:
 
     async def ask(self, command: Command) -> Answer:
         ask = messages.Ask(next(self.ids), command)
-        answer = self._answers[ask.id] = self._loop.create_future()
+        answer: asyncio.Future[Answer] = self._loop.create_future()
+        self._answers[ask.id] = answer
         self.send(ask)
         try:
             return await answer

@@ -100,7 +100,7 @@ def _outline(text: bytes) -> dict[str, Any]:
 
 
 def _fields(source: Any, keys: tuple[str, ...]) -> dict[str, Any]:
-    fields = {}
+    fields: dict[str, Any] = {}
     for key in keys:
         value = source.get(key)
         if isinstance(value, simdjson.Object):

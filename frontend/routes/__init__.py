@@ -42,14 +42,12 @@ def metrics_routes(link: Link) -> App[Any, Any]:
 
 def _new_app() -> App[Any, Any]:
     app: App[Any, Any] = App()
-    app.add_error_handler((Exception, falcon.HTTPError), _answer_error)
+    app.add_error_handler(Exception, _answer_error)
+    app.add_error_handler(falcon.HTTPError, _answer_error)  # In place of Falcon's own.
     return app
 
 
-async def _answer_error(
-    request: Request, response: Response | None, error: Exception, fields: Any, ws: Any = None
-) -> None:
-    assert response is not None
+async def _answer_error(request: Request, response: Response, error: Exception, _: Any) -> None:
     if isinstance(error, falcon.HTTPError):
         response.set_headers(error.headers or {})
         problem = {404: "there is no route", 405: f"{request.method} is not allowed on"}

@@ -42,7 +42,7 @@ class Outbox:
         effects, self._effects = self._effects, []
         frees = self._frees
         for peer, messages in self._messages.items():
-            effects.append(Send(peer, Frame(messages, frees.pop(peer, None) or [])))
+            effects.append(Send(peer, Frame(messages, frees.pop(peer, []))))
         self._messages.clear()
         if now_ns >= self.frees_due_ns:
             effects += [Send(peer, Frame([], blocks)) for peer, blocks in frees.items()]

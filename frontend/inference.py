@@ -80,7 +80,7 @@ class Inference:
         if spec.decoupled:
             message = f"model {model!r} is decoupled, so /infer cannot carry its responses"
             raise ShoalError(message, Code.UNSUPPORTED)
-        data = body.view if isinstance(body, Upload) else body
+        data = body.view if type(body) is Upload else body
         request = decode_request(
             data,
             None if json_length is None else read_json_length(json_length, len(data)),
@@ -89,7 +89,10 @@ class Inference:
             target.signature,
         )
         try:
-            inputs, size_bytes = _place(request, body, session)
+            if request.tail_offset is not None and type(body) is Upload and body.lies_in(session):
+                inputs, size_bytes = _leave_in(request, body, request.tail_offset)
+            else:
+                inputs, size_bytes = _copy_in(request, session)
         except MemoryFullError:
             session.send(Refused(target.generation))
             raise
@@ -110,29 +113,35 @@ class Inference:
         return call
 
 
-def _place(
-    request: DecodedRequest, body: Buffer | Upload, session: Session
-) -> tuple[list[Tensor], int]:
-    """Put the inputs in one block, unless they were received into one. Also returns their size."""
+def _copy_in(request: DecodedRequest, session: Session) -> tuple[list[Tensor], int]:
+    """Put the inputs in one block, each aligned. Also returns their size."""
     if not request.inputs:
         return [], 0
-    block, end, padding = None, 0, _PADDING
-    if request.tail_offset is not None and isinstance(body, Upload) and body.lies_in(session):
-        block, start = body.publish()
-        end, padding = start + request.tail_offset, 0
+    size_bytes = 0
+    for content in request.contents:
+        size_bytes += (len(content) + _PADDING) & ~_PADDING
+    block = session.allocate(size_bytes)
     tensors = []
+    offset = 0
+    for index, wire in enumerate(request.inputs):
+        content = request.contents[index]
+        block.view[offset : offset + len(content)] = content
+        tensors.append(Tensor(wire.name, wire.datatype, wire.shape, block.id, offset, len(content)))
+        offset += (len(content) + _PADDING) & ~_PADDING
+    return tensors, size_bytes
+
+
+def _leave_in(
+    request: DecodedRequest, upload: Upload, tail_offset: int
+) -> tuple[list[Tensor], int]:
+    """Refer to the inputs where they were received."""
+    block, start = upload.publish()
+    tensors = []
+    offset = start + tail_offset
     for wire, content in zip(request.inputs, request.contents, strict=True):
-        offset = (end + padding) & ~padding
-        end = offset + len(content)
-        tensors.append(
-            Tensor(wire.name, wire.datatype, wire.shape, block or 0, offset, len(content))
-        )
-    if block is None:
-        fresh = session.allocate(end)
-        for tensor, content in zip(tensors, request.contents, strict=True):
-            tensor.block = fresh.id
-            fresh.view[tensor.offset : tensor.offset + tensor.size_bytes] = content
-    return tensors, end
+        tensors.append(Tensor(wire.name, wire.datatype, wire.shape, block, offset, len(content)))
+        offset += len(content)
+    return tensors, offset
 
 
 def _forwarded(pattern: re.Pattern[str], headers: Headers) -> dict[str, str]:

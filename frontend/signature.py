@@ -30,7 +30,7 @@ class Signature:
 
     def check_inputs(self, inputs: Sequence[Described]) -> int:
         """Return the number of rows in the request."""
-        rows = 0
+        rows = 1
         names = set()
         for tensor in inputs:
             name, dims = tensor.name, tensor.shape
@@ -46,13 +46,15 @@ class Signature:
                 dims = dims[1:]
             if dims != declared.dims:  # Equal is the usual case, and needs no more checks.
                 self._check_variable(tensor, dims, declared)
-            if self._max_rows and (not rows or tensor.shape[0] != rows):
-                rows = self._check_rows(tensor, inputs[0])
+            if self._max_rows:
+                rows = inputs[0].shape[0]
+                if tensor.shape[0] != rows or not 0 < rows <= self._max_rows:
+                    raise self._wrong_rows(tensor, inputs[0])
         if len(names) < len(self.inputs):
             missing = [n for n, one in self.inputs.items() if n not in names and not one.optional]
             if missing:
                 raise ShoalError(f"{self._model} needs input {', '.join(map(repr, missing))}")
-        return rows or 1
+        return rows
 
     def check_outputs(self, names: Sequence[str]) -> None:
         for index, name in enumerate(names):
@@ -75,19 +77,17 @@ class Signature:
                 f"its dimensions may multiply to {MAX_ELEMENTS} at most"
             )
 
-    def _check_rows(self, tensor: Described, first: Described) -> int:
+    def _wrong_rows(self, tensor: Described, first: Described) -> ShoalError:
         rows = tensor.shape[0]
         if rows != first.shape[0]:
-            raise ShoalError(
+            return ShoalError(
                 f"input {tensor.name!r} has batch size {rows}, "
                 f"but input {first.name!r} has batch size {first.shape[0]}"
             )
-        if not 0 < rows <= self._max_rows:
-            raise ShoalError(
-                f"input {tensor.name!r} has batch size {rows}, "
-                f"but {self._model} takes batch sizes from 1 to {self._max_rows}"
-            )
-        return rows
+        return ShoalError(
+            f"input {tensor.name!r} has batch size {rows}, "
+            f"but {self._model} takes batch sizes from 1 to {self._max_rows}"
+        )
 
     def _wrong_datatype(self, tensor: Described, declared: TensorSpec) -> ShoalError:
         given = "datatype" if tensor.datatype in DATATYPES else "the unknown datatype"

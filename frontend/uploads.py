@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Iterable
-from typing import Final
+from typing import Final, final
 
 import numpy as np
 
@@ -61,6 +61,7 @@ def check_head(target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> None:
         raise head_too_large()
 
 
+@final
 class Upload:
     """A body of known length, received straight into the memory where it will be used."""
 

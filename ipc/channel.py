@@ -11,8 +11,9 @@ from shoal.ipc.messages import Frame
 MAX_FRAME_BYTES: Final = 1 << 30  # Also the most that may wait for a peer that does not read.
 _READ_BYTES: Final = 256 << 10
 _LENGTH: Final = struct.Struct("<I")
+_LENGTH_BYTES: Final = _LENGTH.size
 
-_encode_into: Final = msgspec.msgpack.Encoder().encode_into
+_encode: Final = msgspec.msgpack.Encoder().encode
 _decode: Final = msgspec.msgpack.Decoder(Frame).decode
 
 
@@ -27,16 +28,24 @@ class Channel:
         self.socket = sock
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._partial = bytearray()
+        self._needed_bytes = 0  # Before the partial frame is worth another look.
         self._unsent = bytearray()
 
     def send(self, frame: Frame) -> bool:
         """Return whether all was written. If not, call `flush` when the socket is writable."""
-        unsent = self._unsent
-        start = len(unsent)
-        _encode_into(frame, unsent, start + _LENGTH.size)
-        if len(unsent) > MAX_FRAME_BYTES:
+        payload = _encode(frame)
+        if len(payload) + len(self._unsent) > MAX_FRAME_BYTES:
             raise ChannelClosedError(f"more than {MAX_FRAME_BYTES} bytes are unsent")
-        _LENGTH.pack_into(unsent, start, len(unsent) - start - _LENGTH.size)
+        data = _LENGTH.pack(len(payload)) + payload
+        if not self._unsent:
+            try:
+                sent_bytes = self.socket.send(data)
+            except OSError:
+                sent_bytes = 0  # `flush` meets the same error, and knows what it means.
+            if sent_bytes == len(data):
+                return True
+            data = data[sent_bytes:]
+        self._unsent += data
         return self.flush()
 
     def flush(self) -> bool:
@@ -53,39 +62,38 @@ class Channel:
     def receive(self) -> list[Frame] | None:
         """Read once, and return the frames that this completes. None if it would block."""
         try:
-            count = self.socket.recv_into(self._scratch)
+            total = self.socket.recv_into(self._scratch)
         except BlockingIOError:
             return None
         except OSError as error:
             raise ChannelClosedError(str(error)) from error
-        if not count:
+        if not total:
             raise ChannelClosedError("the connection was closed")
-        partial = self._partial
-        if partial:
-            partial += self._scratch[:count]
-            with memoryview(partial) as data:
-                frames, used = _split(data)
-            del partial[:used]
-        else:  # The usual case: whole frames, decoded where they landed.
-            frames, used = _split(self._scratch[:count])
-            if used < count:
-                partial += self._scratch[used:count]
+        data = self._scratch  # Whole frames, the usual case, are decoded where they landed.
+        if self._partial:
+            self._partial += data[:total]
+            if len(self._partial) < self._needed_bytes:
+                return []
+            data, self._partial = memoryview(self._partial), bytearray()
+            total = len(data)
+        frames = []
+        start = 0
+        while start < total:
+            end = start + _LENGTH_BYTES
+            if end <= total:
+                end += _LENGTH.unpack_from(data, start)[0]
+            if end > total:
+                self._keep(data[start:total], end - start)
+                break
+            try:
+                frames.append(_decode(data[start + _LENGTH_BYTES : end]))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ChannelClosedError(f"a frame is malformed: {error}") from None
+            start = end
         return frames
 
-
-def _split(data: memoryview) -> tuple[list[Frame], int]:
-    frames = []
-    used, total = 0, len(data)
-    while total - used >= _LENGTH.size:
-        (size_bytes,) = _LENGTH.unpack_from(data, used)
-        if size_bytes > MAX_FRAME_BYTES:
-            raise ChannelClosedError(f"a frame declares {size_bytes} bytes")
-        start = used + _LENGTH.size
-        if start + size_bytes > total:
-            break
-        used = start + size_bytes
-        try:
-            frames.append(_decode(data[start:used]))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ChannelClosedError(f"a frame is malformed: {error}") from None
-    return frames, used
+    def _keep(self, beginning: memoryview, needed_bytes: int) -> None:
+        if needed_bytes - _LENGTH_BYTES > MAX_FRAME_BYTES:
+            raise ChannelClosedError(f"a frame declares {needed_bytes - _LENGTH_BYTES} bytes")
+        self._partial += beginning
+        self._needed_bytes = needed_bytes

@@ -1,7 +1,6 @@
 """Runs one batch: views of the inputs, the backend, and the outputs into shared memory."""
 
 import logging
-from collections.abc import Sequence
 from time import monotonic_ns
 
 from shoal.config.errors import Code, ShoalError
@@ -78,7 +77,7 @@ class Executor:
             if tensor.name in self._reshapes:
                 shape = reshape(shape, *self._reshapes[tensor.name])
             inputs[tensor.name] = read_array(self._read(tensor), tensor.datatype, shape)
-        outputs = self._wanted(infer)
+        outputs = infer.outputs or self._all_outputs
         if (details := infer.details) is None:
             return Request(inputs, outputs, infer.rows)
         return Request(
@@ -93,16 +92,14 @@ class Executor:
         )
 
     def _reply(self, infer: Infer, response: Response | ShoalError) -> Reply:
-        if isinstance(response, ShoalError):
+        if not isinstance(response, Response):
             return Reply(infer.id, [], self._version, as_failure(response))
         try:
             parameters = response.parameters and self._writer.sendable(response.parameters)
-            outputs = self._writer.write(response.outputs, self._wanted(infer), infer.rows)
+            wanted = infer.outputs or self._all_outputs
+            outputs = self._writer.write(response.outputs, wanted, infer.rows)
         except ChannelClosedError:
             raise
         except Exception as error:
             return Reply(infer.id, [], self._version, as_failure(error))
         return Reply(infer.id, outputs, self._version, None, parameters)
-
-    def _wanted(self, infer: Infer) -> Sequence[str]:
-        return infer.outputs or self._all_outputs

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import select
 import socket
 import sys
 
@@ -44,7 +45,11 @@ class _Worker:
 
     def run(self) -> int:
         free = self._arena.free
+        # A process that blocks in `recv` is also woken, for nothing, when its last write is read.
+        readable = select.poll()
+        readable.register(self._channel.socket, select.POLLIN)
         while True:
+            readable.poll()
             for frame in self._channel.receive() or ():
                 for block in frame.released:
                     free(block)

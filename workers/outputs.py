@@ -19,6 +19,7 @@ from shoal.ipc.tensors import DTYPES, Array, datatype_of, join_bytes
 logger = logging.getLogger(__name__)
 
 _PADDING: Final = ALIGNMENT_BYTES - 1
+_SMALL_BYTES: Final = 4096  # Up to here, copying twice is quicker than making another array.
 
 
 class OutputWriter:
@@ -41,18 +42,21 @@ class OutputWriter:
             shape = self._client_shape(self._declared[name], datatype, array.shape, rows)
             if datatype == BYTES:
                 array = np.frombuffer(join_bytes(array.ravel().tolist()), np.uint8)
-                contents.append((array, array.dtype))
-            else:
-                contents.append((array, DTYPES[datatype]))
+            elif array.dtype is not DTYPES[datatype]:
+                array = array.astype(DTYPES[datatype], copy=False)  # Perhaps big-endian.
+            contents.append(array)
             offset = (size_bytes + _PADDING) & ~_PADDING
             tensors.append(Tensor(name, datatype, shape, 0, offset, array.nbytes))
             size_bytes = offset + array.nbytes
         if tensors:
             block = self._arena.allocate(size_bytes)
-            for tensor, (array, dtype) in zip(tensors, contents, strict=True):
+            for index, tensor in enumerate(tensors):
+                array, offset = contents[index], tensor.offset
                 tensor.block = block.id
-                # One copy, whatever the array's strides and byte order.
-                np.ndarray(array.shape, dtype, block.view, tensor.offset)[...] = array
+                if tensor.size_bytes <= _SMALL_BYTES:
+                    block.view[offset : offset + tensor.size_bytes] = array.tobytes()
+                else:
+                    np.ndarray(array.shape, array.dtype, block.view, offset)[...] = array
         return tensors
 
     def sendable(self, parameters: dict[str, Parameter]) -> dict[str, Parameter]:

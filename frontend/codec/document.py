@@ -58,7 +58,8 @@ def parse_request(text: bytes) -> WireRequest:
     """An input's `data` may be a simdjson array. Drop it before parsing the next request."""
     try:
         if len(text) <= _SMALL_BYTES:
-            _check_depth(text)
+            if text.count(b"[") + text.count(b"{") > MAX_DEPTH:
+                _check_depth(text)
             return _decode_small(text)
         return msgspec.convert(_outline(text), WireRequest)
     except (msgspec.DecodeError, ShoalError, ValueError, RuntimeError, TypeError, AttributeError):
@@ -121,8 +122,6 @@ def _check_depth(text: bytes) -> None:
 
 def _few_brackets(text: bytes) -> bool:
     """Whether there are too few to be nested too deeply."""
-    if len(text) <= _SMALL_BYTES:
-        return text.count(b"[") + text.count(b"{") <= MAX_DEPTH
     found = 0
     for bracket in b"[{":  # `find` uses memchr, and is twenty times faster than `count`.
         position = -1

@@ -1,22 +1,22 @@
 """Encodes a response. The result is a copy, so a slow client pins no shared memory."""
 
-import math
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Final, final
 
-import orjson
+import msgspec
 from msgspec import Struct
 
 from shoal.config.datatypes import BYTES
-from shoal.config.model import ModelSpec
+from shoal.config.model import ModelSpec, Shape
 from shoal.frontend.codec.classification import classify
 from shoal.frontend.codec.request import Buffer, OutputForm
-from shoal.frontend.codec.values import exactly, to_json
+from shoal.frontend.codec.values import Values, exactly, to_json
 from shoal.ipc.messages import Reply, Tensor
 
 BINARY: Final = "application/octet-stream"
 
 
+@final
 class EncodedReply(Struct, gc=False):
     body: bytes
     json_length: int | None = None  # Set if a binary tail follows the JSON.
@@ -31,8 +31,27 @@ class ReplyPlan(Struct, gc=False):
     default_form: OutputForm
 
 
+class _Output(Struct, omit_defaults=True, gc=False):
+    name: str
+    datatype: str
+    shape: Shape
+    data: Values | None = None
+    parameters: dict[str, int] | None = None
+
+
+class _Document(Struct, omit_defaults=True, gc=False):
+    model_name: str
+    model_version: str
+    outputs: list[_Output]
+    id: str = ""
+    parameters: msgspec.Raw | None = None
+
+
+_encode: Final = msgspec.json.Encoder().encode
+
+
 def encode_reply(reply: Reply, plan: ReplyPlan, read: Callable[[Tensor], Buffer]) -> EncodedReply:
-    outputs: list[dict[str, Any]] = []
+    outputs = []
     tail = []
     for tensor in reply.outputs:
         name, datatype, shape, data = tensor.name, tensor.datatype, tensor.shape, read(tensor)
@@ -40,23 +59,13 @@ def encode_reply(reply: Reply, plan: ReplyPlan, read: Callable[[Tensor], Buffer]
         if form.classes:
             datatype = BYTES
             shape, data = classify(tensor, data, form.classes, plan.spec)
-        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": shape}
         if form.binary:
-            output["parameters"] = {"binary_data_size": len(data)}
+            outputs.append(_Output(name, datatype, shape, None, {"binary_data_size": len(data)}))
             tail.append(data)
         else:
-            output["data"] = to_json(name, datatype, math.prod(shape), data)
-        outputs.append(output)
-    document: dict[str, Any] = {"id": plan.request_id} if plan.request_id else {}
-    document["model_name"] = plan.spec.name
-    document["model_version"] = str(reply.version)
-    if reply.parameters:
-        document["parameters"] = exactly(reply.parameters)
-    document["outputs"] = outputs
-    text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" in text:  # Possibly a NaN. Looking afterwards is cheaper than looking first.
-        for output in outputs:
-            if "data" in output:
-                output["data"] = exactly(output["data"])
-        text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+            outputs.append(_Output(name, datatype, shape, to_json(name, datatype, shape, data)))
+    parameters = exactly(reply.parameters) if reply.parameters else None
+    text = _encode(
+        _Document(plan.spec.name, f"{reply.version}", outputs, plan.request_id, parameters)
+    )
     return EncodedReply(b"".join([text, *tail]), len(text)) if tail else EncodedReply(text)

@@ -65,7 +65,7 @@ def decode_request(
         if forwarded:
             request.details, request.details_bytes = read_details("", {}, forwarded)
         return request
-    wire = parse_request(bytes(body if json_length is None else body[:json_length]))
+    wire = parse_request(bytes(body[:json_length]))
     request = DecodedRequest(wire.inputs, [], signature.check_inputs(wire.inputs))
     _read_contents(request, body, json_length)
     parameters = wire.parameters
@@ -84,7 +84,7 @@ def decode_request(
 
 def _read_contents(request: DecodedRequest, body: Buffer, json_length: int | None) -> None:
     position = len(body) if json_length is None else json_length
-    all_binary = True
+    all_binary = bool(request.inputs)
     for tensor in request.inputs:
         parameters = tensor.parameters
         if parameters:

@@ -6,6 +6,7 @@ import math
 from itertools import chain
 from typing import Any, Final
 
+import msgspec
 import numpy as np
 import orjson
 import simdjson
@@ -13,8 +14,11 @@ import simdjson
 from shoal.config.datatypes import BYTES
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
+from shoal.config.model import Shape
 from shoal.frontend.codec.document import WireInput
 from shoal.ipc.tensors import DTYPES, Array, join_bytes, split_bytes
+
+Values = list[Any] | msgspec.Raw
 
 _FLOATS: Final = ("FP16", "BF16", "FP32", "FP64")
 _INTEGERS: Final = tuple(name for name, dtype in DTYPES.items() if dtype.kind in "iu")
@@ -25,7 +29,8 @@ _ACCEPTED: Final[dict[str, tuple[set[type], str]]] = {
     **dict.fromkeys(_FLOATS, ({int, float}, "numbers")),
 }
 # For a short list, the `array` module is several times faster than NumPy.
-_TYPECODES: Final = {"BOOL": "B"} | {name: DTYPES[name].char for name in (*_INTEGERS, *_FLOATS[2:])}
+_SHORT_BYTES: Final = 512
+_TYPECODES: Final = {name: DTYPES[name].char for name in (*_INTEGERS, "FP32", "FP64")}
 _SIMDJSON_TYPES: Final[dict[str, tuple[Any, type]]] = {
     **dict.fromkeys(_INTEGERS, ("i", np.int64)),
     **dict.fromkeys(_FLOATS, ("d", np.float64)),
@@ -40,18 +45,20 @@ def from_json(tensor: WireInput) -> bytes | memoryview:
         if not isinstance(values, simdjson.Array):
             raise ShoalError(f"input {tensor.name!r} needs 'data', as an array")
         if (numbers := _read_numbers(values, datatype)) is not None:
-            _check_count(tensor, len(numbers))
+            if len(numbers) != math.prod(tensor.shape):
+                raise _wrong_count(tensor, len(numbers))
             return _narrow(numbers, datatype)
         values = values.as_list()
     accepted, description = _ACCEPTED[datatype]
-    while not (kinds := set(map(type, values))) <= accepted:
-        if list not in kinds:
+    while not accepted.issuperset(map(type, values)):
+        if list not in map(type, values):
             wrong = next(value for value in values if type(value) not in accepted)
             raise ShoalError(
                 f"input {tensor.name!r} is {datatype} and takes {description}, not {quote(wrong)}"
             )
         values = list(chain.from_iterable(v if type(v) is list else (v,) for v in values))
-    _check_count(tensor, len(values))
+    if len(values) != math.prod(tensor.shape):
+        raise _wrong_count(tensor, len(values))
     try:
         if typecode := _TYPECODES.get(datatype):
             return array.array(typecode, values).tobytes()
@@ -64,29 +71,37 @@ def from_json(tensor: WireInput) -> bytes | memoryview:
         raise ShoalError(f"input {tensor.name!r} has a string that is not valid Unicode") from None
 
 
-def to_json(name: str, datatype: str, count: int, data: bytes | memoryview) -> Array | list[str]:
-    """Return flat values for orjson to write. It writes NaN as `null`: see `exactly`."""
+def to_json(name: str, datatype: str, shape: Shape, data: bytes | memoryview) -> Values:
+    """Return the flat values, for msgspec to write.
+
+    As in Triton, every float is written as the double that equals it, and NaN and the infinities
+    by their bare names. The fast encoders would write those as `null`.
+    """
     if datatype == BYTES:
         try:
-            return [element.decode() for element in split_bytes(data, count)]
+            return [element.decode() for element in split_bytes(data, math.prod(shape))]
         except UnicodeDecodeError:
             raise ShoalError(
                 f"output {name!r} is not UTF-8, so JSON cannot hold it; "
                 "ask for it with the parameter 'binary_data': true"
             ) from None
+    if len(data) <= _SHORT_BYTES and (typecode := _TYPECODES.get(datatype)):
+        values: list[Any] = array.array(typecode, bytes(data)).tolist()
+        return values if math.isfinite(sum(values)) else exactly(values)
     numbers = np.frombuffer(data, DTYPES[datatype])
-    return numbers.astype(np.float32) if datatype in ("FP16", "BF16") else numbers
+    if datatype == "BOOL":
+        numbers = numbers.view(np.uint8) != 0
+    elif datatype in _FLOATS:
+        with np.errstate(invalid="ignore"):  # A signalling NaN is still a NaN.
+            numbers = numbers.astype(np.float64, copy=False)
+        if not np.isfinite(numbers).all():
+            return exactly(numbers.tolist())
+    return msgspec.Raw(orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
-def exactly(values: Any) -> Any:
-    """Return `values` in a form that keeps NaN and the infinities, as Triton writes them."""
-    if isinstance(values, np.ndarray):
-        if values.dtype.kind != "f" or np.isfinite(values).all():
-            return values
-        values = values.tolist()
-    elif isinstance(values, list):
-        return values
-    return orjson.Fragment(json.dumps(values, separators=(",", ":")))
+def exactly(value: object) -> msgspec.Raw:
+    """The slow way to write JSON, which keeps NaN and the infinities."""
+    return msgspec.Raw(json.dumps(value, separators=(",", ":")))
 
 
 def _read_numbers(values: simdjson.Array, datatype: str) -> Array | None:
@@ -110,12 +125,11 @@ def _narrow(numbers: Array, datatype: str) -> memoryview:
         return numbers.astype(DTYPES[datatype], copy=False).view(np.uint8).data
 
 
-def _check_count(tensor: WireInput, count: int) -> None:
-    if count != math.prod(tensor.shape):
-        raise ShoalError(
-            f"input {tensor.name!r} has {count} values, "
-            f"but its shape {list(tensor.shape)} needs {math.prod(tensor.shape)}"
-        )
+def _wrong_count(tensor: WireInput, count: int) -> ShoalError:
+    return ShoalError(
+        f"input {tensor.name!r} has {count} values, "
+        f"but its shape {list(tensor.shape)} needs {math.prod(tensor.shape)}"
+    )
 
 
 def _out_of_range(tensor: WireInput, values: list[Any]) -> ShoalError:

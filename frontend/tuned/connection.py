@@ -24,8 +24,8 @@ STOP_GRACE_S: Final = 0.25  # For a request that is already on its way when the 
 _JOINED_BYTES: Final = 16 << 10  # Up to here, one joined write is cheaper than a vectored one.
 _INFER_PATH: Final = re.compile(rb"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
 _OK: Final = "HTTP/1.1 200 OK\r\nContent-Length: %d\r\nContent-Type: "
-_JSON_HEAD: Final = f"{_OK}{JSON}\r\n%s\r\n".encode()
-_BINARY_HEAD: Final = f"{_OK}{BINARY}\r\n{JSON_LENGTH}: %d\r\n%s\r\n".encode()
+_JSON_HEAD: Final = f"{_OK}{JSON}\r\n".encode()
+_BINARY_HEAD: Final = f"{_OK}{BINARY}\r\n{JSON_LENGTH}: %d\r\n".encode()
 
 
 class Host(Protocol):
@@ -78,7 +78,7 @@ class Connection(asyncio.BufferedProtocol):
             self._reader.received(nbytes)
         except Exception as error:
             self.refuse(error)
-        else:
+        if self._waiting or self._reader.wants_continue:
             self._advance()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -133,14 +133,17 @@ class Connection(asyncio.BufferedProtocol):
         lines = [b"HTTP/1.1 %d %s\r\n" % (status, HTTPStatus(status).phrase.encode())]
         # In Triton's letter case, which some clients rely on.
         lines += [b"%s: %s\r\n" % (k.title(), v) for k, v in headers if k != b"connection"]
-        self._send(b"".join([*lines, self._connection_header(), b"\r\n"]), body)
+        self._send(b"".join(lines), body)
 
     def _arrived(self, request: HttpRequest) -> None:
         if self._deaf:
             request.close()
             return
         self._deaf = not request.keep_alive
-        self._waiting.append(request)
+        if self._request is not None or self._waiting or self._write_blocked:
+            self._waiting.append(request)
+        else:
+            self._start(request)
 
     def _advance(self) -> None:
         if self._advancing:  # An error was answered at once, from within the loop below.
@@ -148,7 +151,10 @@ class Connection(asyncio.BufferedProtocol):
         self._advancing = True
         waiting = self._waiting
         while waiting and self._request is None and not self._write_blocked:
-            self._start(waiting.popleft())
+            if isinstance(request := waiting.popleft(), HttpRequest):
+                self._start(request)
+            else:
+                self._respond_with_error(request)
         self._advancing = False
         if waiting or self._read_paused:
             self._regulate()
@@ -168,10 +174,7 @@ class Connection(asyncio.BufferedProtocol):
             self._read_paused = pause
             (self.transport.pause_reading if pause else self.transport.resume_reading)()
 
-    def _start(self, request: HttpRequest | Exception) -> None:
-        if isinstance(request, Exception):
-            self._respond_with_error(request)
-            return
+    def _start(self, request: HttpRequest) -> None:
         self._request = request
         fields = request.fields
         try:
@@ -206,44 +209,37 @@ class Connection(asyncio.BufferedProtocol):
         return _inference_path(request.target) if plain else None
 
     def _respond_with_inference(self, result: EncodedReply | Exception) -> None:
-        if isinstance(result, Exception):
+        if type(result) is not EncodedReply:
             self._respond_with_error(result)
         elif result.json_length is None:
-            self._send(_JSON_HEAD % (len(result.body), self._connection_header()), result.body)
+            self._send(_JSON_HEAD % len(result.body), result.body)
         else:
-            lengths = len(result.body), result.json_length
-            self._send(_BINARY_HEAD % (*lengths, self._connection_header()), result.body)
+            self._send(_BINARY_HEAD % (len(result.body), result.json_length), result.body)
 
     def _respond_with_error(self, error: Exception) -> None:
         reply = error_reply(error)
         self.respond(reply.status, reply.raw_headers(), reply.body)
 
-    def _keeps_alive(self) -> bool:
-        request = self._request
-        if request is None or not request.keep_alive:
-            return False
-        return not self._host.stopping or bool(self._waiting)
-
-    def _connection_header(self) -> bytes:
-        if not self._keeps_alive():
-            return b"Connection: close\r\n"
-        return b"Connection: keep-alive\r\n" if self._request and self._request.old_version else b""
-
     def _send(self, head: bytes, body: bytes) -> None:
-        transport = self.transport
-        keep_alive = self._keeps_alive()
-        unread = self._request is None or self._reader.partial
+        """End the head with what becomes of the connection, and write the reply."""
+        transport, request = self.transport, self._request
         self._request = self._call = None
         self._since_s = self._host.clock_s
         if transport.is_closing():
             self._drop_waiting()
             return
+        last = self._host.stopping and not self._waiting
+        if request is None or not request.keep_alive or last:
+            keep_alive, head = False, head + b"Connection: close\r\n\r\n"
+        else:
+            keep_alive = True
+            head += b"Connection: keep-alive\r\n\r\n" if request.old_version else b"\r\n"
         if len(body) <= _JOINED_BYTES:
             transport.write(head + body)
         else:
             transport.writelines((head, body))
         if not keep_alive:
-            self._finish(linger=unread)
+            self._finish(linger=request is None or self._reader.partial)
         if self._waiting or self._read_paused or self._reader.wants_continue:
             self._advance()
 

@@ -112,7 +112,9 @@ class RequestReader:
         self._target, self._headers, self._progressed = b"", [], True
         if self._unbroken_bytes > MAX_HEAD_BYTES or len(headers) > MAX_HEADERS:
             check_head(target, headers)
-        fields = {name.lower(): value for name, value in headers}
+        fields = {}
+        for name, value in headers:
+            fields[name.lower()] = value
         keep_alive = parser.should_keep_alive()
         usual = keep_alive and b"connection" not in fields  # Then it can only be HTTP/1.1.
         old_version = not usual and parser.get_http_version() != "1.1"
@@ -137,7 +139,7 @@ class RequestReader:
 
     def on_message_complete(self) -> None:
         if not self._parser.should_upgrade():
-            self._finish(bytes(self._take_body()))
+            self._finish(self._take_body())
 
     def _feed(self, data: bytes | memoryview) -> None:
         while True:
@@ -191,8 +193,8 @@ class RequestReader:
         self._unbroken_bytes = 0
         self._finish(upload)
 
-    def _take_body(self) -> bytes | bytearray:
-        body, self._body = self._body, b""
+    def _take_body(self) -> bytes:
+        body, self._body = bytes(self._body), b""
         if self._charged_bytes:
             self._uploads.refund(self._charged_bytes)
             self._charged_bytes = 0

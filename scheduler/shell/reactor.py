@@ -12,6 +12,7 @@ from typing import Final
 Handler = Callable[[int], None]  # Takes epoll's event mask.
 
 _EPOLL_STEP_NS: Final = 10**6
+_MAX_EVENTS: Final = 32  # So few fit in Python's own allocator. Others come in the next turn.
 _MAX_WAIT_NS: Final = 3600 * 10**9
 
 
@@ -20,6 +21,7 @@ class Reactor:
         self.now_ns = time.monotonic_ns()  # When this turn began.
         self._epoll = select.epoll()
         self._handlers: dict[int, Handler] = {}
+        self._stale: set[int] = set()  # Closed in this turn; another may have taken the number.
         self._timers: list[tuple[int, Callable[[], None]]] = []
         self._posted: deque[Callable[[], None]] = deque()
         self._wake_read, self._wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -36,6 +38,7 @@ class Reactor:
 
     def unwatch(self, descriptor: int) -> None:
         del self._handlers[descriptor]
+        self._stale.add(descriptor)
         self._epoll.unregister(descriptor)
 
     def call_later(self, delay_s: float, callback: Callable[[], None]) -> None:
@@ -58,16 +61,15 @@ class Reactor:
             deadline_ns = min(deadline_ns, timers[0][0])
         wait_ns = min(deadline_ns - time.monotonic_ns(), _MAX_WAIT_NS)
         if wait_ns >= 2 * _EPOLL_STEP_NS:
-            ready = self._epoll.poll((wait_ns - _EPOLL_STEP_NS) / 1e9)
+            ready = self._epoll.poll((wait_ns - _EPOLL_STEP_NS) / 1e9, _MAX_EVENTS)
         else:  # epoll rounds up to milliseconds, and a queue delay may be 100 µs.
             select.select([self._epoll], [], [], max(wait_ns, 0) / 1e9)
-            ready = self._epoll.poll(0)
+            ready = self._epoll.poll(0, _MAX_EVENTS)
         self.now_ns = now_ns = time.monotonic_ns()
-        # Looked up first: a handler may close a descriptor, and another take its number.
-        handlers = self._handlers
-        for handler, descriptor, mask in [(handlers[fd], fd, mask) for fd, mask in ready]:
-            if handlers.get(descriptor) is handler:
-                handler(mask)
+        self._stale.clear()
+        for descriptor, mask in ready:
+            if descriptor not in self._stale:
+                self._handlers[descriptor](mask)
         while timers and timers[0][0] <= now_ns:
             timers.pop(0)[1]()
 

@@ -10,8 +10,8 @@ from typing import Final
 from shoal.config.errors import Code, ShoalError
 from shoal.frontend.session import LOST, Session
 from shoal.ipc import runtime
-from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.memory_socket import CALL_LIMIT_S, accept_memory_socket
+from shoal.ipc.channel import Channel, ChannelClosedError
+from shoal.ipc.memory_socket import CALL_LIMIT_S, accept_channel
 from shoal.ipc.messages import Answer, Command
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Link:
         last_complaint = ""
         while True:
             try:
-                sockets = await asyncio.to_thread(self._connect)
+                sock, channel = await asyncio.to_thread(self._connect)
             except (OSError, ChannelClosedError, ShoalError) as error:
                 if str(error) != last_complaint:
                     last_complaint = str(error)
@@ -60,19 +60,19 @@ class Link:
                 if self._tried.is_set():
                     logger.info("connected to the scheduler")
                 last_complaint = ""
-                await self._run_session(*sockets)
+                await self._run_session(sock, channel)
             self._tried.set()
             await asyncio.sleep(_RETRY_S)
 
-    def _connect(self) -> tuple[socket.socket, socket.socket]:
+    def _connect(self) -> tuple[socket.socket, Channel]:
         sock = runtime.connect(self._folder, runtime.FRONTEND_SOCKET, CALL_LIMIT_S)
         try:
-            return sock, accept_memory_socket(sock)
+            return sock, accept_channel(sock)
         except ChannelClosedError:
             sock.close()
             raise
 
-    async def _run_session(self, sock: socket.socket, memory_socket: socket.socket) -> None:
+    async def _run_session(self, sock: socket.socket, channel: Channel) -> None:
         lost = asyncio.Event()
 
         def on_lost() -> None:
@@ -80,7 +80,7 @@ class Link:
             session.informed.set()
             lost.set()
 
-        session = Session(sock, memory_socket, on_lost)
+        session = Session(sock, channel, on_lost)
         await session.informed.wait()
         if session.open:
             self.current = session

@@ -28,24 +28,22 @@ class Caller(Protocol):
 
 
 class Session:
-    def __init__(
-        self, sock: socket.socket, memory_socket: socket.socket, on_lost: Callable[[], None]
-    ) -> None:
+    def __init__(self, sock: socket.socket, channel: Channel, on_lost: Callable[[], None]) -> None:
         self.catalog = Catalog()
         self.informed = asyncio.Event()  # Set by the first catalog.
-        self.memory = SharedMemory(memory_socket)
+        self.memory = SharedMemory(sock)
         self.ids = count(1)
         self.open = True
         self._arena = Arena(self.memory)
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
-        self._channel = Channel(sock)
+        self._channel = channel
         self._callers: dict[int, Caller] = {}
         self._answers: dict[int, asyncio.Future[Answer]] = {}
         self._frame = Frame([], [])
         self._flush_scheduled = self._acknowledgement_scheduled = False
-        sock.setblocking(False)
-        self._loop.add_reader(sock.fileno(), self._receive)
+        channel.unblock()
+        self._loop.add_reader(channel.reading, self._receive)
 
     def allocate(self, size_bytes: int) -> Block:
         try:
@@ -93,10 +91,9 @@ class Session:
             return
         self.open = False
         logger.warning("lost the scheduler: %s", reason)
-        sock = self._channel.socket
-        self._loop.remove_reader(sock.fileno())
-        self._loop.remove_writer(sock.fileno())
-        sock.close()
+        self._loop.remove_reader(self._channel.reading)
+        self._loop.remove_writer(self._channel.writing)
+        self._channel.close()
         self.memory.close()
         self._on_lost()
         while self._callers:
@@ -120,14 +117,14 @@ class Session:
         self._frame = Frame([], [])
         try:
             if not self._channel.send(frame):
-                self._loop.add_writer(self._channel.socket.fileno(), self._write_more)
+                self._loop.add_writer(self._channel.writing, self._write_more)
         except ChannelClosedError as error:
             self._loop.call_soon(self.close, str(error))
 
     def _write_more(self) -> None:
         try:
             if self._channel.flush():
-                self._loop.remove_writer(self._channel.socket.fileno())
+                self._loop.remove_writer(self._channel.writing)
         except ChannelClosedError as error:
             self.close(str(error))
 

@@ -1,6 +1,11 @@
-"""Length-prefixed frames on a Unix stream socket."""
+"""Length-prefixed frames on a pair of pipes.
 
-import socket
+Pipes, because a round trip on them costs about 12 µs less than on a Unix socket, and a request
+makes two.
+"""
+
+import io
+import os
 import struct
 from typing import Final
 
@@ -9,7 +14,7 @@ import msgspec
 from shoal.ipc.messages import Frame
 
 MAX_FRAME_BYTES: Final = 1 << 30  # Also the most that may wait for a peer that does not read.
-_READ_BYTES: Final = 256 << 10
+_READ_BYTES: Final = 64 << 10  # What a pipe holds.
 _LENGTH: Final = struct.Struct("<I")
 _LENGTH_BYTES: Final = _LENGTH.size
 
@@ -22,24 +27,27 @@ class ChannelClosedError(Exception):
 
 
 class Channel:
-    """Works on a blocking socket or a non-blocking one."""
+    """Owns its two descriptors, which may block or not."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.socket = sock
+    def __init__(self, reading: int, writing: int) -> None:
+        self.reading = reading
+        self.writing = writing
+        self._reader = io.FileIO(reading, "r")
+        self._writer = io.FileIO(writing, "w")
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._partial = bytearray()
         self._needed_bytes = 0  # Before the partial frame is worth another look.
         self._unsent = bytearray()
 
     def send(self, frame: Frame) -> bool:
-        """Return whether all was written. If not, call `flush` when the socket is writable."""
+        """Return whether all was written. If not, call `flush` when `writing` is writable."""
         payload = _encode(frame)
         if len(payload) + len(self._unsent) > MAX_FRAME_BYTES:
             raise ChannelClosedError(f"more than {MAX_FRAME_BYTES} bytes are unsent")
         data = _LENGTH.pack(len(payload)) + payload
         if not self._unsent:
             try:
-                sent_bytes = self.socket.send(data)
+                sent_bytes = self._writer.write(data) or 0
             except OSError:
                 sent_bytes = 0  # `flush` meets the same error, and knows what it means.
             if sent_bytes == len(data):
@@ -52,9 +60,10 @@ class Channel:
         unsent = self._unsent
         try:
             while unsent:
-                del unsent[: self.socket.send(unsent)]
-        except BlockingIOError:
-            return False
+                sent_bytes: int | None = self._writer.write(unsent)
+                if sent_bytes is None:
+                    return False
+                del unsent[:sent_bytes]
         except OSError as error:
             raise ChannelClosedError(str(error)) from error
         return True
@@ -62,12 +71,12 @@ class Channel:
     def receive(self) -> list[Frame] | None:
         """Read once, and return the frames that this completes. None if it would block."""
         try:
-            total = self.socket.recv_into(self._scratch)
-        except BlockingIOError:
-            return None
+            total = self._reader.readinto(self._scratch)
         except OSError as error:
             raise ChannelClosedError(str(error)) from error
         if not total:
+            if total is None:
+                return None
             raise ChannelClosedError("the connection was closed")
         data = self._scratch  # Whole frames, the usual case, are decoded where they landed.
         if self._partial:
@@ -91,6 +100,14 @@ class Channel:
                 raise ChannelClosedError(f"a frame is malformed: {error}") from None
             start = end
         return frames
+
+    def unblock(self) -> None:
+        os.set_blocking(self.reading, False)
+        os.set_blocking(self.writing, False)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
 
     def _keep(self, beginning: memoryview, needed_bytes: int) -> None:
         if needed_bytes - _LENGTH_BYTES > MAX_FRAME_BYTES:

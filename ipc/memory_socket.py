@@ -1,17 +1,19 @@
-"""The socket on which a process asks the scheduler for segments, and descriptors travel.
+"""The Unix socket between the scheduler and a peer. It carries descriptors, in packets.
 
-It is separate from the channel so that a call can be answered at once, whatever is waiting there.
-That keeps allocating and reading synchronous, and descriptors off the request path.
+The first are the peer's channel; the rest are segments. Apart from the channel, a call for a
+segment is answered at once whatever waits there, which keeps allocating and reading synchronous.
 """
 
 import array
+import os
 import socket
 import struct
+from contextlib import ExitStack
 from typing import Final
 
 import msgspec
 
-from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.channel import Channel, ChannelClosedError
 from shoal.ipc.messages import PROTOCOL, Grant, MemoryCall
 
 CALL_LIMIT_S: Final = 10.0
@@ -21,59 +23,61 @@ _GREETING: Final = struct.pack("<5sI", b"shoal", PROTOCOL)
 _decoder: Final = msgspec.msgpack.Decoder(MemoryCall | Grant)
 
 
-def offer_memory_socket(channel_socket: socket.socket) -> socket.socket:
-    """Open a new channel: send the peer its end of a memory socket, and return the other."""
-    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    with theirs:
-        try:
-            _send(channel_socket, _GREETING, theirs.fileno())
-        except ChannelClosedError:
-            ours.close()
-            raise
-    ours.setblocking(False)
-    return ours
+def offer_channel(sock: socket.socket) -> Channel:
+    """The scheduler's greeting: send the peer its ends of a new channel, and return the others."""
+    with ExitStack() as ours, ExitStack() as theirs:
+        their_reading, writing = os.pipe()
+        theirs.callback(os.close, their_reading)
+        ours.callback(os.close, writing)
+        reading, their_writing = os.pipe()
+        theirs.callback(os.close, their_writing)
+        ours.callback(os.close, reading)
+        sock.setblocking(False)
+        _send(sock, _GREETING, [their_reading, their_writing])
+        ours.pop_all()
+    channel = Channel(reading, writing)
+    channel.unblock()
+    return channel
 
 
-def accept_memory_socket(channel_socket: socket.socket) -> socket.socket:
-    greeting, descriptor = _receive(channel_socket, len(_GREETING))
-    sock = None if descriptor is None else socket.socket(fileno=descriptor)
-    if sock is None or greeting != _GREETING:
-        raise ChannelClosedError("the scheduler runs another release of Shoal; restart both")
+def accept_channel(sock: socket.socket) -> Channel:
     sock.settimeout(CALL_LIMIT_S)
-    return sock
+    greeting, descriptors = _receive(sock)
+    if greeting != _GREETING or len(descriptors) != 2:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        raise ChannelClosedError("the scheduler runs another release of Shoal; restart both")
+    return Channel(*descriptors)
 
 
 def send_packet(
     sock: socket.socket, message: MemoryCall | Grant, descriptor: int | None = None
 ) -> None:
-    _send(sock, msgspec.msgpack.encode(message), descriptor)
+    _send(sock, msgspec.msgpack.encode(message), [] if descriptor is None else [descriptor])
 
 
 def receive_packet(sock: socket.socket) -> tuple[MemoryCall | Grant, int | None]:
     """Raises `BlockingIOError` if the socket does not block and nothing has arrived."""
-    data, descriptor = _receive(sock, _PACKET_BYTES)
+    data, descriptors = _receive(sock)
     try:
-        return _decoder.decode(data), descriptor
+        return _decoder.decode(data), descriptors[0] if descriptors else None
     except msgspec.DecodeError as error:
         raise ChannelClosedError(f"a packet is malformed: {error}") from None
 
 
-def _send(sock: socket.socket, data: bytes, descriptor: int | None) -> None:
+def _send(sock: socket.socket, data: bytes, descriptors: list[int]) -> None:
     try:
-        if descriptor is None:
-            sock.send(data)
-        else:
-            socket.send_fds(sock, [data], [descriptor])
+        socket.send_fds(sock, [data], descriptors)
     except OSError as error:
         raise ChannelClosedError(str(error)) from error
 
 
-def _receive(sock: socket.socket, size_bytes: int) -> tuple[bytes, int | None]:
+def _receive(sock: socket.socket) -> tuple[bytes, list[int]]:
     # socket.recv_fds ignores its flags, and a model's children must not inherit the descriptor.
     descriptors = array.array("i")
-    room = socket.CMSG_LEN(descriptors.itemsize)
+    room = socket.CMSG_LEN(2 * descriptors.itemsize)
     try:
-        data, ancillary, _, _ = sock.recvmsg(size_bytes, room, socket.MSG_CMSG_CLOEXEC)
+        data, ancillary, _, _ = sock.recvmsg(_PACKET_BYTES, room, socket.MSG_CMSG_CLOEXEC)
     except BlockingIOError:
         raise
     except OSError as error:
@@ -82,4 +86,4 @@ def _receive(sock: socket.socket, size_bytes: int) -> tuple[bytes, int | None]:
         raise ChannelClosedError("the connection was closed")
     for _, _, raw in ancillary:
         descriptors.frombytes(raw)
-    return data, descriptors[0] if descriptors else None
+    return data, descriptors.tolist()

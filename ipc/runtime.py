@@ -49,7 +49,7 @@ def socket_address(folder: Path, name: str) -> Iterator[str]:
 
 def connect(folder: Path, name: str, limit_s: float) -> socket.socket:
     require_private(folder)
-    sock = socket.socket(socket.AF_UNIX)
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         sock.settimeout(limit_s)
         with socket_address(folder, name) as address:

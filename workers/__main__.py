@@ -20,7 +20,9 @@ def main() -> None:
 
     from shoal.workers.loop import run_worker  # Slow, so only once the lifeline is armed.
 
-    status = run_worker(inheritance.settings, socket.socket(fileno=inheritance.sockets["channel"]))
+    status = run_worker(
+        inheritance.settings, socket.socket(fileno=inheritance.sockets["scheduler"])
+    )
     _exit_without_joining(status)
 
 

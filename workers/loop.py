@@ -2,15 +2,14 @@
 
 import gc
 import logging
-import select
 import socket
 import sys
 
 from shoal.config.logs import start_logging
 from shoal.config.settings import Settings
 from shoal.ipc.arena import Arena
-from shoal.ipc.channel import Channel, ChannelClosedError
-from shoal.ipc.memory_socket import accept_memory_socket
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.memory_socket import accept_channel
 from shoal.ipc.messages import Forget, Frame, Load, Loaded, LoadFailed, Message, Run, Stop, Trim
 from shoal.ipc.segments import SharedMemory
 from shoal.workers.executor import Executor
@@ -38,18 +37,14 @@ def run_worker(settings: Settings, sock: socket.socket) -> int:
 class _Worker:
     def __init__(self, settings: Settings, sock: socket.socket) -> None:
         self._settings = settings
-        self._memory = SharedMemory(accept_memory_socket(sock))
+        self._memory = SharedMemory(sock)
         self._arena = Arena(self._memory)
-        self._channel = Channel(sock)
+        self._channel = accept_channel(sock)
         self._executor: Executor | None = None
 
     def run(self) -> int:
         free = self._arena.free
-        # A process that blocks in `recv` is also woken, for nothing, when its last write is read.
-        readable = select.poll()
-        readable.register(self._channel.socket, select.POLLIN)
         while True:
-            readable.poll()
             for frame in self._channel.receive() or ():
                 for block in frame.released:
                     free(block)

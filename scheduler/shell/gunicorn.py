@@ -43,7 +43,7 @@ class GunicornChild:
         pidfd = os.pidfd_open(child.process.pid)
         started_ns = self._reactor.now_ns
 
-        def exited(mask: int) -> None:
+        def exited() -> None:
             self._reactor.unwatch(pidfd)
             os.close(pidfd)
             self._child = None

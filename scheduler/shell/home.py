@@ -58,7 +58,7 @@ def occupy(folder: Path) -> Iterator[Home]:
 def _listen(folder: Path, name: str, stack: ExitStack) -> socket.socket:
     path = folder / name
     path.unlink(missing_ok=True)
-    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
     with runtime.socket_address(folder, name) as address:
         listener.bind(address)
     stack.callback(path.unlink, missing_ok=True)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import select
 import signal
 import socket
 import struct
@@ -13,7 +12,7 @@ from typing import Final
 
 from shoal.ipc.channel import Channel, ChannelClosedError
 from shoal.ipc.lifeline import STACK_DUMP_SIGNAL
-from shoal.ipc.memory_socket import offer_memory_socket, receive_packet, send_packet
+from shoal.ipc.memory_socket import offer_channel, receive_packet, send_packet
 from shoal.ipc.messages import Frame, Grant, Reserve
 from shoal.scheduler.core.events import Event, Exited, FrontendJoined, MemoryCalled, Peer, Received
 from shoal.scheduler.shell.reactor import Reactor
@@ -24,20 +23,19 @@ EXIT_GRACE_S: Final = 2.0  # Between closing its socket and being killed for not
 _STACK_DUMP_S: Final = 0.2
 _CREDENTIALS: Final = struct.Struct("iII")
 
-Emit = Callable[[Event], None]
+Handle = Callable[[Event, int], None]  # Takes an event and the time.
 
 
 class Connection:
     """A channel to a peer that holds no memory."""
 
-    def __init__(self, peer: Peer, sock: socket.socket, peers: "Peers") -> None:
-        sock.setblocking(False)
+    def __init__(self, peer: Peer, channel: Channel, peers: "Peers") -> None:
         self.peer = peer
         self._peers = peers
         self._reactor = peers.reactor
-        self._channel: Channel | None = Channel(sock)
+        self._channel: Channel | None = channel
         self._backed_up = False
-        self._reactor.watch(sock.fileno(), self._on_channel)
+        self._reactor.watch(channel.reading, self._on_readable)
 
     def send(self, frame: Frame) -> None:
         if (channel := self._channel) is None:
@@ -45,21 +43,26 @@ class Connection:
         try:
             if not channel.send(frame) and not self._backed_up:
                 self._backed_up = True
-                self._reactor.watch_writable(channel.socket.fileno(), True)
+                self._reactor.watch(channel.writing, self._on_writable, writing=True)
         except ChannelClosedError:
             self._reactor.post(self._disconnect)  # Not now: effects must not cause events.
 
-    def _on_channel(self, mask: int) -> None:
-        channel = self._channel
-        assert channel is not None
+    def _on_readable(self) -> None:
+        assert self._channel is not None
         try:
-            if mask & select.EPOLLOUT and channel.flush():
-                self._backed_up = False
-                self._reactor.watch_writable(channel.socket.fileno(), False)
-            for frame in channel.receive() or ():
-                self._peers.emit(Received(self.peer, frame))
+            for frame in self._channel.receive() or ():
+                self._peers.handle(Received(self.peer, frame), self._reactor.now_ns)
         except ChannelClosedError as error:
             logger.debug("peer %d: %s", self.peer, error)
+            self._disconnect()
+
+    def _on_writable(self) -> None:
+        assert self._channel is not None
+        try:
+            if self._channel.flush():
+                self._backed_up = False
+                self._reactor.unwatch(self._channel.writing)
+        except ChannelClosedError:
             self._disconnect()
 
     def _disconnect(self) -> None:
@@ -71,13 +74,14 @@ class Connection:
         channel, self._channel = self._channel, None
         if channel is None:
             return
-        with suppress(ChannelClosedError, OSError):
-            channel.socket.shutdown(socket.SHUT_RD)
+        with suppress(ChannelClosedError):
             while (frames := channel.receive()) is not None:
                 for frame in frames:
                     self._peers.emit(Received(self.peer, frame))
-        self._reactor.unwatch(channel.socket.fileno())
-        channel.socket.close()
+        self._reactor.unwatch(channel.reading)
+        if self._backed_up:
+            self._reactor.unwatch(channel.writing)
+        channel.close()
 
 
 class Process(Connection):
@@ -88,15 +92,15 @@ class Process(Connection):
     ) -> None:
         self._pidfd: int | None = os.pidfd_open(pid)
         try:
-            self._memory: socket.socket | None = offer_memory_socket(sock)
+            super().__init__(peer, offer_channel(sock), peers)
         except (ChannelClosedError, OSError):
             os.close(self._pidfd)
             raise
-        super().__init__(peer, sock, peers)
+        self._memory: socket.socket | None = sock
         self._reap = reap
         self._offered: int | None = None  # The descriptor that came with a `Reserve`.
         self._reactor.watch(self._pidfd, self._on_exit)
-        self._reactor.watch(self._memory.fileno(), self._on_memory_call)
+        self._reactor.watch(sock.fileno(), self._on_memory_call)
 
     def grant(self, grant: Grant) -> None:
         segments = self._peers.segments
@@ -122,7 +126,7 @@ class Process(Connection):
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, number)
 
-    def _on_memory_call(self, mask: int) -> None:
+    def _on_memory_call(self) -> None:
         assert self._memory is not None
         try:
             call, descriptor = receive_packet(self._memory)
@@ -154,7 +158,7 @@ class Process(Connection):
             memory.close()
             self._reactor.call_later(EXIT_GRACE_S, self.kill)
 
-    def _on_exit(self, mask: int) -> None:
+    def _on_exit(self) -> None:
         self._disconnect()
         assert self._pidfd is not None
         self._reactor.unwatch(self._pidfd)
@@ -167,12 +171,15 @@ class Process(Connection):
 
 
 class Peers:
-    def __init__(self, reactor: Reactor, emit: Emit) -> None:
+    def __init__(self, reactor: Reactor, handle: Handle) -> None:
         self.reactor = reactor
-        self.emit = emit
+        self.handle = handle
         self.connections: dict[Peer, Connection] = {}
         self.segments: dict[int, int] = {}  # Kept open, never mapped: a block outlives its writer.
         self._ids = count(-1, -1)
+
+    def emit(self, event: Event) -> None:
+        self.handle(event, self.reactor.now_ns)
 
     def process(self, peer: Peer) -> Process | None:
         connection = self.connections.get(peer)
@@ -198,12 +205,13 @@ class Peers:
         self.emit(FrontendJoined(peer))
 
     def _add_operator(self, peer: Peer, sock: socket.socket, pid: int) -> None:
-        self.connections[peer] = Connection(peer, sock, self)
+        self.connections[peer] = Connection(peer, offer_channel(sock), self)
+        sock.close()
 
     def _listen(
         self, listener: socket.socket, add: Callable[[Peer, socket.socket, int], None]
     ) -> None:
-        def accept(mask: int) -> None:
+        def accept() -> None:
             try:
                 sock, _ = listener.accept()
             except OSError as error:

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-Handler = Callable[[int], None]  # Takes epoll's event mask.
+Handler = Callable[[], None]
 
 _EPOLL_STEP_NS: Final = 10**6
 _MAX_EVENTS: Final = 32  # So few fit in Python's own allocator. Others come in the next turn.
-_MAX_WAIT_NS: Final = 3600 * 10**9
+_MAX_WAIT_S: Final = 60
 
 
 class Reactor:
@@ -28,13 +28,10 @@ class Reactor:
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         self.watch(self._wake_read, self._run_posted)
 
-    def watch(self, descriptor: int, handler: Handler) -> None:
-        """Call `handler` while the descriptor is readable. It may find that it is not."""
+    def watch(self, descriptor: int, handler: Handler, writing: bool = False) -> None:
+        """Call `handler` while the descriptor is ready, or its other end is closed."""
         self._handlers[descriptor] = handler
-        self._epoll.register(descriptor, select.EPOLLIN)
-
-    def watch_writable(self, descriptor: int, wanted: bool) -> None:
-        self._epoll.modify(descriptor, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+        self._epoll.register(descriptor, select.EPOLLOUT if writing else select.EPOLLIN)
 
     def unwatch(self, descriptor: int) -> None:
         del self._handlers[descriptor]
@@ -59,21 +56,23 @@ class Reactor:
         timers = self._timers
         if timers:
             deadline_ns = min(deadline_ns, timers[0][0])
-        wait_ns = min(deadline_ns - time.monotonic_ns(), _MAX_WAIT_NS)
-        if wait_ns >= 2 * _EPOLL_STEP_NS:
+        wait_ns = deadline_ns - time.monotonic_ns()
+        if wait_ns > _MAX_WAIT_S * 10**9:
+            ready = self._epoll.poll(_MAX_WAIT_S, _MAX_EVENTS)
+        elif wait_ns >= 2 * _EPOLL_STEP_NS:
             ready = self._epoll.poll((wait_ns - _EPOLL_STEP_NS) / 1e9, _MAX_EVENTS)
         else:  # epoll rounds up to milliseconds, and a queue delay may be 100 µs.
             select.select([self._epoll], [], [], max(wait_ns, 0) / 1e9)
             ready = self._epoll.poll(0, _MAX_EVENTS)
         self.now_ns = now_ns = time.monotonic_ns()
         self._stale.clear()
-        for descriptor, mask in ready:
+        for descriptor, _ in ready:
             if descriptor not in self._stale:
-                self._handlers[descriptor](mask)
+                self._handlers[descriptor]()
         while timers and timers[0][0] <= now_ns:
             timers.pop(0)[1]()
 
-    def _run_posted(self, mask: int) -> None:
+    def _run_posted(self) -> None:
         with suppress(BlockingIOError):
             os.read(self._wake_read, 65536)
         while self._posted:

@@ -55,13 +55,13 @@ class _Shell:
         self._reactor = reactor = Reactor()
         self._children = Children(settings)
         self._scanner = Scanner(settings, home.uploads, self._emit_later)
-        self._peers = Peers(reactor, self._emit)
+        self._peers = Peers(reactor, core.handle)
         self._peers.accept_frontends(home.frontends)
         self._peers.accept_operators(home.operators)
         self._gunicorn = None
         if listeners:
             self._gunicorn = GunicornChild(listeners, self._children, reactor, self._fail)
-        reactor.on_signal(signal.SIGHUP, partial(self._emit, events.ReloadSignalled()))
+        reactor.on_signal(signal.SIGHUP, partial(self._peers.emit, events.ReloadSignalled()))
         reactor.on_signal(signal.SIGTERM, partial(self._stop, drain=True))
         reactor.on_signal(signal.SIGINT, partial(self._stop, drain=False))
         reactor.on_signal(signal.SIGCHLD, self._child_ended)
@@ -82,11 +82,8 @@ class _Shell:
             self._children.kill_all()
         return self._status
 
-    def _emit(self, event: Event) -> None:
-        self._core.handle(event, self._reactor.now_ns)
-
     def _emit_later(self, event: Event) -> None:
-        self._reactor.post(partial(self._emit, event))
+        self._reactor.post(partial(self._peers.emit, event))
 
     def _perform(self, effect: Effect) -> None:
         assert not isinstance(effect, events.Send)
@@ -123,10 +120,10 @@ class _Shell:
     def _spawn(self, peer: events.Peer, label: str) -> None:
         ours = child = None
         try:
-            ours, theirs = socket.socketpair()
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs:
                 # The label is only there to be seen in `ps`.
-                sockets = {"channel": theirs.fileno()}
+                sockets = {"scheduler": theirs.fileno()}
                 child = self._children.spawn("shoal.workers", sockets, [ascii(label)[1:-1]])
                 reap = partial(self._children.reap, child)
                 self._peers.add_worker(peer, ours, child.process.pid, reap)
@@ -154,7 +151,7 @@ class _Shell:
 
     def _stop(self, drain: bool) -> None:
         self._stopping = True
-        self._emit(events.StopSignalled(drain))
+        self._peers.emit(events.StopSignalled(drain))
 
     def _fail(self) -> None:
         self._status = 1

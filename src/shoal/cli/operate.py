@@ -2,7 +2,7 @@
 
 import argparse
 import os
-import socket
+import select
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from shoal.config.errors import ShoalError
 from shoal.config.flags import read_settings
 from shoal.ipc import runtime
 from shoal.ipc.channel import Channel, ChannelClosedError
+from shoal.ipc.memory_socket import CALL_LIMIT_S, accept_channel
 from shoal.ipc.messages import Answer, Ask, Command, Frame, Reload, SetDraining
 from shoal.ipc.reports import Change
 
@@ -47,8 +48,8 @@ def _ask(name: str, argv: Sequence[str], command: Command, wait_s: float) -> Ans
         raise ShoalError("--wait-secs must be a positive number of seconds")
     folder = runtime.runtime_folder(read_settings(rest, os.environ)[0])
     try:
-        with runtime.connect(folder, runtime.CONTROL_SOCKET, options.wait_secs) as sock:
-            answer = _exchange(sock, command)
+        with runtime.connect(folder, runtime.CONTROL_SOCKET, CALL_LIMIT_S) as sock:
+            answer = _exchange(accept_channel(sock), command, options.wait_secs)
     except (FileNotFoundError, ConnectionRefusedError):
         raise ShoalError(_not_running(folder)) from None
     except (OSError, ChannelClosedError) as error:
@@ -58,14 +59,14 @@ def _ask(name: str, argv: Sequence[str], command: Command, wait_s: float) -> Ans
     return answer
 
 
-def _exchange(sock: socket.socket, command: Command) -> Answer:
-    channel = Channel(sock)
+def _exchange(channel: Channel, command: Command, wait_s: float) -> Answer:
     channel.send(Frame([Ask(1, command)], []))
-    while True:
+    while select.select([channel.reading], [], [], wait_s)[0]:
         for frame in channel.receive() or ():
             for message in frame.messages:
                 if isinstance(message, Answer):
                     return message
+    raise TimeoutError(f"it has not finished after {wait_s:g} s (--wait-secs)")
 
 
 def _not_running(folder: Path) -> str:

@@ -107,9 +107,10 @@ class Inference:
             details,
             version != "",
         )
+        session.submit(infer)  # First, so that the scheduler works while the rest is done.
         plan = ReplyPlan(spec, details.id if details else "", forms, request.default_form)
         call = Call(infer.id, session, plan, respond)
-        session.submit(infer, call)
+        session.expect(infer.id, call)
         return call
 
 

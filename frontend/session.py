@@ -56,14 +56,16 @@ class Session:
         """Only for a block that no request has named."""
         self._arena.free(block.id)
 
-    def submit(self, infer: Infer, caller: Caller) -> None:
-        alone = not self._callers
-        self._callers[infer.id] = caller
-        if alone:  # Nothing suggests that more will come in this turn, so do not wait for it.
+    def submit(self, infer: Infer) -> None:
+        """Call `expect` next, in the same turn."""
+        if self._callers:
+            self.send(infer)
+        else:  # Nothing suggests that more will come in this turn, so do not wait for its end.
             self._frame.messages.append(infer)
             self._flush()
-        else:
-            self.send(infer)
+
+    def expect(self, request: int, caller: Caller) -> None:
+        self._callers[request] = caller
 
     def cancel(self, request: int) -> None:
         """The request's block stays in use: only the scheduler knows when it is free."""
@@ -114,12 +116,12 @@ class Session:
         frame = self._frame
         if not self.open or not (frame.messages or frame.released):
             return
-        self._frame = Frame([], [])
         try:
             if not self._channel.send(frame):
                 self._loop.add_writer(self._channel.writing, self._write_more)
         except ChannelClosedError as error:
             self._loop.call_soon(self.close, str(error))
+        self._frame = Frame([], [])
 
     def _write_more(self) -> None:
         try:
@@ -131,13 +133,13 @@ class Session:
     def _receive(self) -> None:
         try:
             for frame in self._channel.receive() or ():
-                for block in frame.released:
-                    self._arena.free(block)
                 for message in frame.messages:
                     if isinstance(message, Reply):
                         self._deliver(message)
                     else:
                         self._handle(message)
+                for block in frame.released:  # Last: no client waits for this.
+                    self._arena.free(block)
         except ChannelClosedError as error:
             self.close(str(error))
         except Exception as error:  # The rest of the frame is lost, so the arena cannot be trusted.

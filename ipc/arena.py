@@ -61,20 +61,21 @@ class _Holes:
         return self.free_bytes == self.size_bytes
 
     def take(self, size_bytes: int) -> int:
-        """Return the offset of the lowest range that is large enough, or -1."""
+        """Return the offset of the lowest range that is large enough, or -1. Not if it is full."""
         starts, ends = self._starts, self._ends
-        for index, start in enumerate(starts):
-            left_bytes = ends[index] - start - size_bytes
-            if left_bytes < 0:
-                continue
-            if left_bytes:
-                starts[index] = start + size_bytes
-            else:
-                del starts[index], ends[index]
-            self.free_bytes -= size_bytes
-            self.used_lately = True
-            return start
-        return -1
+        index = 0
+        while ends[index] - starts[index] < size_bytes:
+            index += 1
+            if index == len(starts):
+                return -1
+        start = starts[index]
+        if start + size_bytes < ends[index]:
+            starts[index] = start + size_bytes
+        else:
+            del starts[index], ends[index]
+        self.free_bytes -= size_bytes
+        self.used_lately = True
+        return start
 
     def give(self, start: int, size_bytes: int) -> None:
         starts, ends = self._starts, self._ends

@@ -4,6 +4,7 @@ Messages are encoded as arrays, and those on the request path are not tracked by
 collector: they hold no cycles, and there are several for each request.
 """
 
+from itertools import count
 from typing import Final
 
 from msgspec import Struct
@@ -18,7 +19,10 @@ MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request
 Parameter = bool | int | float | str
 
 
-class _Message(Struct, array_like=True, tag=True, gc=False):
+_tags: Final = count()  # In order of definition. Integers are quicker to decode than names.
+
+
+class _Message(Struct, array_like=True, tag=lambda name: next(_tags), gc=False):
     pass
 
 

@@ -54,7 +54,7 @@ class Executor:
     def _run(self, batch: list[Infer]) -> Done:
         started_ns = monotonic_ns()
         try:
-            requests = [self._request(infer) for infer in batch]
+            requests = list(map(self._request, batch))
             read_ns = monotonic_ns()
             responses = self._backend.execute(requests)
             if len(responses) != len(requests):

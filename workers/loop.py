@@ -51,7 +51,7 @@ class _Worker:
                 for message in frame.messages:
                     if isinstance(message, Run):
                         assert self._executor is not None
-                        self._send(self._executor.run(message.requests))
+                        self._channel.send(Frame([self._executor.run(message.requests)], []))
                     elif isinstance(message, Trim):
                         self._arena.trim(message.urgent)
                     elif isinstance(message, Forget):

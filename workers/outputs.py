@@ -38,12 +38,14 @@ class OutputWriter:
             array = arrays.get(name)
             if array is None:
                 continue
-            datatype = datatype_of(array)
-            shape = self._client_shape(self._declared[name], datatype, array.shape, rows)
-            if datatype == BYTES:
-                array = np.frombuffer(join_bytes(array.ravel().tolist()), np.uint8)
-            elif array.dtype is not DTYPES[datatype]:
-                array = array.astype(DTYPES[datatype], copy=False)  # Perhaps big-endian.
+            declared = self._declared[name]
+            datatype, shape = declared.datatype, array.shape
+            if array.dtype is not DTYPES[datatype] or datatype == BYTES:
+                datatype, array = _binary_form(array)
+            # Most outputs are exactly as declared, and need no closer look.
+            exact = shape == ((rows, *declared.dims) if self._batched else declared.dims)
+            if not exact or datatype != declared.datatype or declared.reshape is not None:
+                shape = self._client_shape(declared, datatype, shape, rows)
             contents.append(array)
             offset = (size_bytes + _PADDING) & ~_PADDING
             tensors.append(Tensor(name, datatype, shape, 0, offset, array.nbytes))
@@ -73,7 +75,7 @@ class OutputWriter:
     def _client_shape(self, declared: TensorSpec, datatype: str, shape: Shape, rows: int) -> Shape:
         dims = declared.dims if declared.reshape is None else declared.reshape
         expected = (rows, *dims) if self._batched else dims
-        matches = shape == expected or fits(shape, expected)
+        matches = fits(shape, expected)
         if not matches or datatype != declared.datatype:
             self._mismatch(
                 declared.name,
@@ -90,3 +92,10 @@ class OutputWriter:
         if name not in self._warned:
             self._warned.add(name)
             logger.warning("%s; it is passed on as it is (--strict-outputs would refuse it)", text)
+
+
+def _binary_form(array: Array) -> tuple[str, Array]:
+    datatype = datatype_of(array)
+    if datatype == BYTES:
+        return datatype, np.frombuffer(join_bytes(array.ravel().tolist()), np.uint8)
+    return datatype, array.astype(DTYPES[datatype], copy=False)  # It may have been big-endian.

@@ -65,7 +65,8 @@ def decode_request(
         if forwarded:
             request.details, request.details_bytes = read_details("", {}, forwarded)
         return request
-    wire = parse_request(bytes(body[:json_length]))
+    text = body if json_length is None else body[:json_length]
+    wire = parse_request(text if type(text) is bytes else bytes(text))
     request = DecodedRequest(wire.inputs, [], signature.check_inputs(wire.inputs))
     _read_contents(request, body, json_length)
     parameters = wire.parameters

@@ -30,7 +30,9 @@ _ACCEPTED: Final[dict[str, tuple[set[type], str]]] = {
 }
 # For a short list, the `array` module is several times faster than NumPy.
 _SHORT_BYTES: Final = 512
-_TYPECODES: Final = {name: DTYPES[name].char for name in (*_INTEGERS, "FP32", "FP64")}
+_TYPECODES: Final[dict[str, Any]] = {
+    name: DTYPES[name].char for name in (*_INTEGERS, "FP32", "FP64")
+}
 _SIMDJSON_TYPES: Final[dict[str, tuple[Any, type]]] = {
     **dict.fromkeys(_INTEGERS, ("i", np.int64)),
     **dict.fromkeys(_FLOATS, ("d", np.float64)),
@@ -86,7 +88,7 @@ def to_json(name: str, datatype: str, shape: Shape, data: bytes | memoryview) ->
                 "ask for it with the parameter 'binary_data': true"
             ) from None
     if len(data) <= _SHORT_BYTES and (typecode := _TYPECODES.get(datatype)):
-        values: list[Any] = array.array(typecode, bytes(data)).tolist()
+        values: list[Any] = memoryview(data).cast(typecode).tolist()
         return values if math.isfinite(sum(values)) else exactly(values)
     numbers = np.frombuffer(data, DTYPES[datatype])
     if datatype == "BOOL":

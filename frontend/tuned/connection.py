@@ -223,10 +223,7 @@ class Connection(asyncio.BufferedProtocol):
     def _send(self, head: bytes, body: bytes) -> None:
         """End the head with what becomes of the connection, and write the reply."""
         transport, request = self.transport, self._request
-        self._request = self._call = None
-        self._since_s = self._host.clock_s
         if transport.is_closing():
-            self._drop_waiting()
             return
         last = self._host.stopping and not self._waiting
         if request is None or not request.keep_alive or last:
@@ -238,6 +235,8 @@ class Connection(asyncio.BufferedProtocol):
             transport.write(head + body)
         else:
             transport.writelines((head, body))
+        self._request = self._call = None
+        self._since_s = self._host.clock_s
         if not keep_alive:
             self._finish(linger=request is None or self._reader.partial)
         if self._waiting or self._read_paused or self._reader.wants_continue:

@@ -75,7 +75,17 @@ class RequestReader:
         self.partial = True
         self._progressed = False
         self._unbroken_bytes += size_bytes
-        self._feed(_SCRATCH[:size_bytes])
+        data: bytes | memoryview = _SCRATCH[:size_bytes]
+        while data:
+            try:
+                self._parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + bytes(data[upgrade.args[0] :])
+            except httptools.HttpParserCallbackError as error:
+                raise error.__context__ or error from None
+            except httptools.HttpParserError as error:
+                raise ShoalError(f"the request is not valid HTTP: {error}") from None
         if self._progressed:
             self._unbroken_bytes = size_bytes
         elif self._unbroken_bytes > MAX_HEAD_BYTES + 2 * len(_SCRATCH):
@@ -140,19 +150,6 @@ class RequestReader:
     def on_message_complete(self) -> None:
         if not self._parser.should_upgrade():
             self._finish(self._take_body())
-
-    def _feed(self, data: bytes | memoryview) -> None:
-        while True:
-            try:
-                self._parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                data = self._decline_upgrade() + bytes(data[upgrade.args[0] :])
-                continue
-            except httptools.HttpParserCallbackError as error:
-                raise error.__context__ or error from None
-            except httptools.HttpParserError as error:
-                raise ShoalError(f"the request is not valid HTTP: {error}") from None
-            return
 
     def _decline_upgrade(self) -> bytes:
         """llhttp stops at an offer to change protocol. Return the same head without the offer."""

@@ -30,6 +30,7 @@ class Catalog:
         self._outbox = services.outbox
         self._strict = strict_readiness
         self._epoch = 0
+        self._promised_epoch = 0  # To a waiter. It is sent even if the news is taken back.
         self._entries: dict[str, ModelEntry] = {}
         self._changed: dict[str, ModelEntry] = {}
         self._hindrances = {"starting"}
@@ -58,7 +59,7 @@ class Catalog:
 
     def when_seen(self, callback: Callable[[], None]) -> None:
         """Call back, in order, once every frontend has seen all that was published so far."""
-        epoch = self._epoch + self._has_news()
+        epoch = self._promised_epoch = max(self._promised_epoch, self._epoch + self._has_news())
         self._waiters.append(_Waiter(epoch, self._agenda.now_ns + SEEN_LIMIT_NS, callback))
         self._agenda.wake(self)
 
@@ -76,7 +77,7 @@ class Catalog:
 
     def advance(self, now_ns: int) -> None:
         waiters = self._waiters
-        if self._has_news() or (waiters and waiters[-1].epoch > self._epoch):
+        if self._has_news() or self._promised_epoch > self._epoch:
             self._epoch += 1
             self._sent_flags = self._flags()
             update = CatalogUpdate(self._epoch, *self._sent_flags, self._changed)

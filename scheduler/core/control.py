@@ -126,7 +126,7 @@ class Control:
         for one in found:
             override = (overrides or {}).get(one.name)
             if isinstance(one, BrokenModel):
-                self._model(one.name).reject(one.reason, override, report)
+                self._model(one.name).reject(one, override, report)
             else:
                 self._model(one.name).load(one, override, report)
         for name in removed:

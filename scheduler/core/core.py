@@ -67,7 +67,9 @@ class Core:
         return self.services.outbox.take(now_ns)
 
     def next_deadline_ns(self) -> int:
-        return min(self.services.agenda.next_deadline_ns(), self.services.outbox.frees_due_ns)
+        work_ns = self.services.agenda.next_deadline_ns()
+        frees_ns = self.services.outbox.frees_due_ns
+        return work_ns if work_ns < frees_ns else frees_ns
 
     def _received(self, peer: Peer, frame: messages.Frame) -> None:
         if frame.released:

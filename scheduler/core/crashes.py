@@ -2,7 +2,8 @@
 
 A worker that cannot load, or dies with nothing to do, points at the model, and a few such
 *faults* bench the instance. One that dies in a batch may only have met a bad request, and a
-client could send many in a row, so such *casualties* bench it only when they last.
+client could send many in a row, so it takes many more such *casualties*. They are counted and not
+timed, or a model that loads slowly would be the easier to bench.
 """
 
 from typing import Final
@@ -10,8 +11,8 @@ from typing import Final
 from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS
 
 MAX_FAULTS: Final = 4
-MAX_CASUALTIES: Final = 8
-CASUALTY_GRACE_NS: Final = 30 * SECOND_NS  # For an instance that has answered before.
+MAX_CASUALTIES: Final = 32
+MAX_UNPROVEN_CASUALTIES: Final = 8  # For an instance that has never got through a batch.
 STABLE_NS: Final = 60 * SECOND_NS  # A worker that lived this long wipes the record.
 
 _FIRST_DELAY_NS: Final = 100 * MILLISECOND_NS
@@ -28,23 +29,19 @@ class CrashRecord:
         self.benched = False
         self._faults = 0
         self._benchings = 0
-        self._first_loss_ns = 0
-        self._has_answered = False
+        self._max_losses = MAX_UNPROVEN_CASUALTIES
 
     def survived(self) -> None:
-        self._has_answered = True
+        self._max_losses = MAX_CASUALTIES
         self.losses = self._faults = self._benchings = 0
 
-    def lost(self, now_ns: int, lived_ns: int, in_batch: bool) -> int:
+    def lost(self, lived_ns: int, in_batch: bool) -> int:
         """Note a loss, and return how long to wait before starting the replacement."""
         if lived_ns >= STABLE_NS:
             self.losses = self._faults = self._benchings = 0
-        if not self.losses:
-            self._first_loss_ns = now_ns
         self.losses += 1
         self._faults += not in_batch
-        lasting = not self._has_answered or now_ns - self._first_loss_ns >= CASUALTY_GRACE_NS
-        self.benched = self._faults >= MAX_FAULTS or (self.losses >= MAX_CASUALTIES and lasting)
+        self.benched = self._faults >= MAX_FAULTS or self.losses >= self._max_losses
         if self.benched:
             self._benchings += 1
             return _doubled(_FIRST_BENCH_NS, self._benchings - 1, _MAX_BENCH_NS)

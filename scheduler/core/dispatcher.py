@@ -129,8 +129,8 @@ class Dispatcher:
     def _answer(self, batch: Batch, done: Done) -> None:
         statistics, release = self._statistics, self._ledger.release
         rows = succeeded = arrived_ns = 0
-        for job, reply in zip(batch.jobs, done.replies, strict=True):
-            infer = job.infer
+        for index, job in enumerate(batch.jobs):
+            infer, reply = job.infer, done.replies[index]
             rows += infer.rows
             if reply.failure is None:
                 succeeded += 1

@@ -182,7 +182,8 @@ class Instance:
         self._deadline_ns = NEVER
         dispatcher = self._owner.dispatcher
         dispatcher.idle.append(self)
-        self._agenda.wake(dispatcher)
+        if dispatcher.backlog.count or dispatcher.on_empty:
+            self._agenda.wake(dispatcher)
 
     def _stop(self) -> None:
         self._outbox.send(self._peer, Stop())
@@ -210,7 +211,7 @@ class Instance:
         if not self.has_loaded:
             return  # The rollout reports it.
         now_ns = self._agenda.now_ns
-        delay_ns = self.crashes.lost(now_ns, now_ns - self._loaded_ns, batch is not None)
+        delay_ns = self.crashes.lost(now_ns - self._loaded_ns, batch is not None)
         self._deadline_ns = now_ns + delay_ns
         text = f"{self._label}: {reason}"
         if batch is not None:

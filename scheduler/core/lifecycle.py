@@ -7,7 +7,7 @@ on until every frontend has seen it and their queues are empty.
 from collections.abc import Callable
 from functools import partial
 
-from shoal.config.model import ModelSource, Override
+from shoal.config.model import BrokenModel, ModelSource, Override
 from shoal.ipc.messages import ModelEntry
 from shoal.ipc.reports import Change, IndexEntry, Outcome, State, Statistics
 from shoal.scheduler.core.catalog import Catalog
@@ -27,6 +27,7 @@ class Model:
         self.name = name
         self.serving: dict[int, Generation] = {}
         self.required = False  # Asked for at start-up: the server is not ready without it.
+        self.last_tried: ModelSource | BrokenModel | None = None  # Whether or not it loaded.
         self._source: ModelSource | None = None
         self._override: Override | None = None
         self._rollout: Rollout | None = None
@@ -42,6 +43,11 @@ class Model:
         return bool(self.serving or self._rollout or self.required)
 
     @property
+    def stalled(self) -> bool:
+        """Whether requests wait for workers that `stop_first` has yet to start."""
+        return any(one.paused and one.pending for one in self.generations())
+
+    @property
     def override(self) -> Override | None:
         return self._rollout.override if self._rollout else self._override
 
@@ -50,6 +56,7 @@ class Model:
         return [*self.serving.values(), *fresh, *self._leaving]
 
     def load(self, source: ModelSource, override: Override | None, report: Report) -> None:
+        self.last_tried = source
         self._track_upload(override)
         earlier = self._rollout
         if earlier is None or (earlier.source, earlier.override) != (source, override):
@@ -63,16 +70,17 @@ class Model:
         self._rollout.reports.append(report)
         self._wake()
 
-    def reject(self, reason: str, override: Override | None, report: Report) -> None:
+    def reject(self, broken: BrokenModel, override: Override | None, report: Report) -> None:
         """The new state could not even be read. Whatever serves goes on serving."""
+        self.last_tried = broken
         self._track_upload(override)
-        self._fail(None, reason, [report])
+        self._fail(None, broken.reason, [report])
 
     def unload(self, report: Report) -> None:
         self._cancel_rollout()
         change = Change.UNLOADED if self.serving else Change.UNCHANGED
         self.required = False
-        self._source = self._override = None
+        self.last_tried = self._source = self._override = None
         self._switch({}, [report], change)
 
     def wind_down(self) -> None:

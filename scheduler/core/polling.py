@@ -20,14 +20,12 @@ class Poller:
         self._control = control
         self._agenda = services.agenda
         self._outbox = services.outbox
-        self._applied: _Snapshot = {}  # Whether or not it loaded: a broken model is tried once.
         self._previous: _Snapshot = {}
         self._last_error = ""
         self._due_ns = NEVER
 
     def start(self, found: Sequence[ModelSource | BrokenModel]) -> None:
         self._previous = {one.name: one for one in found}
-        self._applied = dict(self._previous)
         self._scan_in(self._interval_ns)
 
     def advance(self, now_ns: int) -> None:
@@ -46,14 +44,12 @@ class Poller:
             return
         present = {one.name: one for one in result.models}
         previous, self._previous = self._previous, present
-        wanted = self._control.wanted()
-        changed = [one for name, one in present.items() if one != self._applied.get(name)]
-        missing = [name for name in wanted if name not in present]
+        # By a poll or by a reload, and even in vain: a broken model is tried once.
+        tried = {name: one.last_tried for name, one in self._control.models.items()}
+        changed = [one for name, one in present.items() if one != tried.get(name)]
+        missing = [name for name, one in tried.items() if one and name not in present]
         settled = [one for one in changed if one == previous.get(one.name)]
         removed = [name for name in missing if name not in previous]
-        self._applied = {
-            name: one for name, one in self._applied.items() if name in present or name in previous
-        } | {one.name: one for one in settled}
         self._control.apply(settled, removed, lambda outcomes: None)
         unsettled = len(settled) < len(changed) or len(removed) < len(missing)
         self._scan_in(min(SETTLE_NS, self._interval_ns) if unsettled else self._interval_ns)

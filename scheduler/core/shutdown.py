@@ -3,7 +3,7 @@
 from enum import IntEnum, auto
 from typing import Final
 
-from shoal.scheduler.core.agenda import NEVER, SECOND_NS
+from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.control import STOPPING, Control
 from shoal.scheduler.core.events import Exit, StopFrontends
@@ -12,6 +12,8 @@ from shoal.scheduler.core.services import Services
 # The end of `--exit-timeout-secs` is kept for failing what is left and for `finalize`.
 _RESERVE_SHARE: Final = 0.15
 _MAX_RESERVE_NS: Final = 3 * SECOND_NS
+# The ledger is polled at the very end, so that the request path need tell nobody when it empties.
+_LEDGER_POLL_NS: Final = 5 * MILLISECOND_NS
 
 
 class _Stage(IntEnum):
@@ -49,15 +51,14 @@ class Shutdown:
 
     def frontends_stopped(self) -> None:
         self._catalog.stop_accepting()  # For frontends that the scheduler did not start.
-        self._catalog.when_seen(self._empty)
+        self._catalog.when_seen(self._begin_emptying)
 
     def advance(self, now_ns: int) -> None:
         if self._stage is _Stage.DRAINING and now_ns >= self._close_ns:
             self._close(now_ns)
         if now_ns >= self._give_up_ns:
             self._give_up()
-        models = self._control.models.values()
-        finished = self._stage is _Stage.EMPTYING and not any(m.generations() for m in models)
+        finished = self._stage is _Stage.EMPTYING and self._empty(now_ns)
         if self._stage is not _Stage.OVER and (finished or now_ns >= self._exit_ns):
             self._stage = _Stage.OVER
             self._services.outbox.do(Exit())
@@ -77,11 +78,22 @@ class Shutdown:
             model.wind_down()
         self._services.outbox.do(StopFrontends())
 
-    def _empty(self) -> None:
+    def _begin_emptying(self) -> None:
         self._stage = max(self._stage, _Stage.EMPTYING)
-        for model in self._control.models.values():
-            model.unload(lambda outcome: None)
         self._agenda.wake(self)
+
+    def _empty(self, now_ns: int) -> bool:
+        """Unload each model that can serve its queue as it is. Return whether nothing is left."""
+        models = self._control.models.values()
+        for model in models:
+            if model.wanted and not model.stalled:
+                model.unload(lambda outcome: None)
+        if any(model.generations() for model in models):
+            return False
+        if len(self._services.ledger):  # To read a reply, a frontend may yet ask for its segment.
+            self._agenda.wake_at(self, now_ns + _LEDGER_POLL_NS)
+            return False
+        return True
 
     def _give_up(self) -> None:
         self._give_up_ns = NEVER

@@ -73,8 +73,11 @@ class Lender:
 
     def recall(self) -> None:
         """End every loan. Afterwards nothing that the model can reach is in shared memory."""
-        unread = [weakref.ref(tensor) for tensor in self._lent if tensor._is_view]
-        self._lent.clear()  # Whatever outlives this, the model still refers to.
+        unread = []
+        while self._lent:  # Whatever outlives this, the model still refers to.
+            if self._lent[-1]._is_view:
+                unread.append(weakref.ref(self._lent[-1]))
+            del self._lent[-1]
         for reference in unread:
             if (kept := reference()) is not None:
                 kept.as_numpy()

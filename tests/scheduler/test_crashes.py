@@ -1,0 +1,206 @@
+"""Who fails when a batch does, and how lost workers are replaced."""
+
+import logging
+
+import pytest
+
+from shoal.config.model import Batching
+from shoal.ipc.messages import Cancel, Details
+from shoal.ipc.reports import State
+from shoal.scheduler.core.crashes import CrashRecord
+from shoal.scheduler.core.events import Kill, Log
+from tests.scheduler.models import MS, SECOND, source, spec
+from tests.scheduler.rig import FRONTEND, Rig
+
+either_way = pytest.mark.parametrize(
+    "fail", [Rig.crash, lambda rig: rig.finish(raised=True)], ids=["crash", "exception"]
+)
+
+
+def batching(max_queue_size=0, **options):
+    return Rig(source(declares=spec(Batching((8,), max_queue_size=max_queue_size)), **options))
+
+
+def wait_for_worker(rig):
+    while not rig.workers:
+        rig.wait(100 * MS)
+
+
+def bench(rig):
+    for _ in range(4):
+        wait_for_worker(rig)
+        rig.exit(how="exited with status 3")
+
+
+@either_way
+def test_a_failed_batch_runs_again_singly_and_only_the_culprit_fails(fail):
+    rig = batching()
+    rig.send(3)
+    rig.send(2)
+    fail(rig)
+    rig.finish()
+    fail(rig)
+    rig.finish_all()
+    assert rig.batches == [[1, 2, 3], [1], [2], [3], [4, 5]]
+    assert rig.results == {1: "ok", 2: "INTERNAL", 3: "ok", 4: "ok", 5: "ok"}
+    assert rig.wait_for_frees() == [1, 2, 3, 4, 5]
+
+
+@either_way
+@pytest.mark.parametrize(("requests", "retry"), [(1, True), (3, False)])
+def test_a_lone_request_or_one_with_side_effects_is_not_run_again(fail, requests, retry):
+    rig = batching(retry=retry)
+    rig.send(requests)
+    fail(rig)
+    assert len(rig.batches) == 1
+    assert list(rig.results.values()) == ["INTERNAL"] * requests
+
+
+@either_way
+def test_a_cancelled_request_is_not_run_again(fail):
+    rig = batching()
+    rig.send(3)
+    rig.tell(FRONTEND, Cancel(2))
+    fail(rig)
+    rig.finish_all()
+    assert rig.batches == [[1, 2, 3], [1], [3]]
+
+
+@either_way
+def test_a_full_queue_does_not_refuse_the_retries(fail):
+    rig = batching(max_queue_size=2)
+    rig.send(2)
+    rig.send(2)
+    fail(rig)
+    rig.finish_all()
+    assert rig.results == dict.fromkeys([1, 2, 3, 4], "ok")
+
+
+def test_a_returned_error_fails_its_own_request_and_causes_no_retry():
+    rig = batching()
+    rig.send(3)
+    rig.finish(failing={2})
+    assert (rig.results, rig.batches) == ({1: "ok", 2: "INTERNAL", 3: "ok"}, [[1, 2, 3]])
+
+
+def test_a_crash_is_logged_with_its_signal_model_and_request():
+    rig = batching()
+    rig.send(details=Details("order-13"))
+    rig.crash()
+    (error,) = [log.text for log in rig.done(Log) if log.level == logging.ERROR]
+    assert all(word in error for word in ("SIGSEGV", "'m'", "order-13"))
+    assert "SIGSEGV" in rig.replies[1].failure.message
+
+
+@pytest.mark.parametrize("replies_late", [False, True])
+def test_an_overrun_batch_fails_whole_at_once_but_is_held_until_the_worker_lets_go(replies_late):
+    rig = batching(execution_timeout_ns=SECOND)
+    rig.holding = {"exits"}
+    rig.send(2)
+    rig.send()
+    rig.wait(SECOND - 1)
+    assert rig.results == {}
+    rig.wait(1)
+    assert rig.results == {1: "INTERNAL", 2: "INTERNAL"}
+    assert rig.done(Kill) == [Kill(1, dump_stack=True)]
+    assert rig.wait_for_frees() == []
+    if replies_late:
+        rig.finish()
+        assert (rig.wait_for_frees(), rig.batches) == ([1, 2], [[1, 2]])
+    rig.exit()
+    assert (rig.wait_for_frees(), rig.batches) == ([1, 2], [[1, 2], [3]])
+
+
+def test_queued_requests_wait_for_the_replacement():
+    rig = batching()
+    rig.holding = {"loads"}
+    rig.exit()
+    rig.send(2)
+    rig.wait(20 * SECOND)
+    rig.load()
+    rig.finish()
+    assert rig.results == {1: "ok", 2: "ok"}
+
+
+@pytest.mark.parametrize(
+    ("in_batch", "has_answered", "delays_ms", "benched"),
+    [
+        (False, True, [0, 100, 200, 5_000, 10_000, 20_000, 40_000, 60_000, 60_000], True),
+        (True, False, [0, 0, 100, 200, 400, 800, 1_000, 5_000, 10_000], True),
+        (True, True, [0, 0, 100, 200, 400, 800] + [1_000] * 25, False),
+        (True, True, [0, 0, 100, 200, 400, 800] + [1_000] * 25 + [5_000], True),
+    ],
+)
+def test_replacements_back_off(in_batch, has_answered, delays_ms, benched):
+    record = CrashRecord()
+    if has_answered:
+        record.survived()
+    delays = [record.lost(MS, in_batch) // MS for _ in delays_ms]
+    assert (delays, record.benched) == (delays_ms, benched)
+
+
+def test_a_worker_that_lived_a_minute_wipes_the_record():
+    record = CrashRecord()
+    assert [record.lost(lived_ns, False) for lived_ns in (0, 0, 60 * SECOND)] == [0, 100 * MS, 0]
+
+
+@pytest.mark.parametrize("load_ns", [0, 20 * SECOND])
+def test_runs_of_poison_between_good_requests_leave_the_model_available(load_ns):
+    rig = Rig(source())
+    rig.holding = {"loads"}
+    for _ in range(3):
+        rig.send()
+        rig.finish()
+        good = rig.send(21)
+        for _ in range(20):
+            rig.crash()
+            assert rig.catalog.ready
+            wait_for_worker(rig)
+            rig.wait(load_ns)
+            rig.load()
+        rig.finish()
+        assert rig.results[good] == "ok"
+
+
+def test_a_model_that_keeps_dying_is_unavailable_with_a_reason_and_tried_again():
+    rig = Rig(source(), source("other"))
+    for _ in range(4):
+        rig.wait(SECOND)
+        rig.exit(1 if 1 in rig.workers else max(rig.workers), "exited with status 3")
+    (_, _, state, reason), other = rig.index()
+    assert (state, other[2], rig.catalog.ready) == (State.UNAVAILABLE, State.READY, False)
+    assert "exited with status 3" in reason
+    rig.send()
+    assert rig.results == {1: "UNAVAILABLE"}
+    rig.wait(5 * SECOND)
+    assert (rig.index()[0][2], rig.catalog.ready) == (State.READY, True)
+
+
+def test_benching_the_last_instance_refuses_what_was_waiting():
+    rig = Rig(source())
+    rig.holding = {"loads"}
+    rig.exit()
+    rig.send(2)
+    for _ in range(3):
+        assert rig.results == {}
+        wait_for_worker(rig)
+        rig.load(failure="no such file")
+    assert rig.results == {1: "UNAVAILABLE", 2: "UNAVAILABLE"}
+    assert "no such file" in rig.replies[1].failure.message
+
+
+def test_one_benched_instance_leaves_the_others_serving():
+    rig = Rig(source(instances=2))
+    for _ in range(4):
+        rig.wait(SECOND)
+        rig.exit(max(rig.workers))
+    rig.send()
+    rig.finish()
+    assert (rig.results, rig.catalog.ready, list(rig.workers)) == ({1: "ok"}, True, [1])
+
+
+def test_a_reload_tries_a_benched_model_at_once():
+    rig = Rig(source())
+    bench(rig)
+    rig.reload()
+    assert (rig.catalog.ready, len(rig.workers)) == (True, 1)

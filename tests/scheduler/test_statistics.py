@@ -1,0 +1,53 @@
+"""The counters of a model version."""
+
+from shoal.config.model import Batching
+from shoal.ipc.messages import Cancel, LoadModel, Refused, UnloadModel
+from shoal.ipc.reports import Cause, ComputeTimes
+from shoal.scheduler.core.limits import ControlPolicy
+from tests.scheduler.models import MS, source, spec
+from tests.scheduler.rig import FRONTEND, Rig
+
+
+def test_requests_rows_batches_and_times_are_counted_as_triton_counts_them():
+    rig = Rig(source(declares=spec(Batching((8,), 10 * MS))))
+    rig.send(rows=2)
+    rig.wait(4 * MS)
+    rig.send(rows=3)
+    rig.send(rows=1)
+    assert rig.statistics()[0].pending == 3
+    rig.wait(26 * MS)
+    rig.finish(failing={3}, input_ns=1, infer_ns=20, output_ns=300)
+    (counted,) = rig.statistics()
+    assert (counted.rows, counted.executions, counted.pending) == (5, 1, 0)
+    assert counted.successes == ComputeTimes(2, 2, 40, 600)
+    assert counted.batches == {6: ComputeTimes(1, 1, 20, 300)}
+    assert (counted.queue_ns, counted.request_ns) == ((10 + 6) * MS, (30 + 26) * MS)
+    assert (counted.failures[Cause.BACKEND], counted.failure_ns) == (1, 26 * MS)
+    assert counted.last_request_ns == 4 * MS
+
+
+def test_each_failure_is_counted_once_under_its_cause():
+    rig = Rig(source(declares=spec(Batching((8,), max_queue_size=2))))
+    rig.send(2)
+    rig.send(3)
+    rig.tell(FRONTEND, Cancel(3), Cancel(4), Refused(rig.request().generation))
+    rig.crash()
+    rig.crash()
+    rig.finish()
+    (counted,) = rig.statistics()
+    assert counted.successes.count == 1
+    assert counted.failures == {"REJECTED": 2, "CANCELED": 2, "BACKEND": 1, "OTHER": 0}
+
+
+def test_counters_outlast_a_reload_and_restart_after_an_unload():
+    rig = Rig(source(), policy=ControlPolicy(mode="explicit", startup_models=("m",)))
+    rig.send(2)
+    rig.reload(source(versions={1: "edited"}))
+    rig.send(2)
+    assert rig.statistics()[0].pending == 2
+    rig.finish_all()
+    assert rig.statistics()[0].successes.count == 4
+    rig.ask(UnloadModel("m"))
+    assert rig.statistics() == []
+    rig.ask(LoadModel("m"))
+    assert rig.statistics()[0].successes.count == 0

@@ -1,0 +1,185 @@
+"""A simulated frontend, with the real catalog, and a session for each scheduler that it meets."""
+
+from itertools import count
+
+from shoal.config.errors import Code, ShoalError
+from shoal.frontend.catalog import Catalog
+from shoal.ipc.arena import MemoryFullError
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.messages import (
+    Cancel,
+    CatalogSeen,
+    CatalogUpdate,
+    Details,
+    Failure,
+    Forget,
+    Frame,
+    Infer,
+    Refused,
+    Reply,
+    Trim,
+)
+from tests.scheduler.models import MS, US
+from tests.simulator.memory import Memory
+from tests.simulator.process import Process
+from tests.simulator.timeline import require
+
+LOST = Failure("the scheduler is not running", Code.UNAVAILABLE)
+
+
+class Frontend(Process):
+    def __init__(self, world):
+        super().__init__(world)
+        self.session = None
+        self.closing = False
+        self.reconnect()
+
+    def reconnect(self):
+        self.session = None
+        self.later(self.timeline.duration(MS, 100 * MS), self._connect)
+
+    def close(self):
+        """Accept nothing more, and exit once every client has its answer."""
+        self.closing = True
+        if self.session and self.session.callers:
+            self.later(20 * MS, self.close)
+        else:
+            self.exit("exited")
+
+    def exit(self, how):
+        self.alive = False
+        if self.session:
+            self.session.connection.outbound.end(how)
+
+    def _connect(self):
+        if self.world.scheduler.alive:
+            self.session = Session(self)
+        elif self.world.scheduler.exit_ns is None:
+            self.reconnect()
+
+
+class Session:
+    def __init__(self, frontend):
+        self.frontend = frontend
+        self.world = frontend.world
+        self.catalog = Catalog()
+        self.served = {}  # The versions of each model, by its name.
+        self.callers = {}  # The requests that a client still waits for.
+        self.unanswered = {}  # Those that the scheduler has yet to answer.
+        self.connection = self.world.scheduler.accept(self)
+        self.memory = Memory(self.world, self.connection)
+        self._timeline = frontend.timeline
+        self._ids = count(1)
+        self._frame = Frame([], [])
+
+    @property
+    def alive(self):
+        return self.frontend.alive and self.frontend.session is self
+
+    def submit(self, request):
+        timeline, weather = self._timeline, self.world.weather
+        target = self.catalog.choose(request.model, str(request.version or ""))
+        names = [one.name for one in target.spec.inputs if not one.optional or timeline.chance(0.3)]
+        shapes = dict.fromkeys(names, (request.rows, request.length))
+        try:
+            inputs = self.memory.write(request.input_stamp, shapes)
+        except MemoryFullError as error:
+            self.send(Refused(target.generation))
+            self.world.requests.fail(request, Failure(error.message, error.code))
+            return
+        except ChannelClosedError:
+            self.world.requests.fail(request, LOST)
+            return
+        impatient = weather.tight_limits and timeline.chance(0.3)
+        timeout_us = timeline.duration(100, 100_000) if impatient else 0
+        infer = Infer(
+            next(self._ids),
+            target.generation,
+            request.rows,
+            sum(tensor.size_bytes for tensor in inputs),
+            inputs,
+            details=Details(str(request.number), timeout_us=timeout_us),
+            pinned=request.version is not None,
+        )
+        self.callers[infer.id] = self.unanswered[infer.id] = request
+        self.send(infer)
+        if timeline.chance(weather.hang_up):
+            self._later(timeline.duration(10 * US, 100 * MS), self.hang_up, infer)
+        if timeline.chance(weather.frontend_timeout):
+            self._later(timeline.duration(MS, 100 * MS), self.time_out, infer)
+
+    def hang_up(self, infer):
+        if self.callers.pop(infer.id, None):
+            self.send(Cancel(infer.id))
+
+    def time_out(self, infer):
+        """The client is answered, and the scheduler is not told."""
+        self.callers.pop(infer.id, None)
+
+    def send(self, message):
+        self._frame.messages.append(message)
+        self._later(self._timeline.duration(US, 100 * US), self._flush)
+
+    def receive(self, frame):
+        try:
+            for block in frame.released:
+                self.memory.free(block)
+            for message in frame.messages:
+                self._handle(message)
+        except ChannelClosedError:
+            self.scheduler_lost()
+
+    def deliver(self, reply):
+        request = self.unanswered.pop(reply.id, None)
+        require(request is not None, "a request was answered twice")
+        if reply.id in self.callers:
+            self._answer(request, reply)
+            del self.callers[reply.id]
+        if reply.outputs:
+            self._frame.released += [tensor.block for tensor in reply.outputs]
+            self._later(10 * MS, self._flush)
+
+    def scheduler_lost(self):
+        if self.alive:
+            for request in self.callers.values():
+                self.world.requests.fail(request, LOST)
+            self.frontend.reconnect()
+
+    def _answer(self, request, reply):
+        if reply.failure is not None:
+            self.world.requests.fail(request, reply.failure)
+            return
+        shapes = {tensor.name: tensor.shape for tensor in reply.outputs}
+        require(shapes == request.output_shapes, f"{request} got another's outputs")
+        self.memory.check(request.output_stamp(reply.version), reply.outputs)
+        self.world.requests.succeed(request)
+
+    def _handle(self, message):
+        match message:
+            case Reply():
+                self.deliver(message)
+            case CatalogUpdate(epoch):
+                self._learn(message)
+                self.send(CatalogSeen(epoch))
+            case Trim(urgent):
+                self.memory.arena.trim(urgent)
+            case Forget(segment):
+                self.memory.forget(segment)
+
+    def _learn(self, update):
+        self.catalog.update(update)
+        for name in update.models:
+            try:
+                self.served[name] = [int(version) for version in self.catalog.versions(name)]
+            except ShoalError:
+                excused = name in self.world.repository.ever_removed or self.world.stopping
+                require(excused or name not in self.served, f"model {name} vanished")
+                self.served.pop(name, None)
+
+    def _flush(self):
+        if self._frame.messages or self._frame.released:
+            self.connection.outbound.send(self._frame)
+            self._frame = Frame([], [])
+
+    def _later(self, delay_ns, action, *arguments):
+        self._timeline.after(delay_ns, lambda: self.alive and action(*arguments))

@@ -1,0 +1,76 @@
+"""Shared memory made of bytearrays, in which every misuse shows.
+
+A block is overwritten the moment that it is freed, and readers check its content at the last
+moment that they could read it. So a block that is freed too early is caught even if nothing
+happens to be allocated there in time.
+"""
+
+from shoal.ipc.arena import Arena, MemoryFullError, Segment
+from shoal.ipc.blocks import OFFSET_BITS, OFFSET_MASK, aligned
+from shoal.ipc.messages import Open, Reserve, Retire, Tensor
+from tests.simulator.timeline import require
+
+
+def content(stamp, size_bytes):
+    text = stamp.encode() + b";"
+    return (text * (size_bytes // len(text) + 1))[:size_bytes]
+
+
+class Memory:
+    """One process's arena and mappings, for one connection to the scheduler."""
+
+    def __init__(self, world, connection):
+        self.arena = Arena(self)
+        self.connection = connection
+        self.written = {}  # The blocks in use, by name.
+        self.mapped = {}  # Other processes' segments.
+        self._world = world
+
+    def write(self, stamp, shapes):
+        """Put a tensor of each name and shape into one block, and return their references."""
+        tensors, end = [], 0
+        for name, (rows, length) in shapes.items():
+            tensors.append(Tensor(name, "UINT8", (rows, length), 0, aligned(end), rows * length))
+            end = aligned(end) + rows * length
+        block = self.arena.allocate(end)
+        self.written[block.id] = block.view
+        for tensor in tensors:
+            tensor.block = block.id
+            data = content(f"{stamp} {tensor.name}", tensor.size_bytes)
+            block.view[tensor.offset : tensor.offset + tensor.size_bytes] = data
+        return tensors
+
+    def check(self, stamp, tensors):
+        for tensor in tensors:
+            segment = tensor.block >> OFFSET_BITS
+            if segment not in self.mapped:
+                self.connection.call(Open(segment))
+                self.mapped[segment] = self.connection.scheduler.segments[segment]
+            start = (tensor.block & OFFSET_MASK) + tensor.offset
+            data = self.mapped[segment][start : start + tensor.size_bytes]
+            expected = content(f"{stamp} {tensor.name}", tensor.size_bytes)
+            require(data == expected, f"a block was reused while readable: {stamp}")
+
+    def free(self, block):
+        require(block in self.written, "a block was freed twice")
+        view = self.written.pop(block)
+        view[:] = bytes(len(view))
+        self.arena.free(block)
+
+    def forget(self, segment):
+        self.mapped.pop(segment, None)
+
+    # The arena's `SegmentSource`.
+
+    def create(self, size_bytes):
+        grant = self.connection.call(Reserve(size_bytes))
+        if grant.refusal:
+            raise MemoryFullError(grant.refusal)
+        if self._world.timeline.chance(self._world.weather.full_device):
+            self.connection.call(Retire(grant.segment))
+            raise MemoryFullError("shared memory is full: no room in /dev/shm")
+        return Segment(grant.segment, memoryview(self.connection.scheduler.segments[grant.segment]))
+
+    def retire(self, segment):
+        segment.view[:] = bytes(len(segment.view))
+        self.connection.call(Retire(segment.id))

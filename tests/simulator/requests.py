@@ -1,0 +1,74 @@
+"""The clients' requests, and what each is entitled to."""
+
+from collections import Counter
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from shoal.config.errors import Code
+from tests.simulator.timeline import require
+
+
+class Poison(Enum):
+    FAILS = auto()  # Only its own response is an error.
+    RAISES = auto()
+    CRASHES = auto()
+
+
+class Request(Struct):
+    number: int
+    model: str
+    version: int | None  # If the client names one.
+    rows: int
+    length: int
+    poison: Poison | None = None
+    runs: int = 0
+    succeeded: bool = False
+
+    @property
+    def input_stamp(self):
+        return f"request {self.number}"
+
+    def output_stamp(self, version):
+        return f"version {version} answers {self.number}"
+
+    @property
+    def output_shapes(self):
+        return dict.fromkeys("yz"[: 1 + self.number % 2], (self.rows, self.length))
+
+    def runs_on(self, load, alone):
+        self.runs += 1
+        require(load.source.name == self.model, f"{self} ran on another model")
+        require(self.version in (None, load.version), f"{self} ran on another version")
+        require(self.runs == 1 or (self.runs == 2 and alone), f"{self} was retried wrongly")
+
+
+class Requests:
+    def __init__(self, world):
+        self.outcomes = Counter()
+        self._world = world
+        self._all = []
+
+    def new(self, model, version, length):
+        timeline = self._world.timeline
+        request = Request(len(self._all), model, version, timeline.random.randint(1, 3), length)
+        if timeline.chance(self._world.weather.poison):
+            request.poison = timeline.random.choice(list(Poison))
+        self._all.append(request)
+        return request
+
+    def behind(self, infer):
+        return self._all[int(infer.details.id)]
+
+    def succeed(self, request):
+        require(request.poison is None, f"{request} succeeded, though it is poison")
+        request.succeeded = True
+        self.outcomes["succeeded"] += 1
+
+    def fail(self, request, failure):
+        self.outcomes[failure.code.name] += 1
+        world = self._world
+        if world.fair_throughout and request.poison is None:
+            withdrawn = world.repository.withdrawn_while_stopped(request.model, request.version)
+            excused = withdrawn and failure.code is Code.UNAVAILABLE
+            require(excused, f"{request} failed in fair weather: {failure.message}")

@@ -1,0 +1,163 @@
+"""One run, in acts: start, suffer, recover, come to rest, stop. Each ends with its checks.
+
+Some checks cannot wait for the end of an act, and are made by the process that would be harmed.
+"""
+
+from collections import Counter
+
+from shoal.ipc.blocks import MIN_SEGMENT_BYTES
+from shoal.ipc.messages import Reload
+from shoal.ipc.reports import Change
+from tests.scheduler.models import MS, SECOND, US
+from tests.simulator.timeline import require
+from tests.simulator.weather import Weather
+from tests.simulator.world import World
+
+_BURSTS = 30
+_PATIENCE_NS = 100 * SECOND  # Longer than an instance is ever benched.
+_JOURNAL_LINES = 60
+
+
+def simulate(seed, climate):
+    """`climate` makes the run's `Weather` from a random generator. Returns the world at its end."""
+    world = World(seed, climate)
+    weather = world.weather
+    try:
+        _suffer(world)
+        if not world.stopping:
+            _recover(world)
+            _check_progress(world)
+            _check_rest(world)
+            world.stop()
+        _check_stop(world)
+    except Exception as error:
+        error.add_note(f"seed {seed}, {world.policy.mode} mode, {weather}")
+        error.add_note("\n".join(world.journal[-_JOURNAL_LINES:]))
+        raise
+    return world
+
+
+def _suffer(world):
+    timeline, weather, random = world.timeline, world.weather, world.random
+    world.weather = Weather()  # Most runs get a calm start, or too few would ever serve.
+    timeline.run_for(random.choice([0, SECOND, SECOND]))
+    world.weather = weather
+    span_ns = random.choice([500 * MS, 2 * SECOND, 5 * SECOND])
+    bursts = [random.randrange(span_ns) for _ in range(_BURSTS)]
+    for start_ns in bursts:
+        for _ in range(random.randint(1, 6)):
+            timeline.after(start_ns + timeline.duration(US, 20 * MS), world.call)
+    for mishap, times in (
+        (world.edit, weather.edits),
+        (world.kill_worker, weather.worker_kills),
+        (world.kill_frontend, weather.frontend_kills),
+        (world.stall_frontend, weather.frontend_stalls),
+        (world.kill_scheduler, weather.scheduler_kills),
+        (world.stop, weather.stop_under_load),
+        (world.interrupt, weather.interrupts),
+    ):
+        for _ in range(times):  # Near a burst, when there is most to get wrong.
+            timeline.after(random.choice(bursts) + random.randint(-5 * MS, 20 * MS), mishap)
+    timeline.run_for(span_ns + 20 * MS)
+
+
+def _recover(world):
+    """Stop the faults and mend the files. The server must then come to match the repository."""
+    world.weather = Weather()
+    for folder in world.repository.folders.values():
+        folder.mend()
+    world.timeline.run_for(2 * SECOND)  # For the loads and kills that were under way.
+    answers = []
+    if world.policy.mode == "explicit":
+        for folder in world.repository.folders.values():
+            world.scheduler.ask(world.command_for(folder), answers.append)
+    elif world.policy.mode == "none" or not world.fair_throughout:
+        world.scheduler.ask(Reload(), answers.append)
+    _expect(world, lambda: not world.scheduler.unanswered, "a command was never answered")
+    for answer in answers:
+        changes = [outcome.change for outcome in answer.outcomes]
+        require(not answer.failure and Change.FAILED not in changes, f"a reload failed: {answer}")
+    _expect(world, lambda: _all_answered(world), "a request was never answered")
+    _expect(world, lambda: _matches_repository(world), "the workers do not match the repository")
+
+
+def _all_answered(world):
+    return not any(session.unanswered for session in world.sessions)
+
+
+def _matches_repository(world):
+    sources = [folder.read() for folder in world.repository.present.values()]
+    wanted = {
+        (source.name, version, fingerprint): len(source.instances)
+        for source in sources
+        for version, fingerprint in source.fingerprints.items()
+    }
+    loads = [worker.load for worker in world.workers]
+    running = Counter(
+        load and (load.source.name, load.version, load.source.fingerprints[load.version])
+        for load in loads
+    )
+    served = {source.name: sorted(source.fingerprints) for source in sources}
+    sessions = [frontend.session for frontend in world.frontends if frontend.alive]
+    connected = all(one and one.connection.scheduler.alive for one in sessions)
+    informed = connected and all(one.catalog.ready and one.served == served for one in sessions)
+    return informed and running == wanted
+
+
+def _check_progress(world):
+    world.timeline.run_for(SECOND)  # A worker that is still loading would let a probe time out.
+    for session in world.sessions:
+        for model, versions in session.served.items():
+            for version in versions:
+                _probe(world, session, model, version)
+
+
+def _probe(world, session, model, version):
+    request = world.requests.new(model, version, 24)
+    session.submit(request)
+    _expect(world, lambda: _all_answered(world), "a request was never answered")
+    require(request.succeeded, f"no progress: {request} failed after the faults had stopped")
+
+
+def _check_rest(world):
+    scheduler = world.scheduler
+    services = scheduler.core.services
+    memories = [process.memory for process in (*world.sessions, *world.workers)]
+
+    def at_baseline():
+        small = all(len(segment) == MIN_SEGMENT_BYTES for segment in scheduler.segments.values())
+        return small and len(scheduler.segments) <= len(memories)
+
+    _expect(world, lambda: not len(services.ledger), "a leak: the ledger is not empty")
+    _expect(world, lambda: not any(len(one.arena) for one in memories), "a leak: blocks are in use")
+    _expect(world, at_baseline, "a leak: segments were not returned")
+    _expect(
+        world,
+        lambda: all(one.mapped.keys() <= scheduler.segments.keys() for one in memories),
+        "a leak: a closed segment is still mapped",
+    )
+    used_bytes = sum(map(len, scheduler.segments.values()))
+    require(services.segments.used_bytes == used_bytes, "the budget is miscounted")
+    require(not any(queue.backlog.count for queue in services.queues.values()), "a queue is left")
+    versions = sum(len(folder.versions) for folder in world.repository.present.values())
+    require(len(services.queues) == versions, "a leak: a generation was not disposed of")
+    require(len(services.peers) == len(memories), "a leak: a peer was not forgotten")
+
+
+def _check_stop(world):
+    _expect(world, lambda: world.scheduler.exit_ns is not None, "the server did not stop")
+    taken_ns = world.scheduler.exit_ns - world.stop_ns - world.limits.drain_ns
+    require(taken_ns <= world.limits.exit_timeout_ns, "the server stopped late")
+    if world.fair_throughout:
+        require(taken_ns < world.limits.exit_timeout_ns // 2, "the server stopped only by force")
+        require(not world.workers, "a worker was not finalized")
+    _expect(world, lambda: not world.sessions and not world.workers, "a process outlived the stop")
+
+
+def _expect(world, condition, complaint):
+    timeline = world.timeline
+    deadline_ns, step_ns = timeline.now_ns + _PATIENCE_NS, 10 * MS
+    while not condition():
+        require(timeline.now_ns < deadline_ns, complaint)
+        timeline.run_for(step_ns)
+        step_ns = min(2 * step_ns, SECOND)

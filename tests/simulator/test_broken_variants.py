@@ -1,0 +1,108 @@
+"""The simulator's own test: break each rule of shared memory, and see the harm reported.
+
+Each variant keeps its own books straight, so that it is caught by the harm that it does and not
+by an assertion in the core.
+"""
+
+import pytest
+from msgspec.structs import replace
+
+from shoal.scheduler.core import clients
+from shoal.scheduler.core.instance import Instance
+from shoal.scheduler.core.job import Job
+from tests.simulator import frontend
+from tests.simulator.frontend import Session
+from tests.simulator.story import simulate
+from tests.simulator.timeline import BrokenPromiseError
+from tests.simulator.weather import Weather
+
+CORRUPTION = "a block was reused while readable"
+
+
+def assert_caught(harm, **weather):
+    def climate(random):
+        return Weather(**weather)
+
+    with pytest.raises(BrokenPromiseError, match=harm):
+        for seed in range(30):
+            simulate(seed, climate)
+
+
+def release_early(job, ledger):
+    ledger.release(job.infer.inputs)
+    job.infer = replace(job.infer, inputs=[])
+
+
+def test_a_frontend_that_frees_on_its_own_timeout_is_caught(monkeypatch):
+    class Impatient(Session):
+        def __init__(self, owner):
+            super().__init__(owner)
+            self._freed_early = []
+
+        def time_out(self, infer):
+            if self.callers.pop(infer.id, None) and infer.inputs[0].block in self.memory.written:
+                self.memory.free(infer.inputs[0].block)
+                self._freed_early.append(infer.inputs[0].block)
+
+        def receive(self, frame):
+            for block in set(frame.released) & set(self._freed_early):
+                frame.released.remove(block)
+                self._freed_early.remove(block)
+            super().receive(frame)
+
+    monkeypatch.setattr(frontend, "Session", Impatient)
+    assert_caught(CORRUPTION, frontend_timeout=0.3)
+
+
+def test_holds_that_end_on_cancel_are_caught(monkeypatch):
+    cancel = Job.cancel
+
+    def cancel_and_release(job):
+        if job.queue is None:
+            release_early(job, job.client._ledger)
+        cancel(job)
+
+    monkeypatch.setattr(Job, "cancel", cancel_and_release)
+    assert_caught(CORRUPTION, hang_up=0.3)
+
+
+def test_holds_that_end_when_sigkill_is_sent_are_caught(monkeypatch):
+    kill = Instance._kill
+
+    def kill_and_release(instance, dump_stack=False):
+        for job in instance._batch.jobs if instance._batch else ():
+            release_early(job, instance._services.ledger)
+        kill(instance, dump_stack)
+
+    monkeypatch.setattr(Instance, "_kill", kill_and_release)
+    assert_caught(CORRUPTION, overrun=0.1)
+
+
+def test_an_arena_that_is_reused_after_the_scheduler_dies_is_caught(monkeypatch):
+    class Thrifty(Session):
+        def scheduler_lost(self):
+            super().scheduler_lost()
+            for block in list(self.memory.written):  # Ready for the next scheduler's requests.
+                self.memory.free(block)
+
+    monkeypatch.setattr(frontend, "Session", Thrifty)
+    assert_caught(CORRUPTION, scheduler_kills=2)
+
+
+def test_a_late_output_that_is_ignored_is_caught(monkeypatch):
+    deliver = clients.Frontend.deliver
+
+    def deliver_unless_late(client, job, reply):
+        deliver(client, job, replace(reply, outputs=[]) if job.cancelled else reply)
+
+    monkeypatch.setattr(clients.Frontend, "deliver", deliver_unless_late)
+    assert_caught("a leak: blocks are in use", hang_up=0.3)
+
+
+def test_a_late_reply_that_is_not_acknowledged_is_caught(monkeypatch):
+    class Forgetful(Session):
+        def deliver(self, reply):
+            super().deliver(reply if reply.id in self.callers else replace(reply, outputs=[]))
+
+    monkeypatch.setattr(frontend, "Session", Forgetful)
+    assert_caught("a leak: the ledger is not empty", frontend_timeout=0.3)

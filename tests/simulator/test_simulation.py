@@ -1,0 +1,67 @@
+"""Seeded runs of the real core and allocator. `story.py` says what each run must show.
+
+`SHOAL_SEEDS=5000` runs that many seeds in each climate, and `SHOAL_SEEDS=417:418` runs seed 417.
+"""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulator.story import simulate
+from tests.simulator.weather import poison, reloads, storm
+
+_SEEDS_IN_A_TEST = 50
+
+
+def seed_ranges(default):
+    seeds = range(*map(int, os.environ.get("SHOAL_SEEDS", str(default)).split(":")))
+    chunks = [seeds[at : at + _SEEDS_IN_A_TEST] for at in range(0, len(seeds), _SEEDS_IN_A_TEST)]
+    return pytest.mark.parametrize("seeds", chunks, ids=lambda one: f"{one.start}:{one.stop}")
+
+
+@seed_ranges(100)
+def test_no_request_fails_when_reloads_are_the_only_disturbance(seeds):
+    for seed in seeds:
+        simulate(seed, reloads)
+
+
+@seed_ranges(50)
+def test_only_the_culprit_fails(seeds):
+    for seed in seeds:
+        simulate(seed, poison)
+
+
+@seed_ranges(250)
+def test_nothing_is_corrupted_lost_or_leaked_in_a_storm(seeds):
+    for seed in seeds:
+        simulate(seed, storm)
+
+
+def test_storms_reach_the_paths_that_they_are_meant_to():
+    worlds = [simulate(seed, storm) for seed in range(60)]
+    journal = "\n".join(line for world in worlds for line in world.journal)
+    outcomes = sum((world.requests.outcomes for world in worlds), Counter())
+    traces = ("singly", "ran longer", "loading took", "keep failing", "updated", "out of time")
+    assert [trace for trace in traces if trace not in journal] == []
+    assert outcomes["succeeded"] > outcomes["UNAVAILABLE"] > outcomes["INTERNAL"] > 0
+
+
+def test_a_seed_replays_exactly_even_in_another_interpreter():
+    digests = [simulate(seed, storm).timeline.digest for seed in range(10)]
+    script = (
+        "from tests.simulator.story import simulate\n"
+        "from tests.simulator.weather import storm\n"
+        "print([simulate(seed, storm).timeline.digest for seed in range(10)])"
+    )
+    replayed = subprocess.check_output(
+        [sys.executable, "-c", script],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": "1"},
+        text=True,
+    )
+    assert replayed.strip() == str(digests)
+    assert len(set(digests)) == len(digests)

@@ -1,0 +1,148 @@
+"""One simulated server: its processes, and all that clients, operators and fate can do to it."""
+
+from shoal.ipc.messages import GetIndex, LoadModel, Reload, UnloadModel
+from shoal.scheduler.core.events import ReloadSignalled, StopSignalled
+from shoal.scheduler.core.limits import ControlPolicy, Limits
+from tests.scheduler.models import MS, SECOND
+from tests.simulator.frontend import Frontend
+from tests.simulator.repository import Repository
+from tests.simulator.requests import Requests
+from tests.simulator.scheduler import Scheduler
+from tests.simulator.timeline import Timeline
+from tests.simulator.worker import Worker
+
+_LENGTHS = (0, 24, 24, 24, 24, 24, 700, 700, 9_000, 30_000)
+
+
+class World:
+    def __init__(self, seed, climate):
+        self.timeline = Timeline(seed)
+        self.random = random = self.timeline.random
+        self.weather = climate(random)
+        self.fair_throughout = self.weather.fair
+        tight = self.weather.tight_limits
+        self.limits = Limits(
+            shm_budget_bytes=2 << 20 if tight else 1 << 30,
+            queue_requests=12 if tight else 1000,
+            queue_bytes=200_000 if tight else 1 << 28,
+            concurrent_loads=random.choice([1, 4]),
+            drain_ns=random.choice([0, 100 * MS]),
+            exit_timeout_ns=50 * MS if tight else 30 * SECOND,
+        )
+        self.policy = ControlPolicy(
+            mode=random.choice(["none", "poll", "explicit"]),
+            startup_models=("*",),
+            poll_interval_ns=random.choice([100 * MS, 400 * MS]),
+        )
+        self.journal = []
+        self.stop_ns = None
+        self.repository = Repository(random, tight)
+        self.requests = Requests(self)
+        self.scheduler = Scheduler(self)
+        self.frontends = [Frontend(self) for _ in range(random.randint(1, 3))]
+        self._workers = []
+        self._owns_frontends = self.timeline.chance(0.5)  # As under `shoal serve`.
+
+    @property
+    def stopping(self):
+        return self.stop_ns is not None
+
+    @property
+    def workers(self):
+        return [worker for worker in self._workers if worker.alive]
+
+    @property
+    def sessions(self):
+        return [one.session for one in self.frontends if one.alive and one.session]
+
+    def note(self, text):
+        self.journal.append(f"{self.timeline.now_ns / SECOND:10.6f} {text}")
+
+    # For the scheduler's shell.
+
+    def new_worker(self):
+        self._workers.append(Worker(self))
+        return self._workers[-1]
+
+    def stop_frontends(self, then):
+        def wait():
+            if self._owns_frontends and any(frontend.alive for frontend in self.frontends):
+                self.timeline.after(20 * MS, wait)
+            else:
+                then()
+
+        for frontend in self.frontends if self._owns_frontends else ():
+            frontend.later(MS, frontend.close)
+        self.timeline.after(0, wait)
+
+    # Clients.
+
+    def call(self):
+        random = self.random
+        sessions = [
+            session
+            for session in self.sessions
+            if session.served and session.catalog.accepting and not session.frontend.closing
+        ]
+        if sessions:
+            session = random.choice(sessions)
+            model, versions = random.choice(list(session.served.items()))
+            version = random.choice(versions) if self.timeline.chance(0.3) else None
+            session.submit(self.requests.new(model, version, random.choice(_LENGTHS)))
+
+    # Operators.
+
+    def edit(self):
+        folder, edit = self.repository.edit()
+        self.note(f"* {edit} in {folder.name}")
+        if self.policy.mode == "explicit" and self.timeline.chance(0.7):
+            self.scheduler.ask(self.command_for(folder))
+        elif self.policy.mode == "poll" and self.timeline.chance(0.6):
+            self.scheduler.ask(GetIndex())
+        elif self.timeline.chance(0.5):
+            self.scheduler.ask(Reload())
+        else:
+            self.scheduler.emit(ReloadSignalled())
+
+    def command_for(self, folder):
+        return LoadModel(folder.name) if folder.present else UnloadModel(folder.name)
+
+    def stop(self, drain=True):
+        self.note("* SIGTERM" if drain else "* SIGINT")
+        if not self.stopping:
+            self.stop_ns = self.timeline.now_ns
+        self.scheduler.emit(StopSignalled(drain))
+
+    def interrupt(self):
+        self.stop(drain=False)
+
+    # Fate.
+
+    def kill_worker(self):
+        if workers := self.workers:
+            self.note("* a worker is killed")
+            self.random.choice(workers).kill()
+
+    def kill_frontend(self):
+        if not self.stopping:
+            self.note("* a frontend is killed")
+            self.random.choice([one for one in self.frontends if one.alive]).kill()
+            self.frontends.append(Frontend(self))
+
+    def stall_frontend(self):
+        if sessions := self.sessions:
+            self.note("* a frontend stops reading")
+            pipe = self.random.choice(sessions).connection.inbound
+            pipe.stall(self.random.choice([50 * MS, 500 * MS, 12 * SECOND]))
+
+    def kill_scheduler(self):
+        if self.scheduler.alive and not self.stopping:
+            self.note("* the scheduler is killed")
+            self.scheduler.die()
+            self.timeline.after(self.timeline.duration(MS, 200 * MS), self._restart_scheduler)
+
+    def _restart_scheduler(self):
+        self.scheduler = Scheduler(self)
+        if self.stopping:
+            self.stop_ns = None
+            self.stop()

@@ -53,12 +53,14 @@ class RequestReader:
         self._uploads = uploads
         self._link = link
         self._deliver = deliver
+        self._target: list[bytes] = []
+        self._parts: list[bytes] = []  # Of the body, from the present read.
+        self.on_url = self._target.append  # A built-in is quicker to call than a method.
+        self.on_body = self._parts.append
         self._parser = httptools.HttpRequestParser(self)
-        self._target = b""
         self._headers: list[tuple[bytes, bytes]] = []
         self._request: HttpRequest | None = None  # From its head's end to its body's.
-        self._body: bytes | bytearray = b""
-        self._charged_bytes = 0
+        self._chunks = bytearray()  # Of a chunked body, from earlier reads.
         self._upload: Upload | None = None
         self._unbroken_bytes = 0  # No fewer than have come since a head or some body last ended.
         self._progressed = False
@@ -86,7 +88,9 @@ class RequestReader:
                 raise error.__context__ or error from None
             except httptools.HttpParserError as error:
                 raise ShoalError(f"the request is not valid HTTP: {error}") from None
-        if self._progressed:
+        if self._target:  # The next request has begun.
+            self.partial = True
+        if self._progressed or self._parts:
             self._unbroken_bytes = size_bytes
         elif self._unbroken_bytes > MAX_HEAD_BYTES + 2 * len(_SCRATCH):
             raise head_too_large()
@@ -100,7 +104,8 @@ class RequestReader:
     def close(self) -> None:
         if self._upload is not None:
             self._upload.close()
-        self._take_body()
+        self._parts.clear()
+        self._take_chunks()
         self._upload = self._request = None
         self.partial = self.wants_continue = False
 
@@ -109,17 +114,14 @@ class RequestReader:
         self.close()
         del self._parser, self._deliver
 
-    def on_url(self, part: bytes) -> None:
-        self._target += part
-        self.partial = True
-
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._request is None:  # Trailers are dropped.
             self._headers.append((name, value))
 
     def on_headers_complete(self) -> None:
-        parser, target, headers = self._parser, self._target, self._headers
-        self._target, self._headers, self._progressed = b"", [], True
+        parser, target, headers = self._parser, b"".join(self._target), self._headers
+        self._headers, self._progressed, self.partial = [], True, True
+        self._target.clear()
         if self._unbroken_bytes > MAX_HEAD_BYTES or len(headers) > MAX_HEADERS:
             check_head(target, headers)
         fields = {}
@@ -137,19 +139,15 @@ class RequestReader:
         if b"expect" in fields and not old_version:
             self.wants_continue = fields[b"expect"].strip().lower() == b"100-continue"
 
-    def on_body(self, part: bytes) -> None:
-        self._progressed = True
-        if not self._body:
-            self._body = part
-        elif isinstance(self._body, bytes):
-            self._body = bytearray(self._body + part)
-        else:
-            self._body += part
-        self._uploads.check_size(len(self._body))
-
     def on_message_complete(self) -> None:
         if not self._parser.should_upgrade():
-            self._finish(self._take_body())
+            body = b"".join(self._parts)
+            self._parts.clear()
+            if self._chunks:
+                body = self._take_chunks() + body
+            self._uploads.check_size(len(body))
+            self._progressed = True
+            self._finish(body)
 
     def _decline_upgrade(self) -> bytes:
         """llhttp stops at an offer to change protocol. Return the same head without the offer."""
@@ -165,10 +163,13 @@ class RequestReader:
 
     def _await_body(self, request: HttpRequest) -> None:
         """Have the rest of a body of known length received where it belongs, past the parser."""
+        arrived = b"".join(self._parts)
+        self._parts.clear()
         length = request.fields.get(b"content-length")
         if length is None:
-            self._uploads.charge(len(self._body) - self._charged_bytes)
-            self._charged_bytes = len(self._body)
+            self._uploads.check_size(len(self._chunks) + len(arrived))
+            self._uploads.charge(len(arrived))
+            self._chunks += arrived
             return
         size_bytes = int(length.strip().lstrip(b"0"))  # llhttp has checked it.
         self._uploads.check_size(size_bytes)
@@ -179,9 +180,8 @@ class RequestReader:
         else:
             upload = Upload(self._uploads, size_bytes, None, 0)
         self._upload = upload
-        start = self._take_body()
-        upload.view[: len(start)] = start
-        upload.fill(len(start))
+        upload.view[: len(arrived)] = arrived
+        upload.fill(len(arrived))
 
     def _finish_upload(self) -> None:
         upload, self._upload = self._upload, None
@@ -190,12 +190,10 @@ class RequestReader:
         self._unbroken_bytes = 0
         self._finish(upload)
 
-    def _take_body(self) -> bytes:
-        body, self._body = bytes(self._body), b""
-        if self._charged_bytes:
-            self._uploads.refund(self._charged_bytes)
-            self._charged_bytes = 0
-        return body
+    def _take_chunks(self) -> bytes:
+        chunks, self._chunks = bytes(self._chunks), bytearray()
+        self._uploads.refund(len(chunks))
+        return chunks
 
     def _finish(self, body: bytes | Upload) -> None:
         request, self._request = self._request, None

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
-from shoal.config.model import Override
+from shoal.config.model import BrokenModel, ModelSource, Override
 from shoal.config.settings import Settings
 from shoal.scheduler.core.events import Scan, Scanned
 
@@ -55,8 +55,18 @@ class Scanner:
             directory = str(self._store(name, scan.files))
             overrides = {name: Override(overrides[name].config_json, directory)}
         names = listing if scan.everything else scan.names
-        models = tuple(repository.read(name, overrides.get(name)) for name in names)
-        return Scanned(scan.ticket, listing, models, directory)
+        models = [repository.read(name, overrides.get(name)) for name in names]
+        vetted = tuple(self._vet(one) if one.name in overrides else one for one in models)
+        return Scanned(scan.ticket, listing, vetted, directory)
+
+    def _vet(self, model: ModelSource | BrokenModel) -> ModelSource | BrokenModel:
+        """A config that came over the network must not name code to run, unless uploads may."""
+        if isinstance(model, BrokenModel) or self._settings.allow_model_upload:
+            return model
+        if model.config.get("model_operations", {}).get("op_library_filename"):
+            reason = "an override that names an op library needs --allow-model-upload=true"
+            return BrokenModel(model.name, reason)
+        return model
 
     def _store(self, name: str, files: dict[str, bytes]) -> Path:
         """Write uploaded files into a new private folder, and nowhere else."""

@@ -14,7 +14,7 @@ REQUEST := {\"inputs\": [{\"name\": \"text\", \"datatype\": \"BYTES\", \"shape\"
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-all lint bench faults soak
+.PHONY: run test test-downloads test-all lint bench faults soak
 
 run: $(INSTALLED)
 	@$(BIN)/shoal init --quiet .starter
@@ -26,8 +26,10 @@ run: $(INSTALLED)
 test: $(DEV_INSTALLED)
 	$(PYTEST) -m "not download"
 
-test-all: $(DEV_INSTALLED)
-	$(PYTEST)
+test-downloads: $(DEV_INSTALLED)
+	$(BIN)/pytest -m download
+
+test-all: test test-downloads
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check

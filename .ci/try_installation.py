@@ -1,0 +1,49 @@
+"""Uses an installed Shoal as a newcomer would: import all of it, init, serve, ask, Ctrl-C."""
+
+import importlib
+import json
+import pkgutil
+import re
+import signal
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import shoal
+
+SHOAL = str(Path(sys.executable).with_name("shoal"))
+
+
+def infer(url, model, tensor):
+    body = json.dumps({"inputs": [tensor]}).encode()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"{url}/v2/models/{model}/infer", body, timeout=30) as reply:
+        return json.load(reply)["outputs"][0]["data"]
+
+
+assert Path(shoal.__file__).is_relative_to(sys.prefix), f"{shoal.__file__} is not the wheel's"
+for module in pkgutil.walk_packages(shoal.__path__, "shoal."):
+    if not module.name.endswith("__main__"):
+        importlib.import_module(module.name)
+
+subprocess.run([SHOAL, "init", "--quiet", "models"], check=True)
+subprocess.run([SHOAL, "check", "models"], check=True)
+flags = [
+    "--model-repository=models",
+    "--http-address=127.0.0.1",
+    "--http-port=0",
+    "--metrics-port=0",
+]
+with subprocess.Popen([SHOAL, "serve", *flags], stdout=subprocess.PIPE, text=True) as server:
+    try:
+        url = next(found[1] for line in server.stdout if (found := re.match(r"HTTP +(\S+)", line)))
+        text = {"name": "text", "datatype": "BYTES", "shape": [1, 1], "data": ["Hello, Shoal"]}
+        assert infer(url, "slugify", text) == ["hello-shoal"]
+        black = {"name": "rgb", "datatype": "FP32", "shape": [1, 3], "data": [0, 0, 0]}
+        probabilities = infer(url, "color", black)
+        assert probabilities.index(max(probabilities)) == 0
+    finally:
+        server.send_signal(signal.SIGINT)
+    assert server.wait(30) == 0
+print("the wheel serves both starter models")

@@ -1,0 +1,65 @@
+"""Replays Triton's recorded behaviour against Shoal, under both Gunicorn worker classes."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+
+from tests.conformance.replay import Run
+from tests.support.server import HOST, Server
+
+HERE = Path(__file__).parent
+CASES = [json.loads(line) for line in (HERE / "cases.jsonl").read_text().splitlines()]
+
+GROUPS = {
+    "core",
+    "binary",
+    "errors",
+    "compression",
+    "classification",
+    "parameters",
+    "statistics",
+    "repository",
+}
+
+# The cases of those groups that need a feature which Shoal lacks, and the feature.
+WAITING = {
+    "core/server-metadata": "sequences, priorities, client shared memory, trace and log settings",
+    "repository/index": "ensembles and sequences",
+    "repository/index-empty-object": "ensembles and sequences",
+    "repository/index-ready-only": "ensembles and sequences",
+    "repository/unload-ensemble-keeps-steps": "ensembles",
+    "repository/ensemble-loads-its-steps": "ensembles",
+    "repository/unload-dependents": "ensembles",
+}
+
+
+def can_serve(model):
+    config = (model / "config.pbtxt").read_text()
+    return "sequence_batching" not in config and "ensemble_scheduling" not in config
+
+
+@pytest.fixture(scope="module", params=["shoal", "asgi"])
+def options(request):
+    models = [model.name for model in (HERE / "models").iterdir() if can_serve(model)]
+    flags = [f"--load-model={name}" for name in models]
+    flags += ["--model-control-mode=explicit", f"--http-worker={request.param}"]
+    flags += ["--cache-config=local,size=16777216", "--http-header-forward-pattern=^x-forward-.*"]
+    flags += ["--allow-client-shm=true", "--allow-model-upload=true"]
+    with Server(HERE / "models", *flags) as server:
+        url, metrics_url = (f"http://{HOST}:{port}" for port in (server.port, server.metrics_port))
+        yield Namespace(url=url, metrics_url=metrics_url, record=False, timeout=60)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [case for case in CASES if case["group"] in GROUPS and case["id"] not in WAITING],
+    ids=lambda case: case["id"],
+)
+def test_shoal_answers_as_triton_does(options, case):
+    assert Run(options).scenario(case) == []
+
+
+def test_only_real_cases_of_the_groups_that_are_on_wait():
+    assert WAITING.keys() <= {case["id"] for case in CASES if case["group"] in GROUPS}

@@ -14,6 +14,7 @@ Config = dict[str, Any]
 
 Shape = tuple[int, ...]
 ANY_SIZE = -1
+ENSEMBLE = "ensemble"  # The `backend` of a source that has steps, and no instances.
 
 
 class TensorSpec(Struct, frozen=True):
@@ -51,6 +52,15 @@ class Warmup(Struct, frozen=True):
     inputs: tuple[WarmupInput, ...]
 
 
+class StepSpec(Struct, frozen=True):
+    """One step of an ensemble."""
+
+    model: str
+    version: int | None  # None follows the model's default.
+    inputs: dict[str, str]  # The step's input name → the ensemble's name for the tensor.
+    outputs: dict[str, str]  # The step's output name → the ensemble's name for the tensor.
+
+
 class ModelSpec(Struct, frozen=True):
     """The complete and valid configuration of one model version."""
 
@@ -63,6 +73,10 @@ class ModelSpec(Struct, frozen=True):
     decoupled: bool = False
     warmups: tuple[Warmup, ...] = ()
     config_json: str = "{}"
+    steps: tuple[StepSpec, ...] = ()  # Of an ensemble, in the order that they were written.
+    max_inflight_requests: int = 0  # At each step, over all requests; 0 is no limit.
+    iterative: bool = False  # Whether each request is a sequence of its own.
+    has_ready_hook: bool = False
 
     def client_shape(self, tensor: TensorSpec) -> Shape:
         return (ANY_SIZE, *tensor.dims) if self.max_batch_size else tensor.dims
@@ -106,6 +120,7 @@ class ModelSource(Struct, frozen=True):
     labels: dict[str, tuple[str, ...]] = {}  # By output name.
     origin: ConfigText = ConfigText()
     warnings: tuple[str, ...] = ()
+    uses: tuple[str, ...] = ()  # The models that an ensemble's steps name, each once.
 
 
 class BrokenModel(Struct, frozen=True):

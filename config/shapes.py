@@ -12,6 +12,17 @@ def fits(shape: Sequence[int], dims: Sequence[int]) -> bool:
     )
 
 
+def rebatch(shape: Shape, dims: Shape, batched: bool) -> Shape:
+    """Pass a tensor between a model that batches and one that does not, as an ensemble does.
+
+    If that is all that keeps `shape` from the rank of `dims`, a batch dimension of 1 is added or
+    dropped. `batched` is about the receiver, whose `dims` leave that dimension out.
+    """
+    if batched:
+        return (1, *shape) if len(shape) == len(dims) else shape
+    return shape[1:] if len(shape) == len(dims) + 1 and shape[0] == 1 else shape
+
+
 def reshape(shape: Shape, source: Shape, target: Shape) -> Shape:
     """Turn `shape`, which ends in a fit of `source`, into one that ends in a fit of `target`.
 

@@ -8,6 +8,8 @@ from copy import deepcopy
 
 from shoal.config.model import Config
 
+_SEQUENCE_IDLE_US = 1_000_000
+
 _MODEL: Config = {
     "name": "",
     "platform": "",
@@ -69,6 +71,18 @@ _BLOCKS: dict[str, Config] = {
         "allow_timeout_override": False,
         "max_queue_size": 0,
     },
+    "sequence_batching": {
+        "max_sequence_idle_microseconds": 0,
+        "control_input": [],
+        "state": [],
+        "iterative_sequence": False,
+    },
+    "oldest": {
+        "max_candidate_sequences": 0,
+        "preferred_batch_size": [],
+        "max_queue_delay_microseconds": 0,
+        "preserve_ordering": False,
+    },
     "instance_group": _INSTANCE_GROUP,
     "model_warmup": {"name": "", "batch_size": 0, "inputs": {}, "count": 0},
     "model_transaction_policy": {"decoupled": False},
@@ -78,7 +92,9 @@ _BLOCKS: dict[str, Config] = {
 def with_defaults(config: Config) -> Config:
     """A copy of `config` with every default filled in. Filling twice changes nothing."""
     config = deepcopy(config)
-    if "ensemble_scheduling" not in config:  # An ensemble has no instances of its own.
+    if "ensemble_scheduling" in config:  # It has no instances, and its steps say if it streams.
+        config["model_transaction_policy"] = {"decoupled": False}
+    else:
         config.setdefault("optimization", {})
         if not config.get("instance_group"):
             config["instance_group"] = [{"name": config.get("name", "")}]
@@ -90,7 +106,11 @@ def with_defaults(config: Config) -> Config:
         if group["kind"] == "KIND_AUTO":
             group["kind"] = "KIND_CPU"
 
-    batching = config.get("dynamic_batching")
+    sequences = config.get("sequence_batching", {})
+    if sequences and not sequences["max_sequence_idle_microseconds"]:
+        sequences["max_sequence_idle_microseconds"] = _SEQUENCE_IDLE_US
+
+    batching = config.get("dynamic_batching") or sequences.get("oldest")
     if batching and not batching["preferred_batch_size"] and config["max_batch_size"] > 0:
         batching["preferred_batch_size"] = [config["max_batch_size"]]
     return config

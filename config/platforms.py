@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from shoal.config.diagnostics import did_you_mean
 from shoal.config.errors import ConfigError
-from shoal.config.model import Config
+from shoal.config.model import ENSEMBLE, Config
+from shoal.config.steps import is_ensemble
 
 
 class _Format(Struct, frozen=True):
@@ -28,11 +29,18 @@ _FORMATS = (
 )
 
 
+def backend_of(config: Config) -> str:
+    """What runs a model whose configuration has been through `with_backend`."""
+    return ENSEMBLE if is_ensemble(config) else str(config["backend"])
+
+
 def with_backend(config: Config, files: Collection[str]) -> Config:
     """`config` with its backend, platform and model file named. `files` are those of a version."""
     backend, platform = config["backend"], config["platform"]
     filename = config["default_model_filename"]
 
+    if is_ensemble(config):
+        return config if backend else config | {"platform": platform or ENSEMBLE}
     if backend:
         formats = [each for each in _FORMATS if each.backend == backend]
         if not formats:
@@ -74,7 +82,7 @@ def _by_model_name(config: Config) -> _Format:
 
 
 def _refuse(platform: str) -> _Format:
-    near = did_you_mean(platform, (each.platform for each in _FORMATS if each.platform))
+    near = did_you_mean(platform, (ENSEMBLE, *(each.platform for each in _FORMATS)))
     is_backend = any(each.backend == platform for each in _FORMATS)
     mend = f'write backend: "{platform}"' if is_backend else near or "set 'backend' instead"
     raise ConfigError(f"unknown platform {platform!r}", ("platform",), mend)

@@ -12,9 +12,10 @@ from shoal.config.files import confined, read_text
 from shoal.config.instances import instance_specs
 from shoal.config.model import BrokenModel, Config, ConfigText, ModelSource
 from shoal.config.model_options import read_options
-from shoal.config.platforms import with_backend
-from shoal.config.spec import check_written
-from shoal.config.support import ignored_fields, refuse_unsupported
+from shoal.config.platforms import backend_of, with_backend
+from shoal.config.spec import build_spec, check_written
+from shoal.config.steps import is_ensemble, loose_ends, step_specs
+from shoal.config.support import ignored_fields
 from shoal.config.versions import fingerprints, served_versions
 from shoal.config.warmup import warmup_doubts, warmup_inputs
 
@@ -73,24 +74,26 @@ def _source(name: str, directory: Path, config: Config, origin: ConfigText) -> M
         message = f"the model is called {config['name']!r}, and its folder {name!r}"
         raise ConfigError(message, ("name",), "remove 'name', or make the two the same")
     config = with_defaults(config | {"name": name})
-    if "ensemble_scheduling" in config or config["platform"] == "ensemble":
-        refuse_unsupported(config)  # Before its lack of a backend and of files is complained of.
 
     doubts = list(pbtxt.doubts(origin.text))
-    versions = served_versions(directory, config["version_policy"], doubts)
+    versions = served_versions(directory, config, doubts)
     newest = directory / str(versions[-1])
-    config = with_backend(config, [path.name for path in newest.iterdir()])
+    files = [] if is_ensemble(config) else [path.name for path in newest.iterdir()]
+    config = with_backend(config, files)
     check_written(config)
-    _check_model_files(directory, config, versions)
+    if is_ensemble(config):
+        build_spec(config, {})  # No backend will complete it, so it must be complete already.
+    else:
+        _check_model_files(directory, config, versions)
     _check_warmup_files(directory, config)
-    doubts += [*ignored_fields(config), *warmup_doubts(config)]
+    doubts += [*ignored_fields(config), *warmup_doubts(config), *loose_ends(config)]
 
     labels = _labels(directory, config)
     stamped = fingerprints(directory, config, labels, versions, doubts)
     return ModelSource(
         name=name,
         directory=str(directory),
-        backend=config["backend"],
+        backend=backend_of(config),
         config=config,
         fingerprints=stamped,
         instances=instance_specs(config),
@@ -98,6 +101,7 @@ def _source(name: str, directory: Path, config: Config, origin: ConfigText) -> M
         labels=labels,
         origin=origin,
         warnings=tuple(dict.fromkeys(summarize(each, origin) for each in doubts[:MAX_WARNINGS])),
+        uses=tuple(dict.fromkeys(step.model for step in step_specs(config))),
     )
 
 

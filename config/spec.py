@@ -9,7 +9,9 @@ from shoal.config.defaults import with_defaults
 from shoal.config.errors import ConfigError
 from shoal.config.model import Batching, Config, ModelSource, ModelSpec
 from shoal.config.model_options import live_part, without_live_part
+from shoal.config.outline import FieldPath
 from shoal.config.signature import check_written_tensors, tensor_specs
+from shoal.config.steps import check_steps, is_ensemble, step_specs
 from shoal.config.support import refuse_unsupported
 from shoal.config.warmup import warmups
 
@@ -32,6 +34,9 @@ def build_spec(config: Config, labels: dict[str, tuple[str, ...]]) -> ModelSpec:
         decoupled=config.get("model_transaction_policy", {}).get("decoupled", False),
         warmups=warmups(config, inputs),
         config_json=msgspec.json.encode(config).decode(),
+        steps=step_specs(config),
+        max_inflight_requests=config.get("ensemble_scheduling", {}).get("max_inflight_requests", 0),
+        iterative="sequence_batching" in config,  # Any other kind has been refused.
     )
 
 
@@ -53,16 +58,17 @@ def check_written(config: Config) -> None:
         mend = "use a positive number, or 0 for a model without a batch dimension"
         raise ConfigError(f"max_batch_size is {max_batch_size!r}", ("max_batch_size",), mend)
     check_written_tensors(config)
+    if is_ensemble(config):
+        check_steps(config)
     if max_batch_size:  # Otherwise the backend may yet set it.
         _check_preferred_sizes(config)
 
 
 def _check_preferred_sizes(config: Config) -> None:
     limit = config["max_batch_size"]
-    for index, size in enumerate(
-        config.get("dynamic_batching", {}).get("preferred_batch_size", ())
-    ):
-        path = ("dynamic_batching", "preferred_batch_size", index)
+    field, section = _batching_section(config)
+    for index, size in enumerate(section.get("preferred_batch_size", ())):
+        path = (*field, "preferred_batch_size", index)
         if size < 1:
             raise ConfigError(f"a preferred batch size is {size}", path, "use sizes of 1 or more")
         if size > limit:
@@ -70,10 +76,18 @@ def _check_preferred_sizes(config: Config) -> None:
             raise ConfigError(message, path, "remove that size, or raise max_batch_size")
 
 
+def _batching_section(config: Config) -> tuple[FieldPath, Config]:
+    """The block that holds the preferred sizes and the delay. It is empty if there is none."""
+    if "sequence_batching" in config:
+        return ("sequence_batching", "oldest"), config["sequence_batching"].get("oldest", {})
+    return ("dynamic_batching",), config.get("dynamic_batching", {})
+
+
 def _batching(config: Config) -> Batching | None:
-    section = config.get("dynamic_batching")
-    if section is None:
-        return None
+    _, section = _batching_section(config)
+    if not section:
+        rows = config["max_batch_size"] or 1
+        return Batching(preferred_rows=(rows,)) if "sequence_batching" in config else None
     _check_preferred_sizes(config)
     policy = section.get("default_queue_policy", {})
     rejects = policy.get("timeout_action") == "REJECT"

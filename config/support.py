@@ -9,8 +9,9 @@ from typing import Any
 from msgspec import Struct
 
 from shoal.config.errors import ConfigError
-from shoal.config.model import Config
+from shoal.config.model import ENSEMBLE, Config
 from shoal.config.outline import FieldPath
+from shoal.config.platforms import backend_of
 
 
 class Gap(Struct, frozen=True):
@@ -18,7 +19,7 @@ class Gap(Struct, frozen=True):
     message: str
     mend: str = ""
     when: Callable[[Any], object] = bool  # Whether this value of the field asks for the feature.
-    honoured_by: str | None = None  # The one backend that has the feature, if any.
+    honoured_by: tuple[str, ...] = ()  # The backends that have the feature.
 
 
 def _no(feature: str) -> str:
@@ -29,12 +30,20 @@ def _anything_set(block: Config) -> bool:
     return any(block.values())
 
 
+def _spans_requests(sequences: Config) -> bool:
+    iterative = sequences.get("iterative_sequence")
+    return not iterative or any(sequences.get(name) for name in ("control_input", "state"))
+
+
 _USE_CPU = "use kind: KIND_CPU, without 'gpus'"
 
 REFUSED = (
-    Gap("ensemble_scheduling", _no("ensembles")),
-    Gap("platform", _no("ensembles"), when=lambda platform: platform == "ensemble"),
-    Gap("sequence_batching", _no("sequence batching")),
+    Gap(
+        "sequence_batching",
+        _no("sequence batching"),
+        "only iterative_sequence works, without 'control_input' and 'state'",
+        when=_spans_requests,
+    ),
     Gap("batch_input", _no("'batch_input'")),
     Gap("batch_output", _no("'batch_output'")),
     Gap("input.*.is_shape_tensor", _no("shape tensors")),
@@ -45,7 +54,7 @@ REFUSED = (
         "input.*.allow_ragged_batch",
         "only Python models can take ragged batches",
         "remove it: requests of the same shape still batch together",
-        honoured_by="python",
+        honoured_by=("python", ENSEMBLE),
     ),
     Gap("instance_group.*.kind", _no("GPUs"), _USE_CPU, when=lambda kind: kind == "KIND_GPU"),
     Gap("instance_group.*.gpus", _no("GPUs"), _USE_CPU),
@@ -82,10 +91,12 @@ IGNORED = (
         when=lambda action: action == "DELAY",
     ),
     Gap("response_cache.enable", _no("the response cache"), "every request runs the model"),
+    Gap("sequence_batching.direct", _no("the direct strategy's settings"), when=_anything_set),
+    Gap("sequence_batching.oldest.preserve_ordering", _no("'preserve_ordering'")),
     Gap(
-        "model_transaction_policy.decoupled",
-        "no route can stream from a decoupled model yet",
-        "the model loads, but requests to it are refused",
+        "ensemble_scheduling.step.*.model_namespace",
+        _no("namespaces"),
+        "the step's model is found by its name alone",
     ),
     Gap("instance_group.*.passive", "passive instances take no requests, so they are not started"),
     Gap("instance_group.*.rate_limiter", _no("the rate limiter"), when=_anything_set),
@@ -108,12 +119,12 @@ IGNORED = (
     Gap(
         "optimization.graph.level",
         "only ONNX models have a level of graph optimisation",
-        honoured_by="onnxruntime",
+        honoured_by=("onnxruntime",),
     ),
     Gap(
         "model_operations.op_library_filename",
         "only ONNX models load libraries of operations",
-        honoured_by="onnxruntime",
+        honoured_by=("onnxruntime",),
     ),
     Gap("cc_model_filenames", _no("a model file for each kind of GPU")),
     Gap("metric_tags", _no("'metric_tags'"), "the model's metrics do not carry them"),
@@ -131,8 +142,9 @@ def ignored_fields(config: Config) -> Iterator[ConfigError]:
 
 
 def _find(gaps: tuple[Gap, ...], config: Config) -> Iterator[ConfigError]:
+    backend = backend_of(config)
     for gap in gaps:
-        if gap.honoured_by != config["backend"]:
+        if backend not in gap.honoured_by:
             for path, value in _values(config, gap.field.split("."), ()):
                 if gap.when(value):
                     yield ConfigError(gap.message, path, gap.mend)

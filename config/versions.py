@@ -14,6 +14,7 @@ import msgspec
 from shoal.config.errors import ConfigError
 from shoal.config.model import Config
 from shoal.config.model_options import without_live_part
+from shoal.config.steps import is_ensemble
 
 MAX_WATCHED_FILES = 50_000  # In one version's folder, and again in the rest of the model's.
 
@@ -24,9 +25,12 @@ def is_version(path: Path) -> bool:
     return bool(_VERSION.fullmatch(path.name)) and int(path.name) < 2**63 and path.is_dir()
 
 
-def served_versions(directory: Path, policy: Config, doubts: list[ConfigError]) -> list[int]:
-    """The versions that `policy` selects, ascending."""
+def served_versions(directory: Path, config: Config, doubts: list[ConfigError]) -> list[int]:
+    """The versions that the model's policy selects, ascending."""
+    policy = config["version_policy"]
     present = sorted(int(path.name) for path in directory.iterdir() if is_version(path))
+    if not present and is_ensemble(config):
+        present = [1]  # Its folder would be empty, and git does not keep those.
     if not present:
         mend = "put the model's file in a folder named with a number and no leading zero, such as 1"
         raise ConfigError("the model has no version folder", mend=mend)

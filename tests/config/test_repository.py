@@ -161,7 +161,7 @@ def test_backend_platform_and_file_imply_each_other(model, config, file, expecte
         ('platform: "python"', 'write backend: "python"'),
         ('platform: "onnxruntime_onx"', "did you mean 'onnxruntime_onnx'?"),
         ('backend: "onnxruntime" platform: "tensorrt_plan"', "does not run the platform"),
-        ('platform: "ensemble"', "does not support ensembles yet"),
+        ('platform: "ensemble"', "the ensemble has no steps"),
         ('input { name: "x" dims: [0] }', "m/config.pbtxt:1:26: input 'x' has a dimension of 0"),
         ("max_batch_size: 4 dynamic_batching { preferred_batch_size: [9] }", "9 is over"),
         ("version_policy { specific { versions: [7] } }", "selects no version"),

@@ -9,7 +9,10 @@ HONOURED = """
     name backend version_policy max_batch_size default_model_filename parameters model_warmup
     input.name input.data_type input.format input.dims input.reshape input.optional
     output.name output.data_type output.dims output.reshape output.label_filename
-    instance_group.name instance_group.count
+    instance_group.name instance_group.count platform model_transaction_policy
+    ensemble_scheduling.max_inflight_requests ensemble_scheduling.step.model_name
+    ensemble_scheduling.step.model_version
+    ensemble_scheduling.step.input_map ensemble_scheduling.step.output_map
     optimization.input_pinned_memory optimization.output_pinned_memory
     dynamic_batching.preferred_batch_size dynamic_batching.max_queue_delay_microseconds
     dynamic_batching.default_queue_policy.default_timeout_microseconds
@@ -34,8 +37,9 @@ def test_every_field_of_the_schema_is_honoured_or_in_the_table():
 @pytest.mark.parametrize(
     ("text", "field"),
     [
-        ("ensemble_scheduling {}", ("ensemble_scheduling",)),
         ("sequence_batching {}", ("sequence_batching",)),
+        ("sequence_batching { iterative_sequence: true state {} }", ("sequence_batching",)),
+        ("sequence_batching { iterative_sequence: true control_input {} }", ("sequence_batching",)),
         ("batch_input {}", ("batch_input",)),
         ("output [{}, { is_shape_tensor: true }]", ("output", 1, "is_shape_tensor")),
         ("instance_group { kind: KIND_GPU }", ("instance_group", 0, "kind")),
@@ -58,7 +62,6 @@ def test_what_would_change_results_is_refused(text, field):
         ("dynamic_batching { preserve_ordering: true }", "preserve_ordering"),
         ("dynamic_batching { default_queue_policy { timeout_action: DELAY } }", "timeout_action"),
         ("response_cache { enable: true }", "enable"),
-        ("model_transaction_policy { decoupled: true }", "decoupled"),
         ("instance_group { rate_limiter { priority: 1 } }", "rate_limiter"),
         ("optimization { cuda { graphs: true } }", "cuda"),
         ('metric_tags { key: "team" value: "a" }', "metric_tags"),

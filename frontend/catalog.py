@@ -1,11 +1,9 @@
 """This frontend's copy of what is being served."""
 
-from collections.abc import Iterator
-from itertools import cycle
-
+from shoal.config.admission import Signature
 from shoal.config.errors import Code, ShoalError
 from shoal.config.logs import quote
-from shoal.frontend.signature import Signature
+from shoal.config.traffic import default_shares, take_turns
 from shoal.ipc.messages import CatalogUpdate, ModelEntry, VersionEntry
 
 
@@ -23,13 +21,10 @@ class Target:
 class ServedModel:
     def __init__(self, entry: ModelEntry) -> None:
         self.targets = {str(version.version): Target(version) for version in entry.versions}
-        weights = {
-            self.targets[str(version)]: weight for version, weight in entry.traffic if weight
-        }
-        # A canary that keeps crashing gets no share while another version can serve.
-        healthy = {target: weight for target, weight in weights.items() if not target.trouble}
-        self.defaults = list(healthy or weights) or list(self.targets.values())[-1:]
-        self.turns = _weighted_turns(healthy) if len(healthy) > 1 else cycle(self.defaults)
+        by_number = {target.version: target for target in self.targets.values()}
+        shares = default_shares(by_number, entry.traffic)
+        self.defaults = list(shares)
+        self.turns = take_turns(shares)
 
 
 class Catalog:
@@ -73,15 +68,3 @@ class Catalog:
         if not model.targets:
             raise ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
         return model
-
-
-def _weighted_turns(weights: dict[Target, int]) -> Iterator[Target]:
-    """Smooth weighted round robin: exact in the long run, and never in bursts."""
-    total = sum(weights.values())
-    credit = dict.fromkeys(weights, 0)
-    while True:
-        for target, weight in weights.items():
-            credit[target] += weight
-        chosen = max(credit, key=credit.__getitem__)
-        credit[chosen] -= total
-        yield chosen

@@ -6,13 +6,17 @@ arrive and leave.
 
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Final
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.settings import Settings
+from shoal.frontend.catalog import Target
+from shoal.frontend.codec.generate import decode_generate, encode_generate
 from shoal.frontend.codec.reply import EncodedReply, ReplyPlan, encode_reply
 from shoal.frontend.codec.request import Buffer, DecodedRequest, decode_request, read_json_length
 from shoal.frontend.link import Link
+from shoal.frontend.response_stream import ResponseStream
 from shoal.frontend.session import LOST, Session
 from shoal.frontend.uploads import Upload
 from shoal.ipc.arena import MemoryFullError
@@ -78,7 +82,7 @@ class Inference:
         target = session.catalog.choose(model, version)
         spec = target.spec
         if spec.decoupled:
-            message = f"model {model!r} is decoupled, so /infer cannot carry its responses"
+            message = f"model {model!r} is decoupled: use /generate_stream, not /infer"
             raise ShoalError(message, Code.UNSUPPORTED)
         data = body.view if type(body) is Upload else body
         request = decode_request(
@@ -88,30 +92,49 @@ class Inference:
             spec,
             target.signature,
         )
-        try:
-            if request.tail_offset is not None and type(body) is Upload and body.lies_in(session):
-                inputs, size_bytes = _leave_in(request, body, request.tail_offset)
-            else:
-                inputs, size_bytes = _copy_in(request, session)
-        except MemoryFullError:
-            session.send(Refused(target.generation))
-            raise
-        details, forms = request.details, request.outputs
-        infer = Infer(
-            next(session.ids),
-            target.generation,
-            request.rows,
-            size_bytes + request.details_bytes,
-            inputs,
-            list(forms) if forms else None,
-            details,
-            version != "",
-        )
-        session.submit(infer)  # First, so that the scheduler works while the rest is done.
-        plan = ReplyPlan(spec, details.id if details else "", forms, request.default_form)
-        call = Call(infer.id, session, plan, respond)
-        session.expect(infer.id, call)
+        infer = _submit(request, body, target, version, session)
+        details = request.details
+        plan = ReplyPlan(spec, details.id if details else "", request.outputs, request.default_form)
+        call = Call(infer, session, plan, respond)
+        session.expect(infer, call)
         return call
+
+    def generate(self, model: str, version: str, headers: Headers, body: bytes) -> ResponseStream:
+        session = self._link.session()
+        target = session.catalog.choose(model, version)
+        forwarded = _forwarded(self._forward_pattern, headers) if self._forward_pattern else {}
+        request = decode_generate(body, forwarded, target.spec, target.signature)
+        infer = _submit(request, body, target, version, session)
+        encode = partial(
+            encode_generate, target.spec.name, request.details.id if request.details else ""
+        )
+        return ResponseStream(infer, session, encode, whole=not target.spec.decoupled)
+
+
+def _submit(
+    request: DecodedRequest, body: Buffer | Upload, target: Target, version: str, session: Session
+) -> int:
+    """Returns the request's id, which the session must be told to expect in the same turn."""
+    try:
+        if request.tail_offset is not None and type(body) is Upload and body.lies_in(session):
+            inputs, size_bytes = _leave_in(request, body, request.tail_offset)
+        else:
+            inputs, size_bytes = _copy_in(request, session)
+    except MemoryFullError:
+        session.send(Refused(target.generation))
+        raise
+    infer = Infer(
+        next(session.ids),
+        target.generation,
+        request.rows,
+        size_bytes + request.details_bytes,
+        inputs,
+        list(request.outputs) if request.outputs else None,
+        request.details,
+        version != "",
+    )
+    session.submit(infer)
+    return infer.id
 
 
 def _copy_in(request: DecodedRequest, session: Session) -> tuple[list[Tensor], int]:

@@ -7,9 +7,9 @@ import msgspec
 
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
-from shoal.ipc.messages import MAX_DETAILS_BYTES, Details, Parameter
+from shoal.ipc.messages import MAX_DETAILS_BYTES, SEQUENCE_END, SEQUENCE_START, Details, Parameter
 
-_SEQUENCE_FLAGS: Final = {"sequence_start": 1, "sequence_end": 2}
+_SEQUENCE_FLAGS: Final = {"sequence_start": SEQUENCE_START, "sequence_end": SEQUENCE_END}
 _RESERVED: Final = {"binary_data_output", "priority", "sequence_id", "timeout", *_SEQUENCE_FLAGS}
 _RESERVED_PREFIX: Final = "triton_"
 

@@ -12,7 +12,7 @@ from shoal.frontend.catalog import Catalog
 from shoal.ipc import messages
 from shoal.ipc.arena import Arena, Block, MemoryFullError
 from shoal.ipc.channel import Channel, ChannelClosedError
-from shoal.ipc.messages import Answer, Command, Failure, Frame, Infer, Message, Reply
+from shoal.ipc.messages import Answer, Command, Failure, Frame, Infer, Message, Reply, Tensor
 from shoal.ipc.segments import SharedMemory
 
 logger = logging.getLogger(__name__)
@@ -20,6 +20,9 @@ logger = logging.getLogger(__name__)
 LOST: Final = Failure("the scheduler is not running", Code.UNAVAILABLE)
 # Acknowledgements ride along with the next request. Without one, they wait this long.
 _ACKNOWLEDGE_DELAY_S: Final = 0.01
+
+
+Reader = Callable[[Tensor], bytes | memoryview]
 
 
 class Caller(Protocol):

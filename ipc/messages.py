@@ -15,6 +15,8 @@ from shoal.ipc.reports import IndexEntry, Outcome, Statistics
 
 PROTOCOL: Final = 1  # Raise it with any change to this module or to a struct that it carries.
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
+SEQUENCE_START: Final = 1  # The bits of `Details.flags`.
+SEQUENCE_END: Final = 2
 
 Parameter = bool | int | float | str
 
@@ -68,10 +70,31 @@ class Infer(_Message):
     outputs: list[str] | None = None  # None asks for all.
     details: Details | None = None
     pinned: bool = False  # Whether the client named the version.
+    ticket: int = 0  # The scheduler's name for it, by which it is known to the worker.
+
+
+class Call(_Message):
+    """A request from one model to another. The scheduler checks it, and answers with `Reply`."""
+
+    id: int
+    model: str
+    version: int | None
+    inputs: list[Tensor]
+    outputs: list[str]
+    details: Details
+    streaming: bool  # Whether the caller can take more than one response.
+    blocking: bool  # Whether the caller's batch certainly cannot end without it.
 
 
 class Cancel(_Message):
-    id: int
+    id: int  # To a worker, the ticket.
+
+
+class Credit(_Message):
+    """The reader has taken this much of a stream: see `shoal.ipc.credit`."""
+
+    id: int  # To a worker, the ticket.
+    size_bytes: int
 
 
 class Refused(_Message):
@@ -95,14 +118,22 @@ class Run(_Message):
     requests: list[Infer]
 
 
+class Respond(_Message):
+    """A response that is sent by itself, during its request's batch or after."""
+
+    ticket: int
+    reply: Reply
+
+
 class Done(_Message):
     """Ends a batch, and acknowledges that the worker no longer reads its inputs."""
 
-    replies: list[Reply]  # In the order of the requests.
+    replies: list[Reply | None]  # In the order of the requests. None is left to `Respond`.
     raised: bool = False  # Whether the batch failed as a whole.
     input_ns: int = 0
     infer_ns: int = 0
     output_ns: int = 0
+    rescheduled: tuple[int, ...] = ()  # The tickets of those that are to be run again.
 
 
 # A worker's life.
@@ -124,6 +155,14 @@ class LoadFailed(_Message):
 
 class Stop(_Message):
     pass
+
+
+class Probe(_Message):
+    """Ask the model's own `is_ready`."""
+
+
+class Probed(_Message):
+    objection: str  # Empty if it is ready.
 
 
 # The catalog: what frontends know about the models.
@@ -155,7 +194,7 @@ class CatalogSeen(_Message):
     epoch: int
 
 
-# Commands, from a frontend or from the command line.
+# Commands, from a frontend, a model or the command line.
 
 
 class GetStatistics(_Message):
@@ -174,6 +213,14 @@ class LoadModel(_Message):
 
 class UnloadModel(_Message):
     name: str
+    dependents: bool = False  # Whether the steps that only this ensemble needs go too.
+
+
+class CheckReady(_Message):
+    """Answered by a failure that says why not, or by none."""
+
+    name: str
+    version: int | None
 
 
 class Reload(_Message):
@@ -184,7 +231,7 @@ class SetDraining(_Message):
     draining: bool
 
 
-Command = GetStatistics | GetIndex | LoadModel | UnloadModel | Reload | SetDraining
+Command = GetStatistics | GetIndex | LoadModel | UnloadModel | CheckReady | Reload | SetDraining
 
 
 class Ask(_Message):
@@ -238,15 +285,20 @@ MemoryCall = Reserve | Open | Retire
 
 Message = (
     Infer
+    | Call
     | Cancel
+    | Credit
     | Refused
     | Reply
     | Run
+    | Respond
     | Done
     | Load
     | Loaded
     | LoadFailed
     | Stop
+    | Probe
+    | Probed
     | CatalogUpdate
     | CatalogSeen
     | Ask

@@ -4,6 +4,7 @@ import mmap
 import os
 import secrets
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Final
@@ -28,6 +29,7 @@ class SharedMemory:
 
     def __init__(self, memory_socket: socket.socket) -> None:
         self._socket = memory_socket
+        self._calling = threading.Lock()  # A worker may read on one thread and write on another.
         self._views: dict[int, memoryview] = {}
 
     def create(self, size_bytes: int) -> Segment:
@@ -82,8 +84,9 @@ class SharedMemory:
         return view
 
     def _call(self, call: Reserve | Open, sent: int | None = None) -> tuple[Grant, int | None]:
-        send_packet(self._socket, call, sent)
-        grant, received = receive_packet(self._socket)
+        with self._calling:
+            send_packet(self._socket, call, sent)
+            grant, received = receive_packet(self._socket)
         if not isinstance(grant, Grant):
             raise ChannelClosedError(f"{call} was answered by {grant}")
         return grant, received

@@ -1,37 +1,33 @@
 """Runs one batch: views of the inputs, the backend, and the outputs into shared memory."""
 
 import logging
+from collections.abc import Sequence
 from time import monotonic_ns
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ModelSpec
 from shoal.config.shapes import reshape
-from shoal.ipc.arena import Arena
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.messages import Done, Infer, Reply
-from shoal.ipc.segments import SharedMemory
+from shoal.ipc.messages import Done, Infer
 from shoal.ipc.tensors import read_array
-from shoal.workers.backends import Backend, Request, Response
+from shoal.workers.backends import Backend, Request
+from shoal.workers.backends.interface import Later, Result
 from shoal.workers.failures import as_failure
 from shoal.workers.outputs import OutputWriter
+from shoal.workers.streams import Streams
 
 logger = logging.getLogger(__name__)
 
 
 class Executor:
     def __init__(
-        self,
-        backend: Backend,
-        spec: ModelSpec,
-        version: int,
-        memory: SharedMemory,
-        arena: Arena,
-        strict_outputs: bool,
+        self, backend: Backend, spec: ModelSpec, writer: OutputWriter, streams: Streams
     ) -> None:
         self._backend = backend
-        self._version = version
-        self._read = memory.read
-        self._writer = OutputWriter(spec, arena, strict_outputs)
+        self._writer = streams.writer = writer
+        self._streams = streams
+        self._link = streams.link
+        self._read = streams.link.memory.read
         self._all_outputs = tuple(tensor.name for tensor in spec.outputs)
         self._reshapes = {
             tensor.name: (tensor.dims, tensor.reshape)
@@ -39,11 +35,12 @@ class Executor:
             if tensor.reshape is not None
         }
 
-    def run(self, batch: list[Infer]) -> Done:
+    def run(self, batch: list[Infer]) -> None:
+        self._streams.batch = batch
         done = self._run(batch)
         # Only now are the responses and any traceback gone, which may refer to the inputs.
         self._backend.release_inputs()
-        return done
+        self._link.send(done)
 
     def finalize(self) -> None:
         try:
@@ -52,23 +49,42 @@ class Executor:
             logger.exception("finalize raised an exception")
 
     def _run(self, batch: list[Infer]) -> Done:
-        started_ns = monotonic_ns()
+        done = Done([])
+        started_ns = read_ns = monotonic_ns()
+        results: Sequence[Result]
         try:
             requests = list(map(self._request, batch))
             read_ns = monotonic_ns()
-            responses = self._backend.execute(requests)
-            if len(responses) != len(requests):
-                message = f"the backend gave {len(responses)} responses to {len(requests)} requests"
+            results = self._backend.execute(requests)
+            if len(results) != len(requests):
+                message = f"the backend gave {len(results)} responses to {len(requests)} requests"
                 raise ShoalError(message, Code.INTERNAL)
         except ChannelClosedError:
             raise
         except Exception as error:
-            failure = as_failure(error)
-            return Done([Reply(infer.id, [], self._version, failure) for infer in batch], True)
+            results, done.raised = [as_failure(error).as_error()] * len(batch), True
         executed_ns = monotonic_ns()
-        replies = list(map(self._reply, batch, responses))
-        output_ns = monotonic_ns() - executed_ns
-        return Done(replies, False, read_ns - started_ns, executed_ns - read_ns, output_ns)
+        streams = self._streams
+        with self._link.lock:
+            for index, infer in enumerate(batch):
+                result = results[index]
+                done.replies.append(
+                    None if type(result) is Later else self._writer.reply(infer, result)
+                )
+                if streams.open or result is Later.RESCHEDULED:
+                    self._leave_batch(infer.ticket, result, done)
+            streams.batch = []
+            streams.cancelled.clear()
+        done.input_ns, done.infer_ns = read_ns - started_ns, executed_ns - read_ns
+        done.output_ns = monotonic_ns() - executed_ns
+        return done
+
+    def _leave_batch(self, ticket: int, result: Result, done: Done) -> None:
+        if result is Later.RESCHEDULED:
+            done.rescheduled += (ticket,)
+        if result is not Later.STREAMED and (stream := self._streams.open.get(ticket)):
+            stream.cancelled = True  # Any thread that still sends to it is wasting its time.
+            stream.end()
 
     def _request(self, infer: Infer) -> Request:
         inputs = {}
@@ -79,7 +95,7 @@ class Executor:
             inputs[tensor.name] = read_array(self._read(tensor), tensor.datatype, shape)
         outputs = infer.outputs or self._all_outputs
         if (details := infer.details) is None:
-            return Request(inputs, outputs, infer.rows)
+            return Request(inputs, outputs, infer.rows, ticket=infer.ticket)
         return Request(
             inputs,
             outputs,
@@ -89,17 +105,5 @@ class Executor:
             details.correlation_id,
             details.flags,
             details.timeout_us,
+            infer.ticket,
         )
-
-    def _reply(self, infer: Infer, response: Response | ShoalError) -> Reply:
-        if not isinstance(response, Response):
-            return Reply(infer.id, [], self._version, as_failure(response))
-        try:
-            parameters = response.parameters and self._writer.sendable(response.parameters)
-            wanted = infer.outputs or self._all_outputs
-            outputs = self._writer.write(response.outputs, wanted, infer.rows)
-        except ChannelClosedError:
-            raise
-        except Exception as error:
-            return Reply(infer.id, [], self._version, as_failure(error))
-        return Reply(infer.id, outputs, self._version, None, parameters)

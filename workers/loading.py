@@ -1,4 +1,4 @@
-"""From a model's files to a backend that is ready for traffic."""
+"""From a model's files to a backend that is initialized."""
 
 import os
 from pathlib import Path
@@ -7,11 +7,11 @@ from shoal.config.model import ModelSpec
 from shoal.config.settings import Settings
 from shoal.config.spec import build_spec
 from shoal.ipc.messages import Load
-from shoal.workers.backends import Backend, Context, find_backend
-from shoal.workers.warmup import warm_up
+from shoal.workers.backends import Backend, Context, backend_for
+from shoal.workers.backends.interface import Host
 
 
-def load_model(load: Load, settings: Settings) -> tuple[Backend, ModelSpec]:
+def load_model(load: Load, settings: Settings, host: Host) -> tuple[Backend, ModelSpec]:
     source = load.source
     context = Context(
         model=source.name,
@@ -20,13 +20,14 @@ def load_model(load: Load, settings: Settings) -> tuple[Backend, ModelSpec]:
         instance=load.instance,
         cores=max(1, len(os.sched_getaffinity(0)) // len(source.instances)),
         settings=settings.backend_settings(source.backend),
+        backend_file=source.backend_file,
+        host=host,
     )
     config = source.config
-    backend = find_backend(source.backend)(context, config)
+    backend = backend_for(source)(context, config)
     if not settings.disable_auto_complete_config:
         config = backend.complete(config)
     spec = build_spec(config, source.labels)
     backend.verify(spec)
     backend.initialize(spec)
-    warm_up(backend, spec)
     return backend, spec

@@ -5,16 +5,19 @@ import logging
 import socket
 import sys
 
+import msgspec
+
 from shoal.config.logs import start_logging
 from shoal.config.settings import Settings
-from shoal.ipc.arena import Arena
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.memory_socket import accept_channel
-from shoal.ipc.messages import Forget, Frame, Load, Loaded, LoadFailed, Message, Run, Stop, Trim
-from shoal.ipc.segments import SharedMemory
+from shoal.ipc.messages import Load, Loaded, LoadFailed, Run, Stop
 from shoal.workers.executor import Executor
 from shoal.workers.failures import explain_load_failure
+from shoal.workers.host import WorkerHost
+from shoal.workers.link import Link
 from shoal.workers.loading import load_model
+from shoal.workers.outputs import OutputWriter
+from shoal.workers.warmup import warm_up
 
 logger = logging.getLogger(__name__)
 
@@ -37,42 +40,37 @@ def run_worker(settings: Settings, sock: socket.socket) -> int:
 class _Worker:
     def __init__(self, settings: Settings, sock: socket.socket) -> None:
         self._settings = settings
-        self._memory = SharedMemory(sock)
-        self._arena = Arena(self._memory)
-        self._channel = accept_channel(sock)
+        self._link = Link(sock)
         self._executor: Executor | None = None
 
     def run(self) -> int:
-        free = self._arena.free
         while True:
-            for frame in self._channel.receive() or ():
-                for block in frame.released:
-                    free(block)
-                for message in frame.messages:
-                    if isinstance(message, Run):
-                        assert self._executor is not None
-                        self._channel.send(Frame([self._executor.run(message.requests)], []))
-                    elif isinstance(message, Trim):
-                        self._arena.trim(message.urgent)
-                    elif isinstance(message, Forget):
-                        self._memory.forget(message.segment)
-                    elif isinstance(message, Load):
-                        self._load(message)
-                    elif isinstance(message, Stop):
-                        assert self._executor is not None
-                        self._executor.finalize()
-                        return 0
+            for order in self._link.orders():
+                if isinstance(order, Run):
+                    assert self._executor is not None
+                    self._executor.run(order.requests)
+                elif isinstance(order, Load):
+                    self._load(order)
+                elif isinstance(order, Stop):
+                    assert self._executor is not None
+                    self._executor.finalize()
+                    return 0
+                elif callable(order):
+                    order()
 
     def _load(self, load: Load) -> None:
+        link, settings = self._link, self._settings
+        host = WorkerHost(link, settings.http_read_timeout_secs)
         try:
-            backend, spec = load_model(load, self._settings)
+            backend, spec = load_model(load, settings, host)
+            warm_up(backend, spec, host.local_streams)
         except Exception as error:
-            self._send(LoadFailed(explain_load_failure(error, load.source)))
+            link.send(LoadFailed(explain_load_failure(error, load.source)))
             return  # The scheduler ends this process.
-        strict = self._settings.strict_outputs
-        self._executor = Executor(backend, spec, load.version, self._memory, self._arena, strict)
+        writer = OutputWriter(spec, load.version, link.arena, settings.strict_outputs)
+        self._executor = Executor(backend, spec, writer, host.streams)
+        if check := backend.readiness_check():
+            host.answer_probes(check)
+            spec = msgspec.structs.replace(spec, has_ready_hook=True)
         gc.freeze()  # The model's modules are here to stay, and need not be traversed again.
-        self._send(Loaded(spec))
-
-    def _send(self, message: Message) -> None:
-        self._channel.send(Frame([message], []))
+        link.send(Loaded(spec))

@@ -1,8 +1,7 @@
 """Checks a response's outputs against the model's configuration, and writes them to a block."""
 
 import logging
-from collections.abc import Sequence
-from typing import Final
+from typing import Final, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,64 +12,58 @@ from shoal.config.model import ModelSpec, Shape, TensorSpec
 from shoal.config.shapes import fits, reshape
 from shoal.ipc.arena import Arena
 from shoal.ipc.blocks import ALIGNMENT_BYTES
-from shoal.ipc.messages import MAX_DETAILS_BYTES, Parameter, Tensor
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.messages import MAX_DETAILS_BYTES, Infer, Parameter, Reply, Tensor
 from shoal.ipc.tensors import DTYPES, Array, datatype_of, join_bytes
+from shoal.workers.backends.interface import Response
+from shoal.workers.failures import as_failure
 
 logger = logging.getLogger(__name__)
 
 _PADDING: Final = ALIGNMENT_BYTES - 1
 _SMALL_BYTES: Final = 4096  # Up to here, copying twice is quicker than making another array.
 
+_T = TypeVar("_T")
+
 
 class OutputWriter:
-    def __init__(self, spec: ModelSpec, arena: Arena, strict: bool) -> None:
+    """Call it with the link's lock held."""
+
+    def __init__(self, spec: ModelSpec, version: int, arena: Arena, strict: bool) -> None:
         self._declared = {tensor.name: tensor for tensor in spec.outputs}
         self._batched = spec.max_batch_size > 0
+        self._version = version
         self._arena = arena
         self._strict = strict
         self._warned: set[str] = set()
 
-    def write(self, arrays: dict[str, Array], wanted: Sequence[str], rows: int) -> list[Tensor]:
-        tensors = []
-        contents = []
-        size_bytes = 0
-        for name in wanted:
-            array = arrays.get(name)
-            if array is None:
-                continue
-            declared = self._declared[name]
-            datatype, shape = declared.datatype, array.shape
-            if array.dtype is not DTYPES[datatype] or datatype == BYTES:
-                datatype, array = _binary_form(array)
-            # Most outputs are exactly as declared, and need no closer look.
-            exact = shape == ((rows, *declared.dims) if self._batched else declared.dims)
-            if not exact or datatype != declared.datatype or declared.reshape is not None:
-                shape = self._client_shape(declared, datatype, shape, rows)
-            contents.append(array)
-            offset = (size_bytes + _PADDING) & ~_PADDING
-            tensors.append(Tensor(name, datatype, shape, 0, offset, array.nbytes))
-            size_bytes = offset + array.nbytes
-        if tensors:
-            block = self._arena.allocate(size_bytes)
-            for index, tensor in enumerate(tensors):
-                array, offset = contents[index], tensor.offset
-                tensor.block = block.id
-                if tensor.size_bytes <= _SMALL_BYTES:
-                    block.view[offset : offset + tensor.size_bytes] = array.tobytes()
-                else:
-                    np.ndarray(array.shape, array.dtype, block.view, offset)[...] = array
-        return tensors
-
-    def sendable(self, parameters: dict[str, Parameter]) -> dict[str, Parameter]:
-        """Return a response's parameters if a message can carry them."""
+    def reply(self, infer: Infer, response: Response | ShoalError) -> Reply:
+        if not isinstance(response, Response):
+            return Reply(infer.id, [], self._version, as_failure(response))
+        tensors, contents = [], []
         try:
-            encoded = msgspec.msgpack.encode(parameters)
-            if len(encoded) > MAX_DETAILS_BYTES:
-                raise ValueError(f"they take more than {MAX_DETAILS_BYTES} bytes")
-            return msgspec.msgpack.decode(encoded, type=dict[str, Parameter])
-        except (TypeError, ValueError, OverflowError, msgspec.DecodeError) as error:
-            message = f"the response's parameters cannot be sent: {error}"
-            raise ShoalError(message, Code.INTERNAL) from error
+            parameters = response.parameters
+            if parameters:
+                parameters = sendable(parameters, dict[str, Parameter], "the response's parameters")
+            for name in infer.outputs or self._declared:
+                if (array := response.outputs.get(name)) is None:
+                    continue
+                declared = self._declared[name]
+                datatype, shape = declared.datatype, array.shape
+                if array.dtype is not DTYPES[datatype] or datatype == BYTES:
+                    datatype, array = _binary_form(array)
+                # Most outputs are exactly as declared, and need no closer look.
+                exact = shape == ((infer.rows, *declared.dims) if self._batched else declared.dims)
+                if not exact or datatype != declared.datatype or declared.reshape is not None:
+                    shape = self._client_shape(declared, datatype, shape, infer.rows)
+                tensors.append(Tensor(name, datatype, shape, 0, 0, array.nbytes))
+                contents.append(array)
+            _store(tensors, contents, self._arena)
+        except ChannelClosedError:
+            raise
+        except Exception as error:
+            return Reply(infer.id, [], self._version, as_failure(error))
+        return Reply(infer.id, tensors, self._version, None, parameters)
 
     def _client_shape(self, declared: TensorSpec, datatype: str, shape: Shape, rows: int) -> Shape:
         dims = declared.dims if declared.reshape is None else declared.reshape
@@ -92,6 +85,47 @@ class OutputWriter:
         if name not in self._warned:
             self._warned.add(name)
             logger.warning("%s; it is passed on as it is (--strict-outputs would refuse it)", text)
+
+
+def write_tensors(arrays: dict[str, Array], arena: Arena) -> list[Tensor]:
+    """Write arrays as they are."""
+    tensors, contents = [], []
+    for name, array in arrays.items():
+        datatype, content = _binary_form(array)
+        name = sendable(name, str, "a tensor's name")
+        tensors.append(Tensor(name, datatype, array.shape, 0, 0, content.nbytes))
+        contents.append(content)
+    _store(tensors, contents, arena)
+    return tensors
+
+
+def sendable(value: _T, kind: type[_T], what: str) -> _T:
+    """Return a value from a model as its receiver will decode it, who must never fail to."""
+    try:
+        encoded = msgspec.msgpack.encode(value)
+        if len(encoded) > MAX_DETAILS_BYTES:
+            raise ValueError(f"it takes more than {MAX_DETAILS_BYTES} bytes")
+        return msgspec.msgpack.decode(encoded, type=kind)
+    except (TypeError, ValueError, OverflowError, msgspec.DecodeError) as error:
+        raise ShoalError(f"{what} cannot be sent: {error}", Code.INTERNAL) from error
+
+
+def _store(tensors: list[Tensor], contents: list[Array], arena: Arena) -> None:
+    """Copy the contents to one block, and point the tensors at them."""
+    if not tensors:
+        return
+    size_bytes = 0
+    for tensor in tensors:
+        tensor.offset = (size_bytes + _PADDING) & ~_PADDING
+        size_bytes = tensor.offset + tensor.size_bytes
+    block = arena.allocate(size_bytes)
+    for index, tensor in enumerate(tensors):
+        array, offset = contents[index], tensor.offset
+        tensor.block = block.id
+        if tensor.size_bytes <= _SMALL_BYTES:
+            block.view[offset : offset + tensor.size_bytes] = array.tobytes()
+        else:
+            np.ndarray(array.shape, array.dtype, block.view, offset)[...] = array
 
 
 def _binary_form(array: Array) -> tuple[str, Array]:

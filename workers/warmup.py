@@ -1,6 +1,7 @@
 """`model_warmup`: made-up batches that an instance runs before it takes traffic."""
 
 import math
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +13,18 @@ from shoal.config.shapes import fits, reshape
 from shoal.ipc.tensors import DTYPES, Array, read_array
 from shoal.workers.backends import Backend, Request
 from shoal.workers.failures import as_failure
+from shoal.workers.local_batch import run_locally
+from shoal.workers.local_stream import LocalStream
 
 
-def warm_up(backend: Backend, spec: ModelSpec) -> None:
-    if spec.decoupled:
-        return
+def warm_up(backend: Backend, spec: ModelSpec, streams: dict[int, LocalStream]) -> None:
     for warmup in spec.warmups:
         try:
             requests = _requests(warmup, spec, backend.context.directory / "warmup")
             for _ in range(max(warmup.count, 1)):
-                for response in backend.execute(requests):
-                    if isinstance(response, ShoalError):
-                        raise response
-                backend.release_inputs()
+                for result in chain.from_iterable(run_locally(backend, requests, streams)):
+                    if isinstance(result, ShoalError):
+                        raise result
         except Exception as error:
             reason = as_failure(error).message
             raise ShoalError(f"warm-up {warmup.name!r} failed: {reason}") from error
@@ -42,7 +42,7 @@ def _requests(warmup: Warmup, spec: ModelSpec, folder: Path) -> list[Request]:
         inputs[sample.name] = array.reshape(1, *array.shape) if spec.max_batch_size else array
         inputs[sample.name].flags.writeable = False
     outputs = [tensor.name for tensor in spec.outputs]
-    return [Request(dict(inputs), outputs) for _ in range(warmup.rows)]
+    return [Request(dict(inputs), outputs, ticket=-1 - row) for row in range(warmup.rows)]
 
 
 def _sample(sample: WarmupInput, folder: Path) -> Array:

@@ -6,6 +6,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from shoal.config.admission import Signature
 from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.errors import Code, ShoalError
 from shoal.config.logs import quote
@@ -13,7 +14,6 @@ from shoal.config.model import ANY_SIZE, ModelSpec
 from shoal.frontend.codec.document import WireInput, WireOutput, parse_request
 from shoal.frontend.codec.values import from_json
 from shoal.frontend.parameters import read_count, read_details, read_flag
-from shoal.frontend.signature import Signature
 from shoal.ipc.messages import Details
 from shoal.ipc.tensors import join_bytes, split_bytes
 

@@ -10,6 +10,7 @@ from shoal.config.settings import Settings
 from shoal.frontend.inference import Inference
 from shoal.frontend.link import Link
 from shoal.frontend.routes import health, metadata, repository
+from shoal.frontend.routes.generate import Generate, GenerateStream
 from shoal.frontend.routes.infer import Infer
 from shoal.frontend.routes.metrics import Metrics
 from shoal.frontend.routes.statistics import Statistics
@@ -28,6 +29,8 @@ def inference_routes(settings: Settings, link: Link, inference: Inference) -> Ap
         app.add_route(f"{path}/ready", health.ModelReady(link))
         app.add_route(f"{path}/stats", Statistics(link))
         app.add_route(f"{path}/infer", Infer(settings, inference))
+        app.add_route(f"{path}/generate", Generate(settings, inference))
+        app.add_route(f"{path}/generate_stream", GenerateStream(settings, inference))
     app.add_route("/v2/repository/index", repository.Index(settings, link))
     app.add_route("/v2/repository/models/{model}/load", repository.Load(settings, link))
     app.add_route("/v2/repository/models/{model}/unload", repository.Unload(settings, link))

@@ -6,6 +6,7 @@ from shoal.config.errors import ShoalError
 from shoal.frontend.link import Link
 from shoal.frontend.routes.exchange import Resource
 from shoal.frontend.statuses import HttpError
+from shoal.ipc.messages import CheckReady
 
 
 class Live(Resource):
@@ -37,4 +38,8 @@ class ModelReady(Resource):
             raise HttpError(400, error.message) from None
         if target.trouble:
             raise HttpError(400, f"model {model!r} is not ready: {target.trouble}")
+        if target.spec.has_ready_hook:
+            answer = await self._link.session().ask(CheckReady(model, target.version))
+            if answer.failure is not None:
+                raise HttpError(400, answer.failure.message)
         response.content_type = None

@@ -14,6 +14,7 @@ from shoal.frontend.statuses import JSON
 EXTENSIONS: Final = (
     "binary_tensor_data",
     "classification",
+    "generate",
     "model_configuration",
     "model_repository",
     "model_repository(unload_dependents)",

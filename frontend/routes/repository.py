@@ -62,9 +62,8 @@ class Load(_RepositoryResource):
 
 class Unload(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
-        # Only an ensemble has dependents, so for every model that can load this changes nothing.
-        read_flag((await self._read(request, _ChangeBody)).parameters, "unload_dependents")
-        await self._link.ask(UnloadModel(model))
+        parameters = (await self._read(request, _ChangeBody)).parameters
+        await self._link.ask(UnloadModel(model, read_flag(parameters, "unload_dependents")))
 
 
 def _load_command(model: str, parameters: dict[str, Any]) -> LoadModel:

@@ -1,7 +1,8 @@
 """Runs one request, already read in full, through the ASGI application."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Protocol
 from urllib.parse import unquote_to_bytes
 
 import httptools
@@ -13,19 +14,32 @@ from shoal.frontend.statuses import error_reply
 from shoal.frontend.tuned.reader import HttpRequest
 from shoal.frontend.uploads import Upload
 
-Respond = Callable[[int, Iterable[tuple[bytes, bytes]], bytes], None]
+Headers = Iterable[tuple[bytes, bytes]]
+
+
+class Responder(Protocol):
+    """The connection, as a call sees it."""
+
+    transport: asyncio.Transport
+
+    def respond(self, status: int, headers: Headers, body: bytes) -> None: ...
+
+    def begin_stream(self, status: int, headers: Headers) -> None: ...
+
+    async def write_chunk(self, data: bytes) -> None: ...
+
+    def end_stream(self) -> None: ...
 
 
 class AsgiCall:
-    def __init__(
-        self, app: Application, request: HttpRequest, transport: asyncio.Transport, respond: Respond
-    ) -> None:
+    def __init__(self, app: Application, request: HttpRequest, connection: Responder) -> None:
         body = request.body
         self._body: bytes | None = bytes(body.view) if isinstance(body, Upload) else body
-        self._respond = respond
+        self._connection = connection
         self._start: Event = {}
         self._parts: list[bytes] = []
-        self._task = asyncio.create_task(self._run(app, _scope(request, transport)))
+        self._streaming = False
+        self._task = asyncio.create_task(self._run(app, _scope(request, connection.transport)))
 
     def cancel(self) -> None:
         self._task.cancel()
@@ -37,20 +51,33 @@ class AsgiCall:
             status, headers = start["status"], start["headers"]
         except Exception as error:
             reply = error_reply(error)
+            if self._streaming:  # Too late for a status; the client must not take it for whole.
+                self._connection.transport.abort()
+                return
             status, headers, body = reply.status, reply.raw_headers(), reply.body
-        self._respond(status, headers, b"" if scope["method"] == "HEAD" else body)
+        if self._streaming:
+            self._connection.end_stream()
+        else:
+            self._connection.respond(status, headers, b"" if scope["method"] == "HEAD" else body)
 
     async def _receive(self) -> Event:
         body, self._body = self._body, None
-        if body is None:
+        if body is not None:
+            return {"type": "http.request", "body": body}
+        if not self._parts:
             await asyncio.Future()  # A hang-up cancels the whole call instead.
-        return {"type": "http.request", "body": body}
+        return {"type": "http.disconnect"}  # A refusal is waiting for the rest of the body.
 
     async def _send(self, event: Event) -> None:
         if event["type"] == "http.response.start":
             self._start = event
-        else:
+            self._streaming = all(name != b"content-length" for name, _ in event["headers"])
+            if self._streaming:
+                self._connection.begin_stream(event["status"], event["headers"])
+        elif not self._streaming:
             self._parts.append(event.get("body", b""))
+        elif data := event.get("body"):
+            await self._connection.write_chunk(data)
 
 
 def _scope(request: HttpRequest, transport: asyncio.Transport) -> Event:

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from collections import deque
-from collections.abc import Iterable
 from functools import lru_cache
 from http import HTTPStatus
 from typing import Final, Protocol, cast
@@ -13,7 +12,7 @@ from shoal.frontend.codec.compression import choose_encoding
 from shoal.frontend.codec.reply import BINARY, EncodedReply
 from shoal.frontend.codec.request import JSON_LENGTH
 from shoal.frontend.statuses import JSON, error_reply
-from shoal.frontend.tuned.bridge import AsgiCall
+from shoal.frontend.tuned.bridge import AsgiCall, Headers
 from shoal.frontend.tuned.reader import JSON_LENGTH_FIELD, HttpRequest, RequestReader
 from shoal.frontend.uploads import Upload
 
@@ -23,6 +22,7 @@ STOP_GRACE_S: Final = 0.25  # For a request that is already on its way when the 
 
 _JOINED_BYTES: Final = 16 << 10  # Up to here, one joined write is cheaper than a vectored one.
 _INFER_PATH: Final = re.compile(rb"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
+_CLOSE: Final = b"Connection: close\r\n\r\n"
 _OK: Final = "HTTP/1.1 200 OK\r\nContent-Length: %d\r\nContent-Type: "
 _JSON_HEAD: Final = f"{_OK}{JSON}\r\n".encode()
 _BINARY_HEAD: Final = f"{_OK}{BINARY}\r\n{JSON_LENGTH}: %d\r\n".encode()
@@ -53,6 +53,7 @@ class Connection(asyncio.BufferedProtocol):
         self._request: HttpRequest | None = None  # The one being answered.
         self._call: _Cancellable | None = None
         self._since_s = host.clock_s  # When the present wait for the client began.
+        self._writable: asyncio.Future[None] | None = None  # While a stream waits for room.
         self._deaf = False  # No further request is read.
         self._finished = False  # No further reply is written.
         self._write_blocked = self._read_paused = self._advancing = False
@@ -96,6 +97,8 @@ class Connection(asyncio.BufferedProtocol):
     def resume_writing(self) -> None:
         self._write_blocked = False
         self._since_s = self._host.clock_s
+        if self._writable is not None and not self._writable.done():
+            self._writable.set_result(None)
         self._advance()
 
     def refuse(self, error: Exception) -> None:
@@ -110,7 +113,7 @@ class Connection(asyncio.BufferedProtocol):
         waited_s = now_s - self._since_s
         if waited_s > SPILL_AFTER_S:
             self._reader.spill()
-        if self.busy:
+        if self.busy and not self._write_blocked:
             return
         if self.transport.get_write_buffer_size():
             if waited_s > settings.http_read_timeout_secs:
@@ -128,12 +131,37 @@ class Connection(asyncio.BufferedProtocol):
         if not self.busy and not self._waiting and not self._reader.partial:
             self.transport.close()
 
-    def respond(self, status: int, headers: Iterable[tuple[bytes, bytes]], body: bytes) -> None:
+    def respond(self, status: int, headers: Headers, body: bytes) -> None:
         """Answer the present request. The headers must give the length."""
-        lines = [b"HTTP/1.1 %d %s\r\n" % (status, HTTPStatus(status).phrase.encode())]
-        # In Triton's letter case, which some clients rely on.
-        lines += [b"%s: %s\r\n" % (k.title(), v) for k, v in headers if k != b"connection"]
-        self._send(b"".join(lines), body)
+        self._send(_head(status, headers), body)
+
+    def begin_stream(self, status: int, headers: Headers) -> None:
+        request = self._request
+        assert request is not None
+        head = _head(status, headers)
+        if request.old_version:  # It has no chunks, so only closing can end the body.
+            request.keep_alive = False
+        else:
+            head += b"Transfer-Encoding: chunked\r\n"
+        if not self.transport.is_closing():
+            self.transport.write(head + (b"\r\n" if request.keep_alive else _CLOSE))
+
+    async def write_chunk(self, data: bytes) -> None:
+        """Returns when the client has room for more."""
+        if self._request is not None and not self.transport.is_closing():
+            self._since_s = self._host.clock_s
+            chunked = not self._request.old_version
+            self.transport.write(b"%x\r\n%s\r\n" % (len(data), data) if chunked else data)
+        if self._write_blocked:
+            self._writable = asyncio.Future()
+            await self._writable
+
+    def end_stream(self) -> None:
+        request = self._request
+        if request is not None and not self.transport.is_closing():
+            if not request.old_version:
+                self.transport.write(b"0\r\n\r\n")
+            self._replied(request.keep_alive and not self._host.stopping)
 
     def _arrived(self, request: HttpRequest) -> None:
         if self._deaf:
@@ -179,7 +207,7 @@ class Connection(asyncio.BufferedProtocol):
         fields = request.fields
         try:
             if (model := self._plain_inference(request)) is None:
-                self._call = AsgiCall(self._app, request, self.transport, self.respond)
+                self._call = AsgiCall(self._app, request, self)
                 return
             length = fields.get(JSON_LENGTH_FIELD)
             self._call = self._app.inference.start(
@@ -227,7 +255,7 @@ class Connection(asyncio.BufferedProtocol):
             return
         last = self._host.stopping and not self._waiting
         if request is None or not request.keep_alive or last:
-            keep_alive, head = False, head + b"Connection: close\r\n\r\n"
+            keep_alive, head = False, head + _CLOSE
         else:
             keep_alive = True
             head += b"Connection: keep-alive\r\n\r\n" if request.old_version else b"\r\n"
@@ -235,6 +263,10 @@ class Connection(asyncio.BufferedProtocol):
             transport.write(head + body)
         else:
             transport.writelines((head, body))
+        self._replied(keep_alive)
+
+    def _replied(self, keep_alive: bool) -> None:
+        request = self._request
         self._request = self._call = None
         self._since_s = self._host.clock_s
         if not keep_alive:
@@ -255,6 +287,13 @@ class Connection(asyncio.BufferedProtocol):
         while self._waiting:
             if isinstance(request := self._waiting.pop(), HttpRequest):
                 request.close()
+
+
+def _head(status: int, headers: Headers) -> bytes:
+    lines = [b"HTTP/1.1 %d %s\r\n" % (status, HTTPStatus(status).phrase.encode())]
+    # In Triton's letter case, which some clients rely on.
+    lines += [b"%s: %s\r\n" % (k.title(), v) for k, v in headers if k != b"connection"]
+    return b"".join(lines)
 
 
 @lru_cache(maxsize=1024)

@@ -1,55 +1,27 @@
-"""The core's stand-in for a frontend."""
+"""The core's stand-ins for those who send requests: frontends, and models that call others."""
 
-from collections.abc import Callable
-
-from shoal.config.errors import Code
-from shoal.ipc.messages import Ask, Cancel, CatalogSeen, Failure, Infer, Message, Refused, Reply
+from shoal.config.errors import Code, ShoalError
+from shoal.ipc import messages
+from shoal.ipc.messages import Call, Failure, Infer, Message, Reply
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.services import Services
 
 
-class Frontend:
-    def __init__(
-        self, peer: Peer, services: Services, catalog: Catalog, on_ask: Callable[[Peer, Ask], None]
-    ) -> None:
+class _Client:
+    def __init__(self, peer: Peer, services: Services) -> None:
+        self.jobs: dict[int, Job] = {}
         self._peer = peer
         self._alive = True
-        self._jobs: dict[int, Job] = {}
+        self._services = services
         self._agenda = services.agenda
         self._ledger = services.ledger
         self._outbox = services.outbox
-        self._queues = services.queues
-        self._catalog = catalog
-        self._on_ask = on_ask
-        catalog.join(peer)
-
-    def receive(self, messages: list[Message]) -> None:
-        now_ns = self._agenda.now_ns
-        for message in messages:
-            if isinstance(message, Infer):
-                job = self._jobs[message.id] = Job(message, self, now_ns)
-                if queue := self._queues.get(message.generation):
-                    queue.submit(job)
-                else:
-                    self._ledger.discard(message.inputs)
-                    failure = Failure("the model has been unloaded or replaced", Code.UNAVAILABLE)
-                    self.deliver(job, Reply(message.id, [], failure=failure))
-            elif isinstance(message, Cancel):
-                if cancelled := self._jobs.get(message.id):
-                    cancelled.cancel()
-            elif isinstance(message, Refused):
-                if queue := self._queues.get(message.generation):
-                    queue.count_refusal()
-            elif isinstance(message, CatalogSeen):
-                self._catalog.seen(self._peer, message.epoch)
-            elif isinstance(message, Ask):
-                self._on_ask(self._peer, message)
 
     def deliver(self, job: Job, reply: Reply) -> None:
         if reply.final:
-            del self._jobs[reply.id]
+            del self.jobs[reply.id]
         if self._alive:
             self._ledger.lend(self._peer, reply.outputs)
             self._outbox.send(self._peer, reply)
@@ -58,6 +30,90 @@ class Frontend:
 
     def exited(self, how: str) -> None:
         self._alive = False
-        self._catalog.leave(self._peer)
-        for job in list(self._jobs.values()):
+        for job in list(self.jobs.values()):
             job.cancel()
+
+    def _receive_other(self, message: Message) -> None:
+        if isinstance(message, messages.Ask):
+            self._services.on_ask(self._peer, message)
+        elif isinstance(message, messages.Cancel) and (job := self.jobs.get(message.id)):
+            job.cancel()
+        elif isinstance(message, messages.Credit) and (job := self.jobs.get(message.id)):
+            job.credit(message.size_bytes)
+
+    def _turn_away(self, request: Infer | Call, failure: Failure) -> None:
+        self._ledger.discard(request.inputs)
+        self._outbox.send(self._peer, Reply(request.id, [], failure=failure))
+
+
+class Frontend(_Client):
+    def __init__(self, peer: Peer, services: Services, catalog: Catalog) -> None:
+        super().__init__(peer, services)
+        self._entrances = services.entrances
+        self._catalog = catalog
+        catalog.join(peer)
+
+    @property
+    def waiting(self) -> bool:
+        return any(not job.cancelled for job in self.jobs.values())
+
+    def receive(self, received: list[Message]) -> None:
+        for message in received:
+            if isinstance(message, Infer):
+                if entrance := self._entrances.get(message.generation):
+                    job = self.jobs[message.id] = Job(message, self, self._agenda.now_ns)
+                    entrance.submit(job)
+                else:
+                    failure = Failure("the model has been unloaded or replaced", Code.UNAVAILABLE)
+                    self._turn_away(message, failure)
+            elif isinstance(message, messages.Refused):
+                if entrance := self._entrances.get(message.generation):
+                    entrance.count_refusal()
+            elif isinstance(message, messages.CatalogSeen):
+                self._catalog.seen(self._peer, message.epoch)
+            else:
+                self._receive_other(message)
+
+    def exited(self, how: str) -> None:
+        self._catalog.leave(self._peer)
+        super().exited(how)
+
+
+class Caller(_Client):
+    """One worker, as a client. Its calls join the ordinary queues."""
+
+    def __init__(self, peer: Peer, services: Services) -> None:
+        super().__init__(peer, services)
+        self.blocking: set[int] = set()  # The calls that its batch cannot end without.
+
+    def receive(self, message: Message) -> None:
+        if not isinstance(message, Call):
+            self._receive_other(message)
+            return
+        try:
+            infer = self._admit(message)
+        except ShoalError as error:
+            self._turn_away(message, Failure(error.message, error.code))
+            return
+        job = self.jobs[infer.id] = Job(infer, self, self._agenda.now_ns)
+        if message.blocking:
+            self.blocking.add(infer.id)
+        self._services.entrances[infer.generation].submit(job)
+        self._services.on_call()
+
+    def deliver(self, job: Job, reply: Reply) -> None:
+        if reply.final:
+            self.blocking.discard(reply.id)
+        super().deliver(job, reply)
+
+    def _admit(self, call: Call) -> Infer:
+        target = self._services.directory.choose(call.model, call.version)
+        if target.spec.decoupled and not call.streaming:
+            raise ShoalError(f"model {call.model!r} is decoupled: call it with decoupled=True")
+        rows = target.signature.check_inputs(call.inputs)
+        target.signature.check_outputs(call.outputs)
+        size_bytes = sum(tensor.size_bytes for tensor in call.inputs)
+        outputs, pinned = call.outputs or None, call.version is not None
+        return Infer(
+            call.id, target.id, rows, size_bytes, call.inputs, outputs, call.details, pinned
+        )

@@ -6,7 +6,7 @@ from typing import Final
 from shoal.config.errors import Code
 from shoal.config.logs import quote
 from shoal.config.model import BrokenModel, ModelSource, Override
-from shoal.ipc.messages import Failure, LoadModel
+from shoal.ipc.messages import Failure, LoadModel, UnloadModel
 from shoal.ipc.reports import IndexEntry, Outcome, Statistics
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.events import RemoveUpload, Scan, Scanned, Started
@@ -24,7 +24,7 @@ _MAX_REMEMBERED_MODELS: Final = 1024  # That are neither loaded nor in the repos
 
 class Control:
     def __init__(self, policy: ControlPolicy, services: Services, catalog: Catalog) -> None:
-        self.models: dict[str, Model] = {}
+        self.models = services.directory.models
         self.scans = Scans(services)
         self.closed = False
         self.on_change: Callable[[], None] = lambda: None
@@ -39,7 +39,8 @@ class Control:
 
         def scanned(scan: Scan, result: Scanned) -> None:
             for found in result.models:
-                self._model(found.name).required = True
+                model = self._model(found.name)
+                model.required, model.named = True, everything or found.name in names
             then(result.models)
             self.apply(result.models, (), finish)
 
@@ -56,9 +57,7 @@ class Control:
         def plan(ticket: int) -> Scan:
             if not explicit:
                 return Scan(ticket, everything=True)
-            wanted = self.wanted()
-            overrides = {name: found for name in wanted if (found := self.models[name].override)}
-            return Scan(ticket, tuple(wanted), overrides=overrides)
+            return Scan(ticket, tuple(self.wanted()), overrides=self._overrides())
 
         def scanned(scan: Scan, result: Scanned) -> None:
             removed = [] if explicit else [n for n in self.wanted() if n not in result.listing]
@@ -74,16 +73,20 @@ class Control:
             return
 
         def plan(ticket: int) -> Scan:
-            override = self.models[name].override if name in self.models else None
+            overrides = self._overrides()  # All of them: it may be an ensemble, with steps.
             if command.config_json:
-                override = Override(command.config_json, override.directory if override else "")
-            return Scan(ticket, (name,), False, {name: override} if override else {}, command.files)
+                directory = overrides[name].directory if name in overrides else ""
+                overrides[name] = Override(command.config_json, directory)
+            return Scan(ticket, (name,), False, overrides, command.files)
 
         def scanned(scan: Scan, result: Scanned) -> None:
             overrides = scan.overrides
             if result.upload_directory:
-                overrides = {name: Override(command.config_json, result.upload_directory)}
+                overrides = overrides | {
+                    name: Override(command.config_json, result.upload_directory)
+                }
             if name in result.listing or name in self.models or result.upload_directory:
+                self._model(name).named = True
                 self.apply(result.models, (), finish, overrides)
             else:
                 reason = f"cannot load model {quote(name)}: it is not in the repository"
@@ -92,9 +95,10 @@ class Control:
         if self._explicit(finish):
             self._scan(plan, scanned, finish, sum(map(len, command.files.values())))
 
-    def unload(self, name: str, finish: Finish) -> None:
+    def unload(self, command: UnloadModel, finish: Finish) -> None:
         def in_turn(scan: Scan, result: Scanned) -> None:  # Even if the repository is unreadable.
-            self.apply((), [name] if name in self.models else [], finish)
+            names = [command.name] if command.name in self.models else []
+            self.apply((), self._with_steps(names) if command.dependents else names, finish)
 
         if self._explicit(finish) and self._has_room(finish):
             self.scans.request(Scan, in_turn)
@@ -131,6 +135,20 @@ class Control:
                 self._model(one.name).load(one, override, report)
         for name in removed:
             self.models[name].unload(report)
+
+    def _overrides(self) -> dict[str, Override]:
+        return {name: model.override for name, model in self.models.items() if model.override}
+
+    def _with_steps(self, names: list[str]) -> list[str]:
+        """Add the models that were loaded only for these, and that no other ensemble needs."""
+        while True:
+            staying = [self.models[name] for name in self.wanted() if name not in names]
+            needed = {used for model in staying for used in model.uses}
+            freed = {used for name in names for used in self.models[name].uses} - needed
+            more = [model.name for model in staying if model.name in freed and not model.named]
+            if not more:
+                return names
+            names = names + more
 
     def _scan(
         self,

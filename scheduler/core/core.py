@@ -9,9 +9,11 @@ from shoal.scheduler.core import events
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.clients import Frontend
 from shoal.scheduler.core.control import Control
+from shoal.scheduler.core.deadlocks import Deadlocks
 from shoal.scheduler.core.events import Effect, Event, Peer
 from shoal.scheduler.core.limits import ControlPolicy, Limits
 from shoal.scheduler.core.polling import Poller
+from shoal.scheduler.core.readiness import ReadinessCheck
 from shoal.scheduler.core.services import Services
 from shoal.scheduler.core.shutdown import Shutdown
 
@@ -27,6 +29,8 @@ class Core:
         self._catalog = Catalog(services, policy.strict_readiness)
         self._control = Control(policy, services, self._catalog)
         self._shutdown = Shutdown(self._control, self._catalog, services)
+        services.on_ask = self._ask
+        services.on_call = Deadlocks(services).watch
         poller = Poller(policy.poll_interval_ns, self._control, services)
         self._control.start(poller.start if policy.mode == "poll" else lambda found: None)
 
@@ -38,7 +42,7 @@ class Core:
             return
         match event:
             case events.FrontendJoined(peer):
-                services.peers[peer] = Frontend(peer, services, self._catalog, self._ask)
+                services.peers[peer] = Frontend(peer, services, self._catalog)
             case events.MemoryCalled(peer, Reserve(size_bytes)):
                 for_inputs = isinstance(services.peers[peer], Frontend)
                 services.segments.reserve(peer, size_bytes, for_inputs)
@@ -106,8 +110,10 @@ class Core:
                 control.index(send_index)
             case messages.LoadModel():
                 control.load(ask.command, send_outcomes)
-            case messages.UnloadModel(name):
-                control.unload(name, send_outcomes)
+            case messages.UnloadModel():
+                control.unload(ask.command, send_outcomes)
+            case messages.CheckReady():
+                ReadinessCheck(ask.command, self.services, lambda why: send(Answer(ask.id, why)))
             case messages.Reload():
                 control.reload(send_outcomes)
             case messages.SetDraining(draining):

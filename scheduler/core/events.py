@@ -85,6 +85,7 @@ class CloseSegment(Struct):
 class Spawn(Struct):
     peer: Peer
     label: str
+    environment: str = ""
 
 
 class Kill(Struct):

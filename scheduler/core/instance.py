@@ -1,18 +1,34 @@
 """One instance of a model version, and the succession of worker processes that fill it."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Protocol
 
 from shoal.config.errors import Code
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
-from shoal.ipc.messages import Done, Failure, Load, Loaded, LoadFailed, Message, Run, Stop
+from shoal.ipc.messages import (
+    Done,
+    Failure,
+    Load,
+    Loaded,
+    LoadFailed,
+    Message,
+    Probe,
+    Probed,
+    Respond,
+    Run,
+    Stop,
+)
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
+from shoal.scheduler.core.clients import Caller
 from shoal.scheduler.core.crashes import CrashRecord
 from shoal.scheduler.core.dispatcher import Batch, Dispatcher
 from shoal.scheduler.core.events import Kill, Spawn
 from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.streams import MAX_STREAMS, Streams
 
 _MAX_LOGGED_IDS = 16
+_MAX_PROBES = 4096
 
 
 class Phase(Enum):
@@ -20,9 +36,13 @@ class Phase(Enum):
     LOADING = auto()
     IDLE = auto()
     BUSY = auto()
+    FULL = auto()  # Between batches, but takes none: it has too many streams, or is retiring.
     STOPPING = auto()  # Asked to finalize and exit.
     KILLED = auto()  # Sent SIGKILL, but it holds its batch until it has exited.
     GONE = auto()
+
+
+_SERVING = (Phase.IDLE, Phase.BUSY, Phase.FULL)
 
 
 class Owner(Protocol):
@@ -34,6 +54,9 @@ class Owner(Protocol):
 
     @property
     def dispatcher(self) -> Dispatcher: ...
+
+    @property
+    def max_rows(self) -> int: ...
 
     def adopt_spec(self, spec: ModelSpec) -> str:
         """Accept what a worker has loaded, or say why not."""
@@ -52,20 +75,23 @@ class Instance:
         self.last_loss = ""
         self.crashes = CrashRecord()
         self._first_source = source  # The owner takes it on only if the rollout succeeds.
-        self._owner = owner
+        self.streams = Streams(self, services)
+        self.caller = Caller(0, services)
+        self.owner = owner
         self._services = services
         self._agenda = services.agenda
         self._outbox = services.outbox
         self._label = f"instance {spec.name!r} of {owner.label}"
-        self._peer = 0
-        self._batch: Batch | None = None
+        self.peer = 0
+        self.batch: Batch | None = None
+        self._probes: list[Callable[[str], None]] = []
         self._loaded_ns = NEVER
         self._deadline_ns = 0  # For leaving the present phase.
         self._agenda.wake(self)
 
     @property
     def working(self) -> bool:
-        return self.phase in (Phase.IDLE, Phase.BUSY) and not self.retiring
+        return self.phase in _SERVING and not self.retiring
 
     @property
     def viable(self) -> bool:
@@ -74,61 +100,101 @@ class Instance:
 
     @property
     def _source(self) -> ModelSource:
-        return self._owner.source if self.has_loaded else self._first_source
+        return self.owner.source if self.has_loaded else self._first_source
 
     def run(self, batch: Batch) -> None:
-        self._batch = batch
-        self._enter(Phase.BUSY, self._owner.source.options.execution_timeout_ns)
-        self._outbox.send(self._peer, Run([job.infer for job in batch.jobs]))
+        self.batch = batch
+        self._enter(Phase.BUSY, self.owner.source.options.execution_timeout_ns)
+        requests = []
+        for job in batch.jobs:
+            job.runner = self.streams
+            requests.append(job.infer)
+        self._outbox.send(self.peer, Run(requests))
+
+    def probe(self, answer: Callable[[str], None]) -> None:
+        """Ask the model whether it is ready. Those who ask meanwhile share the answer."""
+        if len(self._probes) >= _MAX_PROBES:
+            answer("its is_ready has not returned")
+            return
+        if not self._probes:
+            self._outbox.send(self.peer, Probe())
+        self._probes.append(answer)
+
+    def streams_changed(self) -> None:
+        """Outside a batch: a stream has ended, or a rescheduled request can go on."""
+        if self.phase is Phase.FULL:
+            self._rest()
+        elif self.phase is Phase.IDLE:
+            self._agenda.wake(self)
+
+    def stream_overran(self) -> None:
+        if self.phase in _SERVING:
+            self._leave_idle()
+            self._give_up("it did not end a stream that had timed out", dump_stack=True)
 
     def retire(self) -> None:
-        """Finish the batch in hand, finalize and exit, and start no further worker."""
+        """Finish the work in hand, finalize and exit, and start no further worker."""
         self.retiring = True
         if self.phase is Phase.VACANT:
             self._vanish()
         elif self.phase is Phase.LOADING:
             self._kill()
         elif self.phase is Phase.IDLE:
-            self._owner.dispatcher.idle.remove(self)
-            self._stop()
+            self._leave_idle()
+            self._rest()
 
     def abort(self, reason: str) -> None:
         """Retire without finishing the batch in hand."""
         self.retire()
-        if self._batch is not None:
-            self._owner.dispatcher.abandon(self._batch, Failure(reason, Code.UNAVAILABLE))
+        if self.batch is not None or self.streams.open:
+            self._fail_all(Failure(reason, Code.UNAVAILABLE))
             self._kill()
 
     def receive(self, messages: list[Message]) -> None:
         for message in messages:
             if isinstance(message, Done):
                 self._done(message)
+            elif isinstance(message, Respond):
+                self.streams.respond(message)
+            elif isinstance(message, Probed):
+                self._probed(message.objection)
+            elif not isinstance(message, Loaded | LoadFailed):
+                self._services.load_slots.leave(self)  # It may be waiting for another to load.
+                self.caller.receive(message)
             elif self.phase is not Phase.LOADING:
                 continue  # It was given up on meanwhile.
             elif isinstance(message, Loaded):
                 self._loaded(message.spec)
-            elif isinstance(message, LoadFailed):
+            else:
                 self._give_up(message.reason)
 
     def exited(self, how: str) -> None:
-        phase, batch, self._batch = self.phase, self._batch, None
-        if phase is Phase.IDLE:
-            self._owner.dispatcher.idle.remove(self)
+        phase, batch, self.batch = self.phase, self.batch, None
+        self._leave_idle()
+        self.phase = Phase.KILLED
         if phase is Phase.LOADING:
             self._note_loss(f"the worker {how} while loading")
-        elif phase in (Phase.IDLE, Phase.BUSY):
+        elif phase in _SERVING:
             self._note_loss(f"the worker {how}", batch)
+        failure = Failure(f"the worker of {self.owner.label} {how}")
+        self.streams.fail_all(failure)
         if batch is not None:
-            self._owner.dispatcher.lose(batch, how)
+            self.owner.dispatcher.lose(batch, failure)
+        self.caller.exited(how)
+        self._probed(failure.message)
         if self.retiring or not self.has_loaded:
             self._vanish()
         else:
             self.phase = Phase.VACANT
             self._agenda.wake(self)
-            self._owner.instance_changed()
+            self.owner.instance_changed()
 
     def advance(self, now_ns: int) -> None:
-        if now_ns < self._deadline_ns:
+        if self.phase in (Phase.IDLE, Phase.FULL):
+            if jobs := self.streams.take_rescheduled():
+                self._leave_idle()
+                self.run(Batch(jobs, now_ns))
+        elif now_ns < self._deadline_ns:
             self._agenda.wake_at(self, self._deadline_ns)
         elif self.phase is Phase.VACANT:
             if self.has_loaded or self._services.load_slots.take(self):
@@ -144,16 +210,18 @@ class Instance:
             self._kill(dump_stack=True)
 
     def _start(self) -> None:
-        owner, services = self._owner, self._services
-        self._peer = next(services.worker_ids)
+        owner, services = self.owner, self._services
+        self.peer = next(services.worker_ids)
         self._loaded_ns = NEVER
-        services.peers[self._peer] = self
-        self._outbox.do(Spawn(self._peer, f"{self.spec.name}/{owner.version}"))
-        self._outbox.send(self._peer, Load(self._source, owner.version, self.spec))
+        services.peers[self.peer] = self
+        self.caller = Caller(self.peer, services)
+        label = f"{self.spec.name}/{owner.version}"
+        self._outbox.do(Spawn(self.peer, label, self._source.environment))
+        self._outbox.send(self.peer, Load(self._source, owner.version, self.spec))
         self._enter(Phase.LOADING, self._source.options.load_timeout_ns)
 
     def _loaded(self, spec: ModelSpec) -> None:
-        if objection := self._owner.adopt_spec(spec):
+        if objection := self.owner.adopt_spec(spec):
             self._give_up(objection)
             return
         if self.has_loaded:
@@ -163,47 +231,72 @@ class Instance:
         self._loaded_ns = self._agenda.now_ns
         self._services.load_slots.leave(self)
         self._rest()
-        self._owner.instance_changed()
+        self.owner.instance_changed()
 
     def _done(self, done: Done) -> None:
-        batch, self._batch = self._batch, None
+        batch, self.batch = self.batch, None
         assert batch is not None, "a worker answered a batch that it was not given"
-        self._owner.dispatcher.complete(batch, done)
+        streaming = self.streams.open or None in done.replies
+        if streaming:
+            self.streams.batch_done(batch, done)
+        self.owner.dispatcher.complete(batch, done)
         if self.phase is not Phase.BUSY:
             return
         self.crashes.survived()
-        if self.retiring:
-            self._stop()
-        else:
-            self._rest()
+        # Rescheduled requests and new ones take turns: whoever is woken first gets the worker.
+        if streaming and not self.streams.ran_rescheduled:
+            self._agenda.wake(self)
+        self._rest()
+        if streaming:
+            self._agenda.wake(self)
 
     def _rest(self) -> None:
-        self.phase = Phase.IDLE
         self._deadline_ns = NEVER
-        dispatcher = self._owner.dispatcher
-        dispatcher.idle.append(self)
-        if dispatcher.backlog.count or dispatcher.on_empty:
+        dispatcher, streams = self.owner.dispatcher, self.streams.open
+        if streams and (self.retiring or len(streams) >= MAX_STREAMS):
+            self.phase = Phase.FULL
+            self._agenda.wake(self)
+        elif self.retiring:
+            self._stop()
+        else:
+            self.phase = Phase.IDLE
+            dispatcher.idle.append(self)
+        if dispatcher.backlog.count or dispatcher.on_advance:
             self._agenda.wake(dispatcher)
 
+    def _leave_idle(self) -> None:
+        if self.phase is Phase.IDLE:
+            self.owner.dispatcher.idle.remove(self)
+
+    def _probed(self, objection: str) -> None:
+        answers, self._probes = self._probes, []
+        for answer in answers:
+            answer(objection)
+
+    def _fail_all(self, failure: Failure) -> None:
+        self.streams.fail_all(failure)
+        if self.batch is not None:
+            self.owner.dispatcher.abandon(self.batch, failure)
+
     def _stop(self) -> None:
-        self._outbox.send(self._peer, Stop())
+        self._outbox.send(self.peer, Stop())
         self._enter(Phase.STOPPING, max(self._services.limits.exit_timeout_ns, SECOND_NS))
 
     def _overran(self) -> None:
-        assert self._batch is not None
-        limit_ms = self._owner.source.options.execution_timeout_ns // MILLISECOND_NS
+        assert self.batch is not None
+        limit_ms = self.owner.source.options.execution_timeout_ns // MILLISECOND_NS
         reason = f"a batch ran longer than {limit_ms} ms (shoal.execution_timeout_ms)"
-        self._owner.dispatcher.abandon(self._batch, Failure(f"{self._owner.label}: {reason}"))
+        self._fail_all(Failure(f"{self.owner.label}: {reason}"))
         self._give_up(reason, dump_stack=True)
 
     def _give_up(self, reason: str, dump_stack: bool = False) -> None:
         self._kill(dump_stack)
-        self._note_loss(reason, self._batch)
-        self._owner.instance_changed()
+        self._note_loss(reason, self.batch)
+        self.owner.instance_changed()
 
     def _kill(self, dump_stack: bool = False) -> None:
         self.phase = Phase.KILLED
-        self._outbox.do(Kill(self._peer, dump_stack))
+        self._outbox.do(Kill(self.peer, dump_stack))
 
     def _note_loss(self, reason: str, batch: Batch | None = None) -> None:
         """Log why the worker is lost, and set the time for its replacement."""
@@ -211,7 +304,9 @@ class Instance:
         if not self.has_loaded:
             return  # The rollout reports it.
         now_ns = self._agenda.now_ns
-        delay_ns = self.crashes.lost(now_ns - self._loaded_ns, batch is not None)
+        delay_ns = self.crashes.lost(
+            now_ns - self._loaded_ns, batch is not None or bool(self.streams.open)
+        )
         self._deadline_ns = now_ns + delay_ns
         text = f"{self._label}: {reason}"
         if batch is not None:
@@ -231,4 +326,4 @@ class Instance:
         self._deadline_ns = NEVER
         self._agenda.cancel(self)
         self._services.load_slots.leave(self)
-        self._owner.instance_changed()
+        self.owner.instance_changed()

@@ -12,31 +12,60 @@ class Client(Protocol):
         """Take a reply, and with it the duty to have its outputs freed."""
 
 
-class Queue(Protocol):
-    def submit(self, job: "Job") -> None: ...
+class Entrance(Protocol):
+    def submit(self, job: "Job") -> None:
+        """Take a job that was checked against the model's spec, and hold its inputs."""
 
     def count_refusal(self) -> None: ...
 
+
+class Queue(Protocol):
     def cancel(self, job: "Job") -> None: ...
 
 
+class Runner(Protocol):
+    def cancel(self, job: "Job") -> None: ...
+
+    def credit(self, job: "Job", size_bytes: int) -> None: ...
+
+
 class Job:
-    __slots__ = ("arrived_ns", "cancelled", "client", "infer", "lane", "queue", "suspect")
+    __slots__ = (
+        "answered",
+        "arrived_ns",
+        "begun",
+        "cancelled",
+        "client",
+        "infer",
+        "lane",
+        "queue",
+        "runner",
+        "suspect",
+    )
 
     def __init__(self, infer: Infer, client: Client, arrived_ns: int) -> None:
         self.infer = infer
         self.client = client
         self.arrived_ns = arrived_ns
         self.queue: Queue | None = None  # Where it waits, while it does.
+        self.runner: Runner | None = None  # Who has it after that.
         self.lane: Hashable = None
         self.cancelled = False
         self.suspect = False  # Whether it was in a batch that failed.
+        self.begun = False  # Whether it has had a response, or been rescheduled.
+        self.answered = False  # Whether it has had its last.
 
     def cancel(self) -> None:
-        """Drop the job if it is waiting. One that is running goes on, but is not run again."""
+        """Drop the job if it is waiting. Otherwise the model is told, and it is not run again."""
+        if self.cancelled or self.answered:
+            return
         self.cancelled = True
-        if self.queue is not None:
-            self.queue.cancel(self)
+        if holder := self.queue or self.runner:
+            holder.cancel(self)
+
+    def credit(self, size_bytes: int) -> None:
+        if self.runner is not None and not self.answered:
+            self.runner.credit(self, size_bytes)
 
     @property
     def label(self) -> str:

@@ -7,13 +7,16 @@ on until every frontend has seen it and their queues are empty.
 from collections.abc import Callable
 from functools import partial
 
-from shoal.config.model import BrokenModel, ModelSource, Override
+from shoal.config.model import ENSEMBLE, BrokenModel, ModelSource, Override
+from shoal.config.traffic import default_shares
 from shoal.ipc.messages import ModelEntry
 from shoal.ipc.reports import Change, IndexEntry, Outcome, State, Statistics
 from shoal.scheduler.core.catalog import Catalog
+from shoal.scheduler.core.ensembles.ensemble import Ensemble
 from shoal.scheduler.core.events import RemoveUpload
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.pool import Pool
 from shoal.scheduler.core.rollout import Report, Rollout
 from shoal.scheduler.core.services import Services
 
@@ -26,6 +29,7 @@ class Model:
     ) -> None:
         self.name = name
         self.serving: dict[int, Generation] = {}
+        self.named = False  # Asked for by name, and not only as a step of an ensemble.
         self.required = False  # Asked for at start-up: the server is not ready without it.
         self.last_tried: ModelSource | BrokenModel | None = None  # Whether or not it loaded.
         self._source: ModelSource | None = None
@@ -43,13 +47,21 @@ class Model:
         return bool(self.serving or self._rollout or self.required)
 
     @property
-    def stalled(self) -> bool:
-        """Whether requests wait for workers that `stop_first` has yet to start."""
-        return any(one.paused and one.pending for one in self.generations())
+    def loading(self) -> bool:
+        return self._rollout is not None
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        """The models that it needs as an ensemble, or will once it has loaded."""
+        source = self._rollout.source if self._rollout else self._source
+        return source.uses if source else ()
 
     @property
     def override(self) -> Override | None:
         return self._rollout.override if self._rollout else self._override
+
+    def default_shares(self) -> dict[Generation, int]:
+        return default_shares(self.serving, self._source.options.traffic if self._source else ())
 
     def generations(self) -> list[Generation]:
         fresh = self._rollout.fresh.values() if self._rollout else ()
@@ -79,7 +91,7 @@ class Model:
     def unload(self, report: Report) -> None:
         self._cancel_rollout()
         change = Change.UNLOADED if self.serving else Change.UNCHANGED
-        self.required = False
+        self.required = self.named = False
         self.last_tried = self._source = self._override = None
         self._switch({}, [report], change)
 
@@ -88,7 +100,7 @@ class Model:
         if not any(generation.paused for generation in self.serving.values()):
             self._cancel_rollout()
         for generation in self.serving.values():
-            generation.dispatcher.hurry()
+            generation.hurry()
 
     def abort(self, reason: str) -> None:
         self._cancel_rollout()
@@ -137,7 +149,7 @@ class Model:
     def _advance_rollout(self, rollout: Rollout) -> None:
         if not rollout.started:
             if rollout.stops_first:
-                for generation in rollout.replaced:
+                for generation in (*rollout.replaced, *(one for one in self._leaving if one.pins)):
                     if not generation.paused:
                         generation.pause()
                 if any(one.instances for one in (*rollout.replaced, *self._leaving)):
@@ -159,7 +171,8 @@ class Model:
     def _create_generation(self, source: ModelSource, version: int) -> Generation:
         old = self.serving.get(version)
         statistics = old.statistics if old else Statistics(self.name, version)
-        return Generation(source, version, statistics, self._services, self._wake)
+        kind = Ensemble if source.backend == ENSEMBLE else Pool
+        return kind(source, version, statistics, self._services, self._wake)
 
     def _switch(self, new: dict[int, Generation], reports: list[Report], change: Change) -> None:
         old = [one for one in self.serving.values() if new.get(one.version) is not one]
@@ -221,7 +234,9 @@ class Model:
         versions = tuple(generation.entry() for generation in self.serving.values())
         traffic = self._source.options.traffic if self._source else ()
         loading = self._rollout is not None and not versions
-        healthy = not any(entry.trouble for entry in versions) if versions else not self.required
+        served = self.serving.values()
+        healthy = all(one.healthy for one in served) if served else not self.required
+        self._services.directory.changed(self.name)
         self._catalog.publish(self.name, ModelEntry(versions, traffic, loading), healthy)
 
     def _track_upload(self, override: Override | None) -> None:

@@ -39,7 +39,10 @@ class Rollout:
 
     @property
     def loaded(self) -> bool:
-        return self.started and all(one.has_loaded for crew in self.crews.values() for one in crew)
+        return self.started and all(
+            generation.prepared and all(instance.has_loaded for instance in crew)
+            for generation, crew in self.crews.items()
+        )
 
     def start(self, create: Callable[[ModelSource, int], Generation]) -> None:
         for version in sorted(self.source.fingerprints):
@@ -54,6 +57,8 @@ class Rollout:
     def failure(self) -> tuple[int, str] | None:
         """The first version that could not be loaded, and why."""
         for generation, crew in self.crews.items():
+            if generation.objection:
+                return generation.version, generation.objection
             for instance in crew:
                 if not instance.viable:
                     return generation.version, instance.last_loss

@@ -26,6 +26,7 @@ class Scans:
     def __init__(self, services: Services) -> None:
         self._agenda = services.agenda
         self._outbox = services.outbox
+        self._directory = services.directory
         self._tickets = count(1)
         self._turns: deque[_Turn] = deque()
         self._running: Scan | None = None
@@ -49,6 +50,7 @@ class Scans:
         scan = self._running
         if scan is not None and scan.ticket == result.ticket:
             self._running = None
+            self._directory.listing = result.listing or self._directory.listing
             self._turns.popleft().finish(scan, result)
             self._agenda.wake(self)
         elif result.upload_directory:

@@ -1,12 +1,14 @@
 """What every part of the core shares."""
 
+from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
-from shoal.ipc.messages import Message
+from shoal.ipc.messages import Ask, Message
 from shoal.scheduler.core.agenda import Actor, Agenda
+from shoal.scheduler.core.directory import Directory
 from shoal.scheduler.core.events import Peer
-from shoal.scheduler.core.job import Queue
+from shoal.scheduler.core.job import Entrance
 from shoal.scheduler.core.ledger import Ledger
 from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.outbox import Outbox
@@ -53,6 +55,10 @@ class Services:
         self.ledger = Ledger(self.segments, self.outbox)
         self.load_slots = LoadSlots(limits.concurrent_loads, self.agenda)
         self.peers: dict[Peer, Correspondent] = {}
-        self.queues: dict[int, Queue] = {}  # By generation.
+        self.entrances: dict[int, Entrance] = {}  # By generation.
+        self.directory = Directory(self.agenda)
+        self.on_ask: Callable[[Peer, Ask], None] = lambda peer, ask: None
+        self.on_call: Callable[[], None] = lambda: None
+        self.tickets = count(1)
         self.worker_ids = count(1)
         self.generation_ids = count(1)

@@ -5,6 +5,7 @@ from typing import Final
 
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
 from shoal.scheduler.core.catalog import Catalog
+from shoal.scheduler.core.clients import Frontend
 from shoal.scheduler.core.control import STOPPING, Control
 from shoal.scheduler.core.events import Exit, StopFrontends
 from shoal.scheduler.core.services import Services
@@ -12,8 +13,8 @@ from shoal.scheduler.core.services import Services
 # The end of `--exit-timeout-secs` is kept for failing what is left and for `finalize`.
 _RESERVE_SHARE: Final = 0.15
 _MAX_RESERVE_NS: Final = 3 * SECOND_NS
-# The ledger is polled at the very end, so that the request path need tell nobody when it empties.
-_LEDGER_POLL_NS: Final = 5 * MILLISECOND_NS
+# What is left is polled, so that the request path need tell nobody when it has nothing to do.
+_POLL_NS: Final = 5 * MILLISECOND_NS
 
 
 class _Stage(IntEnum):
@@ -83,15 +84,19 @@ class Shutdown:
         self._agenda.wake(self)
 
     def _empty(self, now_ns: int) -> bool:
-        """Unload each model that can serve its queue as it is. Return whether nothing is left."""
+        """Unload the models once no client waits. Return whether nothing is left."""
+        peers = self._services.peers.values()
+        if any(isinstance(peer, Frontend) and peer.waiting for peer in peers):
+            self._agenda.wake_at(self, now_ns + _POLL_NS)  # Its request may yet call any model.
+            return False
         models = self._control.models.values()
         for model in models:
-            if model.wanted and not model.stalled:
+            if model.wanted:
                 model.unload(lambda outcome: None)
         if any(model.generations() for model in models):
             return False
         if len(self._services.ledger):  # To read a reply, a frontend may yet ask for its segment.
-            self._agenda.wake_at(self, now_ns + _LEDGER_POLL_NS)
+            self._agenda.wake_at(self, now_ns + _POLL_NS)
             return False
         return True
 

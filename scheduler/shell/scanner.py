@@ -15,6 +15,8 @@ from shoal.scheduler.core.events import Scan, Scanned
 
 logger = logging.getLogger(__name__)
 
+_Model = ModelSource | BrokenModel
+
 
 class Scanner:
     def __init__(self, settings: Settings, uploads: Path, post: Callable[[Scanned], None]) -> None:
@@ -47,25 +49,40 @@ class Scanner:
             settings.model_repository,
             settings.model_config_name,
             auto_complete=not settings.disable_auto_complete_config,
+            backend_directory=settings.backend_directory,
         )
         listing = tuple(repository.names())
         overrides, directory = scan.overrides, ""
         if scan.files:
             (name,) = scan.names
             directory = str(self._store(name, scan.files))
-            overrides = {name: Override(overrides[name].config_json, directory)}
-        names = listing if scan.everything else scan.names
-        models = [repository.read(name, overrides.get(name)) for name in names]
-        vetted = tuple(self._vet(one) if one.name in overrides else one for one in models)
+            overrides = overrides | {name: Override(overrides[name].config_json, directory)}
+        names = list(listing if scan.everything else scan.names)
+        models = []
+        for name in names:  # Grows by the steps of each ensemble.
+            models.append(model := repository.read(name, overrides.get(name)))
+            for used in model.uses if isinstance(model, ModelSource) else ():
+                if used not in names and (used in listing or used in overrides):
+                    names.append(used)
+        vetted = tuple(
+            self._vet(one, repository.read) if one.name in overrides else one for one in models
+        )
         return Scanned(scan.ticket, listing, vetted, directory)
 
-    def _vet(self, model: ModelSource | BrokenModel) -> ModelSource | BrokenModel:
+    def _vet(self, model: _Model, read_from_disk: Callable[[str], _Model]) -> _Model:
         """A config that came over the network must not name code to run, unless uploads may."""
         if isinstance(model, BrokenModel) or self._settings.allow_model_upload:
             return model
         if model.config.get("model_operations", {}).get("op_library_filename"):
             reason = "an override that names an op library needs --allow-model-upload=true"
             return BrokenModel(model.name, reason)
+        if model.environment:
+            own = read_from_disk(model.name)
+            if isinstance(own, BrokenModel) or own.environment != model.environment:
+                reason = (
+                    "an override that changes EXECUTION_ENV_PATH needs --allow-model-upload=true"
+                )
+                return BrokenModel(model.name, reason)
         return model
 
     def _store(self, name: str, files: dict[str, bytes]) -> Path:

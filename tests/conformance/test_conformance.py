@@ -21,23 +21,23 @@ GROUPS = {
     "parameters",
     "statistics",
     "repository",
+    "ensemble",
+    "bls",
+    "generate",
 }
 
 # The cases of those groups that need a feature which Shoal lacks, and the feature.
 WAITING = {
     "core/server-metadata": "sequences, priorities, client shared memory, trace and log settings",
-    "repository/index": "ensembles and sequences",
-    "repository/index-empty-object": "ensembles and sequences",
-    "repository/index-ready-only": "ensembles and sequences",
-    "repository/unload-ensemble-keeps-steps": "ensembles",
-    "repository/ensemble-loads-its-steps": "ensembles",
-    "repository/unload-dependents": "ensembles",
+    "repository/index": "sequences",
+    "repository/index-empty-object": "sequences",
+    "repository/index-ready-only": "sequences",
+    "bls/sequence": "sequences",
 }
 
 
 def can_serve(model):
-    config = (model / "config.pbtxt").read_text()
-    return "sequence_batching" not in config and "ensemble_scheduling" not in config
+    return "sequence_batching" not in (model / "config.pbtxt").read_text()
 
 
 @pytest.fixture(scope="module", params=["shoal", "asgi"])

@@ -3,29 +3,56 @@
 from importlib.metadata import entry_points
 
 from shoal.config.errors import Code, ConfigError, ShoalError
-from shoal.config.model import Config, InstanceSpec, ModelSpec, TensorSpec
-from shoal.workers.backends.interface import Backend, Context, Request, Response
+from shoal.config.model import Config, InstanceSpec, ModelSource, ModelSpec, TensorSpec
+from shoal.config.runtimes import BACKEND_ENTRY_POINTS
+from shoal.workers.backends.interface import (
+    Backend,
+    Call,
+    Context,
+    Host,
+    Later,
+    Request,
+    Response,
+    Result,
+    Stream,
+)
 
 __all__ = [
     "Backend",
+    "Call",
     "Code",
     "Config",
     "ConfigError",
     "Context",
+    "Host",
     "InstanceSpec",
+    "Later",
     "ModelSpec",
     "Request",
     "Response",
+    "Result",
     "ShoalError",
+    "Stream",
     "TensorSpec",
+    "backend_for",
     "find_backend",
 ]
 
 
+def backend_for(source: ModelSource) -> type[Backend]:
+    # Shoal's entry points are not installed in a model's own environment.
+    if source.backend_file or source.environment:
+        from shoal.workers.backends.python import PythonBackend
+
+        return PythonBackend
+    return find_backend(source.backend)
+
+
 def find_backend(name: str) -> type[Backend]:
-    installed = entry_points(group="shoal.backends")
+    installed = entry_points(group=BACKEND_ENTRY_POINTS)
     if name not in installed.names:
         mend = f"use one of the installed backends: {', '.join(sorted(installed.names))}"
+        mend += f"; or give --backend-directory a folder that holds {name}/model.py"
         raise ConfigError(f"there is no backend called {name!r}", ("backend",), mend)
     backend: type[Backend] = installed[name].load()
     return backend

@@ -1,9 +1,11 @@
 """The interface between a worker and the library that runs its model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from enum import Enum, auto
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Protocol, final
 
 from msgspec import Struct
 
@@ -12,21 +14,6 @@ from shoal.config.model import Config, InstanceSpec, ModelSpec
 from shoal.ipc.tensors import Array
 
 Parameter = bool | int | float | str
-
-
-class Context(Struct, frozen=True):
-    """Which instance of which model a backend is to load."""
-
-    model: str
-    version: int
-    directory: Path  # The model's folder; the version's folder is inside it.
-    instance: InstanceSpec
-    cores: int  # This instance's share of the cores that the server may use.
-    settings: dict[str, str] = {}  # What `--backend-config` says about this backend.
-
-    @property
-    def version_directory(self) -> Path:
-        return self.directory / str(self.version)
 
 
 class Request(Struct, gc=False):
@@ -42,11 +29,89 @@ class Request(Struct, gc=False):
     correlation_id: int | str = 0
     flags: int = 0  # 1 starts a sequence, 2 ends one.
     timeout_us: int = 0
+    ticket: int = 0  # Names it to the `Host`. The same each time that it is rescheduled.
 
 
 class Response(Struct, gc=False):
     outputs: dict[str, Array]  # Any layout. Those that were not asked for are dropped.
     parameters: dict[str, Parameter] | None = None
+
+
+@final
+class Later(Enum):
+    """In place of a response."""
+
+    STREAMED = auto()  # It is answered through `Host.stream`, now or afterwards.
+    RESCHEDULED = auto()  # It is to come again in a later batch of this instance.
+
+
+Result = Response | ShoalError | Later
+
+
+class Stream(Protocol):
+    """The way to answer one request from any thread, at any time."""
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether nobody reads it any more. What is sent is then dropped."""
+
+    def send(
+        self, result: Response | ShoalError | None, final: bool, may_wait: bool = True
+    ) -> None:
+        """Waits while the reader is behind. Without `may_wait`, other streams go first: if any
+        is open, a reader that stays behind for a second loses this one."""
+
+    def abandon(self) -> None:
+        """Fail it if it has not ended. Safe to call from `__del__`."""
+
+
+class Call(Protocol):
+    """The responses to a request that this model has made of another."""
+
+    def next(self) -> "Future[Response | ShoalError | None]":
+        """The next response, or None after the last. Ask for one at a time."""
+
+    def cancel(self) -> None: ...
+
+    def abandon(self) -> None:
+        """Cancel it soon. Safe to call from `__del__`."""
+
+
+class Host(Protocol):
+    """The server, as a backend sees it. It may be used from any thread."""
+
+    def stream(self, ticket: int) -> Stream:
+        """Open it during the request's batch."""
+
+    def is_cancelled(self, ticket: int) -> bool: ...
+
+    def call(
+        self, model: str, version: int | None, request: Request, streaming: bool, blocking: bool
+    ) -> Call:
+        """`blocking` says that the present batch cannot end until this call has."""
+
+    def load_model(self, name: str, config_json: str, files: dict[str, bytes]) -> None: ...
+
+    def unload_model(self, name: str, dependents: bool) -> None: ...
+
+    def is_model_ready(self, name: str, version: int | None) -> bool: ...
+
+
+class Context(Struct, frozen=True):
+    """Which instance of which model a backend is to load."""
+
+    model: str
+    version: int
+    directory: Path  # The model's folder; the version's folder is inside it.
+    instance: InstanceSpec
+    cores: int  # This instance's share of the cores that the server may use.
+    settings: dict[str, str] = {}  # What `--backend-config` says about this backend.
+    host: Host | None = None  # None under `shoal check`.
+    backend_file: str = ""  # For a backend written as a Python model: its code.
+
+    @property
+    def version_directory(self) -> Path:
+        return self.directory / str(self.version)
 
 
 class Backend(ABC):
@@ -75,11 +140,15 @@ class Backend(ABC):
         """Get ready to execute."""
 
     @abstractmethod
-    def execute(self, requests: Sequence[Request]) -> Sequence[Response | ShoalError]:
-        """Run one batch, and return a response or an error for each request, in order.
+    def execute(self, requests: Sequence[Request]) -> Sequence[Result]:
+        """Run one batch, and return a result for each request, in order.
 
         An exception fails the batch, whose requests may then be run again one at a time.
         """
+
+    def readiness_check(self) -> Callable[[], bool] | None:
+        """The model's own test of readiness, if it has one. That runs on another thread."""
+        return None
 
     def release_inputs(self) -> None:  # noqa: B027
         """Copy any input of the last batch that is still needed: its memory is to be reused."""

@@ -4,6 +4,7 @@ Names and signatures are Triton's, so that its models run unchanged. A leading u
 attribute from models; the modules of this package share such attributes among themselves.
 """
 
+from shoal.workers.pb_utils.calls import ResponseIterator
 from shoal.workers.pb_utils.datatypes import (
     TRITON_STRING_TO_NUMPY,
     deserialize_bytes_tensor,
@@ -36,6 +37,7 @@ from shoal.workers.pb_utils.response import (
     InferenceResponse,
     get_output_tensor_by_name,
 )
+from shoal.workers.pb_utils.sender import InferenceResponseSender
 from shoal.workers.pb_utils.server import (
     Logger,
     MetricFamily,
@@ -57,11 +59,13 @@ __all__ = [
     "TRITON_STRING_TO_NUMPY",
     "InferenceRequest",
     "InferenceResponse",
+    "InferenceResponseSender",
     "InferenceTrace",
     "Logger",
     "MetricFamily",
     "ModelConfig",
     "PreferredMemory",
+    "ResponseIterator",
     "Tensor",
     "TritonError",
     "TritonModelException",

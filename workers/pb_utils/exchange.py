@@ -15,14 +15,22 @@ from typing import Final
 
 from shoal.config.errors import Code, ShoalError
 from shoal.ipc.tensors import Array
-from shoal.workers.backends.interface import Request, Response
-from shoal.workers.pb_utils.request import InferenceRequest
+from shoal.workers.backends.interface import Later, Request, Response, Result
+from shoal.workers.pb_utils.errors import TritonModelException
+from shoal.workers.pb_utils.request import (
+    TRITONSERVER_REQUEST_RELEASE_ALL,
+    TRITONSERVER_REQUEST_RELEASE_RESCHEDULE,
+    InferenceRequest,
+)
 from shoal.workers.pb_utils.response import InferenceResponse
+from shoal.workers.pb_utils.runtime import asking_host, runtime
+from shoal.workers.pb_utils.sender import InferenceResponseSender
 from shoal.workers.pb_utils.tensor import Tensor
 
 # NumPy lets other threads run while it copies. The lock gives threads that read one input the same
 # copy, and keeps a loan from ending halfway through a copy that a model's thread is making.
 _copying: Final = threading.RLock()
+_opening: Final = threading.Lock()
 
 
 class _LentTensor(Tensor):
@@ -41,8 +49,8 @@ class _LentTensor(Tensor):
         return self._array
 
 
-class _ServedRequest(InferenceRequest):
-    __slots__ = ()
+class ServedRequest(InferenceRequest):
+    __slots__ = ("_rescheduled", "_sender", "_ticket")
 
     def __init__(self, request: Request, inputs: dict[str, Tensor]) -> None:
         # Field by field: a model that kept `request` itself would keep its views.
@@ -53,6 +61,26 @@ class _ServedRequest(InferenceRequest):
         self._flags = request.flags
         self._timeout_us = request.timeout_us
         self._parameters = request.parameters
+        self._ticket = request.ticket
+        self._sender: InferenceResponseSender | None = None
+        self._rescheduled = False
+
+    def is_cancelled(self) -> bool:
+        if self._sender is not None:
+            return self._sender.is_cancelled()
+        return runtime.host is not None and runtime.host.is_cancelled(self._ticket)
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags not in (TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE):
+            raise TritonModelException(f"{flags!r} is not a release flag")
+        self._rescheduled = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
+
+    def get_response_sender(self) -> InferenceResponseSender:
+        with _opening:  # There must be only one, since dropping it abandons the request.
+            if self._sender is None:
+                with asking_host() as host:
+                    self._sender = InferenceResponseSender(host.stream(self._ticket))
+            return self._sender
 
 
 class Lender:
@@ -61,14 +89,14 @@ class Lender:
     def __init__(self) -> None:
         self._lent: list[_LentTensor] = []
 
-    def lend(self, requests: Sequence[Request]) -> list[InferenceRequest]:
-        served: list[InferenceRequest] = []
+    def lend(self, requests: Sequence[Request]) -> list[ServedRequest]:
+        served: list[ServedRequest] = []
         for request in requests:
             inputs: dict[str, Tensor] = {}
             for name, view in request.inputs.items():
                 inputs[name] = tensor = _LentTensor(name, view)
                 self._lent.append(tensor)
-            served.append(_ServedRequest(request, inputs))
+            served.append(ServedRequest(request, inputs))
         return served
 
     def recall(self) -> None:
@@ -83,17 +111,29 @@ class Lender:
                 kept.as_numpy()
 
 
-def collect_responses(returned: object, count: int) -> list[Response | ShoalError]:
-    """Unpack what `execute` returned for a batch of `count` requests."""
+def collect_responses(returned: object, requests: list[ServedRequest]) -> list[Result]:
+    """Unpack what `execute` returned. None leaves a request to its sender."""
+    if returned is None:
+        returned = [None] * len(requests)
     if not isinstance(returned, list):
         raise _bad_return(f"a list of InferenceResponse, not {type(returned).__name__}")
-    if len(returned) != count:
-        raise _bad_return(f"one response for each request, but gave {len(returned)} for {count}")
-    results: list[Response | ShoalError] = []
+    if runtime.decoupled:
+        if any(response is not None for response in returned):
+            raise _bad_return("None, since it is decoupled and answers through response senders")
+        returned = [None] * len(requests)
+    if len(returned) != len(requests):
+        counts = f"{len(returned)} for {len(requests)}"
+        raise _bad_return(f"one response for each request, but gave {counts}")
+    results: list[Result] = []
     for response in returned:
-        if not isinstance(response, InferenceResponse):
+        request = requests[len(results)]
+        if response is None:
+            results.append(_later(request))
+        elif not isinstance(response, InferenceResponse):
             found = type(response).__name__
             results.append(_bad_return(f"an InferenceResponse for each request, not {found}"))
+        elif request._rescheduled:
+            results.append(_bad_return("None for a request that it reschedules"))
         elif (error := response._error) is not None:
             results.append(ShoalError(error.message(), error.code()))
         else:
@@ -102,6 +142,20 @@ def collect_responses(returned: object, count: int) -> list[Response | ShoalErro
                 outputs[tensor._name] = tensor._array  # An unread input is passed on uncopied.
             results.append(Response(outputs, response._parameters))
     return results
+
+
+def fail_unanswered(requests: list[ServedRequest], error: ShoalError) -> None:
+    for request in requests:
+        request.get_response_sender()._fail(error)
+
+
+def _later(request: ServedRequest) -> Later:
+    if request._rescheduled:
+        if request._sender is not None:
+            request._sender._closed = "it was rescheduled; ask it for its sender again"
+        return Later.RESCHEDULED
+    request.get_response_sender()  # If the model keeps neither, dropping this one fails it.
+    return Later.STREAMED
 
 
 def _bad_return(expected: str) -> ShoalError:

@@ -1,12 +1,18 @@
 """A request: one that a model is given, or one that it builds for another model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Final, NoReturn
+from numbers import Integral
+from typing import Final, Literal, overload
 
-from shoal.workers.pb_utils.errors import TritonModelException, unsupported, wrong_type
+from shoal.workers.backends.interface import Call, Request
+from shoal.workers.pb_utils.calls import ResponseIterator, awaited_response, only_response
+from shoal.workers.pb_utils.errors import TritonModelException, as_message, wrong_type
 from shoal.workers.pb_utils.parameters import Parameters, checked_parameters, parameters_json
+from shoal.workers.pb_utils.response import InferenceResponse
+from shoal.workers.pb_utils.runtime import asking_host, batch_waits_for_this_thread
+from shoal.workers.pb_utils.sender import InferenceResponseSender
 from shoal.workers.pb_utils.tensor import Tensor, as_name
 
 
@@ -52,7 +58,7 @@ class InferenceRequest:
 
     def __init__(
         self,
-        request_id: str = "",
+        request_id: str | bytes = "",
         correlation_id: int | str = 0,
         inputs: Iterable[Tensor] | None = None,
         requested_output_names: Iterable[str] | None = None,
@@ -69,7 +75,7 @@ class InferenceRequest:
             raise wrong_type("inputs", "a list of Tensors", inputs)
         if requested_output_names is None or isinstance(requested_output_names, str):
             raise wrong_type("requested_output_names", "a list of names", requested_output_names)
-        if not isinstance(correlation_id, int | str):
+        if not isinstance(correlation_id, int | str | Integral):
             raise TritonModelException(f"correlation_id {correlation_id!r} is not an int or a str")
         self._inputs: dict[str, Tensor] = {}
         for tensor in inputs:
@@ -81,8 +87,10 @@ class InferenceRequest:
         ]
         self._model_name = as_name(model_name, "model_name")
         self._model_version = model_version
-        self._id = request_id
-        self._correlation_id = correlation_id
+        self._id = as_message(request_id)
+        self._correlation_id = (
+            correlation_id if isinstance(correlation_id, str) else int(correlation_id)
+        )
         self._flags = flags
         self._timeout_us = timeout
         self._parameters = None if parameters is None else checked_parameters(parameters)
@@ -120,17 +128,58 @@ class InferenceRequest:
         return False
 
     def set_release_flags(self, flags: int) -> None:
-        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
-            raise unsupported("rescheduling a request")
+        raise _not_served()
 
-    def get_response_sender(self) -> NoReturn:
-        raise unsupported("answering through a response sender")
+    def get_response_sender(self) -> InferenceResponseSender:
+        raise _not_served()
 
-    def exec(self, decoupled: bool = False) -> NoReturn:
-        raise unsupported("calling another model (BLS)")
+    @overload
+    def exec(self, decoupled: Literal[False] = False) -> InferenceResponse: ...
+    @overload
+    def exec(self, decoupled: Literal[True]) -> ResponseIterator: ...
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
+        """Call the model. A call that fails returns a response with an error."""
+        call = self._call(decoupled)
+        return ResponseIterator(call) if decoupled else only_response(call)
 
-    def async_exec(self, decoupled: bool = False) -> NoReturn:
-        raise unsupported("calling another model (BLS)")
+    @overload
+    def async_exec(self, decoupled: Literal[False] = False) -> Awaitable[InferenceResponse]: ...
+    @overload
+    def async_exec(self, decoupled: Literal[True]) -> Awaitable[ResponseIterator]: ...
+    def async_exec(
+        self, decoupled: bool = False
+    ) -> Awaitable[InferenceResponse | ResponseIterator]:
+        """As `exec`, from a coroutine. The call begins at once, before it is awaited."""
+        import asyncio  # Not above: it would cost every other worker several megabytes.
+
+        loop = asyncio.get_running_loop()
+        call = self._call(decoupled)
+        if not decoupled:
+            return loop.create_task(awaited_response(call))
+        ready: asyncio.Future[ResponseIterator] = loop.create_future()
+        ready.set_result(ResponseIterator(call))
+        return ready
+
+    def _call(self, streaming: bool) -> Call:
+        if not hasattr(self, "_model_name"):
+            raise TritonModelException("build a new InferenceRequest to pass a request on")
+        request = Request(
+            {name: tensor.as_numpy() for name, tensor in self._inputs.items()},
+            list(dict.fromkeys(self._output_names)),
+            id=self._id,
+            parameters=self._parameters,
+            correlation_id=self._correlation_id,
+            flags=int(self._flags),
+            timeout_us=int(self._timeout_us),
+        )
+        version = None if int(self._model_version) < 0 else int(self._model_version)
+        with asking_host() as host:
+            blocking = batch_waits_for_this_thread()
+            return host.call(self._model_name, version, request, bool(streaming), blocking)
+
+
+def _not_served() -> TritonModelException:
+    return TritonModelException("only a request that the server gave to execute can do that")
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:

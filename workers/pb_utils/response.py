@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Final
 
+from shoal.config.errors import ShoalError
+from shoal.workers.backends.interface import Response
 from shoal.workers.pb_utils.errors import TritonError, wrong_type
 from shoal.workers.pb_utils.parameters import Parameters, checked_parameters, parameters_json
 from shoal.workers.pb_utils.tensor import Tensor
@@ -49,3 +51,19 @@ class InferenceResponse:
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
     return next((each for each in inference_response.output_tensors() if each.name() == name), None)
+
+
+def to_result(response: InferenceResponse) -> Response | ShoalError:
+    if (error := response._error) is not None:
+        return ShoalError(error.message(), error.code())
+    outputs = {}
+    for tensor in response._tensors:
+        outputs[tensor._name] = tensor.as_numpy()
+    return Response(outputs, response._parameters)
+
+
+def from_result(result: Response | ShoalError) -> InferenceResponse:
+    if isinstance(result, ShoalError):
+        return InferenceResponse(error=TritonError(result.message, result.code))
+    tensors = [Tensor(name, array) for name, array in result.outputs.items()]
+    return InferenceResponse(tensors, parameters=result.parameters)

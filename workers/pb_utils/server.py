@@ -3,9 +3,11 @@
 import logging
 from enum import IntEnum
 from pathlib import Path
-from typing import Final, NoReturn
+from typing import Final
 
 from shoal.workers.pb_utils.errors import TritonModelException, as_message, unsupported
+from shoal.workers.pb_utils.runtime import asking_host
+from shoal.workers.pb_utils.tensor import as_name
 
 _log: Final = logging.getLogger("shoal.model")
 _model_dir: Path | None = None  # A worker holds one model, so this can be global.
@@ -75,15 +77,23 @@ def get_model_dir() -> str:
     return str(_model_dir)
 
 
-def load_model(
-    model_name: str, config: str = "", files: dict[str, bytes] | None = None
-) -> NoReturn:
-    raise unsupported("loading a model from another model")
+def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
+    """As the repository API's load. The keys of `files` are `file:PATH`."""
+    paths = {key.removeprefix("file:"): data for key, data in (files or {}).items()}
+    with asking_host() as host:
+        host.load_model(as_name(model_name, "model_name"), config, paths)
 
 
-def unload_model(model_name: str, unload_dependents: bool = False) -> NoReturn:
-    raise unsupported("unloading a model from another model")
+def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    with asking_host() as host:
+        host.unload_model(as_name(model_name, "model_name"), bool(unload_dependents))
 
 
-def is_model_ready(model_name: str, model_version: str = "") -> NoReturn:
-    raise unsupported("asking whether another model is ready")
+def is_model_ready(model_name: str, model_version: str = "") -> bool:
+    version = str(model_version)
+    if version and not (version.isascii() and version.isdigit()):
+        raise TritonModelException(f"model_version must be a number, not {model_version!r}")
+    with asking_host() as host:
+        return host.is_model_ready(
+            as_name(model_name, "model_name"), int(version) if version else None
+        )

@@ -1,17 +1,26 @@
 """Calls a Python model's methods at the right moments."""
 
 import json
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from shoal.config.errors import Code, ShoalError
 from shoal.config.model import Config, ModelSpec
-from shoal.workers.backends.interface import Backend, Context, Request, Response
+from shoal.workers.backends.interface import Backend, Context, Request, Result
 from shoal.workers.backends.python.loading import import_model_class, locating_errors
+from shoal.workers.failures import as_failure
 from shoal.workers.pb_utils import ModelConfig
-from shoal.workers.pb_utils.exchange import Lender, collect_responses
+from shoal.workers.pb_utils.exchange import (
+    Lender,
+    ServedRequest,
+    collect_responses,
+    fail_unanswered,
+)
+from shoal.workers.pb_utils.runtime import runtime
 
 if TYPE_CHECKING:
     from shoal.workers.backends.python.event_loop import EventLoopThread
@@ -20,6 +29,7 @@ if TYPE_CHECKING:
 class PythonBackend(Backend):
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
+        runtime.host = context.host
         filename = config.get("default_model_filename") or "model.py"
         self._model_class = import_model_class(context, filename)
         self._model: Any = None
@@ -40,6 +50,9 @@ class PythonBackend(Backend):
 
     def initialize(self, spec: ModelSpec) -> None:
         context = self.context
+        runtime.decoupled = spec.decoupled
+        # An iterative model's batch must wait to learn what it reschedules.
+        runtime.overlapping = spec.decoupled and not spec.iterative
         args = {
             "model_config": spec.config_json,
             "model_instance_kind": context.instance.kind,
@@ -55,11 +68,22 @@ class PythonBackend(Backend):
                 model.initialize(args)
         self._model = model
 
-    def execute(self, requests: Sequence[Request]) -> list[Response | ShoalError]:
-        returned = self._model.execute(self._lender.lend(requests))
+    def execute(self, requests: Sequence[Request]) -> list[Result]:
+        served = self._lender.lend(requests)
+        if runtime.decoupled:  # The model may ask for a sender long after the batch has ended.
+            for request in served:
+                request.get_response_sender()
+        returned = self._model.execute(served.copy())
         if isinstance(returned, CoroutineType):
-            returned = self._event_loop.run(returned)
-        return collect_responses(returned, len(requests))
+            if runtime.overlapping:
+                self._event_loop.start(returned, partial(_fail_overlapping, served))
+                returned = None
+            else:
+                returned = self._event_loop.run(returned)
+        return collect_responses(returned, served)
+
+    def readiness_check(self) -> Callable[[], bool] | None:
+        return self._is_ready if callable(getattr(self._model, "is_ready", None)) else None
 
     def release_inputs(self) -> None:
         self._lender.recall()
@@ -68,9 +92,23 @@ class PythonBackend(Backend):
         if hasattr(self._model, "finalize"):
             self._model.finalize()
 
+    def _is_ready(self) -> bool:
+        ready = self._model.is_ready()
+        if isinstance(ready, CoroutineType):
+            ready = self._event_loop.run(ready)
+        if not isinstance(ready, bool | np.bool_):
+            raise ShoalError(f"its is_ready returned {type(ready).__name__}, and not a bool")
+        return bool(ready)
+
     @cached_property
     def _event_loop(self) -> "EventLoopThread":
         # Imported late: asyncio would cost every other worker several megabytes.
         from shoal.workers.backends.python.event_loop import EventLoopThread
 
-        return EventLoopThread()
+        loop = EventLoopThread()
+        runtime.loop_thread = loop.thread
+        return loop
+
+
+def _fail_overlapping(requests: list[ServedRequest], error: Exception) -> None:
+    fail_unanswered(requests, as_failure(error).as_error())

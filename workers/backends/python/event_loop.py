@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 
 from shoal.config.errors import Code, ShoalError
@@ -17,13 +17,31 @@ class EventLoopThread:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)  # For `finalize`, which may ask for it.
-        threading.Thread(target=self._loop.run_forever, name="event loop", daemon=True).start()
+        self._tasks: set[Future[None]] = set()  # The loop itself refers to them only weakly.
+        self.thread = threading.Thread(
+            target=self._loop.run_forever, name="event loop", daemon=True
+        )
+        self.thread.start()
+
+    def start(self, call: Awaitable[object], on_error: Callable[[Exception], None]) -> None:
+        """Let `call` run on the loop, beside others."""
+
+        def finished(outcome: Future[object]) -> None:
+            if (error := outcome.exception()) is not None:
+                on_error(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+
+        self._submit(call).add_done_callback(finished)
 
     def run(self, call: Awaitable[object]) -> object:
         """Wait for `call` to finish on the loop, and return or raise as it does."""
+        return self._submit(call).result()
+
+    def _submit(self, call: Awaitable[object]) -> Future[object]:
         outcome: Future[object] = Future()
-        asyncio.run_coroutine_threadsafe(_settle(call, outcome), self._loop)
-        return outcome.result()
+        task = asyncio.run_coroutine_threadsafe(_settle(call, outcome), self._loop)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return outcome
 
 
 async def _settle(call: Awaitable[object], outcome: Future[object]) -> None:

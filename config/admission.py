@@ -1,4 +1,4 @@
-"""Checks a request's tensors against a model's configuration, whatever protocol brought them."""
+"""Checks a request's tensors against a model's configuration, whoever sent them."""
 
 import difflib
 import math

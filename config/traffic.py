@@ -1,0 +1,40 @@
+"""Which version takes a request that names none."""
+
+from collections.abc import Iterator, Mapping
+from itertools import cycle
+from typing import Protocol, TypeVar
+
+
+class _Version(Protocol):
+    @property
+    def trouble(self) -> str: ...
+
+
+_V = TypeVar("_V", bound=_Version)
+_T = TypeVar("_T")
+
+
+def default_shares(
+    versions: Mapping[int, _V], traffic: tuple[tuple[int, int], ...]
+) -> dict[_V, int]:
+    """The versions that share such requests, with their weights: by default, the highest alone."""
+    weights = {versions[version]: weight for version, weight in traffic if weight}
+    # A canary that keeps crashing gets no share while another version can serve.
+    healthy = {version: weight for version, weight in weights.items() if not version.trouble}
+    return healthy or weights or ({versions[max(versions)]: 1} if versions else {})
+
+
+def take_turns(weights: Mapping[_T, int]) -> Iterator[_T]:
+    """Smooth weighted round robin: exact in the long run, and never in bursts."""
+    return _weighted_turns(weights) if len(weights) > 1 else cycle(weights)
+
+
+def _weighted_turns(weights: Mapping[_T, int]) -> Iterator[_T]:
+    total = sum(weights.values())
+    credit = dict.fromkeys(weights, 0)
+    while True:
+        for candidate, weight in weights.items():
+            credit[candidate] += weight
+        chosen = max(credit, key=credit.__getitem__)
+        credit[chosen] -= total
+        yield chosen

@@ -1,0 +1,71 @@
+"""How models find each other: for the steps of ensembles, and for calls from a model's code."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.logs import quote
+from shoal.config.traffic import take_turns
+from shoal.scheduler.core.agenda import Actor, Agenda
+
+if TYPE_CHECKING:
+    from shoal.scheduler.core.generation import Generation
+    from shoal.scheduler.core.lifecycle import Model
+
+
+class Directory:
+    def __init__(self, agenda: Agenda) -> None:
+        self.models: dict[str, Model] = {}
+        self.listing: tuple[str, ...] = ()  # The repository's models, as last scanned.
+        self._agenda = agenda
+        self._turns: dict[str, Iterator[Generation]] = {}
+        self._watchers: dict[str, dict[Actor, None]] = {}
+
+    def choose(self, name: str, version: int | None) -> "Generation":
+        """Where one request goes. Without a version, `shoal.traffic` decides."""
+        if version is not None:
+            return self.find(name, version)
+        if name not in self._turns:
+            self.find(name, None)
+            self._turns[name] = take_turns(self.models[name].default_shares())
+        return next(self._turns[name])
+
+    def find(self, name: str, version: int | None) -> "Generation":
+        """Raises `ShoalError` if it is not being served."""
+        model = self.models.get(name)
+        if model is None or not model.serving:
+            if model is not None and model.loading:
+                raise ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
+            raise ShoalError(f"unknown model {quote(name)}: it is not loaded", Code.NOT_FOUND)
+        if version is None:
+            return list(model.default_shares())[-1]
+        if version not in model.serving:
+            served = ", ".join(map(str, model.serving))
+            message = f"model {name!r} has no version {version}; it serves {served}"
+            raise ShoalError(message, Code.NOT_FOUND)
+        return model.serving[version]
+
+    def watch(self, name: str, actor: Actor) -> None:
+        self._watchers.setdefault(name, {})[actor] = None
+
+    def unwatch(self, name: str, actor: Actor) -> None:
+        del self._watchers[name][actor]
+        if not self._watchers[name]:
+            del self._watchers[name]
+
+    def changed(self, name: str) -> None:
+        self._turns.pop(name, None)
+        for actor in self._watchers.get(name, ()):
+            self._agenda.wake(actor)
+
+    def cycle_through(self, name: str, uses: tuple[str, ...]) -> list[str]:
+        """A chain of ensembles that leads from this one back to it, if there is one."""
+        paths = [[name, used] for used in uses]
+        seen = set()
+        for path in paths:  # Grows as it goes.
+            if path[-1] == name:
+                return path
+            if path[-1] not in seen and path[-1] in self.models:
+                seen.add(path[-1])
+                paths += [[*path, used] for used in self.models[path[-1]].uses]
+        return []

@@ -1,0 +1,1 @@
+"""Ensembles: requests that flow through a graph of other models, by reference."""

@@ -1,0 +1,78 @@
+"""An ensemble's steps, tied to the generations that served when the tie was made.
+
+A request keeps the binding that it started with, and the binding keeps those generations.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Final
+
+from shoal.config.model import ModelSpec
+from shoal.config.traffic import take_turns
+from shoal.scheduler.core.ensembles.plan import NodePlan, plan_for
+from shoal.scheduler.core.generation import Generation
+from shoal.scheduler.core.job import Job
+
+_MAX_PLANS: Final = 64
+
+
+class Target:
+    """Where one step's requests go."""
+
+    def __init__(
+        self, generation: Generation, submit: Callable[[Job], None], inner: "Binding | None"
+    ) -> None:
+        self.generation = generation
+        self.submit = submit
+        self.inner = inner  # If the step is itself an ensemble.
+
+
+Choices = list[dict[Target, int]]  # For each step, its versions and their weights.
+
+
+class Binding:
+    def __init__(self, spec: ModelSpec, choices: Choices, on_unused: Callable[[], None]) -> None:
+        self.choices = choices
+        self.decoupled = [any(one.generation.spec.decoupled for one in step) for step in choices]
+        self._spec = spec
+        self._turns = [take_turns(step) for step in choices]
+        self._plans: dict[tuple[str, ...], list[NodePlan]] = {}
+        self._users = 1  # The ensemble, while this is its binding; requests; outer bindings.
+        self._on_unused = on_unused
+        for target in self.targets():
+            target.generation.pins += 1
+            if target.inner is not None:
+                target.inner.acquire()
+
+    def targets(self) -> list[Target]:
+        return [target for step in self.choices for target in step]
+
+    def choose(self, step: int) -> Target:
+        return next(self._turns[step])
+
+    def plan(self, outputs: Sequence[str] | None) -> list[NodePlan]:
+        key = tuple(outputs or ())
+        if key not in self._plans:
+            if len(self._plans) == _MAX_PLANS:
+                self._plans.clear()
+            wanted = key or [tensor.name for tensor in self._spec.outputs]
+            self._plans[key] = plan_for(self._spec, self.decoupled, wanted)
+        return self._plans[key]
+
+    def acquire(self) -> None:
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            for target in self.targets():
+                if target.inner is not None:
+                    target.inner.release()
+                target.generation.unpin()
+            self._on_unused()
+
+
+def same_choices(one: Choices, other: Choices) -> bool:
+    def essence(choices: Choices) -> list[list[object]]:
+        return [[(t.generation, t.inner, weight) for t, weight in s.items()] for s in choices]
+
+    return essence(one) == essence(other)

@@ -1,0 +1,193 @@
+"""An ensemble as a generation: it follows its steps' models as they are loaded and replaced."""
+
+from collections.abc import Callable
+from functools import partial
+
+from shoal.config import ensemble as checks
+from shoal.config.diagnostics import explain
+from shoal.config.errors import Code, ConfigError
+from shoal.config.model import ModelSource
+from shoal.config.spec import build_spec, refresh_spec
+from shoal.ipc.messages import Failure
+from shoal.ipc.reports import Cause, Statistics
+from shoal.scheduler.core.answers import Answers
+from shoal.scheduler.core.ensembles.binding import Binding, Choices, Target, same_choices
+from shoal.scheduler.core.ensembles.flow import Flow, Shared
+from shoal.scheduler.core.ensembles.slots import Slots
+from shoal.scheduler.core.generation import Generation
+from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.services import Services
+
+
+class Ensemble(Generation):
+    def __init__(
+        self,
+        source: ModelSource,
+        version: int,
+        statistics: Statistics,
+        services: Services,
+        on_change: Callable[[], None],
+    ) -> None:
+        super().__init__(source, version, statistics, services, on_change)
+        self.label = f"ensemble {source.name!r} version {version}"
+        self.binding: Binding | None = None
+        self._trouble = ""
+        self._bindings = 0  # The present one, and earlier ones that requests still use.
+        self._directory = services.directory
+        for name in (source.name, *source.uses):
+            self._directory.watch(name, self)
+        services.agenda.wake(self)
+        try:
+            spec = build_spec(source.config, source.labels)
+        except ConfigError as error:
+            self.objection = explain(error, source.origin)
+            return
+        limit = spec.max_inflight_requests
+        slots = [Slots(limit, services.agenda) for _ in spec.steps] if limit else None
+        answers = Answers(statistics, services)
+        self._shared = Shared(self.label, spec, version, answers, slots, services, {})
+
+    @property
+    def trouble(self) -> str:
+        return self._trouble
+
+    @property
+    def pending(self) -> int:
+        return 0  # Its requests wait in its steps' queues, and are counted there.
+
+    @property
+    def healthy(self) -> bool:
+        return True  # A step that has failed counts against the server itself.
+
+    def submit(self, job: Job, binding: Binding | None = None) -> None:
+        self.statistics.last_request_ns = job.arrived_ns
+        binding = binding or self.binding
+        limit = self._services.limits.queue_requests
+        if binding is not None and len(self._shared.flows) < limit and not self.closed:
+            Flow(job, binding, self._shared)
+            return
+        reason = self._trouble or f"it has {limit} requests in flight"
+        self._services.ledger.discard(job.infer.inputs)
+        failure = Failure(f"{self.label} cannot take the request: {reason}", Code.UNAVAILABLE)
+        self._shared.answers.fail(job, failure, Cause.REJECTED)
+
+    def count_refusal(self) -> None:
+        self.statistics.failures[Cause.REJECTED] += 1
+
+    def hurry(self) -> None:
+        pass
+
+    def review(self) -> None:
+        self._services.agenda.wake(self)
+
+    def abort(self, reason: str) -> None:
+        self.closed = True
+        self._trouble = reason
+        for flow in [] if self.objection else list(self._shared.flows):
+            flow.abort(Failure(reason, Code.UNAVAILABLE))
+        self._bind(None)
+        self._on_change()
+
+    def dispose(self) -> None:
+        super().dispose()
+        for name in dict.fromkeys((self.source.name, *self.source.uses)):
+            self._directory.unwatch(name, self)
+
+    def advance(self, now_ns: int) -> None:
+        if self.closed:
+            return
+        before = self.binding, self._trouble, self.objection
+        if self._successor is not None:
+            self._trouble = "it has been unloaded"
+            self._bind(None)
+            self.closed = not self._bindings
+        elif self.prepared:
+            self._follow_steps()
+        elif not self.objection:
+            self._load()
+        if self.closed or before != (self.binding, self._trouble, self.objection):
+            self._on_change()
+
+    def _load(self) -> None:
+        if cycle := self._directory.cycle_through(self.source.name, self.source.uses):
+            self.objection = f"ensembles contain each other: {' -> '.join(cycle)}"
+        elif not self._loading(self.source.uses):
+            try:
+                self._rebind()
+                self._services.entrances[self.id] = self
+            except ConfigError as error:
+                self.objection = explain(error, self.source.origin)
+
+    def _follow_steps(self) -> None:
+        try:
+            self._rebind()
+        except ConfigError as error:
+            # A reload may be changing a step and the ensemble to match, one after the other.
+            if self.binding is None or not self._loading((self.source.name, *self.source.uses)):
+                if self.binding is not None:
+                    self._services.outbox.error(f"{self.label} is unavailable: {error.message}")
+                self._bind(None)
+                self._trouble = error.message
+
+    def _rebind(self) -> None:
+        choices = self._resolve()
+        if self.binding is None or not same_choices(choices, self.binding.choices):
+            spec = self._shared.spec
+            for turn in range(max(map(len, choices))):  # Every version, in as few sets as hold all.
+                chosen = [list(step)[turn % len(step)].generation.spec for step in choices]
+                for index, model in enumerate(chosen):
+                    checks.check_step(spec, index, model)
+                checks.check_links(spec, chosen)
+            binding = Binding(spec, choices, self._binding_unused)
+            self._bind(binding)
+            spec = checks.as_decoupled(spec) if any(binding.decoupled) else spec
+            self._spec = refresh_spec(spec, self.source)
+        assert self.binding is not None
+        steps = (target.generation for target in self.binding.targets())
+        self._trouble = next((f"{one.label}: {one.trouble}" for one in steps if one.trouble), "")
+
+    def _resolve(self) -> Choices:
+        spec = self._shared.spec
+        choices = []
+        for index, step in enumerate(spec.steps):
+            model = self._directory.models.get(step.model)
+            if model is None or not model.serving:
+                raise self._absent(index, step.model)
+            if step.version is None:
+                shares = model.default_shares()
+            elif step.version in model.serving:
+                shares = {model.serving[step.version]: 1}
+            else:
+                raise checks.missing_version(spec, index, list(model.serving))
+            choices.append({self._target(index, one): weight for one, weight in shares.items()})
+        return choices
+
+    def _target(self, index: int, generation: Generation) -> Target:
+        if not isinstance(generation, Ensemble):
+            return Target(generation, self._services.entrances[generation.id].submit, None)
+        if (inner := generation.binding) is None:
+            raise ConfigError(f"{generation.label}: {generation.trouble}", _model_field(index))
+        return Target(generation, partial(generation.submit, binding=inner), inner)
+
+    def _absent(self, index: int, name: str) -> ConfigError:
+        if name in self._directory.listing or name in self._directory.models:
+            return ConfigError(f"it needs model {name!r}, which is not loaded", _model_field(index))
+        return checks.unknown_model(self._shared.spec, index, self._directory.listing)
+
+    def _loading(self, names: tuple[str, ...]) -> bool:
+        models = self._directory.models
+        return any(name in models and models[name].loading for name in names)
+
+    def _bind(self, binding: Binding | None) -> None:
+        old, self.binding = self.binding, binding
+        self._bindings += binding is not None
+        if old is not None:
+            old.release()
+
+    def _binding_unused(self) -> None:
+        self._bindings -= 1
+        self.review()
+
+
+def _model_field(index: int) -> tuple[str | int, ...]:
+    return "ensemble_scheduling", "step", index, "model_name"

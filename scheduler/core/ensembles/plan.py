@@ -1,0 +1,57 @@
+"""The part of an ensemble's graph that one set of outputs needs."""
+
+from collections.abc import Sequence
+from graphlib import TopologicalSorter
+from typing import Final
+
+from msgspec import Struct
+
+from shoal.config.model import ModelSpec
+
+# Besides the steps, which go by their index, the graph has two ends.
+REQUEST: Final = -1
+RESPONSE: Final = -2
+
+
+class EdgePlan(Struct, frozen=True):
+    producer: int
+    names: tuple[tuple[str, str], ...]  # The producer's name for each tensor, and the consumer's.
+
+
+class NodePlan(Struct, frozen=True):
+    step: int
+    edges: tuple[EdgePlan, ...]
+    outputs: list[str]  # Those of the step's model that something reads.
+    streamed: bool  # Whether it may produce any number of responses, and not exactly one.
+
+
+def plan_for(spec: ModelSpec, decoupled: Sequence[bool], wanted: Sequence[str]) -> list[NodePlan]:
+    """The nodes in an order that puts producers first, with `RESPONSE` last."""
+    producers = {tensor.name: (REQUEST, tensor.name) for tensor in spec.inputs}
+    for index, step in enumerate(spec.steps):
+        producers |= {tensor: (index, output) for output, tensor in step.outputs.items()}
+
+    edges: dict[int, dict[int, list[tuple[str, str]]]] = {}
+    read: dict[int, dict[str, None]] = {}
+    needed = [RESPONSE]
+    for node in needed:  # Grows as it goes.
+        inputs = {name: name for name in wanted} if node == RESPONSE else spec.steps[node].inputs
+        edges[node] = {}
+        for name, tensor in inputs.items():
+            producer, output = producers[tensor]
+            edges[node].setdefault(producer, []).append((output, name))
+            if producer not in read and producer != REQUEST:
+                needed.append(producer)
+            read.setdefault(producer, {})[output] = None
+
+    nodes: dict[int, NodePlan] = {}
+    for node in TopologicalSorter(edges).static_order():
+        if node != REQUEST:
+            fed_a_stream = any(nodes[one].streamed for one in edges[node] if one != REQUEST)
+            nodes[node] = NodePlan(
+                node,
+                tuple(EdgePlan(one, tuple(names)) for one, names in edges[node].items()),
+                list(read.get(node, ())),
+                fed_a_stream or (node != RESPONSE and decoupled[node]),
+            )
+    return list(nodes.values())

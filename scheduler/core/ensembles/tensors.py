@@ -1,0 +1,65 @@
+"""How a tensor's name and shape change on its way through an ensemble. Its bytes never move."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from shoal.config.model import ModelSpec
+from shoal.config.shapes import fits, rebatch, reshape
+from shoal.ipc.messages import Tensor
+from shoal.scheduler.core.generation import Generation
+
+
+def from_request(inputs: list[Tensor], spec: ModelSpec) -> list[Tensor]:
+    for declared in spec.inputs:
+        if (target := declared.reshape) is not None:
+            inputs = [
+                replace(one, shape=reshape(one.shape, declared.dims, target))
+                if one.name == declared.name
+                else one
+                for one in inputs
+            ]
+    return inputs
+
+
+def renamed(tensors: list[Tensor], names: Sequence[tuple[str, str]]) -> list[Tensor]:
+    """Those that are named and present. An optional input may be absent."""
+    chosen = []
+    for old, new in names:
+        for one in tensors:
+            if one.name == old:
+                chosen.append(
+                    Tensor(new, one.datatype, one.shape, one.block, one.offset, one.size_bytes)
+                )
+    return chosen
+
+
+def for_step(tensors: list[Tensor], batched: bool, step: Generation) -> list[Tensor]:
+    if batched == (step.spec.max_batch_size > 0):
+        return tensors
+    declared = step.signature.inputs
+    return [
+        replace(one, shape=rebatch(one.shape, declared[one.name].dims, not batched))
+        if one.name in declared
+        else one
+        for one in tensors
+    ]
+
+
+def for_response(tensors: list[Tensor], batched: bool, spec: ModelSpec) -> list[Tensor]:
+    outputs = []
+    for one in tensors:
+        declared = next(output for output in spec.outputs if output.name == one.name)
+        dims = declared.dims if declared.reshape is None else declared.reshape
+        shape = one.shape
+        if batched != (spec.max_batch_size > 0):
+            shape = rebatch(shape, dims, not batched)
+        if declared.reshape is not None and fits(shape[spec.max_batch_size > 0 :], dims):
+            shape = reshape(shape, dims, declared.dims)
+        outputs.append(one if shape is one.shape else replace(one, shape=shape))
+    return outputs
+
+
+def sort_as_asked(outputs: list[Tensor], asked: Sequence[str] | None, spec: ModelSpec) -> None:
+    order = asked or [tensor.name for tensor in spec.outputs]
+    outputs.sort(key=lambda tensor: order.index(tensor.name))

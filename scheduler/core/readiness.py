@@ -1,0 +1,46 @@
+"""Whether one model is ready, asking its own `is_ready` if it has one."""
+
+from collections.abc import Callable
+from typing import Final
+
+from shoal.config.errors import Code, ShoalError
+from shoal.ipc.messages import CheckReady, Failure
+from shoal.scheduler.core.agenda import SECOND_NS
+from shoal.scheduler.core.services import Services
+
+PROBE_LIMIT_NS: Final = 5 * SECOND_NS
+
+
+class ReadinessCheck:
+    """Calls `finish` once, with why the model is not ready or with None."""
+
+    def __init__(
+        self, command: CheckReady, services: Services, finish: Callable[[Failure | None], None]
+    ) -> None:
+        self._name = command.name
+        self._agenda = services.agenda
+        self._finish: Callable[[Failure | None], None] | None = finish
+        self._awaited = 1
+        try:
+            generation = services.directory.find(command.name, command.version)
+        except ShoalError as error:
+            self._heard(error.message)
+            return
+        if generation.spec.has_ready_hook and not generation.trouble:
+            self._agenda.wake_at(self, self._agenda.now_ns + PROBE_LIMIT_NS)
+            for instance in generation.instances:
+                if instance.working:
+                    self._awaited += 1
+                    instance.probe(self._heard)
+        self._heard(generation.trouble)
+
+    def advance(self, now_ns: int) -> None:
+        self._heard(f"its is_ready took longer than {PROBE_LIMIT_NS // SECOND_NS} s")
+
+    def _heard(self, objection: str) -> None:
+        self._awaited -= 1
+        if self._finish is not None and (objection or not self._awaited):
+            finish, self._finish = self._finish, None
+            self._agenda.cancel(self)
+            message = f"model {self._name!r} is not ready: {objection}"
+            finish(Failure(message, Code.UNAVAILABLE) if objection else None)

@@ -1,0 +1,112 @@
+"""Requests that a model makes of other models."""
+
+from collections import deque
+from concurrent.futures import Future
+from itertools import count
+
+from shoal.config.errors import Code, ShoalError
+from shoal.ipc import messages
+from shoal.ipc.credit import Debt, cost_bytes
+from shoal.ipc.messages import Cancel, Credit, Details, Reply
+from shoal.ipc.tensors import read_array
+from shoal.workers.backends.interface import Request, Response
+from shoal.workers.link import Link
+from shoal.workers.outputs import sendable, write_tensors
+
+_Result = Response | ShoalError | None
+
+
+class Calls:
+    """The calls that one worker has made. All of their state is under the link's lock."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._ids = count(1)
+        self._open: dict[int, OpenCall] = {}
+        link.on(Reply, self._receive)
+
+    def call(
+        self, model: str, version: int | None, request: Request, streaming: bool, blocking: bool
+    ) -> "OpenCall":
+        link = self._link
+        link.listen()
+        call = OpenCall(next(self._ids), link)
+        details = Details(
+            request.id,
+            request.parameters,
+            request.correlation_id,
+            request.flags,
+            0,
+            request.timeout_us,
+        )
+        message = messages.Call(
+            call.id, model, version, [], list(request.outputs), details, streaming, blocking
+        )
+        with link.lock:
+            try:
+                message = sendable(message, messages.Call, "the request")
+                message.inputs = write_tensors(request.inputs, link.arena)
+            except ShoalError as error:
+                call.receive(error, 0, final=True)
+            else:
+                self._open[call.id] = call
+                link.send(message)
+        return call
+
+    def _receive(self, reply: Reply) -> None:
+        """Outputs are copied at once, so that a model may keep them and pins no shared memory."""
+        call = self._open.pop(reply.id) if reply.final else self._open[reply.id]
+        result: Response | ShoalError
+        try:
+            result = reply.failure.as_error() if reply.failure else self._read(reply)
+        except ShoalError as error:
+            result = error
+        if reply.outputs:
+            self._link.release([tensor.block for tensor in reply.outputs])
+        call.receive(result, 0 if reply.final else cost_bytes(reply), reply.final)
+
+    def _read(self, reply: Reply) -> Response:
+        read = self._link.memory.read
+        outputs = {t.name: read_array(read(t), t.datatype, t.shape).copy() for t in reply.outputs}
+        return Response(outputs, reply.parameters)
+
+
+class OpenCall:
+    def __init__(self, call: int, link: Link) -> None:
+        self.id = call
+        self._link = link
+        self._arrived: deque[tuple[Response | ShoalError, int]] = deque()
+        self._waiting: deque[Future[_Result]] = deque()
+        self._debt = Debt()
+        self._ended = False
+
+    def next(self) -> Future[_Result]:
+        future: Future[_Result] = Future()
+        future.set_running_or_notify_cancel()  # So that only `cancel` below can cancel it.
+        with self._link.lock:
+            self._waiting.append(future)
+            self._hand_out()
+        return future
+
+    def cancel(self) -> None:
+        with self._link.lock:
+            if not self._ended:
+                self._link.send(Cancel(self.id))
+                self.receive(ShoalError("the request was cancelled", Code.CANCELLED), 0, True)
+
+    def abandon(self) -> None:
+        if not self._ended:
+            self._link.post(self.cancel)
+
+    def receive(self, result: Response | ShoalError, size_bytes: int, final: bool) -> None:
+        if not self._ended:
+            self._ended = final
+            self._arrived.append((result, size_bytes))
+            self._hand_out()
+
+    def _hand_out(self) -> None:
+        while self._waiting and (self._arrived or self._ended):
+            result, size_bytes = self._arrived.popleft() if self._arrived else (None, 0)
+            if not self._ended and (due_bytes := self._debt.add(size_bytes)):
+                self._link.send(Credit(self.id, due_bytes))
+            self._waiting.popleft().set_result(result)

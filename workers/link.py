@@ -1,0 +1,107 @@
+"""A worker's connection to the scheduler.
+
+Most models only ever answer batches, and for them the main thread does the reading. The first
+that needs to hear from the scheduler at other times, such as to call another model, moves the
+reading to a thread of its own.
+"""
+
+import select
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Any
+
+from shoal.ipc.arena import Arena
+from shoal.ipc.memory_socket import accept_channel
+from shoal.ipc.messages import Forget, Frame, Message, Trim
+from shoal.ipc.segments import SharedMemory
+
+Order = Message | Callable[[], None]  # For the main thread.
+
+
+class Link:
+    def __init__(self, sock: socket.socket) -> None:
+        self._channel = accept_channel(sock)
+        self.memory = SharedMemory(sock)
+        self.arena = Arena(self.memory)
+        self.lock = threading.RLock()  # Over the arena, writing, and whatever handlers change.
+        self._handlers: dict[type, Callable[[Any], None]] = {}
+        self._orders: SimpleQueue[list[Order]] = SimpleQueue()
+        self._listening = self._main_is_reading = self._has_listener = False
+        self.on(Trim, lambda trim: self.arena.trim(trim.urgent))
+        self.on(Forget, lambda forget: self.memory.forget(forget.segment))
+
+    def on(self, kind: type, handler: Callable[[Any], None]) -> None:
+        """Handle these messages on whichever thread reads them, with the lock held."""
+        self._handlers[kind] = handler
+
+    def send(self, message: Message) -> None:
+        with self.lock:
+            self._channel.send(Frame([message], []))
+
+    def release(self, blocks: Sequence[int]) -> None:
+        with self.lock:
+            self._channel.send(Frame([], list(blocks)))
+
+    def post(self, chore: Callable[[], None]) -> None:
+        """Have the main thread do it between batches. Takes no lock, so `__del__` may call it."""
+        self._orders.put([chore])
+
+    def orders(self) -> list[Order]:
+        """For the main thread: wait until something arrives, and return what is for it."""
+        # This and `listen` each raise their own flag before reading the other's, so that at least
+        # one of them sees both, and two threads never read at once.
+        self._main_is_reading = True
+        orders = None if self._listening else self._read()
+        self._main_is_reading = False
+        if self._listening:
+            self._start_listener()
+        return self._orders.get() if orders is None else orders
+
+    def listen(self) -> None:
+        """From now on, handle messages as they come, whatever the main thread is doing."""
+        self._listening = True
+        if not self._main_is_reading:
+            self._start_listener()
+
+    def _start_listener(self) -> None:
+        if self._has_listener:
+            return
+        with self.lock:
+            if self._has_listener:
+                return
+            readable = select.poll()
+            readable.register(self._channel.reading, select.POLLIN)
+            while readable.poll(0):  # The caller may be about to ask what has already been said.
+                self._orders.put(self._read())
+            threading.Thread(target=self._keep_reading, name="shoal listener", daemon=True).start()
+            self._has_listener = True
+
+    def _keep_reading(self) -> None:
+        try:
+            while True:
+                if orders := self._read():
+                    self._orders.put(orders)
+        except Exception as error:
+            self.post(_raiser(error))
+
+    def _read(self) -> list[Order]:
+        orders: list[Order] = []
+        for frame in self._channel.receive() or ():
+            with self.lock:
+                for block in frame.released:
+                    self.arena.free(block)
+                for message in frame.messages:
+                    if handler := self._handlers.get(type(message)):
+                        handler(message)
+                    else:
+                        orders.append(message)
+        return orders
+
+
+def _raiser(error: Exception) -> Callable[[], None]:
+    def fail() -> None:
+        raise error
+
+    return fail

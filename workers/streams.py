@@ -1,0 +1,124 @@
+"""Answers that are sent by themselves: from a decoupled model, or through a response sender."""
+
+import logging
+import threading
+from typing import Final
+
+from shoal.config.errors import Code, ShoalError
+from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
+from shoal.ipc.messages import Cancel, Credit, Infer, Reply, Respond
+from shoal.workers.backends.interface import Response
+from shoal.workers.link import Link
+from shoal.workers.local_stream import abandoned
+from shoal.workers.outputs import OutputWriter
+
+logger = logging.getLogger(__name__)
+
+SHARED_WAIT_S: Final = 1.0  # For a reader, on a thread that other streams need.
+
+
+class Streams:
+    """The open streams of one worker. All of their state is under the link's lock."""
+
+    def __init__(self, link: Link, stall_limit_s: float) -> None:
+        self.link = link
+        self.stall_limit_s = stall_limit_s
+        self.open: dict[int, OpenStream] = {}
+        self.cancelled: set[int] = set()  # Tickets of the present batch, and perhaps stale ones.
+        self.batch: list[Infer] = []
+        self.writer: OutputWriter | None = None
+        link.on(Cancel, self._cancel)
+        link.on(Credit, self._credit)
+
+    def stream(self, ticket: int) -> "OpenStream":
+        self.link.listen()
+        with self.link.lock:
+            if ticket not in self.open:
+                infer = next((one for one in self.batch if one.ticket == ticket), None)
+                if infer is None:
+                    raise ShoalError("the request has already been answered", Code.INTERNAL)
+                self.open[ticket] = OpenStream(infer, self)
+            return self.open[ticket]
+
+    def is_cancelled(self, ticket: int) -> bool:
+        self.link.listen()
+        return ticket in self.cancelled
+
+    def _cancel(self, cancel: Cancel) -> None:
+        if stream := self.open.get(cancel.id):
+            stream.cancel()
+        else:
+            self.cancelled.add(cancel.id)
+
+    def _credit(self, credit: Credit) -> None:
+        if stream := self.open.get(credit.id):
+            stream.credit(credit.size_bytes)
+
+
+class OpenStream:
+    def __init__(self, infer: Infer, streams: Streams) -> None:
+        assert streams.writer is not None
+        self.cancelled = infer.ticket in streams.cancelled
+        self._infer = infer
+        self._streams = streams
+        self._writer = streams.writer
+        self._room = threading.Condition(streams.link.lock)
+        self._unread_bytes = 0
+        self._ended = False
+
+    def send(
+        self, result: Response | ShoalError | None, final: bool, may_wait: bool = True
+    ) -> None:
+        with self._room:
+            if result is not None:
+                self._wait_for_room(may_wait)
+            if self._ended or (not final and (self.cancelled or result is None)):
+                return
+            if result is None or self.cancelled:
+                result = Response({})
+            reply = self._writer.reply(self._infer, result)
+            reply.final = final
+            if isinstance(result, Response) and reply.failure is not None:
+                reply.final = self.cancelled = True  # A stream with a hole in it must not go on.
+            self._put(reply)
+
+    def abandon(self) -> None:
+        if not self._ended:
+            self._streams.link.post(lambda: self.fail(abandoned()))
+
+    def fail(self, error: ShoalError) -> None:
+        with self._room:
+            if not self._ended:
+                self.cancelled = True
+                self._put(self._writer.reply(self._infer, error))
+
+    def end(self) -> None:
+        """Its request has been answered in another way, or will come again."""
+        self._ended = True
+        del self._streams.open[self._infer.ticket]
+        self._room.notify_all()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self._room.notify_all()
+
+    def credit(self, size_bytes: int) -> None:
+        self._unread_bytes = max(self._unread_bytes - size_bytes, 0)
+        self._room.notify_all()
+
+    def _put(self, reply: Reply) -> None:
+        self._unread_bytes += cost_bytes(reply)
+        self._streams.link.send(Respond(self._infer.ticket, reply))
+        if reply.final:
+            self.end()
+
+    def _wait_for_room(self, may_wait: bool) -> None:
+        waited_s = 0.0
+        while self._unread_bytes >= WINDOW_BYTES and not (self.cancelled or self._ended):
+            others_wait = not may_wait and len(self._streams.open) > 1
+            if waited_s >= (SHARED_WAIT_S if others_wait else self._streams.stall_limit_s):
+                message = f"the stream was ended because nothing of it was read for {waited_s:g} s"
+                logger.warning("%s", message)
+                self.fail(ShoalError(message, Code.CANCELLED))
+            else:
+                waited_s = 0 if self._room.wait(SHARED_WAIT_S) else waited_s + SHARED_WAIT_S

@@ -121,6 +121,8 @@ class ModelSource(Struct, frozen=True):
     origin: ConfigText = ConfigText()
     warnings: tuple[str, ...] = ()
     uses: tuple[str, ...] = ()  # The models that an ensemble's steps name, each once.
+    environment: str = ""  # The folder or archive of the Python environment that it runs in.
+    backend_file: str = ""  # The code of its backend, if that is one in `--backend-directory`.
 
 
 class BrokenModel(Struct, frozen=True):

@@ -9,6 +9,8 @@ from shoal.config.errors import ConfigError
 from shoal.config.model import ENSEMBLE, Config
 from shoal.config.steps import is_ensemble
 
+PYTHON_RUNTIME = "model.py"  # The `runtime` of a backend that is written in Python.
+
 
 class _Format(Struct, frozen=True):
     backend: str
@@ -32,6 +34,14 @@ _FORMATS = (
 def backend_of(config: Config) -> str:
     """What runs a model whose configuration has been through `with_backend`."""
     return ENSEMBLE if is_ensemble(config) else str(config["backend"])
+
+
+def runs_python(config: Config) -> bool:
+    return bool(config["backend"] == "python" or config["runtime"] == PYTHON_RUNTIME)
+
+
+def needs_no_files(config: Config) -> bool:
+    return backend_of(config) in (ENSEMBLE, "identity")
 
 
 def with_backend(config: Config, files: Collection[str]) -> Config:

@@ -16,11 +16,16 @@ class Repository:
     """One or more folders of models. Every call looks at the disk anew."""
 
     def __init__(
-        self, roots: Sequence[str], config_name: str = "", auto_complete: bool = True
+        self,
+        roots: Sequence[str],
+        config_name: str = "",
+        auto_complete: bool = True,
+        backend_directory: str = "",
     ) -> None:
         self._roots = list(dict.fromkeys(Path(root).absolute() for root in roots))
         self._config_name = config_name
         self._auto_complete = auto_complete
+        self._backend_directory = backend_directory
 
     def names(self) -> list[str]:
         """The models of all roots, sorted. Raises `ShoalError` if a root cannot be listed."""
@@ -56,6 +61,7 @@ class Repository:
             config_name=self._config_name,
             config_json=override.config_json if override else "",
             auto_complete=self._auto_complete,
+            backend_directory=self._backend_directory,
         )
 
 

@@ -143,6 +143,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             Repeat.LIST,
         ),
     ] = ()
+    backend_directory: Annotated[
+        str,
+        Option(path("DIR"), "A folder of backends written in Python, each as `NAME/model.py`."),
+    ] = ""
+    environment_dir: Annotated[
+        str,
+        Option(
+            path("DIR"),
+            "Where to unpack the archives that `EXECUTION_ENV_PATH` names. Unset, the first of "
+            "`$TMPDIR`, `/var/tmp` and `/tmp` that is on a disk and allows programs.",
+        ),
+    ] = ""
 
     id: Annotated[
         str, Option(TEXT, "The name that the server gives in its metadata.", heading="Server")

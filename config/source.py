@@ -12,7 +12,8 @@ from shoal.config.files import confined, read_text
 from shoal.config.instances import instance_specs
 from shoal.config.model import BrokenModel, Config, ConfigText, ModelSource
 from shoal.config.model_options import read_options
-from shoal.config.platforms import backend_of, with_backend
+from shoal.config.platforms import PYTHON_RUNTIME, backend_of, needs_no_files, with_backend
+from shoal.config.runtimes import backend_file, environment_doubts, environment_path
 from shoal.config.spec import build_spec, check_written
 from shoal.config.steps import is_ensemble, loose_ends, step_specs
 from shoal.config.support import ignored_fields
@@ -34,6 +35,7 @@ def read_source(
     config_name: str = "",
     config_json: str = "",
     auto_complete: bool = True,
+    backend_directory: str = "",
 ) -> ModelSource | BrokenModel:
     """Read the model in `directory`, which errors and warnings call `shown_as`.
 
@@ -53,7 +55,7 @@ def read_source(
         else:
             mend = "write one, or leave out --disable-auto-complete-config"
             raise ConfigError("there is no config.pbtxt", mend=mend)
-        return _source(name, directory.absolute(), config, origin)
+        return _source(name, directory.absolute(), config, origin, backend_directory)
     except ConfigError as error:
         return BrokenModel(name, explain(error, origin))
     except OSError as error:
@@ -69,7 +71,9 @@ def _config_file(directory: Path, config_name: str) -> str | None:
     return None
 
 
-def _source(name: str, directory: Path, config: Config, origin: ConfigText) -> ModelSource:
+def _source(
+    name: str, directory: Path, config: Config, origin: ConfigText, backend_directory: str
+) -> ModelSource:
     if config.get("name") not in (None, "", name):
         message = f"the model is called {config['name']!r}, and its folder {name!r}"
         raise ConfigError(message, ("name",), "remove 'name', or make the two the same")
@@ -78,8 +82,11 @@ def _source(name: str, directory: Path, config: Config, origin: ConfigText) -> M
     doubts = list(pbtxt.doubts(origin.text))
     versions = served_versions(directory, config, doubts)
     newest = directory / str(versions[-1])
-    files = [] if is_ensemble(config) else [path.name for path in newest.iterdir()]
+    files = [] if needs_no_files(config) else [path.name for path in newest.iterdir()]
     config = with_backend(config, files)
+    if code := backend_file(config, backend_directory):
+        config["runtime"] = PYTHON_RUNTIME
+    environment = environment_path(config, directory)
     check_written(config)
     if is_ensemble(config):
         build_spec(config, {})  # No backend will complete it, so it must be complete already.
@@ -87,9 +94,12 @@ def _source(name: str, directory: Path, config: Config, origin: ConfigText) -> M
         _check_model_files(directory, config, versions)
     _check_warmup_files(directory, config)
     doubts += [*ignored_fields(config), *warmup_doubts(config), *loose_ends(config)]
+    doubts += environment_doubts(config)
 
     labels = _labels(directory, config)
-    stamped = fingerprints(directory, config, labels, versions, doubts)
+    stamped = fingerprints(
+        directory, config, labels, versions, filter(None, (code, environment)), doubts
+    )
     return ModelSource(
         name=name,
         directory=str(directory),
@@ -102,6 +112,8 @@ def _source(name: str, directory: Path, config: Config, origin: ConfigText) -> M
         origin=origin,
         warnings=tuple(dict.fromkeys(summarize(each, origin) for each in doubts[:MAX_WARNINGS])),
         uses=tuple(dict.fromkeys(step.model for step in step_specs(config))),
+        environment=str(environment or ""),
+        backend_file=str(code or ""),
     )
 
 
@@ -109,7 +121,8 @@ def _check_model_files(directory: Path, config: Config, versions: list[int]) -> 
     filename, field = config["default_model_filename"], ("default_model_filename",)
     for version in versions:
         path = confined(directory, str(version), filename, field)
-        if config["backend"] in _BUILT_IN_BACKENDS and not path.exists():
+        built_in = config["backend"] in _BUILT_IN_BACKENDS and config["runtime"] != PYTHON_RUNTIME
+        if built_in and not path.exists():
             mend = "add it, or give its name in default_model_filename"
             raise ConfigError(f"model file missing: {version}/{filename}", field, mend)
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from shoal.config.errors import ConfigError
 from shoal.config.model import ENSEMBLE, Config
 from shoal.config.outline import FieldPath
-from shoal.config.platforms import backend_of
+from shoal.config.platforms import PYTHON_RUNTIME, backend_of, runs_python
 
 
 class Gap(Struct, frozen=True):
@@ -35,6 +35,7 @@ def _spans_requests(sequences: Config) -> bool:
     return not iterative or any(sequences.get(name) for name in ("control_input", "state"))
 
 
+_BUILT_IN_RUNTIMES = [f"libtriton_{name}.so" for name in ("identity", "onnxruntime", "python")]
 _USE_CPU = "use kind: KIND_CPU, without 'gpus'"
 
 REFUSED = (
@@ -54,22 +55,17 @@ REFUSED = (
         "input.*.allow_ragged_batch",
         "only Python models can take ragged batches",
         "remove it: requests of the same shape still batch together",
-        honoured_by=("python", ENSEMBLE),
+        honoured_by=("python", "identity", ENSEMBLE),
     ),
     Gap("instance_group.*.kind", _no("GPUs"), _USE_CPU, when=lambda kind: kind == "KIND_GPU"),
     Gap("instance_group.*.gpus", _no("GPUs"), _USE_CPU),
     Gap("instance_group.*.profile", _no("TensorRT's optimisation profiles")),
     Gap("model_repository_agents.agents", _no("repository agents")),
     Gap(
-        "parameters.EXECUTION_ENV_PATH",
-        _no("a Python environment for each model"),
-        "install the model's packages beside Shoal, and remove this parameter",
-    ),
-    Gap(
         "runtime",
-        "Shoal cannot load another runtime for a backend",
-        "remove 'runtime'",
-        when=lambda runtime: runtime not in ("", "libtriton_python.so", "libtriton_onnxruntime.so"),
+        "Shoal cannot load a backend from a shared library",
+        f"remove 'runtime', or set it to {PYTHON_RUNTIME!r} for a backend written in Python",
+        when=lambda runtime: runtime not in ("", PYTHON_RUNTIME, *_BUILT_IN_RUNTIMES),
     ),
 )
 
@@ -142,7 +138,7 @@ def ignored_fields(config: Config) -> Iterator[ConfigError]:
 
 
 def _find(gaps: tuple[Gap, ...], config: Config) -> Iterator[ConfigError]:
-    backend = backend_of(config)
+    backend = "python" if runs_python(config) else backend_of(config)
     for gap in gaps:
         if backend not in gap.honoured_by:
             for path, value in _values(config, gap.field.split("."), ()):

@@ -96,7 +96,6 @@ UNSUPPORTED = (
         },
     ),
     Unsupported("Shoal has no setting for retrying a load", {"model-load-retry-count": _COUNT}),
-    Unsupported("backends are installed as Python packages", {"backend-directory": TEXT}),
     Unsupported("Shoal runs no repository agents", {"repoagent-directory": TEXT}),
     Unsupported(
         "Shoal does not cache responses yet",

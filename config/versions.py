@@ -14,7 +14,7 @@ import msgspec
 from shoal.config.errors import ConfigError
 from shoal.config.model import Config
 from shoal.config.model_options import without_live_part
-from shoal.config.steps import is_ensemble
+from shoal.config.platforms import needs_no_files
 
 MAX_WATCHED_FILES = 50_000  # In one version's folder, and again in the rest of the model's.
 
@@ -29,7 +29,7 @@ def served_versions(directory: Path, config: Config, doubts: list[ConfigError]) 
     """The versions that the model's policy selects, ascending."""
     policy = config["version_policy"]
     present = sorted(int(path.name) for path in directory.iterdir() if is_version(path))
-    if not present and is_ensemble(config):
+    if not present and needs_no_files(config):
         present = [1]  # Its folder would be empty, and git does not keep those.
     if not present:
         mend = "put the model's file in a folder named with a number and no leading zero, such as 1"
@@ -56,9 +56,13 @@ def fingerprints(
     config: Config,
     labels: Mapping[str, Sequence[str]],
     versions: Sequence[int],
+    outside: Iterable[Path],
     doubts: list[ConfigError],
 ) -> dict[int, str]:
-    """For each version, a hash of everything whose change calls for new workers."""
+    """For each version, a hash of everything whose change calls for new workers.
+
+    `outside` is what the model needs that may be elsewhere. Its folders are not looked into.
+    """
 
     def digest(paths: Iterable[Path]) -> bytes:
         stamps = list(islice(_stamps(directory, paths), MAX_WATCHED_FILES + 1))
@@ -70,6 +74,7 @@ def fingerprints(
     shared = hashlib.sha256(os.fsencode(directory))
     shared.update(msgspec.json.encode([without_live_part(config), labels], order="sorted"))
     shared.update(digest(filter(_is_shared, sorted(directory.iterdir()))))
+    shared.update(b"\0".join(map(_identity, outside)))
 
     def fingerprint(folder: Path) -> str:
         # The model's file is named as well, because it may be in another version's folder.
@@ -87,6 +92,16 @@ def _is_shared(path: Path) -> bool:
     """
     is_config = path.name == "configs" or "config.pbtxt" in path.name
     return not (is_config or is_version(path) or (path.name.startswith(".") and path.is_dir()))
+
+
+def _identity(path: Path) -> bytes:
+    try:
+        status = path.stat()
+    except OSError:
+        return b""
+    # A folder's time changes whenever something is put in it, even a cache.
+    content = (0, 0) if S_ISDIR(status.st_mode) else (status.st_size, status.st_mtime_ns)
+    return b"%d %d %d" % (*content, status.st_ino)
 
 
 def _stamps(directory: Path, paths: Iterable[Path]) -> Iterator[bytes]:

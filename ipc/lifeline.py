@@ -19,6 +19,7 @@ class Inheritance(msgspec.Struct, frozen=True):
     settings: Settings
     lifeline: int  # The reading end of a pipe that only the scheduler could write to.
     sockets: dict[str, int]
+    environment: str = ""  # The Python environment that a worker has yet to move into.
 
 
 def inherit() -> Inheritance:

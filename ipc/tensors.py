@@ -8,7 +8,6 @@ import struct
 from collections.abc import Iterable
 from typing import Any, Final
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,8 +17,23 @@ from shoal.config.model import Shape
 
 Array = NDArray[Any]
 
+
+def _bfloat16() -> np.dtype[Any]:
+    """In a model's own environment, ml_dtypes may be missing, or built for another NumPy.
+
+    BF16 is then two opaque bytes, which can be passed on but cannot be mistaken for a number.
+    """
+    try:
+        import ml_dtypes
+
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    except Exception:
+        dtype = np.dtype([("bf16_needs_ml_dtypes", "u1"), ("high_byte", "u1")])
+    return dtype
+
+
 DTYPES: Final[dict[str, np.dtype[Any]]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "BF16" else datatype.numpy_name)
+    name: _bfloat16() if name == "BF16" else np.dtype(datatype.numpy_name)
     for name, datatype in DATATYPES.items()
 }
 _DATATYPE_OF: Final = {dtype: name for name, dtype in DTYPES.items()}

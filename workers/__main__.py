@@ -18,6 +18,11 @@ def main() -> None:
         sys.stdout.reconfigure(line_buffering=True)  # A model's prints must survive its crash.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # A Python model may import ONNX Runtime too.
 
+    if inheritance.environment:
+        from shoal.workers.environments.entering import enter_environment
+
+        enter_environment(inheritance)
+
     from shoal.workers.loop import run_worker  # Slow, so only once the lifeline is armed.
 
     status = run_worker(

@@ -41,10 +41,17 @@ class Children:
         self._foreign = {process.pid for process in psutil.Process().children()}
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
-    def spawn(self, module: str, sockets: dict[str, int], arguments: Sequence[str] = ()) -> Child:
+    def spawn(
+        self,
+        module: str,
+        sockets: dict[str, int],
+        arguments: Sequence[str] = (),
+        environment: str = "",
+    ) -> Child:
         reading, writing = os.pipe()
         mark = f"{os.getpid()}.{next(self._marks)}"
-        inheritance = msgspec.json.encode(Inheritance(self._settings, reading, sockets)).decode()
+        bequest = Inheritance(self._settings, reading, sockets, environment)
+        inheritance = msgspec.json.encode(bequest).decode()
         try:
             process = subprocess.Popen(
                 # -P keeps the working directory off the path, where it could shadow a module.

@@ -10,6 +10,7 @@ from typing import assert_never
 
 from shoal.config.settings import Settings
 from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.environment_folder import clearing_environments
 from shoal.ipc.reports import Change, Outcome
 from shoal.ipc.runtime import runtime_folder
 from shoal.scheduler.core import events
@@ -33,7 +34,7 @@ def run_scheduler(
 ) -> int:
     """Serve until stopped, with frontends on `listeners` if any. Returns the exit status."""
     core = Core(limits_for(settings), policy_for(settings))
-    with occupy(runtime_folder(settings)) as home:
+    with occupy(runtime_folder(settings)) as home, clearing_environments(settings):
         return _Shell(settings, core, home, listeners, announce).run()
 
 
@@ -93,8 +94,8 @@ class _Shell:
                     process.grant(grant)
             case events.CloseSegment(segment):
                 self._peers.close_segment(segment)
-            case events.Spawn(peer, label):
-                self._spawn(peer, label)
+            case events.Spawn(peer, label, environment):
+                self._spawn(peer, label, environment)
             case events.Kill(peer, dump_stack):
                 if process := self._peers.process(peer):
                     process.kill(dump_stack)
@@ -117,14 +118,14 @@ class _Shell:
             case _:
                 assert_never(effect)
 
-    def _spawn(self, peer: events.Peer, label: str) -> None:
+    def _spawn(self, peer: events.Peer, label: str, environment: str) -> None:
         ours = child = None
         try:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs:
-                # The label is only there to be seen in `ps`.
                 sockets = {"scheduler": theirs.fileno()}
-                child = self._children.spawn("shoal.workers", sockets, [ascii(label)[1:-1]])
+                arguments = [ascii(label)[1:-1]]  # Only there to be seen in `ps`.
+                child = self._children.spawn("shoal.workers", sockets, arguments, environment)
                 reap = partial(self._children.reap, child)
                 self._peers.add_worker(peer, ours, child.process.pid, reap)
         except (OSError, ChannelClosedError) as error:

@@ -198,3 +198,65 @@ def test_public_configs_pass_exactly_when_protobuf_parses_them(check):
             line = row["error"].partition(":")[0]
             assert f"{row['file']}:{line}:" in output
             assert "was not filled in" in output
+
+
+def ensemble(name, model, version=-1, key="x"):
+    step = f"""model_name: "{model}" model_version: {version}
+        input_map {{ key: "{key}" value: "x" }} output_map {{ key: "y" value: "y" }}"""
+    steps = f'platform: "ensemble" ensemble_scheduling {{ step {{ {step} }} }}'
+    write(f"models/{name}/config.pbtxt", signature([3], [3]) + steps)
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        ({"model": "m"}, "ok: models/e\n"),
+        ({"model": "mm"}, "help: did you mean 'm'?"),
+        ({"model": "m", "version": 2}, "needs version 2 of 'm', which serves 1"),
+        ({"model": "m", "key": "xs"}, "models/e/config.pbtxt:5:26: 'm' has no input 'xs'"),
+    ],
+)
+def test_an_ensemble_is_compared_with_what_its_steps_files_say(check, step, expected):
+    onnx_model("max_batch_size: 8")
+    ensemble("e", **step)
+    assert expected in check("models")[1]
+
+
+def test_a_step_that_may_complete_itself_is_given_the_benefit_of_the_doubt(check):
+    ensemble("e", "m")
+    python_model(signature([4], [3]))
+    assert "'x' is [-1, 3] as the ensemble's input, but [-1, 4] as" in check("models")[1]
+    python_model("", "class TritonPythonModel:\n    def auto_complete_config(config): ...")
+    assert check("models")[0] == 0
+
+
+def test_ensembles_that_contain_each_other_fail_with_those_that_use_them(check):
+    for name, step in ("ab", "bc", "ca", "da"):
+        ensemble(name, step)
+    output = check("models")[1]
+    assert "models/b/config.pbtxt:4:51: the ensemble contains itself: b -> c -> a -> b" in output
+    assert "models/d/config.pbtxt:4:51: the step 'a' would not load" in output
+    assert output.endswith("0 passed, 4 failed\n")
+
+
+def test_an_ensemble_given_alone_is_checked_alone(check):
+    ensemble("e", "elsewhere")
+    assert check("models/e") == (0, "ok: models/e\n")
+
+
+def test_backends_written_in_python_are_found_and_compiled(check):
+    python_model('backend: "mine"' + signature([3], [3]))
+    assert "--backend-directory a folder that holds mine/model.py" in check("models")[1]
+    write("backends/mine/model.py", PLAIN_MODEL)
+    assert check("models", "--backend-directory=backends") == (0, "ok: models/m\n")
+    write("backends/mine/model.py", "def")
+    assert "backends/mine/model.py:1:4" in check("models", "--backend-directory=backends")[1]
+
+
+def test_an_environment_must_exist_and_have_a_python(check):
+    python_model('parameters { key: "EXECUTION_ENV_PATH" value { string_value: "env" } }')
+    assert "there is no such folder or archive" in check("models")[1]
+    Path("env").mkdir()
+    assert "it has no bin/python" in check("models")[1]
+    write("env/bin/python", "")
+    assert check("models")[0] == 0

@@ -31,7 +31,7 @@ def test_every_field_of_the_schema_is_honoured_or_in_the_table():
     paths = set(field_paths())
     leaves = paths - {path[:-1] for path in paths}
     assert [leaf for leaf in leaves if not any(leaf[: len(each)] == each for each in known)] == []
-    assert known - paths == {("parameters", "EXECUTION_ENV_PATH")}
+    assert known <= paths
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,7 @@ def test_every_field_of_the_schema_is_honoured_or_in_the_table():
         ("instance_group { kind: KIND_GPU }", ("instance_group", 0, "kind")),
         ("instance_group { gpus: [0] }", ("instance_group", 0, "gpus")),
         ("model_repository_agents { agents {} }", ("model_repository_agents", "agents")),
-        ('parameters { key: "EXECUTION_ENV_PATH" }', ("parameters", "EXECUTION_ENV_PATH")),
-        ('runtime: "model.py"', ("runtime",)),
+        ('runtime: "libtriton_other.so"', ("runtime",)),
     ],
 )
 def test_what_would_change_results_is_refused(text, field):

@@ -33,7 +33,7 @@ WITHOUT_EFFECT = """
     --vertex-ai-thread-count=8 --vertex-ai-default-model=a --allow-gpu-metrics=0
     --allow-cpu-metrics=0 --metrics-interval-ms=0.5 --metrics-config=summary_latencies=true
     --trace-config=triton,file=a --trace-file=a --trace-level=TIMESTAMPS --trace-rate=1
-    --trace-count=-1 --trace-log-frequency=0 --backend-directory=/a --repoagent-directory=/a
+    --trace-count=-1 --trace-log-frequency=0 --repoagent-directory=/a
     --cache-config=redis,password=hunter2 --cache-directory=/a --response-cache-byte-size=8589934592
     --rate-limit=execution_count --rate-limit-resource=R1:4:0 --pinned-memory-pool-byte-size=0
     --cuda-memory-pool-byte-size=0:1024 --cuda-virtual-address-size=0:1024 --allow-client-shm=true

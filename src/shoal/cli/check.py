@@ -9,17 +9,30 @@ from copy import deepcopy
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from shoal.cli.check_ensembles import Checked, ensemble_faults
 from shoal.config import pbtxt
 from shoal.config.diagnostics import explain, summarize
 from shoal.config.errors import ConfigError, ShoalError
-from shoal.config.model import ANY_SIZE, BrokenModel, Config, ConfigText, ModelSource
+from shoal.config.model import (
+    ANY_SIZE,
+    ENSEMBLE,
+    BrokenModel,
+    Config,
+    ConfigText,
+    ModelSource,
+    ModelSpec,
+)
 from shoal.config.repository import Repository
+from shoal.config.runtimes import ENVIRONMENT_FIELD
 from shoal.config.settings import refuse_remote
 from shoal.config.source import read_source
 from shoal.config.spec import build_spec
 from shoal.config.versions import is_version
-from shoal.workers.backends import Backend, Context, find_backend
+from shoal.workers.backends import Backend, Context, backend_for
+from shoal.workers.environments.interpreter import find_python
+from shoal.workers.environments.store import is_unpacked
 
 _PYTHON_MODEL_CLASS = "TritonPythonModel"
 
@@ -30,6 +43,18 @@ class _Report(Struct):
     subject: Path
     errors: list[str] = []
     warnings: list[str] = []
+    name: str = ""  # Of a model.
+    in_repository: bool = False
+    origin: ConfigText = ConfigText()
+    specs: dict[int, ModelSpec | None] = {}
+
+
+class _Options(Struct, frozen=True):
+    """The server's flags that bear on how a model is read."""
+
+    config_name: str
+    auto_complete: bool
+    backend_directory: str
 
 
 def run(argv: Sequence[str]) -> int:
@@ -38,16 +63,18 @@ def run(argv: Sequence[str]) -> int:
     for path in arguments.paths:
         refuse_remote(path)
 
-    reports = []
-    for path in arguments.paths:
-        for report in _check(Path(path), arguments.model_config_name, arguments.auto_complete):
-            reports.append(report)
-            for warning in report.warnings:
-                _show(f"warning: {warning}")
-            for error in report.errors:
-                _show(f"error: {error}")
-            if not report.errors:
-                _show(f"ok: {report.subject}")
+    options = _Options(
+        arguments.model_config_name, arguments.auto_complete, arguments.backend_directory
+    )
+    reports = [report for path in arguments.paths for report in _check(Path(path), options)]
+    _check_ensembles(reports)
+    for report in reports:
+        for warning in report.warnings:
+            _show(f"warning: {warning}")
+        for error in report.errors:
+            _show(f"error: {error}")
+        if not report.errors:
+            _show(f"ok: {report.subject}")
 
     failed = sum(bool(report.errors) for report in reports)
     if len(reports) > 1:
@@ -80,19 +107,26 @@ def _parser() -> argparse.ArgumentParser:
         action="store_false",
         help="require each configuration to be complete as written",
     )
+    parser.add_argument(
+        "--backend-directory",
+        default="",
+        metavar="DIR",
+        help="a folder of backends written in Python, each as NAME/model.py",
+    )
     return parser
 
 
-def _check(path: Path, config_name: str, auto_complete: bool) -> Iterator[_Report]:
+def _check(path: Path, options: _Options) -> Iterator[_Report]:
     try:
         if not path.exists():
             yield _Report(path, [f"{path}: there is no such file or folder"])
         elif not path.is_dir():
             yield _check_file(path)
         elif _is_model(path):
-            yield _check_model(path, config_name, auto_complete)
+            yield _check_model(path, options)
         elif names := Repository([str(path)]).names():
-            yield from (_check_model(path / name, config_name, auto_complete) for name in names)
+            for name in names:
+                yield replace(_check_model(path / name, options), in_repository=True)
         else:
             layout = "a repository holds MODEL/config.pbtxt and MODEL/VERSION/FILE"
             yield _Report(path, [f"{path}: there is no model here; {layout}"])
@@ -118,58 +152,94 @@ def _check_file(path: Path) -> _Report:
     return _Report(path, warnings=[summarize(doubt, origin) for doubt in pbtxt.doubts(text)])
 
 
-def _check_model(folder: Path, config_name: str, auto_complete: bool) -> _Report:
+def _check_model(folder: Path, options: _Options) -> _Report:
     name = Path(os.path.normpath(folder.absolute())).name
     source = read_source(
-        name, folder, shown_as=folder, config_name=config_name, auto_complete=auto_complete
+        name,
+        folder,
+        shown_as=folder,
+        config_name=options.config_name,
+        auto_complete=options.auto_complete,
+        backend_directory=options.backend_directory,
     )
     if isinstance(source, BrokenModel):
-        return _Report(folder, [source.reason])
+        return _Report(folder, [source.reason], name=name)
 
-    report = _Report(folder, warnings=list(source.warnings))
+    report = _Report(folder, warnings=list(source.warnings), name=name, origin=source.origin)
     for version in source.fingerprints:
-        fault = _version_fault(source, folder, version, auto_complete)
-        if fault and fault not in report.errors:
-            report.errors.append(fault)
-    if not report.errors and not find_backend(source.backend).inspectable:
+        version_folder = folder / str(version)
+        try:
+            report.specs[version] = _spec(source, version_folder, options.auto_complete)
+        except Exception as error:  # A backend's library raises what it likes, and others wait.
+            if (fault := _describe(error, source, version_folder)) not in report.errors:
+                report.errors.append(fault)
+    if not (report.errors or source.backend == ENSEMBLE or backend_for(source).inspectable):
         report.warnings += (summarize(each, source.origin) for each in _batch_doubts(source.config))
     return report
 
 
-def _version_fault(source: ModelSource, folder: Path, version: int, auto_complete: bool) -> str:
-    """Why this version would not load, as far as its files show, or nothing."""
-    version_folder = folder / str(version)
-    try:
-        backend = find_backend(source.backend)
-        if backend.inspectable:
-            _inspect(backend, source, version, auto_complete)
-            return ""
-        may_complete = True
-        if source.backend == "python":
-            module = _compile(version_folder / source.config["default_model_filename"])
-            may_complete = _may_complete_itself(module)
-        if not (auto_complete and may_complete):
-            build_spec(source.config, source.labels)
-    except ConfigError as error:
+def _check_ensembles(reports: Sequence[_Report]) -> None:
+    """Add the faults between models. An ensemble that was given alone has none to be found."""
+    by_name = {report.name: report for report in reports if report.in_repository}
+    models = {name: None if each.errors else Checked(each.specs) for name, each in by_name.items()}
+    for name, error in ensemble_faults(models):
+        by_name[name].errors.append(explain(error, by_name[name].origin))
+
+
+def _spec(source: ModelSource, version_folder: Path, auto_complete: bool) -> ModelSpec | None:
+    """What this version would load as, if its files show that. Raises why it would not load."""
+    if source.backend == ENSEMBLE:
+        return build_spec(source.config, source.labels)
+    backend = backend_for(source)
+    if backend.inspectable:
+        return _inspect(backend, source, int(version_folder.name), auto_complete)
+    if source.environment:
+        _check_environment(Path(source.environment))
+
+    may_complete = True
+    if source.backend_file or source.backend == "python":
+        own_file = version_folder / source.config["default_model_filename"]
+        try:
+            may_complete = _may_complete_itself(_compile(Path(source.backend_file or own_file)))
+        except SyntaxError:
+            if not source.environment:  # Whose Python may be newer than this one.
+                raise
+    return None if auto_complete and may_complete else build_spec(source.config, source.labels)
+
+
+def _describe(error: Exception, source: ModelSource, version_folder: Path) -> str:
+    if isinstance(error, ConfigError):
         return explain(error, source.origin)
-    except ShoalError as error:
+    if isinstance(error, ShoalError):
         return f"{version_folder}: {error.message}"
-    except SyntaxError as error:
+    if isinstance(error, SyntaxError):
         place = ":".join(str(part) for part in (error.filename, error.lineno, error.offset) if part)
         line = f"\n  | {error.text.rstrip()}\n  | {'^':>{error.offset or 1}}" if error.text else ""
         return f"{place or version_folder}: {error.msg}{line}"
-    except Exception as error:  # A backend's library raises what it likes, and other models wait.
-        return f"{version_folder}: {type(error).__name__}: {error}"
-    return ""
+    return f"{version_folder}: {type(error).__name__}: {error}"
 
 
-def _inspect(kind: type[Backend], source: ModelSource, version: int, auto_complete: bool) -> None:
+def _inspect(
+    kind: type[Backend], source: ModelSource, version: int, auto_complete: bool
+) -> ModelSpec:
     context = Context(source.name, version, Path(source.directory), source.instances[0], cores=1)
     config = deepcopy(source.config)  # The backend may write to it, and other versions follow.
     backend = kind(context, config)
     if auto_complete:
         config = backend.complete(config)
-    backend.verify(build_spec(config, source.labels))
+    spec = build_spec(config, source.labels)
+    backend.verify(spec)
+    return spec
+
+
+def _check_environment(path: Path) -> None:
+    """An archive is not unpacked, and nothing in an environment is run."""
+    try:
+        if is_unpacked(path):
+            find_python(path)
+    except ShoalError as error:
+        message = f"cannot use the environment {path}: {error.message}"
+        raise ConfigError(message, ENVIRONMENT_FIELD) from None
 
 
 def _compile(path: Path) -> ast.Module:

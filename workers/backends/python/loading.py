@@ -18,20 +18,19 @@ _log: Final = logging.getLogger(__name__)
 
 
 def import_model_class(context: Context, filename: str) -> type[Any]:
-    """Import `filename` as Triton does, as `1.model` for version 1. This can be done only once."""
-    path = Path(str(context.version), filename)
-    if path.suffix != ".py":
-        raise ConfigError(
-            f"{filename!r} is not a Python file",
-            ("default_model_filename",),
-            "name a file that ends in .py",
-        )
-    if not (context.directory / path).is_file():
-        raise ShoalError(f"the model's folder has no file {path}", Code.NOT_FOUND)
+    """Import `filename` as Triton does, as `1.model` for version 1. This can be done only once.
+
+    A backend that is written in Python takes the file's place, and is imported as `model`.
+    """
+    if context.backend_file:
+        path, folders = Path(Path(context.backend_file).name), [Path(context.backend_file).parent]
+    else:
+        path = _model_file(context, filename)
+        folders = [context.version_directory, context.directory]
 
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
     set_model_dir(context.version_directory)
-    sys.path += [str(context.version_directory), str(context.directory)]
+    sys.path += map(str, folders)
     # The repository is the user's, and a change to it can start a reload.
     sys.dont_write_bytecode = True
     with locating_errors(context):
@@ -45,6 +44,19 @@ def import_model_class(context: Context, filename: str) -> type[Any]:
     return model_class
 
 
+def _model_file(context: Context, filename: str) -> Path:
+    path = Path(str(context.version), filename)
+    if path.suffix != ".py":
+        raise ConfigError(
+            f"{filename!r} is not a Python file",
+            ("default_model_filename",),
+            "name a file that ends in .py",
+        )
+    if not (context.directory / path).is_file():
+        raise ShoalError(f"the model's folder has no file {path}", Code.NOT_FOUND)
+    return path
+
+
 @contextmanager
 def locating_errors(context: Context) -> Iterator[None]:
     """Turn an exception from the model's code into an error that names its file and line."""
@@ -52,7 +64,9 @@ def locating_errors(context: Context) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         _log.exception("the model's code failed while loading")
-        raise ShoalError(_describe(error, context.directory), Code.INTERNAL) from error
+        # A backend's file is shown with the folder that names it.
+        home = Path(context.backend_file).parents[1] if context.backend_file else context.directory
+        raise ShoalError(_describe(error, home), Code.INTERNAL) from error
 
 
 def _describe(error: BaseException, directory: Path) -> str:

@@ -1,0 +1,50 @@
+"""Where a server's workers unpack environments. The scheduler clears it at start and at exit."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final
+
+from shoal.config.settings import Settings
+from shoal.ipc.runtime import runtime_folder
+
+_IN_MEMORY: Final = ("tmpfs", "ramfs")
+
+
+def environment_folder(settings: Settings) -> Path:
+    """It is named after the runtime folder, which only one server holds at a time.
+
+    It is not inside that folder, which is usually in memory: environments take gigabytes.
+    """
+    server = hashlib.sha256(os.fsencode(runtime_folder(settings).absolute())).hexdigest()[:12]
+    parent = Path(settings.environment_dir or _temporary_parent())
+    return parent / f"shoal-environments-{os.geteuid()}-{server}"
+
+
+@contextmanager
+def clearing_environments(settings: Settings) -> Iterator[None]:
+    """Enter while holding the runtime folder, and leave once the workers have gone."""
+    folder = environment_folder(settings)
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _temporary_parent() -> str:
+    candidates = [os.environ.get("TMPDIR", ""), "/var/tmp", "/tmp"]
+    writable = [each for each in candidates if os.access(each, os.W_OK | os.X_OK)]
+    return min(writable, key=_drawbacks, default="/tmp")
+
+
+def _drawbacks(folder: str) -> tuple[bool, bool]:
+    """Whether programs cannot run from `folder`, and whether its files take memory."""
+    device = Path(folder).stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = map(str.split, Path("/proc/self/mountinfo").read_text(errors="replace").splitlines())
+    kinds = (fields[fields.index("-") + 1] for fields in mounts if fields[2] == number)
+    return bool(os.statvfs(folder).f_flag & os.ST_NOEXEC), next(kinds, "") in _IN_MEMORY

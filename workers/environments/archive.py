@@ -1,0 +1,92 @@
+"""Extracts a tar archive without writing outside its folder, or filling the disk.
+
+A symbolic link may point anywhere, as a virtual environment's `bin/python` does. None is followed:
+links are made last, and never inside one another. `tarfile`'s own filters would refuse such a link,
+and early releases of Python 3.11 lack them.
+"""
+
+import lzma
+import os
+import shutil
+import stat
+import tarfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO, Final
+
+from shoal.config.errors import ShoalError
+from shoal.config.logs import quote
+
+MAX_MEMBERS: Final = 1_000_000
+MAX_BYTES: Final = 100 * 2**30
+MAX_DEPTH: Final = 100
+SPARE_BYTES: Final = 64 * 2**20  # Of the disk, left for everything else.
+
+_TAIL_BYTES: Final = 2**20
+
+
+def extract(file: BinaryIO, folder: Path) -> None:
+    """Unpack `file`, compressed or not, into the empty `folder`. Raises `ShoalError`."""
+    try:
+        with tarfile.open(fileobj=file) as archive:
+            _extract(archive, folder.resolve())
+            archive.fileobj.read(_TAIL_BYTES)  # A compressed stream is verified at its end.
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError):
+        kinds = "plain or compressed with gzip, bzip2 or xz"
+        raise ShoalError(f"it is not a complete tar archive, {kinds}") from None
+    except OSError as error:
+        raise ShoalError(f"it cannot be unpacked: {error.strerror or error}") from None
+
+
+def _extract(archive: tarfile.TarFile, root: Path) -> None:
+    links: dict[Path, str] = {}
+    total_bytes = 0
+    for count, member in enumerate(archive, start=1):
+        total_bytes += member.size
+        _check_limits(count, total_bytes, member.size, root)
+        path = _inside(root, member.name)
+        (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if member.issym():
+            links[path] = member.linkname
+        elif member.islnk():
+            path.unlink(missing_ok=True)
+            path.hardlink_to(_inside(root, member.linkname))
+        elif member.isfile():
+            _write(archive, member, path)
+        elif not member.isdir():
+            raise ShoalError(f"its member {quote(member.name)} is not a file, a folder or a link")
+
+    # Every member's parents are real folders by now, so a link with members under it fails here.
+    for path, target in links.items():
+        try:
+            path.symlink_to(target)
+        except FileExistsError:
+            name = quote(str(path.relative_to(root)))
+            raise ShoalError(f"its member {name} is both a link and a file or folder") from None
+
+
+def _inside(root: Path, name: str) -> Path:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts:
+        raise ShoalError(f"it names {quote(name)}, which is outside the archive")
+    if len(path.parts) > MAX_DEPTH:
+        raise ShoalError(f"its folders are nested more than {MAX_DEPTH} deep")
+    return root / path
+
+
+def _check_limits(count: int, total_bytes: int, next_bytes: int, root: Path) -> None:
+    if count > MAX_MEMBERS or total_bytes > MAX_BYTES or next_bytes < 0:
+        limits = f"{MAX_MEMBERS} files or {MAX_BYTES >> 30} GiB"
+        raise ShoalError(f"it holds more than {limits}; unpack it, and name the folder")
+    if next_bytes + SPARE_BYTES > shutil.disk_usage(root).free:
+        raise ShoalError("there is no room to unpack it; free some, or set --environment-dir")
+
+
+def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> None:
+    content = archive.extractfile(member)
+    assert content is not None
+    path.unlink(missing_ok=True)
+    with path.open("xb") as file:
+        shutil.copyfileobj(content, file)
+    path.chmod(0o700 if member.mode & stat.S_IXUSR else 0o600)
+    os.utime(path, (member.mtime, member.mtime))  # Or every cached .pyc would be out of date.

@@ -1,0 +1,59 @@
+"""A new worker replaces itself with the environment's Python.
+
+It keeps its pid, its descriptors and its lifeline, so the scheduler sees only a slower load.
+"""
+
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from shoal.config.logs import start_logging
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.environment_folder import environment_folder
+from shoal.ipc.lifeline import INHERITANCE_VARIABLE, Inheritance
+from shoal.ipc.memory_socket import accept_channel
+from shoal.ipc.messages import Frame, LoadFailed
+from shoal.workers.environments.interpreter import Interpreter
+from shoal.workers.environments.store import is_unpacked, unpacked
+from shoal.workers.failures import as_failure
+
+
+def enter_environment(inheritance: Inheritance) -> NoReturn:
+    """Start again in `inheritance.environment`, or else tell the scheduler why not."""
+    label, path = sys.argv[-1], Path(inheritance.environment)
+    start_logging(inheritance.settings, label)
+    try:
+        _restart(Interpreter(_root(path, inheritance)), inheritance, label)
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) else as_failure(error).message
+        reason = f"cannot use the environment {path.name!r} (EXECUTION_ENV_PATH): {cause}"
+        _refuse_load(reason, socket.socket(fileno=inheritance.sockets["scheduler"]))
+
+
+def _root(path: Path, inheritance: Inheritance) -> Path:
+    if is_unpacked(path):
+        return path.resolve()  # A link may be repointed while this worker still imports from it.
+    return unpacked(path, environment_folder(inheritance.settings))
+
+
+def _restart(interpreter: Interpreter, inheritance: Inheritance, label: str) -> NoReturn:
+    interpreter.try_importing("shoal.workers.loop")
+    for descriptor in (inheritance.lifeline, *inheritance.sockets.values()):
+        os.set_inheritable(descriptor, True)
+    entered = msgspec.json.encode(msgspec.structs.replace(inheritance, environment="")).decode()
+    argv = interpreter.command("shoal.workers", label)
+    os.execve(argv[0], argv, interpreter.variables | {INHERITANCE_VARIABLE: entered})
+
+
+def _refuse_load(reason: str, sock: socket.socket) -> NoReturn:
+    with suppress(ChannelClosedError):
+        channel = accept_channel(sock)
+        channel.send(Frame([LoadFailed(reason)], []))
+        while True:  # The scheduler ends this process, once it has read that.
+            channel.receive()
+    sys.exit(1)

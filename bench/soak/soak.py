@@ -1,0 +1,182 @@
+#!/usr/bin/env python3
+"""Send checksummed tensors while processes are killed and models reload, then look for leaks.
+
+It fails on a wrong answer, on a hang, on a failed request that no kill explains, if the server at
+rest holds more than it did before the first kill, or if a clean stop leaves anything. The seed
+fixes what each thread chooses, but not how the threads interleave.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import closing
+from functools import partial
+from http.client import HTTPException
+from pathlib import Path
+from random import Random
+
+from subject import PATIENCE_S, Footprint, Server, SoakError, eventually
+from traffic import KINDS, RefusedError
+from upsets import ORIGINALS, Editor, Killer
+
+CLIENTS = 6
+WARM_UP_S = 4
+KILLING_SHARE = 0.8  # Nothing is killed at the end, so that a leak in any process has time to show.
+KILL_PAUSE_S = (0.2, 4.0)
+CHANGE_PAUSE_S = (0.2, 5.0)
+KILL_ECHO_S = 1.0  # A request that starts this soon after a kill may still meet the victim.
+
+MIB = 1 << 20
+RESTING_ARENA_BYTES = 64 << 10  # The one segment that a frontend or a worker may keep.
+# What one process may gain. Those that handle tensors keep a few freed ones in malloc's heap.
+MEMORY_SLACK_BYTES = {"frontend": 48 * MIB, "worker": 48 * MIB}
+USUAL_SLACK_BYTES = 4 * MIB
+
+Activity = Callable[[Random, threading.Event], Counter[str]]
+
+
+class Soak:
+    def __init__(self, server: Server, repository: Path, seed: int) -> None:
+        self._server = server
+        self._random = Random(seed)
+        self._killer = Killer(server)
+        self._editor = Editor(server, repository)
+
+    def run(self, seconds: float) -> None:
+        server = self._server
+        clients = [self._client] * CLIENTS
+        editing = partial(_repeat, "reloads", self._editor.change, CHANGE_PAUSE_S)
+        killing = partial(_repeat, "kills", self._killer.strike, KILL_PAUSE_S)
+
+        server.wait_until_ready()
+        self._together(clients, WARM_UP_S)
+        eventually(lambda: _excess_shared(*server.measure()))
+        before, shared_before = server.measure()
+
+        counts = self._together([*clients, editing, killing], seconds * KILLING_SHARE)
+        counts += self._together([*clients, editing], seconds * (1 - KILLING_SHARE))
+        self._editor.restore()
+        counts += self._together(clients, WARM_UP_S)  # The new workers, as the first ones were.
+        _print_counts(counts)
+        try:
+            eventually(lambda: _excess(before, *server.measure()))
+        finally:
+            _print_footprints((before, shared_before), server.measure())
+        server.stop()
+
+    def _together(self, activities: list[Activity], seconds: float) -> Counter[str]:
+        over = threading.Event()
+        with ThreadPoolExecutor(len(activities)) as pool:
+            try:
+                runs = [pool.submit(one, Random(self._random.random()), over) for one in activities]
+                wait(runs, seconds, FIRST_EXCEPTION)
+            finally:
+                over.set()
+        self._server.require_running()
+        return sum((run.result() for run in runs), Counter())
+
+    def _client(self, random: Random, over: threading.Event) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        with closing(self._server.connect()) as connection:
+            started_s = time.monotonic()
+            while not over.is_set():
+                (kind,) = random.choices(list(KINDS), list(KINDS.values()))
+                # The connection may have died with its frontend at any time since it was last used.
+                previous_s, started_s = started_s, time.monotonic()
+                try:
+                    kind(connection, random)
+                    counts[f"requests {kind.__name__}"] += 1
+                except TimeoutError:
+                    raise SoakError(f"{kind.__name__}: no answer in {PATIENCE_S} s") from None
+                except (RefusedError, OSError, HTTPException) as error:
+                    if self._killer.last_kill_s < previous_s - KILL_ECHO_S:
+                        raise SoakError(f"{kind.__name__} failed with no kill: {error!r}") from None
+                    counts["requests failed_by_a_kill"] += 1
+                    connection.close()
+        return counts
+
+
+def _repeat(
+    topic: str,
+    upset: Callable[[Random], str],
+    pause_s: tuple[float, float],
+    random: Random,
+    over: threading.Event,
+) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    while not over.wait(random.uniform(*pause_s)):
+        counts[f"{topic} {upset(random)}"] += 1
+    return counts
+
+
+def _excess(before: dict[str, Footprint], now: dict[str, Footprint], shared_bytes: int) -> str:
+    for role in sorted({*before, *now}):
+        old, new = before[role], now[role]
+        slack_bytes = old.processes * MEMORY_SLACK_BYTES.get(role, USUAL_SLACK_BYTES)
+        if (
+            new.processes != old.processes
+            or new.descriptors > old.descriptors
+            or new.memory_bytes > old.memory_bytes + slack_bytes
+        ):
+            return f"{role} is not back at its baseline: {old} became {new}"
+    return _excess_shared(now, shared_bytes)
+
+
+def _excess_shared(footprints: dict[str, Footprint], shared_bytes: int) -> str:
+    arenas = footprints["frontend"].processes + footprints["worker"].processes
+    if shared_bytes > arenas * RESTING_ARENA_BYTES:
+        return f"{arenas} idle arenas keep {shared_bytes} bytes of /dev/shm"
+    return ""
+
+
+def _print_counts(counts: Counter[str]) -> None:
+    for topic in ("requests", "kills", "reloads"):
+        parts = [
+            f"{count} {name.split()[1].replace('_', ' ')}"
+            for name, count in counts.most_common()
+            if name.startswith(topic)
+        ]
+        print(f"{topic:<10} {', '.join(parts) or 'none'}")
+
+
+def _print_footprints(*measurements: tuple[dict[str, Footprint], int]) -> None:
+    (before, shared_before), (after, shared_after) = measurements
+    print(f"\n{'at rest':<10} {'processes':>12} {'memory, MiB':>16} {'descriptors':>14}")
+    for role, old in sorted(before.items()):
+        new = after[role]
+        processes = f"{old.processes} -> {new.processes}"
+        memory = f"{old.memory_bytes / MIB:.1f} -> {new.memory_bytes / MIB:.1f}"
+        descriptors = f"{old.descriptors} -> {new.descriptors}"
+        print(f"{role:<10} {processes:>12} {memory:>16} {descriptors:>14}")
+    print(f"/dev/shm   {shared_before >> 10} -> {shared_after >> 10} KiB\n")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--server", required=True, help="the command, such as 'shoal serve'")
+    parser.add_argument("--seconds", type=float, default=600, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=Random().randrange(10**6))
+    options = parser.parse_args()
+    print(f"soaking for {options.seconds:g} s with seed {options.seed}", flush=True)
+
+    scratch = Path(tempfile.mkdtemp(prefix="shoal-soak-"))
+    repository = shutil.copytree(ORIGINALS, scratch / "models")
+    with closing(Server(options.server, repository, scratch)) as server:
+        try:
+            Soak(server, repository, options.seed).run(options.seconds)
+        except SoakError as error:
+            print(f"FAILED: {error}\nThe server's log is {server.log_path}")
+            return 1
+    shutil.rmtree(scratch)
+    print("PASSED: no wrong answer, no hang, no leak, and a clean stop")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

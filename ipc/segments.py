@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ from shoal.ipc.blocks import OFFSET_BITS, OFFSET_MASK
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.memory_socket import receive_packet, send_packet
 from shoal.ipc.messages import Grant, Open, Reserve, Retire, Tensor
+from shoal.ipc.names import new_name
 
 # One call maps every page, where touching them one by one would take a fault for each.
 _MAP_FLAGS: Final = mmap.MAP_SHARED | mmap.MAP_POPULATE
@@ -93,7 +93,7 @@ class SharedMemory:
 def _nameless_file() -> Iterator[tuple[int, int]]:
     """Yield a writable and a read-only descriptor of a new, empty file in /dev/shm."""
     with ExitStack() as descriptors:
-        created = posix_ipc.SharedMemory(f"/shoal-{secrets.token_hex(12)}", posix_ipc.O_CREX, 0o600)
+        created = posix_ipc.SharedMemory(new_name(), posix_ipc.O_CREX, 0o600)
         descriptors.callback(created.close_fd)
         try:
             reopened = posix_ipc.SharedMemory(created.name, read_only=True)

@@ -6,14 +6,15 @@ import io
 import os
 import socket
 import sys
+from contextlib import suppress
 
 from shoal.ipc.lifeline import STACK_DUMP_SIGNAL, inherit
 
 
 def main() -> None:
     inheritance = inherit()
-    faulthandler.enable()
-    faulthandler.register(STACK_DUMP_SIGNAL)
+    faulthandler.enable(inheritance.sockets["stacks"])
+    faulthandler.register(STACK_DUMP_SIGNAL, inheritance.sockets["stacks"])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A model's prints must survive its crash.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # A Python model may import ONNX Runtime too.
@@ -30,7 +31,8 @@ def _exit_without_joining(status: int) -> None:
     """Exit as Python would, but without waiting for threads that the model left running."""
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
-        stream.flush()
+        with suppress(Exception):  # The model may have closed or replaced it.
+            stream.flush()
     os._exit(status)
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 def run_worker(settings: Settings, sock: socket.socket) -> int:
     """Returns the exit status."""
-    start_logging(settings, sys.argv[-1])
+    start_logging(settings, sys.argv.pop())  # A model that parses arguments must find none.
     try:
         return _Worker(settings, sock).run()
     except ChannelClosedError as error:

@@ -100,7 +100,7 @@ class Server:
                 if "shoal.frontend" in arguments:
                     role = "gunicorn" if process.ppid() == scheduler.pid else "frontend"
                 else:
-                    role = "worker" if "shoal.workers" in arguments else "other"
+                    role = "worker" if "shoal.workers" in arguments else "helper"
                 roles[role].append(process)
         return roles
 

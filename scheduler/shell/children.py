@@ -2,10 +2,12 @@
 
 Each child leads a process group of its own, which is killed when it exits. A descendant that has
 left the group is adopted by the scheduler once orphaned, and known by a mark in its environment.
+If the scheduler itself is killed, the sweeper looks for that mark.
 """
 
 import ctypes
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -20,6 +22,7 @@ import psutil
 
 from shoal.config.settings import Settings
 from shoal.ipc.lifeline import INHERITANCE_VARIABLE, Inheritance
+from shoal.scheduler.shell import sweeper
 
 _MARK_VARIABLE: Final = "_SHOAL_CHILD"
 _PR_SET_CHILD_SUBREAPER: Final = 36
@@ -36,14 +39,17 @@ class Children:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._children: dict[int, Child] = {}
+        self._family = f"{secrets.token_hex(8)}."  # Begins every mark of this scheduler's.
         self._marks = count(1)
+        self._sweeper: subprocess.Popen[bytes] | None = None
         # A program that was started before `exec shoal ...` is a child too, but not ours to end.
         self._foreign = {process.pid for process in psutil.Process().children()}
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
     def spawn(self, module: str, sockets: dict[str, int], arguments: Sequence[str] = ()) -> Child:
+        self._keep_sweeper()
         reading, writing = os.pipe()
-        mark = f"{os.getpid()}.{next(self._marks)}"
+        mark = f"{self._family}{next(self._marks)}"
         inheritance = msgspec.json.encode(Inheritance(self._settings, reading, sockets)).decode()
         try:
             process = subprocess.Popen(
@@ -79,13 +85,13 @@ class Children:
         living = {child.mark for child in self._children.values()}
         remaining = False
         for pid in _child_pids():
-            if pid in self._children:
+            if pid in self._children or self._is_living_sweeper(pid):
                 continue
             with suppress(psutil.Error, OSError):
                 if os.waitpid(pid, os.WNOHANG)[0] or pid in self._foreign:
                     continue
                 mark = psutil.Process(pid).environ().get(_MARK_VARIABLE, "")
-                ours = mark.startswith(f"{os.getpid()}.") or (not living and not self._foreign)
+                ours = mark.startswith(self._family) or (not living and not self._foreign)
                 if ours and mark not in living:
                     os.kill(pid, signal.SIGKILL)
                     remaining = True
@@ -102,6 +108,21 @@ class Children:
         self._children.clear()
         while self.reap_orphans() and time.monotonic() < deadline_s:
             time.sleep(0.005)
+        if self._sweeper is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._sweeper.communicate(timeout=_LAST_WAIT_S)
+
+    def _keep_sweeper(self) -> None:
+        if self._sweeper is None or self._sweeper.poll() is not None:
+            self._sweeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", sweeper.__file__, f"{_MARK_VARIABLE}={self._family}"],
+                stdin=subprocess.PIPE,
+                start_new_session=True,
+            )
+
+    def _is_living_sweeper(self, pid: int) -> bool:
+        process = self._sweeper
+        return process is not None and process.pid == pid and process.poll() is None
 
 
 def _kill_group(pid: int) -> None:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Final
 
 from shoal.scheduler.shell.children import Child, Children
@@ -13,6 +14,7 @@ from shoal.scheduler.shell.reactor import Reactor
 logger = logging.getLogger(__name__)
 
 _RESTART_DELAY_S: Final = 0.2
+_REMINDER_S: Final = 1.0
 _MAX_QUICK_EXITS: Final = 5
 _QUICK_NS: Final = 5 * 10**9
 
@@ -39,7 +41,11 @@ class GunicornChild:
         if self._on_stopped is not None:
             return
         sockets = {name: listener.fileno() for name, listener in self._listeners.items()}
-        child = self._child = self._children.spawn("shoal.frontend", sockets)
+        try:
+            child = self._child = self._children.spawn("shoal.frontend", sockets)
+        except OSError as error:
+            self._exited(f"could not be started ({error})", lived_ns=0)
+            return
         pidfd = os.pidfd_open(child.process.pid)
         started_ns = self._reactor.now_ns
 
@@ -59,6 +65,14 @@ class GunicornChild:
             self._reactor.post(on_stopped)
         else:
             os.kill(self._child.process.pid, signal.SIGTERM)
+            self._reactor.call_later(_REMINDER_S, self._remind)
+
+    def _remind(self) -> None:
+        """Gunicorn passes SIGTERM on once, and a frontend that was only just forked misses it."""
+        if self._child is not None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._child.process.pid, signal.SIGTERM)
+            self._reactor.call_later(_REMINDER_S, self._remind)
 
     def _exited(self, how: str, lived_ns: int) -> None:
         if self._on_stopped is not None:

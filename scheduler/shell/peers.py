@@ -14,6 +14,7 @@ from shoal.ipc.channel import Channel, ChannelClosedError
 from shoal.ipc.lifeline import STACK_DUMP_SIGNAL
 from shoal.ipc.memory_socket import offer_channel, receive_packet, send_packet
 from shoal.ipc.messages import Frame, Grant, Reserve
+from shoal.ipc.names import remove_stray_names
 from shoal.scheduler.core.events import Event, Exited, FrontendJoined, MemoryCalled, Peer, Received
 from shoal.scheduler.shell.reactor import Reactor
 
@@ -168,6 +169,7 @@ class Process(Connection):
             os.close(self._offered)
         del self._peers.connections[self.peer]
         self._peers.emit(Exited(self.peer, self._reap()))
+        remove_stray_names()
 
 
 class Peers:

@@ -10,6 +10,7 @@ from typing import assert_never
 
 from shoal.config.settings import Settings
 from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.names import remove_stray_names
 from shoal.ipc.reports import Change, Outcome
 from shoal.ipc.runtime import runtime_folder
 from shoal.scheduler.core import events
@@ -22,6 +23,7 @@ from shoal.scheduler.shell.peers import Peers
 from shoal.scheduler.shell.reactor import Reactor
 from shoal.scheduler.shell.scanner import Scanner
 from shoal.scheduler.shell.sizing import limits_for, policy_for
+from shoal.scheduler.shell.stacks import stack_pipe
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ def run_scheduler(
 ) -> int:
     """Serve until stopped, with frontends on `listeners` if any. Returns the exit status."""
     core = Core(limits_for(settings), policy_for(settings))
+    remove_stray_names()
     with occupy(runtime_folder(settings)) as home:
         return _Shell(settings, core, home, listeners, announce).run()
 
@@ -80,6 +83,7 @@ class _Shell:
                         connection.send(effect.frame)
         finally:
             self._children.kill_all()
+            remove_stray_names()
         return self._status
 
     def _emit_later(self, event: Event) -> None:
@@ -121,9 +125,9 @@ class _Shell:
         ours = child = None
         try:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            with theirs:
-                # The label is only there to be seen in `ps`.
-                sockets = {"scheduler": theirs.fileno()}
+            with theirs, stack_pipe(label, self._reactor) as stacks:
+                sockets = {"scheduler": theirs.fileno(), "stacks": stacks.fileno()}
+                # The label is there to be seen in `ps` and in the log.
                 child = self._children.spawn("shoal.workers", sockets, [ascii(label)[1:-1]])
                 reap = partial(self._children.reap, child)
                 self._peers.add_worker(peer, ours, child.process.pid, reap)

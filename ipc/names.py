@@ -1,0 +1,22 @@
+"""The name that a segment has for the few microseconds between its creation and its unlinking."""
+
+import os
+import re
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+_NAME: Final = re.compile(r"shoal-([0-9]+)-[0-9a-f]{24}")
+
+
+def new_name() -> str:
+    return f"/shoal-{os.getpid()}-{secrets.token_hex(12)}"
+
+
+def remove_stray_names() -> None:
+    """Unlink the names whose creators were killed in that moment."""
+    for path in Path("/dev/shm").glob("shoal-*"):
+        if (name := _NAME.fullmatch(path.name)) and not Path("/proc", name[1]).exists():
+            with suppress(OSError):
+                path.unlink()

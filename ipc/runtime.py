@@ -4,7 +4,7 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
@@ -17,7 +17,9 @@ CONTROL_SOCKET: Final = "control.sock"
 
 def default_parent() -> Path:
     if session := os.environ.get("XDG_RUNTIME_DIR"):
-        return Path(session, "shoal")
+        with suppress(OSError):  # The variable outlives a logout, and survives `su`.
+            if Path(session).stat().st_uid == os.geteuid():
+                return Path(session, "shoal")
     return Path(f"/tmp/shoal-{os.geteuid()}")
 
 
@@ -28,9 +30,20 @@ def runtime_folder(settings: Settings) -> Path:
 
 
 def require_private(folder: Path) -> None:
-    """Refuse a folder in which another user could replace the sockets."""
-    status = folder.stat()
-    if os.geteuid() not in (status.st_uid, 0) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    """Refuse a folder in which another user could replace the sockets.
+
+    Root may name a service's folder. The default parent must be one's own, and no link, because
+    anybody could have made it first.
+    """
+    if folder == default_parent():
+        status = folder.lstat()
+        ours = os.geteuid() == status.st_uid
+    else:
+        if folder.parent == default_parent():
+            require_private(folder.parent)
+        status = folder.stat()
+        ours = os.geteuid() in (status.st_uid, 0)
+    if not ours or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise ShoalError(
             f"the runtime folder {folder} is not private to this user; "
             "mend its owner and mode, or name another with --runtime-dir"

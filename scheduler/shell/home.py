@@ -39,7 +39,7 @@ def occupy(folder: Path) -> Iterator[Home]:
             lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            uploads = folder / "shoal-uploads"
+            uploads = folder.absolute() / "shoal-uploads"  # A model may change its directory.
             shutil.rmtree(uploads, ignore_errors=True)
             stack.callback(shutil.rmtree, uploads, ignore_errors=True)
             frontends = _listen(folder, runtime.FRONTEND_SOCKET, stack)

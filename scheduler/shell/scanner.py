@@ -70,11 +70,14 @@ class Scanner:
 
     def _store(self, name: str, files: dict[str, bytes]) -> Path:
         """Write uploaded files into a new private folder, and nowhere else."""
-        if _parts(name) != (name,):
+        if _parts(name) != (name,) or not name.isprintable():
             raise ShoalError(f"{quote(name)} cannot be the name of a model")
         paths = {path: _parts(path) for path in files}
-        self._uploads.mkdir(mode=0o700, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=self._uploads))
+        try:
+            self._uploads.mkdir(mode=0o700, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(dir=self._uploads))
+        except OSError as error:
+            raise ShoalError(f"cannot store the upload: {error.strerror}") from error
         for path, parts in paths.items():
             target = folder.joinpath(name, *parts)
             try:

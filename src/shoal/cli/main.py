@@ -2,6 +2,9 @@
 
 import difflib
 import importlib
+import io
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Final
@@ -22,6 +25,7 @@ _COMMANDS: Final = {  # name: (module:function, summary)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _harden_streams()
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help", "help"):
         print(_usage())
@@ -31,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         module, _, function = _entry(command).partition(":")
+        if module == "serve":  # Before the slow imports, until there is something to reload.
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         status: int = getattr(importlib.import_module(f"shoal.cli.{module}"), function)(arguments)
     except ShoalError as error:
         print(f"shoal: {error.message}", file=sys.stderr)
@@ -38,6 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _harden_streams() -> None:
+    # If a standard stream is closed, a socket takes its number, and children print into that.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Whatever the locale, as stderr is.
 
 
 def _entry(command: str) -> str:

@@ -1,7 +1,8 @@
 """The tables that the commands print."""
 
+import os
+import sys
 from collections.abc import Sequence
-from contextlib import suppress
 
 from rich import box
 from rich.console import Console
@@ -12,11 +13,15 @@ from shoal.ipc.reports import Change, Outcome
 
 
 def print_startup(outcomes: Sequence[Outcome], serving: bool, addresses: dict[str, str]) -> None:
-    with suppress(OSError):  # Nobody may be reading, and the server must go on.
+    try:
         print_outcomes(outcomes)
         if serving:
             for service, url in addresses.items():
                 print(f"{service.upper() if service == 'http' else service:<8} {url}", flush=True)
+    except OSError:  # Nobody is reading. The server goes on, and must not fail to flush at exit.
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, sys.stdout.fileno())
+        os.close(nowhere)
 
 
 def print_outcomes(outcomes: Sequence[Outcome]) -> None:

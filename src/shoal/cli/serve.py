@@ -3,13 +3,11 @@
 import logging
 import os
 import resource
-import signal
 import socket
 import sys
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import Final
+from typing import Final, NoReturn
 
 import msgspec
 
@@ -28,25 +26,25 @@ logger = logging.getLogger(__name__)
 _DESCRIPTORS: Final = 65536
 
 
-def serve(argv: Sequence[str]) -> int:
+def serve(argv: Sequence[str]) -> NoReturn:
     settings = _prepare("serve", argv)
     _require_repository(settings)
     listeners, settings = bind_listeners(settings)
     try:
-        return _schedule(settings, listeners)
+        _schedule(settings, listeners)
     except FolderInUseError:
         if settings.runtime_dir:
             raise
     # Another server has this port number, on another address or by --reuse-http-port.
     folder = f"{runtime_folder(settings)}-{os.getpid()}"
     logger.info("to reach this server, give `shoal reload` --runtime-dir=%s", folder)
-    return _schedule(msgspec.structs.replace(settings, runtime_dir=folder), listeners)
+    _schedule(msgspec.structs.replace(settings, runtime_dir=folder), listeners)
 
 
-def scheduler(argv: Sequence[str]) -> int:
+def scheduler(argv: Sequence[str]) -> NoReturn:
     settings = _prepare("scheduler", argv)
     _require_repository(settings)
-    return _schedule(settings, {})
+    _schedule(settings, {})
 
 
 def frontend(argv: Sequence[str]) -> int:
@@ -62,7 +60,6 @@ def frontend(argv: Sequence[str]) -> int:
 
 
 def _prepare(command: str, argv: Sequence[str]) -> Settings:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
     if "-h" in argv or "--help" in argv:
         print(f"usage: shoal {command} [FLAGS]\n\n{help_text()}")
         sys.exit(0)
@@ -79,7 +76,7 @@ def _require_repository(settings: Settings) -> None:
     if not settings.model_repository:
         raise ShoalError("give --model-repository=DIR; `shoal init DIR` writes one to start from")
     for root in settings.model_repository:
-        if not Path(root).is_dir():
+        if not os.path.isdir(root):  # noqa: PTH112 - `Path.is_dir` raises for some causes.
             raise ShoalError(f"the model repository {root} is not a folder")
 
 
@@ -88,9 +85,12 @@ def _pin_folder(settings: Settings) -> Settings:
     return msgspec.structs.replace(settings, runtime_dir=str(runtime_folder(settings)))
 
 
-def _schedule(settings: Settings, listeners: dict[str, socket.socket]) -> int:
+def _schedule(settings: Settings, listeners: dict[str, socket.socket]) -> NoReturn:
     announce = partial(print_startup, addresses=_addresses(listeners))
-    return run_scheduler(settings, listeners, announce)
+    status = run_scheduler(settings, listeners, announce)
+    # A scan may be under way. It cannot be joined, for a disk can hang, and Python's teardown
+    # crashes on a thread that is half-way through an import. All output is already flushed.
+    os._exit(status)
 
 
 def _addresses(listeners: dict[str, socket.socket]) -> dict[str, str]:

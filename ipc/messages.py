@@ -13,7 +13,7 @@ from shoal.config.errors import Code, ShoalError
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec, Shape
 from shoal.ipc.reports import IndexEntry, Outcome, Statistics
 
-PROTOCOL: Final = 1  # Raise it with any change to this module or to a struct that it carries.
+PROTOCOL: Final = 2  # Raise it with any change to this module or to a struct that it carries.
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
 
 Parameter = bool | int | float | str
@@ -120,6 +120,13 @@ class Loaded(_Message):
 
 class LoadFailed(_Message):
     reason: str
+
+
+class Warn(_Message):
+    """For the log, once for each topic however many of a generation's workers send it."""
+
+    topic: str
+    text: str
 
 
 class Stop(_Message):
@@ -246,6 +253,7 @@ Message = (
     | Load
     | Loaded
     | LoadFailed
+    | Warn
     | Stop
     | CatalogUpdate
     | CatalogSeen

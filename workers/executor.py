@@ -1,6 +1,7 @@
 """Runs one batch: views of the inputs, the backend, and the outputs into shared memory."""
 
 import logging
+from collections.abc import Callable
 from time import monotonic_ns
 
 from shoal.config.errors import Code, ShoalError
@@ -8,7 +9,7 @@ from shoal.config.model import ModelSpec
 from shoal.config.shapes import reshape
 from shoal.ipc.arena import Arena
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.messages import Done, Infer, Reply
+from shoal.ipc.messages import Done, Infer, Reply, Warn
 from shoal.ipc.segments import SharedMemory
 from shoal.ipc.tensors import read_array
 from shoal.workers.backends import Backend, Request, Response
@@ -27,11 +28,12 @@ class Executor:
         memory: SharedMemory,
         arena: Arena,
         strict_outputs: bool,
+        warn: Callable[[Warn], None],
     ) -> None:
         self._backend = backend
         self._version = version
         self._read = memory.read
-        self._writer = OutputWriter(spec, arena, strict_outputs)
+        self._writer = OutputWriter(spec, arena, strict_outputs, warn)
         self._all_outputs = tuple(tensor.name for tensor in spec.outputs)
         self._reshapes = {
             tensor.name: (tensor.dims, tensor.reshape)

@@ -70,7 +70,9 @@ class _Worker:
             self._send(LoadFailed(explain_load_failure(error, load.source)))
             return  # The scheduler ends this process.
         strict = self._settings.strict_outputs
-        self._executor = Executor(backend, spec, load.version, self._memory, self._arena, strict)
+        self._executor = Executor(
+            backend, spec, load.version, self._memory, self._arena, strict, self._send
+        )
         gc.freeze()  # The model's modules are here to stay, and need not be traversed again.
         self._send(Loaded(spec))
 

@@ -1,7 +1,6 @@
 """Checks a response's outputs against the model's configuration, and writes them to a block."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 import msgspec
@@ -13,21 +12,22 @@ from shoal.config.model import ModelSpec, Shape, TensorSpec
 from shoal.config.shapes import fits, reshape
 from shoal.ipc.arena import Arena
 from shoal.ipc.blocks import ALIGNMENT_BYTES
-from shoal.ipc.messages import MAX_DETAILS_BYTES, Parameter, Tensor
+from shoal.ipc.messages import MAX_DETAILS_BYTES, Parameter, Tensor, Warn
 from shoal.ipc.tensors import DTYPES, Array, datatype_of, join_bytes
-
-logger = logging.getLogger(__name__)
 
 _PADDING: Final = ALIGNMENT_BYTES - 1
 _SMALL_BYTES: Final = 4096  # Up to here, copying twice is quicker than making another array.
 
 
 class OutputWriter:
-    def __init__(self, spec: ModelSpec, arena: Arena, strict: bool) -> None:
+    def __init__(
+        self, spec: ModelSpec, arena: Arena, strict: bool, warn: Callable[[Warn], None]
+    ) -> None:
         self._declared = {tensor.name: tensor for tensor in spec.outputs}
         self._batched = spec.max_batch_size > 0
         self._arena = arena
         self._strict = strict
+        self._warn = warn
         self._warned: set[str] = set()
 
     def write(self, arrays: dict[str, Array], wanted: Sequence[str], rows: int) -> list[Tensor]:
@@ -91,7 +91,8 @@ class OutputWriter:
             raise ShoalError(text, Code.INTERNAL)
         if name not in self._warned:
             self._warned.add(name)
-            logger.warning("%s; it is passed on as it is (--strict-outputs would refuse it)", text)
+            outcome = "it is passed on as it is (--strict-outputs would refuse it)"
+            self._warn(Warn(f"output {name}", f"{text}; {outcome}"))
 
 
 def _binary_form(array: Array) -> tuple[str, Array]:

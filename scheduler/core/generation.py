@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from shoal.config.model import ModelSource, ModelSpec
 from shoal.config.spec import refresh_spec
-from shoal.ipc.messages import VersionEntry
+from shoal.ipc.messages import VersionEntry, Warn
 from shoal.ipc.reports import Statistics
 from shoal.scheduler.core.dispatcher import Dispatcher
 from shoal.scheduler.core.instance import Instance, Phase
@@ -33,6 +33,7 @@ class Generation:
         self.closed = False
         self._services = services
         self._on_change = on_change
+        self._warned: set[str] = set()
         self._spec: ModelSpec | None = None
         self._dispatcher: Dispatcher | None = None
         self._successor: Successor | None = None  # Set once no frontend sends it requests.
@@ -132,6 +133,11 @@ class Generation:
         self.instances = [one for one in self.instances if one.phase is not Phase.GONE]
         self._review()
         self._on_change()
+
+    def warn_once(self, warning: Warn) -> None:
+        if warning.topic not in self._warned:
+            self._warned.add(warning.topic)
+            self._services.outbox.warning(f"{self.label}: {warning.text}")
 
     def _review(self) -> None:
         dispatcher = self._dispatcher

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from shoal.config.errors import Code
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
-from shoal.ipc.messages import Done, Failure, Load, Loaded, LoadFailed, Message, Run, Stop
+from shoal.ipc.messages import Done, Failure, Load, Loaded, LoadFailed, Message, Run, Stop, Warn
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
 from shoal.scheduler.core.crashes import CrashRecord
 from shoal.scheduler.core.dispatcher import Batch, Dispatcher
@@ -39,6 +39,8 @@ class Owner(Protocol):
         """Accept what a worker has loaded, or say why not."""
 
     def instance_changed(self) -> None: ...
+
+    def warn_once(self, warning: Warn) -> None: ...
 
 
 class Instance:
@@ -103,6 +105,8 @@ class Instance:
         for message in messages:
             if isinstance(message, Done):
                 self._done(message)
+            elif isinstance(message, Warn):
+                self._owner.warn_once(message)
             elif self.phase is not Phase.LOADING:
                 continue  # It was given up on meanwhile.
             elif isinstance(message, Loaded):

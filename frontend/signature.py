@@ -5,13 +5,14 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Final, Protocol
 
-from shoal.config.datatypes import DATATYPES
+from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
 from shoal.config.model import ModelSpec, Shape, TensorSpec
 from shoal.config.shapes import fits
 
 MAX_ELEMENTS: Final = 1 << 53  # Leaving out dimensions of size 0, which would hide an overflow.
+MAX_BYTES_ELEMENTS: Final = 1 << 22  # Each becomes a Python object while the event loop waits.
 
 
 class Described(Protocol):
@@ -71,10 +72,11 @@ class Signature:
                 f"input {tensor.name!r} has shape {quote(list(tensor.shape))}, "
                 f"but {self._model} expects {expected}{hint}"
             )
-        if math.prod(filter(None, tensor.shape)) > MAX_ELEMENTS:
+        limit = MAX_BYTES_ELEMENTS if tensor.datatype == BYTES else MAX_ELEMENTS
+        if math.prod(filter(None, tensor.shape)) > limit:
             raise ShoalError(
                 f"input {tensor.name!r} has shape {list(tensor.shape)}, which is too large: "
-                f"its dimensions may multiply to {MAX_ELEMENTS} at most"
+                f"its dimensions may multiply to {limit} at most"
             )
 
     def _wrong_rows(self, tensor: Described, first: Described) -> ShoalError:

@@ -1,6 +1,7 @@
 """Triton's classification extension: an output's largest values, as `score:index:label`."""
 
 import math
+from typing import Final
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from shoal.config.errors import ShoalError
 from shoal.config.model import ModelSpec, Shape
 from shoal.ipc.messages import Tensor
 from shoal.ipc.tensors import DTYPES, join_bytes
+
+MAX_CLASSES: Final = 1 << 20  # For all rows together. Each is formatted while the event loop waits.
 
 
 def classify(
@@ -20,11 +23,17 @@ def classify(
     batch = tensor.shape[:1] if spec.max_batch_size else ()
     width = math.prod(tensor.shape[len(batch) :])
     classes = min(classes, width)
+    if (count := math.prod(batch) * classes) > MAX_CLASSES:
+        raise ShoalError(
+            f"classification of output {tensor.name!r} would give {count} classes, "
+            f"and the limit is {MAX_CLASSES}"
+        )
     scores = np.frombuffer(data, DTYPES[tensor.datatype]).reshape(math.prod(batch), width)
     if whole := scores.dtype.kind in "biu":
         descending = ~scores  # Negating would overflow.
     else:
-        scores = scores.astype(np.float64)
+        with np.errstate(invalid="ignore"):  # A signalling NaN is still a NaN.
+            scores = scores.astype(np.float64)
         descending = -scores
     best = np.argsort(descending, axis=1, kind="stable")[:, :classes]  # NaN sorts last.
     labels = next(output.labels for output in spec.outputs if output.name == tensor.name)

@@ -19,12 +19,16 @@ from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
 
 MAX_DEPTH: Final = 100
+# Each of these may become a Python object while the event loop waits.
+MAX_ARRAYS: Final = 1 << 22
+MAX_FIELDS: Final = 1 << 16  # Objects and their keys, together.
 
 _SMALL_BYTES: Final = 2048
 _KEPT_PARSER_BYTES: Final = 8 << 20  # A parser keeps several times its largest document.
-_STRING: Final = re.compile(rb'"[^"]*"')
+_FEW_FIELDS: Final = 1000
 _STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_BRACKETS: Final = bytes(set(range(256)) - set(b"[{]}"))
+_NOT_MARKS: Final = bytes(set(range(256)) - set(b'[{]}:"'))
+_INPUT_KEYS: Final = ("name", "datatype", "shape", "parameters")
 _TENSOR_PATH: Final = re.compile(r"\$\.(input|output)s\[(\d+)\]")
 
 Parameters = dict[str, Any]
@@ -59,10 +63,10 @@ def parse_request(text: bytes) -> WireRequest:
     try:
         if len(text) <= _SMALL_BYTES:
             if text.count(b"[") + text.count(b"{") > MAX_DEPTH:
-                _check_depth(text)
+                _check_structure(text)
             return _decode_small(text)
         return msgspec.convert(_outline(text), WireRequest)
-    except (msgspec.DecodeError, ShoalError, ValueError, RuntimeError, TypeError, AttributeError):
+    except (msgspec.DecodeError, ShoalError, ValueError, RuntimeError, TypeError, KeyError):
         pass
     document = parse_json(text)
     try:
@@ -75,15 +79,25 @@ def parse_json(text: bytes) -> Any:
     """Any JSON value, with `NaN` and `Infinity`, in any encoding that JSON is saved in."""
     try:
         decoded = codecs.decode(text, json.detect_encoding(text))
-        _check_depth(decoded.encode())
+        _check_structure(decoded.encode())
         return json.loads(decoded)
     except ValueError as error:
         raise ShoalError(f"the request's body is not valid JSON: {error}") from None
 
 
+def materialize(value: Any) -> Any:
+    """Turn what simdjson has parsed into Python objects.
+
+    Its own `as_list` and `as_dict` overrun the heap on an array of more than 2**24 - 1 elements.
+    """
+    if isinstance(value, simdjson.Array | simdjson.Object):
+        return msgspec.json.decode(value.mini)
+    return value
+
+
 def _outline(text: bytes) -> dict[str, Any]:
     """The request as Python objects, but for each input's `data`."""
-    _check_depth(text)
+    _check_structure(text)
     parser = _parsers[0] if len(text) <= _KEPT_PARSER_BYTES else simdjson.Parser()
     document: Any
     try:
@@ -91,43 +105,55 @@ def _outline(text: bytes) -> dict[str, Any]:
     except RuntimeError:  # Something, such as a traceback, still refers to its last document.
         parser = _parsers[0] = simdjson.Parser()
         document = parser.parse(text)
-    outline = _fields(document, ("outputs", "parameters", "id"))
-    inputs = document.get("inputs")
-    if isinstance(inputs, simdjson.Array):
-        tensors: Any = inputs
-        keys = ("name", "datatype", "shape", "parameters")
-        outline["inputs"] = [_fields(one, keys) | {"data": one.get("data")} for one in tensors]
+    outline = _fields(document, ("outputs", "parameters", "id"), "inputs")
+    if isinstance(outline.get("inputs"), simdjson.Array):
+        outline["inputs"] = [_fields(one, _INPUT_KEYS, "data") for one in outline["inputs"]]
     return outline
 
 
-def _fields(source: Any, keys: tuple[str, ...]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key in keys:
-        value = source.get(key)
-        if isinstance(value, simdjson.Object):
-            fields[key] = value.as_dict()
-        elif value is not None:
-            fields[key] = value.as_list() if isinstance(value, simdjson.Array) else value
+def _fields(source: Any, keys: tuple[str, ...], unread: str) -> dict[str, Any]:
+    """The values of `keys` as Python objects, and that of `unread` as simdjson has it."""
+    if not isinstance(source, simdjson.Object):
+        raise TypeError("not an object")
+    present = set(source)
+    if len(present) < len(source):
+        raise ValueError("of a repeated key, simdjson takes the first and the others the last")
+    fields = {key: materialize(source[key]) for key in keys if key in present}
+    if unread in present:
+        fields[unread] = source[unread]
     return fields
 
 
-def _check_depth(text: bytes) -> None:
-    if _few_brackets(text):
+def _check_structure(text: bytes) -> None:
+    if _has_few(text, b"[{", MAX_DEPTH) and _has_few(text, b":", _FEW_FIELDS):
         return
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    steps = _STRING.sub(b"", unescaped).translate(_STEPS, _NOT_BRACKETS)
-    if steps and np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max() > MAX_DEPTH:
+    marks = _marks_outside_strings(text)
+    # Eight bits will do: the sum passes the limit before it can wrap.
+    depths = np.frombuffer(marks.translate(_STEPS, b':"'), np.int8).cumsum(dtype=np.int8)
+    if depths.max(initial=0) > MAX_DEPTH:
         raise ShoalError(f"the request's JSON is nested more than {MAX_DEPTH} deep")
+    if marks.count(b"{") + marks.count(b":") > MAX_FIELDS:
+        raise ShoalError(f"the request's JSON has more than {MAX_FIELDS} objects and keys")
+    if marks.count(b"[") > MAX_ARRAYS:
+        raise ShoalError(
+            f"the request's JSON has more than {MAX_ARRAYS} arrays; "
+            "send a tensor's 'data' flat, or as binary"
+        )
 
 
-def _few_brackets(text: bytes) -> bool:
-    """Whether there are too few to be nested too deeply."""
+def _marks_outside_strings(text: bytes) -> bytes:
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_MARKS), np.uint8)
+    return marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()
+
+
+def _has_few(text: bytes, characters: bytes, limit: int) -> bool:
     found = 0
-    for bracket in b"[{":  # `find` uses memchr, and is twenty times faster than `count`.
+    for character in characters:  # `find` uses memchr, and is twenty times faster than `count`.
         position = -1
-        while (position := text.find(bracket, position + 1)) >= 0:
+        while (position := text.find(character, position + 1)) >= 0:
             found += 1
-            if found > MAX_DEPTH:
+            if found > limit:
                 return False
     return True
 

@@ -3,7 +3,6 @@
 import array
 import json
 import math
-from itertools import chain
 from typing import Any, Final
 
 import msgspec
@@ -15,7 +14,7 @@ from shoal.config.datatypes import BYTES
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
 from shoal.config.model import Shape
-from shoal.frontend.codec.document import WireInput
+from shoal.frontend.codec.document import WireInput, materialize
 from shoal.ipc.tensors import DTYPES, Array, join_bytes, split_bytes
 
 Values = list[Any] | msgspec.Raw
@@ -28,6 +27,7 @@ _ACCEPTED: Final[dict[str, tuple[set[type], str]]] = {
     **dict.fromkeys(_INTEGERS, ({int}, "integers")),
     **dict.fromkeys(_FLOATS, ({int, float}, "numbers")),
 }
+_BARE_NAMES: Final = np.array([b"NaN", b"Infinity", b"-Infinity"], object)
 # For a short list, the `array` module is several times faster than NumPy.
 _SHORT_BYTES: Final = 512
 _TYPECODES: Final[dict[str, Any]] = {
@@ -50,15 +50,15 @@ def from_json(tensor: WireInput) -> bytes | memoryview:
             if len(numbers) != math.prod(tensor.shape):
                 raise _wrong_count(tensor, len(numbers))
             return _narrow(numbers, datatype)
-        values = values.as_list()
+        values = materialize(values)
     accepted, description = _ACCEPTED[datatype]
-    while not accepted.issuperset(map(type, values)):
-        if list not in map(type, values):
+    if not accepted.issuperset(map(type, values)):
+        values = _flatten(values, [])
+        if not accepted.issuperset(map(type, values)):
             wrong = next(value for value in values if type(value) not in accepted)
             raise ShoalError(
                 f"input {tensor.name!r} is {datatype} and takes {description}, not {quote(wrong)}"
             )
-        values = list(chain.from_iterable(v if type(v) is list else (v,) for v in values))
     if len(values) != math.prod(tensor.shape):
         raise _wrong_count(tensor, len(values))
     try:
@@ -97,13 +97,30 @@ def to_json(name: str, datatype: str, shape: Shape, data: bytes | memoryview) ->
         with np.errstate(invalid="ignore"):  # A signalling NaN is still a NaN.
             numbers = numbers.astype(np.float64, copy=False)
         if not np.isfinite(numbers).all():
-            return exactly(numbers.tolist())
+            return _with_bare_names(numbers)
     return msgspec.Raw(orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def exactly(value: object) -> msgspec.Raw:
     """The slow way to write JSON, which keeps NaN and the infinities."""
     return msgspec.Raw(json.dumps(value, separators=(",", ":")))
+
+
+def _with_bare_names(numbers: Array) -> msgspec.Raw:
+    """Put the right name in place of each `null`: one masked logit need not slow the rest."""
+    special = numbers[~np.isfinite(numbers)]
+    names = _BARE_NAMES[(special > 0) + 2 * (special < 0)]
+    text = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
+    return msgspec.Raw(text.replace(b"null", b"%b") % tuple(names.tolist()))
+
+
+def _flatten(values: list[Any], flat: list[Any]) -> list[Any]:
+    for value in values:
+        if type(value) is list:
+            _flatten(value, flat)
+        else:
+            flat.append(value)
+    return flat
 
 
 def _read_numbers(values: simdjson.Array, datatype: str) -> Array | None:

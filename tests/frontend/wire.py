@@ -1,0 +1,86 @@
+"""Requests as exact bytes, and a client that sends whatever it is given."""
+
+import http.client
+import json
+import socket
+from contextlib import suppress
+
+from tests.support.server import HOST, Reply, tensor
+
+ECHO = "/v2/models/echo/infer"
+JSON_LENGTH = "Inference-Header-Content-Length"
+LIVE = b"GET /v2/health/live HTTP/1.1\r\nHost: test\r\n\r\n"
+
+
+def head(path, *fields, method="POST", version="1.1"):
+    lines = [f"{method} {path} HTTP/{version}", "Host: test", *fields, "", ""]
+    return "\r\n".join(lines).encode("latin-1")
+
+
+def post(path, body, *fields, version="1.1"):
+    return head(path, f"Content-Length: {len(body)}", *fields, version=version) + body
+
+
+def chunked(path, chunks, *fields, trailer=b""):
+    framed = b"".join(b"%x\r\n%s\r\n" % (len(chunk), chunk) for chunk in chunks)
+    return head(path, "Transfer-Encoding: chunked", *fields) + framed + b"0\r\n" + trailer + b"\r\n"
+
+
+def integers(*values):
+    """A body for the model `echo`."""
+    return json.dumps({"inputs": [tensor("INT32", "INT32", [len(values)], values)]}).encode()
+
+
+def binary_input(name, datatype, shape, size_bytes):
+    parameters = {"binary_data_size": size_bytes}
+    return {"name": name, "datatype": datatype, "shape": shape, "parameters": parameters}
+
+
+def post_binary(path, name, tail, **fields):
+    """A request whose one input is UINT8."""
+    inputs = [binary_input(name, "UINT8", [len(tail)], len(tail))]
+    text = json.dumps({"inputs": inputs, **fields}).encode()
+    return post(path, text + tail, f"{JSON_LENGTH}: {len(text)}")
+
+
+class Client:
+    def __init__(self, server, first=b""):
+        self.socket = socket.create_connection((HOST, server.port), timeout=20)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._file = self.socket.makefile("rb")
+        self.send(first)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+    def send(self, data):
+        self.socket.sendall(data)
+
+    def peek(self):
+        """The start of the next reply, which stays unread."""
+        return self._file.peek()
+
+    def reply(self, has_body=True):
+        line = self._file.readline()
+        assert line.startswith(b"HTTP/1."), line
+        headers = http.client.parse_headers(self._file)
+        size_bytes = int(headers.get("Content-Length", 0)) if has_body else 0
+        return Reply(int(line.split()[1]), headers, self._file.read(size_bytes))
+
+    def rest(self):
+        """All that comes until the server closes the connection."""
+        with suppress(ConnectionResetError):
+            return self._file.read()
+        return b""
+
+    def close(self):
+        self._file.close()
+        self.socket.close()
+
+
+def exchange(server, request):
+    with Client(server, request) as client:
+        return client.reply()

@@ -23,8 +23,10 @@ class Target:
 class ServedModel:
     def __init__(self, entry: ModelEntry) -> None:
         self.targets = {str(version.version): Target(version) for version in entry.versions}
+        # During a reload, the split may name a version that is not serving.
+        shares = dict(entry.traffic)
         weights = {
-            self.targets[str(version)]: weight for version, weight in entry.traffic if weight
+            one: shares[one.version] for one in self.targets.values() if shares.get(one.version)
         }
         # A canary that keeps crashing gets no share while another version can serve.
         healthy = {target: weight for target, weight in weights.items() if not target.trouble}
@@ -57,7 +59,7 @@ class Catalog:
         model = self._model(name)
         if not version:
             return model.defaults[-1]
-        if target := model.targets.get(version):
+        if target := model.targets.get(version) or model.targets.get(version.lstrip("0")):
             return target
         served = ", ".join(model.targets)
         message = f"model {name!r} has no version {quote(version)}; it serves {served}"

@@ -39,10 +39,11 @@ class Model(Resource):
         self, request: Request, response: Response, model: str, version: str = ""
     ) -> None:
         catalog = self._link.session().catalog
-        spec = catalog.find(model, version).spec
+        target = catalog.find(model, version)
+        spec = target.spec
         document = {
             "name": model,
-            "versions": [version] if version else catalog.versions(model),
+            "versions": [str(target.version)] if version else catalog.versions(model),
             "platform": spec.platform,
             "inputs": [_describe(tensor, spec) for tensor in spec.inputs],
             "outputs": [_describe(tensor, spec) for tensor in spec.outputs],

@@ -24,10 +24,11 @@ class Statistics(Resource):
     ) -> None:
         catalog = self._link.session().catalog
         try:
-            if model:
-                catalog.find(model, version)
+            target = catalog.find(model, version) if model else None
         except ShoalError as error:
             raise HttpError(400, error.message) from None
+        if target and version:
+            version = str(target.version)
         answer = await self._link.ask(GetStatistics())
         chosen = [
             _render(one)

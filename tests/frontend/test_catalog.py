@@ -1,0 +1,68 @@
+"""Which version a request goes to."""
+
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.model import ModelSpec
+from shoal.frontend.catalog import Catalog
+from shoal.ipc.messages import CatalogUpdate, ModelEntry, VersionEntry
+
+SPEC = ModelSpec("m", "python", 0, (), ())
+
+
+def catalog_of(versions, traffic=None, troubled=(), loading=False):
+    entries = tuple(VersionEntry(v, v, SPEC, "crashed" * (v in troubled)) for v in versions)
+    entry = ModelEntry(entries, tuple((traffic or {}).items()), loading)
+    catalog = Catalog()
+    catalog.update(CatalogUpdate(1, True, True, {"m": entry}))
+    return catalog
+
+
+def turns(catalog, count, version=""):
+    return [catalog.choose("m", version).version for _ in range(count)]
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=4).filter(any))
+def test_every_round_of_requests_is_split_exactly_by_weight(weights):
+    traffic = dict(enumerate(weights, 1))
+    catalog = catalog_of(traffic, traffic)
+    for _ in range(2):
+        assert Counter(turns(catalog, sum(weights))) == Counter(traffic)
+
+
+def test_a_canarys_turns_are_spread_out():
+    chosen = turns(catalog_of([1, 2], {1: 90, 2: 10}), 100)
+    assert [chosen[start : start + 10].count(2) for start in range(0, 100, 10)] == [1] * 10
+
+
+def test_without_a_split_the_highest_version_serves():
+    assert turns(catalog_of([2, 10]), 3) == [10, 10, 10]
+
+
+@pytest.mark.parametrize("version", ["2", "02"])
+def test_a_named_version_ignores_the_split(version):
+    assert turns(catalog_of([1, 2], {1: 1, 2: 0}), 3, version) == [2, 2, 2]
+
+
+def test_a_crashing_canary_gets_no_share():
+    assert turns(catalog_of([1, 2], {1: 1, 2: 1}, troubled=[2]), 3) == [1, 1, 1]
+
+
+def test_a_version_that_is_not_serving_gets_no_share():
+    assert turns(catalog_of([1], {1: 1, 2: 1}), 3) == [1, 1, 1]
+
+
+def test_a_split_model_with_no_version_yet_is_unavailable():
+    with pytest.raises(ShoalError, match="still loading") as caught:
+        turns(catalog_of([], {1: 1, 2: 1}, loading=True), 1)
+    assert caught.value.code is Code.UNAVAILABLE
+
+
+def test_an_unknown_version_lists_those_that_serve():
+    with pytest.raises(ShoalError, match="has no version '3'; it serves 1, 2"):
+        turns(catalog_of([1, 2]), 1, "3")

@@ -50,6 +50,9 @@ class Call:
         except ChannelClosedError:
             self._respond(LOST.as_error())
             raise
+        except ShoalError as error:
+            # A copy: the traceback would keep this frame and the outputs alive, in a cycle.
+            result = ShoalError(error.message, error.code)
         except Exception as error:
             result = error
         self._respond(result)

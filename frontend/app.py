@@ -3,9 +3,9 @@
 import asyncio
 import gc
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, Final
 
-from shoal.config.errors import ShoalError
 from shoal.config.settings import Settings
 from shoal.frontend.inference import Inference
 from shoal.frontend.link import Link
@@ -61,18 +61,18 @@ class Application:
             check_head(scope["raw_path"] + scope["query_string"], scope["headers"])
             body = await self._read_body(scope, receive)
         except Exception as error:
-            await _refuse(error, send)
+            await _refuse(error, receive, send)
             return
         scope[EXCHANGE] = Exchange(body, scope.get(SENT_HEADERS) or scope["headers"], receive)
         app: Any = self._metrics if self.is_metrics_port(scope["server"][1]) else self._api
+        if scope["http_version"] == "1.0":
+            send = _confirming_keep_alive(scope, send)
         await app(scope, _body_is_in_the_exchange, send)
 
     async def _read_body(self, scope: Event, receive: Receive) -> bytes:
         uploads = self.uploads
-        fields = dict(scope["headers"])
-        declared_bytes = int(fields.get(b"content-length", 0))
-        if b"expect" in fields:  # The client is waiting to hear whether it should send it.
-            uploads.check_size(declared_bytes)
+        length = dict(scope["headers"]).get(b"content-length", b"")
+        uploads.check_size(int(length.lstrip(b"0") or 0))
         body = bytearray()
         more = True
         try:
@@ -82,7 +82,7 @@ class Application:
                     if event["type"] != "http.request":
                         raise TimeoutError
                     chunk, more = event.get("body", b""), event.get("more_body", False)
-                    uploads.check_size(max(declared_bytes, len(body) + len(chunk)))
+                    uploads.check_size(len(body) + len(chunk))
                     if not body and not more:
                         return bytes(chunk)
                     uploads.charge(len(chunk))
@@ -90,9 +90,6 @@ class Application:
             return bytes(body)
         except TimeoutError:
             raise uploads.timeout_error() from None
-        except ShoalError:
-            await _discard(receive, more)
-            raise
         finally:
             uploads.refund(len(body))
 
@@ -101,17 +98,27 @@ async def _body_is_in_the_exchange() -> Event:
     return {"type": "http.request"}
 
 
-async def _discard(receive: Receive, more: bool) -> None:
-    try:
-        async with asyncio.timeout(LINGER_S):
-            while more:
-                more = (await receive()).get("more_body", False)
-    except TimeoutError:
-        return
+def _confirming_keep_alive(scope: Event, send: Send) -> Send:
+    """Gunicorn's own worker grants it in silence, and a client like `ab -k` waits for a close."""
+    if dict(scope["headers"]).get(b"connection", b"").lower() != b"keep-alive":
+        return send
+
+    async def confirm(event: Event) -> None:
+        if event["type"] == "http.response.start":
+            event["headers"] = [*event["headers"], (b"connection", b"keep-alive")]
+        await send(event)
+
+    return confirm
 
 
-async def _refuse(error: Exception, send: Send) -> None:
+async def _refuse(error: Exception, receive: Receive, send: Send) -> None:
+    """Answer at once, then discard whatever the client still sends."""
     reply = error_reply(error)
     headers = [*reply.raw_headers(), (b"connection", b"close")]
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-    await send({"type": "http.response.body", "body": reply.body})
+    await send({"type": "http.response.body", "body": reply.body, "more_body": True})
+    with suppress(TimeoutError):
+        async with asyncio.timeout(LINGER_S):
+            while (await receive()).get("more_body"):
+                pass
+    await send({"type": "http.response.body"})

@@ -61,6 +61,10 @@ class Connection(asyncio.BufferedProtocol):
     def busy(self) -> bool:
         return self._request is not None
 
+    @property
+    def waiting_since_s(self) -> float:
+        return self._since_s
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._serves_models = not self._app.is_metrics_port(transport.get_extra_info("sockname")[1])
@@ -148,6 +152,8 @@ class Connection(asyncio.BufferedProtocol):
     def _advance(self) -> None:
         if self._advancing:  # An error was answered at once, from within the loop below.
             return
+        if self.transport.is_closing():  # The last write may have met a reset.
+            return
         self._advancing = True
         waiting = self._waiting
         while waiting and self._request is None and not self._write_blocked:
@@ -160,7 +166,8 @@ class Connection(asyncio.BufferedProtocol):
             self._regulate()
         if self._reader.wants_continue and self._request is None and not waiting:
             self._reader.wants_continue = False
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            if not self.transport.is_closing():
+                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _regulate(self) -> None:
         """Bound what a client can send ahead."""
@@ -246,7 +253,7 @@ class Connection(asyncio.BufferedProtocol):
         self._deaf = self._finished = True
         self._reader.close()
         self._drop_waiting()
-        if linger:
+        if linger and not self.transport.is_closing():  # The last write may have met a reset.
             self.transport.write_eof()
         else:
             self.transport.close()

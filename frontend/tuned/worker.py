@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 from contextlib import suppress
+from operator import attrgetter
 from typing import Final
 
 import uvloop
@@ -54,15 +55,16 @@ class _Host:
         self._max_connections = min(app.settings.http_max_connections, descriptors * 3 // 4)
 
     def opened(self, connection: Connection) -> None:
-        """At the limit, a connection that is not being answered makes way for the new one."""
-        if len(self._connections) >= self._max_connections:
-            idle = next((one for one in self._connections if not one.busy), None)
-            if idle is None:
+        """At the limit, the client that has kept us waiting longest makes way for the new one."""
+        while len(self._connections) >= self._max_connections:
+            unanswered = (one for one in self._connections if not one.busy)
+            slowest = min(unanswered, key=attrgetter("waiting_since_s"), default=None)
+            if slowest is None:
                 message = "too many connections (--http-max-connections)"
                 connection.refuse(ShoalError(message, Code.UNAVAILABLE))
-            else:
-                del self._connections[idle]
-                idle.transport.abort()
+                break
+            del self._connections[slowest]
+            slowest.transport.abort()
         self._connections[connection] = None
 
     def closed(self, connection: Connection) -> None:

@@ -1,0 +1,59 @@
+"""The text of /metrics, which scripts written for Triton match."""
+
+from shoal.frontend.routes.metrics import render
+from shoal.ipc.reports import Cause, ComputeTimes, Statistics
+
+EXPECTED = """\
+# HELP nv_inference_request_success Requests that succeeded
+# TYPE nv_inference_request_success counter
+nv_inference_request_success{model="m",version="2"} 3
+# HELP nv_inference_count Rows in the requests that succeeded
+# TYPE nv_inference_count counter
+nv_inference_count{model="m",version="2"} 12
+# HELP nv_inference_exec_count Batches executed
+# TYPE nv_inference_exec_count counter
+nv_inference_exec_count{model="m",version="2"} 2
+# HELP nv_inference_request_duration_us Time from queueing to reply
+# TYPE nv_inference_request_duration_us counter
+nv_inference_request_duration_us{model="m",version="2"} 123456789012345
+# HELP nv_inference_queue_duration_us Time in the queue
+# TYPE nv_inference_queue_duration_us counter
+nv_inference_queue_duration_us{model="m",version="2"} 0
+# HELP nv_inference_compute_input_duration_us Time reading inputs
+# TYPE nv_inference_compute_input_duration_us counter
+nv_inference_compute_input_duration_us{model="m",version="2"} 4
+# HELP nv_inference_compute_infer_duration_us Time in the model
+# TYPE nv_inference_compute_infer_duration_us counter
+nv_inference_compute_infer_duration_us{model="m",version="2"} 5
+# HELP nv_inference_compute_output_duration_us Time writing outputs
+# TYPE nv_inference_compute_output_duration_us counter
+nv_inference_compute_output_duration_us{model="m",version="2"} 6
+# HELP nv_inference_pending_request_count Requests waiting
+# TYPE nv_inference_pending_request_count gauge
+nv_inference_pending_request_count{model="m",version="2"} 7
+# HELP nv_inference_request_failure Requests that failed
+# TYPE nv_inference_request_failure counter
+nv_inference_request_failure{model="m",reason="REJECTED",version="2"} 0
+nv_inference_request_failure{model="m",reason="CANCELED",version="2"} 8
+nv_inference_request_failure{model="m",reason="BACKEND",version="2"} 0
+nv_inference_request_failure{model="m",reason="OTHER",version="2"} 0
+"""
+
+
+def test_counters_have_tritons_names_label_order_and_whole_numbers():
+    statistics = Statistics(
+        "m",
+        2,
+        rows=12,
+        request_ns=123456789012345678,
+        successes=ComputeTimes(3, 4000, 5000, 6999),
+        batches={4: ComputeTimes(1), 8: ComputeTimes(1)},
+        pending=7,
+    )
+    statistics.failures[Cause.CANCELED] = 8
+    assert render([statistics]).decode() == EXPECTED
+
+
+def test_a_models_name_cannot_break_a_line():
+    lines = render([Statistics('a "b"\\\n', 1)]).decode().splitlines()
+    assert r'nv_inference_count{model="a \"b\"\\\n",version="1"} 0' in lines

@@ -1,0 +1,144 @@
+"""The tuned worker's reader, with every cut of its input and an account of its memory."""
+
+from itertools import count, pairwise
+from types import SimpleNamespace
+
+import pytest
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.settings import Settings
+from shoal.frontend import uploads as limits
+from shoal.frontend.statuses import HttpError
+from shoal.frontend.tuned.reader import RequestReader
+from shoal.frontend.uploads import MAX_ARENA_BYTES, Upload, Uploads
+from shoal.ipc.arena import Arena, Segment
+from shoal.ipc.blocks import ALIGNMENT_BYTES
+from tests.frontend.wire import JSON_LENGTH, LIVE, chunked, head, post
+
+OFFER = ("Connection: Upgrade", "Upgrade: h2c")
+STREAM = b"".join(
+    [
+        post("/plain", b"first"),
+        LIVE,
+        post("/tail", b"{}tail", f"{JSON_LENGTH}: 2"),
+        chunked("/chunks", [b"ab", b"cde"], trailer=b"Digest: 1\r\n"),
+        post("/offer", b"body", *OFFER),
+        b"\r\n",
+        chunked("/offer", [b"fg"], *OFFER),
+        post("/empty", b""),
+    ]
+)
+REQUESTS = [
+    (b"/plain", b"first"),
+    (b"/v2/health/live", b""),
+    (b"/tail", b"{}tail"),
+    (b"/chunks", b"abcde"),
+    (b"/offer", b"body"),
+    (b"/offer", b"fg"),
+    (b"/empty", b""),
+]
+
+
+class Rig:
+    """A reader, whose session is a real arena in private memory."""
+
+    def __init__(self):
+        ids = count(1)
+        source = SimpleNamespace(create=lambda n: Segment(next(ids), memoryview(bytearray(n))))
+        self.arena = Arena(source)
+        session = SimpleNamespace(
+            allocate=self.arena.allocate, free=lambda block: self.arena.free(block.id)
+        )
+        self.uploads = Uploads(Settings())
+        self.requests = []
+        self.reader = RequestReader(self.uploads, SimpleNamespace(current=session), self.deliver)
+
+    def deliver(self, request):
+        body = request.body
+        self.requests.append((request.target, bytes(getattr(body, "view", body))))
+        request.close()
+
+    def feed(self, data):
+        while data:
+            buffer = self.reader.buffer()
+            piece, data = data[: len(buffer)], data[len(buffer) :]
+            buffer[: len(piece)] = piece
+            self.reader.received(len(piece))
+
+    def assert_holds_nothing(self):
+        assert (len(self.arena), self.uploads.arena_bytes) == (0, 0)
+        self.uploads.charge(limits.MIN_PRIVATE_BYTES)
+        with pytest.raises(ShoalError):
+            self.uploads.charge(1)
+
+
+def test_requests_are_the_same_wherever_the_stream_is_cut():
+    for cuts in [*([cut] for cut in range(len(STREAM))), range(len(STREAM))]:
+        rig = Rig()
+        for start, end in pairwise([0, *cuts, len(STREAM)]):
+            rig.feed(STREAM[start:end])
+        assert rig.requests == REQUESTS
+        assert not rig.reader.partial
+        rig.assert_holds_nothing()
+
+
+def test_a_hang_up_at_any_byte_leaves_nothing_held():
+    for cut in range(len(STREAM)):
+        rig = Rig()
+        rig.feed(STREAM[:cut])
+        rig.reader.dispose()
+        rig.assert_holds_nothing()
+
+
+def test_a_slow_upload_leaves_the_arena_with_its_bytes_intact():
+    rig = Rig()
+    request = post("/", b"{}0123456789", f"{JSON_LENGTH}: 2")
+    rig.feed(request[:-5])
+    assert len(rig.arena) == 1
+    rig.reader.spill()
+    assert len(rig.arena) == 0
+    rig.feed(request[-5:])
+    assert rig.requests == [(b"/", b"{}0123456789")]
+    rig.assert_holds_nothing()
+
+
+def test_a_body_beyond_the_arenas_share_waits_in_private_memory():
+    rig = Rig()
+    rig.feed(head("/", f"Content-Length: {MAX_ARENA_BYTES + 1}", f"{JSON_LENGTH}: 2"))
+    assert (len(rig.arena), len(rig.reader.buffer())) == (0, MAX_ARENA_BYTES + 1)
+
+
+@pytest.mark.parametrize("json_length", [0, 1, 63, 64, 100])
+def test_a_binary_tail_lands_aligned(json_length):
+    rig = Rig()
+    _, start = Upload(rig.uploads, 200, rig.arena, json_length).publish()
+    assert (start + json_length) % ALIGNMENT_BYTES == 0
+
+
+def test_a_body_that_overdraws_the_account_is_refused_and_refunded():
+    rig = Rig()
+    rig.uploads.charge(limits.MIN_PRIVATE_BYTES - 10)
+    request = post("/", bytes(100), f"{JSON_LENGTH}: 2")
+    rig.feed(request[:-95])
+    with pytest.raises(ShoalError) as caught:
+        rig.feed(request[-95:])
+    assert caught.value.code is Code.UNAVAILABLE
+    rig.reader.close()
+    rig.uploads.refund(limits.MIN_PRIVATE_BYTES - 10)
+    rig.assert_holds_nothing()
+
+
+@pytest.mark.parametrize(
+    "beginning",
+    [
+        b"GET /",
+        b"GET / HTTP/1.1\r\nName: ",
+        head("/", "Transfer-Encoding: chunked") + b"1;extension=",
+        head("/", "Transfer-Encoding: chunked") + b"0\r\nTrailer: ",
+    ],
+    ids=["target", "header", "chunk extension", "trailer"],
+)
+def test_no_line_may_go_on_for_ever(beginning):
+    with pytest.raises(HttpError) as caught:
+        Rig().feed(beginning + b"a" * (256 << 10))
+    assert caught.value.status == 431

@@ -140,6 +140,10 @@ class Arena:
                 del self._segments[holes.segment.id]
                 self._source.retire(holes.segment)
 
+    def disown(self) -> None:
+        """Drop every segment without retiring it: they belong to the process that forked."""
+        self._segments.clear()
+
     def _whole_segment(self, size_bytes: int) -> _Holes:
         for holes in self._segments.values():
             if holes.oversized and holes.empty and size_bytes <= holes.size_bytes <= 2 * size_bytes:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import socket
 import sys
 
@@ -41,6 +42,7 @@ class _Worker:
         self._arena = Arena(self._memory)
         self._channel = accept_channel(sock)
         self._executor: Executor | None = None
+        os.register_at_fork(after_in_child=self._disown)
 
     def run(self) -> int:
         free = self._arena.free
@@ -75,6 +77,12 @@ class _Worker:
         )
         gc.freeze()  # The model's modules are here to stay, and need not be traversed again.
         self._send(Loaded(spec))
+
+    def _disown(self) -> None:
+        """A model's fork that returns from `execute` must not answer, or write to the arena."""
+        self._channel.close()
+        self._memory.close()
+        self._arena.disown()
 
     def _send(self, message: Message) -> None:
         self._channel.send(Frame([message], []))

@@ -16,7 +16,11 @@ def new_name() -> str:
 
 def remove_stray_names() -> None:
     """Unlink the names whose creators were killed in that moment."""
-    for path in Path("/dev/shm").glob("shoal-*"):
+    try:
+        paths = list(Path("/dev/shm").glob("shoal-*"))
+    except OSError:  # Out of descriptors. A later call will do it.
+        return
+    for path in paths:
         if (name := _NAME.fullmatch(path.name)) and not Path("/proc", name[1]).exists():
             with suppress(OSError):
                 path.unlink()

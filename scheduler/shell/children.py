@@ -136,3 +136,5 @@ def _child_pids() -> list[int]:
             return [int(pid) for pid in listing.read().split()]
     except FileNotFoundError:
         return [process.pid for process in psutil.Process().children()]
+    except OSError:  # Out of descriptors. The next exit brings another look.
+        return []

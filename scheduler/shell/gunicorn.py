@@ -41,12 +41,16 @@ class GunicornChild:
         if self._on_stopped is not None:
             return
         sockets = {name: listener.fileno() for name, listener in self._listeners.items()}
+        child = None
         try:
-            child = self._child = self._children.spawn("shoal.frontend", sockets)
+            child = self._children.spawn("shoal.frontend", sockets)
+            pidfd = os.pidfd_open(child.process.pid)
         except OSError as error:
+            if child is not None:
+                self._children.reap(child)
             self._exited(f"could not be started ({error})", lived_ns=0)
             return
-        pidfd = os.pidfd_open(child.process.pid)
+        self._child = child
         started_ns = self._reactor.now_ns
 
         def exited() -> None:

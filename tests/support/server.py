@@ -63,16 +63,23 @@ class Reply:
 
 
 class Server:
-    """`with Server(repository, *flags) as server:` serves on free loopback ports, once ready."""
+    """`with Server(repository, *flags) as server:` serves on free loopback ports, once ready.
 
-    def __init__(self, repository, *flags, command="serve", ready=True, env=None, folder=None):
+    `folder=False` leaves the runtime folder to the server. `launcher` is a command that runs it.
+    """
+
+    def __init__(
+        self, repository, *flags, command="serve", ready=True, env=None, folder=None, launcher=()
+    ):
         self._scratch = tempfile.TemporaryDirectory(prefix="shoal-test-")
         self._await_ready = ready
         self._listens = command != "scheduler"
         self._seen = set()
         self.runtime_dir = Path(folder or Path(self._scratch.name, "run"))
         self.log_path = Path(self._scratch.name, "log")
-        argv = [*SHOAL, command, f"--runtime-dir={self.runtime_dir}", f"--http-address={HOST}"]
+        argv = [*launcher, *SHOAL, command, f"--http-address={HOST}"]
+        if folder is not False:
+            argv.append(f"--runtime-dir={self.runtime_dir}")
         argv += ["--http-port=0", "--metrics-port=0", "--frontends=1", *map(str, flags)]
         if repository is not None:
             argv.append(f"--model-repository={repository}")
@@ -83,6 +90,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})},
+                process_group=0,  # As a shell would, so that a test can press Ctrl-C.
             )
         self.pid = self.process.pid
 
@@ -94,11 +102,15 @@ class Server:
             if self._listens and self._await_ready:
                 wait_for(self.ready, "readiness")
         except BaseException:
-            self.__exit__()
+            self.close()
             raise
         return self
 
     def __exit__(self, *exception):
+        self.close()
+
+    def close(self):
+        """`with closing(Server(...))` is for a server that may never get as far as serving."""
         self.descendants()
         try:
             if self.process.poll() is None:

@@ -61,6 +61,7 @@ def start_logging(settings: Settings, role: str) -> None:
 
 
 _brief: Final = reprlib.Repr()
+_brief.maxlevel = 2
 _brief.maxstring = 200
 _brief.maxlist = _brief.maxtuple = 16
 

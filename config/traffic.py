@@ -18,7 +18,10 @@ def default_shares(
     versions: Mapping[int, _V], traffic: tuple[tuple[int, int], ...]
 ) -> dict[_V, int]:
     """The versions that share such requests, with their weights: by default, the highest alone."""
-    weights = {versions[version]: weight for version, weight in traffic if weight}
+    # During a reload, the split may name a version that is not serving.
+    weights = {
+        versions[one]: weight for one, weight in sorted(traffic) if weight and one in versions
+    }
     # A canary that keeps crashing gets no share while another version can serve.
     healthy = {version: weight for version, weight in weights.items() if not version.trouble}
     return healthy or weights or ({versions[max(versions)]: 1} if versions else {})

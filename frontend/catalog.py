@@ -52,7 +52,7 @@ class Catalog:
         model = self._model(name)
         if not version:
             return model.defaults[-1]
-        if target := model.targets.get(version):
+        if target := model.targets.get(version) or model.targets.get(version.lstrip("0")):
             return target
         served = ", ".join(model.targets)
         message = f"model {name!r} has no version {quote(version)}; it serves {served}"

@@ -5,6 +5,7 @@ that needs to hear from the scheduler at other times, such as to call another mo
 reading to a thread of its own.
 """
 
+import os
 import select
 import socket
 import threading
@@ -31,6 +32,7 @@ class Link:
         self._listening = self._main_is_reading = self._has_listener = False
         self.on(Trim, lambda trim: self.arena.trim(trim.urgent))
         self.on(Forget, lambda forget: self.memory.forget(forget.segment))
+        os.register_at_fork(after_in_child=self._disown)
 
     def on(self, kind: type, handler: Callable[[Any], None]) -> None:
         """Handle these messages on whichever thread reads them, with the lock held."""
@@ -64,6 +66,13 @@ class Link:
         self._listening = True
         if not self._main_is_reading:
             self._start_listener()
+
+    def _disown(self) -> None:
+        """A model's fork that returns from `execute` must not answer, or write to the arena."""
+        self.lock = threading.RLock()  # Another thread may have held it.
+        self._channel.close()
+        self.memory.close()
+        self.arena.disown()
 
     def _start_listener(self) -> None:
         if self._has_listener:

@@ -7,7 +7,7 @@ from functools import cached_property
 from shoal.config.admission import Signature
 from shoal.config.model import ModelSource, ModelSpec
 from shoal.config.spec import refresh_spec
-from shoal.ipc.messages import VersionEntry
+from shoal.ipc.messages import VersionEntry, Warn
 from shoal.ipc.reports import Statistics
 from shoal.scheduler.core.instance import Instance
 from shoal.scheduler.core.job import Job
@@ -39,6 +39,7 @@ class Generation(ABC):
         self.closed = False
         self._services = services
         self._on_change = on_change
+        self._warned: set[str] = set()
         self._spec: ModelSpec | None = None
         self._successor: Successor | None = None  # Set once no frontend sends it requests.
 
@@ -110,6 +111,11 @@ class Generation(ABC):
         self.pins -= 1
         if self._successor is not None:
             self.review()
+
+    def warn_once(self, warning: Warn) -> None:
+        if warning.topic not in self._warned:
+            self._warned.add(warning.topic)
+            self._services.outbox.warning(f"{self.label}: {warning.text}")
 
     def dispose(self) -> None:
         self._services.entrances.pop(self.id, None)

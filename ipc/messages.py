@@ -13,7 +13,7 @@ from shoal.config.errors import Code, ShoalError
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec, Shape
 from shoal.ipc.reports import IndexEntry, Outcome, Statistics
 
-PROTOCOL: Final = 1  # Raise it with any change to this module or to a struct that it carries.
+PROTOCOL: Final = 3  # Raise it with any change to this module or to a struct that it carries.
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
 SEQUENCE_START: Final = 1  # The bits of `Details.flags`.
 SEQUENCE_END: Final = 2
@@ -151,6 +151,13 @@ class Loaded(_Message):
 
 class LoadFailed(_Message):
     reason: str
+
+
+class Warn(_Message):
+    """For the log, once for each topic however many of a generation's workers send it."""
+
+    topic: str
+    text: str
 
 
 class Stop(_Message):
@@ -296,6 +303,7 @@ Message = (
     | Load
     | Loaded
     | LoadFailed
+    | Warn
     | Stop
     | Probe
     | Probed

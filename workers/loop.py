@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 def run_worker(settings: Settings, sock: socket.socket) -> int:
     """Returns the exit status."""
-    start_logging(settings, sys.argv[-1])
+    start_logging(settings, sys.argv.pop())  # A model that parses arguments must find none.
     try:
         return _Worker(settings, sock).run()
     except ChannelClosedError as error:
@@ -67,7 +67,7 @@ class _Worker:
         except Exception as error:
             link.send(LoadFailed(explain_load_failure(error, load.source)))
             return  # The scheduler ends this process.
-        writer = OutputWriter(spec, load.version, link.arena, settings.strict_outputs)
+        writer = OutputWriter(spec, load.version, link, settings.strict_outputs)
         self._executor = Executor(backend, spec, writer, host.streams)
         if check := backend.readiness_check():
             host.answer_probes(check)

@@ -1,6 +1,5 @@
 """Checks a response's outputs against the model's configuration, and writes them to a block."""
 
-import logging
 from typing import Final, TypeVar
 
 import msgspec
@@ -13,12 +12,11 @@ from shoal.config.shapes import fits, reshape
 from shoal.ipc.arena import Arena
 from shoal.ipc.blocks import ALIGNMENT_BYTES
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.messages import MAX_DETAILS_BYTES, Infer, Parameter, Reply, Tensor
+from shoal.ipc.messages import MAX_DETAILS_BYTES, Infer, Parameter, Reply, Tensor, Warn
 from shoal.ipc.tensors import DTYPES, Array, datatype_of, join_bytes
 from shoal.workers.backends.interface import Response
 from shoal.workers.failures import as_failure
-
-logger = logging.getLogger(__name__)
+from shoal.workers.link import Link
 
 _PADDING: Final = ALIGNMENT_BYTES - 1
 _SMALL_BYTES: Final = 4096  # Up to here, copying twice is quicker than making another array.
@@ -29,11 +27,11 @@ _T = TypeVar("_T")
 class OutputWriter:
     """Call it with the link's lock held."""
 
-    def __init__(self, spec: ModelSpec, version: int, arena: Arena, strict: bool) -> None:
+    def __init__(self, spec: ModelSpec, version: int, link: Link, strict: bool) -> None:
         self._declared = {tensor.name: tensor for tensor in spec.outputs}
         self._batched = spec.max_batch_size > 0
         self._version = version
-        self._arena = arena
+        self._link = link
         self._strict = strict
         self._warned: set[str] = set()
 
@@ -58,7 +56,7 @@ class OutputWriter:
                     shape = self._client_shape(declared, datatype, shape, infer.rows)
                 tensors.append(Tensor(name, datatype, shape, 0, 0, array.nbytes))
                 contents.append(array)
-            _store(tensors, contents, self._arena)
+            _store(tensors, contents, self._link.arena)
         except ChannelClosedError:
             raise
         except Exception as error:
@@ -84,7 +82,8 @@ class OutputWriter:
             raise ShoalError(text, Code.INTERNAL)
         if name not in self._warned:
             self._warned.add(name)
-            logger.warning("%s; it is passed on as it is (--strict-outputs would refuse it)", text)
+            outcome = "it is passed on as it is (--strict-outputs would refuse it)"
+            self._link.send(Warn(f"output {name}", f"{text}; {outcome}"))
 
 
 def write_tensors(arrays: dict[str, Array], arena: Arena) -> list[Tensor]:

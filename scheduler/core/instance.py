@@ -18,6 +18,7 @@ from shoal.ipc.messages import (
     Respond,
     Run,
     Stop,
+    Warn,
 )
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
 from shoal.scheduler.core.clients import Caller
@@ -62,6 +63,8 @@ class Owner(Protocol):
         """Accept what a worker has loaded, or say why not."""
 
     def instance_changed(self) -> None: ...
+
+    def warn_once(self, warning: Warn) -> None: ...
 
 
 class Instance:
@@ -156,6 +159,8 @@ class Instance:
                 self._done(message)
             elif isinstance(message, Respond):
                 self.streams.respond(message)
+            elif isinstance(message, Warn):
+                self.owner.warn_once(message)
             elif isinstance(message, Probed):
                 self._probed(message.objection)
             elif not isinstance(message, Loaded | LoadFailed):

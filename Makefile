@@ -8,6 +8,7 @@ WORKLOADS ?= tiny-1 tiny-64 image-binary image-json
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.shoal-installed
 DEV_INSTALLED := $(VENV)/.shoal-dev-installed
+EXAMPLES_INSTALLED := $(VENV)/.shoal-examples-installed
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
 REQUEST := {\"inputs\": [{\"name\": \"text\", \"datatype\": \"BYTES\", \"shape\": [1, 1], \"data\": [\"Hello, Shoal\"]}]}
@@ -26,7 +27,7 @@ run: $(INSTALLED)
 test: $(DEV_INSTALLED)
 	$(PYTEST) -m "not download"
 
-test-downloads: $(DEV_INSTALLED)
+test-downloads: $(EXAMPLES_INSTALLED)
 	$(BIN)/pytest -m download
 
 test-all: test test-downloads
@@ -59,6 +60,10 @@ $(INSTALLED): pyproject.toml | $(BIN)/python
 $(DEV_INSTALLED): pyproject.toml | $(BIN)/python
 	$(PIP) --editable '.[cpu,dev]'
 	@touch $(INSTALLED) $@
+
+$(EXAMPLES_INSTALLED): $(DEV_INSTALLED)
+	$(PIP) --editable '.[cpu,dev,examples]'
+	@touch $@
 
 .triton/tritonserver:
 	bench/install-triton .triton

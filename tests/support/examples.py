@@ -1,0 +1,59 @@
+"""Running an example as its README says, and running its models without a server."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, **env):
+    """The output of a command that is run from the root of the checkout."""
+    env = {**os.environ, **env}
+    return subprocess.check_output(command, cwd=ROOT, env=env, text=True)
+
+
+def download(example, repository):
+    run(sys.executable, "-m", f"examples.{example}.download", "--repository", repository)
+    return repository
+
+
+def run_curl_in_readme(example, server):
+    readme = (ROOT / "examples" / example / "README.md").read_text()
+    command = re.search(r"(?ms)^curl .*?(?=^```)", readme)[0]
+    return run("sh", "-c", command.replace("127.0.0.1:8000", server.url))
+
+
+class DirectModel:
+    """A model of the repository in ONNX Runtime. Each call is one row, never padded or batched."""
+
+    def __init__(self, repository, name):
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # This has to come before the import.
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self._session = onnxruntime.InferenceSession(repository / name / "1/model.onnx", options)
+
+    def __call__(self, **row):
+        feed = {one.name: np.array([row[one.name]]) for one in self._session.get_inputs()}
+        return self._session.run(None, feed)[0][0]
+
+
+class DirectTextModel(DirectModel):
+    def __init__(self, repository, name):
+        super().__init__(repository, name)
+        self._tokenizer = Tokenizer.from_file(repository / "tokenize/1/tokenizer.json").compile()
+
+    def __call__(self, text_or_pair):
+        tokens = self._tokenizer.encode(text_or_pair)
+        return super().__call__(
+            input_ids=tokens.ids,
+            token_type_ids=tokens.type_ids,
+            attention_mask=tokens.attention_mask,
+        )

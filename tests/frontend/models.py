@@ -91,9 +91,9 @@ def server_fixture(models, *flags):
     return server
 
 
-def only_tuned(server, reason):
-    if server.worker != "shoal":
-        pytest.skip(f"Gunicorn's own worker {reason}")
+def only_tuned(reason):
+    """Mark a test of something that Gunicorn's own worker does not do, for this reason."""
+    return pytest.mark.parametrize("server", ["shoal"], indirect=True)
 
 
 class Gate:

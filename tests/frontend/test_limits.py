@@ -146,8 +146,8 @@ def test_an_unfinished_body_and_an_idle_connection_run_out_of_time(server):
         assert idle.rest() == b""
 
 
+@only_tuned("asgi has no deadline for a connection's first head")
 def test_an_unfinished_head_and_a_silent_connection_run_out_of_time(server):
-    only_tuned(server, "has no deadline for a connection's first head")
     with Client(server, LIVE[:-1]) as unfinished, Client(server) as silent:
         assert_refused(unfinished.reply(), 408, "(--http-read-timeout-secs)")
         assert silent.rest() == b""

@@ -116,13 +116,13 @@ def test_a_reply_to_head_has_no_body(server):
         assert client.reply().outputs == SEVEN
 
 
+@only_tuned("asgi takes the whole URL for the path")
 def test_an_absolute_url_is_served(server):
-    only_tuned(server, "takes the whole URL for the path")
     assert exchange(server, post(f"http://test{ECHO}", BODY)).outputs == SEVEN
 
 
+@only_tuned("asgi reads the length itself")
 def test_a_length_may_have_leading_zeros(server):
-    only_tuned(server, "reads the length itself")
     length = "Content-Length: " + "0" * 5000 + "2"
     assert exchange(server, head("/v2/repository/index", length) + b"{}").status == 200
 
@@ -154,7 +154,12 @@ def test_an_unknown_transfer_encoding_is_not_implemented(server):
     assert exchange(server, request).status == 501
 
 
-@pytest.mark.parametrize("pipelined", [False, True])
+# Gunicorn's own worker logs a traceback for a pipelined request that it finds after a reset.
+@pytest.mark.parametrize(
+    ("server", "pipelined"),
+    [("shoal", False), ("shoal", True), ("asgi", False)],
+    indirect=["server"],
+)
 def test_resets_at_awkward_moments_harm_nobody_and_leak_no_descriptor(server, pipelined):
     def sockets():
         return len([one for one in frontend.net_connections() if one.raddr])
@@ -170,7 +175,6 @@ def test_resets_at_awkward_moments_harm_nobody_and_leak_no_descriptor(server, pi
         head(ECHO, LENGTH, "Expect: 100-continue"),
     ]
     if pipelined:
-        only_tuned(server, "logs a traceback for a request that it finds after a reset")
         messages = [first + second for first in (upload, LIVE) for second in messages]
     with Client(server) as bystander:
         for message in messages * 5:

@@ -123,6 +123,8 @@ class Ensemble(Generation):
             self._rebind()
         except ConfigError as error:
             # A reload may be changing a step and the ensemble to match, one after the other.
+            if self._directory.models[self.source.name].serving.get(self.version) is not self:
+                return  # It is on its way out, and keeps what it has until then.
             if self.binding is None or not self._loading((self.source.name, *self.source.uses)):
                 if self.binding is not None:
                     self._services.outbox.error(f"{self.label} is unavailable: {error.message}")

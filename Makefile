@@ -3,7 +3,7 @@ VENV ?= .venv
 HTTP_PORT ?= 8000
 METRICS_PORT ?= 8002
 TRITON ?= .triton/tritonserver
-WORKLOADS ?= tiny-1 tiny-64 image-binary image-json
+WORKLOADS ?= tiny-1 tiny-64 image-binary image-json ensemble ensemble-image text
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.shoal-installed
@@ -38,7 +38,7 @@ lint: $(DEV_INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(INSTALLED) $(TRITON)
+bench: $(DEV_INSTALLED) $(TRITON)
 	$(BIN)/python bench/yardstick.py --server $(abspath $(TRITON)) \
 	    --server '$(abspath $(BIN))/shoal serve' --workload $(WORKLOADS)
 

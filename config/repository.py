@@ -34,7 +34,7 @@ class Repository:
             try:
                 names.update(path.name for path in root.iterdir() if _is_model(path))
             except OSError as error:
-                message = f"cannot read the model repository {root.name!r}: {error.strerror}"
+                message = f"cannot read the model repository {root.name}: {error.strerror}"
                 raise ShoalError(message, Code.UNAVAILABLE) from None
         # A name that is not UTF-8 cannot be sent anywhere as it is. `read` will not find it.
         return sorted(os.fsencode(name).decode(errors="replace") for name in names)

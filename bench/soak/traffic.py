@@ -9,7 +9,7 @@ import math
 import select
 import zlib
 from collections.abc import Callable
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
 from random import Random
 
 import numpy as np
@@ -17,6 +17,7 @@ from subject import SoakError
 
 MODELS = ("batched", "single")
 MAX_JSON_BYTES = 200_000
+PIECE_BYTES = 4096  # As the model `cutter` cuts them.
 MAX_BINARY_BYTES = 12 << 20  # Past the size at which a tensor gets a segment of its own.
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -50,10 +51,31 @@ def hang_up(connection: HTTPConnection, random: Random) -> None:
     connection.close()
 
 
+def pipeline(connection: HTTPConnection, random: Random) -> None:
+    """An ensemble that streams pieces of the data to a model that calls another."""
+    data = _payload(random, MAX_JSON_BYTES)
+    body = json.dumps({"data": data.tolist()}).encode()
+    connection.request("POST", "/v2/models/pipeline/generate_stream", body)
+    if random.random() < 0.2:
+        select.select([connection.sock], [], [], 0.02)
+        connection.close()
+        return
+    _, body = _read_body(connection)
+    events = [json.loads(event.removeprefix(b"data:")) for event in body.split(b"\n\n")[:-1]]
+    error = events.pop()["error"] if events and "error" in events[-1] else ""
+    pieces = [data[start : start + PIECE_BYTES] for start in range(0, data.size, PIECE_BYTES)]
+    expected = [[zlib.crc32(piece), 0] for piece in pieces]
+    if [event["checks"] for event in events] != (expected[: len(events)] if error else expected):
+        raise SoakError(f"{data.size} bytes to the pipeline: the stream is wrong")
+    if error:
+        raise RefusedError(error)
+
+
 KINDS: dict[Callable[[HTTPConnection, Random], None], int] = {
     json_tensor: 4,
     binary_tensor: 5,
     hang_up: 1,
+    pipeline: 2,
 }
 
 
@@ -90,12 +112,17 @@ def _check(connection: HTTPConnection, data: np.ndarray) -> None:
         raise SoakError(f"{subject}: the answer is wrong")
 
 
-def _read_reply(connection: HTTPConnection) -> tuple[int, dict[str, np.ndarray]]:
+def _read_body(connection: HTTPConnection) -> tuple[HTTPResponse, bytes]:
     response = connection.getresponse()
     body = response.read()
     if response.status != 200:
         error = RefusedError if response.status >= 500 else SoakError
         raise error(f"{response.status} {body[:300].decode(errors='replace')}")
+    return response, body
+
+
+def _read_reply(connection: HTTPConnection) -> tuple[int, dict[str, np.ndarray]]:
+    response, body = _read_body(connection)
     offset = int(response.headers.get(_JSON_LENGTH, len(body)))
     document = json.loads(body[:offset])
     outputs = {}

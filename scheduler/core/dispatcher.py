@@ -110,9 +110,8 @@ class Dispatcher:
 
     def complete(self, batch: Batch, done: Done) -> None:
         """The worker has acknowledged the batch."""
-        if done.raised:
-            assert done.replies[0] is not None and done.replies[0].failure is not None
-            self._retry_or_fail(batch, done.replies[0].failure)
+        if done.raised and (first := done.replies[0]) and first.failure:
+            self._retry_or_fail(batch, first.failure)
             return
         rows = 0
         for index, job in enumerate(batch.jobs):

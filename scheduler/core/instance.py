@@ -132,7 +132,6 @@ class Instance:
 
     def stream_overran(self) -> None:
         if self.phase in _SERVING:
-            self._leave_idle()
             self._give_up("it did not end a stream that had timed out", dump_stack=True)
 
     def retire(self) -> None:
@@ -239,8 +238,12 @@ class Instance:
         self.owner.instance_changed()
 
     def _done(self, done: Done) -> None:
-        batch, self.batch = self.batch, None
-        assert batch is not None, "a worker answered a batch that it was not given"
+        batch = self.batch
+        if batch is None or len(done.replies) != len(batch.jobs):
+            if self.phase is not Phase.KILLED:
+                self._give_up("it answered a batch that it was not given")
+            return
+        self.batch = None
         streaming = self.streams.open or None in done.replies
         if streaming:
             self.streams.batch_done(batch, done)
@@ -300,6 +303,7 @@ class Instance:
         self.owner.instance_changed()
 
     def _kill(self, dump_stack: bool = False) -> None:
+        self._leave_idle()
         self.phase = Phase.KILLED
         self._outbox.do(Kill(self.peer, dump_stack))
 

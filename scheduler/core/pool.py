@@ -1,6 +1,6 @@
 """A generation that runs in workers: its instances, and the queue that they share."""
 
-from shoal.config.model import ModelSource, ModelSpec
+from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
 from shoal.scheduler.core.dispatcher import Dispatcher
 from shoal.scheduler.core.generation import Generation, Successor
 from shoal.scheduler.core.instance import Instance, Phase
@@ -27,19 +27,16 @@ class Pool(Generation):
         return self.spec.max_batch_size or 1
 
     def staff(self, source: ModelSource) -> list[Instance]:
-        wanted = source.instances
-        spare = {one.spec: one for one in self.instances if not one.retiring and one.viable}
-        crew = [spare.pop(spec) for spec in wanted if spec in spare]
-        matched = {instance.spec for instance in crew}
-        for spec in wanted:
-            if spec in matched:
-                continue
-            # Writing an `instance_group` for the first time changes the names, and nothing else.
-            if alike := next((other for other in spare if other.kind == spec.kind), None):
-                crew.append(spare.pop(alike))
-            else:
-                crew.append(Instance(spec, source, self, self._services))
-                self.instances.append(crew[-1])
+        crew = []
+        for kind in dict.fromkeys(spec.kind for spec in source.instances):
+            wanted = [spec for spec in source.instances if spec.kind == kind]
+            kept = self._worth_keeping(wanted)
+            taken = {instance.spec for instance in kept}
+            unused = [spec for spec in wanted if spec not in taken]
+            missing = unused[len(unused) + len(kept) - len(wanted) :]
+            started = [Instance(spec, source, self, self._services) for spec in missing]
+            self.instances += started
+            crew += kept + started
         return crew
 
     def update(self, source: ModelSource) -> None:
@@ -96,6 +93,16 @@ class Pool(Generation):
                 dispatcher.trouble = "it has been unloaded"
             self.keep_only(())
             self._on_change()
+
+    def _worth_keeping(self, wanted: list[InstanceSpec]) -> list[Instance]:
+        """Health counts before names, which change when an `instance_group` is first written."""
+        alike = [
+            one
+            for one in self.instances
+            if one.spec.kind == wanted[0].kind and one.viable and not one.retiring
+        ]
+        alike.sort(key=lambda one: (one.crashes.benched, one.spec not in wanted))
+        return alike[: len(wanted)]
 
     def _busy(self) -> bool:
         """Whether a batch is out. If it fails, its requests will need a worker again."""

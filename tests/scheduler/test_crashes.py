@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from shoal.config.model import Batching
-from shoal.ipc.messages import Cancel, Details
+from shoal.ipc.messages import Cancel, Details, Done, Reply
 from shoal.ipc.reports import State
 from shoal.scheduler.core.crashes import CrashRecord
 from shoal.scheduler.core.events import Kill, Log
@@ -204,3 +204,36 @@ def test_a_reload_tries_a_benched_model_at_once():
     bench(rig)
     rig.reload()
     assert (rig.catalog.ready, len(rig.workers)) == (True, 1)
+
+
+def test_a_worker_that_answers_unasked_is_replaced():
+    rig = Rig(source())
+    rig.tell(1, Done([Reply(7, [])]), Done([]))
+    rig.send()
+    rig.finish()
+    assert (rig.done(Kill), rig.states, rig.results) == ([Kill(1)], {2: "serving"}, {1: "ok"})
+
+
+@pytest.mark.parametrize("replies", [0, 1, 3])
+def test_a_worker_that_miscounts_its_replies_is_replaced_and_holds_its_batch_till_it_exits(replies):
+    rig = batching()
+    rig.holding = {"exits"}
+    rig.send(2)
+    rig.tell(1, Done([Reply(1, [])] * replies))
+    assert (rig.states, rig.results, rig.wait_for_frees()) == ({1: "killed"}, {}, [])
+    rig.exit()
+    rig.finish_all()
+    assert rig.results == {1: "ok", 2: "ok"}
+
+
+def test_lowering_the_count_keeps_a_healthy_instance_and_not_a_benched_one():
+    rig = Rig(source(instances=2))
+    rig.exit(1)
+    for _ in range(3):
+        rig.wait(SECOND)
+        rig.exit(max(rig.workers))
+    rig.reload(source(instances=1))
+    rig.wait(60 * SECOND)
+    assert rig.states == {2: "serving"}
+    rig.reload(source(instances=2))
+    assert [worker.load.instance.name for worker in rig.workers.values()] == ["m_1", "m_0"]

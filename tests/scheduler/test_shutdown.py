@@ -27,6 +27,7 @@ def test_a_stop_turns_unready_serves_on_closes_empties_finalizes_and_exits():
     rig.handle(FrontendsStopped())
     assert (rig.catalog.accepting, rig.states) == (False, {1: "serving"})
     rig.finish_all()
+    rig.wait(5 * MS)
     assert (rig.results, rig.states, rig.done(Exit)) == ({1: "ok", 2: "ok"}, {1: "stopping"}, [])
     rig.exit()
     assert rig.done(Exit) == [Exit()]
@@ -67,6 +68,7 @@ def test_requests_that_wait_for_a_stop_first_reload_are_served_before_the_stop(f
     if failure:
         rig.load()
     rig.finish()
+    rig.wait(5 * MS)
     assert (rig.results, rig.replies[1].version, rig.done(Exit)) == ({1: "ok"}, version, [Exit()])
 
 

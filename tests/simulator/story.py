@@ -26,6 +26,7 @@ def simulate(seed, climate):
         _suffer(world)
         if not world.stopping:
             _recover(world)
+            _check_rest(world)  # Until idle segments are returned, memory may still be full.
             _check_progress(world)
             _check_rest(world)
             world.stop()
@@ -138,9 +139,11 @@ def _check_rest(world):
     )
     used_bytes = sum(map(len, scheduler.segments.values()))
     require(services.segments.used_bytes == used_bytes, "the budget is miscounted")
-    require(not any(queue.backlog.count for queue in services.queues.values()), "a queue is left")
+    models = services.directory.models.values()
+    generations = [generation for model in models for generation in model.generations()]
+    require(not any(generation.pending for generation in generations), "a queue is left")
     versions = sum(len(folder.versions) for folder in world.repository.present.values())
-    require(len(services.queues) == versions, "a leak: a generation was not disposed of")
+    require(len(services.entrances) == len(generations) == versions, "a leak: a generation was not disposed of")
     require(len(services.peers) == len(memories), "a leak: a peer was not forgotten")
 
 

@@ -58,7 +58,7 @@ def test_holds_that_end_on_cancel_are_caught(monkeypatch):
     cancel = Job.cancel
 
     def cancel_and_release(job):
-        if job.queue is None:
+        if job.queue is None and not job.answered:
             release_early(job, job.client._ledger)
         cancel(job)
 
@@ -70,7 +70,7 @@ def test_holds_that_end_when_sigkill_is_sent_are_caught(monkeypatch):
     kill = Instance._kill
 
     def kill_and_release(instance, dump_stack=False):
-        for job in instance._batch.jobs if instance._batch else ():
+        for job in instance.batch.jobs if instance.batch else ():
             release_early(job, instance._services.ledger)
         kill(instance, dump_stack)
 

@@ -10,7 +10,10 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import triton_python_backend_utils as pb_utils
+
 import shoal
+from shoal.testing import Model
 
 SHOAL = str(Path(sys.executable).with_name("shoal"))
 
@@ -26,9 +29,15 @@ assert Path(shoal.__file__).is_relative_to(sys.prefix), f"{shoal.__file__} is no
 for module in pkgutil.walk_packages(shoal.__path__, "shoal."):
     if not module.name.endswith("__main__"):
         importlib.import_module(module.name)
+assert pb_utils is sys.modules["shoal.workers.pb_utils"]
+for package in ("shoal", "triton_python_backend_utils"):
+    assert (Path(shoal.__file__).parents[1] / package / "py.typed").is_file(), package
 
 subprocess.run([SHOAL, "init", "--quiet", "models"], check=True)
 subprocess.run([SHOAL, "check", "models"], check=True)
+with Model("models/slugify") as model:
+    (slug,) = model.infer({"text": [["Hello, Shoal"]]}).values()
+    assert slug.tolist() == [[b"hello-shoal"]]
 flags = [
     "--model-repository=models",
     "--http-address=127.0.0.1",

@@ -11,9 +11,10 @@ from msgspec import Struct
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec, Shape
+from shoal.ipc.metrics import Family, Update
 from shoal.ipc.reports import IndexEntry, Outcome, Statistics
 
-PROTOCOL: Final = 3  # Raise it with any change to this module or to a struct that it carries.
+PROTOCOL: Final = 4  # Raise it with any change to this module or to a struct that it carries.
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
 SEQUENCE_START: Final = 1  # The bits of `Details.flags`.
 SEQUENCE_END: Final = 2
@@ -172,6 +173,20 @@ class Probed(_Message):
     objection: str  # Empty if it is ready.
 
 
+# Custom metrics, from a worker.
+
+
+class Declare(_Message):
+    """Make a family and its series if they are new. `Answer` has them as they stand."""
+
+    id: int
+    family: Family
+
+
+class Measure(_Message):
+    updates: list[Update]
+
+
 # The catalog: what frontends know about the models.
 
 
@@ -205,7 +220,7 @@ class CatalogSeen(_Message):
 
 
 class GetStatistics(_Message):
-    pass
+    custom_metrics: bool = False
 
 
 class GetIndex(_Message):
@@ -252,6 +267,7 @@ class Answer(_Message):
     statistics: list[Statistics] = []
     index: list[IndexEntry] = []
     outcomes: list[Outcome] = []
+    metrics: list[Family] = []
 
 
 # Segments. `Reserve` and `Open` are calls on the memory socket, each answered by one `Grant`.
@@ -307,6 +323,8 @@ Message = (
     | Stop
     | Probe
     | Probed
+    | Declare
+    | Measure
     | CatalogUpdate
     | CatalogSeen
     | Ask

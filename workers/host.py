@@ -1,21 +1,29 @@
 """The server, as a worker presents it to its backend."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import count
+from typing import Final
 
 from shoal.config.errors import ShoalError
 from shoal.ipc import messages
-from shoal.ipc.messages import Answer, Ask, Command, Probe, Probed
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.messages import Answer, Ask, Command, Declare, Probe, Probed
+from shoal.ipc.metrics import Family
 from shoal.ipc.reports import Change
-from shoal.workers.backends.interface import Stream
+from shoal.workers.backends.interface import Response, Stream
 from shoal.workers.calls import Calls
 from shoal.workers.failures import as_failure
 from shoal.workers.link import Link
 from shoal.workers.local_stream import LocalStream
+from shoal.workers.meters import Meters
 from shoal.workers.outputs import sendable
 from shoal.workers.streams import Streams
+
+METRICS_INTERVAL_S: Final = 0.25  # For updates that no response carries along.
 
 
 class WorkerHost:
@@ -26,13 +34,16 @@ class WorkerHost:
         self.local_streams: dict[int, LocalStream] = {}
         self.is_cancelled = self.streams.is_cancelled
         self.call = Calls(link).call
+        self.meters = Meters(link, self._declare)
+        self._flusher = threading.Thread(target=self._keep_flushing, name="metrics", daemon=True)
         self._link = link
         self._ids = count(1)
         self._answers: dict[int, Future[Answer]] = {}
         link.on(Answer, lambda answer: self._answers.pop(answer.id).set_result(answer))
 
     def stream(self, ticket: int) -> Stream:
-        return self.local_streams.get(ticket) or self.streams.stream(ticket)
+        stream = self.local_streams.get(ticket) or self.streams.stream(ticket)
+        return _MeteredStream(stream, self.meters)
 
     def load_model(self, name: str, config_json: str, files: dict[str, bytes]) -> None:
         if files and not config_json:
@@ -70,11 +81,49 @@ class WorkerHost:
             if outcome.change is Change.FAILED:
                 raise ShoalError(outcome.reason)
 
+    def _declare(self, family: Family) -> Family:
+        with self._link.lock:
+            if self._flusher.ident is None:
+                self._flusher.start()
+        answer = self._exchange(Declare(next(self._ids), sendable(family, Family, "the metric")))
+        if answer.failure is not None:
+            raise answer.failure.as_error()
+        return answer.metrics[0]
+
+    def _keep_flushing(self) -> None:
+        with suppress(ChannelClosedError):  # The main thread reports it.
+            while True:
+                time.sleep(METRICS_INTERVAL_S)
+                self.meters.flush()
+
     def _ask(self, command: Command) -> Answer:
+        return self._exchange(Ask(next(self._ids), command))
+
+    def _exchange(self, ask: Ask | Declare) -> Answer:
         """The scheduler answers every command, within the limits on scans and loads."""
         self._link.listen()
-        ask = Ask(next(self._ids), command)
         answer: Future[Answer] = Future()
         self._answers[ask.id] = answer
         self._link.send(ask)
         return answer.result()
+
+
+class _MeteredStream:
+    """Sends the updates to metrics ahead of each response, so that a scrape after it sees them."""
+
+    def __init__(self, stream: Stream, meters: Meters) -> None:
+        self._stream = stream
+        self._meters = meters
+
+    @property
+    def cancelled(self) -> bool:
+        return self._stream.cancelled
+
+    def send(
+        self, result: Response | ShoalError | None, final: bool, may_wait: bool = True
+    ) -> None:
+        self._meters.flush()
+        self._stream.send(result, final, may_wait)
+
+    def abandon(self) -> None:
+        self._stream.abandon()

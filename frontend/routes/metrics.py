@@ -8,6 +8,7 @@ from falcon.asgi import Request, Response
 from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from shoal.frontend.custom_metrics import render_families
 from shoal.frontend.link import Link
 from shoal.frontend.routes.exchange import Resource
 from shoal.ipc.messages import GetStatistics
@@ -36,8 +37,8 @@ class Metrics(Resource):
         self._link = link
 
     async def on_get(self, request: Request, response: Response) -> None:
-        answer = await self._link.ask(GetStatistics())
-        response.data = render(answer.statistics)
+        answer = await self._link.ask(GetStatistics(custom_metrics=True))
+        response.data = render(answer.statistics) + render_families(answer.metrics)
         response.content_type = _CONTENT_TYPE
 
 

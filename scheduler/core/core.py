@@ -104,8 +104,9 @@ class Core:
                 send(Answer(ask.id, index=result))
 
         match ask.command:
-            case messages.GetStatistics():
-                send(Answer(ask.id, statistics=control.statistics()))
+            case messages.GetStatistics(custom_metrics):
+                metrics = self.services.metrics.snapshot() if custom_metrics else []
+                send(Answer(ask.id, statistics=control.statistics(), metrics=metrics))
             case messages.GetIndex():
                 control.index(send_index)
             case messages.LoadModel():

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from shoal.ipc.messages import Ask, Message
 from shoal.scheduler.core.agenda import Actor, Agenda
+from shoal.scheduler.core.custom_metrics import CustomMetrics
 from shoal.scheduler.core.directory import Directory
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.core.job import Entrance
@@ -57,6 +58,7 @@ class Services:
         self.peers: dict[Peer, Correspondent] = {}
         self.entrances: dict[int, Entrance] = {}  # By generation.
         self.directory = Directory(self.agenda)
+        self.metrics = CustomMetrics()
         self.on_ask: Callable[[Peer, Ask], None] = lambda peer, ask: None
         self.on_call: Callable[[], None] = lambda: None
         self.tickets = count(1)

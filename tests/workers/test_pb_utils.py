@@ -93,17 +93,26 @@ def test_an_input_is_found_in_a_request_or_in_a_stand_in_for_one():
     "call",
     [
         lambda: request().exec(),
-        lambda: request().async_exec(decoupled=True),
-        lambda: request().get_response_sender(),
-        lambda: request().set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE),
         lambda: pb.MetricFamily(name="n", description="d", kind=pb.MetricFamily.COUNTER),
         lambda: pb.load_model("m"),
         lambda: pb.unload_model("m"),
         lambda: pb.is_model_ready("m"),
     ],
 )
-def test_a_feature_that_is_missing_says_so(call):
-    with pytest.raises(pb.TritonModelException, match="not supported yet"):
+def test_what_needs_a_server_points_to_the_test_helper(call):
+    with pytest.raises(pb.TritonModelException, match=r"in a test, use shoal\.testing"):
+        call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: request().get_response_sender(),
+        lambda: request().set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE),
+    ],
+)
+def test_a_request_that_a_model_built_cannot_be_answered_or_rescheduled(call):
+    with pytest.raises(pb.TritonModelException, match="only a request that the server gave"):
         call()
 
 

@@ -40,7 +40,7 @@ def load(tmp_path):
 
 
 def model_object(instance):
-    return instance.backend._model
+    return instance.backend.model
 
 
 def test_initialize_gets_tritons_arguments_and_finalize_is_called(load, tmp_path):
@@ -163,7 +163,7 @@ def test_each_request_gets_its_own_response_or_error(load):
 @pytest.mark.parametrize(
     ("returned", "message"),
     [
-        ("None", "a list of InferenceResponse, not NoneType"),
+        ("(answer([1]),) * 2", "a list of InferenceResponse, not tuple"),
         ("answer([1])", "a list of InferenceResponse, not InferenceResponse"),
         ("[answer([1])]", "one response for each request, but gave 1 for 2"),
     ],

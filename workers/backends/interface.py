@@ -12,6 +12,7 @@ from msgspec import Struct
 from shoal.config.errors import ShoalError
 from shoal.config.model import Config, InstanceSpec, ModelSpec
 from shoal.ipc.tensors import Array
+from shoal.workers.meters import Meters
 
 Parameter = bool | int | float | str
 
@@ -79,6 +80,10 @@ class Call(Protocol):
 
 class Host(Protocol):
     """The server, as a backend sees it. It may be used from any thread."""
+
+    @property
+    def meters(self) -> Meters:
+        """Custom metrics. Flush them at the end of a batch, for a scrape after it to see them."""
 
     def stream(self, ticket: int) -> Stream:
         """Open it during the request's batch."""

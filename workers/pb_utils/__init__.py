@@ -4,6 +4,7 @@ Names and signatures are Triton's, so that its models run unchanged. A leading u
 attribute from models; the modules of this package share such attributes among themselves.
 """
 
+from shoal.ipc.metrics import MetricKind
 from shoal.workers.pb_utils.calls import ResponseIterator
 from shoal.workers.pb_utils.datatypes import (
     TRITON_STRING_TO_NUMPY,
@@ -14,6 +15,7 @@ from shoal.workers.pb_utils.datatypes import (
     triton_to_numpy_type,
 )
 from shoal.workers.pb_utils.errors import TritonError, TritonModelException
+from shoal.workers.pb_utils.metrics import Metric, MetricFamily
 from shoal.workers.pb_utils.model_config import (
     ModelConfig,
     get_input_config_by_name,
@@ -29,6 +31,7 @@ from shoal.workers.pb_utils.request import (
     TRITONSERVER_REQUEST_RELEASE_RESCHEDULE,
     InferenceRequest,
     InferenceTrace,
+    MemoryType,
     PreferredMemory,
     get_input_tensor_by_name,
 )
@@ -40,7 +43,6 @@ from shoal.workers.pb_utils.response import (
 from shoal.workers.pb_utils.sender import InferenceResponseSender
 from shoal.workers.pb_utils.server import (
     Logger,
-    MetricFamily,
     get_model_dir,
     is_model_ready,
     load_model,
@@ -62,7 +64,10 @@ __all__ = [
     "InferenceResponseSender",
     "InferenceTrace",
     "Logger",
+    "MemoryType",
+    "Metric",
     "MetricFamily",
+    "MetricKind",
     "ModelConfig",
     "PreferredMemory",
     "ResponseIterator",

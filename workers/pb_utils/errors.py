@@ -41,9 +41,5 @@ def as_message(message: object) -> str:
     return message.decode(errors="replace") if isinstance(message, bytes) else str(message)
 
 
-def unsupported(feature: str) -> TritonModelException:
-    return TritonModelException(f"{feature} is not supported yet")
-
-
 def wrong_type(what: str, expected: str, value: object) -> TypeError:
     return TypeError(f"{what} must be {expected}, not {type(value).__name__}")

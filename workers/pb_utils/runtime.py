@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Final
 
 from shoal.config.errors import ShoalError
@@ -14,6 +15,7 @@ from shoal.workers.pb_utils.errors import TritonModelException
 @dataclass
 class _Runtime:
     host: Host | None = None
+    model_dir: Path | None = None
     decoupled: bool = False
     loop_thread: threading.Thread | None = None  # Where `async def execute` runs.
     overlapping: bool = False  # Whether a batch ends before its `async def execute` does.

@@ -2,15 +2,13 @@
 
 import logging
 from enum import IntEnum
-from pathlib import Path
 from typing import Final
 
-from shoal.workers.pb_utils.errors import TritonModelException, as_message, unsupported
-from shoal.workers.pb_utils.runtime import asking_host
+from shoal.workers.pb_utils.errors import TritonModelException, as_message
+from shoal.workers.pb_utils.runtime import asking_host, runtime
 from shoal.workers.pb_utils.tensor import as_name
 
 _log: Final = logging.getLogger("shoal.model")
-_model_dir: Path | None = None  # A worker holds one model, so this can be global.
 
 
 class _LogLevel(IntEnum):
@@ -56,25 +54,11 @@ def _write(level: _LogLevel, message: str) -> None:
     _log.log(int(level), as_message(message), stacklevel=3)  # Credit the model's own line.
 
 
-class MetricFamily:
-    COUNTER: Final = 0
-    GAUGE: Final = 1
-    HISTOGRAM: Final = 2
-
-    def __init__(self, name: str, description: str, kind: int) -> None:
-        raise unsupported("reporting custom metrics")
-
-
-def set_model_dir(version_directory: Path) -> None:
-    global _model_dir
-    _model_dir = version_directory
-
-
 def get_model_dir() -> str:
     """The folder of the model version that is being served."""
-    if _model_dir is None:
+    if runtime.model_dir is None:
         raise TritonModelException("get_model_dir needs a model to have been loaded")
-    return str(_model_dir)
+    return str(runtime.model_dir)
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:

@@ -35,6 +35,11 @@ class PythonBackend(Backend):
         self._model: Any = None
         self._lender = Lender()
 
+    @property
+    def model(self) -> Any:
+        """The `TritonPythonModel` object, once it is initialized."""
+        return self._model
+
     def complete(self, config: Config) -> Config:
         if not hasattr(self._model_class, "auto_complete_config"):
             return config
@@ -67,6 +72,7 @@ class PythonBackend(Backend):
             if hasattr(model, "initialize"):
                 model.initialize(args)
         self._model = model
+        self._flush_metrics()
 
     def execute(self, requests: Sequence[Request]) -> list[Result]:
         served = self._lender.lend(requests)
@@ -87,10 +93,21 @@ class PythonBackend(Backend):
 
     def release_inputs(self) -> None:
         self._lender.recall()
+        self._flush_metrics()  # This is the last call before the batch's responses leave.
 
     def finalize(self) -> None:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
+        self._flush_metrics()
+
+    def stop_event_loop(self) -> None:
+        """For a process that outlives the model."""
+        if "_event_loop" in vars(self):
+            self._event_loop.stop()
+
+    def _flush_metrics(self) -> None:
+        if (host := self.context.host) is not None:
+            host.meters.flush()
 
     def _is_ready(self) -> bool:
         ready = self._model.is_ready()

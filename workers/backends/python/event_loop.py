@@ -18,9 +18,7 @@ class EventLoopThread:
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)  # For `finalize`, which may ask for it.
         self._tasks: set[Future[None]] = set()  # The loop itself refers to them only weakly.
-        self.thread = threading.Thread(
-            target=self._loop.run_forever, name="event loop", daemon=True
-        )
+        self.thread = threading.Thread(target=self._run, name="event loop", daemon=True)
         self.thread.start()
 
     def start(self, call: Awaitable[object], on_error: Callable[[Exception], None]) -> None:
@@ -35,6 +33,15 @@ class EventLoopThread:
     def run(self, call: Awaitable[object]) -> object:
         """Wait for `call` to finish on the loop, and return or raise as it does."""
         return self._submit(call).result()
+
+    def stop(self) -> None:
+        """Have the thread cancel what still runs, close the loop and end."""
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        asyncio.set_event_loop(None)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop):
+            self._loop.run_forever()
 
     def _submit(self, call: Awaitable[object]) -> Future[object]:
         outcome: Future[object] = Future()

@@ -12,7 +12,7 @@ from typing import Any, Final
 from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.workers import pb_utils
 from shoal.workers.backends.interface import Context
-from shoal.workers.pb_utils.server import set_model_dir
+from shoal.workers.pb_utils.runtime import runtime
 
 _log: Final = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def import_model_class(context: Context, filename: str) -> type[Any]:
         folders = [context.version_directory, context.directory]
 
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
-    set_model_dir(context.version_directory)
+    runtime.model_dir = context.version_directory
     sys.path += map(str, folders)
     # The repository is the user's, and a change to it can start a reload.
     sys.dont_write_bytecode = True

@@ -1,0 +1,172 @@
+"""The values of the metrics that models define, which outlast any one worker.
+
+A name and its labels mean one series throughout the server, whoever declares it. Each model
+version that does so holds it, and it goes when the last of them is unloaded.
+"""
+
+import math
+import re
+from collections.abc import Collection
+from itertools import pairwise
+from typing import Final
+
+from msgspec import Struct
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.logs import quote
+from shoal.ipc.messages import Answer, Declare, Failure
+from shoal.ipc.metrics import Family, Labels, MetricKind, Series, Update
+
+MAX_FAMILIES: Final = 1000  # For each model version.
+MAX_SAMPLES: Final = 20_000  # For each model version. A sample is one line of a scrape.
+MAX_BUCKETS: Final = 256
+MAX_NAME_CHARACTERS: Final = 200
+MAX_TEXT_BYTES: Final = 1024  # For a description, and for all the labels of a series.
+
+_NAME: Final = re.compile(rf"[a-zA-Z_:][a-zA-Z0-9_:]{{0,{MAX_NAME_CHARACTERS - 1}}}")
+_LABEL_NAME: Final = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_SERVERS_OWN: Final = re.compile(r"shoal_|nv_(inference|cache|cpu|gpu|energy|pinned_memory)_")
+_HISTOGRAM_SUFFIXES: Final = ("_bucket", "_count", "_sum")
+
+
+class _Holding(Struct):
+    """What one model version has declared."""
+
+    families: dict[str, set[Labels]] = {}
+    samples: int = 0
+
+
+class CustomMetrics:
+    def __init__(self) -> None:
+        self._families: dict[str, Family] = {}  # Without their series.
+        self._series: dict[str, dict[Labels, Series]] = {}
+        self._holdings: dict[str, dict[int, _Holding]] = {}  # By model and version.
+
+    def declare(self, model: str, version: int, declare: Declare) -> Answer:
+        """Answer with the family and the series as they stand. The first to declare one wins."""
+        asked = declare.family
+        holding = self._holdings.setdefault(model, {}).setdefault(version, _Holding())
+        try:
+            self._hold_family(asked, holding)
+            series = [self._hold_series(asked, one, holding) for one in asked.series]
+        except ShoalError as error:
+            message = f"metric {quote(asked.name)} {error.message}"
+            return Answer(declare.id, Failure(message, Code.INVALID_ARG))
+        return Answer(declare.id, metrics=[self._family_with(asked.name, series)])
+
+    def update(self, updates: list[Update]) -> None:
+        for update in updates:
+            if series := self._series.get(update.name, {}).get(update.labels):
+                series.value = update.amount if update.replaces else series.value + update.amount
+                for bucket, count in update.counts.items():
+                    series.counts[bucket] += count
+
+    def keep_only(self, model: str, versions: Collection[int]) -> None:
+        """The model's other versions have gone, and so have their workers."""
+        holdings = self._holdings.get(model, {})
+        for version in [one for one in holdings if one not in versions]:
+            self._release(holdings.pop(version))
+
+    def snapshot(self) -> list[Family]:
+        return [
+            self._family_with(name, list(self._series[name].values()))
+            for name in sorted(self._series)
+        ]
+
+    def _family_with(self, name: str, series: list[Series]) -> Family:
+        family = self._families[name]
+        return Family(name, family.kind, family.description, series)
+
+    def _hold_family(self, asked: Family, holding: _Holding) -> None:
+        name = asked.name
+        if name not in holding.families and len(holding.families) >= MAX_FAMILIES:
+            raise ShoalError(f"is one too many: a model version may have {MAX_FAMILIES} families")
+        if (family := self._families.get(name)) is None:
+            _check_family(asked)
+            self._check_neighbours(asked)
+            self._families[name] = Family(name, asked.kind, asked.description)
+            self._series[name] = {}
+        elif family.kind is not asked.kind:
+            raise ShoalError(
+                f"is already a {family.kind.name.lower()}; "
+                "choose another name, or first unload the models that use it"
+            )
+        holding.families.setdefault(name, set())
+
+    def _check_neighbours(self, asked: Family) -> None:
+        """A histogram's samples have longer names than their family, which others may have too."""
+        names = _names(asked)
+        for candidate in (*names, asked.name.rpartition("_")[0]):
+            other = self._families.get(candidate)
+            if other is not None and not set(names).isdisjoint(_names(other)):
+                raise ShoalError(f"clashes with the {other.kind.name.lower()} {other.name!r}")
+
+    def _hold_series(self, family: Family, asked: Series, holding: _Holding) -> Series:
+        _check_labels(asked.labels, family.kind)
+        _check_bounds(asked.bounds, family.kind)
+        fresh = Series(asked.labels, asked.bounds, counts=[0] * len(asked.bounds))
+        series = self._series[family.name].get(asked.labels, fresh)
+        held = holding.families[family.name]
+        if asked.labels not in held:
+            samples = len(series.bounds) + 2 if series.bounds else 1
+            if holding.samples + samples > MAX_SAMPLES:
+                raise ShoalError(
+                    f"cannot have another series: a model version may have {MAX_SAMPLES} samples; "
+                    "use labels with fewer values"
+                )
+            holding.samples += samples
+            held.add(asked.labels)
+            self._series[family.name][asked.labels] = series
+        return series
+
+    def _release(self, gone: _Holding) -> None:
+        others = [one for versions in self._holdings.values() for one in versions.values()]
+        for name, labels in gone.families.items():
+            if shared := [other.families[name] for other in others if name in other.families]:
+                for unheld in labels.difference(*shared):
+                    del self._series[name][unheld]
+            else:
+                del self._families[name], self._series[name]
+
+
+def _names(family: Family) -> list[str]:
+    suffixes = _HISTOGRAM_SUFFIXES if family.kind is MetricKind.HISTOGRAM else ()
+    return [family.name + suffix for suffix in ("", *suffixes)]
+
+
+def _check_family(family: Family) -> None:
+    if not _NAME.fullmatch(family.name):
+        raise ShoalError(
+            f"has a bad name: use up to {MAX_NAME_CHARACTERS} letters, digits, '_' and ':', "
+            "and no digit first"
+        )
+    for name in _names(family):
+        if prefix := _SERVERS_OWN.match(name):
+            raise ShoalError(f"clashes with the server's own, which start with {prefix[0]!r}")
+    if len(family.description.encode()) > MAX_TEXT_BYTES:
+        raise ShoalError(f"has a description of more than {MAX_TEXT_BYTES} bytes")
+
+
+def _check_labels(labels: Labels, kind: MetricKind) -> None:
+    if sum(len(name.encode()) + len(value.encode()) for name, value in labels) > MAX_TEXT_BYTES:
+        raise ShoalError(f"has labels of more than {MAX_TEXT_BYTES} bytes")
+    for name, _ in labels:
+        if not _LABEL_NAME.fullmatch(name):
+            raise ShoalError(
+                f"has the bad label {quote(name)}: use letters, digits and '_', "
+                "and neither a digit nor '__' first"
+            )
+        if name == "le" and kind is MetricKind.HISTOGRAM:
+            raise ShoalError("cannot have the label 'le', which names a histogram's buckets")
+
+
+def _check_bounds(bounds: tuple[float, ...], kind: MetricKind) -> None:
+    if kind is not MetricKind.HISTOGRAM:
+        if bounds:
+            raise ShoalError(f"is a {kind.name.lower()}, and only a histogram has buckets")
+    elif not bounds:
+        raise ShoalError("is a histogram, and needs buckets")
+    elif len(bounds) > MAX_BUCKETS + 1:  # The infinite one is free.
+        raise ShoalError(f"has more than {MAX_BUCKETS} buckets")
+    elif not all(low < high for low, high in pairwise((-math.inf, *bounds))):
+        raise ShoalError("needs buckets whose bounds rise strictly")

@@ -1,0 +1,175 @@
+"""A model that is loaded as a worker would load it, but into the present process."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from shoal.config.diagnostics import explain
+from shoal.config.errors import Code, ConfigError, ShoalError
+from shoal.config.model import ENSEMBLE, BrokenModel, Config, ModelSource
+from shoal.config.settings import Settings
+from shoal.config.source import read_source
+from shoal.frontend.custom_metrics import samples
+from shoal.ipc.messages import Load
+from shoal.testing.host import LocalHost, StandIn
+from shoal.testing.residence import Residence
+from shoal.testing.tensors import Inputs, Outputs, to_outputs, to_request
+from shoal.workers.backends import Request
+from shoal.workers.backends.interface import Parameter
+from shoal.workers.backends.python import PythonBackend
+from shoal.workers.loading import load_model
+from shoal.workers.local_batch import run_locally
+from shoal.workers.warmup import warm_up
+
+Parameters = Mapping[str, Parameter]
+
+
+class Model:
+    """One instance of the model in `directory`. Close it, or use it in a `with` statement.
+
+    `version` is by default the highest that would be served. `calls` has a function for each
+    model that this one calls: from inputs to outputs, or to several of them if it is decoupled.
+    `timeout_s` is the wait for a request's last response once `execute` has returned.
+
+    What a client would get as an error is a `ShoalError`. What `execute` raises is raised as it is.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        version: int | None = None,
+        calls: Mapping[str, StandIn] | None = None,
+        timeout_s: float = 30,
+    ) -> None:
+        folder = Path(os.path.normpath(Path(directory).absolute()))
+        source = _read(folder)
+        load = Load(source, version or max(source.fingerprints), source.instances[0])
+        self._residence = Residence(folder / str(load.version), folder)
+        self._host = LocalHost({} if calls is None else calls, self._residence)
+        self._timeout_s = timeout_s
+        self._tickets = count(1)
+        self._closed = False
+        self._residence.enter()
+        try:
+            self._backend, self._spec = load_model(load, Settings(), self._host)
+            warm_up(self._backend, self._spec, self._host.streams)
+        except BaseException as error:
+            self._residence.leave()
+            if isinstance(error, ConfigError):
+                raise ShoalError(explain(error, source.origin)) from None
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def config(self) -> Config:
+        """The configuration, with defaults and after auto-completion."""
+        config: Config = json.loads(self._spec.config_json)
+        return config
+
+    @property
+    def instance(self) -> Any:
+        """A Python model's `TritonPythonModel` object, to inspect or to patch."""
+        if not isinstance(self._backend, PythonBackend):
+            raise ShoalError(f"model {self._spec.name!r} is not a Python model")
+        return self._backend.model
+
+    def infer(
+        self,
+        inputs: Inputs,
+        outputs: Sequence[str] = (),
+        *,
+        parameters: Parameters | None = None,
+        request_id: str = "",
+    ) -> Outputs:
+        """Run one request, and return its outputs or raise its error."""
+        self._refuse_decoupled()
+        (result,) = self.stream(inputs, outputs, parameters=parameters, request_id=request_id)
+        if isinstance(result, ShoalError):
+            raise result
+        return result
+
+    def infer_batch(self, batch: Sequence[Inputs]) -> list[Outputs | ShoalError]:
+        """Give `execute` several requests at once, and return the outputs or the error of each."""
+        self._refuse_decoupled()
+        requests = [to_request(self._spec, inputs, ()) for inputs in batch]
+        return [result for (result,) in self._run(requests)]
+
+    def stream(
+        self,
+        inputs: Inputs,
+        outputs: Sequence[str] = (),
+        *,
+        parameters: Parameters | None = None,
+        request_id: str = "",
+    ) -> list[Outputs | ShoalError]:
+        """Run one request to its end, and return all of its responses."""
+        request = to_request(self._spec, inputs, outputs)
+        request.id, request.parameters = request_id, dict(parameters or {})
+        return self._run([request])[0]
+
+    def is_ready(self) -> bool:
+        self._enter()
+        check = self._backend.readiness_check()
+        return check is None or check()
+
+    def metrics(self) -> dict[str, float]:
+        """The custom metrics, keyed as on `/metrics`: for example, `words_total{lang="en"}`."""
+        self._host.meters.flush()
+        families = self._host.metrics.registry.snapshot()
+        return dict(sample for family in families for sample in samples(family))
+
+    def close(self) -> None:
+        """Call `finalize`, and take the model's modules out of the process."""
+        if self._closed:
+            return
+        self._enter()
+        self._closed = True
+        try:
+            self._backend.finalize()
+        finally:
+            if isinstance(self._backend, PythonBackend):
+                self._backend.stop_event_loop()
+            self._residence.leave()
+
+    def _enter(self) -> None:
+        if self._closed:
+            raise ShoalError(f"model {self._spec.name!r} has been closed", Code.UNAVAILABLE)
+        self._residence.enter()
+
+    def _refuse_decoupled(self) -> None:
+        if self._spec.decoupled:
+            message = f"model {self._spec.name!r} is decoupled: use stream()"
+            raise ShoalError(message, Code.UNSUPPORTED)
+
+    def _run(self, requests: list[Request]) -> list[list[Outputs | ShoalError]]:
+        self._enter()
+        requests = [replace(request, ticket=next(self._tickets)) for request in requests]
+        results = run_locally(self._backend, requests, self._host.streams, self._timeout_s)
+        return [
+            [
+                one if isinstance(one, ShoalError) else to_outputs(self._spec, request, one)
+                for one in responses
+            ]
+            for request, responses in zip(requests, results, strict=True)
+        ]
+
+
+def _read(folder: Path) -> ModelSource:
+    source = read_source(folder.name, folder, shown_as=folder)
+    if isinstance(source, BrokenModel):
+        raise ShoalError(source.reason)
+    if source.backend == ENSEMBLE:
+        message = f"model {source.name!r} is an ensemble, which needs a server; test its steps"
+        raise ShoalError(message, Code.UNSUPPORTED)
+    return source

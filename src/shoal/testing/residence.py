@@ -1,0 +1,67 @@
+"""Lets models that each expect a process of their own take turns in one."""
+
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import ClassVar
+
+from shoal.workers.pb_utils.runtime import runtime
+
+
+class Residence:
+    """One model's share of the process: its modules, its part of `sys.path`, and the API's state.
+
+    A model stays in place until another enters, so that its threads go on working between calls.
+    """
+
+    _current: ClassVar["Residence | None"] = None
+
+    def __init__(self, *folders: Path) -> None:
+        """`folders` are those that loading the model adds to `sys.path`."""
+        self._folders = folders
+        self._path: list[str] = []
+        self._modules: dict[str, ModuleType] = {}
+        self._runtime = vars(type(runtime)())
+        self._dont_write_bytecode = sys.dont_write_bytecode
+        self._modules_before: set[str] = set()
+
+    def enter(self) -> None:
+        if Residence._current is self:
+            return
+        if Residence._current is not None:
+            Residence._current.leave()
+        Residence._current = self
+        self._modules_before = set(sys.modules)
+        sys.modules |= self._modules
+        sys.path += self._path
+        importlib.invalidate_caches()  # Tests write their models moments before they load them.
+        self._swap_settings()
+
+    def leave(self) -> None:
+        if Residence._current is not self:
+            return
+        Residence._current = None
+        added = sys.modules.keys() - self._modules_before
+        packages = {name for name in added if self._holds(sys.modules[name])}
+        own = {name for name in added if name.partition(".")[0] in packages}
+        self._modules = {name: sys.modules.pop(name) for name in own | self._modules.keys()}
+        self._path = [str(folder) for folder in self._folders if str(folder) in sys.path]
+        for entry in self._path:
+            sys.path.remove(entry)
+        self._swap_settings()
+
+    def _holds(self, module: ModuleType) -> bool:
+        """Whether `module` lies directly in one of the model's folders."""
+        attributes = getattr(module, "__dict__", {})  # Some modules import more on `getattr`.
+        if (spec := attributes.get("__spec__")) is None or "." in spec.name:
+            return False
+        places = spec.submodule_search_locations or [spec.origin or ""]
+        return any(Path(place).parent in self._folders for place in places)
+
+    def _swap_settings(self) -> None:
+        theirs = dict(vars(runtime))
+        vars(runtime).update(self._runtime)
+        self._runtime = theirs
+        ours, self._dont_write_bytecode = self._dont_write_bytecode, sys.dont_write_bytecode
+        sys.dont_write_bytecode = ours

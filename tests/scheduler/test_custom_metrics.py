@@ -1,0 +1,62 @@
+"""Who holds a custom metric's series, and for how long."""
+
+from shoal.ipc.messages import Declare, GetStatistics, Measure, UnloadModel
+from shoal.ipc.metrics import Family, MetricKind, Series, Update
+from shoal.scheduler.core.limits import ControlPolicy
+from tests.scheduler.models import source
+from tests.scheduler.rig import Rig
+
+
+def count(rig, peer, label, amount, kind=MetricKind.COUNTER):
+    labels = (("k", label),)
+    declare = Declare(0, Family("n", kind, "", [Series(labels)]))
+    rig.tell(peer, declare, Measure([Update("n", labels, amount)]))
+    return rig.answers[0]
+
+
+def values(rig):
+    families = rig.ask(GetStatistics(custom_metrics=True)).metrics
+    return {one.labels[0][1]: one.value for family in families for one in family.series}
+
+
+def test_a_shared_series_lasts_until_its_last_model_is_unloaded():
+    policy = ControlPolicy(mode="explicit", startup_models=("*",))
+    rig = Rig(source("a"), source("b"), policy=policy)
+    a, b = rig.workers
+    count(rig, a, "shared", 1)
+    count(rig, a, "own", 2)
+    count(rig, b, "shared", 4)
+    assert values(rig) == {"shared": 5, "own": 2}
+    rig.ask(UnloadModel("a"))
+    assert values(rig) == {"shared": 5}
+    rig.ask(UnloadModel("b"))
+    assert rig.ask(GetStatistics(custom_metrics=True)).metrics == []
+
+
+def test_a_reload_keeps_a_series_that_the_new_workers_have_not_declared_yet():
+    rig = Rig(source())
+    count(rig, 1, "x", 3)
+    rig.reload(source(versions={1: "second"}))
+    assert list(rig.workers) == [2]
+    assert count(rig, 2, "x", 1).failure is None
+    assert values(rig) == {"x": 4}
+
+
+def test_a_new_version_takes_over_only_the_series_that_it_declares():
+    rig = Rig(source())
+    count(rig, 1, "both", 3)
+    count(rig, 1, "old", 1)
+    rig.holding.add("loads")
+    rig.reload(source(versions={2: "first"}))
+    count(rig, 2, "both", 1)
+    rig.load()
+    assert values(rig) == {"both": 4}
+
+
+def test_a_failed_load_leaves_its_names_free():
+    rig = Rig(source("a"), source("b"), holding=["loads"], concurrent_loads=2)
+    count(rig, 1, "x", 3)
+    assert "already a counter" in count(rig, 2, "y", 0, MetricKind.GAUGE).failure.message
+    rig.load(1, failure="no")
+    count(rig, 2, "x", 1, MetricKind.GAUGE)
+    assert values(rig) == {"x": 1}

@@ -5,7 +5,7 @@ kind waits in a *lane* of its own and mixed lengths do not break up each other's
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from shoal.config.model import ANY_SIZE, ModelSpec
 from shoal.scheduler.core.agenda import NEVER
@@ -53,7 +53,7 @@ class DynamicBatcher(SingleQueue):
         self._least_preferred = min(self._preferred)
         self._most_preferred = max(self._preferred)
         self._delay_ns = spec.batching.max_delay_ns
-        self._ragged = frozenset(tensor.name for tensor in spec.inputs if tensor.ragged)
+        self._ragged = _ragged_inputs(spec)
         self._one_lane = not any(
             tensor.optional or (ANY_SIZE in tensor.dims and not tensor.ragged)
             for tensor in spec.inputs
@@ -101,7 +101,7 @@ class DynamicBatcher(SingleQueue):
         return next(iter(self._jobs)).arrived_ns + self._delay_ns if self._jobs else NEVER
 
     def _enter_lane(self, job: Job) -> None:
-        key = job.lane = None if self._one_lane else self._lane_key(job)
+        key = job.lane = None if self._one_lane else _lane_key(job, self._ragged)
         lane = self._lanes.get(key)
         if lane is None:
             lane = self._lanes[key] = _Lane()
@@ -143,11 +143,32 @@ class DynamicBatcher(SingleQueue):
         if not lane.jobs:
             del self._lanes[jobs[0].lane]
 
-    def _lane_key(self, job: Job) -> Hashable:
-        return frozenset(
-            (tensor.name, None if tensor.name in self._ragged else tensor.shape[1:])
-            for tensor in job.infer.inputs
-        )
+
+def first_batch(jobs: Iterable[Job], spec: ModelSpec) -> list[Job]:
+    """The first of these jobs, and those that can run with it."""
+    room = spec.max_batch_size if spec.batching else 0
+    ragged = _ragged_inputs(spec)
+    batch: list[Job] = []
+    lane: Hashable = None
+    for job in jobs:
+        key = _lane_key(job, ragged)
+        if not batch or (key == lane and job.infer.rows <= room):
+            batch.append(job)
+            lane, room = key, room - job.infer.rows
+        if room <= 0:
+            break
+    return batch
+
+
+def _ragged_inputs(spec: ModelSpec) -> frozenset[str]:
+    return frozenset(tensor.name for tensor in spec.inputs if tensor.ragged)
+
+
+def _lane_key(job: Job, ragged: frozenset[str]) -> Hashable:
+    return frozenset(
+        (tensor.name, None if tensor.name in ragged else tensor.shape[1:])
+        for tensor in job.infer.inputs
+    )
 
 
 def _arrival(lane: _Lane) -> int:

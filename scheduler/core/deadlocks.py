@@ -1,18 +1,22 @@
 """Finds calls between models that wait for each other, and fails one so that the rest can end.
 
 A worker waits for its calls; a queued call, for any of its model's workers; a running one, for
-its worker or its ensemble's steps. What is left after striking out all that can move is stuck.
+its worker, or for its ensemble's steps and their slots. What is left after striking out all that
+can move is stuck.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
+
+from msgspec import Struct
 
 from shoal.config.errors import Code
 from shoal.ipc.messages import Failure
 from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS
 from shoal.scheduler.core.ensembles.flow import Flow
+from shoal.scheduler.core.ensembles.slots import Slots
 from shoal.scheduler.core.instance import Instance, Phase
-from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.job import Job, Queue
 from shoal.scheduler.core.pool import Pool
 from shoal.scheduler.core.services import Services
 from shoal.scheduler.core.streams import Streams
@@ -22,7 +26,12 @@ CHECK_INTERVAL_NS: Final = 100 * MILLISECOND_NS
 # may not depend on it. After this long with no movement, they are taken to.
 DOUBT_NS: Final = 5 * SECOND_NS
 
-_Waiter = Instance | Job
+_Waiter = Instance | Job | Slots
+
+
+class _Wait(Struct):
+    awaited: list[_Waiter]
+    either: bool = False  # Whether one of them is enough.
 
 
 class Deadlocks:
@@ -36,72 +45,98 @@ class Deadlocks:
 
     def advance(self, now_ns: int) -> None:
         generations = (g for m in self._directory.models.values() for g in m.generations())
-        pools = {g.dispatcher: g for g in generations if isinstance(g, Pool) and g.prepared}
-        callers = [one for pool in pools.values() for one in pool.instances if one.caller.jobs]
-        if not callers:
-            return
-        self.watch()
-        waits: dict[_Waiter, list[_Waiter]] = {}
-        queued: dict[Job, Pool] = {}
-        frontier: list[_Waiter] = list(callers)
+        pools: dict[Queue, Pool] = {
+            one.dispatcher: one for one in generations if isinstance(one, Pool) and one.prepared
+        }
+        frontier: list[_Waiter] = [
+            one for pool in pools.values() for one in pool.instances if one.caller.jobs
+        ]
+        if frontier:
+            self.watch()
+        waits: dict[_Waiter, _Wait] = {}
         while frontier:
-            waiter = frontier.pop()
-            if waiter in waits:
-                continue
-            if isinstance(waiter, Job) and waiter.queue is not None:
-                pool = queued[waiter] = next(p for d, p in pools.items() if d is waiter.queue)
-                crew = [one for one in pool.instances if not one.retiring]
-                waits[waiter] = list(crew) if all(one.phase is Phase.BUSY for one in crew) else []
-            else:
-                waits[waiter] = list(_awaited(waiter, now_ns))
-            frontier += waits[waiter]
-        stuck = _stuck(waits, queued)
-        for job in sorted(queued, key=lambda job: -job.arrived_ns):
-            if job in stuck and _on_a_cycle(job, waits, stuck):
-                self._break(job, queued[job])
+            if (waiter := frontier.pop()) not in waits:
+                waits[waiter] = self._wait_of(waiter, pools, now_ns)
+                frontier += waits[waiter].awaited
+        stuck = _stuck(waits)
+        jobs = [one for one in waits if isinstance(one, Job) and one in stuck]
+        for job in sorted(jobs, key=lambda job: -job.arrived_ns):
+            if job.queue is not None and _leads_to(job, waits[job].awaited, waits, stuck):
+                self._withdraw(job, pools[job.queue])
+                return
+            flow = job.runner
+            if isinstance(flow, Flow) and _leads_to(job, flow.awaited_slots, waits, stuck):
+                self._abort(flow)
                 return
 
-    def _break(self, job: Job, pool: Pool) -> None:
+    def _wait_of(self, waiter: _Waiter, pools: dict[Queue, Pool], now_ns: int) -> _Wait:
+        if isinstance(waiter, Instance):
+            return _Wait(list(_awaited_calls(waiter, now_ns)))
+        if isinstance(waiter, Slots):
+            return _Wait(list(waiter.holders) if waiter.full else [], either=True)
+        if waiter.queue is not None:
+            return self._wait_in_queue(pools[waiter.queue])
+        runner = waiter.runner
+        if isinstance(runner, Flow):
+            return _Wait([*runner.steps, *runner.awaited_slots])
+        if isinstance(runner, Streams):
+            stream = runner.open.get(waiter.infer.ticket)
+            if stream is None or now_ns - stream.heard_ns >= DOUBT_NS:
+                return _Wait([runner.instance])
+        return _Wait([])
+
+    def _wait_in_queue(self, pool: Pool) -> _Wait:
+        if pool.paused:  # No worker starts until all the old ones have exited.
+            generations = self._directory.models[pool.source.name].generations()
+            return _Wait([one for each in generations for one in each.instances if one.retiring])
+        crew = [one for one in pool.instances if not one.retiring]
+        occupied = all(one.phase in (Phase.BUSY, Phase.LOADING) for one in crew)
+        return _Wait(list(crew) if occupied else [], either=True)
+
+    def _withdraw(self, job: Job, pool: Pool) -> None:
+        failure = self._failure(f"every instance of {pool.label}", "give the model more instances")
+        pool.dispatcher.withdraw(job, failure)
+
+    def _abort(self, flow: Flow) -> None:
+        subject = f"every request at a step of {flow.label}"
+        flow.abort(self._failure(subject, "raise its max_inflight_requests"))
+
+    def _failure(self, subject: str, mend: str) -> Failure:
         message = (
-            f"deadlock: every instance of {pool.label} is waiting, through calls between models, "
-            "for this call to it; break the cycle, or give the model more instances"
+            f"deadlock: {subject} is waiting, through calls between models, for this call to it; "
+            f"break the cycle, or {mend}"
         )
         self._outbox.error(message)
-        pool.dispatcher.withdraw(job, Failure(message, Code.INTERNAL))
+        return Failure(message, Code.INTERNAL)
 
 
-def _awaited(waiter: _Waiter, now_ns: int) -> Iterator[_Waiter]:
-    if isinstance(waiter, Instance):
-        since_ns = waiter.batch.started_ns if waiter.batch else 0
-        for call, job in waiter.caller.jobs.items():
-            certain = call in waiter.caller.blocking and job.arrived_ns >= since_ns
-            if certain or now_ns - max(job.arrived_ns, since_ns) >= DOUBT_NS:
-                yield job
-    elif isinstance(waiter.runner, Flow):
-        yield from waiter.runner.steps
-    elif isinstance(waiter.runner, Streams):
-        stream = waiter.runner.open.get(waiter.infer.ticket)
-        if stream is None or now_ns - stream.heard_ns >= DOUBT_NS:
-            yield waiter.runner.instance
+def _awaited_calls(instance: Instance, now_ns: int) -> Iterator[Job]:
+    since_ns = instance.batch.started_ns if instance.batch else 0
+    for call, job in instance.caller.jobs.items():
+        certain = call in instance.caller.blocking and job.arrived_ns >= since_ns
+        if not job.cancelled and (certain or now_ns - max(job.arrived_ns, since_ns) >= DOUBT_NS):
+            yield job
 
 
-def _stuck(waits: dict[_Waiter, list[_Waiter]], queued: dict[Job, Pool]) -> set[_Waiter]:
-    stuck = {waiter for waiter, awaited in waits.items() if awaited}
-    while free := {
-        waiter
-        for waiter in stuck
-        if not (all if waiter in queued else any)(one in stuck for one in waits[waiter])
-    }:
+def _stuck(waits: dict[_Waiter, _Wait]) -> set[_Waiter]:
+    stuck = {waiter for waiter, wait in waits.items() if wait.awaited}
+
+    def can_move(wait: _Wait) -> bool:
+        return (any if wait.either else all)(one not in stuck for one in wait.awaited)
+
+    while free := {waiter for waiter in stuck if can_move(waits[waiter])}:
         stuck -= free
     return stuck
 
 
-def _on_a_cycle(job: Job, waits: dict[_Waiter, list[_Waiter]], stuck: set[_Waiter]) -> bool:
+def _leads_to(
+    job: Job, starts: Sequence[_Waiter], waits: dict[_Waiter, _Wait], stuck: set[_Waiter]
+) -> bool:
     seen: set[_Waiter] = set()
-    frontier = list(waits[job])
+    frontier = list(starts)
     while frontier and job not in seen:
         waiter = frontier.pop()
         if waiter in stuck and waiter not in seen:
             seen.add(waiter)
-            frontier += waits[waiter]
+            frontier += waits[waiter].awaited
     return job in seen

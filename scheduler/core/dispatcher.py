@@ -24,6 +24,7 @@ from shoal.scheduler.core.services import Services
 class Batch(Struct):
     jobs: list[Job]
     started_ns: int
+    rescheduled: bool = False
 
 
 class Taker(Protocol):

@@ -1,19 +1,19 @@
 """One instance of a model version, and the succession of worker processes that fill it."""
 
-from collections.abc import Callable
 from enum import Enum, auto
 from typing import Protocol
 
 from shoal.config.errors import Code
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
 from shoal.ipc.messages import (
+    Declare,
     Done,
     Failure,
     Load,
     Loaded,
     LoadFailed,
+    Measure,
     Message,
-    Probe,
     Probed,
     Respond,
     Run,
@@ -25,11 +25,11 @@ from shoal.scheduler.core.clients import Caller
 from shoal.scheduler.core.crashes import CrashRecord
 from shoal.scheduler.core.dispatcher import Batch, Dispatcher
 from shoal.scheduler.core.events import Kill, Spawn
+from shoal.scheduler.core.probes import Probes
 from shoal.scheduler.core.services import Services
 from shoal.scheduler.core.streams import MAX_STREAMS, Streams
 
 _MAX_LOGGED_IDS = 16
-_MAX_PROBES = 4096
 
 
 class Phase(Enum):
@@ -57,7 +57,7 @@ class Owner(Protocol):
     def dispatcher(self) -> Dispatcher: ...
 
     @property
-    def max_rows(self) -> int: ...
+    def spec(self) -> ModelSpec: ...
 
     def adopt_spec(self, spec: ModelSpec) -> str:
         """Accept what a worker has loaded, or say why not."""
@@ -80,6 +80,7 @@ class Instance:
         self._first_source = source  # The owner takes it on only if the rollout succeeds.
         self.streams = Streams(self, services)
         self.caller = Caller(0, services)
+        self.probes = Probes(services.outbox)
         self.owner = owner
         self._services = services
         self._agenda = services.agenda
@@ -87,7 +88,6 @@ class Instance:
         self._label = f"instance {spec.name!r} of {owner.label}"
         self.peer = 0
         self.batch: Batch | None = None
-        self._probes: list[Callable[[str], None]] = []
         self._loaded_ns = NEVER
         self._deadline_ns = 0  # For leaving the present phase.
         self._agenda.wake(self)
@@ -113,15 +113,6 @@ class Instance:
             job.runner = self.streams
             requests.append(job.infer)
         self._outbox.send(self.peer, Run(requests))
-
-    def probe(self, answer: Callable[[str], None]) -> None:
-        """Ask the model whether it is ready. Those who ask meanwhile share the answer."""
-        if len(self._probes) >= _MAX_PROBES:
-            answer("its is_ready has not returned")
-            return
-        if not self._probes:
-            self._outbox.send(self.peer, Probe())
-        self._probes.append(answer)
 
     def streams_changed(self) -> None:
         """Outside a batch: a stream has ended, or a rescheduled request can go on."""
@@ -158,10 +149,16 @@ class Instance:
                 self._done(message)
             elif isinstance(message, Respond):
                 self.streams.respond(message)
+            elif isinstance(message, Measure):
+                self._services.metrics.update(message.updates)
+            elif isinstance(message, Declare):
+                model, version = self.owner.source.name, self.owner.version
+                answer = self._services.metrics.declare(model, version, message)
+                self._outbox.send(self.peer, answer)
             elif isinstance(message, Warn):
                 self.owner.warn_once(message)
             elif isinstance(message, Probed):
-                self._probed(message.objection)
+                self.probes.answered(message.objection)
             elif not isinstance(message, Loaded | LoadFailed):
                 self._services.load_slots.leave(self)  # It may be waiting for another to load.
                 self.caller.receive(message)
@@ -185,7 +182,7 @@ class Instance:
         if batch is not None:
             self.owner.dispatcher.lose(batch, failure)
         self.caller.exited(how)
-        self._probed(failure.message)
+        self.probes.answered(failure.message)
         if self.retiring or not self.has_loaded:
             self._vanish()
         else:
@@ -195,9 +192,7 @@ class Instance:
 
     def advance(self, now_ns: int) -> None:
         if self.phase in (Phase.IDLE, Phase.FULL):
-            if jobs := self.streams.take_rescheduled():
-                self._leave_idle()
-                self.run(Batch(jobs, now_ns))
+            self._run_rescheduled()
         elif now_ns < self._deadline_ns:
             self._agenda.wake_at(self, self._deadline_ns)
         elif self.phase is Phase.VACANT:
@@ -244,19 +239,25 @@ class Instance:
                 self._give_up("it answered a batch that it was not given")
             return
         self.batch = None
-        streaming = self.streams.open or None in done.replies
-        if streaming:
+        if self.streams.open or None in done.replies:
             self.streams.batch_done(batch, done)
         self.owner.dispatcher.complete(batch, done)
         if self.phase is not Phase.BUSY:
             return
         self.crashes.survived()
-        # Rescheduled requests and new ones take turns: whoever is woken first gets the worker.
-        if streaming and not self.streams.ran_rescheduled:
-            self._agenda.wake(self)
         self._rest()
-        if streaming:
-            self._agenda.wake(self)
+        if not self.streams.open:
+            return
+        # Rescheduled requests and new ones take turns.
+        if batch.rescheduled:
+            self._agenda.wake(self)  # After the dispatcher, if that has anything.
+        else:
+            self._run_rescheduled()
+
+    def _run_rescheduled(self) -> None:
+        if jobs := self.streams.take_rescheduled():
+            self._leave_idle()
+            self.run(Batch(jobs, self._agenda.now_ns, rescheduled=True))
 
     def _rest(self) -> None:
         self._deadline_ns = NEVER
@@ -275,11 +276,6 @@ class Instance:
     def _leave_idle(self) -> None:
         if self.phase is Phase.IDLE:
             self.owner.dispatcher.idle.remove(self)
-
-    def _probed(self, objection: str) -> None:
-        answers, self._probes = self._probes, []
-        for answer in answers:
-            answer(objection)
 
     def _fail_all(self, failure: Failure) -> None:
         self.streams.fail_all(failure)

@@ -51,6 +51,11 @@ class Model:
         return self._rollout is not None
 
     @property
+    def behind(self) -> bool:
+        """Whether what it last tried to load is not what it serves."""
+        return self.last_tried != self._source
+
+    @property
     def uses(self) -> tuple[str, ...]:
         """The models that it needs as an ensemble, or will once it has loaded."""
         source = self._rollout.source if self._rollout else self._source
@@ -117,6 +122,7 @@ class Model:
             for generation in self.serving.values():
                 if generation.paused and not generation.closed:  # Its replacement failed.
                     generation.resume()
+        self._services.metrics.keep_only(self.name, {one.version for one in self.generations()})
         self._remove_unused_uploads()
         self._publish()
         self._on_change()

@@ -14,6 +14,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     concurrent_loads: int = 4
     drain_ns: int = 0
     exit_timeout_ns: int = 30 * SECOND_NS
+    stall_ns: int = 60 * SECOND_NS  # How long a rescheduled request waits for its reader.
 
     @property
     def input_budget_bytes(self) -> int:

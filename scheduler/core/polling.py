@@ -50,9 +50,24 @@ class Poller:
         missing = [name for name, one in tried.items() if one and name not in present]
         settled = [one for one in changed if one == previous.get(one.name)]
         removed = [name for name in missing if name not in previous]
-        self._control.apply(settled, removed, lambda outcomes: None)
+        self._control.apply(self._with_dependents(settled, present), removed, lambda outcomes: None)
         unsettled = len(settled) < len(changed) or len(removed) < len(missing)
         self._scan_in(min(SETTLE_NS, self._interval_ns) if unsettled else self._interval_ns)
+
+    def _with_dependents(
+        self, settled: list[ModelSource | BrokenModel], present: _Snapshot
+    ) -> list[ModelSource | BrokenModel]:
+        """Add the ensembles that failed to load, if one of these may have been the cause."""
+        failed = {
+            name: source
+            for name, model in self._control.models.items()
+            if model.behind and isinstance(source := model.last_tried, ModelSource)
+            if source == present.get(name)
+        }
+        found = list(settled)
+        for step in found:  # Grows as it goes.
+            found += [failed.pop(name) for name, one in [*failed.items()] if step.name in one.uses]
+        return found
 
     def _scan_in(self, delay_ns: int) -> None:
         self._due_ns = self._agenda.now_ns + delay_ns

@@ -22,10 +22,6 @@ class Pool(Generation):
     def pending(self) -> int:
         return self._dispatcher.backlog.count if self._dispatcher else 0
 
-    @property
-    def max_rows(self) -> int:
-        return self.spec.max_batch_size or 1
-
     def staff(self, source: ModelSource) -> list[Instance]:
         crew = []
         for kind in dict.fromkeys(spec.kind for spec in source.instances):

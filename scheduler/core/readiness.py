@@ -31,7 +31,7 @@ class ReadinessCheck:
             for instance in generation.instances:
                 if instance.working:
                     self._awaited += 1
-                    instance.probe(self._heard)
+                    instance.probes.ask(instance.peer, self._heard)
         self._heard(generation.trouble)
 
     def advance(self, now_ns: int) -> None:

@@ -4,11 +4,13 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct, structs
 
+from shoal.config.errors import Code
 from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
 from shoal.ipc.messages import SEQUENCE_START, Cancel, Credit, Done, Failure, Respond
 from shoal.ipc.reports import Cause
-from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER
+from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
 from shoal.scheduler.core.answers import CANCELLED, spent
+from shoal.scheduler.core.batching import first_batch
 from shoal.scheduler.core.dispatcher import Batch
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.services import Services
@@ -31,9 +33,8 @@ class Streams:
     def __init__(self, instance: "Instance", services: Services) -> None:
         self.instance = instance
         self.open: dict[int, Stream] = {}  # By ticket, until the worker has ended them.
-        self.ran_rescheduled = False  # Whether the last batch was of rescheduled requests.
         self._rescheduled: dict[int, Stream] = {}  # These hold their inputs.
-        self._taken = False
+        self._stall_ns = services.limits.stall_ns
         self._agenda = services.agenda
         self._ledger = services.ledger
         self._outbox = services.outbox
@@ -42,13 +43,15 @@ class Streams:
         if stream := self._rescheduled.get(job.infer.ticket):
             self._end(stream, CANCELLED)
             self.instance.streams_changed()
-        else:
-            self._outbox.send(self.instance.peer, Cancel(job.infer.ticket))
+            return
+        self._outbox.send(self.instance.peer, Cancel(job.infer.ticket))
+        if stream := self.open.get(job.infer.ticket):
+            self._moved(stream)
 
     def credit(self, job: Job, size_bytes: int) -> None:
         if stream := self.open.get(job.infer.ticket):
             stream.unread_bytes -= size_bytes
-            stream.heard_ns = self._agenda.now_ns
+            self._moved(stream)
             self._outbox.send(self.instance.peer, Credit(job.infer.ticket, size_bytes))
             if job.infer.ticket in self._rescheduled:
                 self.instance.streams_changed()
@@ -56,7 +59,7 @@ class Streams:
     def respond(self, message: Respond) -> None:
         reply = message.reply
         stream = self.open.get(message.ticket) or self._open_in_batch(message.ticket)
-        if stream is None:
+        if stream is None or message.ticket in self._rescheduled:
             self._ledger.discard(reply.outputs)
             return
         job, now_ns = stream.job, self._agenda.now_ns
@@ -71,44 +74,30 @@ class Streams:
         elif job.answered:
             self._ledger.discard(reply.outputs)
         else:
-            stream.heard_ns = now_ns
             stream.unread_bytes += cost_bytes(reply)
+            self._moved(stream)
             job.client.deliver(job, reply)
 
     def batch_done(self, batch: Batch, done: Done) -> None:
         """Take over what the batch leaves unanswered. Call before its inputs are released."""
-        self.ran_rescheduled, self._taken = self._taken, False
         for job, reply in zip(batch.jobs, done.replies, strict=True):
             ticket = job.infer.ticket
             if reply is not None or job.answered:
                 self.open.pop(ticket, None)
                 continue
             stream = self.open.get(ticket) or self._open(job, batch)
-            stream.heard_ns = self._agenda.now_ns
             if ticket in done.rescheduled:
-                job.begun = True
-                self._ledger.hold(job.infer.inputs)
-                self._rescheduled[ticket] = stream
-                if (details := job.infer.details) and details.flags & SEQUENCE_START:
-                    job.infer.details = structs.replace(
-                        details, flags=details.flags & ~SEQUENCE_START
-                    )
-                if job.cancelled:
-                    self._end(stream, CANCELLED)
-        if self.open and (limit_ns := self._silence_limit_ns()):
-            self._agenda.wake_at(self, self._agenda.now_ns + limit_ns)
+                self._reschedule(stream)
+            self._moved(stream)
 
     def take_rescheduled(self) -> list[Job]:
         """A batch of those whose readers have room for more."""
         if not self._rescheduled:
             return []
-        jobs = []
-        room = self.instance.owner.max_rows
-        for ticket, stream in list(self._rescheduled.items()):
-            if stream.unread_bytes < WINDOW_BYTES and stream.job.infer.rows <= room:
-                room -= stream.job.infer.rows
-                jobs.append(self._rescheduled.pop(ticket).job)
-        self._taken = bool(jobs)
+        ready = (one.job for one in self._rescheduled.values() if one.unread_bytes < WINDOW_BYTES)
+        jobs = first_batch(ready, self.instance.owner.spec)
+        for job in jobs:
+            self._moved(self._rescheduled.pop(job.infer.ticket))
         return jobs
 
     def fail_all(self, failure: Failure) -> None:
@@ -117,31 +106,52 @@ class Streams:
         self._agenda.cancel(self)
 
     def advance(self, now_ns: int) -> None:
-        """Fail a stream that has gone silent. If the model still does not end it, it is stuck."""
-        limit_ns = self._silence_limit_ns()
-        next_ns = NEVER
-        for ticket, stream in list(self.open.items()) if limit_ns else ():
-            if stream.unread_bytes >= WINDOW_BYTES or ticket in self._rescheduled:
-                stream.heard_ns = now_ns  # It is not the model that is holding it up.
-            elif now_ns >= stream.heard_ns + limit_ns:
-                if stream.job.answered:
-                    self.instance.stream_overran()
-                    return
-                self._time_out(stream, limit_ns)
-            next_ns = min(next_ns, stream.heard_ns + limit_ns)
-        self._agenda.wake_at(self, next_ns)
+        """Fail a stream that stands still. If the model then does not end it, it is stuck."""
+        for ticket, stream in list(self.open.items()):
+            if now_ns < (deadline_ns := self._deadline_ns(stream)):
+                self._agenda.wake_at(self, deadline_ns)
+            elif ticket in self._rescheduled:
+                reason = f"nothing of it was read for {self._stall_ns / SECOND_NS:g} s"
+                self._end(stream, Failure(f"the stream was ended because {reason}", Code.CANCELLED))
+                self.instance.streams_changed()
+            elif stream.job.answered:
+                self.instance.stream_overran()
+            else:
+                self._time_out(stream)
 
-    def _time_out(self, stream: Stream, limit_ns: int) -> None:
+    def _moved(self, stream: Stream) -> None:
+        stream.heard_ns = self._agenda.now_ns
+        self._agenda.wake_at(self, self._deadline_ns(stream))
+
+    def _deadline_ns(self, stream: Stream) -> int:
+        job = stream.job
+        unread = stream.unread_bytes >= WINDOW_BYTES and not (job.cancelled or job.answered)
+        if job.infer.ticket in self._rescheduled:
+            return stream.heard_ns + self._stall_ns if unread else NEVER
+        limit_ns = self.instance.owner.source.options.execution_timeout_ns
+        # A worker that waits for a reader keeps the time itself.
+        return stream.heard_ns + limit_ns if limit_ns and not unread else NEVER
+
+    def _time_out(self, stream: Stream) -> None:
         owner = self.instance.owner
-        limit = f"{limit_ns // MILLISECOND_NS} ms (shoal.execution_timeout_ms)"
+        limit_ms = owner.source.options.execution_timeout_ns // MILLISECOND_NS
+        limit = f"{limit_ms} ms (shoal.execution_timeout_ms)"
         failure = Failure(f"{owner.label} sent no response for {limit}")
         self._outbox.error(f"{failure.message}; request {stream.job.label}")
         owner.dispatcher.answers.fail(stream.job, failure, Cause.BACKEND)
         self._outbox.send(self.instance.peer, Cancel(stream.job.infer.ticket))
-        stream.heard_ns = self._agenda.now_ns
+        self._moved(stream)
 
-    def _silence_limit_ns(self) -> int:
-        return self.instance.owner.source.options.execution_timeout_ns
+    def _reschedule(self, stream: Stream) -> None:
+        job = stream.job
+        if job.cancelled:
+            self._end(stream, CANCELLED)
+            return
+        job.begun = True
+        self._ledger.hold(job.infer.inputs)
+        self._rescheduled[job.infer.ticket] = stream
+        if (details := job.infer.details) and details.flags & SEQUENCE_START:
+            job.infer.details = structs.replace(details, flags=details.flags & ~SEQUENCE_START)
 
     def _open_in_batch(self, ticket: int) -> Stream | None:
         batch = self.instance.batch

@@ -4,10 +4,12 @@ import msgspec
 
 from shoal.config.model import (
     ANY_SIZE,
+    ENSEMBLE,
     InstanceSpec,
     ModelOptions,
     ModelSource,
     ModelSpec,
+    StepSpec,
     TensorSpec,
 )
 
@@ -34,6 +36,48 @@ def source(name="m", versions=None, instances=1, declares=None, **options):
         fingerprints=dict(versions or {1: "first"}),
         instances=tuple(InstanceSpec(f"{name}_{number}") for number in range(instances)),
         options=ModelOptions(**options),
+    )
+
+
+def step(model, x="x", y="y", version=None):
+    """A step that maps its model's `x` and `y` to these tensors of the ensemble."""
+    return StepSpec(model, version, {"x": x}, {"y": y})
+
+
+def ensemble(
+    name, *steps, inputs=None, outputs=None, fingerprint="first", max_inflight_requests=0, **options
+):
+    def written(one):
+        return {"name": one.name, "data_type": f"TYPE_{one.datatype}", "dims": list(one.dims)}
+
+    config = {
+        "name": name,
+        "platform": ENSEMBLE,
+        "max_batch_size": 8,
+        "input": [written(one) | {"optional": one.optional} for one in inputs or [tensor()]],
+        "output": [written(one) for one in outputs or [tensor("y")]],
+        "ensemble_scheduling": {
+            "max_inflight_requests": max_inflight_requests,
+            "step": [
+                {
+                    "model_name": one.model,
+                    "model_version": one.version or -1,
+                    "input_map": one.inputs,
+                    "output_map": one.outputs,
+                }
+                for one in steps
+            ],
+        },
+    }
+    return ModelSource(
+        name=name,
+        directory=name,
+        backend=ENSEMBLE,
+        config=config,
+        fingerprints={1: fingerprint},
+        instances=(),
+        options=ModelOptions(**options),
+        uses=tuple(dict.fromkeys(one.model for one in steps)),
     )
 
 

@@ -201,10 +201,16 @@ class Rig:
             case events.Kill(peer) if peer in self.workers:
                 self._end(peer, "killed")
             case events.Scan() if "scans" not in self.holding:
-                names = tuple(self.repository) if effect.everything else effect.names
-                found = [self.repository.get(name) or BrokenModel(name, "absent") for name in names]
-                self._events.append(events.Scanned(effect.ticket, (*self.repository,), (*found,)))
+                self._events.append(self._scan(effect))
         self.effects.append(effect)
+
+    def _scan(self, scan):
+        names, found = list(self.repository if scan.everything else scan.names), []
+        for name in names:  # Grows by the steps of each ensemble.
+            found.append(self.repository.get(name) or BrokenModel(name, "absent"))
+            uses = () if isinstance(found[-1], BrokenModel) else found[-1].uses
+            names += [used for used in uses if used in self.repository and used not in names]
+        return events.Scanned(scan.ticket, tuple(self.repository), tuple(found))
 
     def _receive(self, peer, message):
         match message:

@@ -53,7 +53,7 @@ class Frontend(Process):
 
     def _connect(self):
         if self.world.scheduler.alive:
-            self.session = Session(self)
+            self.session = self.world.session_kind(self)
         elif self.world.scheduler.exit_ns is None:
             self.reconnect()
 
@@ -79,7 +79,9 @@ class Session:
     def submit(self, request):
         timeline, weather = self._timeline, self.world.weather
         target = self.catalog.choose(request.model, str(request.version or ""))
-        names = [one.name for one in target.spec.inputs if not one.optional or timeline.chance(0.3)]
+        names = request.inputs or [
+            one.name for one in target.spec.inputs if not one.optional or timeline.chance(0.3)
+        ]
         shapes = dict.fromkeys(names, (request.rows, request.length))
         try:
             inputs = self.memory.write(request.input_stamp, shapes)
@@ -98,11 +100,16 @@ class Session:
             request.rows,
             sum(tensor.size_bytes for tensor in inputs),
             inputs,
+            request.outputs,
             details=Details(str(request.number), timeout_us=timeout_us),
             pinned=request.version is not None,
         )
         self.callers[infer.id] = self.unanswered[infer.id] = request
         self.send(infer)
+        self._submitted(request, infer)
+
+    def _submitted(self, request, infer):
+        timeline, weather = self._timeline, self.world.weather
         if timeline.chance(weather.hang_up):
             self._later(timeline.duration(10 * US, 100 * MS), self.hang_up, infer)
         if timeline.chance(weather.frontend_timeout):
@@ -135,15 +142,18 @@ class Session:
         if reply.id in self.callers:
             self._answer(request, reply)
             del self.callers[reply.id]
-        if reply.outputs:
-            self._frame.released += [tensor.block for tensor in reply.outputs]
-            self._later(10 * MS, self._flush)
+        self._acknowledge(reply)
 
     def scheduler_lost(self):
         if self.alive:
             for request in self.callers.values():
                 self.world.requests.fail(request, LOST)
             self.frontend.reconnect()
+
+    def _acknowledge(self, reply):
+        if reply.outputs:
+            self._frame.released += [tensor.block for tensor in reply.outputs]
+            self._later(10 * MS, self._flush)
 
     def _answer(self, request, reply):
         if reply.failure is not None:

@@ -10,6 +10,8 @@ from shoal.ipc.blocks import OFFSET_BITS, OFFSET_MASK, aligned
 from shoal.ipc.messages import Open, Reserve, Retire, Tensor
 from tests.simulator.timeline import require
 
+_MAX_STAMP_BYTES = 24
+
 
 def content(stamp, size_bytes):
     text = stamp.encode() + b";"
@@ -42,14 +44,15 @@ class Memory:
 
     def check(self, stamp, tensors):
         for tensor in tensors:
-            segment = tensor.block >> OFFSET_BITS
-            if segment not in self.mapped:
-                self.connection.call(Open(segment))
-                self.mapped[segment] = self.connection.scheduler.segments[segment]
-            start = (tensor.block & OFFSET_MASK) + tensor.offset
-            data = self.mapped[segment][start : start + tensor.size_bytes]
             expected = content(f"{stamp} {tensor.name}", tensor.size_bytes)
-            require(data == expected, f"a block was reused while readable: {stamp}")
+            require(self._bytes(tensor) == expected, f"a block was reused while readable: {stamp}")
+
+    def read(self, tensor):
+        """The stamp and the name that a tensor was written with."""
+        data = self._bytes(tensor)
+        text = data[:_MAX_STAMP_BYTES].partition(b";")[0].decode()
+        require(data == content(text, len(data)), "a block was reused while readable")
+        return text
 
     def free(self, block):
         require(block in self.written, "a block was freed twice")
@@ -59,6 +62,14 @@ class Memory:
 
     def forget(self, segment):
         self.mapped.pop(segment, None)
+
+    def _bytes(self, tensor):
+        segment = tensor.block >> OFFSET_BITS
+        if segment not in self.mapped:
+            self.connection.call(Open(segment))
+            self.mapped[segment] = self.connection.scheduler.segments[segment]
+        start = (tensor.block & OFFSET_MASK) + tensor.offset
+        return self.mapped[segment][start : start + tensor.size_bytes]
 
     # The arena's `SegmentSource`.
 

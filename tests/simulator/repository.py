@@ -126,9 +126,9 @@ class Folder:
 
 
 class Repository:
-    def __init__(self, random, tight):
+    def __init__(self, random, weather):
         names = "abc"[: random.randint(1, 3)]
-        self.folders = {name: Folder(name, random, tight) for name in names}
+        self.folders = {name: Folder(name, random, weather.tight_limits) for name in names}
         self._random = random
 
     @property
@@ -141,7 +141,7 @@ class Repository:
 
     def edit(self):
         folder = self._random.choice(list(self.folders.values()))
-        edit = self._random.choice(Folder.EDITS)
+        edit = self._random.choice(folder.EDITS)
         edit(folder)
         return folder, edit.__name__
 

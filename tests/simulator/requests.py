@@ -22,6 +22,8 @@ class Request(Struct):
     rows: int
     length: int
     poison: Poison | None = None
+    inputs: list[str] | None = None  # None leaves the optional ones to chance.
+    outputs: list[str] | None = None
     runs: int = 0
     succeeded: bool = False
 

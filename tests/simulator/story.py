@@ -18,9 +18,9 @@ _PATIENCE_NS = 100 * SECOND  # Longer than an instance is ever benched.
 _JOURNAL_LINES = 60
 
 
-def simulate(seed, climate):
+def simulate(seed, climate, world_kind=World):
     """`climate` makes the run's `Weather` from a random generator. Returns the world at its end."""
-    world = World(seed, climate)
+    world = world_kind(seed, climate)
     weather = world.weather
     try:
         _suffer(world)
@@ -92,6 +92,7 @@ def _matches_repository(world):
         (source.name, version, fingerprint): len(source.instances)
         for source in sources
         for version, fingerprint in source.fingerprints.items()
+        if source.instances
     }
     loads = [worker.load for worker in world.workers]
     running = Counter(
@@ -123,6 +124,7 @@ def _probe(world, session, model, version):
 def _check_rest(world):
     scheduler = world.scheduler
     services = scheduler.core.services
+    _expect(world, lambda: all(one.idle for one in world.workers), "a worker never came to rest")
     memories = [process.memory for process in (*world.sessions, *world.workers)]
 
     def at_baseline():
@@ -139,11 +141,17 @@ def _check_rest(world):
     )
     used_bytes = sum(map(len, scheduler.segments.values()))
     require(services.segments.used_bytes == used_bytes, "the budget is miscounted")
-    models = services.directory.models.values()
-    generations = [generation for model in models for generation in model.generations()]
-    require(not any(generation.pending for generation in generations), "a queue is left")
     versions = sum(len(folder.versions) for folder in world.repository.present.values())
-    require(len(services.entrances) == len(generations) == versions, "a leak: a generation was not disposed of")
+
+    def generations():
+        return [one for model in services.directory.models.values() for one in model.generations()]
+
+    _expect(
+        world,
+        lambda: len(services.entrances) == len(generations()) == versions,
+        "a leak: a generation was not disposed of",
+    )
+    require(not any(generation.pending for generation in generations()), "a queue is left")
     require(len(services.peers) == len(memories), "a leak: a peer was not forgotten")
 
 

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from shoal.scheduler.core import clients
 from shoal.scheduler.core.instance import Instance
 from shoal.scheduler.core.job import Job
-from tests.simulator import frontend
 from tests.simulator.frontend import Session
 from tests.simulator.story import simulate
 from tests.simulator.timeline import BrokenPromiseError
 from tests.simulator.weather import Weather
+from tests.simulator.world import World
 
 CORRUPTION = "a block was reused while readable"
 
@@ -50,7 +50,7 @@ def test_a_frontend_that_frees_on_its_own_timeout_is_caught(monkeypatch):
                 self._freed_early.remove(block)
             super().receive(frame)
 
-    monkeypatch.setattr(frontend, "Session", Impatient)
+    monkeypatch.setattr(World, "session_kind", Impatient)
     assert_caught(CORRUPTION, frontend_timeout=0.3)
 
 
@@ -85,7 +85,7 @@ def test_an_arena_that_is_reused_after_the_scheduler_dies_is_caught(monkeypatch)
             for block in list(self.memory.written):  # Ready for the next scheduler's requests.
                 self.memory.free(block)
 
-    monkeypatch.setattr(frontend, "Session", Thrifty)
+    monkeypatch.setattr(World, "session_kind", Thrifty)
     assert_caught(CORRUPTION, scheduler_kills=2)
 
 
@@ -104,5 +104,5 @@ def test_a_late_reply_that_is_not_acknowledged_is_caught(monkeypatch):
         def deliver(self, reply):
             super().deliver(reply if reply.id in self.callers else replace(reply, outputs=[]))
 
-    monkeypatch.setattr(frontend, "Session", Forgetful)
+    monkeypatch.setattr(World, "session_kind", Forgetful)
     assert_caught("a leak: the ledger is not empty", frontend_timeout=0.3)

@@ -1,7 +1,4 @@
-"""Seeded runs of the real core and allocator. `story.py` says what each run must show.
-
-`SHOAL_SEEDS=5000` runs that many seeds in each climate, and `SHOAL_SEEDS=417:418` runs seed 417.
-"""
+"""Seeded runs of the real core and allocator. `story.py` says what each run must show."""
 
 import os
 import subprocess
@@ -9,18 +6,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-import pytest
-
+from tests.simulator.seeds import seed_ranges
 from tests.simulator.story import simulate
 from tests.simulator.weather import poison, reloads, storm
-
-_SEEDS_IN_A_TEST = 50
-
-
-def seed_ranges(default):
-    seeds = range(*map(int, os.environ.get("SHOAL_SEEDS", str(default)).split(":")))
-    chunks = [seeds[at : at + _SEEDS_IN_A_TEST] for at in range(0, len(seeds), _SEEDS_IN_A_TEST)]
-    return pytest.mark.parametrize("seeds", chunks, ids=lambda one: f"{one.start}:{one.stop}")
 
 
 @seed_ranges(100)

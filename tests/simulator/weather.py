@@ -18,7 +18,9 @@ class Weather(Struct, frozen=True, kw_only=True):
     overrun: float = 0  # A batch ends around its time limit or never; `finalize` never.
     load_failure: float = 0
     full_device: float = 0  # /dev/shm has no room, though the budget has.
+    deaf: float = 0  # The client reads nothing of its stream, and in the end hangs up.
 
+    cycles: bool = False  # Whether models may call each other in a circle.
     tight_limits: bool = False  # On memory, queues, waiting, retries and the time to stop.
     stop_under_load: bool = False
     interrupts: int = 0  # Ctrl-C under load. The second gives up on what is left.
@@ -29,6 +31,8 @@ class Weather(Struct, frozen=True, kw_only=True):
         return self == Weather(
             edits=self.edits,
             poison=self.poison,
+            deaf=self.deaf,
+            cycles=self.cycles,
             stop_under_load=self.stop_under_load and not self.poison,
         )
 

@@ -36,6 +36,10 @@ class Worker(Process):
         self._busy = False
         self._inbox = deque()  # Freed blocks and messages, in the order that they came.
 
+    @property
+    def idle(self):
+        return not self._busy
+
     def start(self, connection):
         self._connection = connection
         self.memory = Memory(self.world, connection)

@@ -4,7 +4,7 @@ from shoal.ipc.messages import GetIndex, LoadModel, Reload, UnloadModel
 from shoal.scheduler.core.events import ReloadSignalled, StopSignalled
 from shoal.scheduler.core.limits import ControlPolicy, Limits
 from tests.scheduler.models import MS, SECOND
-from tests.simulator.frontend import Frontend
+from tests.simulator.frontend import Frontend, Session
 from tests.simulator.repository import Repository
 from tests.simulator.requests import Requests
 from tests.simulator.scheduler import Scheduler
@@ -15,20 +15,18 @@ _LENGTHS = (0, 24, 24, 24, 24, 24, 700, 700, 9_000, 30_000)
 
 
 class World:
+    repository_kind = Repository
+    requests_kind = Requests
+    scheduler_kind = Scheduler
+    session_kind = Session
+    worker_kind = Worker
+
     def __init__(self, seed, climate):
         self.timeline = Timeline(seed)
         self.random = random = self.timeline.random
         self.weather = climate(random)
         self.fair_throughout = self.weather.fair
-        tight = self.weather.tight_limits
-        self.limits = Limits(
-            shm_budget_bytes=2 << 20 if tight else 1 << 30,
-            queue_requests=12 if tight else 1000,
-            queue_bytes=200_000 if tight else 1 << 28,
-            concurrent_loads=random.choice([1, 4]),
-            drain_ns=random.choice([0, 100 * MS]),
-            exit_timeout_ns=50 * MS if tight else 30 * SECOND,
-        )
+        self.limits = self._choose_limits()
         self.policy = ControlPolicy(
             mode=random.choice(["none", "poll", "explicit"]),
             startup_models=("*",),
@@ -36,9 +34,9 @@ class World:
         )
         self.journal = []
         self.stop_ns = None
-        self.repository = Repository(random, tight)
-        self.requests = Requests(self)
-        self.scheduler = Scheduler(self)
+        self.repository = self.repository_kind(random, self.weather)
+        self.requests = self.requests_kind(self)
+        self.scheduler = self.scheduler_kind(self)
         self.frontends = [Frontend(self) for _ in range(random.randint(1, 3))]
         self._workers = []
         self._owns_frontends = self.timeline.chance(0.5)  # As under `shoal serve`.
@@ -58,10 +56,21 @@ class World:
     def note(self, text):
         self.journal.append(f"{self.timeline.now_ns / SECOND:10.6f} {text}")
 
+    def _choose_limits(self):
+        tight = self.weather.tight_limits
+        return Limits(
+            shm_budget_bytes=2 << 20 if tight else 1 << 30,
+            queue_requests=12 if tight else 1000,
+            queue_bytes=200_000 if tight else 1 << 28,
+            concurrent_loads=self.random.choice([1, 4]),
+            drain_ns=self.random.choice([0, 100 * MS]),
+            exit_timeout_ns=50 * MS if tight else 30 * SECOND,
+        )
+
     # For the scheduler's shell.
 
     def new_worker(self):
-        self._workers.append(Worker(self))
+        self._workers.append(self.worker_kind(self))
         return self._workers[-1]
 
     def stop_frontends(self, then):
@@ -142,7 +151,7 @@ class World:
             self.timeline.after(self.timeline.duration(MS, 200 * MS), self._restart_scheduler)
 
     def _restart_scheduler(self):
-        self.scheduler = Scheduler(self)
+        self.scheduler = self.scheduler_kind(self)
         if self.stopping:
             self.stop_ns = None
             self.stop()

@@ -24,6 +24,7 @@ class Target:
         self.generation = generation
         self.submit = submit
         self.inner = inner  # If the step is itself an ensemble.
+        self.decoupled = generation.spec.decoupled  # An ensemble's changes with its steps.
 
 
 Choices = list[dict[Target, int]]  # For each step, its versions and their weights.
@@ -32,7 +33,7 @@ Choices = list[dict[Target, int]]  # For each step, its versions and their weigh
 class Binding:
     def __init__(self, spec: ModelSpec, choices: Choices, on_unused: Callable[[], None]) -> None:
         self.choices = choices
-        self.decoupled = [any(one.generation.spec.decoupled for one in step) for step in choices]
+        self.decoupled = [any(one.decoupled for one in step) for step in choices]
         self._spec = spec
         self._turns = [take_turns(step) for step in choices]
         self._plans: dict[tuple[str, ...], list[NodePlan]] = {}

@@ -143,10 +143,19 @@ class Ensemble(Generation):
             binding = Binding(spec, choices, self._binding_unused)
             self._bind(binding)
             spec = checks.as_decoupled(spec) if any(binding.decoupled) else spec
+            if self.prepared and spec.decoupled != self.spec.decoupled:
+                self._renumber()
             self._spec = refresh_spec(spec, self.source)
         assert self.binding is not None
         steps = (target.generation for target in self.binding.targets())
         self._trouble = next((f"{one.label}: {one.trouble}" for one in steps if one.trouble), "")
+
+    def _renumber(self) -> None:
+        """Turn away the requests that were checked against its spec until now."""
+        entrances = self._services.entrances
+        del entrances[self.id]
+        self.id = next(self._services.generation_ids)
+        entrances[self.id] = self
 
     def _resolve(self) -> Choices:
         spec = self._shared.spec

@@ -1,14 +1,5 @@
-"""One request's way through an ensemble.
+"""One request's way through an ensemble: it sends its steps' requests, and answers its own."""
 
-Each edge of the graph queues *parcels*: the tensors of one response that its consumer reads. A
-node fires when every edge has one. Below a decoupled step there may be many, which pair up in
-order, while a parcel from outside the stream serves every firing.
-
-A parcel holds its tensors until it is consumed, and only then does its producer get credit, so a
-slow reader at the end slows every step before it.
-"""
-
-from collections import deque
 from typing import Final
 
 from msgspec import Struct
@@ -19,14 +10,17 @@ from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
 from shoal.ipc.messages import Failure, Infer, Parameter, Reply, Tensor
 from shoal.ipc.reports import Cause
 from shoal.scheduler.core.answers import CANCELLED, Answers, spent
-from shoal.scheduler.core.ensembles import tensors
+from shoal.scheduler.core.ensembles import nodes, tensors
 from shoal.scheduler.core.ensembles.binding import Binding, Target
-from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, NodePlan
+from shoal.scheduler.core.ensembles.nodes import Firing, Node, Parcel
 from shoal.scheduler.core.ensembles.slots import Slots
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.services import Services
 
-MAX_FIRINGS: Final = 32  # Of one step for one request, until their outputs have been consumed.
+_JAMMED: Final = (
+    "two streams that are paired up have drifted too far apart; a step that reads both needs "
+    "one response of each"
+)
 
 
 class Shared(Struct):
@@ -41,85 +35,42 @@ class Shared(Struct):
     flows: dict["Flow", None]
 
 
-class _Receipt(Struct):
-    """One response, until each of its parcels has been consumed."""
-
-    node: "_Node"
-    job: Job
-    cost_bytes: int  # 0 for a last response, which frees a firing instead.
-    parcels: int
-
-
-class _Parcel(Struct):
-    tensors: list[Tensor]  # Under the consumer's names.
-    batched: bool  # Whether the producer batches.
-    parameters: dict[str, Parameter] | None = None
-    receipt: _Receipt | None = None
-
-
-class _Edge(Struct):
-    names: tuple[tuple[str, str], ...]
-    stream: "_Node | None"  # The producer, if it may send more than one parcel.
-    parcels: deque[_Parcel]
-
-
-class _Node(Struct, eq=False):
-    plan: NodePlan
-    target: Target | None  # None for `RESPONSE`.
-    edges: list[_Edge]
-    consumers: list[_Edge]
-    running: dict[Job, deque[Reply]]  # In order of firing, with what each has yet to pass on.
-    firings: int = 0
-    closed: bool = False  # Whether it will fire no more.
-
-
 class Flow:
     """Replies and cancels only wake it: it acts in `advance`, when no caller is half done."""
 
     def __init__(self, job: Job, binding: Binding, shared: Shared) -> None:
+        self.steps: dict[Job, Firing] = {}  # The requests that it is waiting for.
+        self.awaited_slots: list[Slots] = []
+        self.label = shared.label
         self._job = job
         self._binding = binding
         self._shared = shared
         self._agenda = shared.services.agenda
         self._ledger = shared.services.ledger
-        self._steps: dict[Job, _Node] = {}
         self._failure: Failure | None = None
         self._unread_bytes = 0
-        request = _Node(NodePlan(REQUEST, (), [], False), None, [], [], {})
-        nodes = {REQUEST: request}
-        for plan in binding.plan(job.infer.outputs):
-            target = None if plan.step == RESPONSE else binding.choose(plan.step)
-            node = nodes[plan.step] = _Node(plan, target, [], [], {})
-            for edge_plan in plan.edges:
-                producer = nodes[edge_plan.producer]
-                edge = _Edge(edge_plan.names, producer if producer.plan.streamed else None, deque())
-                node.edges.append(edge)
-                producer.consumers.append(edge)
-        del nodes[REQUEST]
-        self._nodes = list(nodes.values())
+        request, *self._nodes = nodes.build(binding, job.infer.outputs, self._ledger)
         binding.acquire()
         shared.flows[self] = None
         job.runner = self
         self._ledger.hold(job.infer.inputs)
         inputs = tensors.from_request(job.infer.inputs, shared.spec)
-        self._pass_on(request, _Parcel(inputs, shared.spec.max_batch_size > 0))
+        request.pass_on(Parcel(inputs, shared.spec.max_batch_size > 0))
         self._ledger.release(job.infer.inputs)
         self._agenda.wake(self)
 
-    @property
-    def steps(self) -> list[Job]:
-        """The requests that it is waiting for."""
-        return list(self._steps)
-
     def deliver(self, job: Job, reply: Reply) -> None:
-        node = self._steps[job]
+        firing = self.steps[job]
         if reply.final:
-            del self._steps[job]
-            if self._shared.slots:
-                self._shared.slots[node.plan.step].give_back()
-        if job in node.running:
+            del self.steps[job]
+        else:
+            firing.unread_bytes += cost_bytes(reply)
+        # A stream that waits for its reader must not keep others from the step.
+        if self._shared.slots and (reply.final or firing.unread_bytes >= WINDOW_BYTES):
+            self._shared.slots[firing.node.plan.step].give_back(job)
+        if firing.wanted:
             self._ledger.hold(reply.outputs)
-            node.running[job].append(reply)
+            firing.replies.append(reply)
             self._agenda.wake(self)
         else:
             self._ledger.discard(reply.outputs)
@@ -136,97 +87,72 @@ class Flow:
         self._finish([], None)
 
     def advance(self, now_ns: int) -> None:
-        if self._job.cancelled and not self._job.answered:
+        if self._job.cancelled:
             self.abort(CANCELLED)
+        response = self._nodes[-1]
+        if not response.plan.streamed:
+            self._sweep()
+            return
+        while self._sweep():  # What a consumer takes may let its producer fire again.
+            pass
+        if not self._job.answered and self._jammed():
+            self._fail(response, Failure(_JAMMED))
+        if response.closed:
+            self._finish([], None)
+
+    def _sweep(self) -> bool:
+        """Let each node do what it can. Return whether an earlier one may now be able to."""
+        moved = False
+        waited, self.awaited_slots = self.awaited_slots, []
         for node in self._nodes:
-            if self._job.answered:
-                return
-            if node.running:
-                self._collect(node)
-            while not node.closed and self._fire(node):
-                pass
-            if node.plan.streamed:
-                self._follow_streams(node)
+            if node.running and (failure := node.collect()):
+                self._fail(node, failure)
+            while (parcels := node.next_parcels()) and self._fire(node, parcels):
+                moved = True
+            if node.plan.streamed and (node.closed or node.starved):
+                moved |= node.close()
+        for slots in waited:
+            if slots not in self.awaited_slots:
+                slots.stop_waiting(self)
+        return moved
 
-    def _collect(self, node: _Node) -> None:
-        """Pass on what the node's earliest firings have answered."""
-        assert node.target is not None
-        batched = node.target.generation.spec.max_batch_size > 0
-        while node.running:
-            job, replies = next(iter(node.running.items()))
-            if not replies:
-                return
-            if replies[0].failure is not None:
-                self._fail(node, replies[0].failure)
-                return
-            reply = replies.popleft()
-            if reply.final:
-                del node.running[job]
-            receipt = None
-            if node.plan.streamed:
-                receipt = _Receipt(node, job, 0 if reply.final else cost_bytes(reply), 1)
-            if reply.outputs or not node.target.generation.spec.decoupled:
-                self._pass_on(node, _Parcel(reply.outputs, batched, reply.parameters, receipt))
-            self._ledger.release(reply.outputs)
-            if receipt is not None:
-                self._settle(receipt)
+    def _jammed(self) -> bool:
+        """Whether it waits for nothing but streams that wait for it."""
+        if self._nodes[-1].closed or self.awaited_slots or self._unread_bytes >= WINDOW_BYTES:
+            return False
+        return all(firing.unread_bytes >= WINDOW_BYTES for firing in self.steps.values())
 
-    def _pass_on(self, node: _Node, whole: _Parcel) -> None:
-        for edge in node.consumers:
-            chosen = tensors.renamed(whole.tensors, edge.names)
-            self._ledger.hold(chosen)
-            edge.parcels.append(_Parcel(chosen, whole.batched, whole.parameters, whole.receipt))
-        if whole.receipt is not None:
-            whole.receipt.parcels += len(node.consumers)
-
-    def _fire(self, node: _Node) -> bool:
-        parcels = []
-        for edge in node.edges:
-            if not edge.parcels:
-                return False
-            parcels.append(edge.parcels[0])
+    def _fire(self, node: Node, parcels: list[Parcel]) -> bool:
+        target = node.target
         try:
-            fired = (
-                self._respond(node, parcels) if node.target is None else self._run(node, parcels)
-            )
+            fired = self._run(node, target, parcels) if target else self._respond(node, parcels)
         except ShoalError as error:
             self._fail(node, Failure(error.message, error.code))
-            return False
-        if not fired or self._job.answered:
-            return False
-        streams = [edge for edge in node.edges if edge.stream is not None]
-        for edge in streams:
-            self._consume(edge)
-        if not streams:
-            self._close(node)
-        return True
+            return True
+        if fired:
+            node.fired()
+        return fired
 
-    def _run(self, node: _Node, parcels: list[_Parcel]) -> bool:
-        assert node.target is not None
-        generation, step, slots = node.target.generation, node.plan.step, self._shared.slots
-        spec = generation.spec
-        # A second stream from the step could fill its window, and block a model that sends both.
-        if node.firings >= MAX_FIRINGS or (spec.decoupled and node.running):
-            return False
+    def _run(self, node: Node, target: Target, parcels: list[Parcel]) -> bool:
+        generation, step, slots = target.generation, node.plan.step, self._shared.slots
         inputs = []
         for parcel in parcels:
             inputs += tensors.for_step(parcel.tensors, parcel.batched, generation)
         rows = generation.signature.check_inputs(inputs)
-        if slots and not slots[step].take(self):
-            return False
         size_bytes = sum([tensor.size_bytes for tensor in inputs])
         details, pinned = self._job.infer.details, self._shared.spec.steps[step].version is not None
         infer = Infer(
             0, generation.id, rows, size_bytes, inputs, node.plan.outputs, details, pinned
         )
         job = Job(infer, self, self._agenda.now_ns)
-        self._steps[job] = node
-        node.running[job] = deque()
-        node.firings += 1
-        node.target.submit(job)
+        if slots and not slots[step].take(self, job):
+            self.awaited_slots.append(slots[step])
+            return False
+        self.steps[job] = node.start(job)
+        target.submit(job)
         return True
 
-    def _respond(self, node: _Node, parcels: list[_Parcel]) -> bool:
+    def _respond(self, node: Node, parcels: list[Parcel]) -> bool:
         if self._unread_bytes >= WINDOW_BYTES:
             return False
         outputs: list[Tensor] = []
@@ -249,58 +175,15 @@ class Flow:
             self._finish(outputs, parameters or None)
         return True
 
-    def _follow_streams(self, node: _Node) -> None:
-        """A node is closed by the end of any stream that feeds it, and then drops the others."""
-        for edge in node.edges:
-            source = edge.stream
-            if source is not None and source.closed and not source.running and not edge.parcels:
-                node.closed = True
-        if node.closed:
-            self._close(node)
-            if node.target is None:
-                self._finish([], None)
-
-    def _close(self, node: _Node) -> None:
-        node.closed = True
-        for edge in node.edges:
-            while edge.parcels:
-                self._consume(edge)
-        if self._shared.slots and node.target is not None:
-            self._shared.slots[node.plan.step].stop_waiting(self)
-
-    def _consume(self, edge: _Edge) -> None:
-        parcel = edge.parcels.popleft()
-        self._ledger.release(parcel.tensors)
-        if parcel.receipt is not None:
-            self._settle(parcel.receipt)
-
-    def _settle(self, receipt: _Receipt) -> None:
-        receipt.parcels -= 1
-        if receipt.parcels:
-            return
-        if receipt.cost_bytes:
-            receipt.job.credit(receipt.cost_bytes)
-        else:
-            receipt.node.firings -= 1
-            self._agenda.wake(self)
-
-    def _fail(self, node: _Node, failure: Failure) -> None:
-        where = self._shared.label
+    def _fail(self, node: Node, failure: Failure) -> None:
+        where = self.label
         if node.target is not None:
             where += f", step {node.plan.step + 1} ({node.target.generation.label})"
         self._failure = self._failure or Failure(f"{where}: {failure.message}", failure.code)
         if node.plan.streamed:  # What it passed on before still reaches the client, and then this.
-            self._stop(node)
+            node.stop()
         else:
             self._finish([], None)
-
-    def _stop(self, node: _Node) -> None:
-        self._close(node)
-        running, node.running = node.running, {}
-        for job, replies in running.items():
-            for reply in replies:
-                self._ledger.release(reply.outputs)
-            job.cancel()
 
     def _finish(self, outputs: list[Tensor], parameters: dict[str, Parameter] | None) -> None:
         job, shared = self._job, self._shared
@@ -316,9 +199,10 @@ class Flow:
             shared.answers.fail(job, self._failure, Cause.REJECTED if refused else Cause.BACKEND)
         for node in self._nodes:
             if node.running or not node.closed or node.plan.streamed:
-                self._stop(node)
-        for node in self._nodes:  # Break the cycles, so that no collection is needed.
-            node.consumers.clear()
+                node.stop()
+            node.consumers.clear()  # Breaks the cycles, so that no collection is needed.
+        for slots in shared.slots or ():
+            slots.stop_waiting(self)
         job.runner = None
         del shared.flows[self]
         self._binding.release()

@@ -3,27 +3,33 @@
 from collections import OrderedDict
 
 from shoal.scheduler.core.agenda import Actor, Agenda
+from shoal.scheduler.core.job import Job
 
 
 class Slots:
     """Bounds how many requests are at one step of an ensemble. Those who wait go in order."""
 
     def __init__(self, slots: int, agenda: Agenda) -> None:
-        self._free = slots
+        self.holders: dict[Job, None] = {}
+        self._slots = slots
         self._agenda = agenda
         self._line: OrderedDict[Actor, None] = OrderedDict()
 
-    def take(self, actor: Actor) -> bool:
+    @property
+    def full(self) -> bool:
+        return len(self.holders) == self._slots
+
+    def take(self, actor: Actor, job: Job) -> bool:
         """If this returns False, the actor is woken when it would not."""
         self._line.setdefault(actor)
-        if not self._free or next(iter(self._line)) is not actor:
+        if self.full or next(iter(self._line)) is not actor:
             return False
-        self._free -= 1
+        self.holders[job] = None
         self.stop_waiting(actor)
         return True
 
-    def give_back(self) -> None:
-        self._free += 1
+    def give_back(self, job: Job) -> None:
+        self.holders.pop(job, None)
         self._wake_first()
 
     def stop_waiting(self, actor: Actor) -> None:
@@ -31,5 +37,5 @@ class Slots:
         self._wake_first()
 
     def _wake_first(self) -> None:
-        if self._free and self._line:
+        if self._line and not self.full:
             self._agenda.wake(next(iter(self._line)))

@@ -1,0 +1,128 @@
+"""Requests that say what each model is to do for them, and the failures that are fair to them."""
+
+from collections import Counter
+
+from msgspec import field
+
+from shoal.config.errors import Code
+from shoal.ipc.credit import WINDOW_BYTES
+from tests.scheduler.models import MS
+from tests.simulator import requests
+from tests.simulator.pipelines.oracle import Oracle, TooMuchWorkError
+from tests.simulator.pipelines.repository import STREAMING, Kind
+from tests.simulator.requests import Poison
+from tests.simulator.timeline import require
+from tests.simulator.weather import Weather
+
+OBJECTION = "the model objects"
+STALLED = "nothing of it was read"
+
+
+class Request(requests.Request):
+    lengths: dict[str, int] = field(default_factory=dict)  # Of each decoupled model's stream.
+    callees: dict[str, str] = field(default_factory=dict)
+    max_depth: int = 0
+    poisons: str = ""  # The model that its poison acts on.
+    pause_ns: int | None = 0  # Its client's, over each response. With None it never reads.
+    oracle: Oracle | None = None
+    fingerprints: set[str] | None = None  # What was being served when it reached the scheduler.
+    work_done: Counter = field(default_factory=Counter)
+
+    def __repr__(self):
+        return f"request {self.number} to {self.model}"
+
+    @property
+    def input_stamp(self):
+        return f"{self.number}:0"
+
+    def callee(self, work):
+        return self.callees.get(work.model) if work.depth < self.max_depth else None
+
+    def poison_for(self, model):
+        return self.poison if model == self.poisons else None
+
+
+class Requests(requests.Requests):
+    def new(self, model, version, length):
+        world, random = self._world, self._world.random
+        folders = world.repository.folders
+        request = Request(len(self._all), model, version, random.randint(1, 2), 24)
+        request.inputs = random.choice([["x"], ["x", "w"]])
+        request.outputs = random.choice([None, None, ["y"], ["z"], ["z", "y"]])
+        self._all.append(request)
+        if world.weather != Weather():
+            self._make_difficult(request)
+            try:
+                request.oracle = Oracle(request, folders)
+                return request
+            except TooMuchWorkError:
+                request.max_depth = 0
+        request.lengths = dict.fromkeys(folders, 1)
+        request.oracle = Oracle(request, folders)
+        return request
+
+    def began(self, request, work, load):
+        named = request.oracle.runs.get(work)
+        require(named, f"{request} ran a step that it does not need: {work}")
+        require(None in named or load.version in named, f"{request} ran on another version")
+        request.work_done[work] += 1
+        if not self._world.fair_throughout:
+            return
+        require(request.work_done[work] <= len(named), f"{request} ran a step twice: {work}")
+        folders = self._world.repository.folders
+        displaced = folders[work.model].stop_first or self._ever_removed(request)
+        if folders[request.model].kind is Kind.ENSEMBLE and not work.depth and not displaced:
+            kept = load.source.fingerprints[load.version] in request.fingerprints
+            require(kept, f"{request} did not keep its versions")
+
+    def succeed(self, request):
+        request.succeeded = True
+        self.outcomes["succeeded"] += 1
+
+    def fail(self, request, failure):
+        self.outcomes[failure.code.name] += 1
+        if self._world.fair_throughout:
+            excused = self._is_fair(request, failure)
+            require(excused, f"{request} failed in fair weather: {failure.message}")
+
+    def _is_fair(self, request, failure):
+        folders, message = self._world.repository.folders, failure.message
+        if OBJECTION in message:
+            return request.poison is not None
+        if "deadlock" in message:
+            return self._world.cycles and any(work.depth for work in request.oracle.runs)
+        if "drifted" in message:
+            return request.oracle.uneven
+        if STALLED in message:  # A step may wait as long for a reload as for a reader.
+            stopped = any(folders[name].stop_first for name in request.oracle.models)
+            return request.pause_ns is None or stopped
+        folder = folders[request.model]
+        withdrawn = request.version == 2 and folder.ever_dropped and folder.stop_first
+        absent = failure.code in (Code.UNAVAILABLE, Code.NOT_FOUND)
+        return absent and (withdrawn or self._ever_removed(request))
+
+    def _ever_removed(self, request):
+        return not request.oracle.models.isdisjoint(self._world.repository.ever_removed)
+
+    def _make_difficult(self, request):
+        world, random, chance = self._world, self._world.random, self._world.timeline.chance
+        folders = world.repository.folders
+        request.lengths = {name: random.choice([0, 1, 1, 2, 2, 3]) for name in folders}
+        # A stream that holds up its batch stays within its window, or it would hold up others.
+        unblocking = [name for name, one in folders.items() if one.kind in STREAMING[1:]]
+        if chance(0.15):
+            request.rows, request.length = 1, WINDOW_BYTES // 8
+            request.lengths |= {name: 12 for name in unblocking if chance(0.7)}
+        elif chance(0.03) and unblocking:
+            request.lengths[random.choice(unblocking)] = 40
+        request.pause_ns = None if chance(world.weather.deaf) else random.choice([0, 0, 20 * MS])
+        request.max_depth = random.randint(0, 3)
+        served = world.served()
+        for index, (name, folder) in enumerate(folders.items()):
+            callees = list(folders) if world.cycles else list(folders)[:index]
+            if folder.kind is Kind.CALLER and (callees := [n for n in callees if n in served]):
+                request.callees[name] = random.choice(callees)
+        if chance(world.weather.poison):
+            # A crash would take other requests' streams with it.
+            request.poison = Poison.FAILS if world.fair_throughout else random.choice(list(Poison))
+            request.poisons = random.choice(list(folders))

@@ -1,0 +1,47 @@
+"""Seeded runs with ensembles, streams and calls between models. `SHOAL_SEEDS` applies here too."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from tests.simulator.pipelines.world import PipelineWorld
+from tests.simulator.seeds import seed_ranges
+from tests.simulator.story import simulate
+from tests.simulator.weather import Weather, storm
+
+
+def fair(random):
+    return Weather(
+        edits=random.choice([0, 4, 12]),
+        poison=random.choice([0, 0.2]),
+        deaf=0.05,
+        cycles=random.random() < 0.4,
+        stop_under_load=random.random() < 0.2,
+    )
+
+
+def foul(random):
+    return replace(storm(random), deaf=random.choice([0, 0.1]), cycles=random.random() < 0.4)
+
+
+@seed_ranges(50)
+def test_only_a_culprit_or_a_cycle_fails_through_reloads_and_stops(seeds):
+    for seed in seeds:
+        simulate(seed, fair, PipelineWorld)
+
+
+@seed_ranges(75)
+def test_nothing_is_corrupted_lost_or_leaked_when_any_step_may_die(seeds):
+    for seed in seeds:
+        simulate(seed, foul, PipelineWorld)
+
+
+def test_storms_reach_the_paths_that_they_are_meant_to_and_replay_exactly():
+    worlds = [simulate(seed, foul, PipelineWorld) for seed in range(20)]
+    journal = "\n".join(line for world in worlds for line in world.journal)
+    outcomes = sum((world.requests.outcomes for world in worlds), Counter())
+    traces = ("deadlock", "sent no response", "did not end a stream", "is unavailable", "singly")
+    assert [trace for trace in traces if trace not in journal] == []
+    assert outcomes["succeeded"] > outcomes["INTERNAL"] > 0
+    for seed in range(3):
+        assert simulate(seed, foul, PipelineWorld).timeline.digest == worlds[seed].timeline.digest

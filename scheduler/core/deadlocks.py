@@ -13,6 +13,7 @@ from msgspec import Struct
 from shoal.config.errors import Code
 from shoal.ipc.messages import Failure
 from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS
+from shoal.scheduler.core.clients import Caller
 from shoal.scheduler.core.ensembles.flow import Flow
 from shoal.scheduler.core.ensembles.slots import Slots
 from shoal.scheduler.core.instance import Instance, Phase
@@ -59,7 +60,7 @@ class Deadlocks:
                 waits[waiter] = self._wait_of(waiter, pools, now_ns)
                 frontier += waits[waiter].awaited
         stuck = _stuck(waits)
-        jobs = [one for one in waits if isinstance(one, Job) and one in stuck]
+        jobs = [one for one in waits if isinstance(one, Job) and one in stuck and _is_called(one)]
         for job in sorted(jobs, key=lambda job: -job.arrived_ns):
             if job.queue is not None and _leads_to(job, waits[job].awaited, waits, stuck):
                 self._withdraw(job, pools[job.queue])
@@ -116,6 +117,13 @@ def _awaited_calls(instance: Instance, now_ns: int) -> Iterator[Job]:
         certain = call in instance.caller.blocking and job.arrived_ns >= since_ns
         if not job.cancelled and (certain or now_ns - max(job.arrived_ns, since_ns) >= DOUBT_NS):
             yield job
+
+
+def _is_called(job: Job) -> bool:
+    """Whether a model asked for it. A client's own request may be on a cycle, but made none."""
+    while isinstance(job.client, Flow):
+        job = job.client.job
+    return isinstance(job.client, Caller)
 
 
 def _stuck(waits: dict[_Waiter, _Wait]) -> set[_Waiter]:

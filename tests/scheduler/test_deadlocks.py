@@ -4,6 +4,7 @@ from shoal.ipc.messages import Cancel
 from shoal.scheduler.core.deadlocks import CHECK_INTERVAL_NS, DOUBT_NS
 from tests.scheduler.models import ensemble, source, step
 from tests.scheduler.pipeline_rig import PipelineRig
+from tests.scheduler.rig import FRONTEND
 
 
 def deadlocked(rig, after_ns=CHECK_INTERVAL_NS):
@@ -78,3 +79,12 @@ def test_a_replacement_that_calls_its_own_model_while_loading_is_found():
     rig.exit()
     call = rig.call("m", "m")
     assert deadlocked(rig) == [call]
+
+
+def test_a_request_that_only_holds_a_slot_on_a_cycle_is_not_the_one_to_fail():
+    rig = busy(ensemble("e", step("m"), max_inflight_requests=1), source())
+    rig.send(2, model="e")
+    call = rig.call("m", "e")
+    rig.wait(1)
+    rig.tell(FRONTEND, Cancel(2))  # The slot passes to a step that is later than the call.
+    assert (deadlocked(rig), rig.results) == ([call], {2: "CANCELLED"})

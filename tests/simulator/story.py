@@ -125,18 +125,22 @@ def _check_rest(world):
     scheduler = world.scheduler
     services = scheduler.core.services
     _expect(world, lambda: all(one.idle for one in world.workers), "a worker never came to rest")
-    memories = [process.memory for process in (*world.sessions, *world.workers)]
+
+    def memories():  # A kill may still be under way.
+        return [process.memory for process in (*world.sessions, *world.workers)]
 
     def at_baseline():
         small = all(len(segment) == MIN_SEGMENT_BYTES for segment in scheduler.segments.values())
-        return small and len(scheduler.segments) <= len(memories)
+        return small and len(scheduler.segments) <= len(memories())
 
     _expect(world, lambda: not len(services.ledger), "a leak: the ledger is not empty")
-    _expect(world, lambda: not any(len(one.arena) for one in memories), "a leak: blocks are in use")
+    _expect(
+        world, lambda: not any(len(one.arena) for one in memories()), "a leak: blocks are in use"
+    )
     _expect(world, at_baseline, "a leak: segments were not returned")
     _expect(
         world,
-        lambda: all(one.mapped.keys() <= scheduler.segments.keys() for one in memories),
+        lambda: all(one.mapped.keys() <= scheduler.segments.keys() for one in memories()),
         "a leak: a closed segment is still mapped",
     )
     used_bytes = sum(map(len, scheduler.segments.values()))
@@ -152,7 +156,7 @@ def _check_rest(world):
         "a leak: a generation was not disposed of",
     )
     require(not any(generation.pending for generation in generations()), "a queue is left")
-    require(len(services.peers) == len(memories), "a leak: a peer was not forgotten")
+    require(len(services.peers) == len(memories()), "a leak: a peer was not forgotten")
 
 
 def _check_stop(world):

@@ -42,7 +42,7 @@ class Flow:
         self.steps: dict[Job, Firing] = {}  # The requests that it is waiting for.
         self.awaited_slots: list[Slots] = []
         self.label = shared.label
-        self._job = job
+        self.job = job
         self._binding = binding
         self._shared = shared
         self._agenda = shared.services.agenda
@@ -87,7 +87,7 @@ class Flow:
         self._finish([], None)
 
     def advance(self, now_ns: int) -> None:
-        if self._job.cancelled:
+        if self.job.cancelled:
             self.abort(CANCELLED)
         response = self._nodes[-1]
         if not response.plan.streamed:
@@ -95,7 +95,7 @@ class Flow:
             return
         while self._sweep():  # What a consumer takes may let its producer fire again.
             pass
-        if not self._job.answered and self._jammed():
+        if not self.job.answered and self._jammed():
             self._fail(response, Failure(_JAMMED))
         if response.closed:
             self._finish([], None)
@@ -140,7 +140,7 @@ class Flow:
             inputs += tensors.for_step(parcel.tensors, parcel.batched, generation)
         rows = generation.signature.check_inputs(inputs)
         size_bytes = sum([tensor.size_bytes for tensor in inputs])
-        details, pinned = self._job.infer.details, self._shared.spec.steps[step].version is not None
+        details, pinned = self.job.infer.details, self._shared.spec.steps[step].version is not None
         infer = Infer(
             0, generation.id, rows, size_bytes, inputs, node.plan.outputs, details, pinned
         )
@@ -165,12 +165,12 @@ class Flow:
             outputs += tensors.for_response(parcel.tensors, parcel.batched, self._shared.spec)
             parameters |= parcel.parameters or {}
         if len(parcels) > 1:
-            tensors.sort_as_asked(outputs, self._job.infer.outputs, self._shared.spec)
+            tensors.sort_as_asked(outputs, self.job.infer.outputs, self._shared.spec)
         if node.plan.streamed:
             version = self._shared.version
-            reply = Reply(self._job.infer.id, outputs, version, None, parameters or None, False)
+            reply = Reply(self.job.infer.id, outputs, version, None, parameters or None, False)
             self._unread_bytes += cost_bytes(reply)
-            self._job.client.deliver(self._job, reply)
+            self.job.client.deliver(self.job, reply)
         else:
             self._finish(outputs, parameters or None)
         return True
@@ -186,7 +186,7 @@ class Flow:
             self._finish([], None)
 
     def _finish(self, outputs: list[Tensor], parameters: dict[str, Parameter] | None) -> None:
-        job, shared = self._job, self._shared
+        job, shared = self.job, self._shared
         if job.answered:
             return
         if self._failure is None:

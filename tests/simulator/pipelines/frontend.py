@@ -5,7 +5,7 @@ from collections import defaultdict
 from msgspec import Struct, field
 
 from shoal.ipc.credit import WINDOW_BYTES, Debt, cost_bytes
-from shoal.ipc.messages import Credit
+from shoal.ipc.messages import Cancel, Credit
 from tests.scheduler.models import MS, SECOND
 from tests.simulator import frontend
 from tests.simulator.timeline import require
@@ -38,7 +38,11 @@ class Session(frontend.Session):
     def _submitted(self, request, infer):
         super()._submitted(request, infer)
         if request.pause_ns is None:
-            self._later(self._timeline.duration(100 * MS, 8 * SECOND), self.hang_up, infer)
+            self._later(self._timeline.duration(100 * MS, 8 * SECOND), self._vanish, infer)
+
+    def _vanish(self, infer):
+        self.callers.pop(infer.id, None)
+        self.send(Cancel(infer.id))
 
     def _check(self, request, reply):
         responses = self._readings[reply.id].responses

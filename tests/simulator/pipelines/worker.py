@@ -88,8 +88,8 @@ class Worker(worker.Worker):
                 self.later(duration_ns, self._carry_on, partial(self._resume, thread))
             return
 
-    def _compute(self):
-        if self.timeline.chance(self.world.weather.overrun / 10):
+    def _compute(self, hang_chance):
+        if self.timeline.chance(hang_chance):
             while True:
                 yield None
         yield self.timeline.duration(50 * US, 10 * MS)
@@ -130,7 +130,7 @@ class Worker(worker.Worker):
                 require(own, "a block was reused while readable")
 
     def _execute(self, tasks):
-        yield from self._compute()
+        yield from self._compute(self.world.weather.overrun / 10)
         poisons = {task.request.poison_for(task.work.model) for task in tasks}
         done = Done([], raised=Poison.RAISES in poisons)
         for task in tasks:
@@ -190,7 +190,7 @@ class Worker(worker.Worker):
             return task.unread_bytes >= WINDOW_BYTES and ticket not in self._cancelled
 
         while self._send_next(task):
-            yield from self._compute()
+            yield from self._compute(self.world.weather.overrun)
             deadline_ns = self.timeline.now_ns + stall_ns
             if blocked():
                 self.later(stall_ns, self._carry_on, self._notify)

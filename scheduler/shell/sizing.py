@@ -48,6 +48,7 @@ def limits_for(settings: Settings) -> Limits:
         concurrent_loads=settings.model_load_thread_count,
         drain_ns=int(settings.drain_secs * 1e9),
         exit_timeout_ns=int(settings.exit_timeout_secs * 1e9),
+        stall_ns=int(settings.http_read_timeout_secs * 1e9),
     )
 
 

@@ -65,7 +65,7 @@ class Application:
             return
         scope[EXCHANGE] = Exchange(body, scope.get(SENT_HEADERS) or scope["headers"], receive)
         app: Any = self._metrics if self.is_metrics_port(scope["server"][1]) else self._api
-        if scope["http_version"] == "1.0":
+        if scope["http_version"] == "1.0" and not streams_reply(scope["path"]):
             send = _confirming_keep_alive(scope, send)
         await app(scope, _body_is_in_the_exchange, send)
 
@@ -92,6 +92,10 @@ class Application:
             raise uploads.timeout_error() from None
         finally:
             uploads.refund(len(body))
+
+
+def streams_reply(path: str) -> bool:
+    return path.endswith("/generate_stream")
 
 
 async def _body_is_in_the_exchange() -> Event:

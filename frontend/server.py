@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from typing import Any, Final
 
 from gunicorn.app.base import BaseApplication
+from gunicorn.arbiter import Arbiter
 from gunicorn.glogging import Logger
 
 from shoal.config.logs import start_logging
 from shoal.config.settings import Settings
-from shoal.frontend.app import Application
+from shoal.frontend.app import Application, streams_reply
 from shoal.frontend.tuned.worker import TunedWorker
 from shoal.frontend.uploads import MAX_HEAD_BYTES, MAX_HEADERS
 
@@ -24,7 +25,13 @@ def run_frontends(settings: Settings, listeners: Iterable[int]) -> None:
     """Serve on these descriptors until signalled, then exit the process."""
     start_logging(settings, "frontend")
     os.environ.pop("NOTIFY_SOCKET", None)  # Gunicorn is ready long before the models are.
-    _Gunicorn(settings, listeners).run()
+    _Arbiter(_Gunicorn(settings, listeners)).run()
+
+
+class _Arbiter(Arbiter):  # type: ignore[misc]
+    def handle_int(self) -> None:
+        """Finish the requests in flight. Gunicorn still gives up on them at a second Ctrl-C."""
+        self.handle_term()
 
 
 class _Logger(Logger):  # type: ignore[misc]
@@ -48,6 +55,7 @@ class _Gunicorn(BaseApplication):  # type: ignore[misc]
             "graceful_timeout": math.ceil(settings.exit_timeout_secs),
             "logger_class": _Logger,
             "control_socket_disable": True,
+            "post_worker_init": _prepare_worker,
         }
         if settings.http_worker == "asgi":
             options |= {
@@ -59,13 +67,26 @@ class _Gunicorn(BaseApplication):  # type: ignore[misc]
                 "limit_request_line": 8190,
                 "limit_request_fields": 2 * MAX_HEADERS,
                 "limit_request_field_size": 4 * MAX_HEAD_BYTES,
-                "post_worker_init": _quit_when_quiet,
+                "pre_request": _close_after_old_stream,
             }
         for name, value in options.items():
             self.cfg.set(name, value)
 
     def load(self) -> Application:
         return Application(self._settings)
+
+
+def _prepare_worker(worker: Any) -> None:
+    # A terminal sends Ctrl-C to the whole group, but what it means is for the arbiter to say.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if not isinstance(worker, TunedWorker):
+        _quit_when_quiet(worker)
+
+
+def _close_after_old_stream(worker: Any, request: Any) -> None:
+    """HTTP/1.0 has no chunks, but the built-in worker would keep the connection if asked to."""
+    if request.version < (1, 1) and streams_reply(request.path):
+        request.must_close = True
 
 
 def _quit_when_quiet(worker: Any) -> None:

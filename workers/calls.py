@@ -1,11 +1,15 @@
 """Requests that a model makes of other models."""
 
+import threading
 from collections import deque
 from concurrent.futures import Future
+from contextlib import suppress
 from itertools import count
+from queue import SimpleQueue
 
 from shoal.config.errors import Code, ShoalError
 from shoal.ipc import messages
+from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.credit import Debt, cost_bytes
 from shoal.ipc.messages import Cancel, Credit, Details, Reply
 from shoal.ipc.tensors import read_array
@@ -23,6 +27,8 @@ class Calls:
         self._link = link
         self._ids = count(1)
         self._open: dict[int, OpenCall] = {}
+        self._abandoned: SimpleQueue[OpenCall] = SimpleQueue()  # Safe to add to from `__del__`.
+        self._canceller: threading.Thread | None = None
         link.on(Reply, self._receive)
 
     def call(
@@ -30,7 +36,7 @@ class Calls:
     ) -> "OpenCall":
         link = self._link
         link.listen()
-        call = OpenCall(next(self._ids), link)
+        call = OpenCall(next(self._ids), link, self._abandoned)
         details = Details(
             request.id,
             request.parameters,
@@ -43,6 +49,9 @@ class Calls:
             call.id, model, version, [], list(request.outputs), details, streaming, blocking
         )
         with link.lock:
+            if streaming and self._canceller is None:
+                self._canceller = threading.Thread(target=self._cancel_abandoned, daemon=True)
+                self._canceller.start()
             try:
                 message = sendable(message, messages.Call, "the request")
                 message.inputs = write_tensors(request.inputs, link.arena)
@@ -52,6 +61,12 @@ class Calls:
                 self._open[call.id] = call
                 link.send(message)
         return call
+
+    def _cancel_abandoned(self) -> None:
+        """Not on the main thread, which may be waiting for the model that such a call holds up."""
+        with suppress(ChannelClosedError):  # The listener reports it.
+            while True:
+                self._abandoned.get().cancel()
 
     def _receive(self, reply: Reply) -> None:
         """Outputs are copied at once, so that a model may keep them and pins no shared memory."""
@@ -72,8 +87,9 @@ class Calls:
 
 
 class OpenCall:
-    def __init__(self, call: int, link: Link) -> None:
+    def __init__(self, call: int, link: Link, abandoned: "SimpleQueue[OpenCall]") -> None:
         self.id = call
+        self._abandoned = abandoned
         self._link = link
         self._arrived: deque[tuple[Response | ShoalError, int]] = deque()
         self._waiting: deque[Future[_Result]] = deque()
@@ -96,7 +112,7 @@ class OpenCall:
 
     def abandon(self) -> None:
         if not self._ended:
-            self._link.post(self.cancel)
+            self._abandoned.put(self)
 
     def receive(self, result: Response | ShoalError, size_bytes: int, final: bool) -> None:
         if not self._ended:

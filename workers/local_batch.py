@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shoal.config.errors import Code, ShoalError
+from shoal.config.errors import ShoalError
 from shoal.workers.backends.interface import Backend, Later, Request, Response
 from shoal.workers.local_stream import LocalStream
 
@@ -24,7 +24,6 @@ def run_locally(
                 streams[request.ticket].send(None if isinstance(result, Later) else result, True)
         backend.release_inputs()
         for request, _ in results:
-            if not streams[request.ticket].ended.wait(limit_s):
-                raise ShoalError(f"a request had no last response after {limit_s} s", Code.INTERNAL)
-            collected[request.ticket] += streams.pop(request.ticket).results
+            collected[request.ticket] += streams[request.ticket].results(limit_s)
+            del streams[request.ticket]
     return list(collected.values())

@@ -14,7 +14,16 @@ from shoal.workers.outputs import OutputWriter
 
 logger = logging.getLogger(__name__)
 
-SHARED_WAIT_S: Final = 1.0  # For a reader, on a thread that other streams need.
+# A thread that other streams need runs further ahead of a reader, and then waits only briefly.
+SHARED_WINDOW_BYTES: Final = 8 * WINDOW_BYTES
+SHARED_WAIT_S: Final = 1.0
+
+
+class _Habits(threading.local):
+    """What one of the model's threads has been seen to do."""
+
+    last_ticket = 0
+    interleaves = False  # Whether it has ever turned from a stream that was still open to another.
 
 
 class Streams:
@@ -27,6 +36,7 @@ class Streams:
         self.cancelled: set[int] = set()  # Tickets of the present batch, and perhaps stale ones.
         self.batch: list[Infer] = []
         self.writer: OutputWriter | None = None
+        self._habits = _Habits()
         link.on(Cancel, self._cancel)
         link.on(Credit, self._credit)
 
@@ -43,6 +53,14 @@ class Streams:
     def is_cancelled(self, ticket: int) -> bool:
         self.link.listen()
         return ticket in self.cancelled
+
+    def sending_to(self, ticket: int) -> bool:
+        """Return whether the calling thread is known to serve several streams at a time."""
+        habits = self._habits
+        if ticket != habits.last_ticket:
+            habits.interleaves |= habits.last_ticket in self.open
+            habits.last_ticket = ticket
+        return habits.interleaves
 
     def _cancel(self, cancel: Cancel) -> None:
         if stream := self.open.get(cancel.id):
@@ -71,7 +89,7 @@ class OpenStream:
     ) -> None:
         with self._room:
             if result is not None:
-                self._wait_for_room(may_wait)
+                self._wait_for_room(self._streams.sending_to(self._infer.ticket) or not may_wait)
             if self._ended or (not final and (self.cancelled or result is None)):
                 return
             if result is None or self.cancelled:
@@ -112,10 +130,12 @@ class OpenStream:
         if reply.final:
             self.end()
 
-    def _wait_for_room(self, may_wait: bool) -> None:
+    def _wait_for_room(self, shared_thread: bool) -> None:
         waited_s = 0.0
         while self._unread_bytes >= WINDOW_BYTES and not (self.cancelled or self._ended):
-            others_wait = not may_wait and len(self._streams.open) > 1
+            others_wait = shared_thread and len(self._streams.open) > 1
+            if others_wait and self._unread_bytes < SHARED_WINDOW_BYTES:
+                return
             if waited_s >= (SHARED_WAIT_S if others_wait else self._streams.stall_limit_s):
                 message = f"the stream was ended because nothing of it was read for {waited_s:g} s"
                 logger.warning("%s", message)

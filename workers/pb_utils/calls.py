@@ -35,10 +35,6 @@ def only_response(call: Call) -> InferenceResponse:
 async def awaited_response(call: Call) -> InferenceResponse:
     import asyncio  # Not above: it would cost every other worker several megabytes.
 
-    try:
-        result = await asyncio.wrap_future(call.next())
-    except asyncio.CancelledError:
-        call.cancel()
-        raise
+    result = await asyncio.wrap_future(call.next())
     assert result is not None
     return from_result(result)

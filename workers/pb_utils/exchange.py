@@ -23,7 +23,7 @@ from shoal.workers.pb_utils.request import (
     InferenceRequest,
 )
 from shoal.workers.pb_utils.response import InferenceResponse
-from shoal.workers.pb_utils.runtime import asking_host, runtime
+from shoal.workers.pb_utils.runtime import asking_host, on_shared_loop, runtime
 from shoal.workers.pb_utils.sender import InferenceResponseSender
 from shoal.workers.pb_utils.tensor import Tensor
 
@@ -73,6 +73,11 @@ class ServedRequest(InferenceRequest):
     def set_release_flags(self, flags: int) -> None:
         if flags not in (TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE):
             raise TritonModelException(f"{flags!r} is not a release flag")
+        if flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE and on_shared_loop():
+            raise TritonModelException(
+                "a decoupled model's async execute can reschedule only with "
+                "sequence_batching { iterative_sequence: true }"
+            )
         self._rescheduled = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
 
     def get_response_sender(self) -> InferenceResponseSender:

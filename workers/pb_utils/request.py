@@ -155,7 +155,9 @@ class InferenceRequest:
         loop = asyncio.get_running_loop()
         call = self._call(decoupled)
         if not decoupled:
-            return loop.create_task(awaited_response(call))
+            task = loop.create_task(awaited_response(call))
+            task.add_done_callback(lambda _: call.cancel())  # It may be cancelled before it starts.
+            return task
         ready: asyncio.Future[ResponseIterator] = loop.create_future()
         ready.set_result(ResponseIterator(call))
         return ready

@@ -1,8 +1,9 @@
 """Calls a Python model's methods at the right moments."""
 
 import json
+import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,8 @@ class PythonBackend(Backend):
         self._model_class = import_model_class(context, filename)
         self._model: Any = None
         self._lender = Lender()
+        self._loop: EventLoopThread | None = None
+        self._starting_loop = threading.Lock()
 
     @property
     def model(self) -> Any:
@@ -81,11 +84,12 @@ class PythonBackend(Backend):
                 request.get_response_sender()
         returned = self._model.execute(served.copy())
         if isinstance(returned, CoroutineType):
+            loop = self._loop or self._start_loop()
             if runtime.overlapping:
-                self._event_loop.start(returned, partial(_fail_overlapping, served))
+                loop.start(returned, partial(_fail_overlapping, served))
                 returned = None
             else:
-                returned = self._event_loop.run(returned)
+                returned = loop.run(returned)
         return collect_responses(returned, served)
 
     def readiness_check(self) -> Callable[[], bool] | None:
@@ -102,29 +106,33 @@ class PythonBackend(Backend):
 
     def stop_event_loop(self) -> None:
         """For a process that outlives the model."""
-        if "_event_loop" in vars(self):
-            self._event_loop.stop()
+        if self._loop is not None:
+            self._loop.stop()
 
     def _flush_metrics(self) -> None:
         if (host := self.context.host) is not None:
             host.meters.flush()
 
     def _is_ready(self) -> bool:
-        ready = self._model.is_ready()
-        if isinstance(ready, CoroutineType):
-            ready = self._event_loop.run(ready)
+        try:
+            ready = self._model.is_ready()
+            if isinstance(ready, CoroutineType):
+                ready = self._start_loop().run(ready)
+        except SystemExit as error:  # It would end only this thread, and never be answered.
+            raise ShoalError(f"its is_ready raised {error!r}") from None
         if not isinstance(ready, bool | np.bool_):
             raise ShoalError(f"its is_ready returned {type(ready).__name__}, and not a bool")
         return bool(ready)
 
-    @cached_property
-    def _event_loop(self) -> "EventLoopThread":
+    def _start_loop(self) -> "EventLoopThread":
         # Imported late: asyncio would cost every other worker several megabytes.
         from shoal.workers.backends.python.event_loop import EventLoopThread
 
-        loop = EventLoopThread()
-        runtime.loop_thread = loop.thread
-        return loop
+        with self._starting_loop:  # `is_ready` and `execute` may both want it first.
+            if self._loop is None:
+                self._loop = EventLoopThread()
+                runtime.loop_thread = self._loop.thread
+            return self._loop
 
 
 def _fail_overlapping(requests: list[ServedRequest], error: Exception) -> None:

@@ -100,6 +100,11 @@ class Arena:
         self._source = source
         self._segments: dict[int, _Holes] = {}
         self._sizes: dict[int, int] = {}  # Of the blocks in use.
+        # Under light load the latest small block is freed before the next is wanted, often in the
+        # same size. It is then kept as a spare, and handed out again without a search.
+        self._latest: Block | None = None
+        self._spare: Block | None = None
+        self._spare_bytes = 0
 
     def __len__(self) -> int:
         """The number of blocks in use."""
@@ -107,6 +112,12 @@ class Arena:
 
     def allocate(self, size_bytes: int) -> Block:
         """Return a block of exactly this size, or raise `MemoryFullError`. Never waits for one."""
+        if (spare := self._spare) is not None:
+            if len(spare.view) == size_bytes:
+                self._sizes[spare.id] = self._spare_bytes
+                self._latest, self._spare = spare, None
+                return spare
+            self._free_spare()
         taken_bytes = (size_bytes + ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES or ALIGNMENT_BYTES
         if taken_bytes > OVERSIZED_BYTES:
             holes = self._whole_segment(taken_bytes)
@@ -121,18 +132,26 @@ class Arena:
                 holes = self._grow(taken_bytes)
                 offset = holes.take(taken_bytes)
         segment = holes.segment
-        block = segment.id << OFFSET_BITS | offset
-        self._sizes[block] = taken_bytes
-        return Block(block, segment.view[offset : offset + size_bytes])
+        block = Block(
+            segment.id << OFFSET_BITS | offset, segment.view[offset : offset + size_bytes]
+        )
+        self._sizes[block.id] = taken_bytes
+        self._latest = block if size_bytes <= PAGE_BYTES else None
+        return block
 
     def free(self, block: int) -> None:
-        self._segments[block >> OFFSET_BITS].give(block & OFFSET_MASK, self._sizes.pop(block))
+        taken_bytes = self._sizes.pop(block)
+        if self._latest is not None and self._latest.id == block:
+            self._latest, self._spare, self._spare_bytes = None, self._latest, taken_bytes
+        else:
+            self._segments[block >> OFFSET_BITS].give(block & OFFSET_MASK, taken_bytes)
 
     def trim(self, urgent: bool) -> None:
         """Return the segments that were not used since the last call, or every empty one.
 
         A first segment of the smallest size stays, so that light traffic never has to ask.
         """
+        self._free_spare()
         for index, holes in enumerate(list(self._segments.values())):
             idle = holes.empty and (urgent or not holes.used_lately)
             holes.used_lately = False
@@ -143,6 +162,12 @@ class Arena:
     def disown(self) -> None:
         """Drop every segment without retiring it: they belong to the process that forked."""
         self._segments.clear()
+        self._latest = self._spare = None
+
+    def _free_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            self._segments[spare.id >> OFFSET_BITS].give(spare.id & OFFSET_MASK, self._spare_bytes)
 
     def _whole_segment(self, size_bytes: int) -> _Holes:
         for holes in self._segments.values():

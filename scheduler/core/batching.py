@@ -59,31 +59,23 @@ class DynamicBatcher(SingleQueue):
             for tensor in spec.inputs
         )
         self._lanes: dict[Hashable, _Lane] = {}
-        # Under light load a job usually leaves before a second arrives, and never needs a lane.
-        self._lone: Job | None = None
         self._ripe: dict[_Lane, None] = {}  # Those with rows enough to leave before their time.
 
     def add(self, job: Job) -> None:
-        if self._lone is not None:
-            self._enter_lane(self._lone)
-            self._lone = None
-        if self._jobs or self._delay_ns:
-            self._enter_lane(job)
-        else:
-            self._lone = job
         self._jobs[job] = None
+        key = job.lane = None if self._one_lane else _lane_key(job, self._ragged)
+        lane = self._lanes.get(key)
+        if lane is None:
+            lane = self._lanes[key] = _Lane()
+        lane.jobs[job] = None
+        lane.rows += job.infer.rows
+        if lane.rows >= self._least_preferred:
+            self._ripe[lane] = None
 
     def remove(self, job: Job) -> None:
-        if job is self._lone:
-            self._lone = None
-            del self._jobs[job]
-        else:
-            self._remove(self._lanes[job.lane], [job])
+        self._remove(self._lanes[job.lane], [job])
 
     def take(self, now_ns: int) -> list[Job]:
-        if lone := self._lone:
-            self.remove(lone)
-            return [lone]
         if not self._jobs:
             return []
         oldest = next(iter(self._jobs))
@@ -99,16 +91,6 @@ class DynamicBatcher(SingleQueue):
 
     def due_ns(self) -> int:
         return next(iter(self._jobs)).arrived_ns + self._delay_ns if self._jobs else NEVER
-
-    def _enter_lane(self, job: Job) -> None:
-        key = job.lane = None if self._one_lane else _lane_key(job, self._ragged)
-        lane = self._lanes.get(key)
-        if lane is None:
-            lane = self._lanes[key] = _Lane()
-        lane.jobs[job] = None
-        lane.rows += job.infer.rows
-        if lane.rows >= self._least_preferred:
-            self._ripe[lane] = None
 
     def _choose(self, lane: _Lane, must_leave: bool) -> list[Job]:
         if must_leave and lane.rows <= self._least_preferred:

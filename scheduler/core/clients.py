@@ -62,7 +62,7 @@ class Frontend(_Client):
             if isinstance(message, Infer):
                 if entrance := self._entrances.get(message.generation):
                     job = self.jobs[message.id] = Job(message, self, self._agenda.now_ns)
-                    entrance.submit(job)
+                    entrance.submit(job, len(received) == 1)
                 else:
                     failure = Failure("the model has been unloaded or replaced", Code.UNAVAILABLE)
                     self._turn_away(message, failure)

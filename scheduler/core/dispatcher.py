@@ -41,6 +41,7 @@ class Dispatcher:
         self.trouble = ""  # While this is set, requests are refused with it.
         self.on_advance: Callable[[], None] | None = None
         self._hurried = False
+        self._delays = spec.batching is not None and spec.batching.max_delay_ns > 0
         self._iterative = spec.iterative
         self._label = label
         self.answers = Answers(statistics, services)
@@ -50,13 +51,17 @@ class Dispatcher:
         self._ledger = services.ledger
         self._outbox = services.outbox
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, alone: bool = False) -> None:
         self._ledger.hold(job.infer.inputs)
         job.infer.ticket = next(self._tickets)
         if self._iterative:
             _start_sequence(job.infer)
         self._statistics.last_request_ns = job.arrived_ns
-        self.admit(job)
+        # Under light load there is nothing to wait for or to batch with, so skip the queue.
+        if alone and self.idle and not (self._delays or self.backlog.count or self.trouble):
+            self.idle.popleft().run(Batch([job], job.arrived_ns))
+        else:
+            self.admit(job)
 
     def admit(self, job: Job) -> None:
         """Queue a job whose inputs are already held."""

@@ -13,8 +13,11 @@ class Client(Protocol):
 
 
 class Entrance(Protocol):
-    def submit(self, job: "Job") -> None:
-        """Take a job that was checked against the model's spec, and hold its inputs."""
+    def submit(self, job: "Job", alone: bool = False) -> None:
+        """Take a job that was checked against the model's spec, and hold its inputs.
+
+        `alone` says that no other came with it.
+        """
 
     def count_refusal(self) -> None: ...
 

@@ -60,7 +60,7 @@ class Stream(Protocol):
         self, result: Response | ShoalError | None, final: bool, may_wait: bool = True
     ) -> None:
         """Waits while the reader is behind. Without `may_wait`, other streams go first: if any
-        is open, a reader that stays behind for a second loses this one."""
+        is open, it runs 8 MiB ahead, and then a reader that stands still for a second loses it."""
 
     def abandon(self) -> None:
         """Fail it if it has not ended. Safe to call from `__del__`."""

@@ -59,7 +59,7 @@ class Ensemble(Generation):
     def healthy(self) -> bool:
         return True  # A step that has failed counts against the server itself.
 
-    def submit(self, job: Job, binding: Binding | None = None) -> None:
+    def submit(self, job: Job, alone: bool = False, binding: Binding | None = None) -> None:
         self.statistics.last_request_ns = job.arrived_ns
         binding = binding or self.binding
         limit = self._services.limits.queue_requests

@@ -22,6 +22,7 @@ class Target:
         self, generation: Generation, submit: Callable[[Job], None], inner: "Binding | None"
     ) -> None:
         self.generation = generation
+        self.batched = generation.spec.max_batch_size > 0
         self.submit = submit
         self.inner = inner  # If the step is itself an ensemble.
         self.decoupled = generation.spec.decoupled  # An ensemble's changes with its steps.

@@ -12,7 +12,9 @@ from shoal.ipc.messages import Failure
 from shoal.ipc.reports import Cause, Statistics
 from shoal.scheduler.core.answers import Answers
 from shoal.scheduler.core.ensembles.binding import Binding, Choices, Target, same_choices
-from shoal.scheduler.core.ensembles.flow import Flow, Shared
+from shoal.scheduler.core.ensembles.direct_flow import DirectFlow
+from shoal.scheduler.core.ensembles.flow import Shared
+from shoal.scheduler.core.ensembles.graph_flow import GraphFlow
 from shoal.scheduler.core.ensembles.slots import Slots
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.job import Job
@@ -64,7 +66,11 @@ class Ensemble(Generation):
         binding = binding or self.binding
         limit = self._services.limits.queue_requests
         if binding is not None and len(self._shared.flows) < limit and not self.closed:
-            Flow(job, binding, self._shared)
+            plan = binding.plan(job.infer.outputs)
+            if plan[-1].streamed or self._shared.slots:
+                GraphFlow(job, binding, self._shared)
+            else:
+                DirectFlow(job, binding, self._shared, plan)
             return
         reason = self._trouble or f"it has {limit} requests in flight"
         self._services.ledger.discard(job.infer.inputs)

@@ -116,7 +116,6 @@ class Node(Struct, eq=False):
     def collect(self) -> Failure | None:
         """Pass on what its earliest firings have answered, up to any failure."""
         assert self.target is not None
-        batched = self.target.generation.spec.max_batch_size > 0
         while self.running and (firing := self.running[0]).replies:
             if (failure := firing.replies[0].failure) is not None:
                 return failure
@@ -127,7 +126,7 @@ class Node(Struct, eq=False):
             if self.plan.streamed:
                 receipt = _Receipt(firing, 0 if reply.final else cost_bytes(reply), 1)
             if reply.outputs or not self.target.decoupled:
-                self.pass_on(Parcel(reply.outputs, batched, reply.parameters, receipt))
+                self.pass_on(Parcel(reply.outputs, self.target.batched, reply.parameters, receipt))
             self.ledger.release(reply.outputs)
             if receipt is not None:
                 receipt.settle()

@@ -1,5 +1,6 @@
 """The part of an ensemble's graph that one set of outputs needs."""
 
+from collections import Counter
 from collections.abc import Sequence
 from graphlib import TopologicalSorter
 from typing import Final
@@ -13,9 +14,12 @@ REQUEST: Final = -1
 RESPONSE: Final = -2
 
 
+Names = tuple[tuple[str, str], ...]  # The producer's name for each tensor, and the consumer's.
+
+
 class EdgePlan(Struct, frozen=True):
     producer: int
-    names: tuple[tuple[str, str], ...]  # The producer's name for each tensor, and the consumer's.
+    names: Names
 
 
 class NodePlan(Struct, frozen=True):
@@ -23,6 +27,8 @@ class NodePlan(Struct, frozen=True):
     edges: tuple[EdgePlan, ...]
     outputs: list[str]  # Those of the step's model that something reads.
     streamed: bool  # Whether it may produce any number of responses, and not exactly one.
+    readers: int = 0  # How many nodes read its outputs.
+    reads_request: bool = False
 
 
 def plan_for(spec: ModelSpec, decoupled: Sequence[bool], wanted: Sequence[str]) -> list[NodePlan]:
@@ -44,6 +50,7 @@ def plan_for(spec: ModelSpec, decoupled: Sequence[bool], wanted: Sequence[str]) 
                 needed.append(producer)
             read.setdefault(producer, {})[output] = None
 
+    readers = Counter(producer for sources in edges.values() for producer in sources)
     nodes: dict[int, NodePlan] = {}
     for node in TopologicalSorter(edges).static_order():
         if node != REQUEST:
@@ -53,5 +60,7 @@ def plan_for(spec: ModelSpec, decoupled: Sequence[bool], wanted: Sequence[str]) 
                 tuple(EdgePlan(one, tuple(names)) for one, names in edges[node].items()),
                 list(read.get(node, ())),
                 fed_a_stream or (node != RESPONSE and decoupled[node]),
+                readers[node],
+                REQUEST in edges[node],
             )
     return list(nodes.values())

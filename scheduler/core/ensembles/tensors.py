@@ -49,7 +49,9 @@ def for_step(tensors: list[Tensor], batched: bool, step: Generation) -> list[Ten
 def for_response(tensors: list[Tensor], batched: bool, spec: ModelSpec) -> list[Tensor]:
     outputs = []
     for one in tensors:
-        declared = next(output for output in spec.outputs if output.name == one.name)
+        for declared in spec.outputs:
+            if declared.name == one.name:
+                break
         dims = declared.dims if declared.reshape is None else declared.reshape
         shape = one.shape
         if batched != (spec.max_batch_size > 0):

@@ -1,0 +1,120 @@
+"""The usual flow, in which each step runs exactly once and none waits for a slot.
+
+It needs no queues on its edges, and so costs the scheduler about a third less than `GraphFlow`.
+"""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from shoal.config.errors import ShoalError
+from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
+from shoal.scheduler.core.answers import CANCELLED
+from shoal.scheduler.core.ensembles import tensors
+from shoal.scheduler.core.ensembles.binding import Binding, Target
+from shoal.scheduler.core.ensembles.flow import Flow, Shared, missing_output
+from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, NodePlan
+from shoal.scheduler.core.job import Job
+
+
+class _Produced(Struct, gc=False):
+    """One node's outputs, held until the last node that reads them has fired."""
+
+    tensors: list[Tensor]
+    batched: bool
+    parameters: dict[str, Parameter] | None
+    readers: int
+
+
+class DirectFlow(Flow):
+    def __init__(self, job: Job, binding: Binding, shared: Shared, plan: list[NodePlan]) -> None:
+        super().__init__(job, binding, shared)
+        self._running: dict[Job, tuple[NodePlan, Target]] = {}
+        self._unfired = plan
+        inputs = tensors.from_request(job.infer.inputs, shared.spec)
+        self._ledger.hold(inputs)
+        readers = 0
+        for node in plan:
+            readers += node.reads_request
+        self._produced = {REQUEST: _Produced(inputs, shared.spec.max_batch_size > 0, None, readers)}
+
+    @property
+    def steps(self) -> Collection[Job]:
+        return self._running
+
+    def deliver(self, job: Job, reply: Reply) -> None:
+        plan, target = self._running.pop(job)
+        if self.job.answered:
+            self._ledger.discard(reply.outputs)
+            return
+        if reply.failure is None:
+            self._ledger.hold(reply.outputs)
+            produced = _Produced(reply.outputs, target.batched, reply.parameters, plan.readers)
+            self._produced[plan.step] = produced
+        else:
+            self._blame(plan, target, reply.failure)
+        self._agenda.wake(self)
+
+    def advance(self, now_ns: int) -> None:
+        if self.job.cancelled:
+            self.abort(CANCELLED)
+        unfired, self._unfired = self._unfired, []
+        for plan in unfired:
+            if self._failure is not None:
+                break
+            for edge in plan.edges:
+                if edge.producer not in self._produced:
+                    self._unfired.append(plan)
+                    break
+            else:
+                self._fire(plan)
+        if self._failure is not None:
+            self._finish([], None)
+
+    def _fire(self, plan: NodePlan) -> None:
+        target = None if plan.step == RESPONSE else self._binding.choose(plan.step)
+        try:
+            if target is None:
+                self._respond(plan)
+            else:
+                self._run(plan, target)
+        except ShoalError as error:
+            self._blame(plan, target, Failure(error.message, error.code))
+
+    def _run(self, plan: NodePlan, target: Target) -> None:
+        inputs: list[Tensor] = []
+        for edge in plan.edges:
+            produced = self._produced[edge.producer]
+            chosen = tensors.renamed(produced.tensors, edge.names)
+            if produced.batched != target.batched:
+                chosen = tensors.for_step(chosen, produced.batched, target.generation)
+            inputs += chosen
+        job = self._step_job(plan, target, inputs)
+        self._running[job] = plan, target
+        target.submit(job)
+        for edge in plan.edges:  # After the step has its own holds.
+            produced = self._produced[edge.producer]
+            produced.readers -= 1
+            if not produced.readers:
+                self._ledger.release(self._produced.pop(edge.producer).tensors)
+
+    def _respond(self, plan: NodePlan) -> None:
+        outputs: list[Tensor] = []
+        parameters: dict[str, Parameter] = {}
+        for edge in plan.edges:
+            produced = self._produced[edge.producer]
+            chosen = tensors.renamed(produced.tensors, edge.names)
+            if len(chosen) < len(edge.names):
+                raise missing_output(chosen, edge.names)
+            outputs += tensors.for_response(chosen, produced.batched, self._shared.spec)
+            parameters |= produced.parameters or {}
+        if len(plan.edges) > 1:
+            tensors.sort_as_asked(outputs, self.job.infer.outputs, self._shared.spec)
+        self._finish(outputs, parameters or None)
+
+    def _let_go(self) -> None:
+        self._unfired = []
+        while self._produced:
+            self._ledger.release(self._produced.popitem()[1].tensors)
+        for job in list(self._running):
+            job.cancel()

@@ -1,0 +1,146 @@
+"""The flow for any ensemble: one with streams, or with `max_inflight_requests`."""
+
+from collections.abc import Collection
+from typing import Final
+
+from shoal.config.errors import ShoalError
+from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
+from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
+from shoal.scheduler.core.answers import CANCELLED
+from shoal.scheduler.core.ensembles import nodes, tensors
+from shoal.scheduler.core.ensembles.binding import Binding, Target
+from shoal.scheduler.core.ensembles.flow import Flow, Shared, missing_output
+from shoal.scheduler.core.ensembles.nodes import Firing, Node, Parcel
+from shoal.scheduler.core.job import Job
+
+_JAMMED: Final = (
+    "two streams that are paired up have drifted too far apart; a step that reads both needs "
+    "one response of each"
+)
+
+
+class GraphFlow(Flow):
+    def __init__(self, job: Job, binding: Binding, shared: Shared) -> None:
+        super().__init__(job, binding, shared)
+        self._firings: dict[Job, Firing] = {}
+        request, *self._nodes = nodes.build(binding, job.infer.outputs, self._ledger)
+        self._ledger.hold(job.infer.inputs)
+        inputs = tensors.from_request(job.infer.inputs, shared.spec)
+        request.pass_on(Parcel(inputs, shared.spec.max_batch_size > 0))
+        self._ledger.release(job.infer.inputs)
+
+    @property
+    def steps(self) -> Collection[Job]:
+        return self._firings
+
+    def deliver(self, job: Job, reply: Reply) -> None:
+        firing = self._firings[job]
+        if reply.final:
+            del self._firings[job]
+        else:
+            firing.unread_bytes += cost_bytes(reply)
+        # A stream that waits for its reader must not keep others from the step.
+        if self._shared.slots and (reply.final or firing.unread_bytes >= WINDOW_BYTES):
+            self._shared.slots[firing.node.plan.step].give_back(job)
+        if firing.wanted:
+            self._ledger.hold(reply.outputs)
+            firing.replies.append(reply)
+            self._agenda.wake(self)
+        else:
+            self._ledger.discard(reply.outputs)
+
+    def advance(self, now_ns: int) -> None:
+        if self.job.cancelled:
+            self.abort(CANCELLED)
+        response = self._nodes[-1]
+        if not response.plan.streamed:
+            self._sweep()
+            return
+        while self._sweep():  # What a consumer takes may let its producer fire again.
+            pass
+        if not self.job.answered and self._jammed():
+            self._fail(response, Failure(_JAMMED))
+        if response.closed:
+            self._finish([], None)
+
+    def _sweep(self) -> bool:
+        """Let each node do what it can. Return whether an earlier one may now be able to."""
+        moved = False
+        waited, self.awaited_slots = self.awaited_slots, []
+        for node in self._nodes:
+            if node.running and (failure := node.collect()):
+                self._fail(node, failure)
+            while (parcels := node.next_parcels()) and self._fire(node, parcels):
+                moved = True
+            if node.plan.streamed and (node.closed or node.starved):
+                moved |= node.close()
+        for slots in waited:
+            if slots not in self.awaited_slots:
+                slots.stop_waiting(self)
+        return moved
+
+    def _jammed(self) -> bool:
+        """Whether it waits for nothing but streams that wait for it."""
+        if self._nodes[-1].closed or self.awaited_slots or self._unread_bytes >= WINDOW_BYTES:
+            return False
+        return all(firing.unread_bytes >= WINDOW_BYTES for firing in self._firings.values())
+
+    def _fire(self, node: Node, parcels: list[Parcel]) -> bool:
+        target = node.target
+        try:
+            fired = self._run(node, target, parcels) if target else self._respond(node, parcels)
+        except ShoalError as error:
+            self._fail(node, Failure(error.message, error.code))
+            return True
+        if fired:
+            node.fired()
+        return fired
+
+    def _run(self, node: Node, target: Target, parcels: list[Parcel]) -> bool:
+        generation, step, slots = target.generation, node.plan.step, self._shared.slots
+        inputs = []
+        for parcel in parcels:
+            inputs += tensors.for_step(parcel.tensors, parcel.batched, generation)
+        job = self._step_job(node.plan, target, inputs)
+        if slots and not slots[step].take(self, job):
+            self.awaited_slots.append(slots[step])
+            return False
+        self._firings[job] = node.start(job)
+        target.submit(job)
+        return True
+
+    def _respond(self, node: Node, parcels: list[Parcel]) -> bool:
+        if self._unread_bytes >= WINDOW_BYTES:
+            return False
+        outputs: list[Tensor] = []
+        parameters: dict[str, Parameter] = {}
+        for edge, parcel in zip(node.edges, parcels, strict=True):
+            if len(parcel.tensors) < len(edge.names) and not node.plan.streamed:
+                raise missing_output(parcel.tensors, edge.names)
+            outputs += tensors.for_response(parcel.tensors, parcel.batched, self._shared.spec)
+            parameters |= parcel.parameters or {}
+        if len(parcels) > 1:
+            tensors.sort_as_asked(outputs, self.job.infer.outputs, self._shared.spec)
+        if node.plan.streamed:
+            version = self._shared.version
+            reply = Reply(self.job.infer.id, outputs, version, None, parameters or None, False)
+            self._unread_bytes += cost_bytes(reply)
+            self.job.client.deliver(self.job, reply)
+        else:
+            self._finish(outputs, parameters or None)
+        return True
+
+    def _fail(self, node: Node, failure: Failure) -> None:
+        self._blame(node.plan, node.target, failure)
+        if node.plan.streamed:  # What it passed on before still reaches the client, and then this.
+            node.stop()
+        else:
+            self._finish([], None)
+
+    def _let_go(self) -> None:
+        for node in self._nodes:
+            if node.running or not node.closed or node.plan.streamed:
+                node.stop()
+            node.consumers.clear()  # Breaks the cycles, so that no collection is needed.
+        for slots in self._shared.slots or ():
+            slots.stop_waiting(self)

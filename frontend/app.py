@@ -13,6 +13,7 @@ from shoal.frontend.routes import inference_routes, metrics_routes
 from shoal.frontend.routes.exchange import EXCHANGE, SENT_HEADERS, Exchange
 from shoal.frontend.statuses import error_reply
 from shoal.frontend.uploads import Uploads, check_head
+from shoal.ipc.heap import reuse_large_buffers
 from shoal.ipc.runtime import runtime_folder
 
 Event = dict[str, Any]
@@ -37,6 +38,7 @@ class Application:
         return self.settings.allow_metrics and port == self.settings.metrics_port
 
     async def start(self) -> None:
+        reuse_large_buffers()
         await self.link.start()
         gc.freeze()  # What start-up made is here to stay, and need not be traversed again.
 

@@ -10,6 +10,7 @@ import msgspec
 from shoal.config.logs import start_logging
 from shoal.config.settings import Settings
 from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.heap import reuse_large_buffers
 from shoal.ipc.messages import Load, Loaded, LoadFailed, Run, Stop
 from shoal.workers.executor import Executor
 from shoal.workers.failures import explain_load_failure
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 def run_worker(settings: Settings, sock: socket.socket) -> int:
     """Returns the exit status."""
     start_logging(settings, sys.argv.pop())  # A model that parses arguments must find none.
+    reuse_large_buffers()
     try:
         return _Worker(settings, sock).run()
     except ChannelClosedError as error:

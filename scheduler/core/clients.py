@@ -1,5 +1,7 @@
 """The core's stand-ins for those who send requests: frontends, and models that call others."""
 
+from typing import Final
+
 from shoal.config.errors import Code, ShoalError
 from shoal.ipc import messages
 from shoal.ipc.messages import Call, Failure, Infer, Message, Reply
@@ -7,6 +9,9 @@ from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.services import Services
+
+# A larger request comes alone under any load, since it takes its frontend a whole turn to read.
+_SMALL_BYTES: Final = 64 << 10
 
 
 class _Client:
@@ -62,7 +67,7 @@ class Frontend(_Client):
             if isinstance(message, Infer):
                 if entrance := self._entrances.get(message.generation):
                     job = self.jobs[message.id] = Job(message, self, self._agenda.now_ns)
-                    entrance.submit(job, len(received) == 1)
+                    entrance.submit(job, len(received) == 1 and message.size_bytes <= _SMALL_BYTES)
                 else:
                     failure = Failure("the model has been unloaded or replaced", Code.UNAVAILABLE)
                     self._turn_away(message, failure)

@@ -21,8 +21,8 @@ from shoal.scheduler.core.shutdown import Shutdown
 class Core:
     """Give it a turn's events with `handle`, then call `advance` and carry out what it returns.
 
-    Batches form in `advance`, so that requests that arrive together can run together. Only one
-    that comes alone, to an idle instance, goes at once.
+    Batches form in `advance`, so that requests that arrive together can run together. Only a small
+    one that comes alone, to an idle instance, goes at once.
     """
 
     def __init__(self, limits: Limits, policy: ControlPolicy) -> None:

@@ -4,6 +4,7 @@ It shares no code with Shoal, and runs grpcio as a frontend does: `grpc.aio` on 
 """
 
 import argparse
+import os
 
 import grpc
 import uvloop
@@ -34,7 +35,9 @@ class Echo(service_pb2_grpc.GRPCInferenceServiceServicer):
 
 async def serve(port: int) -> None:
     options = [("grpc.enable_channelz", 0), ("grpc.so_reuseport", 1)]
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # For gRPC's threads alone.
     servers = [grpc.aio.server(options=options) for _ in range(LISTENERS)]
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     for server in servers:
         service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Echo(), server)
         server.add_insecure_port(f"{HOST}:{port}")

@@ -13,6 +13,7 @@ from shoal.config.settings import Settings
 from shoal.frontend.credentials import Credentials, Pems
 from shoal.frontend.grpc.calls import Calls
 from shoal.frontend.grpc.services import Services
+from shoal.frontend.grpc.threads import starting_patient_threads
 from shoal.frontend.grpc_port import endpoint
 from shoal.frontend.inference import Inference
 from shoal.frontend.link import Link
@@ -45,7 +46,8 @@ class GrpcServer:
         self._services = Services(settings, link, inference)
         count = min(settings.http_max_connections // _MIN_SHARE or 1, _MAX_LISTENERS)
         options = list(_options(settings, count).items())
-        self._servers = [grpc.aio.server(options=options) for _ in range(count)]
+        with starting_patient_threads():
+            self._servers = [grpc.aio.server(options=options) for _ in range(count)]
         self._services.register(self._servers, self._calls)
         self._stopping: asyncio.Task[None] | None = None
 

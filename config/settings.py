@@ -239,6 +239,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             f"usable cores, from 1 to {_MAX_CHOSEN_FRONTENDS}.",
         ),
     ] = 0
+    busy_poll_microseconds: Annotated[
+        int,
+        Option(
+            integer(0, 10_000),
+            "While small requests come one at a time, and less than this far apart, the scheduler "
+            "polls for them instead of sleeping. That answers them sooner, and takes a core that "
+            "would be idle. 0 turns it off, which suits a container with a CPU quota.",
+        ),
+    ] = 1000
 
     allow_http: Annotated[bool, Option(BOOLEAN, "Serve the HTTP API.", heading="HTTP")] = True
     http_address: Annotated[str, Option(ADDRESS, "The address to serve HTTP on.")] = "0.0.0.0"

@@ -71,11 +71,14 @@ class Frontend(_Client):
         return any(not job.cancelled for job in self.jobs.values())
 
     def receive(self, received: list[Message]) -> None:
+        single = len(received) == 1
         for message in received:
             if isinstance(message, Infer):
+                alone = single and message.size_bytes <= _SMALL_BYTES
+                self._services.lightly_loaded = alone and not self.jobs
                 if entrance := self._entrances.get(message.generation):
                     job = self.jobs[message.id] = Job(message, self, self._agenda.now_ns)
-                    entrance.submit(job, len(received) == 1 and message.size_bytes <= _SMALL_BYTES)
+                    entrance.submit(job, alone)
                 else:
                     failure = Failure("the model has been unloaded or replaced", Code.UNAVAILABLE)
                     self._services.refusals[Refusal.UNAVAILABLE] += 1

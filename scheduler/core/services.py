@@ -73,6 +73,7 @@ class Services:
         self.directory = Directory(self.agenda)
         self.metrics = CustomMetrics()
         self.refusals = dict.fromkeys(Refusal, 0)  # Those that concern no loaded model.
+        self.lightly_loaded = False  # Whether the latest request was its frontend's only one.
         self.on_ask: Callable[[Peer, Ask], None] = lambda peer, ask: None
         self.on_call: Callable[[], None] = lambda: None
         self.tickets = count(1)

@@ -9,7 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
+from shoal.scheduler.shell.busy_poll import BusyPoll
+
 Handler = Callable[[], None]
+_Ready = list[tuple[int, int]]  # Descriptors, and their events.
 
 _EPOLL_STEP_NS: Final = 10**6
 _MAX_EVENTS: Final = 32  # So few fit in Python's own allocator. Others come in the next turn.
@@ -17,8 +20,9 @@ _MAX_WAIT_S: Final = 60
 
 
 class Reactor:
-    def __init__(self) -> None:
+    def __init__(self, busy_poll_ns: int = 0) -> None:
         self.now_ns = time.monotonic_ns()  # When this turn began.
+        self._busy_poll = BusyPoll(busy_poll_ns)
         self._epoll = select.epoll()
         self._handlers: dict[int, Handler] = {}
         self._stale: set[int] = set()  # Closed in this turn; another may have taken the number.
@@ -51,19 +55,12 @@ class Reactor:
     def on_signal(self, number: signal.Signals, callback: Callable[[], None]) -> None:
         signal.signal(number, lambda number, frame: self.post(callback))
 
-    def turn(self, deadline_ns: int) -> None:
+    def turn(self, deadline_ns: int, may_poll: bool = False) -> None:
         """Wait for something to happen, at most until the deadline, and handle it."""
         timers = self._timers
         if timers:
             deadline_ns = min(deadline_ns, timers[0][0])
-        wait_ns = deadline_ns - time.monotonic_ns()
-        if wait_ns > _MAX_WAIT_S * 10**9:
-            ready = self._epoll.poll(_MAX_WAIT_S, _MAX_EVENTS)
-        elif wait_ns >= 2 * _EPOLL_STEP_NS:
-            ready = self._epoll.poll((wait_ns - _EPOLL_STEP_NS) / 1e9, _MAX_EVENTS)
-        else:  # epoll rounds up to milliseconds, and a queue delay may be 100 µs.
-            select.select([self._epoll], [], [], max(wait_ns, 0) / 1e9)
-            ready = self._epoll.poll(0, _MAX_EVENTS)
+        ready = self._poll_or_sleep(deadline_ns) if may_poll else self._sleep(deadline_ns)
         self.now_ns = now_ns = time.monotonic_ns()
         self._stale.clear()
         for descriptor, _ in ready:
@@ -71,6 +68,27 @@ class Reactor:
                 self._handlers[descriptor]()
         while timers and timers[0][0] <= now_ns:
             timers.pop(0)[1]()
+
+    def _sleep(self, deadline_ns: int) -> _Ready:
+        wait_ns = deadline_ns - time.monotonic_ns()
+        if wait_ns > _MAX_WAIT_S * 10**9:
+            return self._epoll.poll(_MAX_WAIT_S, _MAX_EVENTS)
+        if wait_ns >= 2 * _EPOLL_STEP_NS:
+            return self._epoll.poll((wait_ns - _EPOLL_STEP_NS) / 1e9, _MAX_EVENTS)
+        # epoll rounds up to milliseconds, and a queue delay may be 100 µs.
+        select.select([self._epoll], [], [], max(wait_ns, 0) / 1e9)
+        return self._epoll.poll(0, _MAX_EVENTS)
+
+    def _poll_or_sleep(self, deadline_ns: int) -> _Ready:
+        now_ns = began_ns = time.monotonic_ns()
+        until_ns = min(began_ns + self._busy_poll.allowance_ns(began_ns), deadline_ns)
+        ready: _Ready = []
+        while now_ns < until_ns and not (ready := self._epoll.poll(0, _MAX_EVENTS)):
+            os.sched_yield()  # The process that it waits for may be on this core.
+            now_ns = time.monotonic_ns()
+        ready = ready or self._sleep(deadline_ns)
+        self._busy_poll.waited(began_ns, now_ns - began_ns, time.monotonic_ns())
+        return ready
 
     def _run_posted(self) -> None:
         with suppress(BlockingIOError):

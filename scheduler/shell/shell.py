@@ -30,7 +30,7 @@ from shoal.scheduler.shell.pinning import pinned_to
 from shoal.scheduler.shell.reactor import Reactor
 from shoal.scheduler.shell.scanner import Scanner
 from shoal.scheduler.shell.service import Service
-from shoal.scheduler.shell.sizing import limits_for, policy_for
+from shoal.scheduler.shell.sizing import busy_poll_ns, limits_for, policy_for
 from shoal.scheduler.shell.stacks import stack_pipe
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class _Shell:
         self._running = True
         self._stopping = False
         self._status = 0
-        self._reactor = reactor = Reactor()
+        self._reactor = reactor = Reactor(busy_poll_ns(settings))
         self._service = Service(take_notifier(), settings, reactor, core.condition)
         if core.agent is not None:
             AgentPort(bind_agent_port(settings), reactor, core.agent.reply)
@@ -88,7 +88,7 @@ class _Shell:
             if self._gunicorn is not None:
                 self._gunicorn.start()
             while self._running:
-                reactor.turn(core.next_deadline_ns())
+                reactor.turn(core.next_deadline_ns(), may_poll=core.services.lightly_loaded)
                 for effect in core.advance(reactor.now_ns):
                     if not isinstance(effect, events.Send):
                         self._perform(effect)

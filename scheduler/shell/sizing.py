@@ -1,4 +1,4 @@
-"""Turns the settings, and the size of this machine's /dev/shm, into the core's limits."""
+"""Turns the settings, and the size of this machine, into the scheduler's limits."""
 
 import logging
 import os
@@ -83,6 +83,11 @@ def policy_for(settings: Settings) -> ControlPolicy:
         allow_upload=settings.allow_model_upload,
         agent=bool(settings.agent_port),
     )
+
+
+def busy_poll_ns(settings: Settings) -> int:
+    """A single core is never idle while a request is under way, so polling could gain nothing."""
+    return settings.busy_poll_microseconds * 1000 if len(os.sched_getaffinity(0)) > 1 else 0
 
 
 def _mib(size_bytes: int) -> str:

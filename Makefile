@@ -28,7 +28,8 @@ REQUEST := {\"inputs\": [{\"name\": \"text\", \"datatype\": \"BYTES\", \"shape\"
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-downloads test-all lint bench bench-grpc bench-overload bench-core faults soak
+.PHONY: run test test-downloads test-all lint bench bench-grpc bench-overload bench-core bench-cpu bench-scale
+.PHONY: faults soak
 .PHONY: test-slow test-fleet test-perf-analyzer test-torch test-gpu-wheel test-lean test-gpu bench-gpu
 
 run: $(INSTALLED)
@@ -92,6 +93,12 @@ bench-overload: $(BENCH_INSTALLED) $(TRITON)
 
 bench-core: $(INSTALLED)
 	$(BIN)/python -m bench.core
+
+bench-cpu: $(EXAMPLES_INSTALLED)
+	$(BIN)/python -m bench.cpu
+
+bench-scale: $(INSTALLED)
+	$(BIN)/python -m bench.scale
 
 # GPU_BENCH_FLAGS='--device cpu' runs it without a GPU.
 bench-gpu:

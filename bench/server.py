@@ -5,6 +5,7 @@ import os
 import shlex
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 
 HOST = "127.0.0.1"
+SHOAL = f"{shlex.quote(sys.executable)} -P -m shoal serve"
 START_LIMIT_S = 30
 STOP_LIMIT_S = 15
 

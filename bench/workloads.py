@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import json
+import os
 import shutil
 import sys
 import urllib.request
@@ -22,6 +23,7 @@ Floats = NDArray[np.float32]
 
 HERE = Path(__file__).resolve().parent
 HEADER_LENGTH = "Inference-Header-Content-Length"
+MINILM_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "yardstick"
 MINILM_URL = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main"
 MINILM_SHA256 = {
     "onnx/model.onnx": "759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e",
@@ -52,14 +54,27 @@ def tensor_case(x: Floats, expected: Floats, binary: bool, name: str = "x") -> C
     def is_right(y: Floats) -> bool:
         return y.shape == expected.shape and np.allclose(y, expected, rtol=1e-6, atol=1e-6)
 
-    tensor: dict[str, Any] = {"name": name, "datatype": "FP32", "shape": x.shape}
-    if not binary:
-        body = json.dumps({"inputs": [tensor | {"data": x.ravel().tolist()}]}).encode()
-        return Case({"Content-Type": "application/json"}, body, is_right)
-    tensor["parameters"] = {"binary_data_size": x.nbytes}
-    head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
+    if binary:
+        return Case(*binary_request({name: x}), is_right)
+    tensor = {"name": name, "datatype": "FP32", "shape": x.shape, "data": x.ravel().tolist()}
+    body = json.dumps({"inputs": [tensor]}).encode()
+    return Case({"Content-Type": "application/json"}, body, is_right)
+
+
+def binary_request(arrays: dict[str, NDArray[Any]]) -> tuple[dict[str, str], bytes]:
+    """Its headers and its body."""
+    inputs = [
+        {
+            "name": name,
+            "datatype": {"float32": "FP32", "int64": "INT64"}[x.dtype.name],
+            "shape": x.shape,
+            "parameters": {"binary_data_size": x.nbytes},
+        }
+        for name, x in arrays.items()
+    ]
+    head = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
     headers = {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(head))}
-    return Case(headers, head + x.tobytes(), is_right)
+    return headers, head + b"".join(x.tobytes() for x in arrays.values())
 
 
 def tiny_cases(ensemble: bool = False) -> list[Case]:

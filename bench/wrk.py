@@ -4,6 +4,7 @@ import resource
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from bench.server import BenchmarkError, Server, machine_cpu_seconds
@@ -45,13 +46,19 @@ class Round:
     failures: int
 
 
-def wrk_command(url: str, cases: Sequence[Case], connections: int, folder: Path) -> list[str]:
-    """Write wrk's script and requests to `folder`. The command still lacks a duration."""
-    host, _, path = url.removeprefix("http://").partition("/")
+def wrk_command(
+    url: str | list[str], cases: Sequence[Case], connections: int, folder: Path
+) -> list[str]:
+    """Write wrk's script and requests to `folder`. The command still lacks a duration.
+
+    Each case goes to each URL in turn. They must all be on one server.
+    """
+    urls = [url] if isinstance(url, str) else url
     script = folder / "load.lua"
     script.write_text(WRK_SCRIPT)
-    argv = ["-t1", f"-c{connections}", "--timeout=30s", f"--script={script}", url, "--"]
-    for index, case in enumerate(cases):
+    argv = ["-t1", f"-c{connections}", "--timeout=30s", f"--script={script}", urls[0], "--"]
+    for index, (case, one) in enumerate(product(cases, urls)):
+        host, _, path = one.removeprefix("http://").partition("/")
         headers = {"Host": host, "Content-Length": len(case.body), **case.headers}
         lines = [f"POST /{path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", ""]
         request = folder / f"request-{index}"

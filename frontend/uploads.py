@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Final, final
 
 import numpy as np
@@ -91,6 +92,8 @@ class Upload:
         """Note that more of the view has been written. Returns whether it is now full."""
         self._uploads.charge(size_bytes)
         self.filled_bytes += size_bytes
+        if self.filled_bytes - size_bytes < _MALLOC_BYTES <= self.filled_bytes and not self._block:
+            _use_huge_pages(self.view)
         return self.filled_bytes == len(self.view)
 
     def lies_in(self, session: Session) -> bool:
@@ -128,3 +131,10 @@ def _private(size_bytes: int) -> memoryview:
     if size_bytes < _MALLOC_BYTES:
         return np.empty(size_bytes, np.uint8).data
     return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))
+
+
+def _use_huge_pages(view: memoryview) -> None:
+    """For a body that has proved to be no trickle. Small pages cost more than receiving it."""
+    assert isinstance(view.obj, mmap.mmap)
+    with suppress(OSError):  # The kernel may have none.
+        view.obj.madvise(mmap.MADV_HUGEPAGE)

@@ -24,7 +24,13 @@ def parts_of(tensors: Iterable[Tensor]) -> Iterator[Tensor | Piece]:
 
 def blocks_of(tensors: Iterable[Tensor]) -> list[int]:
     """What a reader must release: a block for each whole tensor, and one for each piece."""
-    return [part.block for part in parts_of(tensors)]
+    blocks = []
+    for tensor in tensors:  # This runs for every request, and a generator takes twice as long.
+        if tensor.pieces is None:
+            blocks.append(tensor.block)
+        else:
+            blocks += [piece.block for piece in tensor.pieces]
+    return blocks
 
 
 def rows_of(tensor: Tensor, start: int, rows: int, cut: int) -> Tensor:

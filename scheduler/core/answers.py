@@ -27,35 +27,44 @@ class Answers:
         self, job: Job, reply: Reply, started_ns: int, times: Done, failed: Cause | None = None
     ) -> None:
         """`failed` counts it as a failure whatever its last reply says."""
-        if job.answered:
-            self._ledger.discard(reply.outputs)
-            return
-        if job.span is not None:
-            job.span.finish(job, self._statistics, reply, started_ns, times, failed is not None)
-        job.answered = True
-        job.client.deliver(job, reply)
-        if job.piece:  # Its request is counted once, as a whole.
-            return
+        self.finish_batch([job], [reply], started_ns, times, failed)
+
+    def finish_batch(
+        self,
+        jobs: list[Job],
+        replies: list[Reply | None],
+        started_ns: int,
+        times: Done,
+        failed: Cause | None = None,
+    ) -> None:
+        """Jobs that arrived in one turn took the same time, and so are counted together."""
         statistics = self._statistics
-        total_ns = self._agenda.now_ns - job.arrived_ns
-        if failed is None and reply.failure is None:
+        arrived_ns = successes = 0
+        for index, job in enumerate(jobs):
+            if (reply := replies[index]) is None:
+                continue
+            if job.answered:
+                self._ledger.discard(reply.outputs)
+                continue
+            if job.span is not None:
+                job.span.finish(job, statistics, reply, started_ns, times, failed is not None)
+            job.answered = True
+            job.client.deliver(job, reply)
+            if job.piece:  # Its request is counted once, as a whole.
+                continue
+            if failed is not None or reply.failure is not None:
+                self._count_failure(job, failed or Cause.BACKEND)
+                continue
+            if successes and job.arrived_ns != arrived_ns:
+                self._count_successes(successes, arrived_ns, started_ns, times)
+                successes = 0
+            arrived_ns = job.arrived_ns
+            successes += 1
             statistics.rows += job.infer.rows
-            statistics.request_ns += total_ns
-            statistics.request_times[bisect_left(BOUNDS_NS, total_ns)] += 1
-            queue_ns = started_ns - job.arrived_ns
-            statistics.queue_ns += queue_ns
-            statistics.queue_times[bisect_left(BOUNDS_NS, queue_ns)] += 1
-            _add(statistics.successes, times)
             if statistics.latencies is not None:
-                self._observe(statistics.latencies, job, queue_ns, times)
-            return
-        statistics.failure_ns += total_ns
-        if job.cancelled:
-            statistics.failures[Cause.CANCELED] += 1
-        elif job.refusal is not None:
-            statistics.count_refusal(job.refusal)
-        else:
-            statistics.failures[failed or Cause.BACKEND] += 1
+                self._observe(statistics.latencies, job, started_ns - arrived_ns, times)
+        if successes:
+            self._count_successes(successes, arrived_ns, started_ns, times)
 
     def count_first_response(self, job: Job) -> None:
         job.timed = True
@@ -103,7 +112,26 @@ class Answers:
         total = self._statistics.batches.get(rows)
         if total is None:
             total = self._statistics.batches[rows] = ComputeTimes()
-        _add(total, times)
+        _add(total, times, 1)
+
+    def _count_successes(self, count: int, arrived_ns: int, started_ns: int, times: Done) -> None:
+        statistics = self._statistics
+        total_ns, queue_ns = self._agenda.now_ns - arrived_ns, started_ns - arrived_ns
+        statistics.request_ns += count * total_ns
+        statistics.request_times[bisect_left(BOUNDS_NS, total_ns)] += count
+        statistics.queue_ns += count * queue_ns
+        statistics.queue_times[bisect_left(BOUNDS_NS, queue_ns)] += count
+        _add(statistics.successes, times, count)
+
+    def _count_failure(self, job: Job, cause: Cause) -> None:
+        statistics = self._statistics
+        statistics.failure_ns += self._agenda.now_ns - job.arrived_ns
+        if job.cancelled:
+            statistics.failures[Cause.CANCELED] += 1
+        elif job.refusal is not None:
+            statistics.count_refusal(job.refusal)
+        else:
+            statistics.failures[cause] += 1
 
     def _observe(self, optional: Latencies, job: Job, queue_ns: int, times: Done) -> None:
         if not job.timed:
@@ -125,8 +153,8 @@ def spent(duration_ns: int) -> Done:
     return Done([], infer_ns=duration_ns)
 
 
-def _add(total: ComputeTimes, times: Done) -> None:
-    total.count += 1
-    total.input_ns += times.input_ns
-    total.infer_ns += times.infer_ns
-    total.output_ns += times.output_ns
+def _add(total: ComputeTimes, times: Done, count: int) -> None:
+    total.count += count
+    total.input_ns += count * times.input_ns
+    total.infer_ns += count * times.infer_ns
+    total.output_ns += count * times.output_ns

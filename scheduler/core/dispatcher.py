@@ -154,12 +154,12 @@ class Dispatcher(ABC):
         if done.raised and (first := done.replies[0]) and first.failure:
             self._retry_or_fail(batch, first.failure)
             return
-        rows = 0
-        for index, job in enumerate(batch.jobs):
+        self.answers.finish_batch(batch.jobs, done.replies, batch.started_ns, done)
+        rows, inputs = 0, []
+        for job in batch.jobs:
             rows += job.infer.rows
-            if (reply := done.replies[index]) is not None:
-                self.answers.finish(job, reply, batch.started_ns, done)
-            self._ledger.release(job.infer.inputs)
+            inputs += job.infer.inputs
+        self._ledger.release(inputs)
         self.answers.count_batch(rows, done)
 
     def abandon(self, batch: Batch, failure: Failure) -> None:

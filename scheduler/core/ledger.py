@@ -8,6 +8,7 @@ last hold ends.
 - A process's hold ends on its acknowledgement or its confirmed exit, and on nothing else.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from shoal.ipc.blocks import OFFSET_BITS
@@ -24,7 +25,8 @@ class Ledger:
         self._records = segments.records
         self._outbox = outbox
         self._holds: dict[int, int] = {}
-        self._loans: dict[Peer, dict[int, int]] = {}  # The holds that end on a peer's word.
+        # The holds that end on a peer's word.
+        self._loans: defaultdict[Peer, dict[int, int]] = defaultdict(dict)
 
     def __len__(self) -> int:
         """The number of blocks held."""
@@ -36,19 +38,15 @@ class Ledger:
             block = tensor.block
             if block in holds:
                 holds[block] += 1
-            elif isinstance(tensor, Tensor) and tensor.pieces is not None:
-                self.hold(tensor.pieces)
-            else:
+            elif block:
                 holds[block] = 1
                 self._records[block >> OFFSET_BITS].held_blocks += 1
+            else:
+                assert isinstance(tensor, Tensor) and tensor.pieces is not None
+                self.hold(tensor.pieces)
 
     def release(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            if tensor.pieces is None:
-                self._drop(tensor.block, 1)
-            else:
-                for piece in tensor.pieces:
-                    self._drop(piece.block, 1)
+        self._drop(blocks_of(tensors))
 
     def discard(self, tensors: list[Tensor]) -> None:
         """Free what was published but will never be read."""
@@ -58,32 +56,32 @@ class Ledger:
     def lend(self, peer: Peer, tensors: list[Tensor]) -> None:
         """Hold the tensors until `peer` acknowledges them, or exits."""
         self.hold(tensors)
-        loans = self._loans.get(peer)
-        if loans is None:
-            loans = self._loans[peer] = {}
+        loans = self._loans[peer]
         for tensor in tensors:
             for block in (tensor.block,) if tensor.pieces is None else blocks_of([tensor]):
-                loans[block] = loans.get(block, 0) + 1
+                loans[block] = loans[block] + 1 if block in loans else 1
 
     def acknowledge(self, peer: Peer, blocks: list[int]) -> None:
         loans = self._loans[peer]
         for block in blocks:
             if remaining := loans.pop(block) - 1:
                 loans[block] = remaining
-            self._drop(block, 1)
+        self._drop(blocks)
 
     def peer_exited(self, peer: Peer) -> None:
         for block, count in self._loans.pop(peer, {}).items():
-            self._drop(block, count)
+            self._drop([block] * count)
         self._segments.peer_exited(peer)
 
-    def _drop(self, block: int, count: int) -> None:
-        if remaining := self._holds.pop(block) - count:
-            self._holds[block] = remaining
-            return
-        record = self._records[block >> OFFSET_BITS]
-        record.held_blocks -= 1
-        if record.owner is not None:
-            self._outbox.free(record.owner, block)
-        elif not record.held_blocks:
-            self._segments.close(block >> OFFSET_BITS)
+    def _drop(self, blocks: Iterable[int]) -> None:
+        holds, records, frees = self._holds, self._records, self._outbox.frees
+        for block in blocks:
+            if remaining := holds.pop(block) - 1:
+                holds[block] = remaining
+                continue
+            record = records[block >> OFFSET_BITS]
+            record.held_blocks -= 1
+            if record.owner is not None:
+                frees[record.owner].append(block)
+            elif not record.held_blocks:
+                self._segments.close(block >> OFFSET_BITS)

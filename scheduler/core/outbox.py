@@ -16,19 +16,16 @@ FREE_DELAY_NS: Final = 20 * MILLISECOND_NS
 
 class Outbox:
     def __init__(self) -> None:
+        self.frees: defaultdict[Peer, list[int]] = defaultdict(list)  # Blocks, by their owner.
         self.frees_due_ns = NEVER
         self._effects: list[Effect] = []
         self._messages: defaultdict[Peer, list[Message]] = defaultdict(list)
-        self._frees: defaultdict[Peer, list[int]] = defaultdict(list)
 
     def do(self, effect: Effect) -> None:
         self._effects.append(effect)
 
     def send(self, peer: Peer, message: Message) -> None:
         self._messages[peer].append(message)
-
-    def free(self, owner: Peer, block: int) -> None:
-        self._frees[owner].append(block)
 
     def info(self, text: str, subject: Subject = NO_SUBJECT) -> None:
         self.do(Log(logging.INFO, text, subject))
@@ -41,7 +38,7 @@ class Outbox:
 
     def take(self, now_ns: int) -> list[Effect]:
         effects, self._effects = self._effects, []
-        frees = self._frees
+        frees = self.frees
         for peer, messages in self._messages.items():
             effects.append(Send(peer, Frame(messages, frees.pop(peer, []))))
         self._messages.clear()

@@ -25,11 +25,18 @@ if TYPE_CHECKING:
 class _WatchedAnswers(Answers):
     on_answer: Callable[[Job], object]
 
-    def finish(
-        self, job: Job, reply: Reply, started_ns: int, times: Done, failed: Cause | None = None
+    def finish_batch(
+        self,
+        jobs: list[Job],
+        replies: list[Reply | None],
+        started_ns: int,
+        times: Done,
+        failed: Cause | None = None,
     ) -> None:
-        super().finish(job, reply, started_ns, times, failed)
-        self.on_answer(job)
+        for job, reply in zip(jobs, replies, strict=True):
+            if reply is not None:
+                super().finish_batch([job], [reply], started_ns, times, failed)
+                self.on_answer(job)
 
 
 class Sequencer(Dispatcher):

@@ -23,6 +23,7 @@ from shoal.ipc.blocks import (
 )
 
 _MAX_SEARCHED_HOLES: Final = 32
+_MAX_SPARES: Final = 1024
 
 
 class MemoryFullError(ShoalError):
@@ -141,11 +142,11 @@ class Arena:
         self._source = source
         self._segments: dict[int, _Holes] = {}
         self._sizes: dict[int, int] = {}  # Of the blocks in use.
-        # Under light load the latest small block is freed before the next is wanted, often in the
-        # same size. It is then kept as a spare, and handed out again without a search.
-        self._latest: Block | None = None
-        self._spare: Block | None = None
-        self._spare_bytes = 0
+        # Small blocks tend to be wanted in one size, again and again. While that lasts, those that
+        # are freed are kept as spares, and handed out again without a search.
+        self._usual_bytes = -1
+        self._usual: dict[int, Block] = {}  # Those of that size, in use or spare.
+        self._spares: list[Block] = []
 
     def __len__(self) -> int:
         """The number of blocks in use."""
@@ -153,13 +154,14 @@ class Arena:
 
     def allocate(self, size_bytes: int) -> Block:
         """Return a block of exactly this size, or raise `MemoryFullError`. Never waits for one."""
-        if (spare := self._spare) is not None:
-            if len(spare.view) == size_bytes:
-                self._sizes[spare.id] = self._spare_bytes
-                self._latest, self._spare = spare, None
-                return spare
-            self._free_spare()
         taken_bytes = (size_bytes + ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES or ALIGNMENT_BYTES
+        if size_bytes != self._usual_bytes:
+            self._free_spares()
+            self._usual_bytes = size_bytes
+        elif self._spares:
+            block = self._spares.pop()
+            self._sizes[block.id] = taken_bytes
+            return block
         if taken_bytes > OVERSIZED_BYTES:
             holes = self._whole_segment(taken_bytes)
             taken_bytes = holes.size_bytes
@@ -177,13 +179,14 @@ class Arena:
             segment.id << OFFSET_BITS | offset, segment.view[offset : offset + size_bytes]
         )
         self._sizes[block.id] = taken_bytes
-        self._latest = block if size_bytes <= PAGE_BYTES else None
+        if size_bytes <= PAGE_BYTES and len(self._usual) < _MAX_SPARES:
+            self._usual[block.id] = block
         return block
 
     def free(self, block: int) -> None:
         taken_bytes = self._sizes.pop(block)
-        if self._latest is not None and self._latest.id == block:
-            self._latest, self._spare, self._spare_bytes = None, self._latest, taken_bytes
+        if block in self._usual:
+            self._spares.append(self._usual[block])
         else:
             self._segments[block >> OFFSET_BITS].give(block & OFFSET_MASK, taken_bytes)
 
@@ -192,7 +195,7 @@ class Arena:
 
         A first segment of the smallest size stays, so that light traffic never has to ask.
         """
-        self._free_spare()
+        self._free_spares()
         for index, holes in enumerate(list(self._segments.values())):
             idle = holes.empty and (urgent or not holes.used_lately)
             holes.used_lately = False
@@ -203,12 +206,15 @@ class Arena:
     def disown(self) -> None:
         """Drop every segment without retiring it: they belong to the process that forked."""
         self._segments.clear()
-        self._latest = self._spare = None
+        self._usual.clear()
+        self._spares.clear()
 
-    def _free_spare(self) -> None:
-        spare, self._spare = self._spare, None
-        if spare is not None:
-            self._segments[spare.id >> OFFSET_BITS].give(spare.id & OFFSET_MASK, self._spare_bytes)
+    def _free_spares(self) -> None:
+        self._usual.clear()
+        while self._spares:
+            spare = self._spares.pop()
+            taken_bytes = aligned(len(spare.view)) or ALIGNMENT_BYTES
+            self._segments[spare.id >> OFFSET_BITS].give(spare.id & OFFSET_MASK, taken_bytes)
 
     def _whole_segment(self, size_bytes: int) -> _Holes:
         for holes in self._segments.values():

@@ -6,7 +6,7 @@ arrive and leave. gRPC comes here too, with a codec of its own.
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from time import monotonic_ns
@@ -18,7 +18,7 @@ from shoal.config.restrictions import parse_restrictions
 from shoal.config.settings import Settings
 from shoal.config.tracing import OPENTELEMETRY, tracing_of
 from shoal.frontend.access_log import note_request_id
-from shoal.frontend.catalog import Catalog, Target
+from shoal.frontend.catalog import Target
 from shoal.frontend.codec.generate import decode_generate, encode_generate
 from shoal.frontend.codec.reply import EncodedReply, ReplyPlan, encode_reply
 from shoal.frontend.codec.request import Buffer, DecodedRequest, decode_request, read_json_length
@@ -100,23 +100,16 @@ class Inference:
         session = self._link.session()
         data = body.view if type(body) is Upload else body
         forwarded = self._forwarded(self._forward_pattern, headers) if self._forward_pattern else {}
-
-        def decode(target: Target) -> DecodedRequest:
-            if target.spec.decoupled:
-                message = f"model {model!r} is decoupled: use /generate_stream, not /infer"
-                raise ShoalError(message, Code.UNSUPPORTED)
-            length = None if json_length is None else read_json_length(json_length, len(data))
-            regions = session.catalog.regions
-            return decode_request(data, length, forwarded, target.spec, target.signature, regions)
-
-        target, request = _route(session.catalog, model, version, decode)
+        try:  # As `_route` does, but without making a closure for every request.
+            target = session.catalog.choose(model, version)
+            request = _decode_http(data, json_length, forwarded, target, session)
+        except ShoalError:
+            decode = partial(_decode_http, data, json_length, forwarded)
+            if (found := _find_lingering(session, model, version, decode)) is None:
+                raise
+            target, request = found
         infer = _submit(request, body, target, version, session, submit)
-        request_id = ""
-        if request.details:
-            request_id = request.details.id
-            note_request_id(request_id)
-        plan = ReplyPlan(target.spec, request_id, request.outputs, request.default_form)
-        call = Call(infer, session, plan, respond)
+        call = Call(infer, session, _reply_plan(request, target), respond)
         session.expect(infer, call)
         return call
 
@@ -126,14 +119,12 @@ class Inference:
         session = self._link.session()
         forwarded = self._forwarded(self._forward_pattern, headers) if self._forward_pattern else {}
 
-        def decode(target: Target) -> DecodedRequest:
+        def decode(target: Target, session: Session) -> DecodedRequest:
             return decode_generate(body, forwarded, target.spec, target.signature)
 
-        target, request = _route(session.catalog, model, version, decode)
+        target, request = _route(session, model, version, decode)
         infer = _submit(request, body, target, version, session, submit)
-        request_id = request.details.id if request.details else ""
-        note_request_id(request_id)
-        encode = partial(encode_generate, target.spec.name, request_id)
+        encode = partial(encode_generate, target.spec.name, _reply_plan(request, target).request_id)
         return ResponseStream(infer, session, encode, whole=not target.spec.decoupled)
 
     def begin(
@@ -147,14 +138,9 @@ class Inference:
     ) -> CallerT:
         """`start`, for any wire format. The caller that it makes gets the request's replies."""
         session = self._link.session()
-        target, request = _route(session.catalog, model, version, lambda one: decode(one, session))
+        target, request = _route(session, model, version, decode)
         infer = _submit(request, b"", target, version, session, submit)
-        request_id = ""
-        if request.details:
-            request_id = request.details.id
-            note_request_id(request_id)
-        plan = ReplyPlan(target.spec, request_id, request.outputs, request.default_form)
-        caller = make_caller(infer, session, plan)
+        caller = make_caller(infer, session, _reply_plan(request, target))
         session.expect(infer, caller)
         return caller
 
@@ -174,22 +160,53 @@ def inference_for(settings: Settings, link: Link) -> Inference:
     return TracingInference(settings, link, tracing)
 
 
+def _decode_http(
+    body: Buffer,
+    json_length: str | None,
+    forwarded: Mapping[str, str],
+    target: Target,
+    session: Session,
+) -> DecodedRequest:
+    spec = target.spec
+    if spec.decoupled:
+        message = f"model {spec.name!r} is decoupled: use /generate_stream, not /infer"
+        raise ShoalError(message, Code.UNSUPPORTED)
+    length = None if json_length is None else read_json_length(json_length, len(body))
+    return decode_request(body, length, forwarded, spec, target.signature, session.catalog.regions)
+
+
 def _route(
-    catalog: Catalog, model: str, version: str, decode: Callable[[Target], DecodedRequest]
+    session: Session, model: str, version: str, decode: Decode
 ) -> tuple[Target, DecodedRequest]:
+    try:
+        target = session.catalog.choose(model, version)
+        return target, decode(target, session)
+    except ShoalError:
+        if (found := _find_lingering(session, model, version, decode)) is None:
+            raise
+        return found
+
+
+def _find_lingering(
+    session: Session, model: str, version: str, decode: Decode
+) -> tuple[Target, DecodedRequest] | None:
     """The scheduler finds a sequence's generation, but only for a request that reaches it.
 
     One that the present generation cannot take may continue a sequence on one that was replaced.
     """
-    try:
-        target = catalog.choose(model, version)
-        return target, decode(target)
-    except ShoalError:
-        for target in catalog.lingering(model, version):
-            with suppress(ShoalError):
-                if _continues(request := decode(target)):
-                    return target, request
-        raise
+    for target in session.catalog.lingering(model, version):
+        with suppress(ShoalError):
+            if _continues(request := decode(target, session)):
+                return target, request
+    return None
+
+
+def _reply_plan(request: DecodedRequest, target: Target) -> ReplyPlan:
+    request_id = ""
+    if request.details:
+        request_id = request.details.id
+        note_request_id(request_id)
+    return ReplyPlan(target.spec, request_id, request.outputs, request.default_form)
 
 
 def _continues(request: DecodedRequest) -> bool:

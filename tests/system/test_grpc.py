@@ -65,7 +65,7 @@ def test_two_frontends_share_the_port_and_stop_without_failing_a_call(repository
 
 def test_only_grpcs_own_threads_give_way_to_others(repository):
     repository.add("m")
-    with Server(repository, "--allow-grpc=true") as server:
+    with Server(repository, grpc=True) as server:
         (frontend,) = wait_for_listeners(server, 1)
         policies = {
             Path(f"/proc/{thread.id}/comm").read_text().strip(): os.sched_getscheduler(thread.id)

@@ -13,7 +13,17 @@ from shoal.frontend.catalog import Catalog
 from shoal.ipc import messages
 from shoal.ipc.arena import Arena, Block, MemoryFullError
 from shoal.ipc.channel import Channel, ChannelClosedError
-from shoal.ipc.messages import Answer, Command, Failure, Frame, Infer, Message, Reply, Tensor
+from shoal.ipc.messages import (
+    SMALL_BYTES,
+    Answer,
+    Command,
+    Failure,
+    Frame,
+    Infer,
+    Message,
+    Reply,
+    Tensor,
+)
 from shoal.ipc.pieces import blocks_of
 from shoal.ipc.reports import Refusal
 from shoal.ipc.segments import SharedMemory
@@ -23,6 +33,8 @@ logger = logging.getLogger(__name__)
 LOST: Final = Failure("the scheduler is not running", Code.UNAVAILABLE)
 # Acknowledgements ride along with the next request. Without one, they wait this long.
 _ACKNOWLEDGE_DELAY_S: Final = 0.01
+# A busy turn sends its requests this many at a time, so that a worker starts while more are read.
+_FRAME_REQUESTS: Final = 16
 
 
 Reader = Callable[[Tensor], bytes | memoryview]
@@ -73,11 +85,14 @@ class Session:
 
     def submit(self, infer: Infer) -> None:
         """Call `expect` next, in the same turn."""
-        if self._callers:
-            self.send(infer)
-        else:  # Nothing suggests that more will come in this turn, so do not wait for its end.
-            self._frame.messages.append(infer)
+        waiting = self._frame.messages
+        waiting.append(infer)
+        # With none under way, nothing suggests that more will come in this turn. After a large one,
+        # the next is likely to take longer to read than this does to send.
+        if not self._callers or len(waiting) >= _FRAME_REQUESTS or infer.size_bytes > SMALL_BYTES:
             self._flush()
+        elif not self._flush_scheduled:
+            self._flush_soon()
 
     def expect(self, request: int, caller: Caller) -> None:
         self._callers[request] = caller
@@ -102,8 +117,7 @@ class Session:
     def send(self, message: Message) -> None:
         self._frame.messages.append(message)
         if not self._flush_scheduled:
-            self._flush_scheduled = True
-            self._loop.call_soon(self._flush_turn)
+            self._flush_soon()
 
     def close(self, reason: str) -> None:
         if not self.open:
@@ -121,6 +135,10 @@ class Session:
             caller.on_reply(Reply(request, [], failure=LOST))
         for request in self._answers:
             self._resolve(Answer(request, LOST))
+
+    def _flush_soon(self) -> None:
+        self._flush_scheduled = True
+        self._loop.call_soon(self._flush_turn)
 
     def _flush_turn(self) -> None:
         self._flush_scheduled = False

@@ -1,7 +1,5 @@
 """The core's stand-ins for those who send requests: frontends, and models that call others."""
 
-from typing import Final
-
 from msgspec.structs import replace
 
 from shoal.config.errors import Code, ShoalError
@@ -14,9 +12,6 @@ from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.services import Services
 from shoal.scheduler.core.spans import Span
 from shoal.scheduler.core.trace_settings import TraceSettings
-
-# A larger request comes alone under any load, since it takes its frontend a whole turn to read.
-_SMALL_BYTES: Final = 64 << 10
 
 
 class _Client:
@@ -74,7 +69,7 @@ class Frontend(_Client):
         single = len(received) == 1
         for message in received:
             if isinstance(message, Infer):
-                alone = single and message.size_bytes <= _SMALL_BYTES
+                alone = single and message.size_bytes <= messages.SMALL_BYTES
                 self._services.lightly_loaded = alone and not self.jobs
                 if entrance := self._entrances.get(message.generation):
                     job = self.jobs[message.id] = Job(message, self, self._agenda.now_ns)

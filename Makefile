@@ -128,7 +128,7 @@ $(BENCH_INSTALLED): $(INSTALLED)
 $(TORCH_VENV)/.shoal-installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) '$(TORCH)'
-	$(@D)/bin/python $(PIP_INSTALL) --editable '.[cpu,dev,torch]'
+	$(@D)/bin/python $(PIP_INSTALL) --editable '.[cpu,dev,examples,llm,torch]'
 	@touch $@
 
 $(GPU_WHEEL_VENV)/.shoal-installed: pyproject.toml

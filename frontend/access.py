@@ -34,10 +34,18 @@ class Access:
         header, expected, message = rule
         for name, value in headers:
             if name.lower() == header:
-                if hmac.compare_digest(_digest(value.strip(b" \t")), expected):
+                shown = _readings(header, value.strip(b" \t"))
+                if any(hmac.compare_digest(_digest(one), expected) for one in shown):
                     return
                 break
         raise RestrictedError(message)
+
+
+def _readings(header: bytes, value: bytes) -> list[bytes]:
+    """OpenAI's clients put `Bearer` before a key, which the secret's file need not have."""
+    scheme, _, token = value.partition(b" ")
+    is_bearer = header == b"authorization" and scheme.lower() == b"bearer"
+    return [value, token.lstrip(b" ")] if is_bearer else [value]
 
 
 def _digest(secret: bytes) -> bytes:

@@ -14,7 +14,7 @@ HUNG_UP: Final = 499  # As nginx has it: the client went before the reply began.
 # Without the query, or the host of an absolute target, which may come with a password.
 _PATH: Final = re.compile(rb"(?:[^/?#]*//[^/?#]*)?([^?#]*)")
 _MODEL: Final = re.compile(
-    r"/v2/(?:repository/)?models/(?!stats$)([^/]+)(?:/versions/([^/]+))?(?:/|$)"
+    r"/v[12]/(?:repository/)?models/(?!stats$)([^/]+)(?:/versions/([^/]+))?(?:/|$)"
 )
 
 
@@ -23,7 +23,7 @@ class Access:
 
     def __init__(self, client: Any, method: str, target: bytes) -> None:
         self.status = HUNG_UP
-        self.request_id = ""
+        self.model = self.request_id = ""
         self.request_bytes = self.response_bytes = 0
         self._client = str(client[0]) if client else ""
         self._method = method
@@ -35,7 +35,7 @@ class Access:
         path = match[1].decode(errors="backslashreplace") if match else ""
         model = _MODEL.match(path)
         fields: dict[str, str | float] = {
-            "model": unquote(model[1]) if model else "",
+            "model": unquote(model[1]) if model else self.model,
             "version": model[2] or "" if model else "",
             "request_id": self.request_id,
             "client": self._client,
@@ -50,6 +50,12 @@ class Access:
 
 
 current_access: Final[ContextVar[Access | None]] = ContextVar("access", default=None)
+
+
+def note_model(model: str) -> None:
+    """For a route that has it in the body, and not in the path."""
+    if (access := current_access.get()) is not None:
+        access.model = model
 
 
 def note_request_id(request_id: str) -> None:

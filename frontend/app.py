@@ -90,13 +90,13 @@ class Application:
             try:
                 self.guard.admit(scope["path"], scope["headers"])
             except ShoalError as error:
-                await _refuse(error, receive, send, close=not _can_skip_body(scope))
+                await _refuse(error, scope, receive, send, close=not _can_skip_body(scope))
                 return
         try:
             check_head(scope["raw_path"] + scope["query_string"], scope["headers"])
             body = await self._read_body(scope, receive)
         except Exception as error:
-            await _refuse(error, receive, send)
+            await _refuse(error, scope, receive, send)
             return
         scope[EXCHANGE] = Exchange(body, scope.get(SENT_HEADERS) or scope["headers"], receive)
         app: Any = self._metrics if self.is_metrics_port(scope["server"][1]) else self._api
@@ -130,7 +130,8 @@ class Application:
 
 
 def streams_reply(path: str) -> bool:
-    return path.endswith("/generate_stream")
+    """Whether it may, as far as the path can tell."""
+    return path.endswith(("/generate_stream", "/completions"))
 
 
 async def _body_is_in_the_exchange() -> Event:
@@ -158,9 +159,11 @@ def _can_skip_body(scope: Event) -> bool:
     return len(fields.get(b"content-length", b"")) <= _SKIPPED_DIGITS
 
 
-async def _refuse(error: Exception, receive: Receive, send: Send, close: bool = True) -> None:
+async def _refuse(
+    error: Exception, scope: Event, receive: Receive, send: Send, close: bool = True
+) -> None:
     """Answer at once, then discard whatever the client still sends."""
-    reply = error_reply(error)
+    reply = error_reply(error, scope["path"])
     headers = reply.raw_headers() + ([(b"connection", b"close")] if close else [])
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
     await send({"type": "http.response.body", "body": reply.body, "more_body": True})

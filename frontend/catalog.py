@@ -84,6 +84,10 @@ class Catalog:
         targets = model.lingering if model else []
         return [one for one in targets if not version or str(one.version) == version.lstrip("0")]
 
+    def names(self) -> list[str]:
+        """Of the models that have a version to serve."""
+        return [name for name, model in self._models.items() if model.targets]
+
     def versions(self, name: str) -> list[str]:
         return list(self._model(name).targets)
 

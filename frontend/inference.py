@@ -158,6 +158,10 @@ class Inference:
         session.expect(infer, caller)
         return caller
 
+    def forwarded(self, headers: Headers) -> dict[str, str]:
+        """Those that `--http-header-forward-pattern` makes into parameters."""
+        return self._forwarded(self._forward_pattern, headers) if self._forward_pattern else {}
+
     def close(self) -> None:
         """The process is about to exit."""
 

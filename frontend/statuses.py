@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 JSON: Final = "application/json"
 RETRY_AFTER_S: Final = 1
 
+_MAX_FIELD_CHARACTERS: Final = 100  # The name may be the client's own.
 _STATUSES: Final = {
     Code.INTERNAL: 500,
     Code.NOT_FOUND: 404,
@@ -30,6 +31,14 @@ class HttpError(ShoalError):
         self.status = status
 
 
+class FieldError(ShoalError):
+    """A mistake in one field of a request, which OpenAI's errors name apart from the message."""
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field[:_MAX_FIELD_CHARACTERS]
+
+
 class ErrorReply(Struct):
     status: int
     headers: list[tuple[str, str]]
@@ -41,7 +50,8 @@ class ErrorReply(Struct):
         return [(name.lower().encode(), value.encode()) for name, value in headers]
 
 
-def error_reply(error: Exception) -> ErrorReply:
+def error_reply(error: Exception, path: str = "") -> ErrorReply:
+    """The body has OpenAI's shape if the request's path is under /v1, and otherwise Triton's."""
     if isinstance(error, HttpError):
         status, message = error.status, error.message
     elif isinstance(error, RestrictedError):
@@ -54,5 +64,20 @@ def error_reply(error: Exception) -> ErrorReply:
     headers = [("Content-Type", JSON)]
     if status == 503:
         headers.append(("Retry-After", str(RETRY_AFTER_S)))
-    body = json.dumps({"error": message}, separators=(",", ":")).encode()
+    detail = _as_openai(error, status, message) if f"{path}/".startswith("/v1/") else message
+    body = json.dumps({"error": detail}, separators=(",", ":")).encode()
     return ErrorReply(status, headers, body)
+
+
+def _as_openai(error: Exception, status: int, message: str) -> dict[str, str | None]:
+    code = None
+    if isinstance(error, RestrictedError):
+        code = "invalid_api_key"
+    elif isinstance(error, ShoalError) and error.code == Code.NOT_FOUND:
+        code = "model_not_found"
+    return {
+        "message": message,
+        "type": "invalid_request_error" if status < 500 else "server_error",
+        "param": error.field if isinstance(error, FieldError) else None,
+        "code": code,
+    }

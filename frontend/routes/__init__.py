@@ -14,6 +14,7 @@ from shoal.frontend.routes.generate import Generate, GenerateStream
 from shoal.frontend.routes.infer import Infer
 from shoal.frontend.routes.log_settings import Logging
 from shoal.frontend.routes.metrics import Metrics
+from shoal.frontend.routes.openai import add_openai_routes
 from shoal.frontend.routes.shared_memory import add_shared_memory_routes
 from shoal.frontend.routes.statistics import Statistics
 from shoal.frontend.routes.trace_settings import TraceSettings
@@ -41,6 +42,7 @@ def inference_routes(settings: Settings, link: Link, inference: Inference) -> Ap
     app.add_route("/v2/repository/models/{model}/load", repository.Load(settings, link))
     app.add_route("/v2/repository/models/{model}/unload", repository.Unload(settings, link))
     add_shared_memory_routes(app, settings, link)
+    add_openai_routes(app, settings, link, inference)
     return app
 
 
@@ -63,7 +65,7 @@ async def _answer_error(request: Request, response: Response, error: Exception, 
         problem = {404: "there is no route", 405: f"{request.method} is not allowed on"}
         message = f"{problem.get(error.status_code, error.title)} {quote(request.path)}"
         error = HttpError(error.status_code, message)
-    reply = error_reply(error)
+    reply = error_reply(error, request.path)
     response.status = reply.status
     response.set_headers(reply.headers)
     response.data = reply.body

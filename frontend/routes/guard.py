@@ -22,6 +22,11 @@ _OF_A_MODEL: Final = {
 }
 # By the router's templates. While anything is restricted, a route that is not here answers nobody.
 GROUPS: Final = {
+    "/v1/models": ApiGroup.METADATA,
+    "/v1/models/{model}": ApiGroup.METADATA,
+    "/v1/completions": ApiGroup.INFERENCE,
+    "/v1/chat/completions": ApiGroup.INFERENCE,
+    "/v1/embeddings": ApiGroup.INFERENCE,
     "/v2": ApiGroup.METADATA,
     "/v2/health/live": ApiGroup.HEALTH,
     "/v2/health/ready": ApiGroup.HEALTH,

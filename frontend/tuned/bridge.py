@@ -50,7 +50,7 @@ class AsgiCall:
             start, body = self._start, b"".join(self._parts)
             status, headers = start["status"], start["headers"]
         except Exception as error:
-            reply = error_reply(error)
+            reply = error_reply(error, scope["path"])
             if self._streaming:  # Too late for a status; the client must not take it for whole.
                 self._connection.transport.abort()
                 return
@@ -88,6 +88,14 @@ def split_target(target: bytes) -> tuple[str, bytes, bytes]:
         raise ShoalError("the request's target is not a valid URL") from None
     path = url.path or b"/"
     return unquote_to_bytes(path).decode(errors="replace"), path, url.query or b""
+
+
+def path_of(target: bytes) -> str:
+    """Empty if the target has none that can be read."""
+    try:
+        return split_target(target)[0]
+    except ShoalError:
+        return ""
 
 
 def _scope(request: HttpRequest, transport: asyncio.Transport) -> Event:

@@ -12,7 +12,7 @@ from shoal.frontend.codec.compression import choose_encoding
 from shoal.frontend.codec.reply import BINARY, EncodedReply
 from shoal.frontend.codec.request import JSON_LENGTH
 from shoal.frontend.statuses import JSON, error_reply
-from shoal.frontend.tuned.bridge import AsgiCall, Headers
+from shoal.frontend.tuned.bridge import AsgiCall, Headers, path_of
 from shoal.frontend.tuned.guarded import GuardedReader
 from shoal.frontend.tuned.reader import JSON_LENGTH_FIELD, HttpRequest, RequestReader
 from shoal.frontend.uploads import Upload
@@ -54,6 +54,7 @@ class Connection(asyncio.BufferedProtocol):
         self._call: _Cancellable | None = None
         self._since_s = host.clock_s  # When the present wait for the client began.
         self._writable: asyncio.Future[None] | None = None  # While a stream waits for room.
+        self._refused_target = b""
         self._deaf = False  # No further request is read.
         self._finished = False  # No further reply is written.
         self._write_blocked = self._read_paused = self._advancing = False
@@ -114,6 +115,7 @@ class Connection(asyncio.BufferedProtocol):
     def refuse(self, error: Exception) -> None:
         """Answer what came before, then send the error and close."""
         self._deaf = True
+        self._refused_target = self._reader.target
         self._reader.close()
         self._waiting.append(error)
         self._advance()
@@ -268,7 +270,8 @@ class Connection(asyncio.BufferedProtocol):
             self._send(_BINARY_HEAD % (len(result.body), result.json_length), result.body)
 
     def _respond_with_error(self, error: Exception) -> None:
-        reply = error_reply(error)
+        target = self._refused_target if self._request is None else self._request.target
+        reply = error_reply(error, path_of(target))
         only_head = self._request is not None and self._request.method == b"HEAD"
         self.respond(reply.status, reply.raw_headers(), b"" if only_head else reply.body)
 

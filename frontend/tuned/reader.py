@@ -71,6 +71,11 @@ class RequestReader:
         """The request whose head has arrived, and whose body has not."""
         return self._request
 
+    @property
+    def target(self) -> bytes:
+        """That of the request which is arriving, as far as it has come."""
+        return b"".join(self._target) if self._request is None else self._request.target
+
     def buffer(self) -> memoryview:
         upload = self._upload
         return _SCRATCH if upload is None else upload.view[upload.filled_bytes :]
@@ -127,9 +132,9 @@ class RequestReader:
     def on_headers_complete(self) -> None:
         parser, target, headers = self._parser, b"".join(self._target), self._headers
         self._headers, self._progressed, self.partial = [], True, True
-        self._target.clear()
         if self._unbroken_bytes > MAX_HEAD_BYTES or len(headers) > MAX_HEADERS:
             check_head(target, headers)
+        self._target.clear()
         fields = {}
         for name, value in headers:
             fields[name.lower()] = value

@@ -34,6 +34,9 @@ TRITONS = {
     r"(/v2/models|MODEL)/stats": "statistics",
     r"(/v2|MODEL)/trace/setting": "trace",
     r"/v2/logging": "logging",
+    # Triton's server has no such routes. Each is in the group of its like.
+    r"/v1/models.*": "metadata",
+    r"/v1/(completions|chat/completions|embeddings)": "inference",
 }
 
 
@@ -106,7 +109,9 @@ def test_every_route_opens_to_its_own_groups_key_and_to_no_other(server):
         for headers in ({}, others | {KEYS[group][0]: next(iter(others.values()))}):
             reply = server.request(method, path, None, headers)
             assert reply.status == 403, (method, path)
-            assert method == "HEAD" or reply.error == refusal(group)
+            if method != "HEAD":
+                message = reply.error["message"] if path.startswith("/v1/") else reply.error
+                assert message == refusal(group)
         assert server.request(method, path, None, dict([KEYS[group]])).status != 403
 
 

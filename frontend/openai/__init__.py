@@ -1,0 +1,1 @@
+"""OpenAI's protocol, as tensors. `routes/openai.py` puts it on the HTTP port."""

@@ -1,0 +1,84 @@
+"""Which of OpenAI's routes a model can answer. Only its tensors decide, never its backend."""
+
+from typing import Final
+
+from msgspec import Struct
+
+from shoal.config.datatypes import BYTES
+from shoal.config.errors import Code, ShoalError
+from shoal.config.model import ANY_SIZE, ModelSpec, TensorSpec
+from shoal.frontend.catalog import Catalog
+
+OPENAI_REQUEST: Final = "openai_request"
+OPENAI_RESPONSE: Final = "openai_response"
+TEXT_INPUT: Final = "text_input"
+TEXT_OUTPUT: Final = "text_output"
+INPUT_TOKENS: Final = "num_input_tokens"
+OUTPUT_TOKENS: Final = "num_output_tokens"
+
+_FLOATS: Final = ("FP16", "BF16", "FP32", "FP64")
+
+
+class Embedder(Struct, frozen=True):
+    text: TensorSpec
+    vector: TensorSpec
+
+
+def speaks_openai(spec: ModelSpec) -> bool:
+    return _has_text(spec.inputs, OPENAI_REQUEST) and _has_text(spec.outputs, OPENAI_RESPONSE)
+
+
+def continues_text(spec: ModelSpec) -> bool:
+    return _has_text(spec.inputs, TEXT_INPUT) and _has_text(spec.outputs, TEXT_OUTPUT)
+
+
+def embedder_of(spec: ModelSpec) -> Embedder | None:
+    """Beside other outputs, a vector may be anything, such as scores, unless its name tells."""
+    needed = [one for one in spec.inputs if not one.optional] or spec.inputs
+    results = [one for one in spec.outputs if one.name != INPUT_TOKENS]
+    if len(results) > 1:
+        results = [one for one in results if "embed" in one.name.lower()]
+    vectors = [one for one in results if _is_vector(one, spec)]
+    if len(needed) == len(vectors) == 1 and _is_text(needed[0]):
+        return Embedder(needed[0], vectors[0])
+    return None
+
+
+def counts_tokens(spec: ModelSpec, output: str) -> bool:
+    return any(one.name == output and "INT" in one.datatype for one in spec.outputs)
+
+
+def list_models(catalog: Catalog, created_s: int) -> dict[str, object]:
+    names = [name for name in sorted(catalog.names()) if _has_route(catalog.find(name, "").spec)]
+    return {"object": "list", "data": [_card(name, created_s) for name in names]}
+
+
+def describe_model(catalog: Catalog, name: str, created_s: int) -> dict[str, object]:
+    if not _has_route(catalog.find(name, "").spec):
+        message = f"model {name!r} neither generates nor embeds text; see /v2/models/{name}"
+        raise ShoalError(message, Code.NOT_FOUND)
+    return _card(name, created_s)
+
+
+def _card(name: str, created_s: int) -> dict[str, object]:
+    return {"id": name, "object": "model", "created": created_s, "owned_by": "shoal"}
+
+
+def _has_route(spec: ModelSpec) -> bool:
+    return speaks_openai(spec) or continues_text(spec) or embedder_of(spec) is not None
+
+
+def _has_text(tensors: tuple[TensorSpec, ...], name: str) -> bool:
+    return any(one.name == name and _is_text(one) for one in tensors)
+
+
+def _is_text(tensor: TensorSpec) -> bool:
+    return tensor.datatype == BYTES and set(tensor.dims) <= {1, ANY_SIZE}
+
+
+def _is_vector(tensor: TensorSpec, spec: ModelSpec) -> bool:
+    """A model that does not batch may have a first dimension of its own for the texts."""
+    *outer, length = tensor.dims
+    if not spec.max_batch_size and outer[:1] == [ANY_SIZE]:
+        del outer[0]
+    return tensor.datatype in _FLOATS and length != 1 and set(outer) <= {1}

@@ -1,0 +1,88 @@
+"""A completion or a chat completion, from the request to the last thing that its client reads."""
+
+from collections import deque
+from typing import Final
+
+import msgspec
+
+from shoal.config.errors import Code, ShoalError
+from shoal.frontend.catalog import Target
+from shoal.frontend.openai import abilities
+from shoal.frontend.openai.abilities import OPENAI_REQUEST, OPENAI_RESPONSE, TEXT_INPUT, TEXT_OUTPUT
+from shoal.frontend.openai.calls import Calls, flat_request, read_text
+from shoal.frontend.openai.fields import Fields
+from shoal.frontend.openai.plain_text import PlainText
+from shoal.frontend.session import Reader
+from shoal.frontend.statuses import FieldError
+from shoal.ipc.messages import Reply
+
+_DONE: Final = b"[DONE]"
+
+
+class Completion:
+    """Gives the whole reply, or else each chunk and then `[DONE]`. An error is the last word."""
+
+    def __init__(self, calls: Calls, fields: Fields) -> None:
+        self._streams = fields.get("stream")
+        self._translation: _Relay | PlainText
+        self._ending: deque[bytes] | None = None  # What is left to give, once the model is done.
+        self._responses = calls.start(lambda target: self._translate(target, fields))
+
+    @property
+    def has_more_now(self) -> bool:
+        return self._responses.has_more_now or bool(self._ending)
+
+    async def take(self) -> bytes | Exception | None:
+        while self._ending is None:
+            result = await self._responses.take()
+            if isinstance(result, Exception):
+                self.cancel()
+            if result:
+                return result
+            if result is None and self._ending is None:
+                self._ending = deque(self._translation.finish())
+                if self._streams:
+                    self._ending.append(_DONE)
+        return self._ending.popleft() if self._ending else None
+
+    def cancel(self) -> None:
+        self._ending = deque()
+        self._responses.cancel()
+
+    def _translate(self, target: Target, fields: Fields) -> "_Relay | PlainText":
+        spec = target.spec
+        if abilities.speaks_openai(spec):
+            self._translation = _Relay(target, fields)
+        elif not abilities.continues_text(spec):
+            message = (
+                f"model {spec.name!r} does not generate text: "
+                f"that takes a string input {TEXT_INPUT!r} and a string output {TEXT_OUTPUT!r}"
+            )
+            raise FieldError("model", message)
+        elif "messages" in fields:
+            message = f"model {spec.name!r} cannot chat; send it a 'prompt' on /v1/completions"
+            raise FieldError("model", message)
+        else:
+            self._translation = PlainText(target, fields)
+        return self._translation
+
+
+class _Relay:
+    """For a model that reads and writes OpenAI's JSON itself, as an engine does."""
+
+    def __init__(self, target: Target, fields: Fields) -> None:
+        inputs = {OPENAI_REQUEST: msgspec.json.encode(fields).decode()}
+        if (text := target.signature.inputs.get(TEXT_INPUT)) and not text.optional:
+            inputs[TEXT_INPUT] = ""
+        self.request = flat_request(target, inputs, OPENAI_RESPONSE)
+
+    def encode(self, reply: Reply, read: Reader) -> bytes:
+        text = read_text(reply, read, OPENAI_RESPONSE)
+        try:
+            return text and msgspec.json.format(text, indent=-1)  # An event must be one line.
+        except msgspec.DecodeError as error:
+            message = f"output {OPENAI_RESPONSE!r} is not JSON: {error}"
+            raise ShoalError(message, Code.INTERNAL) from None
+
+    def finish(self) -> list[bytes]:
+        return []

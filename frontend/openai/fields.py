@@ -1,0 +1,167 @@
+"""Reads a request's JSON, and checks the fields that OpenAI defines.
+
+Any other field is passed on: only the model knows whether it can honour it.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Final, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from shoal.config.errors import ShoalError
+from shoal.config.logs import quote
+from shoal.frontend.codec.document import parse_json
+from shoal.frontend.statuses import FieldError
+
+MAX_TEXTS: Final = 2048  # To embed at once. It is OpenAI's limit too, so its clients keep to it.
+MAX_STOPS: Final = 64
+
+Fields = dict[str, Any]
+
+
+class _Rule(Struct, frozen=True):
+    kind: Any
+    description: str
+    required: bool = False
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[dict[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and self.role not in ("assistant", "function"):
+            raise ValueError(f"a message from the {self.role} needs 'content'")
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+def _number(least: int, most: int) -> _Rule:
+    return _Rule(Annotated[float, Meta(ge=least, le=most)], f"a number from {least} to {most}")
+
+
+def _integer(least: int, most: int = 2**31 - 1) -> _Rule:
+    return _Rule(Annotated[int, Meta(ge=least, le=most)], f"an integer from {least} to {most}")
+
+
+_Text = Annotated[str, Meta(min_length=1)]
+_FLAG: Final = _Rule(bool, "true or false")
+_STRING: Final = _Rule(str, "a string")
+_ANY_REQUEST: Final = {"model": _Rule(_Text, "a model's name", required=True), "user": _STRING}
+_GENERATION: Final = _ANY_REQUEST | {
+    "frequency_penalty": _number(-2, 2),
+    "logit_bias": _Rule(dict[str, float], "an object that maps token ids to numbers"),
+    "max_tokens": _integer(1),
+    "n": _integer(1, 128),
+    "presence_penalty": _number(-2, 2),
+    "seed": _integer(-(2**63), 2**63 - 1),
+    "stop": _Rule(
+        _Text | Annotated[list[_Text], Meta(max_length=MAX_STOPS)],
+        f"a string or a list of up to {MAX_STOPS}, none of them empty",
+    ),
+    "stream": _FLAG,
+    "stream_options": _Rule(_StreamOptions, 'an object such as {"include_usage": true}'),
+    "temperature": _number(0, 2),
+    "top_p": _number(0, 1),
+}
+_COMPLETION: Final = _GENERATION | {
+    "best_of": _integer(1, 128),
+    "echo": _FLAG,
+    "logprobs": _integer(0, 20),
+    "prompt": _Rule(
+        str | Annotated[list[str | int | list[int]], Meta(min_length=1)],
+        "a string, or a list of strings or of token ids",
+        required=True,
+    ),
+    "suffix": _STRING,
+}
+_CHAT: Final = _GENERATION | {
+    "logprobs": _FLAG,
+    "max_completion_tokens": _integer(1),
+    "messages": _Rule(
+        Annotated[list[_Message], Meta(min_length=1)],
+        "a list of one or more messages, each with a 'role' and its 'content'",
+        required=True,
+    ),
+    "top_logprobs": _integer(0, 20),
+}
+_EMBEDDING: Final = _ANY_REQUEST | {
+    "dimensions": _integer(1),
+    "encoding_format": _Rule(Literal["float", "base64"], "'float' or 'base64'"),
+    "input": _Rule(
+        _Text | Annotated[list[_Text], Meta(min_length=1, max_length=MAX_TEXTS)],
+        f"a string or a list of 1 to {MAX_TEXTS}, none of them empty, and not token ids",
+        required=True,
+    ),
+}
+
+
+def read_completion(body: bytes) -> Fields:
+    fields = _read_generation(body, _COMPLETION, "messages", "/v1/chat/completions")
+    match fields["prompt"]:
+        case [str(only)]:  # As LangChain sends it. Not every engine takes a list.
+            fields["prompt"] = only
+    return fields
+
+
+def read_chat(body: bytes) -> Fields:
+    return _read_generation(body, _CHAT, "prompt", "/v1/completions")
+
+
+def read_embedding(body: bytes) -> Fields:
+    fields = _check(_parse(body), _EMBEDDING)
+    for name in fields:
+        if name not in _EMBEDDING:
+            raise FieldError(name, f"/v1/embeddings has no field {quote(name)}; leave it out")
+    if isinstance(fields["input"], str):
+        fields["input"] = [fields["input"]]
+    return fields
+
+
+def _read_generation(body: bytes, rules: Mapping[str, _Rule], foreign: str, home: str) -> Fields:
+    fields = _parse(body)
+    if foreign in fields:
+        raise FieldError(foreign, f"a request with {foreign!r} belongs on {home}")
+    _check(fields, rules)
+    if "stream_options" in fields and not fields.get("stream"):
+        raise FieldError("stream_options", "'stream_options' needs 'stream' to be true")
+    if fields.get("stop") == []:
+        del fields["stop"]
+    return fields
+
+
+def _parse(body: bytes) -> Fields:
+    """Without the fields that are null, which asks for the default."""
+    document = parse_json(body)
+    if not isinstance(document, dict):
+        raise ShoalError("the request must be a JSON object")
+    try:
+        json.dumps(document, ensure_ascii=False, allow_nan=False).encode()
+    except UnicodeEncodeError:
+        raise ShoalError("the request has a string that is not valid Unicode") from None
+    except ValueError:
+        raise ShoalError("the request has a number that is not finite") from None
+    return {name: value for name, value in document.items() if value is not None}
+
+
+def _check(fields: Fields, rules: Mapping[str, _Rule]) -> Fields:
+    for name, rule in rules.items():
+        if name in fields:
+            try:
+                msgspec.convert(fields[name], rule.kind)
+            except msgspec.ValidationError as error:
+                raise FieldError(name, _complaint(name, fields[name], rule, error)) from None
+        elif rule.required:
+            raise FieldError(name, f"the request needs {name!r}: {rule.description}")
+    return fields
+
+
+def _complaint(name: str, value: object, rule: _Rule, error: msgspec.ValidationError) -> str:
+    problem, inside, place = str(error).rpartition(" - at `$")
+    if inside:  # The problem may quote the client, at any length.
+        return f"{name!r} must be {rule.description}; see {name}{place[:-1]}: {problem[:200]}"
+    return f"{name!r} must be {rule.description}, not {quote(value)}"

@@ -1,0 +1,143 @@
+"""Completions from a model that knows nothing of OpenAI, and has `text_input` and `text_output`.
+
+Its other tensors, if it has any, are named as in Triton's vLLM and TensorRT-LLM backends.
+"""
+
+import codecs
+import secrets
+import time
+from typing import Final
+
+import msgspec
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.logs import quote
+from shoal.frontend.catalog import Target
+from shoal.frontend.openai.abilities import (
+    INPUT_TOKENS,
+    OUTPUT_TOKENS,
+    TEXT_INPUT,
+    TEXT_OUTPUT,
+    counts_tokens,
+)
+from shoal.frontend.openai.calls import flat_request, read_count, read_text
+from shoal.frontend.openai.fields import Fields
+from shoal.frontend.session import Reader
+from shoal.frontend.statuses import FieldError
+from shoal.ipc.messages import Reply
+
+MAX_WHOLE_BYTES: Final = 16 << 20  # Of a completion that is not streamed, and so must be kept.
+
+_FINISH_REASON: Final = "finish_reason"
+_SAMPLING: Final = "sampling_parameters"
+_DEFAULT_MAX_TOKENS: Final = 16  # OpenAI's, for a model that must be given one.
+_NOT_SETTINGS: Final = ("model", "prompt", "stream", "stream_options", "user")
+_OTHER_NAMES: Final = {"seed": "random_seed", "stop": "stop_words"}
+_SWITCHES: Final = (
+    "exclude_input_in_output",
+    *(f"return_{output}" for output in (_FINISH_REASON, INPUT_TOKENS, OUTPUT_TOKENS)),
+)
+# With these values a field asks for nothing, and many clients always send them.
+_NEUTRAL_SAMPLING: Final = {
+    "frequency_penalty": 0,
+    "logit_bias": {},
+    "presence_penalty": 0,
+    "temperature": 1,
+    "top_p": 1,
+}
+_NEUTRAL_SHAPE: Final = {"best_of": 1, "echo": False, "logprobs": None, "n": 1, "suffix": ""}
+
+
+class PlainText:
+    def __init__(self, target: Target, fields: Fields) -> None:
+        spec = target.spec
+        self._streams = fields.get("stream", False)
+        self._streams_usage = fields.get("stream_options", {}).get("include_usage", False)
+        self._counts = counts_tokens(spec, INPUT_TOKENS) and counts_tokens(spec, OUTPUT_TOKENS)
+        if self._streams_usage and not self._counts:
+            message = (
+                f"model {spec.name!r} cannot report usage, for want of the outputs "
+                f"{INPUT_TOKENS!r} and {OUTPUT_TOKENS!r}; leave out 'include_usage'"
+            )
+            raise FieldError("stream_options", message)
+        outputs = [one.name for one in spec.outputs if one.name in (TEXT_OUTPUT, _FINISH_REASON)]
+        outputs += [INPUT_TOKENS, OUTPUT_TOKENS] if self._counts else []
+        self.request = flat_request(target, _inputs(target, fields), *outputs)
+        self._head = {
+            "id": f"cmpl-{secrets.token_hex(16)}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": spec.name,
+        }
+        # A character's bytes may be parted between two responses.
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._kept = bytearray()
+        self._finish_reason = "stop"
+        self._input_tokens = self._output_tokens = 0
+
+    def encode(self, reply: Reply, read: Reader) -> bytes:
+        """A chunk, if there is one to send. Each response has only what is new."""
+        if read_text(reply, read, _FINISH_REASON) == b"length":
+            self._finish_reason = "length"
+        self._input_tokens = read_count(reply, read, INPUT_TOKENS) or self._input_tokens
+        self._output_tokens += read_count(reply, read, OUTPUT_TOKENS)
+        data = read_text(reply, read, TEXT_OUTPUT)
+        if self._streams:
+            text = self._decode(data)
+            return self._document([_choice(text, None)]) if text else b""
+        if len(self._kept) + len(data) > MAX_WHOLE_BYTES:
+            message = f"the completion is over {MAX_WHOLE_BYTES} bytes long; set 'stream' to true"
+            raise ShoalError(message, Code.INVALID_ARG)
+        self._kept += data
+        return b""
+
+    def finish(self) -> list[bytes]:
+        choices = [_choice(self._decode(self._kept, True), self._finish_reason)]
+        if not self._streams:
+            return [self._document(choices, with_usage=self._counts)]
+        usage = [self._document([], with_usage=True)] if self._streams_usage else []
+        return [self._document(choices), *usage]
+
+    def _document(self, choices: list[dict[str, object]], with_usage: bool = False) -> bytes:
+        document = self._head | {"choices": choices}
+        if with_usage:
+            document["usage"] = {
+                "prompt_tokens": self._input_tokens,
+                "completion_tokens": self._output_tokens,
+                "total_tokens": self._input_tokens + self._output_tokens,
+            }
+        return msgspec.json.encode(document)
+
+
+def _choice(text: str, finish_reason: str | None) -> dict[str, object]:
+    return {"index": 0, "text": text, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _inputs(target: Target, fields: Fields) -> dict[str, object]:
+    """Each setting goes to an input of its name, or else into `sampling_parameters`."""
+    declared, model = target.signature.inputs, f"model {target.spec.name!r}"
+    if not isinstance(fields["prompt"], str):
+        raise FieldError("prompt", f"{model} takes one prompt at a time, as a string")
+    inputs: dict[str, object] = {}
+    if "max_tokens" in declared and not declared["max_tokens"].optional:
+        inputs["max_tokens"] = _DEFAULT_MAX_TOKENS
+    sampling = {}
+    for name, value in fields.items():
+        if name in _NOT_SETTINGS:
+            continue
+        if name in _NEUTRAL_SHAPE:
+            if value != _NEUTRAL_SHAPE[name]:
+                raise FieldError(name, f"{model} gives one plain text; leave out {name!r}")
+        elif homes := [one for one in (name, _OTHER_NAMES.get(name)) if one in declared]:
+            inputs[homes[0]] = value
+        elif _SAMPLING in declared:
+            sampling[name] = value
+        elif value != _NEUTRAL_SAMPLING.get(name):
+            message = f"{model} has no input {quote(name)}, and no {_SAMPLING!r}; leave it out"
+            raise FieldError(name, message)
+    if _SAMPLING in declared:
+        inputs[_SAMPLING] = msgspec.json.encode(sampling).decode()
+    if "stream" in declared:  # A model that is not decoupled can answer only once.
+        inputs["stream"] = fields.get("stream", False) and target.spec.decoupled
+    switches = {name: True for name in _SWITCHES if name in declared}
+    return inputs | switches | {TEXT_INPUT: fields["prompt"]}

@@ -18,6 +18,7 @@ DEV_INSTALLED := $(VENV)/.shoal-dev-installed
 EXAMPLES_INSTALLED := $(VENV)/.shoal-examples-installed
 BENCH_INSTALLED := $(VENV)/.shoal-bench-installed
 TORCH_VENV := $(VENV)-torch
+BACKENDS_VENV := $(VENV)-backends
 GPU_WHEEL_VENV := $(VENV)-gpu-wheel
 GPU_VENV := $(VENV)-gpu
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -29,6 +30,7 @@ REQUEST := {\"inputs\": [{\"name\": \"text\", \"datatype\": \"BYTES\", \"shape\"
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: run test test-downloads test-all lint bench bench-grpc bench-overload bench-core faults soak
+.PHONY: test-backends
 .PHONY: test-slow test-fleet test-perf-analyzer test-torch test-gpu-wheel test-lean test-gpu bench-gpu
 
 run: $(INSTALLED)
@@ -39,7 +41,7 @@ run: $(INSTALLED)
 	    --http-port=$(HTTP_PORT) --metrics-port=$(METRICS_PORT) $(GRPC_PORT:%=--grpc-port=%)
 
 test: $(DEV_INSTALLED)
-	$(PYTEST) -m "not (slow or corpus or download or fleet or perf_analyzer or torch or gpu_wheel or lean or gpu)"
+	$(PYTEST) -m "not (slow or corpus or download or fleet or perf_analyzer or torch or backends or gpu_wheel or lean or gpu)"
 
 test-slow: $(DEV_INSTALLED)
 	$(PYTEST) -m slow
@@ -57,6 +59,9 @@ test-perf-analyzer: $(DEV_INSTALLED) $(PERF_ANALYZER)
 test-torch: $(TORCH_VENV)/.shoal-installed
 	$(TORCH_VENV)/bin/pytest -m "torch and not gpu"
 
+test-backends: $(BACKENDS_VENV)/.shoal-installed
+	$(BACKENDS_VENV)/bin/pytest -m backends tests/backends tests/contract
+
 test-gpu-wheel: $(GPU_WHEEL_VENV)/.shoal-installed
 	$(GPU_WHEEL_VENV)/bin/pytest -m "gpu_wheel and not gpu"
 
@@ -69,7 +74,7 @@ test-gpu:
 	@if $(HAS_GPU); then $(MAKE) $(GPU_VENV)/.shoal-installed && $(GPU_VENV)/bin/pytest -m gpu tests/gpu; \
 	else $(MAKE) $(DEV_INSTALLED) && $(BIN)/pytest -m gpu tests/gpu; fi
 
-test-all: test test-slow test-downloads test-fleet test-perf-analyzer test-torch test-gpu-wheel test-lean test-gpu
+test-all: test test-backends test-slow test-downloads test-fleet test-perf-analyzer test-torch test-gpu-wheel test-lean test-gpu
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check
@@ -129,6 +134,13 @@ $(TORCH_VENV)/.shoal-installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) '$(TORCH)'
 	$(@D)/bin/python $(PIP_INSTALL) --editable '.[cpu,dev,examples,llm,torch]'
+	@touch $@
+
+# tensorflow-cpu is the `tensorflow` extra's library at half the size.
+$(BACKENDS_VENV)/.shoal-installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) --no-compile --editable '.[fil,openvino]' 'tensorflow-cpu>=2.20' \
+	    onnx pytest pytest-timeout scikit-learn
 	@touch $@
 
 $(GPU_WHEEL_VENV)/.shoal-installed: pyproject.toml

@@ -1,0 +1,111 @@
+"""Scores a batch's rows with a forest, and turns the scores into what the configuration asks."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+from shoal.config.errors import ConfigError
+from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape
+from shoal.ipc.tensors import Array
+from shoal.workers.backends.completion import complete_config
+from shoal.workers.backends.fil.files import open_forest
+from shoal.workers.backends.fil.options import read_options
+from shoal.workers.backends.interface import Context
+from shoal.workers.backends.joined import JoinedBackend
+from shoal.workers.backends.joining import Tensors
+from shoal.workers.backends.options import read_setting, whole_number
+from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.verification import verify_spec
+from shoal.workers.backends.written_shapes import written_shape
+
+_log: Final = logging.getLogger(__name__)
+
+_INPUT: Final = "input__0"
+_OUTPUT: Final = "output__0"
+_SHAPLEY: Final = "treeshap_output"
+_DEFAULT_MAX_BATCH_SIZE: Final = 32768  # A row is small and quick, and clients send many.
+
+
+class FilBackend(JoinedBackend):
+    inspectable = True
+    repeatable = True
+
+    def __init__(self, context: Context, config: Config) -> None:
+        super().__init__(context, config)
+        self._options = read_options(context, config)
+        self._forest = forest = open_forest(context, config, self._options)
+        if context.instance.devices:
+            _log.warning("a forest runs on the CPU, and leaves its GPU idle; use kind: KIND_CPU")
+        scores = forest.targets * forest.classes
+        dims: list[Shape] = [(forest.targets if self._options.gives_classes else scores,)]
+        if self._options.gives_probabilities and scores == 1:
+            dims.append((2,))
+        elif self._options.gives_probabilities and (forest.targets, forest.classes) == (1, 2):
+            dims.append((1,))
+        self._dims = {_OUTPUT: _choose_dims(config, _OUTPUT, dims)}
+        for index, output in enumerate(config["output"]):
+            if output["name"] != _SHAPLEY:
+                continue
+            if not forest.explains:
+                message = (
+                    f"{_SHAPLEY} needs a model in XGBoost's JSON or UBJSON, or LightGBM's text"
+                )
+                raise ConfigError(message, ("output", index, "name"), "remove that output")
+            width = forest.features + 1
+            dims = [(scores, width)] if scores > 1 else [(width,)]
+            self._dims[_SHAPLEY] = _choose_dims(config, _SHAPLEY, dims)
+        self._signature = Signature(
+            {_INPUT: ModelTensor(_INPUT, "FP32", (ANY_SIZE, forest.features))},
+            {name: ModelTensor(name, "FP32", (ANY_SIZE, *d)) for name, d in self._dims.items()},
+        )
+
+    def complete(self, config: Config) -> Config:
+        key = "default-max-batch-size"
+        rows = read_setting(self.context, key, whole_number, _DEFAULT_MAX_BATCH_SIZE)
+        return complete_config(config, self._signature, rows)
+
+    def verify(self, spec: ModelSpec) -> None:
+        try:
+            verify_spec(spec, self._signature)
+        except ConfigError as error:
+            if error.field[::2] == ("output", "dims") and _OUTPUT in error.message:
+                error.mend += ", or change output_class and predict_proba"
+            raise
+
+    def run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
+        rows = inputs[_INPUT]
+        outputs = {}
+        for name in wanted:
+            compute = self._predict if name == _OUTPUT else self._forest.explain
+            values = compute(rows) if len(rows) else rows
+            shape = (len(rows), *self._dims[name])
+            outputs[name] = values.astype(np.float32, copy=False).reshape(shape)
+        return outputs
+
+    def _predict(self, rows: Array) -> Array:
+        forest = self._forest
+        scores = forest.score(rows).reshape(len(rows), forest.targets, forest.classes)
+        if self._options.gives_classes:
+            if forest.classes == 1:
+                return scores > self._options.threshold
+            if forest.classes == 2 and self._options.threshold != 0.5:
+                return scores[:, :, 1] > self._options.threshold
+            return np.asarray(scores.argmax(axis=2))
+        # A binary classifier gives both probabilities or that of class 1, as its dims ask.
+        columns = math.prod(self._dims[_OUTPUT])
+        if columns > scores[0].size:
+            return np.concatenate([1 - scores, scores], axis=2)
+        return scores[:, :, -columns:]
+
+
+def _choose_dims(config: Config, name: str, choices: list[Shape]) -> Shape:
+    """A row's shape: as written, if that holds as many values as one of the `choices`."""
+    written = written_shape(config, "output", name)
+    if written and ANY_SIZE not in written[1:]:
+        sizes = map(math.prod, choices)
+        if math.prod(written[1:]) in sizes and (config["max_batch_size"] or written[0] == ANY_SIZE):
+            return written[1:]
+    return choices[0]

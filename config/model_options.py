@@ -11,10 +11,12 @@ from shoal.config.diagnostics import did_you_mean
 from shoal.config.errors import ConfigError
 from shoal.config.model import Config, ModelOptions
 from shoal.config.parameters import PLACEMENT_PARAMETERS, SPEC_PARAMETERS, read_parameter, switch
+from shoal.config.platforms import runs_engine
 from shoal.config.steps import is_ensemble
 
 _PREFIX = "shoal."
 _LIVE_FIELDS = ("instance_group", "version_policy")
+_ENGINE_LOAD_TIMEOUT_NS = 3600 * 10**9  # An engine may first have to download its model.
 
 
 def live_part(config: Config) -> Config:
@@ -27,9 +29,15 @@ def without_live_part(config: Config) -> Config:
     return fields | {"parameters": _parameters(config, live=False)}
 
 
+def load_timeout_ns(config: Config) -> int:
+    written = read_parameter(config, "shoal.load_timeout_ms", _time_limit_ns)
+    default = _ENGINE_LOAD_TIMEOUT_NS if runs_engine(config) else ModelOptions().load_timeout_ns
+    return default if written is None else written
+
+
 def read_options(config: Config, versions: Collection[int]) -> ModelOptions:
     """The live `shoal.` parameters of a model that serves `versions`."""
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"load_timeout_ns": load_timeout_ns(config)}
     for key in _parameters(config, live=True):
         if key in PLACEMENT_PARAMETERS:
             continue

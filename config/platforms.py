@@ -10,6 +10,7 @@ from shoal.config.model import ENSEMBLE, Config
 from shoal.config.steps import is_ensemble
 
 PYTHON_RUNTIME = "model.py"  # The `runtime` of a backend that is written in Python.
+ENGINES = ("tensorrtllm", "transformers", "vllm")  # Backends that start a language-model server.
 
 
 class _Format(Struct, frozen=True):
@@ -25,6 +26,7 @@ _FORMATS = (
     _Format("tensorrt", "tensorrt_plan", "model.plan"),
     _Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
     _Format("openvino", "", "model.xml"),
+    _Format("openvino", "", "model.onnx"),
     _Format("pytorch", "pytorch_libtorch", "model.pt"),
     _Format("pytorch", "torch_aoti", "model.pt2"),
     _Format("python", "", "model.py"),
@@ -40,8 +42,12 @@ def runs_python(config: Config) -> bool:
     return bool(config["backend"] == "python" or config["runtime"] == PYTHON_RUNTIME)
 
 
+def runs_engine(config: Config) -> bool:
+    return backend_of(config) in ENGINES and not runs_python(config)
+
+
 def needs_no_files(config: Config) -> bool:
-    return backend_of(config) in (ENSEMBLE, "identity")
+    return backend_of(config) in (ENSEMBLE, "identity") or runs_engine(config)
 
 
 def with_backend(config: Config, files: Collection[str]) -> Config:

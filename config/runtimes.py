@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shoal.config.errors import ConfigError
 from shoal.config.model import Config
-from shoal.config.platforms import PYTHON_RUNTIME, runs_python
+from shoal.config.platforms import ENGINES, PYTHON_RUNTIME, runs_engine, runs_python
 from shoal.config.steps import is_ensemble
 
 BACKEND_ENTRY_POINTS = "shoal.backends"
@@ -20,7 +20,8 @@ _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 def backend_file(config: Config, backend_directory: str) -> Path | None:
     """The code of the model's backend, if that is one of those in `--backend-directory`.
 
-    An installed backend of the same name comes first, unless `runtime` asks for the file.
+    An installed backend of the same name comes first, unless `runtime` asks for the file or
+    that backend is an engine: Triton's own vLLM backend is such a file.
     """
     name, demanded = config["backend"], config["runtime"] == PYTHON_RUNTIME
     if is_ensemble(config) or (config["runtime"] and not demanded):
@@ -30,7 +31,7 @@ def backend_file(config: Config, backend_directory: str) -> Path | None:
     confined = "/" not in name and not name.startswith(".")
     if backend_directory and confined and os.path.isfile(file):  # noqa: PTH113
         installed = entry_points(group=BACKEND_ENTRY_POINTS).names
-        return file if demanded or name not in installed else None
+        return file if demanded or name in ENGINES or name not in installed else None
     if demanded and name == "pytorch":  # That backend runs such models itself.
         if _written_environment(config):
             message = "PyTorch models run in the server's own environment"
@@ -49,7 +50,7 @@ def environment_path(config: Config, directory: Path) -> Path | None:
     Whether it exists is not looked at here, where the answer could reach any client.
     """
     written = _written_environment(config)
-    if not written or not runs_python(config):
+    if not written or not (runs_python(config) or runs_engine(config)):
         return None
     if "\0" in written or "://" in written:
         mend = f"give a local path, or one that starts with {_MODEL_DIRECTORY}"
@@ -58,8 +59,8 @@ def environment_path(config: Config, directory: Path) -> Path | None:
 
 
 def environment_doubts(config: Config) -> Iterator[ConfigError]:
-    if _written_environment(config) and not runs_python(config):
-        message = "only Python models run in an environment of their own"
+    if _written_environment(config) and not (runs_python(config) or runs_engine(config)):
+        message = "only Python models and engines run in an environment of their own"
         yield ConfigError(message, ("parameters", ENVIRONMENT_KEY))
 
 

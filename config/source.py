@@ -16,7 +16,13 @@ from shoal.config.metrics import metric_doubts
 from shoal.config.model import BrokenModel, Config, ConfigText, ModelSource
 from shoal.config.model_files import check_model_files
 from shoal.config.model_options import read_options
-from shoal.config.platforms import PYTHON_RUNTIME, backend_of, needs_no_files, with_backend
+from shoal.config.platforms import (
+    PYTHON_RUNTIME,
+    backend_of,
+    needs_no_files,
+    runs_python,
+    with_backend,
+)
 from shoal.config.runtimes import backend_file, environment_doubts, environment_path
 from shoal.config.sequences import sequence_doubts
 from shoal.config.spec import build_spec, check_written
@@ -120,7 +126,7 @@ def _source(
         origin=origin,
         warnings=tuple(dict.fromkeys(summarize(each, origin) for each in doubts[:MAX_WARNINGS])),
         uses=tuple(dict.fromkeys(step.model for step in step_specs(config))),
-        environment=str(environment or ""),
+        environment=str(environment or "") if runs_python(config) else "",  # An engine moves alone.
         backend_file=str(code or ""),
         wishes=wishes_of(config, kinds),
     )

@@ -9,7 +9,7 @@ from shoal.config.devices import PROFILE, names_slice
 from shoal.config.errors import ConfigError
 from shoal.config.model import Config, SliceChoice, Wish
 from shoal.config.parameters import MIG, MIG_EXCLUSIVE, read_parameter, switch
-from shoal.config.platforms import backend_of, runs_python
+from shoal.config.platforms import ENGINES, backend_of, runs_python
 
 _PROFILE: Final = re.compile(rf"(?:MIG[- ])?({PROFILE})", re.IGNORECASE)
 _USUAL_UUID: Final = re.compile(r"MIG-([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
@@ -37,6 +37,8 @@ def wishes_of(config: Config, kinds: Sequence[str]) -> tuple[Wish, ...]:
             slices, shared_is_used = shared, True
         if kind == "AUTO" and backend == "identity" and not (slices or group["gpus"]):
             kind = "CPU"  # It computes nothing, so a worker for each GPU would only cost memory.
+        if backend in ENGINES and len(group["gpus"]) > 1 and not slices:
+            kind = "MODEL"  # One engine spans them.
         obstacle = "" if kind == "CPU" else _obstacle(backend)
         wishes.append(Wish(kind, slices, exclusive and bool(slices), profiles, obstacle))
     if shared and not shared_is_used:
@@ -56,6 +58,8 @@ def _kind(index: int, group: Config, kind: str, backend: str) -> str:
             message = f"TensorRT runs each instance on one GPU, so it cannot have KIND_{kind}"
             raise ConfigError(message, ("instance_group", index, "kind"), "use kind: KIND_GPU")
         return "GPU"
+    if backend == "tensorrtllm" and kind == "CPU":
+        return "MODEL"  # Triton's templates say KIND_CPU, and mean that the engine chooses.
     if kind == "CPU" and group["gpus"]:
         mend = "remove 'gpus', or use kind: KIND_GPU"
         raise ConfigError("a group of KIND_CPU names GPUs", ("instance_group", index, "gpus"), mend)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from shoal.config.model import InstanceSpec, ModelSpec
 from shoal.config.model_files import with_own_file
+from shoal.config.platforms import runs_engine
 from shoal.config.settings import Settings
 from shoal.config.spec import build_spec
+from shoal.ipc.environment_folder import environment_folder
 from shoal.ipc.messages import Load
 from shoal.workers.backends import Backend, Context, backend_for
 from shoal.workers.backends.interface import Host
@@ -26,6 +28,7 @@ def load_model(load: Load, settings: Settings, host: Host) -> tuple[Backend, Mod
         host=host,
         cpu_fallback=settings.cpu_fallback,
         engine_cache_dir=settings.engine_cache_dir,
+        scratch_dir=str(environment_folder(settings)) if runs_engine(source.config) else "",
     )
     config = source.config
     # Only the constructor sees the choice of file, so that every instance reports the same spec.

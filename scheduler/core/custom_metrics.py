@@ -27,7 +27,8 @@ MAX_TEXT_BYTES: Final = 1024  # For a description, and for all the labels of a s
 _NAME: Final = re.compile(rf"[a-zA-Z_:][a-zA-Z0-9_:]{{0,{MAX_NAME_CHARACTERS - 1}}}")
 _LABEL_NAME: Final = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _SERVERS_OWN: Final = re.compile(
-    r"shoal_|nv_(inference|cache|cpu|gpu|energy|model_load|pinned_memory)_"
+    # Engines' workers keep those that start with shoal_llm_.
+    r"shoal_(?!llm_)|nv_(inference|cache|cpu|gpu|energy|model_load|pinned_memory)_"
 )
 _HISTOGRAM_SUFFIXES: Final = ("_bucket", "_count", "_sum")
 

@@ -117,6 +117,7 @@ class Context(Struct, frozen=True):
     backend_file: str = ""  # For a backend written as a Python model: its code.
     cpu_fallback: bool = False  # Whether a GPU instance that cannot use its GPU may use the CPU.
     engine_cache_dir: str = ""  # As the server's setting of that name.
+    scratch_dir: str = ""  # For an engine: a folder that the server clears when it starts and ends.
 
     @property
     def version_directory(self) -> Path:

@@ -59,7 +59,7 @@ class Interpreter:
 
     def __init__(self, root: Path) -> None:
         self._python = str(find_python(root))
-        self.variables = _activated(root)
+        self.variables = activated(root)
         self._lent = _loans(self._survey())
 
     def command(self, module: str, *arguments: str) -> list[str]:
@@ -90,7 +90,7 @@ def find_python(root: Path) -> Path:
     raise ShoalError("it has no bin/python; name a virtual or conda environment, or its archive")
 
 
-def _activated(root: Path) -> dict[str, str]:
+def activated(root: Path) -> dict[str, str]:
     """The server's variables, as activating the environment leaves them."""
     variables = {key: text for key, text in os.environ.items() if key not in _SERVERS_OWN_VARIABLES}
     if bash := shutil.which("bash"):

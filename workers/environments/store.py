@@ -32,7 +32,7 @@ def is_unpacked(path: Path) -> bool:
 
 def unpacked(archive: Path, folder: Path) -> Path:
     """The environment in `archive` as it is now. It stays for as long as this process lives."""
-    _make_private(folder)
+    make_private(folder)
     with archive.open("rb") as file:
         status = os.fstat(file.fileno())
         entry = folder / f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
@@ -49,7 +49,7 @@ def unpacked(archive: Path, folder: Path) -> Path:
     return _unwrapped(entry / "ready")
 
 
-def _make_private(folder: Path) -> None:
+def make_private(folder: Path) -> None:
     mend = "name another with --environment-dir"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

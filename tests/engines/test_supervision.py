@@ -1,0 +1,117 @@
+"""An engine's life: starting, failing to, dying, reloading and stopping."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.configs import parameter
+from tests.support.engines import FakeEngines, asking, events, generate, texts
+from tests.support.gpus import FakeGpus
+from tests.support.server import Server, alive, wait_for
+
+EXPLICIT = "--model-control-mode=explicit"
+
+
+@pytest.fixture
+def engines(tmp_path):
+    return FakeEngines(tmp_path)
+
+
+def family(engines):
+    """The newest engine, and its child that has left the process group."""
+    started = engines.noted("started")[-1]
+    return [psutil.Process(started["pid"]), psutil.Process(started["child"])]
+
+
+def wait_until_gone(processes):
+    wait_for(lambda: not any(map(alive, processes)), "the engine and its child to end")
+
+
+def test_a_lost_engine_fails_only_its_streams_and_nothing_outlives_its_parent(engines):
+    engines.add("m")
+    with Server(engines.repository, env=engines.env) as server:
+        for victim in ("engine", "worker"):
+            processes = family(engines)
+            with asking(server, "m", "hold") as ask:
+                stream = events(ask)
+                next(stream)
+                (processes[0] if victim == "engine" else processes[0].parent()).kill()
+                assert "the worker of" in next(stream)["error"]
+            assert generate(server, "m", "x").status == 200
+            wait_until_gone(processes)
+        assert "the engine, vllm, was killed by SIGKILL" in server.log
+
+        processes = family(engines)
+        assert generate(server, "m", "sicken").status == 500
+        assert generate(server, "m", "x").status == 200
+        assert "fails its health check, with status 503" in server.log
+        wait_until_gone(processes)
+
+        processes = family(engines)
+        server.descendants()
+        os.kill(server.pid, signal.SIGKILL)
+        wait_until_gone(processes)
+
+
+def test_streams_outlast_a_reload_and_a_drain(engines):
+    engines.add("m")
+    with Server(engines.repository, EXPLICIT, "--load-model=m", env=engines.env) as server:
+        old = family(engines)
+        with asking(server, "m", "hold reload", max_tokens=2) as ask:
+            stream = events(ask)
+            next(stream)
+            engines.add("m", model="org/newer")
+            os.kill(server.pid, signal.SIGHUP)
+            wait_for(lambda: len(engines.noted("started")) == 2, "the new engine")
+            new = family(engines)
+
+            def answered_by_the_new():
+                assert generate(server, "m", "x").status == 200
+                return engines.noted("request", pid=new[0].pid)
+
+            wait_for(answered_by_the_new)
+            engines.release("hold reload")
+            assert texts(stream) == [" 1", ""]
+        wait_until_gone(old)
+
+        with asking(server, "m", "hold drain", max_tokens=2) as ask:
+            stream = events(ask)
+            next(stream)
+            server.process.terminate()
+            server.wait_for_log(r"(?i)drain|stopping")
+            engines.release("hold drain")
+            assert texts(stream) == [" 1", ""]
+        assert server.process.wait(30) == 0
+        wait_until_gone(new)
+
+
+def test_a_load_that_fails_says_why(engines):
+    engines.add("broken", model="broken")
+    engines.add("slow", config=parameter("shoal.load_timeout_ms", "3000"), model="slow")
+    engines.write("missing", 'backend: "tensorrtllm"' + parameter("gpt_model_path", "org/m"), {})
+    expected = {
+        "broken": "exited with status 1 while starting; its output ends:\n"
+        "  loading weights\n  ValueError: unknown architecture",
+        "slow": "shoal.load_timeout_ms",
+        "missing": "pip install tensorrt-llm",
+    }
+    with Server(engines.repository, EXPLICIT, env=engines.env) as server:
+        for model, reason in expected.items():
+            assert reason in server.post(f"/v2/repository/models/{model}/load").error
+        assert "downloading 1%" in server.log
+
+
+def test_one_engine_from_the_path_spans_the_gpus_that_are_listed(engines, tmp_path):
+    gpus = FakeGpus(tmp_path)
+    uuids = [gpus.add() for _ in range(4)]
+    config = 'backend: "tensorrtllm" instance_group { kind: KIND_GPU gpus: [1, 3] }'
+    model = engines.write("m", config + parameter("gpt_model_path", "org/m"), {})
+    (model / "1").rmdir()
+    path = {"PATH": f"{engines.environment}/bin:{os.environ['PATH']}"}
+    with Server(engines.repository, env=engines.env | gpus.env | path) as server:
+        assert generate(server, "m", "x", max_tokens=1).json["text_output"] == "x 0"
+    (started,) = engines.noted("started")
+    assert started["argv"][1:4] == ["serve", "org/m", "--tp_size=2"]
+    assert started["variables"]["CUDA_VISIBLE_DEVICES"] == f"{uuids[1]},{uuids[3]}"

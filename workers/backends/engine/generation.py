@@ -1,0 +1,96 @@
+"""One request's run in an engine, as a series of OpenAI choices that are right for any engine.
+
+The engine always streams. That shows when the first token comes, and lets any request be stopped.
+"""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from time import monotonic
+
+from shoal.config.errors import Code, ShoalError
+from shoal.workers.backends.engine.connection import Address, Connection
+from shoal.workers.backends.engine.description import Engine, Json
+from shoal.workers.backends.engine.stops import Stops
+
+
+class Generation:
+    def __init__(self, request: Json, engine: Engine, address: Address) -> None:
+        """`request` has been checked. Nothing is sent until `choices` is read."""
+        self.chat = "messages" in request
+        self.input_tokens: int | None = None  # Some engines say only at the end.
+        self.output_tokens = 0  # So far. A chunk counts as one, until the engine says.
+        self.first_token_s: float | None = None  # From the request's arrival here.
+        self._body = engine.translate(request)
+        stops = None if engine.applies_stops else request.get("stop")
+        self._stops = Stops(stops) if stops else None
+        self._address = address
+        self._connection: Connection | None = None
+        self._interrupted = False
+        self._arrived_s = monotonic()
+
+    @property
+    def usage(self) -> Json:
+        inputs, outputs = self.input_tokens or 0, self.output_tokens
+        total = inputs + outputs
+        return {"prompt_tokens": inputs, "completion_tokens": outputs, "total_tokens": total}
+
+    def choices(self) -> Iterator[Json]:
+        """Each is a piece of one choice. The counts are final once they have all been read."""
+        unfinished: set[int] | None = None
+        with closing(self._events(self._body)) as events:
+            for choice in self._counted(events):
+                if self._stops is not None:
+                    _cut(choice, self._stops)
+                unfinished = unfinished or set()
+                (unfinished.discard if choice["finish_reason"] else unfinished.add)(choice["index"])
+                yield choice
+                if self._stops is not None and self._stops.found:
+                    break
+        if unfinished is None or unfinished:
+            raise ShoalError("the engine's reply ended before it was finished", Code.INTERNAL)
+
+    def count_input(self) -> None:
+        """An engine that was hung up on at a stop string never said. So it is asked again."""
+        if self.input_tokens is None:
+            for event in self._events(self._body | {"max_tokens": 1}):
+                if usage := event.get("usage"):
+                    self.input_tokens = usage["prompt_tokens"]
+
+    def interrupt(self) -> None:
+        """From any thread. Call it again if the generation does not end."""
+        self._interrupted = True
+        if self._connection is not None:
+            self._connection.interrupt()
+
+    def _events(self, body: Json) -> Generator[Json, None, None]:
+        if self._interrupted:
+            raise ShoalError("the request was cancelled", Code.CANCELLED)
+        route = "/v1/chat/completions" if self.chat else "/v1/completions"
+        with closing(Connection(self._address)) as self._connection:
+            yield from self._connection.events(route, body)
+
+    def _counted(self, events: Iterator[Json]) -> Iterator[Json]:
+        for event in events:
+            if usage := event.get("usage"):
+                self.input_tokens = usage["prompt_tokens"]
+                self.output_tokens = usage.get("completion_tokens") or 0
+            for choice in event.get("choices") or ():
+                choice.setdefault("finish_reason", None)
+                choice.setdefault("logprobs", None)
+                if self.chat:
+                    spoke = any(value for key, value in choice["delta"].items() if key != "role")
+                else:
+                    spoke = bool(choice.setdefault("text", ""))
+                self.output_tokens += spoke and not usage
+                if self.first_token_s is None and (spoke or choice["finish_reason"]):
+                    self.first_token_s = monotonic() - self._arrived_s
+                yield choice
+
+
+def _cut(choice: Json, stops: Stops) -> None:
+    holder, key = (choice["delta"], "content") if "delta" in choice else (choice, "text")
+    text = stops.feed(holder.get(key) or "", last=bool(choice["finish_reason"]))
+    if text or holder.get(key):
+        holder[key] = text
+    if stops.found:
+        choice["finish_reason"] = "stop"

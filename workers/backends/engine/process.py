@@ -1,0 +1,128 @@
+"""An engine's process, which shares its worker's fate.
+
+It stays in the worker's process group, so whatever ends the worker ends it and its children too.
+And when it is lost the worker exits, so that the scheduler replaces both as it would any worker.
+"""
+
+import logging
+import os
+import select
+import signal
+import subprocess
+import threading
+from contextlib import suppress
+from time import monotonic
+from typing import Final, NoReturn
+
+import psutil
+
+from shoal.config.errors import Code, ShoalError
+from shoal.workers.backends.engine.connection import health
+from shoal.workers.backends.engine.description import Launch
+from shoal.workers.backends.engine.output import Output
+from shoal.workers.backends.engine.program import Program
+
+logger = logging.getLogger(__name__)
+
+HEALTH_INTERVAL_S: Final = 2.0
+SILENCE_LIMIT_S: Final = 120.0  # How long its health check may go unanswered.
+STOP_LIMIT_S: Final = 10.0
+_STARTING_INTERVAL_S: Final = 0.05
+_CHECK_LIMIT_S: Final = 5.0
+_DYING_S: Final = 1.0  # From its sockets' closing to its exit.
+
+
+class EngineProcess:
+    def __init__(self, program: Program, launch: Launch) -> None:
+        self.address = launch.address
+        self._name = program.path.name
+        try:
+            self._process = subprocess.Popen(
+                program.command(launch.arguments),
+                env=program.variables | launch.variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+        except (OSError, ValueError) as error:
+            raise ShoalError(f"cannot start {program.path}: {error}", Code.INTERNAL) from None
+        assert self._process.stdout is not None
+        self._output = Output(self._process.stdout)
+        self._pidfd = os.pidfd_open(self._process.pid)
+        self._stopping = False
+        self._leaving = threading.Lock()  # Taken for good, by the thread that finds it lost.
+
+    def wait_until_healthy(self, deadline_s: float) -> None:
+        while health(self.address, max(min(deadline_s - monotonic(), _CHECK_LIMIT_S), 0.1)) != 200:
+            if self._exits_within(_STARTING_INTERVAL_S):
+                self._fail_start(f"{self._how_it_ended()} while starting")
+            if monotonic() > deadline_s:
+                self._fail_start("was not ready within shoal.load_timeout_ms")
+        if self.address.port and not self._owns_port():
+            self._fail_start(f"lost its port, {self.address.port}, to another program")
+        threading.Thread(target=self._watch, name="engine watcher", daemon=True).start()
+
+    def leave_if_lost(self, suspect: bool = False) -> None:
+        """Does not return if the engine has gone. `suspect` is for when it has just failed."""
+        status = health(self.address, _CHECK_LIMIT_S) if suspect else 200
+        self._judge(status, _DYING_S if status is None else 0)
+        with self._leaving:
+            pass
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._process.terminate()
+        if not self._exits_within(STOP_LIMIT_S):
+            self._process.kill()
+        self._process.wait()
+
+    def _watch(self) -> None:
+        answered_s = monotonic()
+        while not self._stopping:
+            self._judge(None, HEALTH_INTERVAL_S)
+            status = health(self.address, _CHECK_LIMIT_S)
+            self._judge(status, 0)
+            if status is not None:
+                answered_s = monotonic()
+            elif monotonic() - answered_s > SILENCE_LIMIT_S:
+                self._leave(f"has not answered its health check for {SILENCE_LIMIT_S:g} s")
+
+    def _judge(self, status: int | None, patience_s: float) -> None:
+        if self._exits_within(patience_s):
+            self._leave(self._how_it_ended())
+        elif status is not None and status >= 500:
+            self._leave(f"fails its health check, with status {status}")
+
+    def _leave(self, reason: str) -> None:
+        if not self._stopping:
+            self._leaving.acquire()
+            logger.error("the engine, %s, %s%s", self._name, reason, self._output.ending())
+            os._exit(1)
+
+    def _fail_start(self, reason: str) -> NoReturn:
+        self._process.kill()
+        message = f"the engine, {self._name}, {reason}{self._output.ending()}"
+        raise ShoalError(message, Code.UNAVAILABLE)
+
+    def _exits_within(self, limit_s: float) -> bool:
+        exited = select.poll()
+        exited.register(self._pidfd, select.POLLIN)
+        return bool(exited.poll(limit_s * 1000))
+
+    def _how_it_ended(self) -> str:
+        status = self._process.wait()
+        names = {number.value: number.name for number in signal.Signals}
+        killed = f"was killed by {names.get(-status, f'signal {-status}')}"
+        return killed if status < 0 else f"exited with status {status}"
+
+    def _owns_port(self) -> bool:
+        """The port was free when it was chosen, but an engine may load for minutes first."""
+        with suppress(psutil.NoSuchProcess):
+            engine = psutil.Process(self._process.pid)
+            for process in (engine, *engine.children(recursive=True)):
+                with suppress(psutil.Error):
+                    sockets = process.net_connections("tcp4")
+                    listening = (one for one in sockets if one.status == psutil.CONN_LISTEN)
+                    if any(one.laddr[1:] == (self.address.port,) for one in listening):
+                        return True
+        return False

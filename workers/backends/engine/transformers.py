@@ -1,0 +1,89 @@
+"""`transformers serve --continuous-batching`, which also runs on a CPU."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+from shoal.config.errors import ConfigError, ShoalError
+from shoal.config.model import Config
+from shoal.workers.backends.engine import model_json
+from shoal.workers.backends.engine.checkpoint import fetch, link_with_sampling
+from shoal.workers.backends.engine.connection import LOOPBACK, loopback_port
+from shoal.workers.backends.engine.description import Engine, Json, Launch
+from shoal.workers.backends.engine.program import Program
+from shoal.workers.backends.interface import Context
+
+_RESERVED: Final = ("host", "port", "continuous_batching", "enable_cors", "api_server_count")
+_DEFAULT_COMPLETION_TOKENS: Final = 16  # OpenAI's, and the other engines'.
+_COLDEST: Final = 1e-5  # Below this the scores overflow, which ends the engine's whole batch.
+_EVERY_TOKEN: Final = 2**31 - 1
+_CPU_CACHE_BLOCKS: Final = 64  # Of 256 tokens. Left to itself, it takes most of the free memory.
+
+
+class Transformers(Engine):
+    """Under continuous batching it ignores penalties, biases and stop strings."""
+
+    program = "transformers"
+    installation = "pip install 'shoal[llm]'"
+    completion_fields = frozenset()
+    chat_fields = frozenset({"tools"})
+    takes_media = False
+    applies_stops = False
+
+    def __init__(self, context: Context, config: Config) -> None:
+        options = model_json.read_options(context, config, _RESERVED)
+        self._model = model_json.take_model(options, context, config)
+        self._revision = str(options.pop("revision", ""))
+        sampling = model_json.as_switch(options.pop("sampling", True))
+        if sampling is None:
+            raise ConfigError("'sampling' in model.json is neither true nor false")
+        self._sampling = sampling
+        self._defaults: Json = {}
+        self._options: Json = {"device": "auto"}
+        if not context.instance.devices:
+            self._options = {"device": "cpu", "dtype": "float32"}
+            if "cb_max_memory_percent" not in options:
+                self._options["cb_num_blocks"] = _CPU_CACHE_BLOCKS
+        self._options |= options
+        model_json.warn_of_other_parameters(config)
+
+    def launch(self, program: Program, folder: Path) -> Launch:
+        checkpoint, linked = fetch(self._model, self._revision, program), folder / "model"
+        self._defaults = link_with_sampling(checkpoint, linked, self._sampling)
+        address = loopback_port()
+        arguments = ["serve", str(linked), "--continuous-batching", *_flags(self._options)]
+        return Launch([*arguments, f"--host={LOOPBACK}", f"--port={address.port}"], address)
+
+    def translate(self, request: Json) -> Json:
+        body = {key: request[key] for key in ("prompt", "messages", "tools") if key in request}
+        if "prompt" in request:
+            if not isinstance(request["prompt"], str) or not request["prompt"]:
+                raise ShoalError("this model's engine needs a prompt of text that is not empty")
+            body["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
+        body |= {key: request[key] for key in ("max_tokens", "seed") if key in request}
+        body["generation_config"] = json.dumps(self._generation_config(request))
+        return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+    def _generation_config(self, request: Json) -> Json:
+        asked = {key: request[key] for key in ("temperature", "top_k", "top_p") if key in request}
+        settings = self._defaults | asked
+        narrows = asked.get("top_p", 1) < 1 or asked.get("top_k", 0) > 0
+        samples = settings["do_sample"] or "temperature" in asked or narrows
+        greedy = settings["temperature"] < _COLDEST or settings["top_k"] == 1
+        if greedy or not samples or not settings["top_p"]:
+            return {"do_sample": False}
+        if not self._sampling:
+            message = 'this model only decodes greedily ("sampling": false in its model.json)'
+            raise ShoalError(f"{message}; use temperature 0")
+        top_k = settings["top_k"] if 0 < settings["top_k"] < _EVERY_TOKEN else _EVERY_TOKEN
+        return settings | {"do_sample": True, "top_k": top_k}
+
+
+def _flags(options: Json) -> Iterator[str]:
+    for key, value in options.items():
+        name = key.replace("_", "-")
+        if (switch := model_json.as_switch(value)) is None:
+            yield f"--{name}={model_json.as_text(value)}"
+        else:
+            yield f"--{name}" if switch else f"--no-{name}"

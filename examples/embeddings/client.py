@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import tritonclient.http as triton
 from numpy.typing import NDArray
-from tokenizers import Padding, Tokenizer
 
 MODEL = "minilm"
 OUTPUT = "last_hidden_state"
@@ -31,16 +31,20 @@ Floats = NDArray[np.float32]
 
 
 def tokenize(model_folder: Path) -> list[Tokens]:
-    tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(str(model_folder / "tokenizer.json"))
     # Only requests of the same shape share a batch, so lengths are rounded up to a few values.
-    tokenizer.padding = Padding(pad_to_multiple_of=16)
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding = tokenizers.Padding(pad_to_multiple_of=16)
+        tokenizer = tokenizer.compile()
+    else:  # Before 1.0, which is what transformers installs.
+        tokenizer.enable_padding(pad_to_multiple_of=16)
     return [
         {
             "input_ids": np.array([encoding.ids], np.int64),
             "attention_mask": np.array([encoding.attention_mask], np.int64),
             "token_type_ids": np.array([encoding.type_ids], np.int64),
         }
-        for encoding in map(tokenizer.compile().encode, SENTENCES)
+        for encoding in map(tokenizer.encode, SENTENCES)
     ]
 
 

@@ -48,10 +48,14 @@ class DirectModel:
 class DirectTextModel(DirectModel):
     def __init__(self, repository, name):
         super().__init__(repository, name)
-        self._tokenizer = Tokenizer.from_file(repository / "tokenize/1/tokenizer.json").compile()
+        tokenizer = Tokenizer.from_file(str(repository / "tokenize/1/tokenizer.json"))
+        if hasattr(tokenizer, "compile"):
+            self._encode = tokenizer.compile().encode
+        else:  # Before 1.0, which is what transformers installs.
+            self._encode = lambda text_or_pair: tokenizer.encode_batch([text_or_pair])[0]
 
     def __call__(self, text_or_pair):
-        tokens = self._tokenizer.encode(text_or_pair)
+        tokens = self._encode(text_or_pair)
         return super().__call__(
             input_ids=tokens.ids,
             token_type_ids=tokens.type_ids,

@@ -3,8 +3,20 @@
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import triton_python_backend_utils as pb_utils
-from tokenizers import Padding, Tokenizer, Truncation
+
+
+def load_tokenizer(path):
+    """Only requests of the same shape share a batch, so lengths are rounded up to a few values."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    if not hasattr(tokenizer, "compile"):  # Before 1.0, which is what transformers installs.
+        tokenizer.enable_truncation(256)
+        tokenizer.enable_padding(pad_to_multiple_of=16)
+        return tokenizer
+    tokenizer.truncation = tokenizers.Truncation(max_length=256)
+    tokenizer.padding = tokenizers.Padding(pad_to_multiple_of=16)
+    return tokenizer.compile()
 
 
 def text_or_pair(row):
@@ -14,11 +26,7 @@ def text_or_pair(row):
 
 class TritonPythonModel:
     def initialize(self, args):
-        tokenizer = Tokenizer.from_file(Path(__file__).with_name("tokenizer.json"))
-        tokenizer.truncation = Truncation(max_length=256)
-        # Only requests of the same shape share a batch, so lengths are rounded up to a few values.
-        tokenizer.padding = Padding(pad_to_multiple_of=16)
-        self.tokenizer = tokenizer.compile()
+        self.tokenizer = load_tokenizer(Path(__file__).with_name("tokenizer.json"))
 
     def execute(self, requests):
         return [self.tokenize(request) for request in requests]

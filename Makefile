@@ -31,7 +31,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: run test test-downloads test-all lint bench bench-grpc bench-overload bench-core faults soak
 .PHONY: test-backends
-.PHONY: test-slow test-fleet test-perf-analyzer test-torch test-gpu-wheel test-lean test-gpu bench-gpu
+.PHONY: test-slow test-fleet test-perf-analyzer test-torch test-llm test-gpu-wheel test-lean test-gpu bench-gpu bench-llm
 
 run: $(INSTALLED)
 	@$(BIN)/shoal init --quiet .starter
@@ -41,7 +41,7 @@ run: $(INSTALLED)
 	    --http-port=$(HTTP_PORT) --metrics-port=$(METRICS_PORT) $(GRPC_PORT:%=--grpc-port=%)
 
 test: $(DEV_INSTALLED)
-	$(PYTEST) -m "not (slow or corpus or download or fleet or perf_analyzer or torch or backends or gpu_wheel or lean or gpu)"
+	$(PYTEST) -m "not (slow or corpus or download or fleet or perf_analyzer or torch or llm or backends or gpu_wheel or lean or gpu)"
 
 test-slow: $(DEV_INSTALLED)
 	$(PYTEST) -m slow
@@ -62,6 +62,9 @@ test-torch: $(TORCH_VENV)/.shoal-installed
 test-backends: $(BACKENDS_VENV)/.shoal-installed
 	$(BACKENDS_VENV)/bin/pytest -m backends tests/backends tests/contract
 
+test-llm: $(TORCH_VENV)/.shoal-installed
+	$(TORCH_VENV)/bin/pytest -m llm tests/llm
+
 test-gpu-wheel: $(GPU_WHEEL_VENV)/.shoal-installed
 	$(GPU_WHEEL_VENV)/bin/pytest -m "gpu_wheel and not gpu"
 
@@ -74,7 +77,7 @@ test-gpu:
 	@if $(HAS_GPU); then $(MAKE) $(GPU_VENV)/.shoal-installed && $(GPU_VENV)/bin/pytest -m gpu tests/gpu; \
 	else $(MAKE) $(DEV_INSTALLED) && $(BIN)/pytest -m gpu tests/gpu; fi
 
-test-all: test test-backends test-slow test-downloads test-fleet test-perf-analyzer test-torch test-gpu-wheel test-lean test-gpu
+test-all: test test-backends test-slow test-downloads test-fleet test-perf-analyzer test-torch test-llm test-gpu-wheel test-lean test-gpu
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check
@@ -94,6 +97,9 @@ bench-grpc: $(INSTALLED) $(TRITON)
 bench-overload: $(BENCH_INSTALLED) $(TRITON)
 	$(BIN)/python -m bench.overload --triton $(abspath $(TRITON)) \
 	    --shoal '$(abspath $(BIN))/shoal serve' --plot $(OVERLOAD_PLOT)
+
+bench-llm: $(TORCH_VENV)/.shoal-installed
+	$(TORCH_VENV)/bin/python -m bench.llm $(LLM_BENCH_FLAGS)
 
 bench-core: $(INSTALLED)
 	$(BIN)/python -m bench.core
@@ -133,7 +139,7 @@ $(BENCH_INSTALLED): $(INSTALLED)
 $(TORCH_VENV)/.shoal-installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) '$(TORCH)'
-	$(@D)/bin/python $(PIP_INSTALL) --editable '.[cpu,dev,examples,llm,torch]'
+	$(@D)/bin/python $(PIP_INSTALL) --editable '.[cpu,dev,examples,fil,llm,torch]'
 	@touch $@
 
 # tensorflow-cpu is the `tensorflow` extra's library at half the size.

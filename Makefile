@@ -59,8 +59,9 @@ test-perf-analyzer: $(DEV_INSTALLED) $(PERF_ANALYZER)
 test-torch: $(TORCH_VENV)/.shoal-installed
 	$(TORCH_VENV)/bin/pytest -m "torch and not gpu"
 
+# Only what is imported gets compiled, and it is kept: TensorFlow is imported three times.
 test-backends: $(BACKENDS_VENV)/.shoal-installed
-	$(BACKENDS_VENV)/bin/pytest -m backends tests/backends tests/contract
+	PYTHONDONTWRITEBYTECODE= $(BACKENDS_VENV)/bin/pytest -m backends tests/backends tests/contract
 
 test-llm: $(TORCH_VENV)/.shoal-installed
 	$(TORCH_VENV)/bin/pytest -m llm tests/llm

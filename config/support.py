@@ -31,7 +31,17 @@ def _anything_set(block: Config) -> bool:
 
 
 _BUILT_IN_RUNTIMES = [
-    f"libtriton_{name}.so" for name in ("identity", "onnxruntime", "python", "pytorch", "tensorrt")
+    f"libtriton_{name}.so"
+    for name in (
+        "fil",
+        "identity",
+        "onnxruntime",
+        "openvino",
+        "python",
+        "pytorch",
+        "tensorflow",
+        "tensorrt",
+    )
 ]
 _TENSORRT = ("tensorrt",)
 
@@ -85,13 +95,13 @@ IGNORED = (
     Gap("optimization.eager_batching", _no("'eager_batching'")),
     Gap(
         "optimization.graph.level",
-        "only ONNX models have a level of graph optimisation",
-        honoured_by=("onnxruntime",),
+        "only ONNX and TensorFlow models have a level of graph optimisation",
+        honoured_by=("onnxruntime", "tensorflow"),
     ),
     Gap(
         "model_operations.op_library_filename",
-        "only ONNX models load libraries of operations",
-        honoured_by=("onnxruntime",),
+        "only ONNX and TensorFlow models load libraries of operations",
+        honoured_by=("onnxruntime", "tensorflow"),
     ),
 )
 

@@ -11,6 +11,7 @@ from shoal.config.model import Config, SliceChoice, Wish
 from shoal.config.parameters import MIG, MIG_EXCLUSIVE, read_parameter, switch
 from shoal.config.platforms import ENGINES, backend_of, runs_python
 
+_WITHOUT_GPU: Final = ("fil", "identity", "openvino")
 _PROFILE: Final = re.compile(rf"(?:MIG[- ])?({PROFILE})", re.IGNORECASE)
 _USUAL_UUID: Final = re.compile(r"MIG-([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
 # NVML promises no form, and has also used MIG-GPU-.../7/0. So anything passes, to be looked for
@@ -35,8 +36,8 @@ def wishes_of(config: Config, kinds: Sequence[str]) -> tuple[Wish, ...]:
         slices, profiles = _profiles(index, group, kind, backend)
         if kind != "CPU" and not slices:
             slices, shared_is_used = shared, True
-        if kind == "AUTO" and backend == "identity" and not (slices or group["gpus"]):
-            kind = "CPU"  # It computes nothing, so a worker for each GPU would only cost memory.
+        if kind == "AUTO" and backend in _WITHOUT_GPU and not (slices or group["gpus"]):
+            kind = "CPU"  # A worker for each GPU would only cost memory.
         if backend in ENGINES and len(group["gpus"]) > 1 and not slices:
             kind = "MODEL"  # One engine spans them.
         obstacle = "" if kind == "CPU" else _obstacle(backend)
@@ -118,6 +119,8 @@ def _obstacle(backend: str) -> str:
         )
     if backend == "pytorch" and (torch := _installed("torch")) and "+cpu" in torch.version:
         return f"torch {torch.version} is built for the CPU only (for GPUs, install a CUDA build)"
+    if backend == "tensorflow" and _installed("tensorflow-cpu") and not _installed("tensorflow"):
+        return "TensorFlow is installed for the CPU only (for GPUs, use tensorflow[and-cuda])"
     return ""
 
 

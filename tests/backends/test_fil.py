@@ -119,6 +119,12 @@ def test_shapley_values_add_up_to_the_librarys_margins(load, library, task, dims
     assert_close(values.reshape(len(ROWS), -1, FEATURES + 1).sum(axis=2), margins)
 
 
+def test_linear_trees_have_no_shapley_values(load):
+    forest = trained("lightgbm", "regression", linear_tree=True)
+    with pytest.raises(ShoalError, match="or for linear trees"):
+        load(forest, more='output { name: "treeshap_output" }')
+
+
 def test_the_configuration_is_completed(load):
     with load(saved(trained("lightgbm", "multi-class"))[1], predict_proba="true") as model:
         config = model.config
@@ -192,7 +198,7 @@ def test_half_a_file_is_refused_by_name(load, library):
         ({"dims": [1], "predict_proba": "true"}, "write dims: [3], or change output_class"),
         ({"more": 'input { name: "input__0" dims: [5] }'}, "the model fixes it at 6"),
         ({"more": 'input { name: "input__0" data_type: TYPE_FP64 }'}, "data_type: TYPE_FP32"),
-        ({"more": 'output { name: "treeshap_output" }'}, "treeshap_output needs a model in"),
+        ({"more": 'output { name: "treeshap_output" }'}, "cannot be computed by Treelite"),
     ],
 )
 def test_a_mistake_names_its_mend(load, fields, words):

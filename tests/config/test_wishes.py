@@ -23,6 +23,8 @@ TWO_SMALL, ALL_LARGE = (SliceChoice(SMALL, 2),), (SliceChoice(LARGE),)
         ("python", CPU + GPU + MODEL + group(""), [*map(Wish, ["CPU", "GPU", "MODEL", "AUTO"])]),
         ("tensorrt", "", [Wish("GPU")]),
         ("identity", "", [Wish("CPU")]),
+        ("fil", "", [Wish("CPU")]),
+        ("openvino", "", [Wish("CPU")]),
         ("identity", GPU + group("gpus: 1"), [Wish("GPU"), Wish("AUTO")]),
         ("identity", mig("1g.10gb:2"), [Wish("AUTO", TWO_SMALL)]),
         ("python", CPU + MODEL + mig("1g.10gb:2"), [Wish("CPU"), Wish("MODEL", TWO_SMALL)]),
@@ -86,6 +88,8 @@ def test_a_wish_that_makes_no_sense_is_an_error_with_a_mend(backend, config, exp
         ("onnxruntime", {}, ""),
         ("pytorch", {"torch": "2.13.0+cpu"}, "torch 2.13.0+cpu is built for the CPU only"),
         ("pytorch", {"torch": "2.13.0+cu130"}, ""),
+        ("tensorflow", {"tensorflow-cpu": "2.22"}, "TensorFlow is installed for the CPU only"),
+        ("tensorflow", {"tensorflow": "2.22"}, ""),
         ("python", {"torch": "2.13.0+cpu", "onnxruntime": "1.23"}, ""),
     ],
 )

@@ -41,6 +41,13 @@ def echo(datatypes, shape=("N", "K")):
 ECHO = echo(("FP32", "INT32"))
 TEXT = echo((BYTES,), ("N",))
 
+# For a forest, whose tensors have fixed names. output__0 = input__0's first column, which holds
+# whole numbers below STEPS.
+STEPS = 128
+STAIRS = Blueprint(
+    "stairs", (Port("input__0", "FP32", ("N", 6)),), (Port("output__0", "FP32", ("N", 1)),)
+)
+
 # OUTPUT0 = TABLE[INPUT0]. An index out of range is an error.
 LOOKUP = Blueprint(
     "lookup", (Port("INPUT0", "INT64", ("N", 2)),), (Port("OUTPUT0", "FP32", ("N", 2)),)
@@ -69,6 +76,7 @@ RAGGED = Blueprint(
 
 
 class Ability(Enum):
+    ECHOES = auto()  # A model may have any tensors. Without this, it can build only STAIRS.
     COMPUTES = auto()  # It can build more than `echo`, and takes tensors that the server supplies.
     REFUSES = auto()  # A model can fail on a value, such as an index out of range.
     JOINS = auto()  # It runs a batch as one set of tensors.
@@ -88,6 +96,10 @@ class Subject:
     lacks: Mapping[Ability, str] = field(default_factory=dict)  # Each with its reason.
     marks: tuple = ()
     surroundings: Callable = nullcontext  # A context manager around each test, for any fakes.
+
+    @property
+    def simplest(self):
+        return STAIRS if Ability.ECHOES in self.lacks else ECHO
 
     @property
     def numeric(self):

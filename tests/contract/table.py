@@ -5,7 +5,16 @@ A module imports its library only when it builds a model, so that any venv can c
 
 import pytest
 
-from tests.contract.subjects import identity, onnxruntime, python, pytorch, tensorrt
+from tests.contract.subjects import (
+    fil,
+    identity,
+    onnxruntime,
+    openvino,
+    python,
+    pytorch,
+    tensorflow,
+    tensorrt,
+)
 
 SUBJECTS = (
     identity.SUBJECT,
@@ -13,6 +22,9 @@ SUBJECTS = (
     onnxruntime.SUBJECT,
     *pytorch.SUBJECTS,
     tensorrt.SUBJECT,
+    *fil.SUBJECTS,
+    *openvino.SUBJECTS,
+    tensorflow.SUBJECT,
 )
 
 

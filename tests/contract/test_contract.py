@@ -18,11 +18,12 @@ from tests.contract.blueprints import (
     MAX_ROWS,
     MISCOUNT,
     RAGGED,
+    STAIRS,
     TEXT,
     Ability,
     echo,
 )
-from tests.contract.samples import assert_echoed, described, pair
+from tests.contract.samples import assert_echoed, pair, sample
 from tests.contract.table import every
 from tests.support.backends import Instance
 from tests.support.configs import parameter
@@ -47,7 +48,7 @@ def extremes(datatype):
     return np.array([[limits.min, 1, limits.max]], dtype)
 
 
-@every()
+@every(Ability.ECHOES)
 def test_each_numeric_datatype_that_it_claims_is_exact(subject, load):
     model = load(echo(subject.numeric))
     one = {f"INPUT{index}": extremes(name) for index, name in enumerate(subject.numeric)}
@@ -65,26 +66,27 @@ def test_strings_keep_every_byte(load):
 
 
 @every()
-def test_requests_of_several_rows_each_get_their_own(load):
-    model = load(ECHO)
-    check_batch(model, pair(2, 3), pair(1, 3, start=10), pair(4, 3, start=20))
-    check_batch(model, *(pair(1, 3, start=row) for row in range(MAX_ROWS)))
+def test_requests_of_several_rows_each_get_their_own(subject, load):
+    model = load(subject.simplest)
+    check_batch(model, sample(subject, 2, 3), sample(subject, 1, 3, 10), sample(subject, 4, 3, 20))
+    check_batch(model, *(sample(subject, 1, 3, start=row) for row in range(MAX_ROWS)))
 
 
 @every()
-def test_shapes_may_grow_and_shrink_between_batches(load):
-    model = load(ECHO)
+def test_shapes_may_grow_and_shrink_between_batches(subject, load):
+    model = load(subject.simplest)
     for start, shape in enumerate([(2, 3), (1, 1), (4, 64), (3, 2), (1, 7)]):
-        check_batch(model, pair(*shape, start=start))
-        check_batch(model, pair(*shape, start=start), pair(*shape, start=100))
+        check_batch(model, sample(subject, *shape, start))
+        check_batch(model, sample(subject, *shape, start), sample(subject, *shape, 100))
 
 
 @every()
-def test_without_a_batch_dimension_each_request_has_its_own_shape(load):
-    check_batch(load(ECHO, max_rows=0), pair(2, 3), pair(5, 1, start=10), pair(2, 3, start=20))
+def test_without_a_batch_dimension_each_request_has_its_own_shape(subject, load):
+    batch = [sample(subject, 2, 3), sample(subject, 5, 1, 10), sample(subject, 2, 3, 20)]
+    check_batch(load(subject.simplest, max_rows=0), *batch)
 
 
-@every()
+@every(Ability.ECHOES)
 def test_each_request_gets_the_outputs_that_it_asks_for(load_bare):
     model = load_bare(ECHO)
     batch = [(pair(2, 2), ["OUTPUT1"]), (pair(1, 2, start=9), ["OUTPUT0"])]
@@ -94,7 +96,7 @@ def test_each_request_gets_the_outputs_that_it_asks_for(load_bare):
             assert response.outputs[name].tolist() == inputs[f"INPUT{name[-1]}"].tolist()
 
 
-@every(Ability.EMPTY)
+@every(Ability.ECHOES, Ability.EMPTY)
 def test_an_empty_tensor_gives_an_empty_output_and_harms_nothing(load):
     model = load(ECHO)
     check_batch(model, pair(2, 0))
@@ -111,12 +113,14 @@ def test_or_else_an_empty_tensor_is_refused_by_name_and_harms_nothing(load):
 
 
 @every()
-def test_reshape_is_the_models_view_alone(load):
-    reshaped = dict.fromkeys(ECHOED, "dims: [2, 3] reshape { shape: [6] }")
-    check_batch(load(ECHO, **reshaped), pair(2, 2, 3), pair(1, 2, 3, start=50))
+def test_reshape_is_the_models_view_alone(subject, load):
+    reshaped = dict.fromkeys((*ECHOED, "input__0"), "dims: [2, 3] reshape { shape: [6] }")
+    flat = [sample(subject, 2, 6), sample(subject, 1, 6, start=50)]
+    batch = [{name: array.reshape(-1, 2, 3) for name, array in each.items()} for each in flat]
+    check_batch(load(subject.simplest, **reshaped), *batch)
 
 
-@every()
+@every(Ability.ECHOES)
 def test_length_buckets_pad_and_trim(load):
     more = "dynamic_batching {}" + parameter("shoal.pad_inputs", "INPUT0=0,INPUT1=7")
     model = load(ECHO, more + parameter("shoal.trim_outputs", "OUTPUT0=INPUT0"))
@@ -126,8 +130,8 @@ def test_length_buckets_pad_and_trim(load):
 
 
 @every()
-def test_warm_up_runs_the_model(write, load_bare, closing, monkeypatch):
-    kind, rows = type(load_bare(ECHO).backend), []
+def test_warm_up_runs_the_model(subject, write, load_bare, closing, monkeypatch):
+    kind, rows = type(load_bare(subject.simplest).backend), []
     execute = kind.execute
 
     def record(backend, requests):
@@ -138,25 +142,30 @@ def test_warm_up_runs_the_model(write, load_bare, closing, monkeypatch):
     warmup = """model_warmup { name: "w" batch_size: 3 count: 2
         inputs { key: "INPUT0" value { data_type: TYPE_FP32 dims: [4] random_data: true } }
         inputs { key: "INPUT1" value { data_type: TYPE_INT32 dims: [4] zero_data: true } } }"""
-    model = closing.enter_context(Model(write(ECHO, warmup)))
+    if subject.simplest is STAIRS:
+        warmup = """model_warmup { name: "w" batch_size: 3 count: 2
+            inputs { key: "input__0" value { data_type: TYPE_FP32 dims: [6] zero_data: true } } }"""
+    model = closing.enter_context(Model(write(subject.simplest, warmup)))
     assert rows == [3, 3]
-    check_batch(model, pair(1, 2))
+    check_batch(model, sample(subject, 1, 2))
 
 
 @every()
 @pytest.mark.parametrize("requests", [1, 2])
 @pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "unaligned"])
-def test_inputs_are_read_where_they_lie_and_neither_changed_nor_kept(load_bare, requests, offset):
-    model = load_bare(ECHO)
-    batch = [pair(2, 5, start=10 * index) for index in range(requests)]
+def test_inputs_are_read_where_they_lie_and_neither_changed_nor_kept(
+    subject, load_bare, requests, offset
+):
+    model = load_bare(subject.simplest)
+    batch = [sample(subject, 2, 5, start=10 * index) for index in range(requests)]
     written = bytes(offset) + b"".join(one.tobytes() for each in batch for one in each.values())
     memory = np.frombuffer(written, np.uint8).copy()
-    places = iter(np.split(memory[offset:], 2 * requests))
+    places = iter(np.split(memory[offset:], len(batch[0]) * requests))
     views = [
         {name: next(places).view(one.dtype).reshape(one.shape) for name, one in inputs.items()}
         for inputs in batch
     ]
-    assert views[0]["INPUT0"].flags.aligned == (not offset)
+    assert views[0][subject.simplest.inputs[0].name].flags.aligned == (not offset)
     responses = model.backend.execute([model.request(each) for each in views])
     for index, inputs in enumerate(batch):
         assert_echoed(responses[index].outputs, inputs)
@@ -171,11 +180,11 @@ def test_inputs_are_read_where_they_lie_and_neither_changed_nor_kept(load_bare, 
 
 
 @every()
-def test_one_requests_outputs_outlive_the_run_of_the_next(load_bare):
-    model = load_bare(ECHO, max_rows=0)
-    batch = [pair(2, 2, start=start) for start in (0, 10, 20)]
+def test_one_requests_outputs_outlive_the_run_of_the_next(subject, load_bare):
+    model = load_bare(subject.simplest, max_rows=0)
+    batch = [sample(subject, 2, 2, start) for start in (0, 10, 20)]
     for response, inputs in zip(model.execute(*batch), batch, strict=True):
-        assert described(response.outputs)["OUTPUT1"] == described(inputs)["INPUT1"]
+        assert_echoed(response.outputs, inputs)
 
 
 @every(Ability.COMPUTES, Ability.REFUSES)
@@ -262,15 +271,16 @@ def test_a_size_that_the_model_fixes_is_completed_or_else_named(load, write):
 
 @every(Ability.FILE)
 def test_a_missing_file_is_named(subject, write):
-    directory = write(ECHO)
+    directory = write(subject.simplest)
     shutil.rmtree(directory / "1")
     (directory / "1").mkdir()
-    with pytest.raises(ShoalError, match=next(iter(subject.build(ECHO))).removeprefix("1/")):
+    name = next(iter(subject.build(subject.simplest))).removeprefix("1/")
+    with pytest.raises(ShoalError, match=name):
         Model(directory)
 
 
 @every(Ability.FILE)
 def test_a_file_that_is_no_model_is_named(subject, load):
-    files = subject.build(ECHO)
+    files = subject.build(subject.simplest)
     with pytest.raises((ShoalError, SyntaxError), match=next(iter(files)).removeprefix("1/")):
-        load(ECHO, files=dict.fromkeys(files, "this is not a model"))
+        load(subject.simplest, files=dict.fromkeys(files, "this is not a model"))

@@ -4,5 +4,7 @@ SUBJECT = Subject(
     "identity",
     'backend: "identity"',
     lambda blueprint: {"1/empty": ""},
-    lacks=dict.fromkeys(set(Ability) - {Ability.EMPTY}, "it has no model, and only copies inputs"),
+    lacks=dict.fromkeys(
+        set(Ability) - {Ability.ECHOES, Ability.EMPTY}, "it has no model, and only copies inputs"
+    ),
 )

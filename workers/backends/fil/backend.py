@@ -50,10 +50,9 @@ class FilBackend(JoinedBackend):
             if output["name"] != _SHAPLEY:
                 continue
             if not forest.explains:
-                message = (
-                    f"{_SHAPLEY} needs a model in XGBoost's JSON or UBJSON, or LightGBM's text"
-                )
-                raise ConfigError(message, ("output", index, "name"), "remove that output")
+                message = f"{_SHAPLEY} cannot be computed by Treelite, or for linear trees"
+                mend = "remove that output, or use XGBoost's JSON or LightGBM's text"
+                raise ConfigError(message, ("output", index, "name"), mend)
             width = forest.features + 1
             dims = [(scores, width)] if scores > 1 else [(width,)]
             self._dims[_SHAPLEY] = _choose_dims(config, _SHAPLEY, dims)

@@ -7,7 +7,6 @@ import json
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
@@ -17,8 +16,7 @@ from shoal.workers.backends.extras import import_extra
 
 
 class Forest(ABC):
-    explains: ClassVar[bool] = True
-
+    explains = True
     features: int
     targets: int
     classes: int  # 1 for a regressor, and for a binary classifier that scores only one class.
@@ -79,6 +77,7 @@ class LightGbmForest(Forest):
             self._booster = lightgbm.Booster(model_str=text)
         except lightgbm.basic.LightGBMError as error:
             raise ValueError(error) from None
+        self.explains = "\nis_linear=1" not in text
         self.features = self._booster.num_feature()
         self.targets = 1
         self.classes = self._booster.num_model_per_iteration()
@@ -105,7 +104,8 @@ class TreeliteForest(Forest):
             else:
                 self._model = treelite.Model.deserialize(path)
         except treelite.TreeliteError as error:
-            raise ValueError(error) from None
+            problem = f"it is damaged, or too old or new for Treelite {treelite.__version__}"
+            raise ValueError(f"{problem}: {cause_of(error)}") from None
         self.features = self._model.num_feature
         _, self.targets, self.classes = self.score(np.zeros((1, self.features))).shape
 

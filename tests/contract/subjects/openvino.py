@@ -1,0 +1,28 @@
+from functools import cache
+
+import pytest
+
+from tests.contract.blueprints import NUMERIC, Ability, Subject
+from tests.contract.subjects import onnxruntime
+from tests.support.openvino_models import ir_files, read
+
+
+@cache
+def build_ir(blueprint):
+    return ir_files(read(onnxruntime.build(blueprint)["1/model.onnx"]))
+
+
+SUBJECTS = tuple(
+    Subject(
+        f"openvino-{name}",
+        f'backend: "openvino" {more}',
+        build,
+        tuple(name for name in NUMERIC if name != "INT64"),  # It takes only 32 bits of that.
+        lacks={Ability.REFUSES: "it gathers zeros for an index out of range"},
+        marks=(pytest.mark.backends,),
+    )
+    for name, more, build in (
+        ("ir", "", build_ir),
+        ("onnx", 'default_model_filename: "model.onnx"', onnxruntime.build),
+    )
+)

@@ -1,0 +1,138 @@
+"""Compiles a model for its device, and runs each batch as one request."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Final
+
+import numpy as np
+
+from shoal.config.errors import Code, ConfigError, ShoalError
+from shoal.config.model import Config, ModelSpec
+from shoal.ipc.tensors import DTYPES, Array
+from shoal.workers.backends.completion import complete_config
+from shoal.workers.backends.interface import Context
+from shoal.workers.backends.joined import JoinedBackend
+from shoal.workers.backends.joining import Tensors
+from shoal.workers.backends.openvino.graph import Graph, declares_batch
+from shoal.workers.backends.openvino.library import cause_of, import_openvino
+from shoal.workers.backends.openvino.options import read_options
+from shoal.workers.backends.verification import verify_spec
+
+_log: Final = logging.getLogger(__name__)
+
+_EXTENSION: Final = ("parameters", "CPU_EXTENSION_PATH")
+_INT32: Final = np.iinfo(np.int32)
+
+
+class OpenVinoBackend(JoinedBackend):
+    # Loading an extension runs its code, so a model that has one stays closed until `initialize`.
+    inspectable = True
+
+    def __init__(self, context: Context, config: Config) -> None:
+        super().__init__(context, config)
+        self._config = config
+        self._options = read_options(context, config)
+        self._shown = f"{context.version}/{config['default_model_filename']}"
+        if not (context.directory / self._shown).exists():
+            raise ShoalError(f"the model's folder has no file {self._shown}", Code.NOT_FOUND)
+        if context.instance.devices:
+            _log.warning("OpenVINO leaves this NVIDIA GPU idle; use kind: KIND_CPU")
+        self._openvino = import_openvino()
+        self._core = self._openvino.Core()
+        # A mapped file that is overwritten, for the next reload, would change under the model.
+        self._core.set_property({"ENABLE_MMAP": False})
+
+    @cached_property
+    def _model(self) -> Any:
+        if extension := self._options.extension:
+            try:
+                self._core.add_extension(extension)
+            except RuntimeError as error:
+                raise ConfigError(cause_of(error), _EXTENSION) from None
+        path = self.context.directory / self._shown
+        try:
+            return self._core.read_model(str(path))
+        except RuntimeError as error:
+            cause = cause_of(error)
+            if path.suffix == ".xml" and not (weights := path.with_suffix(".bin")).exists():
+                cause = f"there is no {weights.name} beside it. {cause}"
+            raise ShoalError(f"cannot load {self._shown}: {cause}") from None
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return Graph(self._model, self._config, self._options)
+
+    def complete(self, config: Config) -> Config:
+        if self._options.extension:
+            if config["input"] and config["output"]:
+                return config
+            message = "the configuration of a model with an extension is not auto-completed"
+            raise ConfigError(message, _EXTENSION, "list the model's inputs and outputs")
+        # As in Triton, a variable first axis is a batch only if the model's layouts say so.
+        if not (config["max_batch_size"] or config["input"]) and declares_batch(self._model):
+            self._config = config | {"max_batch_size": self._options.default_max_batch_size}
+            return complete_config(self._config, self._graph.signature, 0)
+        return complete_config(config, self._graph.signature, 0)
+
+    def verify(self, spec: ModelSpec) -> None:
+        if not self._options.extension:
+            verify_spec(spec, self._graph.signature)
+
+    def initialize(self, spec: ModelSpec) -> None:
+        super().initialize(spec)
+        graph, options = self._graph, self._options
+        verify_spec(spec, graph.signature)
+        try:
+            compiled = self._core.compile_model(graph.model, options.device, options.properties)
+        except RuntimeError as error:
+            devices = ", ".join(self._core.available_devices)
+            problem = f"cannot compile {self._shown} for {options.device} (there is {devices})"
+            raise ShoalError(f"{problem}: {cause_of(error)}") from None
+        self._request = compiled.create_infer_request()
+        self._fixed_rows = graph.fixed_rows
+        # The order of the signature is that of the model's ports.
+        self._inputs = {name: index for index, name in enumerate(graph.signature.inputs)}
+        self._scalars = {name for name, each in graph.signature.inputs.items() if not each.shape}
+        self._outputs = {
+            each.name: (index, DTYPES[each.datatype])
+            for index, each in enumerate(graph.signature.outputs.values())
+            if each.datatype
+        }
+        del self._graph, self._model  # The compiled model has weights of its own.
+
+    def run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
+        try:
+            for name, index in self._inputs.items():
+                array = inputs[name].reshape(()) if name in self._scalars else inputs[name]
+                _check_range(name, array)
+                self._write(self._request.get_input_tensor(index), array)
+            self._request.infer(share_outputs=True)
+        except RuntimeError as error:
+            raise ShoalError(cause_of(error), Code.INTERNAL) from None
+        outputs = {}
+        for name in wanted:
+            index, dtype = self._outputs[name]
+            array = self._request.get_output_tensor(index).data.view(dtype)  # BF16 comes as FP16.
+            if self._fixed_rows and array.shape[:1] == (self._fixed_rows,):
+                array = array[: len(inputs[next(iter(self._inputs))])]
+            outputs[name] = array.copy()
+        return outputs
+
+    def _write(self, tensor: Any, array: Array) -> None:
+        """Into the request's own memory: OpenVINO would keep hold of any that it was lent."""
+        shape = (self._fixed_rows, *array.shape[1:]) if self._fixed_rows else array.shape
+        tensor.shape = self._openvino.Shape(shape)
+        target = tensor.data.view(array.dtype)
+        if self._fixed_rows:
+            target[len(array) :] = 0
+            target = target[: len(array)]
+        target[...] = array
+
+
+def _check_range(name: str, array: Array) -> None:
+    """OpenVINO would drop the upper half of each value without a word."""
+    if array.dtype != np.int64 or not array.size:
+        return
+    if array.min() < _INT32.min or array.max() > _INT32.max:
+        raise ShoalError(f"input {name!r} has a value beyond INT32, in which OpenVINO computes")

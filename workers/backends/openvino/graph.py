@@ -1,0 +1,145 @@
+"""An OpenVINO model, given the shapes and datatypes that its configuration asks for."""
+
+from contextlib import suppress
+from typing import Any, Final
+
+from shoal.config.datatypes import BY_CONFIG_NAME
+from shoal.config.errors import ConfigError
+from shoal.config.model import ANY_SIZE, Config
+from shoal.workers.backends.openvino.library import cause_of, import_openvino
+from shoal.workers.backends.openvino.options import Options
+from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.written_shapes import Side, open_shape, written_shape
+
+_ELEMENT_TYPES: Final = {
+    "BOOL": "boolean",
+    "BF16": "bf16",
+    **{f"FP{bits}": f"f{bits}" for bits in (16, 32, 64)},
+    **{f"INT{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+}
+_DATATYPES: Final = {element: datatype for datatype, element in _ELEMENT_TYPES.items()}
+_SIDES: Final[tuple[Side, ...]] = ("input", "output")
+
+
+def declares_batch(model: Any) -> bool:
+    """Whether the layout of every tensor starts with N."""
+    helpers = import_openvino().layout_helpers
+    layouts = [port.get_node().get_layout() for port in model.inputs + model.outputs]
+    return all(helpers.has_batch(each) and helpers.batch_idx(each) == 0 for each in layouts)
+
+
+class Graph:
+    def __init__(self, model: Any, config: Config, options: Options) -> None:
+        self._openvino = import_openvino()
+        self._config = config
+        self.model = model
+        self._names = {side: self._choose_names(side) for side in _SIDES}
+        self.fixed_rows = 0  # If every batch must be padded to this many.
+        if options.reshapes:
+            self._reshape_as_written()
+        if config["max_batch_size"]:
+            self._make_room_for_batches(options.fixes_batch)
+        self._convert_datatypes()
+        self.signature = Signature(self._describe("input"), self._describe("output"))
+
+    def _ports(self, side: Side) -> dict[str, Any]:
+        return dict(zip(self._names[side], getattr(self.model, f"{side}s"), strict=True))
+
+    def _choose_names(self, side: Side) -> list[str]:
+        """A tensor may have several names, or none."""
+        written = {entry["name"] for entry in self._config[side]}
+        names: list[str] = []
+        for index, port in enumerate(getattr(self.model, f"{side}s")):
+            unused = port.get_names() - set(names)
+            if unused & written:
+                names.append(min(unused & written))
+            elif unused:
+                names.append(port.any_name if port.any_name in unused else min(unused))
+            else:
+                names.append(f"{side}_{index}")
+        return names
+
+    def _reshape(self, shapes: dict[int, Any]) -> None:
+        """Replace the model by a reshaped copy, since a failure leaves it half changed."""
+        model = self.model.clone()
+        model.reshape({index: self._openvino.PartialShape(each) for index, each in shapes.items()})
+        self.model = model
+
+    def _reshape_as_written(self) -> None:
+        shapes = {}
+        for index, (name, port) in enumerate(self._ports("input").items()):
+            if shape := written_shape(self._config, "input", name):
+                shapes[index] = list(shape)
+                if self._config["max_batch_size"] and _sizes(port):
+                    shapes[index][0] = _sizes(port)[0]  # The batch is dealt with next.
+        try:
+            self._reshape(shapes)
+        except RuntimeError as error:
+            message = f"the model cannot be reshaped to its inputs' dims: {cause_of(error)}"
+            mend = "give the dims that it was exported with"
+            raise ConfigError(message, ("parameters", "RESHAPE_IO_LAYERS"), mend) from None
+
+    def _make_room_for_batches(self, fixed: bool) -> None:
+        """Make the first axis variable, or else large enough for the largest batch.
+
+        A model that takes neither stays as it was, for `verify_spec` to explain.
+        """
+        shapes = [_sizes(port) for port in self.model.inputs]
+        if not all(shapes) or not shapes:
+            return
+        if not fixed and all(shape[0] == ANY_SIZE for shape in shapes):
+            return
+        original, most = self.model, self._config["max_batch_size"]
+        written = {entry["name"] for entry in self._config["output"]}
+        choices = [most] if fixed else [ANY_SIZE, most]
+        if shapes[0][0] > most:
+            choices.append(shapes[0][0])
+        for rows in choices:
+            with suppress(RuntimeError):
+                self._reshape({index: [rows, *shape[1:]] for index, shape in enumerate(shapes)})
+                ports = self._ports("output")
+                served = [_sizes(ports[name]) for name in written & set(ports) or ports]
+                if all(shape[:1] in ([], [rows], [ANY_SIZE]) for shape in served):
+                    self.fixed_rows = max(rows, 0)
+                    return
+            self.model = original
+
+    def _convert_datatypes(self) -> None:
+        """As Triton does, but never so as to drop fractions."""
+        processor = self._openvino.preprocess.PrePostProcessor(self.model)
+        for side in _SIDES:
+            written = {entry["name"]: entry.get("data_type") for entry in self._config[side]}
+            for index, (name, port) in enumerate(self._ports(side).items()):
+                datatype = BY_CONFIG_NAME.get(written.get(name) or "")
+                own = port.get_element_type()
+                if datatype and datatype.name in _ELEMENT_TYPES and _datatype_of(port):
+                    outer = getattr(self._openvino.Type, _ELEMENT_TYPES[datatype.name])
+                    source, target = (outer, own) if side == "input" else (own, outer)
+                    if source != target and (target.is_real() or not source.is_real()):
+                        getattr(processor, side)(index).tensor().set_element_type(outer)
+        self.model = processor.build()
+
+    def _describe(self, side: Side) -> dict[str, ModelTensor]:
+        tensors = {}
+        for name, port in self._ports(side).items():
+            shape = tuple(_sizes(port))
+            if port.get_partial_shape().rank.is_dynamic:
+                shape = open_shape(self._config, side, name)
+            elif self.fixed_rows and shape[:1] == (self.fixed_rows,):
+                shape = (ANY_SIZE, *shape[1:])
+            native = f"tensor of {port.get_element_type().get_type_name()}"
+            tensors[name] = ModelTensor(name, _datatype_of(port), shape, native_type=native)
+        return tensors
+
+
+def _datatype_of(port: Any) -> str | None:
+    return _DATATYPES.get(port.get_element_type().get_type_name())
+
+
+def _sizes(port: Any) -> list[int]:
+    """Empty for a scalar, and where the rank is open."""
+    shape = port.get_partial_shape()
+    if shape.rank.is_dynamic:
+        return []
+    return [size.get_length() if size.is_static else ANY_SIZE for size in shape]

@@ -1,0 +1,77 @@
+"""Runs each batch as one step of a session."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.model import Config, ModelSpec
+from shoal.workers.backends.completion import complete_config
+from shoal.workers.backends.interface import Context
+from shoal.workers.backends.joined import JoinedBackend
+from shoal.workers.backends.joining import Tensors
+from shoal.workers.backends.tensorflow.formats import Stored, read_stored
+from shoal.workers.backends.tensorflow.library import cause_of, import_tensorflow
+from shoal.workers.backends.tensorflow.options import read_options
+from shoal.workers.backends.tensorflow.session import load_op_libraries, open_session
+from shoal.workers.backends.verification import verify_spec
+
+
+class TensorFlowBackend(JoinedBackend):
+    # Nothing of the model's runs before `initialize`. Not `repeatable`: it may change variables.
+    inspectable = True
+
+    def __init__(self, context: Context, config: Config) -> None:
+        super().__init__(context, config)
+        self._config = config
+        self._options = read_options(context, config)
+        self._errors = import_tensorflow().errors
+        # A GraphDef cannot be read before its operations are known.
+        is_graphdef = config["platform"] == "tensorflow_graphdef"
+        self._is_readable = not (is_graphdef and self._options.op_libraries)
+
+    @cached_property
+    def _stored(self) -> Stored:
+        return read_stored(self.context, self._config, self._options)
+
+    def complete(self, config: Config) -> Config:
+        if not self._is_readable:
+            return config
+        signature = self._stored.signature
+        return complete_config(config, signature, self._options.default_max_batch_size)
+
+    def verify(self, spec: ModelSpec) -> None:
+        if self._is_readable:
+            verify_spec(spec, self._stored.signature)
+
+    def initialize(self, spec: ModelSpec) -> None:
+        super().initialize(spec)
+        load_op_libraries(self.context, self._options.op_libraries)
+        verify_spec(spec, self._stored.signature)
+        self._session = open_session(self.context, self._stored, self._options)
+        find = self._session.graph.get_tensor_by_name
+        self._feeds = {name: find(each) for name, each in self._stored.feeds.items()}
+        self._fetches = {name: find(each) for name, each in self._stored.fetches.items()}
+        inputs = self._stored.signature.inputs
+        self._scalars = {name for name, each in inputs.items() if not each.shape}
+
+    def run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
+        feeds = {}
+        for name, tensor in self._feeds.items():
+            array = inputs[name].reshape(()) if name in self._scalars else inputs[name]
+            # TensorFlow borrows an array's memory, and a variable may keep it for good.
+            feeds[tensor] = array if array.flags.owndata else array.copy()
+        try:
+            values = self._session.run([self._fetches[name] for name in wanted], feeds)
+        except self._errors.OpError as error:
+            is_invalid = isinstance(error, self._errors.InvalidArgumentError)
+            code = Code.INVALID_ARG if is_invalid else Code.INTERNAL
+            raise ShoalError(cause_of(error), code) from None
+        return {
+            name: np.asarray(value, object if isinstance(value, bytes) else None)
+            for name, value in zip(wanted, values, strict=True)
+        }
+
+    def finalize(self) -> None:
+        self._session.close()

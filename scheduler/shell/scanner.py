@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
 from shoal.config.model import BrokenModel, ModelSource, Override
+from shoal.config.runtimes import engine_sources
 from shoal.config.settings import Settings
 from shoal.scheduler.core.events import Scan, Scanned
 
@@ -82,6 +83,12 @@ class Scanner:
                 reason = (
                     "an override that changes EXECUTION_ENV_PATH needs --allow-model-upload=true"
                 )
+                return BrokenModel(model.name, reason)
+        if sources := engine_sources(model.config):
+            own = read_from_disk(model.name)
+            kept = {} if isinstance(own, BrokenModel) else engine_sources(own.config)
+            if changed := [key for key, text in sources.items() if kept.get(key) != text]:
+                reason = f"an override that changes {changed[0]} needs --allow-model-upload=true"
                 return BrokenModel(model.name, reason)
         return model
 

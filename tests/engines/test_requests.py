@@ -197,6 +197,19 @@ def test_a_message_cannot_name_a_file(server):
     assert (reply.status, "fetches nothing" in reply.error) == (400, True)
 
 
+@pytest.mark.parametrize(
+    ("message", "fields", "expected"),
+    [
+        ({}, {"tools": [{"type": "function"}]}, "no place for tools"),
+        ({"tool_calls": [1]}, {}, "tool_calls are not valid"),
+    ],
+)
+def test_tools_that_the_engine_would_drop_are_refused(server, message, fields, expected):
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi", **message}], **fields})
+    reply = server.post("/v2/models/hf/generate", {"openai_request": body})
+    assert (reply.status, expected in reply.error) == (400, True)
+
+
 def test_a_grpc_stream(server):
     inputs = [grpcclient.InferInput("text_input", [1], "BYTES")]
     inputs.append(grpcclient.InferInput("stream", [1], "BOOL"))

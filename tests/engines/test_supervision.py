@@ -1,5 +1,6 @@
 """An engine's life: starting, failing to, dying, reloading and stopping."""
 
+import json
 import os
 import signal
 
@@ -87,7 +88,7 @@ def test_streams_outlast_a_reload_and_a_drain(engines):
         wait_until_gone(new)
 
 
-def test_a_load_that_fails_says_why(engines):
+def test_a_load_that_fails_or_is_refused_says_why(engines):
     engines.add("broken", model="broken")
     engines.add("slow", config=parameter("shoal.load_timeout_ms", "3000"), model="slow")
     engines.write("missing", 'backend: "tensorrtllm"' + parameter("gpt_model_path", "org/m"), {})
@@ -101,6 +102,12 @@ def test_a_load_that_fails_says_why(engines):
         for model, reason in expected.items():
             assert reason in server.post(f"/v2/repository/models/{model}/load").error
         assert "downloading 1%" in server.log
+
+        for key in ("gpt_model_path", "EXECUTION_ENV_PATH"):
+            config = {"backend": "tensorrtllm", "parameters": {key: {"string_value": "other"}}}
+            body = {"parameters": {"config": json.dumps(config)}}
+            reply = server.post("/v2/repository/models/missing/load", body)
+            assert f"changes {key} needs --allow-model-upload=true" in reply.error
 
 
 def test_one_engine_from_the_path_spans_the_gpus_that_are_listed(engines, tmp_path):

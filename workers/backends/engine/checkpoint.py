@@ -7,6 +7,7 @@ model's files, with a generation_config.json that turns on all of them, or none.
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Final
 
@@ -53,6 +54,12 @@ def link_with_sampling(checkpoint: Path, linked: Path, sampling: bool) -> Json:
     if not (sampling and own.get("do_sample")):
         return dict(_NEUTRAL)
     return _NEUTRAL | {key: own[key] for key in _NEUTRAL if own.get(key) is not None}
+
+
+def knows_tools(checkpoint: Path) -> bool:
+    """A chat template that never mentions them leaves them out of the prompt."""
+    templates = [*checkpoint.glob("chat_template.*"), *checkpoint.glob("tokenizer_config.json")]
+    return any(re.search(rb"\btools\b", path.read_bytes()) for path in templates)
 
 
 def _generation_config(checkpoint: Path) -> Json:

@@ -41,6 +41,7 @@ _KINDS: Final[dict[str, tuple[Any, str]]] = {
         f"up to {MAX_STOPS} strings of up to {MAX_STOP_CHARACTERS} characters",
     ),
     "temperature": (Annotated[float, Meta(ge=0, le=100)], "a number from 0 to 100"),
+    "tools": (list[dict[str, Any]], "a list of objects"),
     "top_k": (Annotated[int, Meta(ge=-1, le=_INT32)], "a whole number from -1"),
     "top_p": _FRACTION,
 }
@@ -66,6 +67,15 @@ _NEUTRAL: Final[Json] = {
 }
 _LABELS: Final = ("metadata", "prompt_cache_key", "safety_identifier", "service_tier", "user")
 _MEDIA: Final = ("audio_url", "image_url", "video_url")
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: str
+
+
+class _ToolCall(msgspec.Struct):
+    function: _Function
 
 
 def checked(fields: Json, engine: Engine) -> Json:
@@ -104,6 +114,10 @@ def _check_message(message: Json, engine: Engine) -> None:
     content = message.get("content")
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list | None):
         raise ShoalError("each message needs a role, and text or a list of parts as its content")
+    try:
+        msgspec.convert(message.get("tool_calls"), list[_ToolCall] | None)
+    except msgspec.ValidationError as error:
+        raise ShoalError(f"a message's tool_calls are not valid: {error}") from None
     for part in content if isinstance(content, list) else ():
         kind = part.get("type") if isinstance(part, dict) else None
         if kind == "text" and isinstance(part.get("text"), str) and part.keys().isdisjoint(_MEDIA):

@@ -38,7 +38,6 @@ _SAMPLING: Final = frozenset(
         "ignore_eos",
         "include_stop_str_in_output",
         "length_penalty",
-        "logit_bias",
         "min_p",
         "min_tokens",
         "n",

@@ -8,13 +8,14 @@ from typing import Final
 from shoal.config.errors import ConfigError, ShoalError
 from shoal.config.model import Config
 from shoal.workers.backends.engine import model_json
-from shoal.workers.backends.engine.checkpoint import fetch, link_with_sampling
+from shoal.workers.backends.engine.checkpoint import fetch, knows_tools, link_with_sampling
 from shoal.workers.backends.engine.connection import LOOPBACK, loopback_port
 from shoal.workers.backends.engine.description import Engine, Json, Launch
 from shoal.workers.backends.engine.program import Program
 from shoal.workers.backends.interface import Context
 
 _RESERVED: Final = ("host", "port", "continuous_batching", "enable_cors", "api_server_count")
+_AS_THEY_ARE: Final = ("prompt", "messages", "tools", "max_tokens", "seed")
 _DEFAULT_COMPLETION_TOKENS: Final = 16  # OpenAI's, and the other engines'.
 _COLDEST: Final = 1e-5  # Below this the scores overflow, which ends the engine's whole batch.
 _EVERY_TOKEN: Final = 2**31 - 1
@@ -40,6 +41,7 @@ class Transformers(Engine):
             raise ConfigError("'sampling' in model.json is neither true nor false")
         self._sampling = sampling
         self._defaults: Json = {}
+        self._knows_tools = False
         self._options: Json = {"device": "auto"}
         if not context.instance.devices:
             self._options = {"device": "cpu", "dtype": "float32"}
@@ -51,17 +53,19 @@ class Transformers(Engine):
     def launch(self, program: Program, folder: Path) -> Launch:
         checkpoint, linked = fetch(self._model, self._revision, program), folder / "model"
         self._defaults = link_with_sampling(checkpoint, linked, self._sampling)
+        self._knows_tools = knows_tools(checkpoint)
         address = loopback_port()
         arguments = ["serve", str(linked), "--continuous-batching", *_flags(self._options)]
         return Launch([*arguments, f"--host={LOOPBACK}", f"--port={address.port}"], address)
 
     def translate(self, request: Json) -> Json:
-        body = {key: request[key] for key in ("prompt", "messages", "tools") if key in request}
+        body: Json = {key: request[key] for key in _AS_THEY_ARE if key in request}
+        if "tools" in request and not self._knows_tools:
+            raise ShoalError("this model's chat template has no place for tools; leave them out")
         if "prompt" in request:
             if not isinstance(request["prompt"], str) or not request["prompt"]:
                 raise ShoalError("this model's engine needs a prompt of text that is not empty")
-            body["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
-        body |= {key: request[key] for key in ("max_tokens", "seed") if key in request}
+            body.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
         body["generation_config"] = json.dumps(self._generation_config(request))
         return body | {"stream": True, "stream_options": {"include_usage": True}}
 

@@ -22,6 +22,7 @@ _SIZES: Final = ("tensor_parallel_size", "pipeline_parallel_size", "data_paralle
 _SAMPLING: Final = frozenset(
     {
         "allowed_token_ids",
+        "bad_words",
         "echo",
         "frequency_penalty",
         "ignore_eos",
@@ -49,8 +50,11 @@ class Vllm(Engine):
     installation = "pip install vllm"
     completion_fields = _SAMPLING
     chat_fields = _SAMPLING | {
-        *("bad_words", "parallel_tool_calls", "reasoning_effort"),
-        *("tool_choice", "tools", "top_logprobs"),
+        "parallel_tool_calls",
+        "reasoning_effort",
+        "tool_choice",
+        "tools",
+        "top_logprobs",
     }
 
     def __init__(self, context: Context, config: Config) -> None:

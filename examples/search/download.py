@@ -1,10 +1,11 @@
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
 from examples.export.bert import bert_classifier
-from examples.export.command import build_repository
+from examples.export.command import build_repository, copy_models
 
 EMBEDDER = "Xenova/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -17,6 +18,10 @@ def add_downloads(repository: Path) -> None:
     bert_classifier(RERANKER).save(repository / "cross_encoder/1/model.onnx")
     tokenizer = hf_hub_download(RERANKER, "tokenizer.json")  # The two have the same vocabulary.
     shutil.copyfile(tokenizer, repository / "tokenize/1/tokenizer.json")
+    if find_spec("transformers"):
+        copy_models(Path(__file__).with_name("generation"), repository)
+    else:
+        print("`answer` is left out. To add it, install the extra `llm` and run this again.")
 
 
 if __name__ == "__main__":

@@ -23,9 +23,10 @@ def download(example, repository):
     return repository
 
 
-def run_curl_in_readme(example, server):
+def run_curl_in_readme(example, server, route=""):
+    """The first whose first line has `route` in it."""
     readme = (ROOT / "examples" / example / "README.md").read_text()
-    command = re.search(r"(?ms)^curl .*?(?=^```)", readme)[0]
+    command = re.search(rf"(?ms)^curl [^\n]*{route}.*?(?=^```)", readme)[0]
     return run("sh", "-c", command.replace("127.0.0.1:8000", server.url))
 
 

@@ -92,7 +92,9 @@ class Server:
         launcher=(),
         tls=None,
         grpc=False,
+        limit_s=LIMIT_S,
     ):
+        self._limit_s = limit_s
         self._grpc = grpc
         self.tls = tls
         self._scratch = tempfile.TemporaryDirectory(prefix="shoal-test-")
@@ -128,7 +130,7 @@ class Server:
             if self._listens and self._grpc:
                 self.grpc_port = int(self.wait_for_log(rf"(?m)^gRPC +{HOST}:(\d+)")[1])
             if self._listens and self._await_ready:
-                wait_for(self.ready, "readiness")
+                wait_for(self.ready, "readiness", self._limit_s)
         except BaseException:
             self.close()
             raise
@@ -174,7 +176,7 @@ class Server:
             assert match or running, f"the server exited:\n{self.log}"
             return match
 
-        return wait_for(found, f"{pattern!r} in the log")
+        return wait_for(found, f"{pattern!r} in the log", self._limit_s)
 
     def request(self, method, path, body=None, headers=None, port=None):
         if isinstance(body, dict | list):

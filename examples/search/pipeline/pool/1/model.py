@@ -9,7 +9,10 @@ def pool(request):
     mask = pb_utils.get_input_tensor_by_name(request, "attention_mask").as_numpy()
     mean = vectors.mean(axis=1, where=mask[..., np.newaxis] == 1)
     embedding = mean / np.linalg.norm(mean, axis=1, keepdims=True)
-    return pb_utils.InferenceResponse([pb_utils.Tensor("embedding", embedding)])
+    tokens = mask.sum(axis=1, keepdims=True)
+    return pb_utils.InferenceResponse(
+        [pb_utils.Tensor("embedding", embedding), pb_utils.Tensor("tokens", tokens)]
+    )
 
 
 class TritonPythonModel:

@@ -67,7 +67,7 @@ def engine_sources(config: Config) -> dict[str, str]:
 
 def environment_doubts(config: Config) -> Iterator[ConfigError]:
     if _written_environment(config) and not (runs_python(config) or runs_engine(config)):
-        message = "only Python models and engines run in an environment of their own"
+        message = "apart from engines, only Python models run in an environment of their own"
         yield ConfigError(message, ("parameters", ENVIRONMENT_KEY))
 
 

@@ -214,6 +214,12 @@ class Poisoned(_Message):
 # A worker's life.
 
 
+class Resigned(_Message):
+    """At any time: the worker can do no more, through no fault of its batch, and must go."""
+
+    reason: str
+
+
 class Load(_Message):
     source: ModelSource
     version: int
@@ -502,6 +508,7 @@ Message = (
     | Carry
     | Done
     | Poisoned
+    | Resigned
     | Load
     | Hashing
     | Loaded

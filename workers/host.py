@@ -6,12 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from itertools import count
-from typing import Final
+from typing import Final, NoReturn
 
 from shoal.config.errors import ShoalError
 from shoal.ipc import messages
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.messages import Answer, Ask, Command, Declare, Probe, Probed
+from shoal.ipc.messages import Answer, Ask, Command, Declare, Probe, Probed, Resigned
 from shoal.ipc.metrics import Family
 from shoal.ipc.reports import Change
 from shoal.workers.backends.interface import Response, Stream
@@ -59,6 +59,11 @@ class WorkerHost:
     def is_model_ready(self, name: str, version: int | None) -> bool:
         command = sendable(messages.CheckReady(name, version), messages.CheckReady, "the question")
         return self._ask(command).failure is None
+
+    def resign(self, reason: str) -> NoReturn:
+        self._link.send(Resigned(reason))
+        while True:  # The scheduler ends this process, once it has read that.
+            time.sleep(60)
 
     def answer_probes(self, check: Callable[[], bool]) -> None:
         """The scheduler sends one probe at a time, so a check that hangs costs one thread."""

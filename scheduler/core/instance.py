@@ -20,6 +20,7 @@ from shoal.ipc.messages import (
     Message,
     Poisoned,
     Probed,
+    Resigned,
     Respond,
     Run,
     Stop,
@@ -253,6 +254,8 @@ class Instance:
             elif isinstance(message, Poisoned):
                 self.poisoned_ns = self._agenda.now_ns
                 self.evict(message.reason, blameless=False)
+            elif isinstance(message, Resigned):
+                self._resigned(message.reason)
             elif isinstance(message, Measure):
                 self._services.metrics.update(message.updates)
             elif isinstance(message, Declare):
@@ -421,6 +424,14 @@ class Instance:
         reason = f"a batch ran longer than {limit_ms} ms (shoal.execution_timeout_ms)"
         self._fail_all(Failure(f"{self.owner.label}: {reason}"))
         self._give_up(reason, dump_stack=True)
+
+    def _resigned(self, reason: str) -> None:
+        if self.phase is Phase.KILLED:
+            return
+        if self.batch is not None:
+            self.batch.blameless = True
+        self._give_up(reason)
+        self.streams.fail_all(Failure(f"{self.owner.label}: {reason}"))
 
     def _give_up(self, reason: str, dump_stack: bool = False) -> None:
         self._kill(dump_stack)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import psutil
@@ -39,10 +40,13 @@ def test_a_lost_engine_fails_only_its_streams_and_nothing_outlives_its_parent(en
                 stream = events(ask)
                 next(stream)
                 (processes[0] if victim == "engine" else processes[0].parent()).kill()
-                assert "the worker of" in next(stream)["error"]
+                assert re.search(f"{victim} .*was killed by SIGKILL", next(stream)["error"])
             assert generate(server, "m", "x").status == 200
             wait_until_gone(processes)
         assert "the engine, vllm, was killed by SIGKILL" in server.log
+
+        family(engines)[0].kill()
+        assert generate(server, "m", "x").status == 200  # It was not open, so it waits.
 
         processes = family(engines)
         assert generate(server, "m", "sicken").status == 500

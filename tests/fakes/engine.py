@@ -114,7 +114,8 @@ def main():
     if model == "slow":
         print("downloading 1%")
         time.sleep(600)
-    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True, **quiet)
     note("started", argv=sys.argv, variables=dict(os.environ), child=child.pid)
     socketserver.TCPServer.request_queue_size = 512
     if "--uds" in FLAGS:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from enum import Enum, auto
 from pathlib import Path
-from typing import ClassVar, Protocol, final
+from typing import ClassVar, NoReturn, Protocol, final
 
 from msgspec import Struct
 
@@ -102,6 +102,9 @@ class Host(Protocol):
     def unload_model(self, name: str, dependents: bool) -> None: ...
 
     def is_model_ready(self, name: str, version: int | None) -> bool: ...
+
+    def resign(self, reason: str) -> NoReturn:
+        """Have this worker replaced. Its open streams fail, and its batch is run again."""
 
 
 class Context(Struct, frozen=True):

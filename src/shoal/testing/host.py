@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from typing import NoReturn
 
 from shoal.config.errors import Code, ShoalError
 from shoal.ipc.messages import Declare, Measure
@@ -67,6 +68,9 @@ class LocalHost:
 
     def unload_model(self, name: str, dependents: bool) -> None:
         self._unloaded.add(name)
+
+    def resign(self, reason: str) -> NoReturn:
+        raise ShoalError(reason, Code.INTERNAL)
 
     def is_model_ready(self, name: str, version: int | None) -> bool:
         return name in self._stand_ins and name not in self._unloaded

@@ -58,7 +58,8 @@ class EngineBackend(Backend):
         )
         self._folder = Path(tempfile.mkdtemp(prefix="engine-", dir=scratch))
         try:
-            self._process = EngineProcess(program, engine.launch(program, self._folder))
+            launch = engine.launch(program, self._folder)
+            self._process = EngineProcess(program, launch, self._host)
             self._process.wait_until_healthy(self._deadline_s)
         except Exception:
             shutil.rmtree(self._folder, ignore_errors=True)

@@ -11,7 +11,7 @@ from typing import IO, Final
 KEPT_LINES: Final = 20
 _MAX_LINE_BYTES: Final = 16_000
 _SHOWN_CHARACTERS: Final = 400  # Of a line.
-_LAST_WORDS_S: Final = 0.25  # The engine's children may keep the pipe open.
+_CLOSING_S: Final = 1.0
 # Uvicorn's access log, which not every engine can turn off. The server has one of its own.
 _SUCCESS: Final = re.compile(rb' - "(GET|POST) /\S* HTTP/1\.1" 200')
 
@@ -22,8 +22,12 @@ class Output:
         self._reader = threading.Thread(target=self._pass_on, args=(pipe,), daemon=True)
         self._reader.start()
 
+    def wait_for_end(self) -> None:
+        """The engine's children share the pipe, and one of them unlinks its semaphores."""
+        self._reader.join(_CLOSING_S)
+
     def ending(self) -> str:
-        self._reader.join(_LAST_WORDS_S)
+        self.wait_for_end()
         return ending(line.decode(errors="replace") for line in self._last.copy())
 
     def _pass_on(self, pipe: IO[bytes]) -> None:

@@ -1,16 +1,18 @@
 """An engine's process, which shares its worker's fate.
 
 It stays in the worker's process group, so whatever ends the worker ends it and its children too.
-And when it is lost the worker exits, so that the scheduler replaces both as it would any worker.
+And when it is lost the worker resigns, so that the scheduler replaces both as it would any worker.
 """
 
 import logging
 import os
+import re
 import select
 import signal
 import subprocess
 import threading
 from contextlib import suppress
+from pathlib import Path
 from time import monotonic
 from typing import Final, NoReturn
 
@@ -21,6 +23,7 @@ from shoal.workers.backends.engine.connection import health
 from shoal.workers.backends.engine.description import Launch
 from shoal.workers.backends.engine.output import Output
 from shoal.workers.backends.engine.program import Program
+from shoal.workers.backends.interface import Host
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +36,8 @@ _DYING_S: Final = 1.0  # From its sockets' closing to its exit.
 
 
 class EngineProcess:
-    def __init__(self, program: Program, launch: Launch) -> None:
+    def __init__(self, program: Program, launch: Launch, host: Host) -> None:
+        self._host = host
         self.address = launch.address
         self._name = program.path.name
         try:
@@ -65,7 +69,7 @@ class EngineProcess:
     def leave_if_lost(self, suspect: bool = False) -> None:
         """Does not return if the engine has gone. `suspect` is for when it has just failed."""
         status = health(self.address, _CHECK_LIMIT_S) if suspect else 200
-        self._judge(status, _DYING_S if status is None else 0)
+        self._judge(status, _DYING_S if status is None or self._is_doomed() else 0)
         with self._leaving:
             pass
 
@@ -75,6 +79,7 @@ class EngineProcess:
         if not self._exits_within(STOP_LIMIT_S):
             self._process.kill()
         self._process.wait()
+        self._output.wait_for_end()
 
     def _watch(self) -> None:
         answered_s = monotonic()
@@ -96,8 +101,9 @@ class EngineProcess:
     def _leave(self, reason: str) -> None:
         if not self._stopping:
             self._leaving.acquire()
+            self._process.kill()
             logger.error("the engine, %s, %s%s", self._name, reason, self._output.ending())
-            os._exit(1)
+            self._host.resign(f"its engine {reason}")
 
     def _fail_start(self, reason: str) -> NoReturn:
         self._process.kill()
@@ -108,6 +114,14 @@ class EngineProcess:
         exited = select.poll()
         exited.register(self._pidfd, select.POLLIN)
         return bool(exited.poll(limit_s * 1000))
+
+    def _is_doomed(self) -> bool:
+        """A large process takes a while to die of SIGKILL, which shows as pending meanwhile."""
+        with suppress(OSError):
+            status = Path(f"/proc/{self._process.pid}/status").read_bytes()
+            masks = re.findall(rb"(?m)^(?:Sig|Shd)Pnd:\s*(\w+)", status)
+            return any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in masks)
+        return False
 
     def _how_it_ended(self) -> str:
         status = self._process.wait()

@@ -70,16 +70,21 @@ def read_streams(contender: Contender, count: int, tokens: int) -> list[Stream]:
         return list(threads.map(lambda start: read_stream(contender, start, tokens), starts))
 
 
-def start_contenders(command: str, folder: Path, ports: Iterator[int]) -> Iterator[Contender]:
+def start_contenders(options: argparse.Namespace, folder: Path) -> Iterator[Contender]:
     """Shoal gives its engine a generation_config.json of its own, so both kinds are measured."""
     repository = Path(shutil.copytree(REPOSITORY, folder / "models"))
-    shoal = start_server(command, repository, MODEL, ports, {})
+    model_json = repository / MODEL / "1/model.json"
+    settings = json.loads(model_json.read_text())
+    if options.no_sampling:
+        model_json.write_text(json.dumps(settings | {"sampling": False}))
+    ports = free_ports(options.first_port)
+    shoal = start_server(options.server, repository, MODEL, ports, {})
     yield Contender("Shoal", shoal, MODEL)
     shoal.wait_until_ready("/v2/health/ready", LOAD_LIMIT_S)
     (engine,) = (one for one in shoal.tree() if "--continuous-batching" in one.cmdline())
     argv = [word for word in engine.cmdline() if not word.startswith("--port=")]
     linked = argv[argv.index("serve") + 1]
-    published = json.loads((repository / MODEL / "1/model.json").read_text())["model"]
+    published = settings["model"]
     for name, model in [("engine, same command", linked), ("engine, published files", published)]:
         port = next(ports)
         own = [model if word == linked else word for word in argv] + [f"--port={port}"]
@@ -90,7 +95,7 @@ def run(options: argparse.Namespace) -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-bench-")))
         contenders = []
-        for one in start_contenders(options.server, folder, free_ports(options.first_port)):
+        for one in start_contenders(options, folder):
             stack.callback(one.server.close)
             contenders.append(one)
         for one in contenders[1:]:
@@ -130,6 +135,7 @@ def main() -> int:
     add("--streams", type=positive, default=8, help="default: 8")
     add("--tokens", type=positive, default=48, help="in each stream (default: 48)")
     add("--rounds", type=positive, default=5, help="rounds for each (default: 5)")
+    add("--no-sampling", action="store_true", help="only greedy, as with the published files")
     add("--first-port", type=positive, default=19300, help="default: 19300")
     try:
         run(parser.parse_args())

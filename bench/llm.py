@@ -134,7 +134,7 @@ def main() -> int:
     add("--server", default=f"{shlex.quote(sys.executable)} -P -m shoal serve", metavar="COMMAND")
     add("--streams", type=positive, default=8, help="default: 8")
     add("--tokens", type=positive, default=48, help="in each stream (default: 48)")
-    add("--rounds", type=positive, default=5, help="rounds for each (default: 5)")
+    add("--rounds", type=positive, default=4, help="rounds for each (default: 4)")
     add("--no-sampling", action="store_true", help="only greedy, as with the published files")
     add("--first-port", type=positive, default=19300, help="default: 19300")
     try:

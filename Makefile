@@ -18,6 +18,7 @@ DEV_INSTALLED := $(VENV)/.shoal-dev-installed
 EXAMPLES_INSTALLED := $(VENV)/.shoal-examples-installed
 BENCH_INSTALLED := $(VENV)/.shoal-bench-installed
 TORCH_VENV := $(VENV)-torch
+BACKENDS_VENV := $(VENV)-backends
 GPU_WHEEL_VENV := $(VENV)-gpu-wheel
 GPU_VENV := $(VENV)-gpu
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
@@ -28,9 +29,10 @@ REQUEST := {\"inputs\": [{\"name\": \"text\", \"datatype\": \"BYTES\", \"shape\"
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-downloads test-all lint bench bench-grpc bench-overload bench-core bench-cpu bench-scale
-.PHONY: faults soak
-.PHONY: test-slow test-fleet test-perf-analyzer test-torch test-gpu-wheel test-lean test-gpu bench-gpu
+.PHONY: run lint environments faults soak
+.PHONY: test test-all test-slow test-downloads test-fleet test-perf-analyzer test-backends test-torch
+.PHONY: test-llm test-gpu-wheel test-lean test-gpu
+.PHONY: bench bench-grpc bench-overload bench-core bench-cpu bench-scale bench-llm bench-gpu
 
 run: $(INSTALLED)
 	@$(BIN)/shoal init --quiet .starter
@@ -40,7 +42,7 @@ run: $(INSTALLED)
 	    --http-port=$(HTTP_PORT) --metrics-port=$(METRICS_PORT) $(GRPC_PORT:%=--grpc-port=%)
 
 test: $(DEV_INSTALLED)
-	$(PYTEST) -m "not (slow or corpus or download or fleet or perf_analyzer or torch or gpu_wheel or lean or gpu)"
+	$(PYTEST) -m "not (slow or corpus or download or fleet or perf_analyzer or torch or llm or backends or gpu_wheel or lean or gpu)"
 
 test-slow: $(DEV_INSTALLED)
 	$(PYTEST) -m slow
@@ -58,6 +60,13 @@ test-perf-analyzer: $(DEV_INSTALLED) $(PERF_ANALYZER)
 test-torch: $(TORCH_VENV)/.shoal-installed
 	$(TORCH_VENV)/bin/pytest -m "torch and not gpu"
 
+# Only what is imported gets compiled, and it is kept: TensorFlow is imported three times.
+test-backends: $(BACKENDS_VENV)/.shoal-installed
+	PYTHONDONTWRITEBYTECODE= $(BACKENDS_VENV)/bin/pytest -m backends tests/backends tests/contract
+
+test-llm: $(TORCH_VENV)/.shoal-installed
+	$(TORCH_VENV)/bin/pytest -m llm tests/llm
+
 test-gpu-wheel: $(GPU_WHEEL_VENV)/.shoal-installed
 	$(GPU_WHEEL_VENV)/bin/pytest -m "gpu_wheel and not gpu"
 
@@ -70,7 +79,10 @@ test-gpu:
 	@if $(HAS_GPU); then $(MAKE) $(GPU_VENV)/.shoal-installed && $(GPU_VENV)/bin/pytest -m gpu tests/gpu; \
 	else $(MAKE) $(DEV_INSTALLED) && $(BIN)/pytest -m gpu tests/gpu; fi
 
-test-all: test test-slow test-downloads test-fleet test-perf-analyzer test-torch test-gpu-wheel test-lean test-gpu
+test-all: test test-backends test-slow test-downloads test-fleet test-perf-analyzer test-torch test-llm test-gpu-wheel test-lean test-gpu
+
+# What the tests need besides $(VENV). Each test target also makes its own.
+environments: $(PERF_ANALYZER) $(foreach name,backends torch gpu-wheel lean-10 lean-11,$(VENV)-$(name)/.shoal-installed)
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check
@@ -90,6 +102,9 @@ bench-grpc: $(INSTALLED) $(TRITON)
 bench-overload: $(BENCH_INSTALLED) $(TRITON)
 	$(BIN)/python -m bench.overload --triton $(abspath $(TRITON)) \
 	    --shoal '$(abspath $(BIN))/shoal serve' --plot $(OVERLOAD_PLOT)
+
+bench-llm: $(TORCH_VENV)/.shoal-installed
+	$(TORCH_VENV)/bin/python -m bench.llm $(LLM_BENCH_FLAGS)
 
 bench-core: $(INSTALLED)
 	$(BIN)/python -m bench.core
@@ -135,7 +150,14 @@ $(BENCH_INSTALLED): $(INSTALLED)
 $(TORCH_VENV)/.shoal-installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) '$(TORCH)'
-	$(@D)/bin/python $(PIP_INSTALL) --editable '.[cpu,dev,torch]'
+	$(@D)/bin/python $(PIP_INSTALL) --editable '.[cpu,dev,examples,fil,llm,torch]'
+	@touch $@
+
+# tensorflow-cpu is the `tensorflow` extra's library at half the size.
+$(BACKENDS_VENV)/.shoal-installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) --no-compile --editable '.[fil,openvino]' 'tensorflow-cpu>=2.20' \
+	    onnx pytest pytest-timeout scikit-learn
 	@touch $@
 
 $(GPU_WHEEL_VENV)/.shoal-installed: pyproject.toml

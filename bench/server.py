@@ -32,6 +32,7 @@ class Server:
         self.port = port
         self.grpc_port = grpc_port
         self.log = log
+        self._command = shlex.join(argv[:3])
         self.started = time.perf_counter()
         with log.open("wb") as output:
             self.process = psutil.Popen(
@@ -61,7 +62,7 @@ class Server:
 
     def tree(self) -> list[psutil.Process]:
         if self.process.poll() is not None:
-            raise BenchmarkError(f"the server exited with status {self.process.returncode}")
+            raise BenchmarkError(f"{self._command} exited with status {self.process.returncode}")
         return [self.process, *self.process.children(recursive=True)]
 
     def total(self, read: Callable[[psutil.Process], float]) -> float:

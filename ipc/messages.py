@@ -22,7 +22,7 @@ from shoal.ipc.reports import CacheUsage, IndexEntry, InstanceReport, Outcome, R
 from shoal.ipc.scrapes import Bookmark, Page
 from shoal.ipc.traces import Timing, TraceContext, TraceRules
 
-PROTOCOL: Final = 9  # Raise it with any change to this module or to a struct that it carries.
+PROTOCOL: Final = 10  # Raise it with any change to this module or to a struct that it carries.
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
 SMALL_BYTES: Final = 64 << 10  # A larger request is sent at once, under any load.
 SEQUENCE_START: Final = 1  # The bits of `Details.flags`.
@@ -213,6 +213,12 @@ class Poisoned(_Message):
 
 
 # A worker's life.
+
+
+class Resigned(_Message):
+    """At any time: the worker can do no more, through no fault of its batch, and must go."""
+
+    reason: str
 
 
 class Load(_Message):
@@ -503,6 +509,7 @@ Message = (
     | Carry
     | Done
     | Poisoned
+    | Resigned
     | Load
     | Hashing
     | Loaded

@@ -23,9 +23,10 @@ def download(example, repository):
     return repository
 
 
-def run_curl_in_readme(example, server):
+def run_curl_in_readme(example, server, route=""):
+    """The first whose first line has `route` in it."""
     readme = (ROOT / "examples" / example / "README.md").read_text()
-    command = re.search(r"(?ms)^curl .*?(?=^```)", readme)[0]
+    command = re.search(rf"(?ms)^curl [^\n]*{route}.*?(?=^```)", readme)[0]
     return run("sh", "-c", command.replace("127.0.0.1:8000", server.url))
 
 
@@ -48,10 +49,14 @@ class DirectModel:
 class DirectTextModel(DirectModel):
     def __init__(self, repository, name):
         super().__init__(repository, name)
-        self._tokenizer = Tokenizer.from_file(repository / "tokenize/1/tokenizer.json").compile()
+        tokenizer = Tokenizer.from_file(str(repository / "tokenize/1/tokenizer.json"))
+        if hasattr(tokenizer, "compile"):
+            self._encode = tokenizer.compile().encode
+        else:  # Before 1.0, which is what transformers installs.
+            self._encode = lambda text_or_pair: tokenizer.encode_batch([text_or_pair])[0]
 
     def __call__(self, text_or_pair):
-        tokens = self._tokenizer.encode(text_or_pair)
+        tokens = self._encode(text_or_pair)
         return super().__call__(
             input_ids=tokens.ids,
             token_type_ids=tokens.type_ids,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from enum import Enum, auto
 from pathlib import Path
-from typing import ClassVar, Protocol, final
+from typing import ClassVar, NoReturn, Protocol, final
 
 from msgspec import Struct
 
@@ -103,6 +103,9 @@ class Host(Protocol):
 
     def is_model_ready(self, name: str, version: int | None) -> bool: ...
 
+    def resign(self, reason: str) -> NoReturn:
+        """Have this worker replaced. Its open streams fail, and its batch is run again."""
+
 
 class Context(Struct, frozen=True):
     """Which instance of which model a backend is to load."""
@@ -117,6 +120,7 @@ class Context(Struct, frozen=True):
     backend_file: str = ""  # For a backend written as a Python model: its code.
     cpu_fallback: bool = False  # Whether a GPU instance that cannot use its GPU may use the CPU.
     engine_cache_dir: str = ""  # As the server's setting of that name.
+    scratch_dir: str = ""  # For an engine: a folder that the server clears when it starts and ends.
 
     @property
     def version_directory(self) -> Path:

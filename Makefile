@@ -8,6 +8,7 @@ TRITON ?= .triton/tritonserver
 PERF_ANALYZER ?= $(VENV)-perf/perf_analyzer
 WORKLOADS ?= tiny-1 tiny-64 image-binary image-json ensemble ensemble-image text text-native
 OVERLOAD_PLOT ?= build/overload.svg
+FUZZ_SECONDS ?= 90
 TORCH ?= torch==2.13.0
 LEAN_10 ?= tensorrt-lean-cu13-bindings==10.* tensorrt-lean-cu13-libs==10.* cuda-bindings==12.*
 LEAN_11 ?= tensorrt-lean-cu13-bindings==11.* tensorrt-lean-cu13-libs==11.* cuda-bindings==13.*
@@ -21,6 +22,7 @@ TORCH_VENV := $(VENV)-torch
 BACKENDS_VENV := $(VENV)-backends
 GPU_WHEEL_VENV := $(VENV)-gpu-wheel
 GPU_VENV := $(VENV)-gpu
+FUZZ_VENV := $(VENV)-fuzz
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 PIP := $(BIN)/python $(PIP_INSTALL)
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
@@ -31,7 +33,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: run lint environments faults soak
 .PHONY: test test-all test-slow test-downloads test-fleet test-perf-analyzer test-backends test-torch
-.PHONY: test-llm test-gpu-wheel test-lean test-gpu
+.PHONY: test-llm test-gpu-wheel test-lean test-gpu fuzz
 .PHONY: bench bench-grpc bench-overload bench-core bench-cpu bench-scale bench-llm bench-gpu
 
 run: $(INSTALLED)
@@ -80,6 +82,10 @@ test-gpu:
 	else $(MAKE) $(DEV_INSTALLED) && $(BIN)/pytest -m gpu tests/gpu; fi
 
 test-all: test test-backends test-slow test-downloads test-fleet test-perf-analyzer test-torch test-llm test-gpu-wheel test-lean test-gpu
+
+# FUZZ_TARGETS names some of those in tests/fuzz/targets. Unset, it means all.
+fuzz: $(FUZZ_VENV)/.shoal-installed
+	$(FUZZ_VENV)/bin/python -m tests.fuzz --seconds=$(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 # What the tests need besides $(VENV). Each test target also makes its own.
 environments: $(PERF_ANALYZER) $(foreach name,backends torch gpu-wheel lean-10 lean-11,$(VENV)-$(name)/.shoal-installed)
@@ -163,6 +169,11 @@ $(BACKENDS_VENV)/.shoal-installed: pyproject.toml
 $(GPU_WHEEL_VENV)/.shoal-installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) --editable '.[gpu,dev]'
+	@touch $@
+
+$(FUZZ_VENV)/.shoal-installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) --editable . 'atheris>=3' pytest
 	@touch $@
 
 $(VENV)-lean-%/.shoal-installed: pyproject.toml

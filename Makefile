@@ -131,7 +131,7 @@ faults: $(INSTALLED)
 	    --fault worker-kill poison hang reload bad-reload sigterm sigkill overload disconnect slow-clients
 
 soak: $(INSTALLED)
-	$(BIN)/python bench/soak/soak.py --server '$(abspath $(BIN))/shoal serve' $(SOAK_FLAGS)
+	$(BIN)/python -m bench.soak --server '$(abspath $(BIN))/shoal serve' $(SOAK_FLAGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shoal needs Python 3.11 or later; name one with PYTHON=")'

@@ -1,25 +1,27 @@
 """The server under the soak: its processes, and what they hold."""
 
 import http.client
-import json
-import os
 import re
 import shlex
 import signal
-import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-HOST = "127.0.0.1"
+from bench.processes import alive
+from bench.server import HOST, Server
+
 SHM = Path("/dev/shm")
 PATIENCE_S = 30  # Whatever takes longer has hung.
+CACHE_BYTES = 4 << 20
+
+# The soak itself sends only SIGKILL. A model that it breaks on purpose does the same.
+_CRASH = re.compile(r"(?m)^.*(SIGSEGV|SIGABRT|SIGBUS|Fatal Python error).*")
 
 
 class SoakError(Exception):
@@ -44,51 +46,41 @@ class Footprint:
     descriptors: int = 0  # Other than those of segments.
 
 
-class Server:
+class Subject(Server):
     def __init__(self, command: str, repository: Path, scratch: Path) -> None:
-        self.log_path = scratch / "server.log"
-        self.port = 0
         self._runtime_dir = scratch / "run"
         self._names_before = set(SHM.glob("shoal-*"))
         self._seen: set[psutil.Process] = set()
         flags = [f"--model-repository={repository}", f"--runtime-dir={self._runtime_dir}"]
-        flags += [f"--http-address={HOST}", "--http-port=0", "--metrics-port=0", "--frontends=2"]
-        flags.append("--grpc-port=0")
-        with self.log_path.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*shlex.split(command), *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
-            )
+        flags += [f"--http-address={HOST}", "--http-port=0", "--grpc-port=0", "--metrics-port=0"]
+        flags += ["--frontends=2", f"--cache-config=local,size={CACHE_BYTES}"]
+        env = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONFAULTHANDLER": "1"}
+        super().__init__([*shlex.split(command), *flags], 0, scratch / "server.log", env)
 
-    def wait_until_ready(self) -> None:
+    def wait_until_serving(self) -> None:
         def unannounced() -> str:
             self.require_running()
-            found = re.search(r"(?m)^HTTP +\S+:(\d+)$", self.log_path.read_text(errors="replace"))
-            self.port = int(found[1]) if found else 0
-            return "" if found else "the server did not start"
+            ports = dict(re.findall(r"(?m)^(HTTP|gRPC) +\S+:(\d+)$", self._read_log()))
+            self.port, self.grpc_port = int(ports.get("HTTP", 0)), int(ports.get("gRPC", 0))
+            return "" if self.port and self.grpc_port else "the server did not start"
 
         eventually(unannounced)
-        eventually(lambda: "" if self.get("/v2/health/ready")[0] == 200 else "it is not ready")
+        eventually(lambda: "" if self.answers("/v2/health/ready") else "it is not ready")
 
     def require_running(self) -> None:
         if self.process.poll() is not None:
             raise SoakError(f"the server exited with status {self.process.returncode}")
 
-    def connect(self) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection(HOST, self.port, timeout=PATIENCE_S)
+    def require_no_crash(self) -> None:
+        """One that fell beside a kill would pass for that kill's doing, but for the log."""
+        if crash := _CRASH.search(self._read_log()):
+            raise SoakError(f"a process crashed: {crash[0]}")
 
-    def get(self, path: str) -> tuple[int, Any]:
-        """The status and the document, or 0 if no frontend answered."""
+    def answers(self, path: str) -> bool:
         try:
-            with closing(self.connect()) as connection:
-                connection.request("GET", path)
-                response = connection.getresponse()
-                return response.status, json.loads(response.read() or b"null")
+            return self.call(path)[0].status == 200
         except (OSError, http.client.HTTPException):
-            return 0, None
+            return False
 
     def roles(self) -> dict[str, list[psutil.Process]]:
         self.require_running()
@@ -133,7 +125,7 @@ class Server:
             raise SoakError(f"the server stopped with status {self.process.returncode}")
         pids = {str(process.pid) for process in self._seen}
         names = set(SHM.glob("shoal-*")) - self._names_before
-        left = [f"process {process.pid}" for process in self._seen if _alive(process)]
+        left = [f"process {process.pid}" for process in self._seen if alive(process)]
         left += [str(name) for name in names if name.name.split("-")[1] in pids]
         left += map(str, self._runtime_dir.glob("*"))
         if left:
@@ -146,9 +138,5 @@ class Server:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
-
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    def _read_log(self) -> str:
+        return self.log.read_text(errors="replace")

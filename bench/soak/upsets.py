@@ -9,7 +9,8 @@ from pathlib import Path
 from random import Random
 
 import psutil
-from subject import Server, eventually
+
+from bench.soak.subject import Subject, eventually
 
 ORIGINALS = Path(__file__).resolve().parent / "models"
 
@@ -23,7 +24,7 @@ _BROKEN_CODE = (
 
 
 class Killer:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Subject) -> None:
         self.last_kill_s = -math.inf
         self._last_gunicorn_s = -math.inf
         self._server = server
@@ -50,7 +51,7 @@ class Killer:
 class Editor:
     """Changes the models that have code of their own, each change in one atomic step."""
 
-    def __init__(self, server: Server, repository: Path) -> None:
+    def __init__(self, server: Subject, repository: Path) -> None:
         self._server = server
         self._repository = repository
         self._versions = {path.parts[-3]: 1 for path in sorted(ORIGINALS.glob("*/1/model.py"))}
@@ -81,7 +82,7 @@ class Editor:
 
     def _stale(self) -> str:
         for model, version in self._versions.items():
-            if self._server.get(f"/v2/models/{model}/versions/{version}/ready")[0] != 200:
+            if not self._server.answers(f"/v2/models/{model}/versions/{version}/ready"):
                 return f"version {version} of {model} was never loaded"
         return ""
 

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Send checksummed tensors while processes are killed and models reload, then look for leaks.
 
 It fails on a wrong answer, on a hang, on a failed request that no kill explains, if the server at
@@ -21,11 +20,13 @@ from http.client import HTTPException
 from pathlib import Path
 from random import Random
 
-from subject import PATIENCE_S, Footprint, Server, SoakError, eventually
-from traffic import KINDS, RefusedError
-from upsets import ORIGINALS, Editor, Killer
+from bench.soak.answers import RefusedError
+from bench.soak.over_grpc import GrpcClient
+from bench.soak.over_http import HttpClient
+from bench.soak.subject import PATIENCE_S, Footprint, SoakError, Subject, eventually
+from bench.soak.upsets import ORIGINALS, Editor, Killer
 
-CLIENTS = 6
+CLIENTS = [HttpClient] * 4 + [GrpcClient] * 3
 WARM_UP_S = 4
 KILLING_SHARE = 0.8  # Nothing is killed at the end, so that a leak in any process has time to show.
 KILL_PAUSE_S = (0.2, 4.0)
@@ -42,7 +43,7 @@ Activity = Callable[[Random, threading.Event], Counter[str]]
 
 
 class Soak:
-    def __init__(self, server: Server, repository: Path, seed: int) -> None:
+    def __init__(self, server: Subject, repository: Path, seed: int) -> None:
         self._server = server
         self._random = Random(seed)
         self._killer = Killer(server)
@@ -50,25 +51,28 @@ class Soak:
 
     def run(self, seconds: float) -> None:
         server = self._server
-        clients = [self._client] * CLIENTS
+        clients = [partial(self._client, kind, kind.KINDS) for kind in CLIENTS]
+        # A server at rest is measured with an empty cache, whose entries would keep segments.
+        warmers = [partial(self._client, kind, kind.KINDS | {"cached": 0}) for kind in CLIENTS]
         editing = partial(_repeat, "reloads", self._editor.change, CHANGE_PAUSE_S)
         killing = partial(_repeat, "kills", self._killer.strike, KILL_PAUSE_S)
 
-        server.wait_until_ready()
-        self._together(clients, WARM_UP_S)
+        server.wait_until_serving()
+        self._together(warmers, WARM_UP_S)
         eventually(lambda: _excess_shared(*server.measure()))
         before, shared_before = server.measure()
 
         counts = self._together([*clients, editing, killing], seconds * KILLING_SHARE)
         counts += self._together([*clients, editing], seconds * (1 - KILLING_SHARE))
         self._editor.restore()
-        counts += self._together(clients, WARM_UP_S)  # The new workers, as the first ones were.
+        counts += self._together(warmers, WARM_UP_S)  # The new workers, as the first ones were.
         _print_counts(counts)
         try:
             eventually(lambda: _excess(before, *server.measure()))
         finally:
             _print_footprints((before, shared_before), server.measure())
         server.stop()
+        server.require_no_crash()
 
     def _together(self, activities: list[Activity], seconds: float) -> Counter[str]:
         over = threading.Event()
@@ -81,24 +85,31 @@ class Soak:
         self._server.require_running()
         return sum((run.result() for run in runs), Counter())
 
-    def _client(self, random: Random, over: threading.Event) -> Counter[str]:
+    def _client(
+        self,
+        protocol: type[HttpClient | GrpcClient],
+        weights: dict[str, int],
+        random: Random,
+        over: threading.Event,
+    ) -> Counter[str]:
         counts: Counter[str] = Counter()
-        with closing(self._server.connect()) as connection:
+        with closing(protocol(self._server, random)) as client:
             started_s = time.monotonic()
             while not over.is_set():
-                (kind,) = random.choices(list(KINDS), list(KINDS.values()))
+                (kind,) = random.choices(list(weights), list(weights.values()))
+                name = f"{client.PROTOCOL} {kind}"
                 # The connection may have died with its frontend at any time since it was last used.
                 previous_s, started_s = started_s, time.monotonic()
                 try:
-                    kind(connection, random)
-                    counts[f"requests {kind.__name__}"] += 1
+                    getattr(client, kind)()
+                    counts[name] += 1
                 except TimeoutError:
-                    raise SoakError(f"{kind.__name__}: no answer in {PATIENCE_S} s") from None
+                    raise SoakError(f"{name}: no answer in {PATIENCE_S} s") from None
                 except (RefusedError, OSError, HTTPException) as error:
                     if self._killer.last_kill_s < previous_s - KILL_ECHO_S:
-                        raise SoakError(f"{kind.__name__} failed with no kill: {error!r}") from None
-                    counts["requests failed_by_a_kill"] += 1
-                    connection.close()
+                        raise SoakError(f"{name} failed with no kill: {error!r}") from None
+                    counts[f"{client.PROTOCOL} failed_by_a_kill"] += 1
+                    client.close()
         return counts
 
 
@@ -136,7 +147,7 @@ def _excess_shared(footprints: dict[str, Footprint], shared_bytes: int) -> str:
 
 
 def _print_counts(counts: Counter[str]) -> None:
-    for topic in ("requests", "kills", "reloads"):
+    for topic in ("HTTP", "gRPC", "kills", "reloads"):
         parts = [
             f"{count} {name.split()[1].replace('_', ' ')}"
             for name, count in counts.most_common()
@@ -158,7 +169,7 @@ def _print_footprints(*measurements: tuple[dict[str, Footprint], int]) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__)
     parser.add_argument("--server", required=True, help="the command, such as 'shoal serve'")
     parser.add_argument("--seconds", type=float, default=600, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=Random().randrange(10**6))
@@ -167,11 +178,11 @@ def main() -> int:
 
     scratch = Path(tempfile.mkdtemp(prefix="shoal-soak-"))
     repository = shutil.copytree(ORIGINALS, scratch / "models")
-    with closing(Server(options.server, repository, scratch)) as server:
+    with closing(Subject(options.server, repository, scratch)) as server:
         try:
             Soak(server, repository, options.seed).run(options.seconds)
         except SoakError as error:
-            print(f"FAILED: {error}\nThe server's log is {server.log_path}")
+            print(f"FAILED: {error}\nThe server's log is {server.log}")
             return 1
     shutil.rmtree(scratch)
     print("PASSED: no wrong answer, no hang, no leak, and a clean stop")

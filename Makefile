@@ -127,7 +127,7 @@ bench-gpu:
 	else $(MAKE) $(if $(GPU_BENCH_FLAGS),$(EXAMPLES_INSTALLED),$(INSTALLED)) && $(BIN)/python -m bench.gpu $(GPU_BENCH_FLAGS); fi
 
 faults: $(INSTALLED)
-	$(BIN)/python bench/faults/faults.py --server '$(abspath $(BIN))/shoal serve' \
+	$(BIN)/python -m bench.faults --server '$(abspath $(BIN))/shoal serve' \
 	    --fault worker-kill poison hang reload bad-reload sigterm sigkill overload disconnect slow-clients
 
 soak: $(INSTALLED)

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from bench.faults import faults
+from bench.faults.cases import DEADLINE_CAPACITY
+from bench.faults.subject import MODELS
 from bench.overload import report
 from bench.overload.trial import DEADLINE_MS, MODEL, Point, measure
 from bench.server import BenchmarkError, Server, free_ports, start_server
@@ -28,7 +29,7 @@ TUNING_TIMEOUTS_MS = (20, 35, 50, 60, 70, 80, 90)
 def serving(command: str, ports: Iterator[int]) -> Iterator[Server]:
     with tempfile.TemporaryDirectory(prefix="overload-") as folder:
         repository = Path(folder, "models")
-        shutil.copytree(faults.HERE / "models" / MODEL, repository / MODEL)
+        shutil.copytree(MODELS / MODEL, repository / MODEL)
         with closing(start_server(command, repository, MODEL, ports, {})) as server:
             server.wait_until_ready(f"/v2/models/{MODEL}/ready")
             yield server
@@ -70,7 +71,7 @@ def compare(shoal: Server, triton: Server, options: argparse.Namespace) -> int:
     }
     curves = sweep(series, options.seconds, options.seed + 1)
 
-    print(f"Shares are of capacity: {faults.DEADLINE_CAPACITY:.0f} requests a second in theory.\n")
+    print(f"Shares are of capacity: {DEADLINE_CAPACITY:.0f} requests a second in theory.\n")
     report.print_tuning(trials, best_ms)
     report.print_curves(curves)
     runs = curves | {f"trying {timeout_ms} ms": points for timeout_ms, points in trials.items()}

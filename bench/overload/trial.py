@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from bench.faults.faults import DEADLINE_CAPACITY, http_request
+from bench.faults.cases import DEADLINE_CAPACITY
+from bench.faults.wire import http_request
 from bench.overload.generator import Call, offer
 from bench.server import Server, machine_cpu_seconds
 

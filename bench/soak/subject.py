@@ -132,11 +132,10 @@ class Subject(Server):
             raise SoakError(f"a clean stop left {', '.join(left)}")
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        for process in self._seen:
+        for process in (self.process, *self._seen):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        self.process.wait()
 
     def _read_log(self) -> str:
         return self.log.read_text(errors="replace")

@@ -1,8 +1,13 @@
 """Keeps the C allocator from returning tensor-sized buffers to the kernel after every batch."""
 
+import ctypes
+from collections.abc import Iterable
 from typing import Final
 
 _REUSED_BYTES: Final = 16 << 20
+_GLIBC_MOST_BYTES: Final = 32 << 20  # Left to itself, glibc reuses nothing larger.
+_MOST_KEPT_BYTES: Final = 1 << 30
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def reuse_large_buffers() -> None:
@@ -13,3 +18,25 @@ def reuse_large_buffers() -> None:
     unlike `mallopt` it leaves the thresholds free to rise further.
     """
     bytes(_REUSED_BYTES)
+
+
+class HugeBuffers:
+    """Has glibc reuse buffers beyond its own limit, for as long as such tensors keep coming.
+
+    Otherwise the kernel clears fresh pages for each copy, which takes longer than the copy.
+    """
+
+    def __init__(self) -> None:
+        self._huge_bytes = 0
+
+    def follow(self, segment_sizes_bytes: Iterable[int]) -> None:
+        """Takes the segments that are mapped now. Those of huge tensors go when they lie idle."""
+        huge_bytes = sum(size for size in segment_sizes_bytes if size >= _GLIBC_MOST_BYTES)
+        before_bytes, self._huge_bytes = self._huge_bytes, huge_bytes
+        if huge_bytes == before_bytes or not hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            return
+        kept_bytes = min(2 * (huge_bytes + _GLIBC_MOST_BYTES), _MOST_KEPT_BYTES)
+        libc.mallopt(_M_MMAP_THRESHOLD, kept_bytes // 2)
+        libc.mallopt(_M_TRIM_THRESHOLD, kept_bytes)
+        if huge_bytes < before_bytes:
+            libc.malloc_trim(0)

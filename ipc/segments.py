@@ -13,6 +13,7 @@ import posix_ipc
 from shoal.ipc.arena import MemoryFullError, Segment
 from shoal.ipc.blocks import OFFSET_BITS, OFFSET_MASK
 from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.heap import HugeBuffers
 from shoal.ipc.memory_socket import receive_packet, send_packet
 from shoal.ipc.messages import Grant, Open, Piece, Reserve, Retire, Tensor
 from shoal.ipc.names import new_name
@@ -47,6 +48,7 @@ class SharedMemory:
         self._calling = threading.Lock()  # A worker may read on one thread and write on another.
         self._views: dict[int, memoryview] = {}
         self._assembler = Assembler(self._read_piece)
+        self._heap = HugeBuffers()
 
     def create(self, size_bytes: int) -> Segment:
         grant = None
@@ -84,6 +86,7 @@ class SharedMemory:
     def forget(self, segment: int) -> None:
         if (view := self._views.pop(segment, None)) is not None:
             _mapping_of(view).release()
+            self._heap.follow(map(len, list(self._views.values())))
 
     def close(self) -> None:
         for segment in list(self._views):
@@ -104,6 +107,7 @@ class SharedMemory:
         finally:
             os.close(descriptor)
         view = self._views[segment] = memoryview(mapping)
+        self._heap.follow(map(len, list(self._views.values())))
         return view
 
     def _call(self, call: Reserve | Open, sent: int | None = None) -> tuple[Grant, int | None]:

@@ -153,6 +153,7 @@ def require_exporter(settings: "Settings") -> None:
     except ImportError:
         pass
     raise ShoalError(
-        "--trace-config mode=opentelemetry needs OpenTelemetry: pip install 'shoal[opentelemetry]'",
+        "--trace-config mode=opentelemetry needs OpenTelemetry: "
+        "pip install '/path/to/shoal[opentelemetry]'",
         Code.UNSUPPORTED,
     )

@@ -101,4 +101,4 @@ def test_without_the_extra_the_start_fails_and_says_what_to_install(receiver, mo
     launcher = [sys.executable, "-P", "-c", code + "runpy.run_module('shoal', run_name='__main__')"]
     with closing(Server(models, *receiver.flags(), launcher=launcher)) as server:
         assert server.process.wait(LIMIT_S) != 0
-        assert "pip install 'shoal[opentelemetry]'" in server.log
+        assert "pip install '/path/to/shoal[opentelemetry]'" in server.log

@@ -114,7 +114,7 @@ def _import_runtime() -> Any:
     except ImportError as error:
         raise ShoalError(
             f"cuda-bindings cannot be imported ({error}); "
-            "install Shoal's `gpu` or `tensorrt` extra: pip install 'shoal[gpu]'",
+            "install Shoal's `gpu` or `tensorrt` extra: pip install '/path/to/shoal[gpu]'",
             Code.UNAVAILABLE,
         ) from None
     return runtime

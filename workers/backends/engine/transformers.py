@@ -26,7 +26,7 @@ class Transformers(Engine):
     """Under continuous batching it ignores penalties, biases and stop strings."""
 
     program = "transformers"
-    installation = "pip install 'shoal[llm]'"
+    installation = "pip install '/path/to/shoal[llm]'"
     completion_fields = frozenset()
     chat_fields = frozenset({"tools"})
     takes_media = False

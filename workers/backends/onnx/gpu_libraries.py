@@ -13,10 +13,10 @@ from shoal.workers.backends.onnx.session import CUDA_PROVIDER
 
 _log: Final = logging.getLogger(__name__)
 
-_INSTALL_CUDA: Final = "pip install 'shoal[gpu,cuda]' brings CUDA's libraries and cuDNN"
+_INSTALL_CUDA: Final = "pip install '/path/to/shoal[gpu,cuda]' brings CUDA and cuDNN"
 _BOTH_WHEELS: Final = (
     "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other's files; "
-    "run pip uninstall onnxruntime onnxruntime-gpu, and then pip install 'shoal[gpu]'"
+    "run pip uninstall onnxruntime onnxruntime-gpu, and then pip install '/path/to/shoal[gpu]'"
 )
 _TENSORRT_LIBRARIES: Final = ("libnvinfer.so.10", "libnvonnxparser.so.10")
 
@@ -31,7 +31,7 @@ class NoGpuError(ShoalError):
 def check_wheel(ort: Any) -> None:
     has_both = _is_installed("onnxruntime") and _is_installed("onnxruntime-gpu")
     if CUDA_PROVIDER not in ort.get_available_providers():
-        mend = "run pip uninstall onnxruntime, and then pip install 'shoal[gpu]'"
+        mend = "run pip uninstall onnxruntime, and then pip install '/path/to/shoal[gpu]'"
         raise NoGpuError(_BOTH_WHEELS if has_both else f"it is built for the CPU only; {mend}")
     if has_both:
         _log.warning(_BOTH_WHEELS)

@@ -117,7 +117,7 @@ def import_onnxruntime(extra: str) -> Any:
             raise
         raise ShoalError(
             "ONNX Runtime is not installed; "
-            f"install Shoal's `{extra}` extra: pip install 'shoal[{extra}]'",
+            f"install Shoal's `{extra}` extra: pip install '/path/to/shoal[{extra}]'",
             Code.UNAVAILABLE,
         ) from None
     return onnxruntime

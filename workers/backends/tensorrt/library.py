@@ -16,7 +16,7 @@ _log: Final = logging.getLogger(__name__)
 _MODULES: Final = ("tensorrt", "tensorrt_lean", "tensorrt_lean_bindings")
 _MAJOR_VERSIONS: Final = ("10", "11")
 _MAX_ERRORS: Final = 8
-_INSTALL: Final = "install the version that built the plan: pip install 'shoal[tensorrt]'"
+_INSTALL: Final = "install the version that built the plan: pip install '/path/to/shoal[tensorrt]'"
 
 
 class Library:

@@ -64,7 +64,9 @@ class Children:
         mark = f"{self._family}{next(self._marks)}"
         settings = self._settings
         if module != "shoal.frontend":  # No other child has a use for the secrets.
-            settings = msgspec.structs.replace(settings, http_restricted_api=())
+            settings = msgspec.structs.replace(
+                settings, http_restricted_api=(), grpc_restricted_protocol=()
+            )
         bequest = Inheritance(settings, reading, sockets, environment)
         inheritance = msgspec.json.encode(bequest).decode()
         variables = {**os.environ, INHERITANCE_VARIABLE: inheritance, _MARK_VARIABLE: mark}

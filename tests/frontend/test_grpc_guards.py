@@ -161,3 +161,8 @@ def test_a_long_error_still_reaches_the_client(client, text):
 def test_every_kind_of_error_has_a_status_of_its_own():
     assert len({status_of(ShoalError("", code))[0] for code in Code}) == len(Code)
     assert "secret" not in status_of(KeyError("secret"))[1]
+
+
+def test_no_secret_is_in_a_workers_environment(server):
+    (worker,) = server.workers()
+    assert "hunter2" not in repr((worker.environ(), worker.cmdline()))

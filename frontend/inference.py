@@ -5,12 +5,11 @@ arrive and leave. gRPC comes here too, with a codec of its own.
 """
 
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from time import monotonic_ns
-from typing import Final, TypeVar
+from typing import TypeVar
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.options import header_pattern
@@ -22,25 +21,21 @@ from shoal.frontend.catalog import Target
 from shoal.frontend.codec.generate import decode_generate, encode_generate
 from shoal.frontend.codec.reply import EncodedReply, ReplyPlan, encode_reply
 from shoal.frontend.codec.request import Buffer, DecodedRequest, decode_request, read_json_length
+from shoal.frontend.inputs import copy_in, gather_in, leave_in
 from shoal.frontend.link import Link
-from shoal.frontend.parameters import forwarded_headers
-from shoal.frontend.region_inputs import gather_in
+from shoal.frontend.parameters import Headers, forwarded_headers
 from shoal.frontend.response_stream import ResponseStream
 from shoal.frontend.session import LOST, Caller, Session
 from shoal.frontend.uploads import Upload
 from shoal.ipc.arena import MemoryFullError
-from shoal.ipc.blocks import ALIGNMENT_BYTES
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.digests import digest_of
-from shoal.ipc.messages import SEQUENCE_START, Infer, Refused, Reply, Tensor
+from shoal.ipc.messages import SEQUENCE_START, Infer, Refused, Reply
 
-Headers = Iterable[tuple[bytes, bytes]]
 Respond = Callable[[EncodedReply | Exception], None]
 Submit = Callable[[Infer, int], None]  # Sends a traced request, for this version of its model.
 Decode = Callable[[Target, Session], DecodedRequest]
 CallerT = TypeVar("CallerT", bound=Caller)
-
-_PADDING: Final = ALIGNMENT_BYTES - 1
 
 
 class Call:
@@ -99,7 +94,7 @@ class Inference:
         """
         session = self._link.session()
         data = body.view if type(body) is Upload else body
-        forwarded = self._forwarded(self._forward_pattern, headers) if self._forward_pattern else {}
+        forwarded = self.forwarded(headers) if self._forward_pattern else {}
         try:  # As `_route` does, but without making a closure for every request.
             target = session.catalog.choose(model, version)
             request = _decode_http(data, json_length, forwarded, target, session)
@@ -112,20 +107,6 @@ class Inference:
         call = Call(infer, session, _reply_plan(request, target), respond)
         session.expect(infer, call)
         return call
-
-    def generate(
-        self, model: str, version: str, headers: Headers, body: bytes, submit: Submit | None = None
-    ) -> ResponseStream:
-        session = self._link.session()
-        forwarded = self._forwarded(self._forward_pattern, headers) if self._forward_pattern else {}
-
-        def decode(target: Target, session: Session) -> DecodedRequest:
-            return decode_generate(body, forwarded, target.spec, target.signature)
-
-        target, request = _route(session, model, version, decode)
-        infer = _submit(request, body, target, version, session, submit)
-        encode = partial(encode_generate, target.spec.name, _reply_plan(request, target).request_id)
-        return ResponseStream(infer, session, encode, whole=not target.spec.decoupled)
 
     def begin(
         self,
@@ -144,15 +125,21 @@ class Inference:
         session.expect(infer, caller)
         return caller
 
+    def generate(self, model: str, version: str, headers: Headers, body: bytes) -> ResponseStream:
+        forwarded = self.forwarded(headers)
+
+        def decode(target: Target, session: Session) -> DecodedRequest:
+            return decode_generate(body, forwarded, target.spec, target.signature)
+
+        return self.begin(model, version, headers, decode, _generated)
+
     def forwarded(self, headers: Headers) -> dict[str, str]:
         """Those that `--http-header-forward-pattern` makes into parameters."""
-        return self._forwarded(self._forward_pattern, headers) if self._forward_pattern else {}
+        pattern = self._forward_pattern
+        return forwarded_headers(headers, pattern, self._secret_headers) if pattern else {}
 
     def close(self) -> None:
         """The process is about to exit."""
-
-    def _forwarded(self, pattern: re.Pattern[str], headers: Headers) -> dict[str, str]:
-        return forwarded_headers(headers, pattern, self._secret_headers)
 
 
 def inference_for(settings: Settings, link: Link) -> Inference:
@@ -177,6 +164,11 @@ def _decode_http(
         raise ShoalError(message, Code.UNSUPPORTED)
     length = None if json_length is None else read_json_length(json_length, len(body))
     return decode_request(body, length, forwarded, spec, target.signature, session.catalog.regions)
+
+
+def _generated(request: int, session: Session, plan: ReplyPlan) -> ResponseStream:
+    encode = partial(encode_generate, plan.spec.name, plan.request_id)
+    return ResponseStream(request, session, encode, whole=not plan.spec.decoupled)
 
 
 def _route(
@@ -229,11 +221,11 @@ def _submit(
     """Returns the request's id, which the session must be told to expect in the same turn."""
     try:
         if request.tail_offset is not None and type(body) is Upload and body.lies_in(session):
-            inputs, size_bytes = _leave_in(request, body, request.tail_offset)
+            inputs, size_bytes = leave_in(request, body, request.tail_offset)
         elif request.windows:
             inputs, size_bytes = gather_in(request, request.windows, session)
         else:
-            inputs, size_bytes = _copy_in(request, session)
+            inputs, size_bytes = copy_in(request, session)
     except MemoryFullError:
         session.send(Refused(target.generation))
         raise
@@ -257,39 +249,3 @@ def _submit(
     else:
         submit(infer, target.version)
     return infer.id
-
-
-def _copy_in(request: DecodedRequest, session: Session) -> tuple[list[Tensor], int]:
-    """Put the inputs in one block, each aligned. Also returns their size."""
-    if not request.inputs:
-        return [], 0
-    size_bytes = 0
-    for content in request.contents:
-        size_bytes += (len(content) + _PADDING) & ~_PADDING
-    block = session.allocate(size_bytes)
-    tensors = []
-    offset = 0
-    for index, wire in enumerate(request.inputs):
-        content = request.contents[index]
-        size = len(content)
-        block.view[offset : offset + size] = content
-        tensors.append(
-            Tensor(wire.name, wire.datatype, wire.shape, block.id, offset, size, size_bytes)
-        )
-        offset += (size + _PADDING) & ~_PADDING
-    return tensors, size_bytes
-
-
-def _leave_in(
-    request: DecodedRequest, upload: Upload, tail_offset: int
-) -> tuple[list[Tensor], int]:
-    """Refer to the inputs where they were received."""
-    block, start = upload.publish()
-    tensors = []
-    offset = start + tail_offset
-    end = offset + sum(map(len, request.contents))
-    for wire, content in zip(request.inputs, request.contents, strict=True):
-        size = len(content)
-        tensors.append(Tensor(wire.name, wire.datatype, wire.shape, block, offset, size, end))
-        offset += size
-    return tensors, end

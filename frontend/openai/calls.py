@@ -13,8 +13,8 @@ from shoal.frontend.catalog import Target
 from shoal.frontend.codec.generate import decode_generate
 from shoal.frontend.codec.reply import ReplyPlan
 from shoal.frontend.codec.request import DecodedRequest, OutputForm
-from shoal.frontend.inference import Headers, Inference
-from shoal.frontend.parameters import read_details
+from shoal.frontend.inference import Inference
+from shoal.frontend.parameters import Headers, read_details
 from shoal.frontend.response_stream import ResponseStream
 from shoal.frontend.session import Reader, Session
 from shoal.ipc.messages import Reply

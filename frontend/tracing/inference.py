@@ -6,9 +6,9 @@ from shoal.config.settings import Settings
 from shoal.config.tracing import Tracing
 from shoal.frontend.codec.reply import ReplyPlan
 from shoal.frontend.codec.request import Buffer
-from shoal.frontend.inference import Call, CallerT, Decode, Headers, Inference, Respond, Submit
+from shoal.frontend.inference import Call, CallerT, Decode, Inference, Respond, Submit
 from shoal.frontend.link import Link
-from shoal.frontend.response_stream import ResponseStream
+from shoal.frontend.parameters import Headers
 from shoal.frontend.session import Session
 from shoal.frontend.tracing.tracer import Tracer
 from shoal.frontend.uploads import Upload
@@ -40,20 +40,6 @@ class TracingInference(Inference):
             raise
         root.watch(call)
         return call
-
-    def generate(
-        self, model: str, version: str, headers: Headers, body: bytes, submit: Submit | None = None
-    ) -> ResponseStream:
-        root = self._tracer.sample(self._link.session(), model, headers)
-        if root is None:
-            return super().generate(model, version, headers, body, submit)
-        try:
-            stream = super().generate(model, version, headers, body, root.submit)
-        except Exception as error:
-            root.fail(error)
-            raise
-        root.watch(stream)
-        return stream
 
     def begin(
         self,

@@ -6,7 +6,7 @@ from typing import Final
 from msgspec import Struct
 from opentelemetry.trace import TraceState
 
-from shoal.frontend.inference import Headers
+from shoal.frontend.parameters import Headers
 from shoal.ipc.traces import TraceRules
 
 _TRACEPARENT: Final = re.compile(

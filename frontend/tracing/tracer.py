@@ -7,7 +7,8 @@ from typing import Final
 from shoal.config.errors import ShoalError
 from shoal.config.tracing import Tracing
 from shoal.frontend.codec.reply import EncodedReply
-from shoal.frontend.inference import Headers, Respond
+from shoal.frontend.inference import Respond
+from shoal.frontend.parameters import Headers
 from shoal.frontend.session import Caller, Session
 from shoal.frontend.tracing.export import Exporter
 from shoal.frontend.tracing.sampling import Sample, Sampler

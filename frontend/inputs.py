@@ -1,4 +1,7 @@
-"""Copies the inputs of a request that has some of them in a client's regions."""
+"""The three ways in which a request's inputs come to lie in one block of the arena.
+
+Each returns the tensors that refer to the block, and its size.
+"""
 
 import math
 from typing import Final
@@ -8,6 +11,7 @@ from shoal.config.errors import ShoalError
 from shoal.frontend.codec.request import DecodedRequest
 from shoal.frontend.regions import Window
 from shoal.frontend.session import Session
+from shoal.frontend.uploads import Upload
 from shoal.ipc.blocks import ALIGNMENT_BYTES
 from shoal.ipc.messages import Tensor
 from shoal.ipc.tensors import split_bytes
@@ -15,13 +19,47 @@ from shoal.ipc.tensors import split_bytes
 _PADDING: Final = ALIGNMENT_BYTES - 1
 
 
+def copy_in(request: DecodedRequest, session: Session) -> tuple[list[Tensor], int]:
+    """Put the inputs in one block, each aligned."""
+    if not request.inputs:
+        return [], 0
+    size_bytes = 0
+    for content in request.contents:
+        size_bytes += (len(content) + _PADDING) & ~_PADDING
+    block = session.allocate(size_bytes)
+    tensors = []
+    offset = 0
+    for index, wire in enumerate(request.inputs):
+        content = request.contents[index]
+        size = len(content)
+        block.view[offset : offset + size] = content
+        tensors.append(
+            Tensor(wire.name, wire.datatype, wire.shape, block.id, offset, size, size_bytes)
+        )
+        offset += (size + _PADDING) & ~_PADDING
+    return tensors, size_bytes
+
+
+def leave_in(request: DecodedRequest, upload: Upload, tail_offset: int) -> tuple[list[Tensor], int]:
+    """Refer to the inputs where they were received."""
+    block, start = upload.publish()
+    tensors = []
+    offset = start + tail_offset
+    end = offset + sum(map(len, request.contents))
+    for wire, content in zip(request.inputs, request.contents, strict=True):
+        size = len(content)
+        tensors.append(Tensor(wire.name, wire.datatype, wire.shape, block, offset, size, end))
+        offset += size
+    return tensors, end
+
+
 def gather_in(
     request: DecodedRequest, windows: dict[int, Window], session: Session
 ) -> tuple[list[Tensor], int]:
-    """Put the inputs in one block, each aligned, and make `contents` views of it.
+    """As `copy_in`, when some lie in a client's regions. Makes `contents` views of the block.
 
     A window is read straight into the block, so `--shm-budget` bounds it. BYTES are checked after
-    that, when the client can no longer change them. Also returns the block's size.
+    that, when the client can no longer change them.
     """
     sizes = [len(content) for content in request.contents]
     for index, window in windows.items():

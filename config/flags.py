@@ -8,12 +8,13 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from shoal.config.caching import CACHE_SIZE
 from shoal.config.errors import Code, ShoalError
 from shoal.config.flag_sources import Entry, from_arguments, from_environment, from_file
 from shoal.config.metrics import metrics_config_notices
 from shoal.config.options import SWITCH, Option, Repeat, absolute, path
 from shoal.config.restrictions import GRPC, HTTP, parse_restrictions
-from shoal.config.settings import CACHE_SIZE, Settings
+from shoal.config.settings import Settings
 from shoal.config.tls import check_grpc_tls_flags, check_tls_flags
 from shoal.config.tracing import trace_notices
 from shoal.config.triton_flags import UNSUPPORTED

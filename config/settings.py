@@ -5,11 +5,11 @@
 """
 
 import os
-import re
 from typing import Annotated, Literal, get_args
 
 import msgspec
 
+from shoal.config.caching import CACHE_SETTING, CACHE_SIZE
 from shoal.config.errors import ShoalError
 from shoal.config.health import HEALTH_RULE
 from shoal.config.host_policies import HOST_POLICY
@@ -25,7 +25,6 @@ from shoal.config.options import (
     SWITCH,
     TEXT,
     TIME_LIMIT,
-    Kind,
     Option,
     Repeat,
     integer,
@@ -35,6 +34,8 @@ from shoal.config.options import (
     path,
     size,
 )
+from shoal.config.remote import refuse_remote
+from shoal.config.resources import RESOURCE, parse_resource
 from shoal.config.restrictions import GRPC_RESTRICTION, RESTRICTION, ApiGroup
 from shoal.config.tracing import TRACE_LEVEL, TRACE_SETTING
 
@@ -44,61 +45,15 @@ HttpWorker = Literal["shoal", "asgi"]
 LogFormat = Literal["default", "ISO8601", "json"]
 RateLimit = Literal["off", "execution_count"]
 
-CACHE_SIZE = "local,size="  # Starts the only `--cache-config` that has an effect.
-
 _MILLISECONDS = integer(placeholder="MILLISECONDS")
-_UNLIMITED = 2**63 - 1
 _CORES_PER_FRONTEND = 4
 _MAX_CHOSEN_FRONTENDS = 16
-_SYNC_TOOLS = {"s3": "aws s3 sync", "gs": "gcloud storage rsync", "as": "azcopy sync"}
-
-
-def refuse_remote(path: str) -> None:
-    """Raise `ShoalError` if `path` is a URL. Only its scheme is quoted: the rest may be secret."""
-    if url := re.match(r"([a-z][a-z0-9+]*)://", path.lower()):
-        tool = _SYNC_TOOLS.get(url[1], "rclone sync")
-        raise ShoalError(
-            f"Shoal reads models from local folders, not from {url[0]} addresses; sync the "
-            f"repository to this machine (for example with `{tool}`) and give that folder"
-        )
 
 
 def _read_repository(text: str) -> str:
     if not text:
         raise ShoalError("the path is empty; give the folder that holds the models")
     refuse_remote(text)
-    return text
-
-
-def _read_cache_setting(text: str) -> str:
-    if not (match := re.fullmatch(r"([^,]+,[^=]+=)(.+)", text, re.DOTALL)):
-        raise ShoalError("expected CACHE,KEY=VALUE, such as local,size=64MiB")
-    if match[1] != CACHE_SIZE:
-        return f"{match[1]}..."  # Nothing reads the value, and it may be a password.
-    try:
-        return f"{CACHE_SIZE}{size().read(match[2])}"
-    except ShoalError:
-        # Triton reads the leading digits, as of 1048576.0, and does not start if they are few.
-        if digits := re.match(r"\s*\+?([0-9]{4,18})(?![0-9])", match[2]):
-            return f"{CACHE_SIZE}{digits[1]}"
-        raise
-
-
-def _resource(text: str) -> tuple[tuple[str, int | None], int]:
-    """A resource's name and device, and its count.
-
-    As in Triton, a number ends with its digits, a negative count is no limit, and a negative
-    device is every device.
-    """
-    number = r"\s*([+-]?[0-9]{1,10})(?![0-9])[^:]*"
-    if not (match := re.fullmatch(rf"([^:]*):{number}(?::{number})?", text)):
-        raise ShoalError("expected NAME:COUNT or NAME:COUNT:DEVICE, such as memory:4 or memory:4:0")
-    count, device = int(match[2]), int(match[3] or -1)
-    return (match[1], device if device >= 0 else None), count if count >= 0 else _UNLIMITED
-
-
-def _read_resource(text: str) -> str:
-    _resource(text)
     return text
 
 
@@ -514,7 +469,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     cache_config: Annotated[
         tuple[str, ...],
         Option(
-            Kind("CACHE,KEY=VALUE", _read_cache_setting, is_text=True),
+            CACHE_SETTING,
             "`local,size=SIZE` keeps up to SIZE of responses, for the models that enable "
             "`response_cache`. Any other cache or key has no effect.",
             Repeat.LIST,
@@ -538,7 +493,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     rate_limit_resource: Annotated[
         tuple[str, ...],
         Option(
-            Kind("NAME:COUNT[:DEVICE]", _read_resource, is_text=True),
+            RESOURCE,
             "How much there is of a resource, on one device or on each.",
             Repeat.LIST,
         ),
@@ -604,7 +559,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def resource_counts(self) -> dict[tuple[str, int | None], int]:
         """What `--rate-limit-resource` says, by name and device. None is every device."""
-        return dict(map(_resource, self.rate_limit_resource))
+        return dict(map(parse_resource, self.rate_limit_resource))
 
     def uses_tls(self) -> bool:
         return self.http_use_ssl or self.http_use_ssl_mutual

@@ -11,7 +11,8 @@ import pytest
 
 from shoal.config.errors import ShoalError
 from shoal.config.flags import help_text, read_settings, reference_markdown
-from shoal.config.settings import Settings, refuse_remote
+from shoal.config.remote import refuse_remote
+from shoal.config.settings import Settings
 
 PAGE = Path(__file__).parents[2] / "docs" / "flags.md"
 

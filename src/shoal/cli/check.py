@@ -26,9 +26,9 @@ from shoal.config.model import (
 )
 from shoal.config.model_files import present_filenames
 from shoal.config.placement import off_server
+from shoal.config.remote import refuse_remote
 from shoal.config.repository import Repository
 from shoal.config.runtimes import ENVIRONMENT_FIELD
-from shoal.config.settings import refuse_remote
 from shoal.config.source import read_source
 from shoal.config.spec import build_spec
 from shoal.config.versions import is_version

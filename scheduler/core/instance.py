@@ -7,6 +7,7 @@ from typing import Protocol
 from shoal.config.errors import Code
 from shoal.config.log_records import Subject
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
+from shoal.config.platforms import ENGINES
 from shoal.ipc.messages import (
     Call,
     Carry,
@@ -249,34 +250,8 @@ class Instance:
                 self._done(message)
             elif isinstance(message, Respond):
                 self.streams.respond(message)
-            elif isinstance(message, Carry):
-                self.owner.dispatcher.carry(message)
-            elif isinstance(message, Poisoned):
-                self.poisoned_ns = self._agenda.now_ns
-                self.evict(message.reason, blameless=False)
-            elif isinstance(message, Resigned):
-                self._resigned(message.reason)
-            elif isinstance(message, Measure):
-                self._services.metrics.update(message.updates)
-            elif isinstance(message, Declare):
-                model, version = self.owner.source.name, self.owner.version
-                answer = self._services.metrics.declare(model, version, message)
-                self._outbox.send(self.peer, answer)
-            elif isinstance(message, Warn):
-                self.owner.warn_once(message)
-            elif isinstance(message, Probed):
-                self.probes.answered(message.objection)
-            elif isinstance(message, Call) and self.phase is Phase.KILLED:
-                continue  # Its inputs may have come from a faulty device.
-            elif not isinstance(message, Loaded | LoadFailed):
-                self._services.load_slots.leave(self)  # It may be waiting for another to load.
-                self.caller.receive(message)
-            elif self.phase is not Phase.LOADING:
-                continue  # It was given up on meanwhile.
-            elif isinstance(message, Loaded):
-                self._loaded(message.spec)
             else:
-                self._give_up(message.reason)
+                self._receive_other(message)
 
     def exited(self, how: str) -> None:
         phase = self.phase
@@ -318,6 +293,38 @@ class Instance:
             text = f"{self._label} did not finalize within --exit-timeout-secs"
             self._outbox.warning(text, self.subject())
             self._kill(dump_stack=True)
+
+    def _receive_other(self, message: Message) -> None:
+        match message:
+            case Carry():
+                self.owner.dispatcher.carry(message)
+            case Measure():
+                self._services.metrics.update(message.updates)
+            case Declare():
+                source, version = self._source, self.owner.version
+                is_engine = source.backend in ENGINES and not source.backend_file
+                answer = self._services.metrics.declare(source.name, version, message, is_engine)
+                self._outbox.send(self.peer, answer)
+            case Warn():
+                self.owner.warn_once(message)
+            case Probed():
+                self.probes.answered(message.objection)
+            case Loaded() | LoadFailed() if self.phase is not Phase.LOADING:
+                pass  # It was given up on meanwhile.
+            case Loaded():
+                self._loaded(message.spec)
+            case LoadFailed():
+                self._give_up(message.reason)
+            case Poisoned():
+                self.poisoned_ns = self._agenda.now_ns
+                self.evict(message.reason, blameless=False)
+            case Resigned():
+                self._resigned(message.reason)
+            case Call() if self.phase is Phase.KILLED:
+                pass  # Its inputs may have come from a faulty device.
+            case _:  # The model speaks as a client.
+                self._services.load_slots.leave(self)  # It may be waiting for another to load.
+                self.caller.receive(message)
 
     def _stand_down(self) -> None:
         self.has_loaded, self.outage = True, self.bar

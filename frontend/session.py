@@ -84,7 +84,7 @@ class Session:
         self._arena.free(block.id)
 
     def submit(self, infer: Infer) -> None:
-        """Call `expect` next, in the same turn."""
+        """Call `expect` next. It may have been sent by then, but no reply is read in this turn."""
         waiting = self._frame.messages
         waiting.append(infer)
         # With none under way, nothing suggests that more will come in this turn. After a large one,

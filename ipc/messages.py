@@ -24,7 +24,8 @@ from shoal.ipc.traces import Timing, TraceContext, TraceRules
 
 PROTOCOL: Final = 10  # Raise it with any change to this module or to a struct that it carries.
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
-SMALL_BYTES: Final = 64 << 10  # A larger request is sent at once, under any load.
+# A frontend sends a larger request at once under any load, so its coming alone says nothing.
+SMALL_BYTES: Final = 64 << 10
 SEQUENCE_START: Final = 1  # The bits of `Details.flags`.
 SEQUENCE_END: Final = 2
 

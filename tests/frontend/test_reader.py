@@ -1,5 +1,6 @@
 """The tuned worker's reader, with every cut of its input and an account of its memory."""
 
+import random
 from itertools import count, pairwise
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from shoal.ipc.arena import Arena, Segment
 from shoal.ipc.blocks import ALIGNMENT_BYTES
 from tests.frontend.wire import JSON_LENGTH, LIVE, chunked, head, post
 
+MIB = 1 << 20
 OFFER = ("Connection: Upgrade", "Upgrade: h2c")
 STREAM = b"".join(
     [
@@ -99,6 +101,35 @@ def test_a_slow_upload_leaves_the_arena_with_its_bytes_intact():
     assert len(rig.arena) == 0
     rig.feed(request[-5:])
     assert rig.requests == [(b"/", b"{}0123456789")]
+    rig.assert_holds_nothing()
+
+
+@pytest.mark.parametrize(
+    ("size_bytes", "spill_at", "huge"),
+    [
+        (4 * MIB, None, False),
+        (4 * MIB, MIB, True),
+        (6 * MIB, 3 * MIB, True),
+        (6 * MIB, 5 * MIB, False),
+        (4 * MIB - 1, MIB, False),
+        (MAX_ARENA_BYTES + 1, None, True),
+    ],
+)
+def test_a_body_gets_huge_pages_once_4_mib_of_it_have_come_into_private_memory(
+    monkeypatch, size_bytes, spill_at, huge
+):
+    rig, body, advised_at = Rig(), random.Random(0).randbytes(size_bytes), []
+    advise = limits._use_huge_pages
+    monkeypatch.setattr(
+        limits, "_use_huge_pages", lambda view: (advise(view), advised_at.append(start + MIB))
+    )
+    rig.feed(head("/", f"Content-Length: {size_bytes}", f"{JSON_LENGTH}: 2"))
+    for start in range(0, size_bytes, MIB):
+        if start == spill_at:
+            rig.reader.spill()
+        rig.feed(body[start : start + MIB])
+    assert advised_at == [4 * MIB] * huge
+    assert rig.requests == [(b"/", body)]
     rig.assert_holds_nothing()
 
 

@@ -109,6 +109,55 @@ def test_the_lowest_hole_that_fits_is_used():
     ]
 
 
+def test_freed_blocks_of_the_usual_size_are_each_handed_out_again_once():
+    source = Source()
+    arena = Arena(source)
+    kept, *freed = (arena.allocate(100) for _ in range(5))
+    for block in freed:
+        arena.free(block.id)
+    assert len(arena) == 1
+    again = [arena.allocate(100) for _ in range(5)]
+    assert {block.id for block in freed} < {block.id for block in again}
+    assert_sound([kept, *again], source)
+
+
+@pytest.mark.parametrize("size_bytes", [0, 1, 100, PAGE_BYTES])
+def test_spares_make_way_for_another_size_and_for_a_trim(size_bytes):
+    source = Source()
+    arena = Arena(source)
+
+    def fill_and_free():
+        count = 3 * MIN_SEGMENT_BYTES // max(size_bytes, ALIGNMENT_BYTES)
+        for block in [arena.allocate(size_bytes) for _ in range(count)]:
+            arena.free(block.id)
+
+    fill_and_free()
+    whole = arena.allocate(MIN_SEGMENT_BYTES)
+    assert whole.id == 1 << OFFSET_BITS
+    arena.free(whole.id)
+    fill_and_free()
+    arena.trim(urgent=True)
+    assert source.sizes == [MIN_SEGMENT_BYTES]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_runs_of_one_size_never_overlap_what_is_left_of_earlier_runs(seed):
+    rng, source = random.Random(seed), Source()
+    arena, blocks = Arena(source), []
+    for _ in range(60):
+        size_bytes = rng.choice([0, 60, 64, 65, PAGE_BYTES, PAGE_BYTES + 1])
+        for _ in range(20):
+            if rng.random() < 0.55 or not blocks:
+                blocks.append(arena.allocate(size_bytes))
+                assert len(blocks[-1].view) == size_bytes
+            else:
+                arena.free(blocks.pop(rng.randrange(len(blocks))).id)
+        if rng.random() < 0.2:
+            arena.trim(urgent=True)
+        assert len(arena) == len(blocks)
+        assert_sound(blocks, source)
+
+
 def riddled(arena, holes):
     """Leave that many small holes, and return the blocks between them."""
     blocks = [arena.allocate(ALIGNMENT_BYTES) for _ in range(2 * holes)]

@@ -1,4 +1,9 @@
+"""When the scheduler polls for its next message, and when it sleeps."""
+
+from shoal.ipc.messages import SMALL_BYTES
 from shoal.scheduler.shell.busy_poll import BusyPoll
+from tests.scheduler.models import source
+from tests.scheduler.rig import Rig
 
 WINDOW = 1000
 
@@ -33,3 +38,21 @@ def test_a_miss_bars_polling_in_proportion_to_the_time_that_it_lost():
 
 def test_a_window_of_zero_turns_it_off():
     assert after_short_waits(5, BusyPoll(0)).allowance_ns(500) == 0
+
+
+def test_the_load_is_light_only_after_a_small_request_that_was_its_frontends_only_one():
+    rig = Rig(source())
+
+    def light_after(*frames, **traits):
+        for requests in frames:
+            rig.send(requests, **traits)
+        rig.finish_all()
+        return rig.core.services.lightly_loaded
+
+    assert not light_after()
+    assert light_after(1)
+    assert not light_after(2)
+    assert light_after(1, size_bytes=SMALL_BYTES)
+    assert not light_after(1, 1)
+    assert light_after(1)
+    assert not light_after(1, size_bytes=SMALL_BYTES + 1)

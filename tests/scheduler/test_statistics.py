@@ -1,11 +1,16 @@
 """The counters of a model version."""
 
 from shoal.config.scheduling import Batching, QueuePolicy
+from shoal.ipc.histograms import BOUNDS_NS
 from shoal.ipc.messages import Cancel, LoadModel, Refused, UnloadModel
 from shoal.ipc.reports import Cause, ComputeTimes
 from shoal.scheduler.core.limits import ControlPolicy
 from tests.scheduler.models import MS, source, spec
 from tests.scheduler.rig import FRONTEND, Rig
+
+
+def observed(histogram):
+    return {BOUNDS_NS[index]: count for index, count in enumerate(histogram) if count}
 
 
 def test_requests_rows_batches_and_times_are_counted_as_triton_counts_them():
@@ -24,6 +29,22 @@ def test_requests_rows_batches_and_times_are_counted_as_triton_counts_them():
     assert (counted.queue_ns, counted.request_ns) == ((10 + 6) * MS, (30 + 26) * MS)
     assert (counted.failures[Cause.BACKEND], counted.failure_ns) == (1, 26 * MS)
     assert counted.last_request_ns == 4 * MS
+
+
+def test_each_success_of_a_batch_is_counted_with_its_own_times_whatever_lies_between():
+    rig = Rig(source(declares=spec(Batching((8,), 100 * MS))))
+    for count, gap_ms in [(3, 10), (1, 10), (2, 20), (2, 10)]:
+        rig.send(count)
+        rig.wait(gap_ms * MS)
+    rig.finish(failing={2, 4, 8}, input_ns=1, infer_ns=20, output_ns=300)
+    (counted,) = rig.statistics()
+    assert rig.batches == [[1, 2, 3, 4, 5, 6, 7, 8]]
+    assert (counted.rows, counted.successes) == (5, ComputeTimes(5, 5, 100, 1500))
+    assert (counted.queue_ns, counted.request_ns) == (120 * MS, 170 * MS)
+    assert observed(counted.queue_times) == {BOUNDS_NS[0]: 1, 20 * MS: 2, 40 * MS: 2}
+    assert observed(counted.request_times) == {10 * MS: 1, 30 * MS: 2, 50 * MS: 2}
+    assert (counted.failures[Cause.BACKEND], counted.failure_ns) == (3, (50 + 40 + 10) * MS)
+    assert rig.wait_for_frees() == [1, 2, 3, 4, 5, 6, 7, 8]
 
 
 def test_each_failure_is_counted_once_under_its_cause():

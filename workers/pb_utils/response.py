@@ -54,6 +54,7 @@ def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) 
 
 
 def to_result(response: InferenceResponse) -> Response | ShoalError:
+    """For a response that is sent. Unlike a returned one, it may outlast the loan of an input."""
     if (error := response._error) is not None:
         return ShoalError(error.message(), error.code())
     outputs = {}

@@ -7,6 +7,7 @@ METRICS_PORT ?= 8002
 TRITON ?= .triton/tritonserver
 PERF_ANALYZER ?= $(VENV)-perf/perf_analyzer
 WORKLOADS ?= tiny-1 tiny-64 image-binary image-json ensemble ensemble-image text text-native
+CHART ?= build/throughput.svg
 OVERLOAD_PLOT ?= build/overload.svg
 FUZZ_SECONDS ?= 90
 TORCH ?= torch==2.13.0
@@ -34,7 +35,7 @@ export ORT_DISABLE_TELEMETRY := 1
 .PHONY: run lint environments faults soak
 .PHONY: test test-all test-slow test-downloads test-fleet test-perf-analyzer test-backends test-torch
 .PHONY: test-llm test-gpu-wheel test-lean test-gpu fuzz
-.PHONY: bench bench-grpc bench-overload bench-core bench-cpu bench-scale bench-llm bench-gpu
+.PHONY: bench bench-chart bench-grpc bench-overload bench-core bench-cpu bench-scale bench-llm bench-gpu
 
 run: $(INSTALLED)
 	@$(BIN)/shoal init --quiet .starter
@@ -96,9 +97,15 @@ lint: $(DEV_INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+YARDSTICK = $(BIN)/python -m bench.yardstick --server $(abspath $(TRITON)) \
+    --server '$(abspath $(BIN))/shoal serve' --workload $(WORKLOADS) $(BENCH_FLAGS)
+
 bench: $(DEV_INSTALLED) $(TRITON)
-	$(BIN)/python -m bench.yardstick --server $(abspath $(TRITON)) \
-	    --server '$(abspath $(BIN))/shoal serve' --workload $(WORKLOADS)
+	$(YARDSTICK)
+
+bench-chart: $(DEV_INSTALLED) $(BENCH_INSTALLED) $(TRITON)
+	mkdir -p build && $(YARDSTICK) --json > build/yardstick.json
+	$(BIN)/python -m bench.chart $(CHART) < build/yardstick.json
 
 # Needs h2load, from Debian's nghttp2-client.
 bench-grpc: $(INSTALLED) $(TRITON)

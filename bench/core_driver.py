@@ -65,6 +65,7 @@ class Driver:
         self._generations: dict[str, int] = {}
         self._segments: dict[events.Peer, int] = {}
         self._running: dict[events.Peer, list[Infer]] = {}
+        self._ahead: dict[events.Peer, list[Infer]] = {}
         self._read: list[int] = []  # The outputs that the frontend has yet to release.
 
         self._reserve(FRONTEND)
@@ -117,7 +118,9 @@ class Driver:
             for infer in self._running.pop(worker)
         ]
         self._tally.batches += 1
-        self._tell(worker, Done(replies, infer_ns=TURN_NS))
+        if following := self._ahead.pop(worker, None):
+            self._running[worker] = following
+        self._tell(worker, Done(replies, infer_ns=TURN_NS, continues=bool(following)))
 
     def _tensor(self, name: str, length: int, owner: events.Peer, id: int) -> Tensor:
         block = self._segments[owner] << OFFSET_BITS | id
@@ -181,6 +184,10 @@ class Driver:
                 self._read.append(message.outputs[0].block)
             case messages.Run(requests):
                 self._running[peer] = requests
+            case messages.Ahead(_, requests):
+                self._ahead[peer] = requests
+            case messages.Recall():
+                self._ahead.pop(peer, None)
             case messages.Load(source):
                 self._workers[source.name] = peer
                 self._tell(peer, messages.Loaded(self._spec))

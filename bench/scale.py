@@ -19,7 +19,7 @@ import psutil
 
 from bench.server import HOST, SHOAL, BenchmarkError, Server, free_ports
 from bench.workloads import HERE, Case, tensor_case, tiny_cases, verify
-from bench.wrk import Round, measure, wrk_command
+from bench.wrk import Round, measure, run_wrk, wrk_command
 from bench.yardstick import positive
 
 LOAD_LIMIT_S = 180
@@ -43,6 +43,7 @@ CASES = {
     "6 to 60 MB": (Size(4, 1, side=708), Size(4, 1, side=2240)),
     "0.6 to 60 MB": (Size(4, 1, side=224), Size(4, 1, side=2240)),
 }
+PARTS = ["scheduler", "rest", *CASES]
 
 
 @contextmanager
@@ -93,6 +94,23 @@ def report_rest(command: str) -> None:
     for kind, uses in kinds.items():
         pss_mib, rss_mib = np.mean([(one.pss, one.rss) for one in uses], axis=0) / 2**20
         print(f"| {kind} | {len(uses)} | {pss_mib:.0f} | {rss_mib:.0f} |", flush=True)
+
+
+def report_scheduler(options: argparse.Namespace) -> None:
+    """Its whole process, with decoding and system calls, while tiny requests keep it busy."""
+    with serving(ONE, free_ports(PORTS), options.server) as (server, _):
+        url = f"http://{HOST}:{server.port}/v2/models/m0/infer"
+        for connections in (64, 640):
+            load = wrk_command(url, tiny_cases()[:1], connections, server.log.parent)
+            costs_us = []
+            for _ in range(options.rounds):
+                before_ns = cpu_ns(server.process)
+                replies, rejected, *_ = run_wrk(load, options.seconds)
+                costs_us.append((cpu_ns(server.process) - before_ns) / 1000 / (replies - rejected))
+            cost_us = statistics.median(costs_us)
+            print(
+                f"With {connections} connections, a request costs the scheduler {cost_us:.1f} µs."
+            )
 
 
 def cpu_ns(process: psutil.Process) -> float:
@@ -154,11 +172,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     add = parser.add_argument
     add("--server", default=SHOAL, metavar="COMMAND")
-    add("--part", nargs="+", choices=["rest", *CASES], default=["rest", *CASES])
+    add("--part", nargs="+", choices=PARTS, default=PARTS)
     add("--seconds", type=positive, default=3, help="length of a round (default: 3)")
     add("--rounds", type=positive, default=3, help="rounds for each (default: 3)")
     options = parser.parse_args()
     try:
+        if "scheduler" in options.part:
+            report_scheduler(options)
         if "rest" in options.part:
             report_rest(options.server)
         print("\n| From, to | CPU µs a request or MB | Large | Ratio | Peak PSS, MiB | Large |")

@@ -34,7 +34,7 @@ class Backlog:
     def place(self, job: Job) -> QueuePolicy:
         """Set the job's lane and rank, and return its level's policy."""
         batching = self._batching
-        job.lane = self.lanes.of(job)
+        job.lane = self.lanes.of(job) if self.lanes.many else None
         if not batching.levels:
             job.rank = 0
             return batching.policy

@@ -14,6 +14,7 @@ from shoal.config.files import read_text
 from shoal.config.restrictions import GRPC, parse_restrictions
 from shoal.config.settings import Settings
 from shoal.frontend.access import Access
+from shoal.ipc.linux import memfd_create
 
 _MAX_FILE_BYTES: Final = 4 << 20
 _MISMATCHES: Final = ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
@@ -110,7 +111,7 @@ def _read_pem(file: str, place: str) -> bytes:
 @contextmanager
 def _pem(file: str, place: str) -> Iterator[str]:
     """The path of a copy in memory that OpenSSL can read, however the file was saved."""
-    with os.fdopen(os.memfd_create("pem"), "wb") as copy:
+    with os.fdopen(memfd_create("pem"), "wb") as copy:
         copy.write(_read_pem(file, place))
         copy.flush()
         yield f"/proc/self/fd/{copy.fileno()}"

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
+from shoal.ipc.linux import pidfd_open
 from shoal.scheduler.shell.children import Child, Children
 from shoal.scheduler.shell.reactor import Reactor
 
@@ -44,7 +45,7 @@ class GunicornChild:
         child = None
         try:
             child = self._children.spawn("shoal.frontend", sockets)
-            pidfd = os.pidfd_open(child.process.pid)
+            pidfd = pidfd_open(child.process.pid)
         except OSError as error:
             if child is not None:
                 self._children.reap(child)

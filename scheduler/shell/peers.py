@@ -13,6 +13,7 @@ import psutil
 
 from shoal.ipc.channel import Channel, ChannelClosedError
 from shoal.ipc.lifeline import STACK_DUMP_SIGNAL
+from shoal.ipc.linux import pidfd_open, pidfd_send_signal
 from shoal.ipc.memory_socket import offer_channel, receive_packet, send_packet
 from shoal.ipc.messages import Frame, Grant, Reserve
 from shoal.ipc.names import remove_stray_names
@@ -92,7 +93,7 @@ class Process(Connection):
     def __init__(
         self, peer: Peer, sock: socket.socket, pid: int, reap: Callable[[], str], peers: "Peers"
     ) -> None:
-        self._pidfd: int | None = os.pidfd_open(pid)
+        self._pidfd: int | None = pidfd_open(pid)
         try:
             super().__init__(peer, offer_channel(sock), peers)
         except (ChannelClosedError, OSError):
@@ -127,7 +128,7 @@ class Process(Connection):
     def _signal(self, number: int) -> None:
         if self._pidfd is not None:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, number)
+                pidfd_send_signal(self._pidfd, number)
 
     def _on_memory_call(self) -> None:
         assert self._memory is not None

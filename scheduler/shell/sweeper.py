@@ -7,7 +7,8 @@ run as a script without `site`, to stay small, so it may import only the standar
 import os
 import signal
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 
 
 def sweep(mark: bytes) -> None:
@@ -18,15 +19,17 @@ def sweep(mark: bytes) -> None:
 
 
 def _kill(pid: str, mark: bytes) -> bool:
-    with suppress(OSError, ValueError):
-        pidfd = os.pidfd_open(int(pid))  # First, so that the number cannot pass to another.
-        try:
-            with open(f"/proc/{pid}/environ", "rb") as environment:  # noqa: PTH123
-                if mark in environment.read():
-                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-                    return True
-        finally:
-            os.close(pidfd)
+    with suppress(OSError, ValueError), ExitStack() as stack:
+        kill = partial(os.kill, int(pid))
+        # First, so that the number cannot pass to another. conda's Python must take that chance.
+        if hasattr(os, "pidfd_open"):
+            pidfd = os.pidfd_open(int(pid))  # noqa: TID251
+            stack.callback(os.close, pidfd)
+            kill = partial(signal.pidfd_send_signal, pidfd)  # noqa: TID251
+        with open(f"/proc/{pid}/environ", "rb") as environment:  # noqa: PTH123
+            if mark in environment.read():
+                kill(signal.SIGKILL)
+                return True
     return False
 
 

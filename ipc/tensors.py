@@ -4,6 +4,7 @@ Numbers are little-endian and in row-major order. Each BYTES element is a 4-byte
 by that many bytes.
 """
 
+import io
 import struct
 from collections.abc import Iterable
 from typing import Any, Final
@@ -52,11 +53,13 @@ def datatype_of(array: Array) -> str:
 
 def join_bytes(elements: Iterable[object]) -> bytes:
     """Frame BYTES elements. Anything but `bytes` is written as the UTF-8 of its `str`."""
-    parts = []
+    framed = io.BytesIO()  # Joining a list would take 250 bytes for each element.
+    write = framed.write
     for element in elements:
         raw = element if isinstance(element, bytes) else str(element).encode()
-        parts += [_LENGTH.pack(len(raw)), raw]
-    return b"".join(parts)
+        write(_LENGTH.pack(len(raw)))
+        write(raw)
+    return framed.getvalue()
 
 
 def split_bytes(data: bytes | memoryview, count: int) -> list[bytes]:

@@ -25,6 +25,8 @@ from shoal.frontend.session import Session
 
 _EMPTY_FINAL: Final = "triton_enable_empty_final_response"
 _SECRET_PREFIX: Final = b"triton-grpc-protocol-"
+# No configuration has room for so many dimensions, so the rest need not become objects.
+_SHAPE: Final = slice(1 << 20)
 _PLAIN: Final = OutputForm()
 _NONE: Final[Mapping[str, str]] = {}
 
@@ -54,7 +56,7 @@ class Decoder:
     ) -> DecodedRequest:
         signature, regions = target.signature, session.catalog.regions
         given = message.inputs[:]  # Iterating over a list is several times quicker.
-        inputs = [WireInput(one.name, one.datatype, tuple(one.shape[:])) for one in given]
+        inputs = [WireInput(one.name, one.datatype, tuple(one.shape[_SHAPE])) for one in given]
         for tensor in inputs:
             if tensor.shape and min(tensor.shape) < 0:
                 shape = quote(list(tensor.shape))

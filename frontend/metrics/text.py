@@ -85,12 +85,6 @@ class Exposition:
         return lines
 
 
-def render_families(families: list[Family]) -> bytes:
-    exposition = Exposition()
-    exposition.add_families(families)
-    return exposition.text()
-
-
 def samples(family: Family) -> Iterator[tuple[str, float]]:
     """Each line's name with its labels, and its value."""
     name = family.name

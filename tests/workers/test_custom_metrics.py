@@ -8,7 +8,7 @@ import pytest
 import triton_python_backend_utils as pb
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal.frontend.metrics.text import render_families
+from shoal.frontend.metrics.text import Exposition
 from shoal.scheduler.core import custom_metrics
 from shoal.testing.host import LocalHost
 from shoal.testing.residence import Residence
@@ -25,7 +25,9 @@ def host(monkeypatch):
 
 def scrape():
     runtime.host.meters.flush()
-    return render_families(runtime.host.metrics.registry.snapshot()).decode()
+    exposition = Exposition()
+    exposition.add_families(runtime.host.metrics.registry.snapshot())
+    return exposition.text().decode()
 
 
 def metric(kind, name="m", labels=None, buckets=None, description=""):

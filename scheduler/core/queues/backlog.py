@@ -56,9 +56,8 @@ class Backlog:
     def yielding_to(self, job: Job, policy: QueuePolicy) -> Job | None:
         """Levels share the server's limits, so the last of a lower one must make room."""
         line = self.queue.line
-        if not (isinstance(line, RankedLine) and line) or 0 < policy.max_size <= self._count_at(
-            job
-        ):
+        level_is_full = 0 < policy.max_size <= self._count_at(job)
+        if level_is_full or not (isinstance(line, RankedLine) and line):
             return None
         last = line.last()
         return last if last.rank >> 1 > job.rank >> 1 else None

@@ -27,8 +27,7 @@ MAX_TEXT_BYTES: Final = 1024  # For a description, and for all the labels of a s
 _NAME: Final = re.compile(rf"[a-zA-Z_:][a-zA-Z0-9_:]{{0,{MAX_NAME_CHARACTERS - 1}}}")
 _LABEL_NAME: Final = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _SERVERS_OWN: Final = re.compile(
-    # Engines' workers keep those that start with shoal_llm_.
-    r"shoal_(?!llm_)|nv_(inference|cache|cpu|gpu|energy|model_load|pinned_memory)_"
+    r"shoal_|nv_(inference|cache|cpu|gpu|energy|model_load|pinned_memory)_"
 )
 _HISTOGRAM_SUFFIXES: Final = ("_bucket", "_count", "_sum")
 
@@ -46,11 +45,16 @@ class CustomMetrics:
         self._series: dict[str, dict[Labels, Series]] = {}
         self._holdings: dict[str, dict[int, _Holding]] = {}  # By model and version.
 
-    def declare(self, model: str, version: int, declare: Declare) -> Answer:
-        """Answer with the family and the series as they stand. The first to declare one wins."""
+    def declare(self, model: str, version: int, declare: Declare, is_own: bool = False) -> Answer:
+        """Answer with the family and the series as they stand. The first to declare one wins.
+
+        `is_own` is for a worker that runs only the server's code, and may use its prefixes.
+        """
         asked = declare.family
         holding = self._holdings.setdefault(model, {}).setdefault(version, _Holding())
         try:
+            if not is_own:
+                _check_prefix(asked)
             self._hold_family(asked, holding)
             series = [self._hold_series(asked, one, holding) for one in asked.series]
         except ShoalError as error:
@@ -157,15 +161,18 @@ def _names(family: Family) -> list[str]:
     return [family.name + suffix for suffix in ("", *suffixes)]
 
 
+def _check_prefix(family: Family) -> None:
+    for name in _names(family):
+        if prefix := _SERVERS_OWN.match(name):
+            raise ShoalError(f"clashes with the server's own, which start with {prefix[0]!r}")
+
+
 def _check_family(family: Family) -> None:
     if not _NAME.fullmatch(family.name):
         raise ShoalError(
             f"has a bad name: use up to {MAX_NAME_CHARACTERS} letters, digits, '_' and ':', "
             "and no digit first"
         )
-    for name in _names(family):
-        if prefix := _SERVERS_OWN.match(name):
-            raise ShoalError(f"clashes with the server's own, which start with {prefix[0]!r}")
     if len(family.description.encode()) > MAX_TEXT_BYTES:
         raise ShoalError(f"has a description of more than {MAX_TEXT_BYTES} bytes")
 

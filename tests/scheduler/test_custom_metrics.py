@@ -1,5 +1,8 @@
 """Who holds a custom metric's series, and for how long."""
 
+import pytest
+from msgspec.structs import replace
+
 from shoal.ipc.messages import Declare, GetStatistics, Measure, UnloadModel
 from shoal.ipc.metrics import Family, MetricKind, Series, Update
 from shoal.scheduler.core.limits import ControlPolicy
@@ -60,3 +63,17 @@ def test_a_failed_load_leaves_its_names_free():
     rig.load(1, failure="no")
     count(rig, 2, "x", 1, MetricKind.GAUGE)
     assert values(rig) == {"x": 1}
+
+
+@pytest.mark.parametrize("fields", [{}, {"backend": "vllm", "backend_file": "vllm/model.py"}])
+def test_a_python_model_can_neither_take_nor_join_an_engines_metric(fields):
+    rig = Rig(replace(source("a"), **fields), replace(source("b"), backend="vllm"))
+    python, engine = rig.workers
+
+    def failure(peer, kind):
+        rig.tell(peer, Declare(0, Family("shoal_llm_input_tokens_total", kind, "")))
+        return rig.answers[0].failure
+
+    assert "server's own" in failure(python, MetricKind.GAUGE).message
+    assert failure(engine, MetricKind.COUNTER) is None
+    assert "server's own" in failure(python, MetricKind.COUNTER).message

@@ -52,10 +52,11 @@ class ErrorReply(Struct):
 
 def error_reply(error: Exception, path: str = "") -> ErrorReply:
     """The body has OpenAI's shape if the request's path is under /v1, and otherwise Triton's."""
+    is_openai = f"{path}/".startswith("/v1/")
     if isinstance(error, HttpError):
         status, message = error.status, error.message
     elif isinstance(error, RestrictedError):
-        status, message = 403, error.message
+        status, message = 401 if is_openai else 403, error.message
     elif isinstance(error, ShoalError):
         status, message = _STATUSES.get(error.code, 400), error.message
     else:
@@ -64,7 +65,9 @@ def error_reply(error: Exception, path: str = "") -> ErrorReply:
     headers = [("Content-Type", JSON)]
     if status == 503:
         headers.append(("Retry-After", str(RETRY_AFTER_S)))
-    detail = _as_openai(error, status, message) if f"{path}/".startswith("/v1/") else message
+    elif status == 401:
+        headers.append(("WWW-Authenticate", "Bearer"))
+    detail = _as_openai(error, status, message) if is_openai else message
     body = json.dumps({"error": detail}, separators=(",", ":")).encode()
     return ErrorReply(status, headers, body)
 

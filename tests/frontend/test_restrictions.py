@@ -48,6 +48,10 @@ def routes():
         yield re.sub(r"{\w+}", "7", route.path), group
 
 
+def refusing_status(path):
+    return 401 if path.startswith("/v1/") else 403
+
+
 def refusal(group):
     return f"This API is restricted, expecting header '{KEYS[group][0]}'"
 
@@ -100,7 +104,8 @@ def test_a_route_without_a_group_answers_nobody():
 def test_one_restriction_closes_its_own_routes_and_no_others(restricted):
     app = Application(Settings(http_restricted_api=(f"{restricted}:key=value",)))
     for path, group in routes():
-        assert asyncio.run(status_of(app, path)) == (403 if group == restricted else 405), path
+        expected = refusing_status(path) if group == restricted else 405
+        assert asyncio.run(status_of(app, path)) == expected, path
 
 
 def test_every_route_opens_to_its_own_groups_key_and_to_no_other(server):
@@ -108,11 +113,11 @@ def test_every_route_opens_to_its_own_groups_key_and_to_no_other(server):
         others = {header: secret for one, (header, secret) in KEYS.items() if one != group}
         for headers in ({}, others | {KEYS[group][0]: next(iter(others.values()))}):
             reply = server.request(method, path, None, headers)
-            assert reply.status == 403, (method, path)
+            assert reply.status == refusing_status(path), (method, path)
             if method != "HEAD":
                 message = reply.error["message"] if path.startswith("/v1/") else reply.error
                 assert message == refusal(group)
-        assert server.request(method, path, None, dict([KEYS[group]])).status != 403
+        assert server.request(method, path, None, dict([KEYS[group]])).status not in (401, 403)
 
 
 @pytest.mark.parametrize(

@@ -223,7 +223,9 @@ def test_the_clients_key_is_checked(client):
         error_of(stranger.completions.create, model="parrot", prompt="a"),
         error_of(stranger.embeddings.create, model="measurer", input="a" * 90_000),
     ):
-        assert (error.status_code, error.code) == (403, "invalid_api_key")
+        assert (error.status_code, error.code) == (401, "invalid_api_key")
+        assert type(error).__name__ == "AuthenticationError"
+        assert error.response.headers["WWW-Authenticate"] == "Bearer"
 
 
 @pytest.mark.parametrize(
@@ -235,7 +237,7 @@ def test_the_clients_key_is_checked(client):
         (post("/v1/models", b"{}", BEARER), 405),
         (post("/v1/completions", b"{", BEARER), 400),
         (post("/v1/embeddings", b"{}", BEARER, "Content-Encoding: gzip"), 400),
-        (post("/%761/embeddings", b"{}"), 403),
+        (post("/%761/embeddings", b"{}"), 401),
         (head("/v1/chat/completions", BEARER, "Content-Length: 100001"), 413),
         (head("/v1/models", BEARER, *[f"X-{n}: {'a' * 4000}" for n in range(9)]), 431),
     ],

@@ -78,6 +78,7 @@ class ModelSpec(Struct, frozen=True):
     splits_oversized: bool = False
     cached: bool = False  # Whether it asks for the response cache, and can use it.
     repeatable: bool = False  # Whether running a request twice does no harm: see `Backend`.
+    squeezes_outputs: bool = False  # As `Backend` has it.
 
     def client_shape(self, tensor: TensorSpec) -> Shape:
         return (ANY_SIZE, *tensor.dims) if self.max_batch_size else tensor.dims

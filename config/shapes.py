@@ -31,3 +31,15 @@ def reshape(shape: Shape, source: Shape, target: Shape) -> Shape:
     lead = len(shape) - len(source)
     variable = (size for size, dim in zip(shape[lead:], source, strict=True) if dim == ANY_SIZE)
     return (*shape[:lead], *[next(variable) if dim == ANY_SIZE else dim for dim in target])
+
+
+def squeezed(dims: Shape) -> Shape:
+    return tuple(dim for dim in dims if dim != 1)
+
+
+def unsqueezed(shape: Shape, dims: Shape) -> Shape:
+    """`shape` with the axes that `dims` fixes at 1, if they are all that it lacks."""
+    if not fits(shape, squeezed(dims)):
+        return shape
+    sizes = iter(shape)
+    return tuple(1 if dim == 1 else next(sizes) for dim in dims)

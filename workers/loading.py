@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence, Set
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from shoal.config.model import InstanceSpec, ModelSpec
 from shoal.config.model_files import with_own_file
 from shoal.config.platforms import runs_engine
@@ -36,7 +38,7 @@ def load_model(load: Load, settings: Settings, host: Host) -> tuple[Backend, Mod
     backend = backend_for(source)(context, own_config)
     if not settings.disable_auto_complete_config:
         config = backend.complete(config)
-    spec = build_spec(config, source.labels)
+    spec = replace(build_spec(config, source.labels), squeezes_outputs=backend.squeezes_outputs)
     backend.verify(spec)
     backend.initialize(spec)
     return backend, spec

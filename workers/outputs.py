@@ -8,7 +8,7 @@ import numpy as np
 from shoal.config.datatypes import BYTES
 from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ModelSpec, Shape, TensorSpec
-from shoal.config.shapes import fits, reshape
+from shoal.config.shapes import fits, reshape, squeezed
 from shoal.ipc.arena import Arena
 from shoal.ipc.blocks import ALIGNMENT_BYTES
 from shoal.ipc.channel import ChannelClosedError
@@ -35,6 +35,7 @@ class OutputWriter:
     def __init__(self, spec: ModelSpec, version: int, link: Link, strict: bool) -> None:
         self._declared = {tensor.name: tensor for tensor in spec.outputs}
         self._batched = spec.max_batch_size > 0
+        self._squeezes = spec.squeezes_outputs
         self._version = version
         self._link = link
         self._strict = strict
@@ -71,6 +72,8 @@ class OutputWriter:
 
     def _client_shape(self, declared: TensorSpec, datatype: str, shape: Shape, rows: int) -> Shape:
         dims = declared.dims if declared.reshape is None else declared.reshape
+        if self._squeezes and declared.reshape is None:
+            dims = squeezed(dims)
         expected = (rows, *dims) if self._batched else dims
         matches = fits(shape, expected)
         if not matches or datatype != declared.datatype:

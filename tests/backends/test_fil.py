@@ -46,7 +46,7 @@ def assert_close(actual, expected):
 @LIBRARIES
 def test_a_regressor_gives_its_librarys_values_with_nan_as_missing(load, library):
     forest = trained(library, "regression")
-    assert_close(predict(load(forest, [1], output_class="false")), forest.predict(ROWS)[:, None])
+    assert_close(predict(load(forest, [1], output_class="false")), forest.predict(ROWS))
 
 
 @LIBRARIES
@@ -56,7 +56,7 @@ def test_a_classifier_gives_its_librarys_classes_or_probabilities(
     load, library, task, classes, key
 ):
     forest = trained(library, task)
-    assert_close(predict(load(forest, [1], **{key: "true"})), forest.predict(ROWS)[:, None])
+    assert_close(predict(load(forest, [1], **{key: "true"})), forest.predict(ROWS))
     model = load(forest, [classes], predict_proba="true", **{key: "true"})
     assert_close(predict(model), forest.predict_proba(ROWS))
 
@@ -65,7 +65,7 @@ def test_a_classifier_gives_its_librarys_classes_or_probabilities(
 def test_one_probability_of_a_binary_classifier_is_that_of_class_1(load, library):
     forest = trained(library, "binary")
     model = load(forest, [1], output_class="true", predict_proba="true")
-    assert_close(predict(model), forest.predict_proba(ROWS)[:, 1:])
+    assert_close(predict(model), forest.predict_proba(ROWS)[:, 1])
 
 
 @LIBRARIES
@@ -74,7 +74,7 @@ def test_the_threshold_decides_a_binary_class(load, library):
     expected = forest.predict_proba(ROWS)[:, 1] > 0.7
     assert (expected != forest.predict(ROWS)).any()
     model = load(forest, [1], output_class="true", threshold="0.7")
-    assert_close(predict(model), expected[:, None])
+    assert_close(predict(model), expected)
 
 
 def test_an_objective_that_predicts_only_classes_still_gives_probabilities(load):
@@ -86,7 +86,7 @@ def test_an_objective_that_predicts_only_classes_still_gives_probabilities(load)
 def test_lightgbms_own_features_are_kept(load, setting):
     forest = trained("lightgbm", "regression", **{setting: True})
     rows = np.nan_to_num(ROWS)
-    assert_close(predict(load(forest), rows), forest.predict(rows)[:, None])
+    assert_close(predict(load(forest), rows), forest.predict(rows))
 
 
 def test_categories_are_given_as_their_codes(load):
@@ -95,7 +95,7 @@ def test_categories_are_given_as_their_codes(load):
     rows = np.float32([[code % 5, 0] for code in range(50)])
     forest = XGBRegressor(n_estimators=3, feature_types=["c", "q"], enable_categorical=True)
     forest.fit(rows, rows[:, 0] % 2)
-    assert_close(predict(load(forest), rows), forest.predict(rows)[:, None])
+    assert_close(predict(load(forest), rows), forest.predict(rows))
 
 
 def test_several_targets_each_have_a_column(load):
@@ -147,7 +147,7 @@ def test_xgboosts_files_are_told_apart_by_content(load, model_type, name, form):
     files = {f"1/{name}": bytes(forest.get_booster().save_raw(form))}
     more = f'default_model_filename: "{name}"' if name == "own.bst" else ""
     model = load(files, [1], more, model_type=model_type)
-    assert_close(predict(model), forest.predict(ROWS)[:, None])
+    assert_close(predict(model), forest.predict(ROWS))
 
 
 def test_xgboosts_old_binary_format_loads(load):
@@ -162,7 +162,7 @@ def test_xgboosts_old_binary_format_loads(load):
     content += struct.pack("<fffi", 0, 1, 0, 0) * 3 + struct.pack("<i", 0)
     rows = np.float32([[0] * FEATURES, [2] * FEATURES])
     model = load({"1/xgboost.model": content}, [1], model_type="xgboost")
-    assert predict(model, rows).tolist() == [[10.5], [20.5]]
+    assert predict(model, rows).tolist() == [10.5, 20.5]
 
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
@@ -173,7 +173,7 @@ def test_a_text_file_that_windows_saved_loads(load, library, encoding):
     if library == "xgboost":
         text = json.dumps(json.loads(text), indent="\t")
     model = load({name: text.replace("\n", "\r\n").encode(encoding)})
-    assert_close(predict(model), forest.predict(ROWS)[:, None])
+    assert_close(predict(model), forest.predict(ROWS))
 
 
 @LIBRARIES
@@ -216,7 +216,7 @@ def test_a_pickle_is_refused_with_the_way_to_convert_it(load, more):
 def test_parameters_that_only_tune_speed_get_a_warning(load, caplog):
     forest = trained("xgboost", "binary")
     model = load(forest, [1], output_class="true", algo="ALGO_AUTO", cpu_nthread="1", tpyo="1")
-    assert (predict(model)[:, 0] == LABELS["binary"]).mean() > 0.8
+    assert (predict(model) == LABELS["binary"]).mean() > 0.8
     assert [record.args[0] for record in caplog.records] == ["algo", "tpyo"]
 
 
@@ -227,3 +227,10 @@ def test_without_a_batch_dimension_a_request_may_have_no_rows(load, library):
     forest = trained(library, "regression")
     assert predict(load(forest, more=more), ROWS[:0]).shape == (0,)
     assert_close(predict(load(forest, more=more)), forest.predict(ROWS))
+
+
+def test_axes_of_size_1_are_dropped_as_in_triton_but_never_that_of_the_rows(load):
+    forest = trained("xgboost", "regression")
+    assert predict(load(forest, [1]), ROWS[:1]).shape == (1,)
+    assert predict(load(forest, [1, 1])).shape == (len(ROWS),)
+    assert predict(load(forest, "[1, 1] reshape { shape: [1] }")).shape == (len(ROWS), 1, 1)

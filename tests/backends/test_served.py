@@ -27,6 +27,14 @@ CHAIN = f"""platform: "ensemble" max_batch_size: 4
     input {{ name: "rows" data_type: TYPE_FP32 dims: [6] }}
     output {{ name: "least" data_type: TYPE_INT64 dims: [1] }}
     ensemble_scheduling {{ step [{", ".join(STEP % each for each in STEPS)}] }}"""
+RANKING = f"""platform: "ensemble" max_batch_size: 4
+    input {{ name: "rows" data_type: TYPE_FP32 dims: [6] }}
+    output {{ name: "copy" data_type: TYPE_FP32 dims: [1] }}
+    ensemble_scheduling {{ step [{STEP % ("ranker", "input__0", "rows", "output__0", "ranks")},
+        {STEP % ("column", "INPUT0", "ranks", "OUTPUT0", "copy")}] }}"""
+COLUMN = """backend: "identity" max_batch_size: 4
+    input { name: "INPUT0" data_type: TYPE_FP32 dims: [1] }
+    output { name: "OUTPUT0" data_type: TYPE_FP32 dims: [1] }"""
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +52,9 @@ def repository(tmp_path_factory):
     files = saved_function(lambda x: {"y": tf.argmax(x, 1)[:, None]}, x=([None, 3], tf.float32))
     write_model(root / "largest", "", files)
     write_model(root / "chain", CHAIN, {"1/.keep": ""})
+    write_model(root / "ranker", 'backend: "fil"', saved(trained("xgboost", "regression"))[1])
+    write_model(root / "column", COLUMN, {"1/.keep": ""})
+    write_model(root / "ranking", RANKING, {"1/.keep": ""})
     return root
 
 
@@ -67,6 +78,18 @@ def test_the_three_backends_are_steps_of_one_ensemble(server):
     reply = server.infer("chain", tensor("rows", "FP32", [3, 6], rows.ravel().tolist()))
     expected = trained("xgboost", "multi-class").predict_proba(rows).argmin(axis=1)
     assert reply.outputs == {"least": expected.tolist()}
+
+
+def test_one_value_a_row_is_a_vector_for_a_client_and_a_column_for_a_step_that_wants_one(server):
+    expected = trained("xgboost", "regression").predict(ROWS[:3])
+    with grpc.InferenceServerClient(server.grpc_url) as client:
+        for model, given, wanted, shape in [
+            ("ranker", "input__0", "output__0", (3,)),
+            ("ranking", "rows", "copy", (3, 1)),
+        ]:
+            rows = grpc.InferInput(given, [3, 6], "FP32").set_data_from_numpy(ROWS[:3])
+            values = client.infer(model, [rows]).as_numpy(wanted)
+            np.testing.assert_allclose(values, expected.reshape(shape), atol=1e-6, strict=True)
 
 
 def test_check_reads_every_model_and_finds_a_mistake(repository, tmp_path):

@@ -28,5 +28,5 @@ def described(arrays):
 def assert_echoed(outputs, inputs):
     expected = {name.replace("INPUT", "OUTPUT"): array for name, array in inputs.items()}
     if "input__0" in inputs:
-        expected = {"output__0": inputs["input__0"].reshape(-1, 6)[:, :1]}
+        expected = {"output__0": inputs["input__0"].reshape(-1, 6)[:, 0]}
     assert described(outputs) == described(expected)

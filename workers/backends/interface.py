@@ -140,6 +140,8 @@ class Backend(ABC):
     # Whether its answers depend on its inputs alone, so that running a request twice does no harm.
     # On a GPU, such a backend's worker is sent its next batch while one runs.
     repeatable: ClassVar[bool] = False
+    # Whether an output that has no `reshape` comes without the axes that its `dims` fix at 1.
+    squeezes_outputs: ClassVar[bool] = False
 
     def __init__(self, context: Context, config: Config) -> None:
         """Open the model's files. `config` is as written, with defaults."""

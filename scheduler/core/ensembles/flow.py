@@ -13,6 +13,7 @@ from shoal.scheduler.core.answers import Answers, spent
 from shoal.scheduler.core.ensembles.binding import Binding, Target
 from shoal.scheduler.core.ensembles.plan import Names, NodePlan
 from shoal.scheduler.core.ensembles.slots import Slots
+from shoal.scheduler.core.ensembles.tensors import with_unit_axes
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.services import Services
 
@@ -76,7 +77,11 @@ class Flow(ABC):
     def _step_job(self, plan: NodePlan, target: Target, inputs: list[Tensor]) -> Job:
         """Raises `ShoalError` if the inputs do not suit the step's model."""
         generation = target.generation
-        rows = generation.signature.check_inputs(inputs)
+        try:
+            rows = generation.signature.check_inputs(inputs)
+        except ShoalError:
+            inputs = with_unit_axes(inputs, generation)
+            rows = generation.signature.check_inputs(inputs)
         size_bytes = 0
         for tensor in inputs:
             size_bytes += tensor.size_bytes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from shoal.config.model import ModelSpec
-from shoal.config.shapes import fits, rebatch, reshape
+from shoal.config.shapes import fits, rebatch, reshape, unsqueezed
 from shoal.ipc.messages import Tensor
 from shoal.scheduler.core.generation import Generation
 
@@ -42,6 +42,12 @@ def for_step(tensors: list[Tensor], batched: bool, step: Generation) -> list[Ten
         else one
         for one in tensors
     ]
+
+
+def with_unit_axes(tensors: list[Tensor], step: Generation) -> list[Tensor]:
+    """A forest's outputs come without their axes of size 1, which the next step may declare."""
+    shapes = {one.name: step.spec.client_shape(one) for one in step.spec.inputs}
+    return [replace(one, shape=unsqueezed(one.shape, shapes.get(one.name, ()))) for one in tensors]
 
 
 def for_response(tensors: list[Tensor], batched: bool, spec: ModelSpec) -> list[Tensor]:

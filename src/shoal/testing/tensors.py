@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from shoal.config.admission import Signature
 from shoal.config.model import ModelSpec, Shape
-from shoal.config.shapes import fits, reshape
+from shoal.config.shapes import fits, reshape, squeezed
 from shoal.ipc.tensors import DTYPES, Array, datatype_of
 from shoal.workers.backends import Request, Response
 from shoal.workers.backends.interface import Parameter
@@ -62,6 +62,8 @@ def to_outputs(spec: ModelSpec, request: Request, response: Response) -> Outputs
             continue
         array = as_received(response.outputs[name])
         dims = declared.dims if declared.reshape is None else declared.reshape
+        if spec.squeezes_outputs and declared.reshape is None:
+            dims = squeezed(dims)
         expected = (request.rows, *dims) if spec.max_batch_size else dims
         matches = fits(array.shape, expected)
         if not matches or datatype_of(array) != declared.datatype:

@@ -9,6 +9,7 @@ import numpy as np
 
 from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape
+from shoal.config.shapes import squeezed
 from shoal.ipc.tensors import Array
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.fil.files import open_forest
@@ -32,6 +33,7 @@ _DEFAULT_MAX_BATCH_SIZE: Final = 32768  # A row is small and quick, and clients 
 class FilBackend(JoinedBackend):
     inspectable = True
     repeatable = True
+    squeezes_outputs = True  # As in Triton, whose clients expect [rows] of `dims: [1]`.
 
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
@@ -73,6 +75,12 @@ class FilBackend(JoinedBackend):
             if error.field[::2] == ("output", "dims") and _OUTPUT in error.message:
                 error.mend += ", or change output_class and predict_proba"
             raise
+
+    def initialize(self, spec: ModelSpec) -> None:
+        super().initialize(spec)
+        for output in spec.outputs:
+            if output.reshape is None:
+                self._dims[output.name] = squeezed(self._dims[output.name])
 
     def run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
         rows = inputs[_INPUT]

@@ -62,3 +62,11 @@ def test_the_guides_package_installs_and_serves(tmp_path):
         server.wait_for_log("installed backends: .*identity, matrix, onnxruntime")
         wait_for(lambda: server.ready("right"))
         assert server.infer("right", tensor("x", "FP32", [1, 2], [2, 3])).outputs == {"y": [32]}
+
+
+def test_nothing_tells_users_to_install_shoal_by_a_name_that_is_not_its_own_on_pypi():
+    root = Path(__file__).parents[2]
+    folders = ("config", "docs", "examples", "frontend", "scheduler", "src", "workers")
+    files = [one for name in folders for one in (root / name).rglob("*.[mp][dy]")]
+    advice = re.compile(r"pip install ['\"]?shoal\[[^]]*\](?! @)")
+    assert [one for one in (root / "README.md", *files) if advice.search(one.read_text())] == []

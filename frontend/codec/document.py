@@ -24,6 +24,7 @@ MAX_ARRAYS: Final = 1 << 22
 MAX_FIELDS: Final = 1 << 16  # Objects and their keys, together.
 
 _SMALL_BYTES: Final = 2048
+_SHALLOW_BYTES: Final = 2 * MAX_DEPTH  # Too short to be valid and too deep.
 _KEPT_PARSER_BYTES: Final = 8 << 20  # A parser keeps several times its largest document.
 _FEW_FIELDS: Final = 1000
 _STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -61,9 +62,11 @@ _parsers: Final = [simdjson.Parser()]
 def parse_request(text: bytes) -> WireRequest:
     """An input's `data` may be a simdjson array. Drop it before parsing the next request."""
     try:
-        if len(text) <= _SMALL_BYTES:
-            if text.count(b"[") + text.count(b"{") > MAX_DEPTH:
+        if (size_bytes := len(text)) <= _SMALL_BYTES:
+            if size_bytes > _SHALLOW_BYTES and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
                 _check_structure(text)
+            if not text.isascii():
+                text.decode()  # msgspec does not check the fields that it passes over.
             return _decode_small(text)
         return msgspec.convert(_outline(text), WireRequest)
     except (msgspec.DecodeError, ShoalError, ValueError, RuntimeError, TypeError, KeyError):

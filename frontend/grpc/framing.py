@@ -16,6 +16,7 @@ from shoal.frontend.codec.request import Buffer
 _SMALL_BYTES: Final = 16 << 10  # Below this, the copies cost less than the walk.
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES: Final = {1: 8, 5: 4}  # By wire type.
+_GROUP_STEPS: Final = {3: 1, 4: -1}  # proto3 cannot write a group, but passes over one.
 _RAW_INPUT_KEY: Final = 7 << 3 | _DELIMITED
 _parse: Final = pb.ModelInferRequest.FromString
 
@@ -56,7 +57,7 @@ def field_head(number: int, size_bytes: int) -> bytes:
 def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]]:
     rest: list[Buffer] = []
     raw: list[Buffer] = []
-    end = 0
+    end = depth = 0
     for _ in range(MAX_FIELDS):
         start = end
         key, end = _read_varint(data, start)
@@ -67,9 +68,11 @@ def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]]:
             _, end = _read_varint(data, end)
         elif key & 7 in _FIXED_BYTES:
             end += _FIXED_BYTES[key & 7]
-        else:  # A group, which proto3 cannot write.
+        elif key & 7 in _GROUP_STEPS:
+            depth += _GROUP_STEPS[key & 7]
+        else:
             raise DecodeError
-        if key == _RAW_INPUT_KEY:
+        if key == _RAW_INPUT_KEY and not depth:
             raw.append(data[content:end])
         else:
             rest.append(data[start:end])

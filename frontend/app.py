@@ -17,7 +17,7 @@ from shoal.frontend.routes.exchange import EXCHANGE, SENT_HEADERS, Exchange
 from shoal.frontend.routes.guard import Guard
 from shoal.frontend.statuses import error_reply
 from shoal.frontend.tls import ProtocolFactory, secured
-from shoal.frontend.uploads import Uploads, check_head
+from shoal.frontend.uploads import Uploads, check_codings, check_head
 from shoal.ipc.heap import reuse_large_buffers
 from shoal.ipc.runtime import runtime_folder
 
@@ -106,8 +106,10 @@ class Application:
 
     async def _read_body(self, scope: Event, receive: Receive) -> bytes:
         uploads = self.uploads
-        length = dict(scope["headers"]).get(b"content-length", b"")
-        uploads.check_size(int(length.lstrip(b"0") or 0))
+        fields = dict(scope["headers"])
+        if b"transfer-encoding" in fields:  # Gunicorn would pass a gzip coding on, still packed.
+            check_codings(scope["headers"])
+        uploads.check_size(int(fields.get(b"content-length", b"").lstrip(b"0") or 0))
         body = bytearray()
         more = True
         try:

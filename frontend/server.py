@@ -103,7 +103,7 @@ class _Gunicorn(BaseApplication):  # type: ignore[misc]
         }
         if self._uses_built_in_worker():
             options |= {
-                "worker_class": "asgi",
+                "worker_class": "shoal.frontend.built_in_worker.BuiltInWorker",
                 "asgi_lifespan": "on",
                 "keepalive": math.ceil(settings.http_keep_alive_secs),
                 "header_map": "dangerous",  # Underscores in names confuse only WSGI.
@@ -113,8 +113,6 @@ class _Gunicorn(BaseApplication):  # type: ignore[misc]
                 "limit_request_field_size": 4 * MAX_HEAD_BYTES,
                 "pre_request": _close_after_old_stream,
             }
-            if settings.uses_tls():
-                options["worker_class"] = "shoal.frontend.secure_worker.SecureAsgiWorker"
         for name, value in options.items():
             self.cfg.set(name, value)
 

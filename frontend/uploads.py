@@ -67,6 +67,13 @@ def check_head(target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> None:
         raise head_too_large()
 
 
+def check_codings(headers: Iterable[tuple[bytes, bytes]]) -> None:
+    """For a request that has a Transfer-Encoding."""
+    codings = [value for name, value in headers if name.lower() == b"transfer-encoding"]
+    if b",".join(codings).strip().lower() != b"chunked":
+        raise ShoalError("the only Transfer-Encoding is chunked", Code.UNSUPPORTED)
+
+
 @final
 class Upload:
     """A body of known length, received straight into the memory where it will be used."""

@@ -83,7 +83,8 @@ class AsgiCall:
 def split_target(target: bytes) -> tuple[str, bytes, bytes]:
     """The path as it is routed, the path as it was sent, and the query."""
     try:
-        url = httptools.parse_url(target)
+        # A request has no fragment. Dropping one would serve a path that no proxy has seen.
+        url = httptools.parse_url(target.replace(b"#", b"%23"))
     except httptools.HttpParserInvalidURLError:
         raise ShoalError("the request's target is not a valid URL") from None
     path = url.path or b"/"

@@ -6,7 +6,7 @@ from typing import Final
 import httptools
 from msgspec import Struct
 
-from shoal.config.errors import Code, ShoalError
+from shoal.config.errors import ShoalError
 from shoal.frontend.link import Link
 from shoal.frontend.statuses import HttpError
 from shoal.frontend.uploads import (
@@ -14,6 +14,7 @@ from shoal.frontend.uploads import (
     MAX_HEADERS,
     Upload,
     Uploads,
+    check_codings,
     check_head,
     head_too_large,
 )
@@ -105,6 +106,8 @@ class RequestReader:
             self._unbroken_bytes = size_bytes
         elif self._unbroken_bytes > MAX_HEAD_BYTES + 2 * len(_SCRATCH):
             raise head_too_large()
+        elif self._request is None and not self._target:  # A blank line begins no request.
+            self.partial = bool(bytes(data).strip(b"\r\n"))
         if self._request is not None:
             self._await_body(self._request)
 
@@ -139,14 +142,15 @@ class RequestReader:
         for name, value in headers:
             fields[name.lower()] = value
         keep_alive = parser.should_keep_alive()
-        usual = keep_alive and b"connection" not in fields  # Then it can only be HTTP/1.1.
+        # If it is kept alive without asking, it can only be HTTP/1.1.
+        usual = keep_alive and b"connection" not in fields and b"proxy-connection" not in fields
         old_version = not usual and parser.get_http_version() != "1.1"
         method = parser.get_method()
         self._request = HttpRequest(method, target, headers, fields, keep_alive, old_version)
+        if old_version:
+            _check_old_version(self._request, parser.get_http_version())
         if b"transfer-encoding" in fields:
-            codings = [value for name, value in headers if name.lower() == b"transfer-encoding"]
-            if b",".join(codings).strip().lower() != b"chunked":
-                raise ShoalError("the only Transfer-Encoding is chunked", Code.UNSUPPORTED)
+            check_codings(headers)
         if b"expect" in fields and not old_version:
             self.wants_continue = fields[b"expect"].strip().lower() == b"100-continue"
 
@@ -212,3 +216,14 @@ class RequestReader:
         request.body = body
         self.partial = self.wants_continue = False
         self._deliver(request)
+
+
+def _check_old_version(request: HttpRequest, version: str) -> None:
+    """llhttp allows more than a proxy would, which could see the request end somewhere else."""
+    if version != "1.0":
+        raise ShoalError(f"the request is not valid HTTP: its version is {version}; use HTTP/1.1")
+    if b"transfer-encoding" in request.fields:
+        raise ShoalError("the request is not valid HTTP: HTTP/1.0 has no Transfer-Encoding")
+    wishes = b",".join(value for name, value in request.headers if name.lower() == b"connection")
+    if not wishes or b"close" in wishes.lower():
+        request.keep_alive = False

@@ -84,6 +84,13 @@ def test_requests_are_the_same_wherever_the_stream_is_cut():
         rig.assert_holds_nothing()
 
 
+def test_a_blank_line_after_a_request_leaves_the_connection_idle():
+    rig = Rig()
+    for piece, partial in [(LIVE, False), (b"\r\n", False), (b"GE", True)]:
+        rig.feed(piece)
+        assert rig.reader.partial == partial
+
+
 def test_a_hang_up_at_any_byte_leaves_nothing_held():
     for cut in range(len(STREAM)):
         rig = Rig()

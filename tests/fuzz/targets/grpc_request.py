@@ -1,0 +1,72 @@
+"""The walk over a large `ModelInferRequest` agrees with protobuf, and its tensors are checked."""
+
+from types import SimpleNamespace
+
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2 as pb
+
+from shoal.config.settings import Settings
+from shoal.frontend.catalog import Catalog
+from shoal.frontend.grpc import framing
+from shoal.frontend.grpc.request import Decoder
+from tests.fuzz.models import MODELS, assert_fit_for_a_worker, attempt
+
+_PADDING = framing.field_head(15, framing._SMALL_BYTES) + b"\xff" * framing._SMALL_BYTES
+_SESSION = SimpleNamespace(catalog=Catalog())
+_decode = Decoder(Settings()).decode
+
+
+def tensor(datatype, count, **contents):
+    fields = {"contents": contents} if contents else {}
+    return {"name": datatype, "datatype": datatype, "shape": [count], **fields}
+
+
+def message(*inputs, **fields):
+    return pb.ModelInferRequest(model_name="echo", inputs=inputs, **fields).SerializeToString()
+
+
+SEEDS = [
+    message(tensor("FP16", 1), tensor("BYTES", 1), raw_input_contents=[b"ab", b"\1\0\0\0c"]),
+    message(tensor("INT8", 2, int_contents=[1, -128]), tensor("FP32", 1, fp32_contents=[0.5])),
+    message(tensor("BOOL", 2, bool_contents=[1, 0]), tensor("BYTES", 1, bytes_contents=[b"a"])),
+    message(
+        tensor("UINT64", 1, uint64_contents=[2**63]),
+        id="7",
+        parameters={"sequence_id": {"int64_param": -1}},
+        outputs=[{"name": "out_UINT64", "parameters": {"classification": {"int64_param": 1}}}],
+    ),
+]
+WORDS = [b"\x3a\0", b"\xba\0\1a", b"\x3a\x81\0a", b"\x38\1", b"\x80" * 4, b"\xff" * 9, b"\x7b\x7c"]
+FOUND = [
+    b"\x7b\x3a\1a\x7c" + SEEDS[0],  # A group, with what looks like a tensor in it.
+]
+
+
+def check(data):
+    check_framing(_PADDING + data)
+    check_framing(data + _PADDING)
+    if (request := parsed(framing.parse_request, data)) is not None:
+        for model in MODELS[:2]:
+            if decoded := attempt(_decode, request.message, request.raw, (), model, _SESSION):
+                assert_fit_for_a_worker(decoded, model)
+
+
+def parsed(parse, data):
+    try:
+        return parse(data)
+    except DecodeError:
+        return None
+
+
+def check_framing(data):
+    expected = parsed(pb.ModelInferRequest.FromString, data)
+    request = parsed(framing.parse_request, data)
+    assert (request is None) == (expected is None)
+    if request is not None:
+        assert list(map(bytes, request.raw)) == expected.raw_input_contents[:]
+        assert without_raw(request.message) == without_raw(expected)
+
+
+def without_raw(request):
+    request.ClearField("raw_input_contents")
+    return request.SerializeToString(deterministic=True)

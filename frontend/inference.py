@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from time import monotonic_ns
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.options import header_pattern
@@ -36,6 +36,8 @@ Respond = Callable[[EncodedReply | Exception], None]
 Submit = Callable[[Infer, int], None]  # Sends a traced request, for this version of its model.
 Decode = Callable[[Target, Session], DecodedRequest]
 CallerT = TypeVar("CallerT", bound=Caller)
+
+_USUAL_DETAILS_BYTES: Final = 4096
 
 
 class Call:
@@ -220,6 +222,8 @@ def _submit(
 ) -> int:
     """Returns the request's id, which the session must be told to expect in the same turn."""
     try:
+        if request.details_bytes > _USUAL_DETAILS_BYTES:
+            session.require_room_for_details()
         if request.tail_offset is not None and type(body) is Upload and body.lies_in(session):
             inputs, size_bytes = leave_in(request, body, request.tail_offset)
         elif request.windows:

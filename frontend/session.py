@@ -35,6 +35,8 @@ LOST: Final = Failure("the scheduler is not running", Code.UNAVAILABLE)
 _ACKNOWLEDGE_DELAY_S: Final = 0.01
 # A busy turn sends its requests this many at a time, so that a worker starts while more are read.
 _FRAME_REQUESTS: Final = 16
+# Far below what would close the channel, and so fail every request of this frontend.
+MAX_BACKLOG_BYTES: Final = 64 << 20
 
 
 Reader = Callable[[Tensor], bytes | memoryview]
@@ -82,6 +84,11 @@ class Session:
     def free(self, block: Block) -> None:
         """Only for a block that no request has named."""
         self._arena.free(block.id)
+
+    def require_room_for_details(self) -> None:
+        """Unlike tensors they go through the pipe, which clients can fill faster than it drains."""
+        if self._channel.unsent_bytes > MAX_BACKLOG_BYTES:
+            raise MemoryFullError("too many requests with large parameters are arriving at once")
 
     def submit(self, infer: Infer) -> None:
         """Call `expect` next. It may have been sent by then, but no reply is read in this turn."""

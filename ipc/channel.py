@@ -101,6 +101,10 @@ class Channel:
             start = end
         return frames
 
+    @property
+    def unsent_bytes(self) -> int:
+        return len(self._unsent)
+
     def unblock(self) -> None:
         os.set_blocking(self.reading, False)
         os.set_blocking(self.writing, False)

@@ -42,6 +42,29 @@ class TritonPythonModel:
         name = pb_utils.Tensor("server", np.array([[self.name]], object))
         return [pb_utils.InferenceResponse([name]) for _ in requests]
 """
+_WRITER_CONFIG = """backend: "python" model_transaction_policy { decoupled: true }
+input { name: "text_input" data_type: TYPE_STRING dims: 1 }
+output { name: "text_output" data_type: TYPE_STRING dims: 1 }
+"""
+_WRITER = """
+import time
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        (request,) = requests
+        prompt = pb_utils.get_input_tensor_by_name(request, "text_input").as_numpy().item()
+        sender = request.get_response_sender()
+        text = pb_utils.Tensor("text_output", np.array(["first"], object))
+        sender.send(pb_utils.InferenceResponse([text]))
+        if prompt.startswith(b"endless"):
+            print("began", prompt.decode(), flush=True)
+            while not sender.is_cancelled():
+                time.sleep(0.01)
+            print("cancelled", prompt.decode(), flush=True)
+        sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
 _SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 60000000 }"
 
 
@@ -57,6 +80,8 @@ class Fleet:
         for name, own in (("a", {}), ("b", {"llm": ""})):
             for model, config in {"even": "", "uneven": "", "chat": _SEQUENCES, **own}.items():
                 write_model(folder / name / model, _TENSORS + config, {"1/model.py": _MODEL})
+            if own:
+                write_model(folder / name / "diffusion", _WRITER_CONFIG, {"1/model.py": _WRITER})
             self.start(name)
         (folder / "haproxy.cfg").write_text(
             self._config().replace("\nfrontend inference", f"{defaults}\nfrontend inference")

@@ -112,6 +112,35 @@ def test_a_model_is_routed_to_the_servers_that_have_it(fleet):
     wait_for(lambda: fleet.infer("even") == "a", "another model on the other server")
 
 
+@pytest.mark.parametrize(
+    ("prompt", "headers"),
+    [("a", {}), ("a" * 20_000, {"X-Model": "diffusion"})],
+    ids=["body", "header"],
+)
+def test_openais_requests_are_routed_by_their_model_too(fleet, prompt, headers):
+    body = json.dumps({"prompt": prompt, "model": "diffusion"})
+    for _ in range(6):
+        for request in (
+            ("POST", "/v1/completions", body, headers),
+            ("GET", "/v1/models/diffusion"),
+        ):
+            with fleet.connect() as connection:
+                connection.request(*request)
+                assert connection.getresponse().status == 200
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_chunk_is_passed_on_at_once_and_hanging_up_reaches_the_model(fleet, stream):
+    body = {"model": "diffusion", "prompt": f"endless {stream}", "stream": stream}
+    with fleet.connect() as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        fleet.servers["b"].wait_for_log(f"began endless {stream}")
+        if stream:
+            with connection.getresponse() as response:
+                assert b'"text":"first"' in response.readline()
+    fleet.servers["b"].wait_for_log(f"cancelled endless {stream}")
+
+
 def spread(start):
     """Start sequences until both servers have some. Return each one's server, by number."""
     homes = {}

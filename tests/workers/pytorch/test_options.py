@@ -106,7 +106,7 @@ def test_threads_follow_the_instances_cores_unless_a_parameter_says(torch, write
     ("key", "value", "reason"),
     [
         ("ENABLE_WEIGHT_SHARING", "true", "each instance is a process"),
-        ("ENABLE_NVFUSER", "true", "the PyTorch backend has no use for it"),
+        ("ENABLE_NVFUSER", "true", "the backend 'pytorch' has no use for it"),
         ("TORCH_COMPILE_OPTIONAL_PARAMETERS", "{}", "only torch.export archives and model.py"),
     ],
 )

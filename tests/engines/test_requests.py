@@ -182,6 +182,20 @@ def test_a_chat_is_whole_or_in_chunks(server, model):
     assert len(openai(server, model, **body, stream=True)) == len(chunks)
 
 
+def test_a_plain_chat_template_takes_a_developer_as_the_system_and_tools_not_to_be_used(
+    server, engines
+):
+    messages = [{"role": "developer", "content": "Be brief"}]
+    openai(server, "hf", messages=messages, tools=[{"type": "function"}], tool_choice="none")
+    body = engines.wait_for("request", prompt="Be brief")["body"]
+    assert (body["messages"][0]["role"], "tools" in body) == ("system", False)
+
+
+def test_a_list_of_prompts_is_refused_as_such_by_an_engine_that_takes_one(server):
+    reply = server.post("/v1/completions", {"model": "hf", "prompt": ["a", "b"]})
+    assert (reply.status, "one prompt at a time" in reply.error["message"]) == (400, True)
+
+
 def test_the_pieces_of_a_tool_call_are_joined(server):
     messages = [{"role": "user", "content": "Hi"}]
     (reply,) = openai(server, "vllm", messages=messages, tools=[{"type": "function"}])

@@ -1,9 +1,11 @@
 """An engine's life: starting, failing to, dying, reloading and stopping."""
 
 import json
+import multiprocessing
 import os
 import re
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -58,6 +60,21 @@ def test_a_lost_engine_fails_only_its_streams_and_nothing_outlives_its_parent(en
         server.descendants()
         os.kill(server.pid, signal.SIGKILL)
         wait_until_gone(processes)
+
+
+def test_a_killed_transformers_engine_leaves_no_semaphore_and_takes_nobody_elses(engines):
+    others = multiprocessing.get_context("spawn").Lock()
+    engines.add("m", "transformers")
+    with Server(engines.repository, env=engines.env) as server:
+        family(engines)[0].kill()
+        assert generate(server, "m", "x").status == 200
+        assert "resource_tracker" not in server.log
+        processes = family(engines)
+        server.descendants()
+        os.kill(server.pid, signal.SIGKILL)
+        wait_until_gone(processes)
+    assert [Path(one["path"]).exists() for one in engines.noted("locked")] == [False, False]
+    assert Path(f"/dev/shm/sem.{others._semlock.name[1:]}").exists()
 
 
 def test_streams_outlast_a_reload_and_a_drain(engines):

@@ -6,6 +6,7 @@ goes to the file `journal` in the folder FAKE_ENGINE_DIR.
 """
 
 import json
+import multiprocessing
 import os
 import select
 import socketserver
@@ -116,6 +117,9 @@ def main():
         time.sleep(600)
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     child = subprocess.Popen(["sleep", "600"], start_new_session=True, **quiet)
+    if Path(sys.argv[0]).name == "transformers":
+        main.lock = lock = multiprocessing.get_context("spawn").Lock()
+        note("locked", path=f"/dev/shm/sem.{lock._semlock.name[1:]}")
     note("started", argv=sys.argv, variables=dict(os.environ), child=child.pid)
     socketserver.TCPServer.request_queue_size = 512
     if "--uds" in FLAGS:

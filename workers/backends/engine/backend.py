@@ -64,6 +64,8 @@ class EngineBackend(Backend):
         except Exception:
             shutil.rmtree(self._folder, ignore_errors=True)
             raise
+        if engine.names_semaphores:
+            self._process.unlink_semaphores()
         metrics = TokenMetrics(self._host.meters, context.model, context.version)
         self._relay = Relay(self._process, metrics, batched=spec.max_batch_size > 0)
 

@@ -56,10 +56,10 @@ def link_with_sampling(checkpoint: Path, linked: Path, sampling: bool) -> Json:
     return _NEUTRAL | {key: own[key] for key in _NEUTRAL if own.get(key) is not None}
 
 
-def knows_tools(checkpoint: Path) -> bool:
-    """A chat template that never mentions them leaves them out of the prompt."""
+def template_mentions(checkpoint: Path, word: bytes) -> bool:
+    """A chat template that never mentions a field or a role makes nothing of it."""
     templates = [*checkpoint.glob("chat_template.*"), *checkpoint.glob("tokenizer_config.json")]
-    return any(re.search(rb"\btools\b", path.read_bytes()) for path in templates)
+    return any(re.search(rb"\b%b\b" % word, path.read_bytes()) for path in templates)
 
 
 def _generation_config(checkpoint: Path) -> Json:

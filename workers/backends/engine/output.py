@@ -18,6 +18,7 @@ _SUCCESS: Final = re.compile(rb' - "(GET|POST) /\S* HTTP/1\.1" 200')
 
 class Output:
     def __init__(self, pipe: IO[bytes]) -> None:
+        self.muted = False
         self._last: deque[bytes] = deque(maxlen=KEPT_LINES)
         self._reader = threading.Thread(target=self._pass_on, args=(pipe,), daemon=True)
         self._reader.start()
@@ -32,7 +33,7 @@ class Output:
 
     def _pass_on(self, pipe: IO[bytes]) -> None:
         while line := pipe.readline(_MAX_LINE_BYTES):
-            if line.strip() and not _SUCCESS.search(line):
+            if line.strip() and not (self.muted or _SUCCESS.search(line)):
                 self._last.append(line)
                 with suppress(OSError):
                     os.write(1, line)  # The scheduler reads it, and limits a flood.

@@ -82,6 +82,8 @@ def checked(fields: Json, engine: Engine) -> Json:
     """`fields` has `prompt` or `messages`. Numbers may be in quotes, as Triton's clients send."""
     chat = "messages" in fields
     honoured = COMMON | (engine.chat_fields if chat else engine.completion_fields)
+    if fields.get("tool_choice") == "none" and "tool_choice" not in honoured:
+        fields = {key: one for key, one in fields.items() if key not in ("tool_choice", "tools")}
     request = {}
     for key, value in fields.items():
         if key in _LABELS or value is None or (key != "prompt" and value in ("", [], {})):

@@ -5,7 +5,6 @@ And when it is lost the worker resigns, so that the scheduler replaces both as i
 """
 
 import logging
-import os
 import re
 import select
 import signal
@@ -19,10 +18,12 @@ from typing import Final, NoReturn
 import psutil
 
 from shoal.config.errors import Code, ShoalError
+from shoal.ipc.linux import pidfd_open
 from shoal.workers.backends.engine.connection import health
 from shoal.workers.backends.engine.description import Launch
 from shoal.workers.backends.engine.output import Output
 from shoal.workers.backends.engine.program import Program
+from shoal.workers.backends.engine.semaphores import unlink_semaphores
 from shoal.workers.backends.interface import Host
 
 logger = logging.getLogger(__name__)
@@ -52,8 +53,8 @@ class EngineProcess:
             raise ShoalError(f"cannot start {program.path}: {error}", Code.INTERNAL) from None
         assert self._process.stdout is not None
         self._output = Output(self._process.stdout)
-        self._pidfd = os.pidfd_open(self._process.pid)
-        self._stopping = False
+        self._pidfd = pidfd_open(self._process.pid)
+        self._stopping = self._stops_noisily = False
         self._leaving = threading.Lock()  # Taken for good, by the thread that finds it lost.
 
     def wait_until_healthy(self, deadline_s: float) -> None:
@@ -66,6 +67,10 @@ class EngineProcess:
             self._fail_start(f"lost its port, {self.address.port}, to another program")
         threading.Thread(target=self._watch, name="engine watcher", daemon=True).start()
 
+    def unlink_semaphores(self) -> None:
+        unlink_semaphores(process.pid for process in self._family())
+        self._stops_noisily = True  # With a traceback for each name that it cannot unlink.
+
     def leave_if_lost(self, suspect: bool = False) -> None:
         """Does not return if the engine has gone. `suspect` is for when it has just failed."""
         status = health(self.address, _CHECK_LIMIT_S) if suspect else 200
@@ -75,6 +80,7 @@ class EngineProcess:
 
     def stop(self) -> None:
         self._stopping = True
+        self._output.muted = self._stops_noisily
         self._process.terminate()
         if not self._exits_within(STOP_LIMIT_S):
             self._process.kill()
@@ -131,12 +137,16 @@ class EngineProcess:
 
     def _owns_port(self) -> bool:
         """The port was free when it was chosen, but an engine may load for minutes first."""
+        for process in self._family():
+            with suppress(psutil.Error):
+                sockets = process.net_connections("tcp4")
+                listening = (one for one in sockets if one.status == psutil.CONN_LISTEN)
+                if any(one.laddr[1:] == (self.address.port,) for one in listening):
+                    return True
+        return False
+
+    def _family(self) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
             engine = psutil.Process(self._process.pid)
-            for process in (engine, *engine.children(recursive=True)):
-                with suppress(psutil.Error):
-                    sockets = process.net_connections("tcp4")
-                    listening = (one for one in sockets if one.status == psutil.CONN_LISTEN)
-                    if any(one.laddr[1:] == (self.address.port,) for one in listening):
-                        return True
-        return False
+            return [engine, *engine.children(recursive=True)]
+        return []

@@ -1,6 +1,7 @@
 """`transformers serve --continuous-batching`, which also runs on a CPU."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
@@ -8,7 +9,7 @@ from typing import Final
 from shoal.config.errors import ConfigError, ShoalError
 from shoal.config.model import Config
 from shoal.workers.backends.engine import model_json
-from shoal.workers.backends.engine.checkpoint import fetch, knows_tools, link_with_sampling
+from shoal.workers.backends.engine.checkpoint import fetch, link_with_sampling, template_mentions
 from shoal.workers.backends.engine.connection import LOOPBACK, loopback_port
 from shoal.workers.backends.engine.description import Engine, Json, Launch
 from shoal.workers.backends.engine.program import Program
@@ -31,6 +32,7 @@ class Transformers(Engine):
     chat_fields = frozenset({"tools"})
     takes_media = False
     applies_stops = False
+    names_semaphores = True
 
     def __init__(self, context: Context, config: Config) -> None:
         options = model_json.read_options(context, config, _RESERVED)
@@ -41,7 +43,7 @@ class Transformers(Engine):
             raise ConfigError("'sampling' in model.json is neither true nor false")
         self._sampling = sampling
         self._defaults: Json = {}
-        self._knows_tools = False
+        self._knows_tools = self._knows_developers = False
         self._options: Json = {"device": "auto"}
         if not context.instance.devices:
             self._options = {"device": "cpu", "dtype": "float32"}
@@ -53,17 +55,28 @@ class Transformers(Engine):
     def launch(self, program: Program, folder: Path) -> Launch:
         checkpoint, linked = fetch(self._model, self._revision, program), folder / "model"
         self._defaults = link_with_sampling(checkpoint, linked, self._sampling)
-        self._knows_tools = knows_tools(checkpoint)
+        self._knows_tools = template_mentions(checkpoint, b"tools")
+        self._knows_developers = template_mentions(checkpoint, b"developer")
         address = loopback_port()
         arguments = ["serve", str(linked), "--continuous-batching", *_flags(self._options)]
-        return Launch([*arguments, f"--host={LOOPBACK}", f"--port={address.port}"], address)
+        arguments += [f"--host={LOOPBACK}", f"--port={address.port}"]
+        # Its warnings that the semaphores have gone would bury the cause of a crash.
+        filters = os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker"
+        return Launch(arguments, address, {"PYTHONWARNINGS": ",".join(filter(None, filters))})
 
     def translate(self, request: Json) -> Json:
         body: Json = {key: request[key] for key in _AS_THEY_ARE if key in request}
         if "tools" in request and not self._knows_tools:
             raise ShoalError("this model's chat template has no place for tools; leave them out")
+        if "messages" in request and not self._knows_developers:  # OpenAI's newer name for it.
+            body["messages"] = [
+                message | {"role": "system"} if message["role"] == "developer" else message
+                for message in request["messages"]
+            ]
         if "prompt" in request:
-            if not isinstance(request["prompt"], str) or not request["prompt"]:
+            if not isinstance(request["prompt"], str):
+                raise ShoalError("this model's engine takes one prompt at a time, as a string")
+            if not request["prompt"]:
                 raise ShoalError("this model's engine needs a prompt of text that is not empty")
             body.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
         body["generation_config"] = json.dumps(self._generation_config(request))

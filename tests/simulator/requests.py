@@ -6,6 +6,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from shoal.config.errors import Code
+from shoal.scheduler.core.dispatcher import MAX_EVICTIONS
 from tests.simulator.timeline import require
 
 
@@ -25,6 +26,7 @@ class Request(Struct):
     inputs: list[str] | None = None  # None leaves the optional ones to chance.
     outputs: list[str] | None = None
     runs: int = 0
+    resignations: int = 0  # Of workers that had it in their batch. Such a run is not its fault.
     succeeded: bool = False
     excused: bool = False  # Whether its models' own settings may fail it on an idle server.
 
@@ -43,7 +45,8 @@ class Request(Struct):
         self.runs += 1
         require(load.source.name == self.model, f"{self} ran on another model")
         require(self.version in (None, load.version), f"{self} ran on another version")
-        require(self.runs == 1 or (self.runs == 2 and alone), f"{self} was retried wrongly")
+        most = 2 + min(self.resignations, MAX_EVICTIONS)
+        require(self.runs == 1 or (self.runs <= most and alone), f"{self} was retried wrongly")
 
 
 class Requests:

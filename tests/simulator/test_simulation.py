@@ -34,6 +34,7 @@ def test_storms_reach_the_paths_that_they_are_meant_to():
     journal = "\n".join(line for world in worlds for line in world.journal)
     outcomes = sum((world.requests.outcomes for world in worlds), Counter())
     traces = ("singly", "ran longer", "loading took", "keep failing", "updated", "out of time")
+    traces += ("its engine exited",)
     assert [trace for trace in traces if trace not in journal] == []
     assert outcomes["succeeded"] > outcomes["UNAVAILABLE"] > outcomes["INTERNAL"] > 0
 

@@ -13,6 +13,7 @@ from shoal.ipc.messages import (
     Loaded,
     LoadFailed,
     Reply,
+    Resigned,
     Run,
     Stop,
     Trim,
@@ -35,7 +36,7 @@ class Worker(Process):
         self.memory = None
         self.batch = []
         self._connection = None
-        self._busy = False
+        self._busy = self._resigned = False
         self._inbox = deque()  # Freed blocks and messages, in the order that they came.
 
     @property
@@ -52,6 +53,12 @@ class Worker(Process):
 
     def scheduler_lost(self):
         self.kill()
+
+    def resign(self):
+        """From one of its threads. The others go on until it is killed."""
+        self._resigned = True
+        self._excuse_batch()
+        self._carry_on(lambda: self._send(Resigned("its engine exited")))
 
     def exit(self, how):
         batch, self.batch = self.batch, []
@@ -123,11 +130,16 @@ class Worker(Process):
         self._check_batch(batch)
         self._check_inputs(batch)
         self.batch = batch
+        self._excuse_batch()
         duration_ns = timeline.duration(50 * US, 30 * MS)
         if timeline.chance(self.world.weather.overrun):
             limit_ns = self.load.source.options.execution_timeout_ns
             duration_ns = timeline.random.choice([None, limit_ns + duration_ns - 2 * MS])
         self._work(duration_ns, self._finish)
+
+    def _excuse_batch(self):
+        for infer in self.batch:
+            self.world.requests.behind(infer).resignations += self._resigned
 
     def _finish(self):
         poisons = {self.world.requests.behind(infer).poison for infer in self.batch}

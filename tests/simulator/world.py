@@ -150,8 +150,14 @@ class World:
 
     def kill_worker(self):
         if workers := self.workers:
-            self.note("* a worker is killed")
-            self.random.choice(workers).kill()
+            worker = self.random.choice(workers)
+            # The clock decides, since another draw would change what every seed does next.
+            if worker.spec and self.timeline.now_ns % 4 == 0:
+                self.note("* a worker resigns")
+                worker.resign()
+            else:
+                self.note("* a worker is killed")
+                worker.kill()
 
     def kill_frontend(self):
         if not self.stopping:

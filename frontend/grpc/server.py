@@ -12,6 +12,7 @@ import grpc
 from shoal.config.settings import Settings
 from shoal.frontend.credentials import Credentials, Pems
 from shoal.frontend.grpc.calls import Calls
+from shoal.frontend.grpc.heap import share_one_heap, trim_when_idle
 from shoal.frontend.grpc.services import Services
 from shoal.frontend.grpc.threads import starting_patient_threads
 from shoal.frontend.grpc_port import endpoint
@@ -46,9 +47,11 @@ class GrpcServer:
         self._services = Services(settings, link, inference)
         count = min(settings.http_max_connections // _MIN_SHARE or 1, _MAX_LISTENERS)
         options = list(_options(settings, count).items())
+        share_one_heap()
         with starting_patient_threads():
             self._servers = [grpc.aio.server(options=options) for _ in range(count)]
         self._services.register(self._servers, self._calls)
+        self._trimming = asyncio.create_task(trim_when_idle(lambda: self._calls.begun))
         self._stopping: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -74,6 +77,7 @@ class GrpcServer:
         """
         loop, calls = asyncio.get_running_loop(), self._calls
         limit_s, started_s = self._settings.exit_timeout_secs, loop.time()
+        self._trimming.cancel()
         calls.held = asyncio.Event()
         seen = 0
         while seen != calls.begun and loop.time() - started_s < min(_MAX_LULL_WAIT_S, limit_s / 4):

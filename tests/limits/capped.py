@@ -1,0 +1,77 @@
+"""A server under a cap on memory, and a watch on what one input costs it."""
+
+import os
+import re
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.frontend.models import serving
+from tests.openai_routes.repository import populate
+from tests.support.backends import write_model
+from tests.support.server import ending, tensor
+from tests.system.probes import later
+
+MIB = 1 << 20
+# In full, bodies are as large as the server's default allows, and the tests take minutes.
+FULL_SIZE = bool(os.environ.get("SHOAL_FULL_SIZE"))
+BODY_BYTES = (64 if FULL_SIZE else 17) * MIB  # The server's limit.
+FILL_BYTES = BODY_BYTES - 1000 if FULL_SIZE else 2 * MIB  # Of what is slow to decode.
+PROCESS_CAP_BYTES = 4 << 30  # The kernel's, so that a test that fails spares the machine.
+NOISE_BYTES = 16 * MIB
+
+_IDENTITY = """backend: "identity"
+input {{ name: "INPUT0" data_type: TYPE_{0} dims: -1 }}
+output {{ name: "OUTPUT0" data_type: TYPE_{0} dims: -1 }}
+"""
+_IDENTITIES = {"UINT8": "UINT8", "INT64": "INT64", "FP16": "FP16", "BYTES": "STRING"}
+
+
+@contextmanager
+def capped_server(folder, *flags, datatypes=(), text_models=False):
+    """It has the model `gated`, and one that echoes each of `datatypes`, by that name."""
+    models = folder / "models"
+    for name in datatypes:
+        write_model(models / name, _IDENTITY.format(_IDENTITIES[name]), {"1/.keep": ""})
+    names = ["gated", *datatypes]
+    if text_models:
+        populate(models)
+        names += ["measurer", "writer"]
+    flags += ("--model-control-mode=explicit", *(f"--load-model={name}" for name in names))
+    flags += (f"--http-max-input-size={BODY_BYTES}",)
+    # OpenBLAS reserves buffers for each core, which the cap would count.
+    options = {"env": {"OPENBLAS_NUM_THREADS": "1"}, "grpc": True}
+    launcher = ["prlimit", f"--data={PROCESS_CAP_BYTES}"]
+    with serving(folder, "shoal", ["gated"], *flags, launcher=launcher, **options) as server:
+        yield server
+
+
+@contextmanager
+def within(server, memory_bytes):
+    """No process may grow by more at any moment, or die. Other clients must still be served.
+
+    With `pytest -s` it prints the figures of docs/limits.md.
+    """
+    pids = [server.pid, *(one.pid for one in server.frontends() + server.workers())]
+    for pid in pids:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
+    before = [_peak_bytes(pid) for pid in pids]
+    over, waits_s = threading.Event(), [0.0]
+
+    def bystander():
+        while not over.wait(0.02):
+            started_s = time.monotonic()
+            assert server.ready()
+            waits_s.append(time.monotonic() - started_s)
+
+    with ending([later(bystander)], over):
+        yield
+    growth_bytes = max(_peak_bytes(pid) - old for pid, old in zip(pids, before, strict=True))
+    print(f" grew by {growth_bytes / MIB:.0f} MiB; others waited up to {max(waits_s):.1f} s")
+    assert growth_bytes <= memory_bytes + NOISE_BYTES
+    assert server.infer("gated", tensor("x", "UINT8", [1], [7])).outputs == {"y": [7]}
+
+
+def _peak_bytes(pid):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10

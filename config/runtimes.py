@@ -58,13 +58,6 @@ def environment_path(config: Config, directory: Path) -> Path | None:
     return Path(written.replace(_MODEL_DIRECTORY, str(directory))).absolute()
 
 
-def engine_sources(config: Config) -> dict[str, str]:
-    """The parameters that tell an engine what to load from elsewhere, which may be code."""
-    keys = (ENVIRONMENT_KEY, "gpt_model_path", "tokenizer_dir") if runs_engine(config) else ()
-    written = {key: config["parameters"].get(key, {}).get("string_value", "") for key in keys}
-    return {key: text for key, text in written.items() if text}
-
-
 def environment_doubts(config: Config) -> Iterator[ConfigError]:
     if _written_environment(config) and not (runs_python(config) or runs_engine(config)):
         message = "apart from engines, only Python models run in an environment of their own"

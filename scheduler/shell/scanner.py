@@ -9,14 +9,12 @@ from pathlib import Path, PurePosixPath
 
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
-from shoal.config.model import BrokenModel, ModelSource, Override
-from shoal.config.runtimes import engine_sources
+from shoal.config.model import ModelSource, Override
+from shoal.config.overrides import vetted
 from shoal.config.settings import Settings
 from shoal.scheduler.core.events import Scan, Scanned
 
 logger = logging.getLogger(__name__)
-
-_Model = ModelSource | BrokenModel
 
 
 class Scanner:
@@ -59,38 +57,17 @@ class Scanner:
             directory = str(self._store(name, scan.files))
             overrides = overrides | {name: Override(overrides[name].config_json, directory)}
         names = list(listing if scan.everything else scan.names)
+        untrusted = {} if settings.allow_model_upload else overrides
         models = []
         for name in names:  # Grows by the steps of each ensemble.
-            models.append(model := repository.read(name, overrides.get(name)))
+            model = repository.read(name, overrides.get(name))
             for used in model.uses if isinstance(model, ModelSource) else ():
                 if used not in names and (used in listing or used in overrides):
                     names.append(used)
-        vetted = tuple(
-            self._vet(one, repository.read) if one.name in overrides else one for one in models
-        )
-        return Scanned(scan.ticket, listing, vetted, directory)
-
-    def _vet(self, model: _Model, read_from_disk: Callable[[str], _Model]) -> _Model:
-        """A config that came over the network must not name code to run, unless uploads may."""
-        if isinstance(model, BrokenModel) or self._settings.allow_model_upload:
-            return model
-        if model.config.get("model_operations", {}).get("op_library_filename"):
-            reason = "an override that names an op library needs --allow-model-upload=true"
-            return BrokenModel(model.name, reason)
-        if model.environment:
-            own = read_from_disk(model.name)
-            if isinstance(own, BrokenModel) or own.environment != model.environment:
-                reason = (
-                    "an override that changes EXECUTION_ENV_PATH needs --allow-model-upload=true"
-                )
-                return BrokenModel(model.name, reason)
-        if sources := engine_sources(model.config):
-            own = read_from_disk(model.name)
-            kept = {} if isinstance(own, BrokenModel) else engine_sources(own.config)
-            if changed := [key for key, text in sources.items() if kept.get(key) != text]:
-                reason = f"an override that changes {changed[0]} needs --allow-model-upload=true"
-                return BrokenModel(model.name, reason)
-        return model
+            if isinstance(model, ModelSource) and name in untrusted:
+                model = vetted(model, repository.read)
+            models.append(model)
+        return Scanned(scan.ticket, listing, tuple(models), directory)
 
     def _store(self, name: str, files: dict[str, bytes]) -> Path:
         """Write uploaded files into a new private folder, and nowhere else."""

@@ -180,7 +180,7 @@ $(GPU_WHEEL_VENV)/.shoal-installed: pyproject.toml
 
 $(FUZZ_VENV)/.shoal-installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP_INSTALL) --editable . 'atheris>=3' pytest
+	$(@D)/bin/python $(PIP_INSTALL) --editable . 'atheris>=3' onnx pytest
 	@touch $@
 
 $(VENV)-lean-%/.shoal-installed: pyproject.toml

@@ -72,7 +72,7 @@ class Catalog:
         model = self._model(name)
         if not version:
             return model.defaults[-1]
-        if target := model.targets.get(version) or model.targets.get(version.lstrip("0")):
+        if target := model.targets.get(version) or model.targets.get(_unpadded(version)):
             return target
         served = ", ".join(model.targets)
         message = f"model {name!r} has no version {quote(version)}; it serves {served}"
@@ -82,7 +82,7 @@ class Catalog:
         """The replaced generations on which a sequence may yet go on."""
         model = self._models.get(name)
         targets = model.lingering if model else []
-        return [one for one in targets if not version or str(one.version) == version.lstrip("0")]
+        return [one for one in targets if not version or str(one.version) == _unpadded(version)]
 
     def names(self) -> list[str]:
         """Of the models that have a version to serve."""
@@ -100,3 +100,7 @@ class Catalog:
         if not model.targets:
             raise ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
         return model
+
+
+def _unpadded(version: str) -> str:
+    return version.lstrip("0") or "0"

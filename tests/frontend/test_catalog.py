@@ -49,6 +49,15 @@ def test_a_named_version_ignores_the_split(version):
     assert turns(catalog_of([1, 2], {1: 1, 2: 0}), 3, version) == [2, 2, 2]
 
 
+@pytest.mark.parametrize("version", ["0", "00"])
+def test_version_0_is_found_while_it_serves_and_while_it_lingers(version):
+    entry = ModelEntry((VersionEntry(0, 2, SPEC),), (), False, (VersionEntry(0, 1, SPEC),))
+    catalog = Catalog()
+    catalog.update(CatalogUpdate(1, True, True, {"m": entry}))
+    assert catalog.find("m", version).generation == 2
+    assert [target.generation for target in catalog.lingering("m", version)] == [1]
+
+
 def test_a_crashing_canary_gets_no_share():
     assert turns(catalog_of([1, 2], {1: 1, 2: 1}, troubled=[2]), 3) == [1, 1, 1]
 

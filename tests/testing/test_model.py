@@ -208,6 +208,11 @@ def test_a_failed_load_says_why_and_leaves_room_for_the_next(load):
     assert load().infer({"x": [1]})["y"].tolist() == [2]
 
 
+def test_version_0_is_not_taken_for_the_default(load):
+    model = load(files={"0/model.py": HEADER.replace("* 2", "* 3")}, version=0)
+    assert model.infer({"x": [1]})["y"].tolist() == [3]
+
+
 def test_a_version_can_be_chosen(load):
     files = {"2/model.py": HEADER.replace("* 2", "* 3")}
     models = load(files=files), load(files=files, version=1)

@@ -55,7 +55,8 @@ class Model:
     ) -> None:
         folder = Path(os.path.normpath(Path(directory).absolute()))
         source = _read(folder)
-        version = version or max(source.fingerprints)
+        if version is None:
+            version = max(source.fingerprints)
         source = off_server(source, present_filenames(source.config, folder / str(version))[0])
         load = Load(source, version, source.instances[0])
         self._residence = Residence(folder / str(load.version), folder)

@@ -2,18 +2,23 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import falcon
+import msgspec
 import orjson
 from falcon.asgi import Request, Response
 from msgspec import Struct
 
+from shoal.config.errors import ShoalError
 from shoal.frontend.codec.compression import decompress, is_compressed
+from shoal.frontend.codec.document import parse_json
 from shoal.frontend.statuses import JSON
 
 EXCHANGE: Final = "shoal.exchange"  # Keys of the ASGI scope.
 SENT_HEADERS: Final = "shoal.sent_headers"
+
+_Form = TypeVar("_Form")
 
 
 class Exchange(Struct):
@@ -43,6 +48,14 @@ async def read_body(request: Request, limit_bytes: int) -> bytes:
     if is_compressed(request.get_header("Content-Encoding")):
         return await asyncio.to_thread(decompress, body, limit_bytes)
     return body
+
+
+def read_document(body: bytes, form: type[_Form]) -> _Form:
+    """The JSON of any request but inference. A blank body is an empty object."""
+    try:
+        return msgspec.convert(parse_json(body if body.strip() else b"{}"), form)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ShoalError(f"the request is malformed: {error}") from None
 
 
 def answer_json(response: Response, document: object) -> None:

@@ -3,10 +3,9 @@
 from falcon.asgi import Request, Response
 
 from shoal.config.settings import Settings
-from shoal.frontend.codec.document import parse_json
 from shoal.frontend.link import Link
 from shoal.frontend.management.log_settings import change_log_settings
-from shoal.frontend.routes.exchange import Resource, answer_json, read_body
+from shoal.frontend.routes.exchange import Resource, answer_json, read_body, read_document
 
 
 class Logging(Resource):
@@ -18,5 +17,5 @@ class Logging(Resource):
         answer_json(response, await change_log_settings(self._link, {}))
 
     async def on_post(self, request: Request, response: Response) -> None:
-        document = parse_json((await read_body(request, self._limit_bytes)).strip() or b"{}")
+        document = read_document(await read_body(request, self._limit_bytes), object)
         answer_json(response, await change_log_settings(self._link, document))

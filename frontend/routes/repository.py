@@ -3,17 +3,15 @@
 import base64
 from typing import Any, TypeVar
 
-import msgspec
 from falcon.asgi import Request, Response
 from msgspec import Struct
 
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
 from shoal.config.settings import Settings
-from shoal.frontend.codec.document import parse_json
 from shoal.frontend.link import Link
 from shoal.frontend.management.repository import load, read_index, unload
-from shoal.frontend.routes.exchange import Resource, answer_json, read_body
+from shoal.frontend.routes.exchange import Resource, answer_json, read_body, read_document
 
 _Body = TypeVar("_Body")
 
@@ -32,11 +30,7 @@ class _RepositoryResource(Resource):
         self._link = link
 
     async def _read(self, request: Request, form: type[_Body]) -> _Body:
-        body = await read_body(request, self._limit_bytes)
-        try:
-            return msgspec.convert(parse_json(body.strip() or b"{}"), form)
-        except (msgspec.ValidationError, UnicodeError) as error:
-            raise ShoalError(f"the request is malformed: {error}") from None
+        return read_document(await read_body(request, self._limit_bytes), form)
 
 
 class Index(_RepositoryResource):

@@ -2,16 +2,14 @@
 
 from typing import Any
 
-import msgspec
 from falcon.asgi import App, Request, Response
 from msgspec import Struct
 
 from shoal.config.errors import ShoalError
 from shoal.config.settings import Settings
 from shoal.frontend import region_calls
-from shoal.frontend.codec.document import parse_json
 from shoal.frontend.link import Link
-from shoal.frontend.routes.exchange import Resource, answer_json, read_body
+from shoal.frontend.routes.exchange import Resource, answer_json, read_body, read_document
 
 
 class _RegisterBody(Struct):
@@ -48,11 +46,7 @@ class Register(Resource):
         self._link = link
 
     async def on_post(self, request: Request, response: Response, region: str = "") -> None:
-        text = await read_body(request, self._limit_bytes)
-        try:
-            body = msgspec.convert(parse_json(text), _RegisterBody)
-        except (msgspec.ValidationError, UnicodeError) as error:
-            raise ShoalError(f"the request is malformed: {error}") from None
+        body = read_document(await read_body(request, self._limit_bytes), _RegisterBody)
         await region_calls.register(self._link, region, body.key, body.offset, body.byte_size)
 
 

@@ -1,13 +1,12 @@
 """Triton's trace extension: reads and changes the trace settings of the server or of a model."""
 
-import orjson
 from falcon.asgi import Request, Response
 
 from shoal.config.errors import ShoalError
 from shoal.config.settings import Settings
 from shoal.frontend.link import Link
 from shoal.frontend.management.trace_settings import change_trace_settings, changes_in
-from shoal.frontend.routes.exchange import Resource, answer_json, read_body
+from shoal.frontend.routes.exchange import Resource, answer_json, read_body, read_document
 from shoal.ipc.messages import SetTracing
 
 
@@ -34,10 +33,7 @@ class TraceSettings(Resource):
 
 
 def read_changes(body: bytes) -> dict[str, int | None]:
-    try:
-        document = orjson.loads(body.strip() or b"{}")
-    except orjson.JSONDecodeError as error:
-        raise ShoalError(f"the request is not valid JSON: {error}") from None
+    document = read_document(body, object)
     if not isinstance(document, dict):
         raise ShoalError("the request must be a JSON object of trace settings")
     return changes_in(document)

@@ -89,11 +89,17 @@ def test_an_update_is_read(body, changes):
     assert read_changes(body.encode()) == changes
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_an_update_is_read_however_its_file_was_saved(encoding):
+    assert read_changes('{"trace_rate": "5"}\r\n'.encode(encoding)) == {"rate": 5}
+
+
 @pytest.mark.parametrize(
     ("body", "complaint"),
     [
         ("{", "not valid JSON"),
         ("[]", "JSON object"),
+        ("[" * 101 + "]" * 101, "nested more than"),
         ('{"trace_file": null}', "over the network"),
         ('{"trace_level": "OFF"}', "trace_level"),
         ('{"trace_level": ["OFF", "TIMESTAMPS"]}', "trace_level"),

@@ -25,7 +25,6 @@ class ResponseStream:
         self._changed = asyncio.Event()
         self._debt = Debt()
         self._ended = False
-        session.expect(request, self)
 
     @property
     def has_more_now(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Final
 from msgspec import Struct
 
 from shoal.config.errors import ShoalError
-from shoal.config.options import Kind
+from shoal.config.options import checked_by
 
 _MAX_CORES: Final = 8192  # The most that Linux can be built for.
 
@@ -51,9 +51,4 @@ def write_cores(cores: Iterable[int]) -> str:
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
-def _checked(entry: str) -> str:
-    host_policies([entry])
-    return entry
-
-
-HOST_POLICY: Final = Kind("NAME,KEY=VALUE", _checked, is_text=True)
+HOST_POLICY: Final = checked_by("NAME,KEY=VALUE", lambda entry: host_policies([entry]))

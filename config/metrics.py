@@ -12,7 +12,7 @@ from typing import Any, Final
 from msgspec import Struct
 
 from shoal.config.errors import ConfigError, ShoalError
-from shoal.config.options import BOOLEAN, Kind
+from shoal.config.options import BOOLEAN, checked_by
 
 FIRST_RESPONSE: Final = "nv_inference_first_response_histogram_ms"
 MAX_BUCKETS: Final = 256
@@ -76,12 +76,7 @@ def _quantiles(text: str) -> tuple[float, ...]:
     return tuple(dict.fromkeys(pair[0] for pair in pairs))
 
 
-def _checked(text: str) -> str:
-    _setting(text)
-    return text
-
-
-METRICS_SETTING: Final = Kind("KEY=VALUE", _checked, is_text=True)
+METRICS_SETTING: Final = checked_by("KEY=VALUE", _setting)
 
 
 def tag_labels(config: dict[str, Any]) -> tuple[tuple[str, str], ...]:

@@ -120,6 +120,16 @@ def matching(placeholder: str, pattern: str, expected: str) -> Kind:
     return Kind(placeholder, read, is_text=True)
 
 
+def checked_by(placeholder: str, parse: Callable[[str], object]) -> Kind:
+    """Text that is kept as it is, for whoever needs its meaning to `parse` again."""
+
+    def read(text: str) -> str:
+        parse(text)
+        return text
+
+    return Kind(placeholder, read, is_text=True)
+
+
 def path(placeholder: str, read: Callable[[str], str] = str) -> Kind:
     """Names of files or folders."""
     return Kind(placeholder, read, is_text=True, is_path=True)

@@ -3,7 +3,7 @@
 import re
 
 from shoal.config.errors import ShoalError
-from shoal.config.options import Kind
+from shoal.config.options import checked_by
 
 _UNLIMITED = 2**63 - 1
 
@@ -21,9 +21,4 @@ def parse_resource(text: str) -> tuple[tuple[str, int | None], int]:
     return (match[1], device if device >= 0 else None), count if count >= 0 else _UNLIMITED
 
 
-def _read(text: str) -> str:
-    parse_resource(text)
-    return text
-
-
-RESOURCE = Kind("NAME:COUNT[:DEVICE]", _read, is_text=True)
+RESOURCE = checked_by("NAME:COUNT[:DEVICE]", parse_resource)

@@ -5,7 +5,7 @@ Any part of a mistyped value may be the secret, so messages quote only what is k
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Final
 
 from shoal.config.errors import ShoalError
 from shoal.config.files import read_text
-from shoal.config.options import Kind, absolute
+from shoal.config.options import Kind, absolute, checked_by
 
 SECRET_VARIABLES: Final = ("SHOAL_HTTP_RESTRICTED_API", "SHOAL_GRPC_RESTRICTED_PROTOCOL")
 MAX_SECRET_BYTES: Final = 8192
@@ -126,11 +126,6 @@ def _checked_secret(text: str, wire: Wire) -> bytes:
     return secret
 
 
-def _read(text: str, wire: Wire = HTTP) -> str:
-    parse_restriction(text, wire)
-    return text
-
-
 def _anchor(text: str, folder: Path) -> str:
     file = parse_restriction(text).file
     if not file:
@@ -140,7 +135,9 @@ def _anchor(text: str, folder: Path) -> str:
     return text.removesuffix(file) + path
 
 
-RESTRICTION: Final = Kind("GROUPS:HEADER=SECRET", _read, is_text=True, anchor=_anchor)
-GRPC_RESTRICTION: Final = Kind(
-    "GROUPS:KEY=SECRET", partial(_read, wire=GRPC), is_text=True, anchor=_anchor
-)
+def _kind(placeholder: str, wire: Wire) -> Kind:
+    return replace(checked_by(placeholder, partial(parse_restriction, wire=wire)), anchor=_anchor)
+
+
+RESTRICTION: Final = _kind("GROUPS:HEADER=SECRET", HTTP)
+GRPC_RESTRICTION: Final = _kind("GROUPS:KEY=SECRET", GRPC)

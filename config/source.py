@@ -1,12 +1,11 @@
 """Reading one model's folder into a `ModelSource`."""
 
-import math
 from pathlib import Path
 
 from shoal.config import pbtxt
 from shoal.config.batching import batching_doubts
 from shoal.config.caching import cache_doubts
-from shoal.config.datatypes import DATATYPES
+from shoal.config.data_files import check_data_files
 from shoal.config.defaults import with_defaults
 from shoal.config.diagnostics import explain, summarize
 from shoal.config.errors import ConfigError
@@ -26,11 +25,10 @@ from shoal.config.platforms import (
 from shoal.config.runtimes import backend_file, environment_doubts, environment_path
 from shoal.config.sequences import sequence_doubts
 from shoal.config.spec import build_spec, check_written
-from shoal.config.states import states
 from shoal.config.steps import is_ensemble, loose_ends, step_specs
 from shoal.config.support import ignored_fields
 from shoal.config.versions import fingerprints, served_versions
-from shoal.config.warmup import warmup_doubts, warmup_inputs
+from shoal.config.warmup import warmup_doubts
 from shoal.config.wishes import wishes_of, written_kinds
 
 MAX_LABELS_BYTES = 16 * 2**20
@@ -103,8 +101,7 @@ def _source(
         build_spec(config, {})  # No backend will complete it, so it must be complete already.
     else:
         doubts += check_model_files(directory, config, versions)
-    _check_warmup_files(directory, config)
-    _check_state_files(directory, config)
+    check_data_files(directory, config)
     doubts += [*ignored_fields(config), *warmup_doubts(config), *loose_ends(config)]
     options = read_options(config, versions)
     doubts += [*batching_doubts(config, options), *sequence_doubts(config), *cache_doubts(config)]
@@ -130,37 +127,6 @@ def _source(
         backend_file=str(code or ""),
         wishes=wishes_of(config, kinds),
     )
-
-
-def _check_warmup_files(directory: Path, config: Config) -> None:
-    for path, data in warmup_inputs(config):
-        if not data.data_file:
-            continue
-        field, shown = (*path, "input_data_file"), f"warmup/{data.data_file}"
-        file = confined(directory, "warmup", data.data_file, field)
-        if not file.is_file():
-            raise ConfigError(f"warm-up file missing: {shown}", field, "add it, or use zero_data")
-        size_bytes = file.stat().st_size
-        needed_bytes = math.prod(data.dims) * DATATYPES[data.datatype].size_bytes
-        if size_bytes < needed_bytes:
-            message = f"{shown} has {size_bytes} bytes, and its input needs {needed_bytes}"
-            raise ConfigError(message, field, "write the raw elements of one row to it")
-
-
-def _check_state_files(directory: Path, config: Config) -> None:
-    for path, state in states(config):
-        if not state.data_file:
-            continue
-        field, shown = (*path, "initial_state", 0, "data_file"), f"initial_state/{state.data_file}"
-        file = confined(directory, "initial_state", state.data_file, field)
-        if not file.is_file():
-            raise ConfigError(f"state file missing: {shown}", field, "add it, or use zero_data")
-        size_bytes = file.stat().st_size
-        # Each element of BYTES has at least the four bytes of its length.
-        needed_bytes = math.prod(state.initial_dims) * (DATATYPES[state.datatype].size_bytes or 4)
-        if size_bytes < needed_bytes:
-            message = f"{shown} has {size_bytes} bytes, and its state needs {needed_bytes}"
-            raise ConfigError(message, field, "write the raw elements of one row to it")
 
 
 def _labels(directory: Path, config: Config) -> dict[str, tuple[str, ...]]:

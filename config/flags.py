@@ -1,6 +1,5 @@
-"""Turning flags, variables and a TOML file into `Settings`, and describing them to people."""
+"""Turning flags, variables and a TOML file into `Settings`."""
 
-import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,25 +18,23 @@ from shoal.config.tls import check_grpc_tls_flags, check_tls_flags
 from shoal.config.tracing import trace_notices
 from shoal.config.triton_flags import UNSUPPORTED
 
-_HELP_WIDTH = 80
-
 # Each of these is keyed by the flag's name, without the leading dashes.
-_SETTINGS: dict[str, Option] = {
+SETTINGS: dict[str, Option] = {
     field.replace("_", "-"): hint.__metadata__[0]
     for field, hint in get_type_hints(Settings, include_extras=True).items()
     if field in Settings.__struct_fields__
 }
-_ALIASES = {option.alias: name for name, option in _SETTINGS.items() if option.alias}
+_ALIASES = {option.alias: name for name, option in SETTINGS.items() if option.alias}
 _FILE_OPTIONS = {
-    **_SETTINGS,
-    **{alias: _SETTINGS[name] for alias, name in _ALIASES.items()},
+    **SETTINGS,
+    **{alias: SETTINGS[name] for alias, name in _ALIASES.items()},
     **{
         name: Option(kind, group.reason, Repeat.LIST if kind.is_text else Repeat.LAST_WINS)
         for group in UNSUPPORTED
         for name, kind in group.kinds.items()
     },
 }
-_OPTIONS = _FILE_OPTIONS | {"config": Option(path("FILE"), "Read settings from a TOML file.")}
+OPTIONS = _FILE_OPTIONS | {"config": Option(path("FILE"), "Read settings from a TOML file.")}
 
 
 @dataclass(frozen=True)
@@ -54,14 +51,14 @@ def read_settings(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Sett
     A flag beats a variable, which beats the file. `argv` holds the flags only, and `--help` is the
     caller's to answer. Raises `ShoalError`.
     """
-    variables, notices = from_environment(environ, _OPTIONS)
-    entries = _by_name(variables) | _by_name(from_arguments(argv, _OPTIONS))
+    variables, notices = from_environment(environ, OPTIONS)
+    entries = _by_name(variables) | _by_name(from_arguments(argv, OPTIONS))
     if "config" in entries and (file := _resolve("config", entries.pop("config")).value):
         entries = _by_name(from_file(Path(file), _FILE_OPTIONS)) | entries
 
     given = {name: _resolve(name, mentions) for name, mentions in entries.items()}
     settings = Settings(
-        **{name.replace("-", "_"): given[name].value for name in given.keys() & _SETTINGS}
+        **{name.replace("-", "_"): given[name].value for name in given.keys() & SETTINGS}
     )
     if settings.guards_http() and "allow-grpc" not in given and any("grpc" in n for n in given):
         settings = msgspec.structs.replace(settings, allow_grpc=True)
@@ -81,7 +78,7 @@ def _by_name(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
 
 def _resolve(name: str, entries: Sequence[Entry]) -> _Given:
     """Check one source's mentions of a setting, and make one value of them."""
-    option = _OPTIONS[name]
+    option = OPTIONS[name]
     values = [_read(text, option, entry) for entry in entries for text in entry.texts]
     origin = entries[-1].origin
     if option.repeat is Repeat.LIST:
@@ -198,81 +195,3 @@ def _notices(settings: Settings, given: Mapping[str, _Given]) -> Iterator[str]:
 def file_options() -> Mapping[str, Option]:
     """The keys that a settings file may have."""
     return _FILE_OPTIONS
-
-
-def help_text() -> str:
-    """The flags as `--help` shows them, below the command's own usage line."""
-    introduction = (
-        "Every flag can also be a variable (SHOAL_HTTP_PORT=8000) or a key in a TOML file "
-        "(http-port = 8000). A flag beats a variable, which beats the file. Triton's other flags "
-        "are accepted with a notice, or refused where passing over them would be unsafe."
-    )
-    lines = [_wrap(introduction, 0), "", "General:"]
-    lines += ["  --help", _wrap("Show this text.", 6)]
-    lines += ["  --config FILE", _wrap(_OPTIONS["config"].help, 6)]
-    for name, option in _SETTINGS.items():
-        if option.heading:
-            lines += ["", f"{option.heading}:"]
-        default = f" Default: {text}." if (text := _default(name)) else ""
-        lines += [f"  {_usage(name)}", _wrap(_description(option).replace("`", "") + default, 6)]
-    return "\n".join(lines) + "\n"
-
-
-def reference_markdown() -> str:
-    """The tables of docs/flags.md."""
-    lines = []
-    for name, option in _SETTINGS.items():
-        if option.heading:
-            lines += _table_start(option.heading, "Flag", "Default", "Meaning")
-        default = f"`{text}`" if (text := _default(name)) else ""
-        lines.append(_row(f"`{_usage(name)}`", default, _description(option)))
-    for heading, refused in (("Triton flags without effect", False), ("Refused flags", True)):
-        lines += _table_start(heading, "Flags", "Why")
-        lines += [
-            _row(", ".join(f"`--{name}`" for name in group.kinds), group.reason)
-            for group in UNSUPPORTED
-            if group.refused == refused
-        ]
-    return "\n".join(lines).lstrip() + "\n"
-
-
-def _usage(name: str) -> str:
-    return f"--{name} {_SETTINGS[name].kind.placeholder}".rstrip()
-
-
-def _description(option: Option) -> str:
-    sentences = [option.help]
-    if option.repeat is not Repeat.LAST_WINS:
-        sentences.append("May be repeated.")
-    if option.alias:
-        value = "=true" if option.kind is SWITCH else ""
-        sentences.append(f"Also written `--{option.alias}{value}`.")
-    return " ".join(sentences)
-
-
-def _default(name: str) -> str:
-    """A setting's default as one would write it, or nothing if it is unset."""
-    match msgspec.structs.asdict(Settings())[name.replace("-", "_")]:
-        case bool(value):
-            return "" if _SETTINGS[name].kind is SWITCH else str(value).lower()
-        case int(value) if value and value % 2**20 == 0:
-            return f"{value // 2**20}MiB"
-        case int(value):
-            return str(value)
-        case float(value):
-            return f"{value:g}"
-        case value:
-            return str(value or "")
-
-
-def _wrap(text: str, indent: int) -> str:
-    wrapped = textwrap.fill(text, _HELP_WIDTH - indent, break_on_hyphens=False)
-    return textwrap.indent(wrapped, " " * indent)
-
-
-def _table_start(heading: str, *columns: str) -> list[str]:
-    return ["", f"### {heading}", "", _row(*columns), "|---" * len(columns) + "|"]
-
-
-def _row(*cells: str) -> str:
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"

@@ -10,7 +10,8 @@ import msgspec
 import pytest
 
 from shoal.config.errors import ShoalError
-from shoal.config.flags import help_text, read_settings, reference_markdown
+from shoal.config.flag_help import help_text, reference_markdown
+from shoal.config.flags import read_settings
 from shoal.config.remote import refuse_remote
 from shoal.config.settings import Settings
 

@@ -13,7 +13,8 @@ import msgspec
 
 from shoal.cli.report import print_startup
 from shoal.config.errors import ShoalError
-from shoal.config.flags import help_text, read_settings
+from shoal.config.flag_help import help_text
+from shoal.config.flags import read_settings
 from shoal.config.logs import start_logging
 from shoal.config.restrictions import SECRET_VARIABLES
 from shoal.config.settings import Settings

@@ -7,8 +7,7 @@ import numpy as np
 
 from shoal.config.datatypes import BYTES
 from shoal.config.errors import Code, ShoalError
-from shoal.config.model import ModelSpec, Shape, TensorSpec
-from shoal.config.shapes import fits, reshape, squeezed
+from shoal.config.model import ModelSpec
 from shoal.ipc.arena import Arena
 from shoal.ipc.blocks import ALIGNMENT_BYTES
 from shoal.ipc.channel import ChannelClosedError
@@ -18,6 +17,7 @@ from shoal.ipc.tensors import DTYPES, Array, datatype_of, join_bytes
 from shoal.workers.backends.interface import Response
 from shoal.workers.failures import as_failure
 from shoal.workers.link import Link
+from shoal.workers.output_shapes import OutputShapes
 
 _PADDING: Final = ALIGNMENT_BYTES - 1
 _SMALL_BYTES: Final = 4096  # Up to here, copying twice is quicker than making another array.
@@ -35,7 +35,7 @@ class OutputWriter:
     def __init__(self, spec: ModelSpec, version: int, link: Link, strict: bool) -> None:
         self._declared = {tensor.name: tensor for tensor in spec.outputs}
         self._batched = spec.max_batch_size > 0
-        self._squeezes = spec.squeezes_outputs
+        self._shapes = OutputShapes(spec, self._mismatch)
         self._version = version
         self._link = link
         self._strict = strict
@@ -59,7 +59,7 @@ class OutputWriter:
                 # Most outputs are exactly as declared, and need no closer look.
                 exact = shape == ((infer.rows, *declared.dims) if self._batched else declared.dims)
                 if not exact or datatype != declared.datatype or declared.reshape is not None:
-                    shape = self._client_shape(declared, datatype, shape, infer.rows)
+                    shape = self._shapes.for_client(declared, datatype, shape, infer.rows)
                 tensors.append(Tensor(name, datatype, shape, 0, 0, array.nbytes))
                 contents.append(array)
             secret = self._link.hashing.secret if infer.hashes_outputs else None
@@ -69,22 +69,6 @@ class OutputWriter:
         except Exception as error:
             return Reply(infer.id, [], self._version, as_failure(error))
         return Reply(infer.id, tensors, self._version, None, parameters)
-
-    def _client_shape(self, declared: TensorSpec, datatype: str, shape: Shape, rows: int) -> Shape:
-        dims = declared.dims if declared.reshape is None else declared.reshape
-        if self._squeezes and declared.reshape is None:
-            dims = squeezed(dims)
-        expected = (rows, *dims) if self._batched else dims
-        matches = fits(shape, expected)
-        if not matches or datatype != declared.datatype:
-            self._mismatch(
-                declared.name,
-                f"output {declared.name!r} is {datatype} {list(shape)}, "
-                f"but the configuration declares {declared.datatype} {list(expected)}",
-            )
-        if matches and declared.reshape is not None:
-            return reshape(shape, declared.reshape, declared.dims)
-        return shape
 
     def _mismatch(self, name: str, text: str) -> None:
         if self._strict:

@@ -7,9 +7,10 @@ import numpy as np
 
 from shoal.config.datatypes import BYTES
 from shoal.config.errors import ConfigError
-from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape, TensorSpec
+from shoal.config.model import ANY_SIZE, Config, ModelSpec, TensorSpec
 from shoal.ipc.tensors import DTYPES, Array
 from shoal.workers.backends.interface import Backend, Context, Request, Response
+from shoal.workers.backends.joining import model_dims
 
 _INPUT, _OUTPUT = "INPUT", "OUTPUT"
 
@@ -33,10 +34,10 @@ class IdentityBackend(Backend):
                 mend = "the identity backend returns INPUT0 as OUTPUT0, and so on"
                 message = f"the output {output.name!r} has no input to copy"
                 raise ConfigError(message, ("output", index, "name"), mend)
-            if (source.datatype, _shape(source)) != (output.datatype, _shape(output)):
+            if (source.datatype, model_dims(source)) != (output.datatype, model_dims(output)):
                 raise ConfigError(
-                    f"{output.name!r} is {output.datatype} {list(_shape(output))}, "
-                    f"and {source.name!r} is {source.datatype} {list(_shape(source))}",
+                    f"{output.name!r} is {output.datatype} {list(model_dims(output))}, "
+                    f"and {source.name!r} is {source.datatype} {list(model_dims(source))}",
                     ("output", index),
                     "give both the same data_type and dims",
                 )
@@ -60,7 +61,7 @@ class IdentityBackend(Backend):
             return array
         # An optional input that was left out gives zeros.
         shape = [request.rows] if self._batched else []
-        shape += (1 if size == ANY_SIZE else size for size in _shape(source))
+        shape += (1 if size == ANY_SIZE else size for size in model_dims(source))
         return np.full(shape, b"" if source.datatype == BYTES else 0, DTYPES[source.datatype])
 
 
@@ -68,10 +69,6 @@ def _sources(spec: ModelSpec) -> dict[str, TensorSpec]:
     """Each input, by the name of the output that copies it."""
     inputs = (tensor for tensor in spec.inputs if tensor.name.startswith(_INPUT))
     return {_OUTPUT + tensor.name.removeprefix(_INPUT): tensor for tensor in inputs}
-
-
-def _shape(tensor: TensorSpec) -> Shape:
-    return tensor.dims if tensor.reshape is None else tensor.reshape
 
 
 def _number(config: Config, key: str) -> int:

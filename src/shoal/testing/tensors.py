@@ -9,11 +9,12 @@ from numpy.typing import ArrayLike
 
 from shoal.config.admission import Signature
 from shoal.config.model import ModelSpec, Shape
-from shoal.config.shapes import fits, reshape, squeezed
+from shoal.config.shapes import reshape
 from shoal.ipc.tensors import DTYPES, Array, datatype_of
 from shoal.workers.backends import Request, Response
 from shoal.workers.backends.interface import Parameter
 from shoal.workers.made_inputs import as_received
+from shoal.workers.output_shapes import OutputShapes
 
 Inputs = Mapping[str, ArrayLike]
 
@@ -55,24 +56,13 @@ def to_request(spec: ModelSpec, inputs: Inputs, outputs: Sequence[str]) -> Reque
 
 def to_outputs(spec: ModelSpec, request: Request, response: Response) -> Outputs:
     """As the server does, pass on with a warning an output that is not what was declared."""
+    shapes = OutputShapes(spec, lambda name, problem: warnings.warn(problem, stacklevel=2))
     arrays = {}
     for declared in spec.outputs:
         name = declared.name
         if name not in request.outputs or name not in response.outputs:
             continue
         array = as_received(response.outputs[name])
-        dims = declared.dims if declared.reshape is None else declared.reshape
-        if spec.squeezes_outputs and declared.reshape is None:
-            dims = squeezed(dims)
-        expected = (request.rows, *dims) if spec.max_batch_size else dims
-        matches = fits(array.shape, expected)
-        if not matches or datatype_of(array) != declared.datatype:
-            warnings.warn(
-                f"output {name!r} is {datatype_of(array)} {list(array.shape)}, "
-                f"but the configuration declares {declared.datatype} {list(expected)}",
-                stacklevel=2,
-            )
-        if matches and declared.reshape is not None:
-            array = array.reshape(reshape(array.shape, declared.reshape, declared.dims))
-        arrays[name] = array
+        shape = shapes.for_client(declared, datatype_of(array), array.shape, request.rows)
+        arrays[name] = array.reshape(shape)
     return Outputs(arrays, response.parameters)

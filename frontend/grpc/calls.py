@@ -106,7 +106,10 @@ class Calls:
                 status, message = status_of(error)
             if self.held is not None:
                 await self.held.wait()
-            return await context.abort(status, message)
+            try:
+                return await context.abort(status, message)
+            except grpc.aio.InternalError:  # It ended meanwhile, which needs no traceback.
+                raise asyncio.CancelledError from None
 
         return serve
 

@@ -1,4 +1,4 @@
-"""Gunicorn's built-in worker class, with Shoal's TLS and two mends.
+"""Gunicorn's built-in worker class, with Shoal's TLS and a few mends.
 
 Its own TLS would cover the metrics port too, and serve in the clear if a file failed to load.
 """
@@ -7,8 +7,12 @@ import asyncio
 from typing import Any
 
 import uvloop
+from gunicorn.asgi.parser import InvalidRequestLine
 from gunicorn.asgi.protocol import ASGIProtocol
 from gunicorn.workers.gasgi import ASGIWorker
+
+from shoal.config.errors import ShoalError
+from shoal.frontend.tuned.bridge import split_target
 
 
 class BuiltInWorker(ASGIWorker):  # type: ignore[misc]
@@ -25,6 +29,17 @@ class BuiltInWorker(ASGIWorker):  # type: ignore[misc]
 
 
 class _Protocol(ASGIProtocol):  # type: ignore[misc]
+    def _on_headers_complete(self) -> Any:
+        """Gunicorn would take the whole of an absolute URL for the path."""
+        skips_body = super()._on_headers_complete()
+        request = self._current_request
+        if not request.raw_path.startswith(b"/"):
+            try:
+                request.path, request.raw_path, _ = split_target(request.uri.encode("latin-1"))
+            except ShoalError as error:
+                raise InvalidRequestLine(error.message) from None
+        return skips_body
+
     def _send_response_start(
         self, status: int, headers: Any, request: Any, close: bool = False
     ) -> None:

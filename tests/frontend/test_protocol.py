@@ -116,7 +116,6 @@ def test_a_reply_to_head_has_no_body(server):
         assert client.reply().outputs == SEVEN
 
 
-@only_tuned("asgi takes the whole URL for the path")
 def test_an_absolute_url_is_served(server):
     assert exchange(server, post(f"http://test{ECHO}", BODY)).outputs == SEVEN
 

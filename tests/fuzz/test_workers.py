@@ -22,6 +22,7 @@ FOUND = {
     "version 2.0": (head("/v2", KEEP_ALIVE, method="GET", version="2.0"), []),
     "another coding": (head(ECHO, "Transfer-Encoding: gzip, chunked") + CHUNKS, []),
     "a length of 5000 digits": (head(ECHO, "Content-Length: " + "9" * 5000), []),
+    "an absolute URL": (post(f"http://test{ECHO}", BODY), [200, 200]),
     "a fragment": (post(f"{ECHO}#part", BODY), [404, 200]),
     "keep-alive and close": (post(ECHO, BODY, f"{KEEP_ALIVE}, close", version="1.0"), [200]),
     "a proxy's keep-alive": (post(ECHO, BODY, f"Proxy-{KEEP_ALIVE}", version="1.0"), [200]),

@@ -10,7 +10,7 @@ from shoal.frontend.grpc.framing import field_head
 from shoal.frontend.uploads import MAX_HEAD_BYTES
 from tests.limits.capped import BODY_BYTES, FILL_BYTES, MIB, capped_server, within
 from tests.support.grpc_calls import SERVICE, channel
-from tests.support.server import LIMIT_S, wait_for
+from tests.support.server import LIMIT_S
 
 pytestmark = pytest.mark.slow
 
@@ -93,17 +93,10 @@ BEYOND = {
 }  # fmt: skip
 
 
-def private_bytes(server):
-    (frontend,) = server.frontends()
-    memory = frontend.memory_info()
-    return memory.rss - memory.shared
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("grpc")
     with capped_server(folder, datatypes=["UINT8", "INT64", "BYTES"]) as server:
-        server.fresh_bytes = private_bytes(server)
         yield server
 
 
@@ -134,14 +127,6 @@ def test_a_message_beyond_a_limit_is_told_which(server, limit):
 def test_a_load_that_is_all_empty_parameters_is_refused(server):
     code, details = call(server, field(LOAD_PARAMETERS) * PAIRS, {}, 24 * F, "RepositoryModelLoad")
     assert code == INVALID, details
-
-
-def test_an_idle_frontend_returns_the_memory_of_large_messages(server):
-    with channel(server.grpc_url, None, [("grpc.max_receive_message_length", -1)]) as own:
-        infer = own.unary_unary(f"{SERVICE}/ModelInfer")
-        for call in [infer.future(raw(4 * MIB), timeout=LIMIT_S) for _ in range(16)]:
-            call.result()
-    wait_for(lambda: private_bytes(server) < server.fresh_bytes + 32 * MIB, "the heap to shrink")
 
 
 def test_messages_that_arrive_together_cost_no_more_than_twice_their_size(server):

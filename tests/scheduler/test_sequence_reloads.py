@@ -7,6 +7,7 @@ from shoal.ipc.messages import LoadModel, UnloadModel
 from shoal.scheduler.core.events import Exit, FrontendsStopped, StopSignalled
 from shoal.scheduler.core.limits import ControlPolicy
 from tests.scheduler.models import MS, SECOND, ensemble, source, step, tensor
+from tests.scheduler.pipeline_rig import decoupled
 from tests.scheduler.rig import FRONTEND
 from tests.scheduler.sequence_rig import IDLE_NS, STATE, SequenceRig, details, model
 
@@ -52,6 +53,14 @@ def test_a_sequence_goes_on_when_an_ensemble_takes_its_models_name():
     [old] = rig.play("<a")
     rig.reload(ensemble("m", step("inner"), fingerprint="b"))
     assert rig.play("a a>") == [old, old]
+
+
+def test_it_is_refused_and_not_run_without_its_state_once_that_ensemble_is_decoupled():
+    rig = SequenceRig(model(), source("inner"))
+    rig.play("<a")
+    rig.reload(ensemble("m", step("inner"), fingerprint="b"))
+    rig.reload(decoupled("inner", versions={1: "new"}))
+    assert rig.play("a") == [BAD]
 
 
 @successors

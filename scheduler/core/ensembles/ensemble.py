@@ -208,9 +208,9 @@ class Ensemble(Generation):
     def _renumber(self) -> None:
         """Turn away the requests that were checked against its spec until now."""
         entrances = self._services.entrances
-        del entrances[self.id]
+        entrance = entrances.pop(self.id)
         self.id = next(self._services.generation_ids)
-        entrances[self.id] = self
+        entrances[self.id] = entrance
 
     def _resolve(self) -> Choices:
         spec = self._shared.spec

@@ -16,7 +16,7 @@ from shoal.config.restrictions import GRPC, HTTP, parse_restrictions
 from shoal.config.settings import Settings
 from shoal.config.tls import check_grpc_tls_flags, check_tls_flags
 from shoal.config.tracing import trace_notices
-from shoal.config.triton_flags import UNSUPPORTED
+from shoal.config.triton_flags import PYTHON_STUB_KEYS, UNSUPPORTED
 
 # Each of these is keyed by the flag's name, without the leading dashes.
 SETTINGS: dict[str, Option] = {
@@ -182,6 +182,9 @@ def _notices(settings: Settings, given: Mapping[str, _Given]) -> Iterator[str]:
             yield f"{origin} has no effect beyond {CACHE_SIZE}SIZE: Shoal has no other cache or key"
         else:
             yield f"{origin} has no effect: nothing is cached without {CACHE_SIZE}SIZE"
+    for key in filter(settings.backend_settings("python").__contains__, PYTHON_STUB_KEYS):
+        origin = given["backend-config"].origin
+        yield f"{origin}: {key} has no effect: Python models use the workers and --shm-budget"
     if settings.metrics_config:
         yield from metrics_config_notices(settings.metrics_config, given["metrics-config"].origin)
     for group in UNSUPPORTED:

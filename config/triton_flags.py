@@ -23,6 +23,16 @@ class Unsupported:
 
 _COUNT = integer()
 
+# Keys of `--backend-config=python,...` that tune the processes and memory of Triton's own backend.
+PYTHON_STUB_KEYS = (
+    "shm-default-byte-size",
+    "shm-growth-byte-size",
+    "shm-region-prefix-name",
+    "shm_message_queue_size",
+    "stub-timeout-seconds",
+    "thread-pool-size",
+)
+
 UNSUPPORTED = (
     Unsupported(
         "Shoal has one namespace for all repositories; give the models distinct names, "

@@ -161,3 +161,8 @@ def test_a_flag_that_cannot_safely_be_neglected_is_refused_from_every_source(fla
 @pytest.mark.parametrize("flag", REFUSED_WHEN_ON)
 def test_a_refused_flag_is_accepted_when_off(flag):
     assert read_settings([f"{flag}=false"], {}) == (Settings(), [])
+
+
+def test_a_key_that_tunes_tritons_python_stub_gets_a_notice():
+    _, [notice] = read_settings(["--backend-config=python,shm-default-byte-size=1048576"], {})
+    assert "shm-default-byte-size has no effect" in notice

@@ -71,7 +71,7 @@ def run(name: str, options: argparse.Namespace) -> None:
         file.parent.mkdir(parents=True)
         inputs = MODELS[name](file)
         write_config(file.parents[1], CONFIG, options.batch, "kind: KIND_CPU")
-        settings = onnxruntime.SessionOptions()  # Its threads spin, which Shoal's do not.
+        settings = onnxruntime.SessionOptions()  # Its threads spin for longer than Shoal's.
         settings.intra_op_num_threads = THREADS
         session = onnxruntime.InferenceSession(file, settings, ["CPUExecutionProvider"])
         cases = []

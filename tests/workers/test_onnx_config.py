@@ -231,8 +231,19 @@ def test_parameters_reach_onnx_runtime(load):
     assert options.execution_mode.name == "ORT_PARALLEL"
     assert options.graph_optimization_level.name == "ORT_DISABLE_ALL"
     assert (options.enable_mem_pattern, options.enable_cpu_mem_arena) == (False, True)
-    assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+    assert options.get_session_config_entry("session.intra_op.spin_duration_us") == "100"
+    assert options.get_session_config_entry("session.force_spinning_stop") == "1"
     assert model.infer(pixels=np.ones((1, 3), np.float32))["y"].tolist() == [[-1, -1, -1]]
+
+
+@pytest.mark.parametrize("value", ["0", "1"])
+def test_a_models_own_choice_about_spinning_stands(load, value):
+    key = "session.intra_op.allow_spinning"
+    model = load(NEGATE, f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
+    options = model.backend._session._session.get_session_options()
+    assert options.get_session_config_entry(key) == value
+    with pytest.raises(RuntimeError):
+        options.get_session_config_entry("session.intra_op.spin_duration_us")
 
 
 @pytest.mark.parametrize(

@@ -25,10 +25,11 @@ _GRAPH_LEVELS: Final = {
     1: "ORT_ENABLE_EXTENDED",
     2: "ORT_DISABLE_ALL",
 }
+INTRA_OP_SPINNING: Final = "session.intra_op.allow_spinning"
 # Switches that ONNX Runtime takes under the same name. All are off unless a parameter says
 # otherwise: a thread that spins while it waits takes a whole core from the other processes.
 _SESSION_SWITCHES: Final = (
-    "session.intra_op.allow_spinning",
+    INTRA_OP_SPINNING,
     "session.inter_op.allow_spinning",
     "session.use_device_allocator_for_initializers",
 )
@@ -53,6 +54,7 @@ class Options(Struct, frozen=True):
     shrink_arena: bool
     shrink_gpu_arena: bool
     session_switches: dict[str, bool]
+    spins_briefly: bool
     op_libraries: tuple[str, ...]
 
 
@@ -70,6 +72,7 @@ def read_options(context: Context, config: Config) -> Options:
         return (shared if is_pool_global else own or shared) or context.cores
 
     shrunk: list[str] = parameters.take(ARENA_SHRINKAGE, _device_kinds, [])
+    spins_briefly = INTRA_OP_SPINNING not in parameters.unread and not context.instance.devices
     options = Options(
         default_max_batch_size=settings.take(
             "default-max-batch-size", count, _DEFAULT_MAX_BATCH_SIZE
@@ -83,6 +86,7 @@ def read_options(context: Context, config: Config) -> Options:
         shrink_arena="cpu" in shrunk,
         shrink_gpu_arena="gpu" in shrunk,
         session_switches={key: parameters.take(key, switch, False) for key in _SESSION_SWITCHES},
+        spins_briefly=spins_briefly,
         op_libraries=tuple(config.get("model_operations", {}).get("op_library_filename", ())),
     )
     for key in parameters.unread:

@@ -14,10 +14,19 @@ from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.ipc.tensors import DTYPES, Array, read_array
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.onnx.messages import plain_message
-from shoal.workers.backends.onnx.options import ARENA_SHRINKAGE, Options
+from shoal.workers.backends.onnx.options import ARENA_SHRINKAGE, INTRA_OP_SPINNING, Options
 from shoal.workers.backends.onnx.signature import read_signature
 
 _log: Final = logging.getLogger(__name__)
+
+# Within a run, a thread spins just long enough to bridge two operators. Waking it for each is slow,
+# and spinning without a bound slows models that share cores.
+_BRIEF_SPINS: Final = {
+    INTRA_OP_SPINNING: "1",
+    "session.intra_op.spin_duration_us": "100",
+    "session.force_spinning_stop": "1",
+}
+_BOUNDS_SPINS: Final = (1, 26)  # The first release that knows the duration.
 
 CUDA_PROVIDER: Final = "CUDAExecutionProvider"
 TENSORRT_PROVIDER: Final = "TensorrtExecutionProvider"
@@ -132,8 +141,11 @@ def _session_options(ort: Any, options: Options) -> Any:
     session.graph_optimization_level = getattr(ort.GraphOptimizationLevel, options.graph_level)
     session.enable_cpu_mem_arena = options.memory_arena
     session.enable_mem_pattern = options.memory_pattern
-    for key, is_on in options.session_switches.items():
-        session.add_session_config_entry(key, str(int(is_on)))
+    entries = {key: str(int(is_on)) for key, is_on in options.session_switches.items()}
+    if options.spins_briefly and tuple(map(int, ort.__version__.split(".")[:2])) >= _BOUNDS_SPINS:
+        entries |= _BRIEF_SPINS
+    for key, value in entries.items():
+        session.add_session_config_entry(key, value)
     # It writes straight to standard error, and repeats there every error that it raises.
     is_verbose = _log.isEnabledFor(logging.DEBUG)
     session.log_severity_level = _LOG_WARNINGS if is_verbose else _LOG_FATAL_ERRORS

@@ -27,12 +27,17 @@ class Server:
     """A process and all of its descendants, listening for HTTP on `port`."""
 
     def __init__(
-        self, argv: Sequence[str], port: int, log: Path, env: dict[str, str], grpc_port: int = 0
+        self,
+        argv: Sequence[str | Path],
+        port: int,
+        log: Path,
+        env: dict[str, str],
+        grpc_port: int = 0,
     ) -> None:
         self.port = port
         self.grpc_port = grpc_port
         self.log = log
-        self._command = shlex.join(argv[:3])
+        self._command = shlex.join(map(str, argv[:3]))
         self.started = time.perf_counter()
         with log.open("wb") as output:
             self.process = psutil.Popen(

@@ -15,9 +15,11 @@ repository = probes.repository
 
 
 def connections(process, port, status):
-    return [
-        one for one in process.net_connections() if (one.laddr[1], one.status) == (port, status)
-    ]
+    try:
+        held = process.net_connections()
+    except psutil.NoSuchProcess:  # A stopping frontend may exit just after it was listed.
+        return []
+    return [one for one in held if (one.laddr[1], one.status) == (port, status)]
 
 
 def wait_for_listeners(server, count):

@@ -9,6 +9,9 @@ _GLIBC_MOST_BYTES: Final = 32 << 20  # Left to itself, glibc reuses nothing larg
 _MOST_KEPT_BYTES: Final = 1 << 30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+_libc: Final = ctypes.CDLL(None)
+GLIBC: Final = _libc if hasattr(_libc, "malloc_trim") else None  # Others have none of its settings.
+
 
 def reuse_large_buffers() -> None:
     """Have glibc reuse freed buffers of up to 16 MiB, and keep twice that before it shrinks.
@@ -33,10 +36,10 @@ class HugeBuffers:
         """Takes the segments that are mapped now. Those of huge tensors go when they lie idle."""
         huge_bytes = sum(size for size in segment_sizes_bytes if size >= _GLIBC_MOST_BYTES)
         before_bytes, self._huge_bytes = self._huge_bytes, huge_bytes
-        if huge_bytes == before_bytes or not hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        if huge_bytes == before_bytes or GLIBC is None:
             return
         kept_bytes = min(2 * (huge_bytes + _GLIBC_MOST_BYTES), _MOST_KEPT_BYTES)
-        libc.mallopt(_M_MMAP_THRESHOLD, kept_bytes // 2)
-        libc.mallopt(_M_TRIM_THRESHOLD, kept_bytes)
+        GLIBC.mallopt(_M_MMAP_THRESHOLD, kept_bytes // 2)
+        GLIBC.mallopt(_M_TRIM_THRESHOLD, kept_bytes)
         if huge_bytes < before_bytes:
-            libc.malloc_trim(0)
+            GLIBC.malloc_trim(0)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.bare import Contest, add_options, compare, write_config
-from bench.server import BenchmarkError
+from bench.server import exit_status
 from bench.workloads import MINILM_CACHE, Case, Floats, binary_request, download_minilm
 from examples.export.graph import Graph, Value
 
@@ -63,7 +63,7 @@ def is_close(expected: Floats, got: Floats) -> bool:
     return got.shape == expected.shape and np.allclose(got, expected, atol=1e-3)
 
 
-def run(name: str, options: argparse.Namespace) -> None:
+def run_model(name: str, options: argparse.Namespace) -> None:
     import onnxruntime  # Only once its telemetry is off.
 
     with tempfile.TemporaryDirectory(prefix="bench-cpu-") as folder:
@@ -83,19 +83,18 @@ def run(name: str, options: argparse.Namespace) -> None:
         compare(f"{name}, {THREADS} threads", contest, options)
 
 
+def run(options: argparse.Namespace) -> None:
+    for name in options.model:
+        run_model(name, options)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.cpu", description=__doc__)
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     add_options(parser, batch=8, seconds=5)
     options = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    try:
-        for name in options.model:
-            run(name, options)
-    except (BenchmarkError, OSError) as error:
-        print(error, file=sys.stderr)
-        return 1
-    return 0
+    return exit_status(partial(run, options))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import numpy as np
 
 from bench.bare import Contest, add_options, compare, write_config
 from bench.gpu_runtimes import RUNTIMES
-from bench.server import BenchmarkError
+from bench.server import BenchmarkError, exit_status
 from bench.workloads import Case, Floats, binary_request
 
 MODEL = "resnet50"
@@ -86,12 +86,7 @@ def main() -> int:
         parser.error("wrk is not installed")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # So that device 0 is Shoal's GPU 0.
-    try:
-        run(options)
-    except (BenchmarkError, OSError) as error:
-        print(error, file=sys.stderr)
-        return 1
-    return 0
+    return exit_status(partial(run, options))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import argparse
 import http.client
 import json
-import shlex
 import shutil
 import statistics
 import sys
@@ -15,7 +14,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bench.server import HOST, BenchmarkError, Server, free_ports, start_server
+from bench.server import HOST, SHOAL, BenchmarkError, Server, exit_status, free_ports, start_server
 from bench.yardstick import positive
 
 REPOSITORY = Path(__file__).parents[1] / "examples/llm/models"
@@ -131,18 +130,13 @@ def report(contenders: list[Contender], options: argparse.Namespace) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.llm", description=__doc__)
     add = parser.add_argument
-    add("--server", default=f"{shlex.quote(sys.executable)} -P -m shoal serve", metavar="COMMAND")
+    add("--server", default=SHOAL, metavar="COMMAND")
     add("--streams", type=positive, default=8, help="default: 8")
     add("--tokens", type=positive, default=48, help="in each stream (default: 48)")
     add("--rounds", type=positive, default=4, help="rounds for each (default: 4)")
     add("--no-sampling", action="store_true", help="only greedy, as with the published files")
     add("--first-port", type=positive, default=19300, help="default: 19300")
-    try:
-        run(parser.parse_args())
-    except (BenchmarkError, OSError) as error:
-        print(error, file=sys.stderr)
-        return 1
-    return 0
+    return exit_status(lambda: run(parser.parse_args()))
 
 
 if __name__ == "__main__":

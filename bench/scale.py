@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from bench.server import HOST, SHOAL, BenchmarkError, Server, free_ports
+from bench.server import HOST, SHOAL, BenchmarkError, Server, exit_status, free_ports
 from bench.workloads import HERE, Case, tensor_case, tiny_cases, verify
 from bench.wrk import Round, measure, run_wrk, wrk_command
 from bench.yardstick import positive
@@ -168,6 +168,18 @@ def report_growth(name: str, sizes: tuple[Size, Size], options: argparse.Namespa
     )
 
 
+def run(options: argparse.Namespace) -> None:
+    if "scheduler" in options.part:
+        report_scheduler(options)
+    if "rest" in options.part:
+        report_rest(options.server)
+    print("\n| From, to | CPU µs a request or MB | Large | Ratio | Peak PSS, MiB | Large |")
+    print("|---|--:|--:|--:|--:|--:|", flush=True)
+    for name, sizes in CASES.items():
+        if name in options.part:
+            report_growth(name, sizes, options)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     add = parser.add_argument
@@ -175,21 +187,7 @@ def main() -> int:
     add("--part", nargs="+", choices=PARTS, default=PARTS)
     add("--seconds", type=positive, default=3, help="length of a round (default: 3)")
     add("--rounds", type=positive, default=3, help="rounds for each (default: 3)")
-    options = parser.parse_args()
-    try:
-        if "scheduler" in options.part:
-            report_scheduler(options)
-        if "rest" in options.part:
-            report_rest(options.server)
-        print("\n| From, to | CPU µs a request or MB | Large | Ratio | Peak PSS, MiB | Large |")
-        print("|---|--:|--:|--:|--:|--:|", flush=True)
-        for name, sizes in CASES.items():
-            if name in options.part:
-                report_growth(name, sizes, options)
-    except (BenchmarkError, OSError) as error:
-        print(error, file=sys.stderr)
-        return 1
-    return 0
+    return exit_status(lambda: run(parser.parse_args()))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,16 @@ class BenchmarkError(Exception):
     """Something cannot be measured."""
 
 
+def exit_status(benchmark: Callable[[], None]) -> int:
+    """Run it. If something cannot be measured, say why without a traceback."""
+    try:
+        benchmark()
+    except (BenchmarkError, OSError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
 class Server:
     """A process and all of its descendants, listening for HTTP on `port`."""
 

@@ -14,6 +14,7 @@ from shoal.scheduler.core.clients import Frontend
 from shoal.scheduler.core.control import Finish
 from shoal.scheduler.core.events import FillInPids
 from shoal.scheduler.core.generation import Generation
+from shoal.scheduler.core.gpus.inquest import Witness
 from shoal.scheduler.core.instance import Instance
 from shoal.scheduler.core.lifecycle import Model
 from shoal.scheduler.core.services import Correspondent, Services
@@ -39,6 +40,8 @@ class Scrapes:
         self._started_ns = now_ns
 
     def count_exit(self, peer: Correspondent, cpu_ns: int) -> None:
+        if isinstance(peer, Witness):
+            peer = peer.instance
         if isinstance(peer, Frontend):
             self._frontend_exits += 1
         elif isinstance(peer, Instance):

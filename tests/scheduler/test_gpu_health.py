@@ -88,6 +88,14 @@ def test_an_xid_that_a_worker_owns_up_to_costs_only_its_request(order):
     assert (rig.batches, rig.worker("other").peer) == ([[1], [2]], bystander)
 
 
+def test_a_worker_that_dies_of_an_xid_still_counts_towards_its_instances_processor_time():
+    rig, culprit, _ = sharing_a_gpu()
+    rig.fault("GPU-0", "xid31")
+    rig.handle(events.Exited(rig.workers.pop(culprit).peer, "was killed by SIGABRT", 2 * SECOND))
+    (tally,) = rig.statistics()[0].tallies.values()
+    assert tally.ended_cpu_ns == 2 * SECOND
+
+
 def test_after_an_xid_that_no_worker_owns_up_to_none_is_believed():
     rig, *peers = sharing_a_gpu()
     rig.fault("GPU-0", "xid31")

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 INQUEST_NS: Final = 500 * MILLISECOND_NS
 
 
-class _Witness:
+class Witness:
     """Stands in for an instance as the one who hears its worker."""
 
     def __init__(self, instance: "Instance", inquest: "Inquest") -> None:
@@ -41,14 +41,14 @@ class Inquest:
         self._peers = services.peers
         self._agenda = services.agenda
         self._outbox = services.outbox
-        self._witnesses = {one.peer: _Witness(one, self) for one in suspects}
+        self._witnesses = {one.peer: Witness(one, self) for one in suspects}
         self._peers |= self._witnesses
         self._agenda.wake_at(self, self._agenda.now_ns + INQUEST_NS)
 
     def advance(self, now_ns: int) -> None:
         self.close(explained=False)
 
-    def excuse(self, witness: _Witness, explains: bool) -> None:
+    def excuse(self, witness: Witness, explains: bool) -> None:
         """Its worker has exited."""
         del self._witnesses[witness.instance.peer]
         if explains:

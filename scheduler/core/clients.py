@@ -101,6 +101,7 @@ class Frontend(_Client):
             self._outbox.send(self._peer, messages.Counted(infer.id, granted))
         if granted and (entrance := self._entrances.get(infer.generation)):
             job = self.jobs[infer.id] = Job(infer, self, self._agenda.now_ns)
+            self._services.lightly_loaded = False  # A traced request never counts as alone.
             context = replace(message.context, frontend=self._peer)
             job.span = Span(job, context, "request", self._services)
             entrance.submit(job)

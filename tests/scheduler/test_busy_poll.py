@@ -1,9 +1,10 @@
 """When the scheduler polls for its next message, and when it sleeps."""
 
-from shoal.ipc.messages import SMALL_BYTES
+from shoal.ipc.messages import SMALL_BYTES, Traced
+from shoal.ipc.traces import TraceContext
 from shoal.scheduler.shell.busy_poll import BusyPoll
 from tests.scheduler.models import source
-from tests.scheduler.rig import Rig
+from tests.scheduler.rig import FRONTEND, Rig
 
 WINDOW = 1000
 
@@ -56,3 +57,10 @@ def test_the_load_is_light_only_after_a_small_request_that_was_its_frontends_onl
     assert not light_after(1, 1)
     assert light_after(1)
     assert not light_after(1, size_bytes=SMALL_BYTES + 1)
+
+
+def test_a_crowd_of_traced_requests_ends_a_light_load():
+    rig = Rig(source())
+    rig.send()
+    rig.tell(FRONTEND, *(Traced(rig.request(), TraceContext(b"t" * 16, 7)) for _ in range(2)))
+    assert not rig.core.services.lightly_loaded

@@ -1,63 +1,12 @@
 """`shoal check`: find the faults of a configuration, a model or a repository without serving it."""
 
 import argparse
-import ast
-import os
 import sys
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
 from pathlib import Path
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from shoal.cli.check_ensembles import Checked, ensemble_faults
-from shoal.config import pbtxt
-from shoal.config.diagnostics import explain, summarize
-from shoal.config.errors import ConfigError, ShoalError
-from shoal.config.model import (
-    ANY_SIZE,
-    ENSEMBLE,
-    BrokenModel,
-    Config,
-    ConfigText,
-    ModelSource,
-    ModelSpec,
-)
-from shoal.config.model_files import present_filenames
-from shoal.config.placement import off_server
+from shoal.cli.check_models import Findings, ReadingOptions, check_paths
 from shoal.config.remote import refuse_remote
-from shoal.config.repository import Repository
-from shoal.config.runtimes import ENVIRONMENT_FIELD
-from shoal.config.source import read_source
-from shoal.config.spec import build_spec
-from shoal.config.versions import is_version
-from shoal.workers.backends import Backend, Context, backend_for
-from shoal.workers.environments.interpreter import find_python
-from shoal.workers.environments.store import is_unpacked
-
-_PYTHON_MODEL_CLASS = "TritonPythonModel"
-
-
-class _Report(Struct):
-    """What was found in one file or one model."""
-
-    subject: Path
-    errors: list[str] = []
-    warnings: list[str] = []
-    notes: list[str] = []  # What could not be checked.
-    name: str = ""  # Of a model.
-    in_repository: bool = False
-    origin: ConfigText = ConfigText()
-    specs: dict[int, ModelSpec | None] = {}
-
-
-class _Options(Struct, frozen=True):
-    """The server's flags that bear on how a model is read."""
-
-    config_name: str
-    auto_complete: bool
-    backend_directory: str
 
 
 def run(argv: Sequence[str]) -> int:
@@ -66,25 +15,26 @@ def run(argv: Sequence[str]) -> int:
     for path in arguments.paths:
         refuse_remote(path)
 
-    options = _Options(
+    options = ReadingOptions(
         arguments.model_config_name, arguments.auto_complete, arguments.backend_directory
     )
-    reports = [report for path in arguments.paths for report in _check(Path(path), options)]
-    _check_ensembles(reports)
-    for report in reports:
-        for warning in report.warnings:
-            _show(f"warning: {warning}")
-        for error in report.errors:
-            _show(f"error: {error}")
-        if not report.errors:
-            for note in report.notes:
-                _show(f"note: {report.subject}: {note}")
-            _show(f"ok: {report.subject}")
+    found = check_paths(map(Path, arguments.paths), options)
+    for findings in found:
+        for line in _lines(findings):
+            _show(line)
 
-    failed = sum(bool(report.errors) for report in reports)
-    if len(reports) > 1:
-        print(f"{len(reports) - failed} passed, {failed} failed")
+    failed = sum(bool(findings.errors) for findings in found)
+    if len(found) > 1:
+        print(f"{len(found) - failed} passed, {failed} failed")
     return 1 if failed else 0
+
+
+def _lines(findings: Findings) -> Iterator[str]:
+    yield from (f"warning: {warning}" for warning in findings.warnings)
+    yield from (f"error: {error}" for error in findings.errors)
+    if not findings.errors:
+        yield from (f"note: {findings.subject}: {note}" for note in findings.notes)
+        yield f"ok: {findings.subject}"
 
 
 def _show(text: str) -> None:
@@ -119,191 +69,3 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder of backends written in Python, each as NAME/model.py",
     )
     return parser
-
-
-def _check(path: Path, options: _Options) -> Iterator[_Report]:
-    try:
-        if not path.exists():
-            yield _Report(path, [f"{path}: there is no such file or folder"])
-        elif not path.is_dir():
-            yield _check_file(path)
-        elif _is_model(path):
-            yield _check_model(path, options)
-        elif names := Repository([str(path)]).names():
-            for name in names:
-                yield replace(_check_model(path / name, options), in_repository=True)
-        else:
-            layout = "a repository holds MODEL/config.pbtxt and MODEL/VERSION/FILE"
-            yield _Report(path, [f"{path}: there is no model here; {layout}"])
-    except OSError as error:
-        yield _Report(path, [f"{path}: {error.strerror}"])
-
-
-def _is_model(folder: Path) -> bool:
-    """Whether `folder` is one model rather than a repository, whose models may be called `1`."""
-    return (folder / "config.pbtxt").exists() or any(
-        is_version(path) and not (path / "config.pbtxt").exists() for path in folder.iterdir()
-    )
-
-
-def _check_file(path: Path) -> _Report:
-    text = ""
-    try:
-        text = pbtxt.read_config_text(path)
-        pbtxt.parse_text(text)
-    except ConfigError as error:
-        return _Report(path, [explain(error, ConfigText(str(path), text))])
-    origin = ConfigText(str(path), text)
-    return _Report(path, warnings=[summarize(doubt, origin) for doubt in pbtxt.doubts(text)])
-
-
-def _check_model(folder: Path, options: _Options) -> _Report:
-    name = Path(os.path.normpath(folder.absolute())).name
-    source = read_source(
-        name,
-        folder,
-        shown_as=folder,
-        config_name=options.config_name,
-        auto_complete=options.auto_complete,
-        backend_directory=options.backend_directory,
-    )
-    if isinstance(source, BrokenModel):
-        return _Report(folder, [source.reason], name=name)
-
-    report = _Report(folder, warnings=list(source.warnings), name=name, origin=source.origin)
-    for version in source.fingerprints:
-        version_folder = folder / str(version)
-        try:
-            for filename in reversed(present_filenames(source.config, version_folder)):
-                local = off_server(source, filename)
-                report.specs[version] = _spec(local, version_folder, options.auto_complete)
-        except Exception as error:  # A backend's library raises what it likes, and others wait.
-            if (fault := _describe(error, source, version_folder)) not in report.errors:
-                report.errors.append(fault)
-    if not (report.errors or source.backend == ENSEMBLE or backend_for(source).inspectable):
-        report.warnings += (summarize(each, source.origin) for each in _batch_doubts(source.config))
-    if not report.errors:
-        _add_gpu_remarks(report, source)
-    return report
-
-
-def _add_gpu_remarks(report: _Report, source: ModelSource) -> None:
-    """A check looks at no GPU, so that it gives the same answer on a machine that has none."""
-    for index, (group, wish) in enumerate(
-        zip(source.config["instance_group"], source.wishes, strict=True)
-    ):
-        if (wish.kind == "GPU" or wish.slices or group["gpus"]) and not group["passive"]:
-            report.notes = [
-                "not checked: that the GPUs which it asks for are there, and that it loads on them"
-            ]
-            if wish.obstacle:
-                doubt = ConfigError(wish.obstacle, ("instance_group", index))
-                report.warnings.append(summarize(doubt, source.origin))
-                return
-
-
-def _check_ensembles(reports: Sequence[_Report]) -> None:
-    """Add the faults between models. An ensemble that was given alone has none to be found."""
-    by_name = {report.name: report for report in reports if report.in_repository}
-    models = {name: None if each.errors else Checked(each.specs) for name, each in by_name.items()}
-    for name, error in ensemble_faults(models):
-        by_name[name].errors.append(explain(error, by_name[name].origin))
-
-
-def _spec(source: ModelSource, version_folder: Path, auto_complete: bool) -> ModelSpec | None:
-    """What this version would load as, if its files show that. Raises why it would not load."""
-    if source.backend == ENSEMBLE:
-        return build_spec(source.config, source.labels)
-    backend = backend_for(source)
-    if backend.inspectable:
-        return _inspect(backend, source, int(version_folder.name), auto_complete)
-    if source.environment:
-        _check_environment(Path(source.environment))
-
-    may_complete = True
-    if source.backend_file or source.backend == "python":
-        own_file = version_folder / source.config["default_model_filename"]
-        try:
-            may_complete = _may_complete_itself(_compile(Path(source.backend_file or own_file)))
-        except SyntaxError:
-            if not source.environment:  # Whose Python may be newer than this one.
-                raise
-    return None if auto_complete and may_complete else build_spec(source.config, source.labels)
-
-
-def _describe(error: Exception, source: ModelSource, version_folder: Path) -> str:
-    if isinstance(error, ConfigError):
-        return explain(error, source.origin)
-    if isinstance(error, ShoalError):
-        return f"{version_folder}: {error.message}"
-    if isinstance(error, SyntaxError):
-        place = ":".join(str(part) for part in (error.filename, error.lineno, error.offset) if part)
-        line = f"\n  | {error.text.rstrip()}\n  | {'^':>{error.offset or 1}}" if error.text else ""
-        return f"{place or version_folder}: {error.msg}{line}"
-    return f"{version_folder}: {type(error).__name__}: {error}"
-
-
-def _inspect(
-    kind: type[Backend], source: ModelSource, version: int, auto_complete: bool
-) -> ModelSpec:
-    context = Context(source.name, version, Path(source.directory), source.instances[0], cores=1)
-    config = deepcopy(source.config)  # The backend may write to it, and other versions follow.
-    backend = kind(context, config)
-    if auto_complete:
-        config = backend.complete(config)
-    spec = build_spec(config, source.labels)
-    backend.verify(spec)
-    return spec
-
-
-def _check_environment(path: Path) -> None:
-    """An archive is not unpacked, and nothing in an environment is run."""
-    try:
-        if is_unpacked(path):
-            find_python(path)
-    except ShoalError as error:
-        message = f"cannot use the environment {path}: {error.message}"
-        raise ConfigError(message, ENVIRONMENT_FIELD) from None
-
-
-def _compile(path: Path) -> ast.Module:
-    """Find the syntax errors of a Python model, without running any of it."""
-    module = ast.parse(path.read_bytes(), str(path))
-    compile(module, str(path), "exec", dont_inherit=True)  # Finds more, such as a stray `return`.
-    imports_all = any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(module))
-    if _PYTHON_MODEL_CLASS not in ast.dump(module) and not imports_all:
-        raise ShoalError(f"{path.name} does not define the class {_PYTHON_MODEL_CLASS}")
-    return module
-
-
-def _may_complete_itself(module: ast.Module) -> bool:
-    """False only if the model's class is all in this file, and has no `auto_complete_config`."""
-    return "auto_complete_config" in ast.dump(module) or not any(
-        isinstance(node, ast.ClassDef)
-        and node.name == _PYTHON_MODEL_CLASS
-        and not (node.bases or node.keywords or node.decorator_list)
-        for node in module.body
-    )
-
-
-def _batch_doubts(config: Config) -> Iterator[ConfigError]:
-    """Warn if every tensor starts with the same likely batch dimension, and has more after it.
-
-    One such tensor proves nothing: a sequence of frames is rightly `[-1, 80]`. Nor do inputs such
-    as `[-1, -1]`, which are how working configurations say "any matrix".
-    """
-    limit = config["max_batch_size"]
-    inputs = [tensor["dims"] for tensor in config["input"]]
-    shapes = inputs + [tensor["dims"] for tensor in config["output"]]
-    if not limit or not inputs or any(len(dims) < 2 for dims in shapes):
-        return
-    if any(set(dims[1:]) == {ANY_SIZE} for dims in inputs):
-        return
-    first = inputs[0]
-    if first[0] in (ANY_SIZE, 1, limit) and all(dims[0] == first[0] for dims in shapes):
-        yield ConfigError(
-            f"every tensor's dims start with {first[0]}, and max_batch_size adds a batch dimension "
-            f"before that, so clients must send {[ANY_SIZE, *first]}",
-            ("input", 0, "dims", 0),
-            f"if the {first[0]} is the batch dimension, remove it or set max_batch_size: 0",
-        )

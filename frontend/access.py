@@ -12,7 +12,7 @@ class RestrictedError(ShoalError):
     """The caller has not shown the secret."""
 
 
-class Access:
+class AccessRules:
     def __init__(self, restrictions: Iterable[Restriction]) -> None:
         """Reads the secrets' files, and raises `ShoalError` for one that will not do."""
         self._rules: dict[ApiGroup, tuple[bytes, bytes, str]] = {}
@@ -39,6 +39,9 @@ class Access:
                     return
                 break
         raise RestrictedError(message)
+
+
+Access = AccessRules  # Its earlier name.
 
 
 def _readings(header: bytes, value: bytes) -> list[bytes]:

@@ -13,7 +13,7 @@ from shoal.config.errors import ShoalError
 from shoal.config.files import read_text
 from shoal.config.restrictions import GRPC, parse_restrictions
 from shoal.config.settings import Settings
-from shoal.frontend.access import Access
+from shoal.frontend.access import AccessRules
 from shoal.ipc.linux import memfd_create
 
 _MAX_FILE_BYTES: Final = 4 << 20
@@ -29,9 +29,9 @@ class Pems(Struct, frozen=True):
 
 
 class Credentials(Struct, frozen=True):
-    access: Access | None = None
+    access: AccessRules | None = None
     tls: ssl.SSLContext | None = None
-    grpc_access: Access | None = None
+    grpc_access: AccessRules | None = None
     grpc_tls: Pems | None = None
 
 
@@ -43,9 +43,9 @@ def load_credentials(settings: Settings) -> Credentials:
     root = settings.http_root_cert if settings.http_use_ssl_mutual else ""
     files = settings.http_server_cert, settings.http_server_key, root
     return Credentials(
-        Access(restrictions) if restrictions else None,
+        AccessRules(restrictions) if restrictions else None,
         _tls_context("http", *files) if settings.uses_tls() else None,
-        Access(protocols) if protocols else None,
+        AccessRules(protocols) if protocols else None,
         _grpc_pems(settings) if grpc and settings.grpc_uses_tls() else None,
     )
 

@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError, Message
 from shoal.config.errors import Code, ShoalError
 from shoal.config.restrictions import ApiGroup
 from shoal.config.settings import Settings
-from shoal.frontend.access import Access
+from shoal.frontend.access import AccessRules
 from shoal.frontend.grpc.arrivals import Arrivals
 from shoal.frontend.grpc.call_log import count_request, count_response, logged
 from shoal.frontend.grpc.framing import parse_request
@@ -66,7 +66,7 @@ def headers_of(context: Context) -> Iterator[tuple[bytes, bytes]]:
 
 
 class Calls:
-    def __init__(self, settings: Settings, access: Access | None) -> None:
+    def __init__(self, settings: Settings, access: AccessRules | None) -> None:
         self._settings = settings
         self._access = access
         self._arrivals = Arrivals(settings.http_read_timeout_secs)

@@ -7,7 +7,7 @@ from falcon.asgi import App
 
 from shoal.config.logs import quote
 from shoal.config.restrictions import ApiGroup
-from shoal.frontend.access import Access
+from shoal.frontend.access import AccessRules
 from shoal.frontend.statuses import HttpError
 
 _OF_A_MODEL: Final = {
@@ -53,7 +53,7 @@ GROUPS: Final = {
 class Guard:
     """Asks the router that will serve the request, so no spelling of a path can part the two."""
 
-    def __init__(self, access: Access, api: App[Any, Any]) -> None:
+    def __init__(self, access: AccessRules, api: App[Any, Any]) -> None:
         self._access = access
         self._find = api._router.find  # Falcon has no public way to route without serving.
 

@@ -7,14 +7,14 @@ from typing import Final
 
 from shoal.config.datatypes import DATATYPES
 from shoal.config.model import ANY_SIZE, Config
-from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.supplied import supplied_inputs
 
 _log: Final = logging.getLogger(__name__)
 
 
 def complete_config(
-    config: Config, signature: Signature, default_max_batch_size: int, always: bool = False
+    config: Config, signature: ModelSignature, default_max_batch_size: int, always: bool = False
 ) -> Config:
     """Add what `config` leaves out. Whatever it gets wrong stays, for `verify_spec` to explain.
 
@@ -53,7 +53,7 @@ def complete_config(
     return config
 
 
-def _list_inputs(signature: Signature, supplied: Collection[str]) -> list[Config]:
+def _list_inputs(signature: ModelSignature, supplied: Collection[str]) -> list[Config]:
     return [
         {"name": tensor.name, "optional": tensor.optional}
         for tensor in signature.inputs.values()
@@ -61,7 +61,7 @@ def _list_inputs(signature: Signature, supplied: Collection[str]) -> list[Config
     ]
 
 
-def _list_outputs(signature: Signature, states: Collection[str]) -> list[Config]:
+def _list_outputs(signature: ModelSignature, states: Collection[str]) -> list[Config]:
     """State outputs stay in the server, unless the model gives nothing else."""
     for tensor in signature.outputs.values():
         if not tensor.datatype:
@@ -70,7 +70,7 @@ def _list_outputs(signature: Signature, states: Collection[str]) -> list[Config]
     return [{"name": name} for name in [name for name in names if name not in states] or names]
 
 
-def _sequence_inputs(config: Config, signature: Signature) -> list[tuple[Config, ModelTensor]]:
+def _sequence_inputs(config: Config, signature: ModelSignature) -> list[tuple[Config, ModelTensor]]:
     """Controls and states, as if they were listed inputs."""
     section = config.get("sequence_batching", {})
     entries = [{"name": one.get("name"), "dims": [1]} for one in section.get("control_input", ())]

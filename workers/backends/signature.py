@@ -1,6 +1,6 @@
 """What a model's file says about its inputs and outputs, whichever library read it.
 
-`completion.complete_config` fills a configuration from a `Signature`, and
+`completion.complete_config` fills a configuration from a `ModelSignature`, and
 `verification.verify_spec` holds one against it.
 """
 
@@ -32,6 +32,9 @@ class ModelTensor(Struct, frozen=True):
         return self.shape[:1] == (ANY_SIZE,)
 
 
-class Signature(Struct, frozen=True):
+class ModelSignature(Struct, frozen=True):
     inputs: dict[str, ModelTensor]
     outputs: dict[str, ModelTensor]
+
+
+Signature = ModelSignature  # Its earlier name, which backends of other packages may use.

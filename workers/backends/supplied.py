@@ -10,7 +10,7 @@ from shoal.config.diagnostics import did_you_mean
 from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape
 from shoal.config.outline import FieldPath
-from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.signature import ModelSignature, ModelTensor
 
 
 class _Supplied(Struct, frozen=True):
@@ -38,7 +38,7 @@ def supplied_inputs(config: Config) -> dict[str, FieldPath]:
     return {name: path for name, path in paths.items() if name not in idle}
 
 
-def verify_supplied(spec: ModelSpec, signature: Signature) -> set[str]:
+def verify_supplied(spec: ModelSpec, signature: ModelSignature) -> set[str]:
     """Raise `ConfigError` for one that the model cannot take or give. Return the inputs' names."""
     paths = supplied_inputs(json.loads(spec.config_json))
     for supplied in _list(spec, paths):

@@ -9,7 +9,7 @@ from shoal.config.diagnostics import did_you_mean
 from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, ModelSpec, Shape, TensorSpec
 from shoal.workers.backends.joining import model_dims
-from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.supplied import verify_supplied
 
 
@@ -29,7 +29,7 @@ class _Entry(Struct, frozen=True):
         return ConfigError(message, (self.kind, self.index, field), mend)
 
 
-def verify_spec(spec: ModelSpec, signature: Signature) -> None:
+def verify_spec(spec: ModelSpec, signature: ModelSignature) -> None:
     """Raise `ConfigError` for the first thing in `spec` that the model cannot do."""
     supplied = verify_supplied(spec, signature)
     for index, tensor_spec in enumerate(spec.inputs):
@@ -75,7 +75,9 @@ def _check_ragged(entry: _Entry, tensor: ModelTensor) -> None:
         raise entry.error(problem, "allow_ragged_batch", mend)
 
 
-def _check_every_input_is_fed(spec: ModelSpec, signature: Signature, supplied: set[str]) -> None:
+def _check_every_input_is_fed(
+    spec: ModelSpec, signature: ModelSignature, supplied: set[str]
+) -> None:
     listed = {tensor.name for tensor in spec.inputs} | supplied
     for tensor in signature.inputs.values():
         if not tensor.optional and tensor.name not in listed:

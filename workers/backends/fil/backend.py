@@ -18,7 +18,7 @@ from shoal.workers.backends.interface import Context
 from shoal.workers.backends.joined import JoinedBackend
 from shoal.workers.backends.joining import Tensors
 from shoal.workers.backends.options import read_setting, whole_number
-from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.verification import verify_spec
 from shoal.workers.backends.written_shapes import written_shape
 
@@ -58,7 +58,7 @@ class FilBackend(JoinedBackend):
             width = forest.features + 1
             dims = [(scores, width)] if scores > 1 else [(width,)]
             self._dims[_SHAPLEY] = _choose_dims(config, _SHAPLEY, dims)
-        self._signature = Signature(
+        self._signature = ModelSignature(
             {_INPUT: ModelTensor(_INPUT, "FP32", (ANY_SIZE, forest.features))},
             {name: ModelTensor(name, "FP32", (ANY_SIZE, *d)) for name, d in self._dims.items()},
         )

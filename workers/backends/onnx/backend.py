@@ -17,7 +17,7 @@ from shoal.workers.backends.joining import Joiner, Tensors, model_dims
 from shoal.workers.backends.onnx.accelerators import Accelerators, read_accelerators
 from shoal.workers.backends.onnx.options import read_options
 from shoal.workers.backends.onnx.session import Session
-from shoal.workers.backends.signature import Signature
+from shoal.workers.backends.signature import ModelSignature
 from shoal.workers.backends.verification import verify_spec
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class OnnxBackend(Backend):
         return self._joiner.split(outputs, [request])[0] if self._scatters else Response(outputs)
 
 
-def _verify(spec: ModelSpec, signature: Signature) -> None:
+def _verify(spec: ModelSpec, signature: ModelSignature) -> None:
     verify_spec(spec, signature)
     for index, output in enumerate(spec.outputs):
         if output.datatype == "BF16" and any(each.datatype == BYTES for each in spec.inputs):

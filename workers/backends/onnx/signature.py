@@ -4,7 +4,7 @@ from typing import Any, Final
 
 from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.model import ANY_SIZE
-from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.signature import ModelSignature, ModelTensor
 
 _ELEMENT_TYPES: Final = {name: datatype.numpy_name for name, datatype in DATATYPES.items()} | {
     "FP32": "float",
@@ -18,12 +18,14 @@ _DATATYPES: Final = {
 }
 
 
-def read_signature(session: Any) -> Signature:
+def read_signature(session: Any) -> ModelSignature:
     """Describe an `onnxruntime.InferenceSession`."""
     inputs = [_describe(node) for node in session.get_inputs()]
     inputs += [_describe(node, True) for node in session.get_overridable_initializers()]
     outputs = [_describe(node) for node in session.get_outputs()]
-    return Signature({each.name: each for each in inputs}, {each.name: each for each in outputs})
+    return ModelSignature(
+        {each.name: each for each in inputs}, {each.name: each for each in outputs}
+    )
 
 
 def _describe(node: Any, is_initializer: bool = False) -> ModelTensor:

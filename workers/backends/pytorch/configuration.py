@@ -13,7 +13,7 @@ from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.joining import model_dims
 from shoal.workers.backends.pytorch.naming import bind_inputs, bind_outputs
 from shoal.workers.backends.pytorch.program import Program, Slot
-from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.supplied import supplied_inputs
 from shoal.workers.backends.verification import verify_spec
 
@@ -44,7 +44,7 @@ def complete(config: Config, program: Program, default_max_batch_size: int) -> C
     tensors = [slot for slot in (*inputs.values(), *outputs.values()) if slot.datatype]
     is_shared = described[1] and len({slot.rows_symbol for slot in tensors}) == 1
     rows = min(default_max_batch_size, *(s.max_rows or default_max_batch_size for s in tensors))
-    signature = Signature(_tensors(inputs), _tensors(outputs))
+    signature = ModelSignature(_tensors(inputs), _tensors(outputs))
     return complete_config(config, signature, rows if is_shared else 0)
 
 
@@ -62,7 +62,7 @@ def bind(spec: ModelSpec, program: Program, in_order: bool) -> Binding:
         # What the file does not say of an output is checked after each run.
         for name in (n for n, one in outputs.items() if _is_undescribed(program, one.index)):
             results[name] = ModelTensor(name, outputs[name].datatype, ())
-        verify_spec(spec, Signature(_tensors(slots), results))
+        verify_spec(spec, ModelSignature(_tensors(slots), results))
         _check_rows(spec, slots)
     elif program.inputs is not None:
         _check_arguments(spec, slots, supplied_inputs(config))

@@ -7,7 +7,7 @@ from shoal.config.devices import names_slice
 from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec
 from shoal.workers.backends.completion import complete_config
-from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.tensorrt.plan import Plan, PlanTensor
 from shoal.workers.backends.tensorrt.profiles import Profile, named_profiles
 from shoal.workers.backends.verification import verify_spec
@@ -68,7 +68,7 @@ def _most_rows(profiles: Sequence[Profile], unstacked: Collection[str]) -> int:
     return max(limits)
 
 
-def _signature(plan: Plan, batches: bool) -> Signature:
+def _signature(plan: Plan, batches: bool) -> ModelSignature:
     def describe(tensor: PlanTensor) -> ModelTensor:
         shape = tensor.shape
         if tensor.is_shape and batches:
@@ -76,7 +76,7 @@ def _signature(plan: Plan, batches: bool) -> Signature:
             shape = (ANY_SIZE, shape[0] - 1) if _can_count_rows(tensor) else ()
         return ModelTensor(tensor.name, tensor.datatype, shape, native_type=tensor.native_type)
 
-    return Signature(
+    return ModelSignature(
         {name: describe(tensor) for name, tensor in plan.inputs.items()},
         {name: describe(tensor) for name, tensor in plan.outputs.items()},
     )

@@ -148,6 +148,10 @@ class Answers:
         )
 
 
+def cannot_take(label: str, reason: str) -> Failure:
+    return Failure(f"{label} cannot take the request: {reason}", Code.UNAVAILABLE)
+
+
 def spent(duration_ns: int) -> Done:
     """The times of work that was not one batch in one worker."""
     return Done([], infer_ns=duration_ns)

@@ -105,11 +105,7 @@ class Catalog:
 
     def join(self, peer: Peer) -> None:
         self._seen[peer] = -1
-        update = CatalogUpdate(self._epoch, *self._sent_flags, dict(self._entries), self._secret)
-        update.logging = self.logging
-        update.tracing = self._tracing
-        update.starting = "starting" in self._hindrances
-        update.regions = dict(self.regions)
+        update = self._update(dict(self._entries), dict(self.regions), self._secret)
         self._outbox.send(peer, update)
 
     def seen(self, peer: Peer, epoch: int) -> None:
@@ -125,12 +121,8 @@ class Catalog:
         if self._has_news() or self._promised_epoch > self._epoch:
             self._epoch += 1
             self._sent_flags = self._flags()
-            update = CatalogUpdate(self._epoch, *self._sent_flags, self._changed)
-            update.logging = self.logging
-            update.tracing = self._tracing
-            update.starting = "starting" in self._hindrances
-            update.regions, self._changed_regions = self._changed_regions, {}
-            self._changed = {}
+            update = self._update(self._changed, self._changed_regions)
+            self._changed, self._changed_regions = {}, {}
             for peer in self._seen:
                 self._outbox.send(peer, update)
         seen_by_all = min(self._seen.values(), default=self._epoch)
@@ -138,6 +130,16 @@ class Catalog:
             waiters.popleft().callback()
         if waiters:
             self._agenda.wake_at(self, waiters[0].deadline_ns)
+
+    def _update(
+        self, entries: dict[str, ModelEntry], regions: dict[str, Region | None], secret: bytes = b""
+    ) -> CatalogUpdate:
+        update = CatalogUpdate(self._epoch, *self._sent_flags, entries, secret)
+        update.logging = self.logging
+        update.tracing = self._tracing
+        update.starting = "starting" in self._hindrances
+        update.regions = regions
+        return update
 
     def _flags(self) -> tuple[bool, bool]:
         ready = not self._hindrances and not (self._strict and self._unhealthy)

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct, structs
 
-from shoal.config.errors import Code
 from shoal.config.log_records import Subject
 from shoal.config.model import ModelOptions, ModelSpec
 from shoal.ipc.messages import SEQUENCE_START, Carry, Details, Done, Failure, Infer
 from shoal.ipc.reports import Cause, Refusal, Statistics
-from shoal.scheduler.core.answers import CANCELLED, Answers
+from shoal.scheduler.core.answers import CANCELLED, Answers, cannot_take
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.services import Services
 
@@ -190,7 +189,7 @@ class Dispatcher(ABC):
         self._agenda.wake(self)
 
     def _refusal(self, reason: str) -> Failure:
-        return Failure(f"{self._label} cannot take the request: {reason}", Code.UNAVAILABLE)
+        return cannot_take(self._label, reason)
 
     def _end(self, job: Job, failure: Failure, cause: Cause | Refusal) -> None:
         self.answers.fail(job, failure, cause)

@@ -1,8 +1,11 @@
-"""One instance of a model version, and the succession of worker processes that fill it."""
+"""One instance of a model version, and the succession of worker processes that fill it.
+
+It is one state machine, and so one file: loads, batches and losses all read and set its `Phase`.
+"""
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from typing import Protocol
+from typing import Final, Protocol
 
 from shoal.config.errors import Code
 from shoal.config.log_records import Subject
@@ -38,7 +41,7 @@ from shoal.scheduler.core.probes import Probes
 from shoal.scheduler.core.services import Services
 from shoal.scheduler.core.streams import MAX_STREAMS, Streams
 
-_MAX_LOGGED_IDS = 16
+_MAX_LOGGED_IDS: Final = 16
 
 
 class Phase(Enum):
@@ -52,7 +55,7 @@ class Phase(Enum):
     GONE = auto()
 
 
-_SERVING = (Phase.IDLE, Phase.BUSY, Phase.FULL)
+_SERVING: Final = (Phase.IDLE, Phase.BUSY, Phase.FULL)
 
 
 class Owner(Protocol):

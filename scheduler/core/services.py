@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from shoal.ipc.messages import Ask, Message
 from shoal.ipc.reports import Refusal
-from shoal.scheduler.core.agenda import Actor, Agenda
+from shoal.scheduler.core.agenda import Agenda
 from shoal.scheduler.core.cache import Cache
 from shoal.scheduler.core.custom_metrics import CustomMetrics
 from shoal.scheduler.core.directory import Directory
@@ -15,6 +15,7 @@ from shoal.scheduler.core.gpus.devices import Devices
 from shoal.scheduler.core.job import Entrance
 from shoal.scheduler.core.ledger import Ledger
 from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.load_slots import LoadSlots
 from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.rate_limiter import RateLimiter
 from shoal.scheduler.core.segments import Segments
@@ -30,29 +31,6 @@ class Correspondent(Protocol):
     def receive(self, messages: list[Message]) -> None: ...
 
     def exited(self, how: str) -> None: ...
-
-
-class LoadSlots:
-    """Bounds how many new workers load at once. Replacements do not wait for a slot."""
-
-    def __init__(self, slots: int, agenda: Agenda) -> None:
-        self._slots = slots
-        self._agenda = agenda
-        self._line: dict[Actor, None] = {}  # The first `slots` of these hold one.
-
-    def take(self, actor: Actor) -> bool:
-        """If this returns False, the actor is woken when it would not."""
-        self._line.setdefault(actor)
-        return actor in self._holders()
-
-    def leave(self, actor: Actor) -> None:
-        if actor in self._line:
-            del self._line[actor]
-            for holder in self._holders():
-                self._agenda.wake(holder)
-
-    def _holders(self) -> list[Actor]:
-        return [actor for actor, _ in zip(self._line, range(self._slots), strict=False)]
 
 
 class Services:

@@ -16,7 +16,7 @@ from shoal.scheduler.core.job import Job
 _MAX_PLANS: Final = 64
 
 
-class Target:
+class StepTarget:
     """Where one step's requests go."""
 
     def __init__(
@@ -29,7 +29,8 @@ class Target:
         self.decoupled = generation.spec.decoupled  # An ensemble's changes with its steps.
 
 
-Choices = list[dict[Target, int]]  # For each step, its versions and their weights.
+Target = StepTarget  # Its earlier name.
+Choices = list[dict[StepTarget, int]]  # For each step, its versions and their weights.
 
 
 class Binding:
@@ -57,10 +58,10 @@ class Binding:
             if target.inner is not None:
                 target.inner.acquire()
 
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[StepTarget]:
         return [target for step in self.choices for target in step]
 
-    def choose(self, step: int) -> Target:
+    def choose(self, step: int) -> StepTarget:
         return next(self._turns[step])
 
     def plan(self, outputs: Sequence[str] | None) -> list[NodePlan]:

@@ -12,8 +12,8 @@ from shoal.config.model import ModelSource, ModelSpec
 from shoal.config.spec import build_spec, refresh_spec
 from shoal.ipc.messages import Failure
 from shoal.ipc.reports import Refusal, Statistics
-from shoal.scheduler.core.answers import Answers
-from shoal.scheduler.core.ensembles.binding import Binding, Choices, Target, same_choices
+from shoal.scheduler.core.answers import Answers, cannot_take
+from shoal.scheduler.core.ensembles.binding import Binding, Choices, StepTarget, same_choices
 from shoal.scheduler.core.ensembles.direct_flow import DirectFlow
 from shoal.scheduler.core.ensembles.flow import Shared
 from shoal.scheduler.core.ensembles.graph_flow import GraphFlow
@@ -199,11 +199,8 @@ class Ensemble(Generation):
         self.statistics.last_request_ns = job.arrived_ns
         reason = self._trouble or f"it has {len(self._shared.flows)} requests in flight"
         self._services.ledger.discard(job.infer.inputs)
-        failure = Failure(f"{self.label} cannot take the request: {reason}", Code.UNAVAILABLE)
-        absent = self._trouble or self.closed
-        self._shared.answers.fail(
-            job, failure, Refusal.UNAVAILABLE if absent else Refusal.QUEUE_FULL
-        )
+        refusal = Refusal.UNAVAILABLE if self._trouble or self.closed else Refusal.QUEUE_FULL
+        self._shared.answers.fail(job, cannot_take(self.label, reason), refusal)
 
     def _renumber(self) -> None:
         """Turn away the requests that were checked against its spec until now."""
@@ -228,12 +225,12 @@ class Ensemble(Generation):
             choices.append({self._target(index, one): weight for one, weight in shares.items()})
         return choices
 
-    def _target(self, index: int, generation: Generation) -> Target:
+    def _target(self, index: int, generation: Generation) -> StepTarget:
         if not isinstance(generation, Ensemble):
-            return Target(generation, self._services.entrances[generation.id].submit, None)
+            return StepTarget(generation, self._services.entrances[generation.id].submit, None)
         if (inner := generation.binding) is None:
             raise ConfigError(f"{generation.label}: {generation.trouble}", _model_field(index))
-        return Target(generation, inner.gates.entrance.submit, inner)
+        return StepTarget(generation, inner.gates.entrance.submit, inner)
 
     def _absent(self, index: int, name: str) -> ConfigError:
         if name in self._directory.listing or name in self._directory.models:

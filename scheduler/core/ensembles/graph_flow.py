@@ -8,7 +8,7 @@ from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
 from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
 from shoal.scheduler.core.answers import CANCELLED
 from shoal.scheduler.core.ensembles import nodes, tensors
-from shoal.scheduler.core.ensembles.binding import Binding, Target
+from shoal.scheduler.core.ensembles.binding import Binding, StepTarget
 from shoal.scheduler.core.ensembles.flow import Flow, Shared, missing_output
 from shoal.scheduler.core.ensembles.nodes import Firing, Node, Parcel
 from shoal.scheduler.core.job import Job
@@ -96,7 +96,7 @@ class GraphFlow(Flow):
             node.fired()
         return fired
 
-    def _run(self, node: Node, target: Target, parcels: list[Parcel]) -> bool:
+    def _run(self, node: Node, target: StepTarget, parcels: list[Parcel]) -> bool:
         generation, step, slots = target.generation, node.plan.step, self._shared.slots
         inputs = []
         for parcel in parcels:

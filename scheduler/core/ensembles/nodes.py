@@ -16,7 +16,7 @@ from msgspec import Struct
 from shoal.ipc.credit import cost_bytes
 from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
 from shoal.scheduler.core.ensembles import tensors
-from shoal.scheduler.core.ensembles.binding import Binding, Target
+from shoal.scheduler.core.ensembles.binding import Binding, StepTarget
 from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, NodePlan
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.ledger import Ledger
@@ -74,7 +74,7 @@ class _Edge(Struct):
 
 class Node(Struct, eq=False):
     plan: NodePlan
-    target: Target | None  # None for the two ends of the graph.
+    target: StepTarget | None  # None for the two ends of the graph.
     ledger: Ledger
     edges: list[_Edge]
     consumers: list[_Edge]

@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from shoal.config.errors import Code
 from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
-from shoal.ipc.messages import Failure, Reply
+from shoal.ipc.messages import Reply
 from shoal.ipc.reports import Refusal
+from shoal.scheduler.core.answers import cannot_take
 from shoal.scheduler.core.gates.gate import Gate, Site
 from shoal.scheduler.core.job import Client, Entrance, Job
 
@@ -50,9 +51,8 @@ class Ordering(Gate):
         site = self._site
         if not (job.called or job.admitted) and (held := self._excess()):
             reason = f"{held} are waiting for an earlier one (preserve_ordering)"
-            failure = Failure(f"{site.label} cannot take the request: {reason}", Code.UNAVAILABLE)
             self._ledger.discard(job.infer.inputs)
-            site.answers.fail(job, failure, Refusal.ORDERING)
+            site.answers.fail(job, cannot_take(site.label, reason), Refusal.ORDERING)
             return
         if site.spec.sequences is None:
             self.enter(job)

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import signal
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,13 @@ def engines(tmp_path):
     return FakeEngines(tmp_path)
 
 
+@pytest.fixture
+def scratch():
+    """For `--environment-dir`, which a killed server cannot clear. Short enough for a socket."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
 def family(engines):
     """The newest engine, and its child that has left the process group."""
     started = engines.noted("started")[-1]
@@ -33,9 +41,9 @@ def wait_until_gone(processes):
     wait_for(lambda: not any(map(alive, processes)), "the engine and its child to end")
 
 
-def test_a_lost_engine_fails_only_its_streams_and_nothing_outlives_its_parent(engines):
+def test_a_lost_engine_fails_only_its_streams_and_nothing_outlives_its_parent(engines, scratch):
     engines.add("m")
-    with Server(engines.repository, env=engines.env) as server:
+    with Server(engines.repository, f"--environment-dir={scratch}", env=engines.env) as server:
         for victim in ("engine", "worker"):
             processes = family(engines)
             with asking(server, "m", "hold") as ask:
@@ -62,10 +70,10 @@ def test_a_lost_engine_fails_only_its_streams_and_nothing_outlives_its_parent(en
         wait_until_gone(processes)
 
 
-def test_a_killed_transformers_engine_leaves_no_semaphore_and_takes_nobody_elses(engines):
+def test_a_killed_transformers_engine_leaves_no_semaphore_and_takes_nobody_elses(engines, scratch):
     others = multiprocessing.get_context("spawn").Lock()
     engines.add("m", "transformers")
-    with Server(engines.repository, env=engines.env) as server:
+    with Server(engines.repository, f"--environment-dir={scratch}", env=engines.env) as server:
         family(engines)[0].kill()
         assert generate(server, "m", "x").status == 200
         assert "resource_tracker" not in server.log
@@ -75,6 +83,40 @@ def test_a_killed_transformers_engine_leaves_no_semaphore_and_takes_nobody_elses
         wait_until_gone(processes)
     assert [Path(one["path"]).exists() for one in engines.noted("locked")] == [False, False]
     assert Path(f"/dev/shm/sem.{others._semlock.name[1:]}").exists()
+
+
+@pytest.mark.slow
+def test_a_crash_leaves_no_scratch_folder_and_takes_no_other_engines(engines, scratch):
+    engines.add("steady", "transformers")
+    engines.add("m", "transformers")
+    engines.add("broken", model="broken")
+    flags = EXPLICIT, "--load-model=steady", f"--environment-dir={scratch}"
+
+    def newest():
+        """The engine is given a model inside its folder."""
+        return Path(engines.noted("started")[-1]["argv"][2]).parent
+
+    with Server(engines.repository, *flags, env=engines.env) as server:
+        steady = newest()
+
+        def folders():
+            return set(steady.parent.iterdir())
+
+        assert server.post("/v2/repository/models/m/load").status == 200
+        for victim in ("engine", "worker"):
+            processes = family(engines)
+            (processes[0] if victim == "engine" else processes[0].parent()).kill()
+            wait_until_gone(processes)
+            assert generate(server, "m", "x").status == 200
+            assert folders() == {steady, newest()}
+
+        assert "while starting" in server.post("/v2/repository/models/broken/load").error
+        assert folders() == {steady, newest()}
+        assert server.post("/v2/repository/models/m/unload").status == 200
+        wait_for(lambda: folders() == {steady}, "the unloaded engine's folder to go")
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+    assert list(scratch.iterdir()) == []
 
 
 def test_streams_outlast_a_reload_and_a_drain(engines):

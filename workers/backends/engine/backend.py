@@ -1,8 +1,6 @@
 """The backend that every engine shares."""
 
 import math
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic
@@ -20,6 +18,7 @@ from shoal.workers.backends.engine.parameters import checked
 from shoal.workers.backends.engine.process import EngineProcess
 from shoal.workers.backends.engine.program import find_program
 from shoal.workers.backends.engine.relay import Relay
+from shoal.workers.backends.engine.scratch import ScratchFolder
 from shoal.workers.backends.engine.tensors import Form, elements, verify_tensors, with_tensors
 from shoal.workers.backends.engine.triton_form import TritonForm
 from shoal.workers.backends.interface import Backend, Context, Later, Request, Result
@@ -56,13 +55,13 @@ class EngineBackend(Backend):
         program = find_program(
             engine.program, engine.installation, self._environment, context, scratch
         )
-        self._folder = Path(tempfile.mkdtemp(prefix="engine-", dir=scratch))
+        self._folder = ScratchFolder(scratch)
         try:
-            launch = engine.launch(program, self._folder)
+            launch = engine.launch(program, self._folder.path)
             self._process = EngineProcess(program, launch, self._host)
             self._process.wait_until_healthy(self._deadline_s)
         except Exception:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.remove()
             raise
         if engine.names_semaphores:
             self._process.unlink_semaphores()
@@ -75,7 +74,7 @@ class EngineBackend(Backend):
 
     def finalize(self) -> None:
         self._process.stop()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.remove()
 
     def _start(self, request: Request) -> Result:
         try:

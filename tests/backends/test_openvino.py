@@ -174,6 +174,16 @@ def test_missing_weights_are_named(write):
         Model(write(files))
 
 
+@pytest.mark.parametrize("name", ["openvino_model.xml", "net.onnx"])
+def test_a_file_of_another_name_is_pointed_out_and_the_mend_works(write, name):
+    files = ir_files(read(dense())) if ".xml" in name else {"1/model.onnx": dense()}
+    files = {old.replace("model", name.partition(".")[0]): data for old, data in files.items()}
+    mend = f'default_model_filename: "{name}"'
+    with pytest.raises(ShoalError, match=mend):
+        Model(write(files))
+    check_dense(write(files, mend), 2)
+
+
 def test_an_ir_that_windows_saved_loads(write):
     files = ir_files(read(dense()))
     files["1/model.xml"] = b"\xef\xbb\xbf" + files["1/model.xml"].replace(b"\n", b"\r\n")

@@ -179,6 +179,12 @@ def test_a_saved_model_outside_its_folder_is_pointed_out(write):
         Model(write(files))
 
 
+@pytest.mark.parametrize("name", ["model.keras", "net.h5"])
+def test_a_keras_file_gets_the_call_that_exports_it(write, name):
+    with pytest.raises(ShoalError, match=r'model\.export\(".*/1/model\.savedmodel"\)'):
+        Model(write({f"1/{name}": b""}))
+
+
 def test_threads_and_gpu_memory_are_shared_with_other_workers(write):
     context = replace(Instance(write(with_signatures("only"))).backend.context, cores=3)
 

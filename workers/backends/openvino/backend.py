@@ -35,7 +35,11 @@ class OpenVinoBackend(JoinedBackend):
         self._options = read_options(context, config)
         self._shown = f"{context.version}/{config['default_model_filename']}"
         if not (context.directory / self._shown).exists():
-            raise ShoalError(f"the model's folder has no file {self._shown}", Code.NOT_FOUND)
+            message = f"the model's folder has no file {self._shown}"
+            folder = context.version_directory
+            if others := sorted(folder.glob("*.xml")) or sorted(folder.glob("*.onnx")):
+                message += f'; write default_model_filename: "{others[0].name}"'
+            raise ShoalError(message, Code.NOT_FOUND)
         if context.instance.devices:
             _log.warning("OpenVINO leaves this NVIDIA GPU idle; use kind: KIND_CPU")
         self._openvino = import_openvino()

@@ -16,6 +16,7 @@ from shoal.workers.backends.written_shapes import Side, open_shape
 
 _DATATYPES: Final = {each.numpy_name: name for name, each in DATATYPES.items()} | {"string": BYTES}
 _DEFAULT_SIGNATURE: Final = "serving_default"
+_KERAS_SUFFIXES: Final = (".keras", ".h5")
 
 
 class Stored(ABC):
@@ -117,6 +118,8 @@ def read_stored(context: Context, config: Config, options: Options) -> Stored:
         message = f"the model's folder has no file {shown}{needed[0]}"
         if (context.version_directory / "saved_model.pb").is_file():
             message += f"; move the SavedModel's files into the folder {shown}"
+        elif not is_graphdef and _has_keras_file(context.version_directory):
+            message += f'; Keras files are not served, so write it with model.export(".../{shown}")'
         raise ShoalError(message, Code.NOT_FOUND)
     try:
         return GraphDef(path, config) if is_graphdef else SavedModel(path, config, options)
@@ -125,6 +128,10 @@ def read_stored(context: Context, config: Config, options: Options) -> Stored:
     except Exception as error:  # TensorFlow's and protobuf's have nothing else in common.
         cause = cause_of(error).replace(f"{context.directory}/", "")
         raise ShoalError(f"cannot load {shown}{needed[0]}: {cause}") from None
+
+
+def _has_keras_file(folder: Path) -> bool:
+    return any(path.suffix in _KERAS_SUFFIXES for path in folder.glob("*"))
 
 
 def _choose(signatures: Any, wanted: str | None) -> Any:

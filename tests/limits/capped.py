@@ -19,6 +19,7 @@ FULL_SIZE = bool(os.environ.get("SHOAL_FULL_SIZE"))
 BODY_BYTES = (64 if FULL_SIZE else 17) * MIB  # The server's limit.
 FILL_BYTES = BODY_BYTES - 1000 if FULL_SIZE else 2 * MIB  # Of what is slow to decode.
 PROCESS_CAP_BYTES = 4 << 30  # The kernel's, so that a test that fails spares the machine.
+CAPPED = ["prlimit", f"--data={PROCESS_CAP_BYTES}"]
 NOISE_BYTES = 16 * MIB
 
 _IDENTITY = """backend: "identity"
@@ -26,15 +27,31 @@ input {{ name: "INPUT0" data_type: TYPE_{0} dims: -1 }}
 output {{ name: "OUTPUT0" data_type: TYPE_{0} dims: -1 }}
 """
 _IDENTITIES = {"UINT8": "UINT8", "INT64": "INT64", "FP16": "FP16", "BYTES": "STRING"}
+_SPENDER = """backend: "python"
+input { name: "text_input" data_type: TYPE_STRING dims: 1 }
+output { name: "text_output" data_type: TYPE_STRING dims: 1 }
+output { name: "zeros" data_type: TYPE_UINT8 dims: -1 }
+"""
+SPENDERS = {
+    "spender": "",
+    "streamer": "model_transaction_policy { decoupled: true }",
+    "cached": "response_cache { enable: true }",
+    "stateful": """sequence_batching {
+        max_sequence_idle_microseconds: 600000000 oldest { max_candidate_sequences: 100 }
+        state { input_name: "old" output_name: "new" data_type: TYPE_UINT8 dims: -1 } }""",
+}
 
 
 @contextmanager
-def capped_server(folder, *flags, datatypes=(), text_models=False):
-    """It has the model `gated`, and one that echoes each of `datatypes`, by that name."""
+def capped_server(folder, *flags, datatypes=(), text_models=False, spenders=()):
+    """It has `gated`, `spenders`, and a model that echoes each of `datatypes`, by that name."""
     models = folder / "models"
     for name in datatypes:
         write_model(models / name, _IDENTITY.format(_IDENTITIES[name]), {"1/.keep": ""})
-    names = ["gated", *datatypes]
+    for name in spenders:
+        source = (Path(__file__).parent / "models/spender.py").read_text()
+        write_model(models / name, _SPENDER + SPENDERS[name], {"1/model.py": source})
+    names = ["gated", *datatypes, *spenders]
     if text_models:
         populate(models)
         names += ["measurer", "writer"]
@@ -42,9 +59,13 @@ def capped_server(folder, *flags, datatypes=(), text_models=False):
     flags += (f"--http-max-input-size={BODY_BYTES}",)
     # OpenBLAS reserves buffers for each core, which the cap would count.
     options = {"env": {"OPENBLAS_NUM_THREADS": "1"}, "grpc": True}
-    launcher = ["prlimit", f"--data={PROCESS_CAP_BYTES}"]
-    with serving(folder, "shoal", ["gated"], *flags, launcher=launcher, **options) as server:
+    with serving(folder, "shoal", ["gated"], *flags, launcher=CAPPED, **options) as server:
         yield server
+
+
+def spend(server, model, order, **parameters):
+    """See models/spender.py."""
+    return server.infer(model, tensor("text_input", "BYTES", [1], [order]), parameters=parameters)
 
 
 @contextmanager

@@ -16,10 +16,12 @@ from typing import BinaryIO, Final
 
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
+from shoal.workers.environments.headers import BoundedMember, members
 
 MAX_MEMBERS: Final = 1_000_000
 MAX_BYTES: Final = 100 * 2**30
 MAX_DEPTH: Final = 100
+MAX_LINKS_BYTES: Final = 64 * 2**20  # Their names and targets, which are kept until the end.
 SPARE_BYTES: Final = 64 * 2**20  # Of the disk, left for everything else.
 
 _TAIL_BYTES: Final = 2**20
@@ -28,7 +30,7 @@ _TAIL_BYTES: Final = 2**20
 def extract(file: BinaryIO, folder: Path) -> None:
     """Unpack `file`, compressed or not, into the empty `folder`. Raises `ShoalError`."""
     try:
-        with tarfile.open(fileobj=file) as archive:
+        with tarfile.open(fileobj=file, tarinfo=BoundedMember) as archive:
             _extract(archive, folder.resolve())
             archive.fileobj.read(_TAIL_BYTES)  # A compressed stream is verified at its end.
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError):
@@ -39,15 +41,19 @@ def extract(file: BinaryIO, folder: Path) -> None:
 
 
 def _extract(archive: tarfile.TarFile, root: Path) -> None:
-    links: dict[Path, str] = {}
-    total_bytes = 0
-    for count, member in enumerate(archive, start=1):
+    links: dict[str, str] = {}  # Not by `Path`, which takes several times the memory.
+    total_bytes = links_bytes = 0
+    for count, member in enumerate(members(archive), start=1):
         total_bytes += member.size
         _check_limits(count, total_bytes, member.size, root)
         path = _inside(root, member.name)
         (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
         if member.issym():
-            links[path] = member.linkname
+            links[str(path.relative_to(root))] = member.linkname
+            links_bytes += len(os.fsencode(member.name + member.linkname))
+            if links_bytes > MAX_LINKS_BYTES:
+                limit = f"{MAX_LINKS_BYTES >> 20} MiB of symbolic links"
+                raise ShoalError(f"it holds more than {limit}; unpack it, and name the folder")
         elif member.islnk():
             path.unlink(missing_ok=True)
             path.hardlink_to(_inside(root, member.linkname))
@@ -57,12 +63,12 @@ def _extract(archive: tarfile.TarFile, root: Path) -> None:
             raise ShoalError(f"its member {quote(member.name)} is not a file, a folder or a link")
 
     # Every member's parents are real folders by now, so a link with members under it fails here.
-    for path, target in links.items():
+    for name, target in links.items():
         try:
-            path.symlink_to(target)
+            (root / name).symlink_to(target)
         except FileExistsError:
-            name = quote(str(path.relative_to(root)))
-            raise ShoalError(f"its member {name} is both a link and a file or folder") from None
+            message = f"its member {quote(name)} is both a link and a file or folder"
+            raise ShoalError(message) from None
 
 
 def _inside(root: Path, name: str) -> Path:

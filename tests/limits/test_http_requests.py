@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from shoal.config.admission import MAX_BYTES_ELEMENTS
+from shoal.config.admission import MAX_BYTES_ELEMENTS, MAX_ELEMENTS, MAX_PIECES
 from shoal.frontend.codec.classification import MAX_CLASSES
 from shoal.frontend.codec.document import MAX_ARRAYS, MAX_DEPTH, MAX_FIELDS
 from shoal.frontend.openai.fields import MAX_STOPS, MAX_TEXTS
+from shoal.frontend.uploads import MAX_HEAD_BYTES, MAX_HEADERS
 from shoal.ipc.messages import MAX_DETAILS_BYTES
-from tests.frontend.wire import JSON_LENGTH, binary_input
+from tests.frontend.wire import JSON_LENGTH, binary_input, exchange, head
 from tests.limits.capped import BODY_BYTES, FILL_BYTES, MIB, capped_server, within
+from tests.support.backends import write_model
+from tests.support.server import tensor
+from tests.system.probes import load, option
 
 pytestmark = pytest.mark.slow
 
@@ -179,3 +183,35 @@ def test_a_request_beyond_a_limit_is_told_which(server, limit):
     assert len(reply.body) < 5000
     assert reply.status == status
     assert complaint in reply.body.decode()
+
+
+def test_a_head_may_be_as_long_and_have_as_many_fields_as_its_limits(server):
+    def status(*fields):
+        return exchange(server, head("/v2", *fields, method="GET")).status
+
+    padding = "Padding: " + "a" * (MAX_HEAD_BYTES - len(head("/v2", "Padding: ", method="GET")))
+    fields = [f"Field-{index}: a" for index in range(MAX_HEADERS - 1)]  # And Host.
+    with within(server, 0):
+        assert (status(padding), status(padding + "a" * 100)) == (200, 431)
+        assert (status(*fields), status(*fields, "Another: a")) == (200, 431)
+
+
+def test_rows_and_dimensions_may_be_as_many_as_their_limits(server):
+    def send_shape(shape, data):
+        return server.infer("split", tensor("INPUT0", "UINT8", shape, data))
+
+    config = """backend: "identity" max_batch_size: 1
+        input { name: "INPUT0" data_type: TYPE_UINT8 dims: [-1, -1] }
+        output { name: "OUTPUT0" data_type: TYPE_UINT8 dims: [-1, -1] }"""
+    config += option("split_oversized", "true")
+    write_model(server.folder / "models/split", config, {"1/.keep": ""})
+    assert load(server, "split").status == 200
+    rows = [index % 256 for index in range(MAX_PIECES)]
+    with within(server, 0):
+        assert send_shape([MAX_PIECES, 1, 1], rows).outputs == {"OUTPUT0": rows}
+        assert send_shape([1, 0, MAX_ELEMENTS], []).outputs == {"OUTPUT0": []}
+        too_long = send_shape([MAX_PIECES + 1, 1, 1], [*rows, 0])
+        too_wide = send_shape([1, 0, MAX_ELEMENTS + 1], [])
+    assert (too_long.status, too_wide.status) == (400, 400)
+    assert f"at most {MAX_PIECES} pieces" in too_long.error
+    assert f"{MAX_ELEMENTS} at most" in too_wide.error

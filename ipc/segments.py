@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Final
 
 import posix_ipc
@@ -29,6 +30,8 @@ class SegmentMapping(mmap.mmap):
     is_released = False
     # For whoever has pinned its pages. Called once, on any thread, while they are still mapped.
     on_release: Callable[["SegmentMapping"], None] | None = None
+    # A reader's, until it is released. What is written to such a mapping stays in this process.
+    map_privately: Callable[[], mmap.mmap]
 
     def release(self) -> None:
         self.is_released = True  # First, so that nobody pins it after the callback.
@@ -97,18 +100,23 @@ class SharedMemory:
         return self.read(Tensor("", "", (), piece.block, piece.offset, piece.size_bytes))
 
     def _open(self, segment: int) -> memoryview:
+        mapping = self._map(segment, _MAP_FLAGS, mmap.PROT_READ)
+        writable = mmap.PROT_READ | mmap.PROT_WRITE
+        mapping.map_privately = partial(self._map, segment, mmap.MAP_PRIVATE, writable)
+        view = self._views[segment] = memoryview(mapping)
+        self._heap.follow(map(len, list(self._views.values())))
+        return view
+
+    def _map(self, segment: int, flags: int, protection: int) -> SegmentMapping:
         _, descriptor = self._call(Open(segment))
         if descriptor is None:  # The kernel drops what it has no room for.
             raise MemoryFullError("the server has run out of file descriptors")
         try:
-            mapping = SegmentMapping(descriptor, 0, _MAP_FLAGS, mmap.PROT_READ)
+            return SegmentMapping(descriptor, 0, flags, protection)
         except OSError as error:
             raise MemoryFullError(f"shared memory cannot be mapped: {error.strerror}") from error
         finally:
             os.close(descriptor)
-        view = self._views[segment] = memoryview(mapping)
-        self._heap.follow(map(len, list(self._views.values())))
-        return view
 
     def _call(self, call: Reserve | Open, sent: int | None = None) -> tuple[Grant, int | None]:
         with self._calling:

@@ -2,7 +2,8 @@
 
 A model may write to its inputs and keep them, but they arrive as views of shared memory that is
 soon reused. So each input is lent: it is copied when the model first reads it, or when the loan
-ends if the model still refers to it. Any other input is never copied.
+ends if the model still refers to it. Any other input is never copied. For a large input the
+kernel does the copying, and puts it off for as long as it can.
 
 This runs for every request. It uses plain loops, because before Python 3.12 a comprehension costs
 a function call, and its constructors skip the checks that the frontend has already made.
@@ -16,6 +17,7 @@ from typing import Final
 from shoal.config.errors import Code, ShoalError
 from shoal.ipc.tensors import Array
 from shoal.workers.backends.interface import Later, Request, Response, Result
+from shoal.workers.pb_utils.copy_on_write import MIN_BYTES, CopyOnWrite
 from shoal.workers.pb_utils.errors import TritonModelException
 from shoal.workers.pb_utils.request import (
     TRITONSERVER_REQUEST_RELEASE_ALL,
@@ -34,17 +36,19 @@ _opening: Final = threading.Lock()
 
 
 class _LentTensor(Tensor):
-    __slots__ = ("__weakref__", "_is_view")
+    __slots__ = ("__weakref__", "_is_view", "_pages")
 
-    def __init__(self, name: str, view: Array) -> None:
+    def __init__(self, name: str, view: Array, pages: CopyOnWrite) -> None:
         self._name = name
         self._array = view
         self._is_view = True
+        self._pages = pages
 
     def as_numpy(self) -> Array:
         with _copying:
             if self._is_view:
-                self._array = self._array.copy()
+                view = self._array
+                self._array = view.copy() if view.nbytes < MIN_BYTES else self._pages.private(view)
                 self._is_view = False
         return self._array
 
@@ -96,13 +100,14 @@ class Lender:
 
     def __init__(self) -> None:
         self._lent: list[_LentTensor] = []
+        self._pages = CopyOnWrite()
 
     def lend(self, requests: Sequence[Request]) -> list[ServedRequest]:
         served: list[ServedRequest] = []
         for request in requests:
             inputs: dict[str, Tensor] = {}
             for name, view in request.inputs.items():
-                inputs[name] = tensor = _LentTensor(name, view)
+                inputs[name] = tensor = _LentTensor(name, view, self._pages)
                 self._lent.append(tensor)
             served.append(ServedRequest(request, inputs))
         return served
@@ -117,6 +122,8 @@ class Lender:
         for reference in unread:
             if (kept := reference()) is not None:
                 kept.as_numpy()
+        if self._pages.loans:
+            self._pages.settle()
 
 
 def collect_responses(returned: object, requests: list[ServedRequest]) -> list[Result]:

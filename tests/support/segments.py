@@ -1,0 +1,57 @@
+"""A thread in the scheduler's place, for tests of real shared memory."""
+
+import os
+import socket
+import threading
+from contextlib import suppress
+from itertools import count
+
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.memory_socket import receive_packet, send_packet
+from shoal.ipc.messages import Grant, Open, Reserve, Retire
+from shoal.ipc.segments import SharedMemory
+
+
+def packet_sockets():
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+class Keeper:
+    """Answers memory calls, and keeps each segment's descriptor."""
+
+    def __init__(self):
+        self.descriptors = {}
+        self.retired = []
+        self.refusal = ""
+        self._ids = count(1)
+        self._clients = []
+
+    def connect(self):
+        ours, theirs = packet_sockets()
+        memory = SharedMemory(theirs)
+        thread = threading.Thread(target=self._serve, args=(ours,))
+        thread.start()
+        self._clients.append((memory, thread))
+        return memory
+
+    def disconnect(self):
+        """Returns when every call that was sent has been handled."""
+        for memory, thread in self._clients:
+            memory.close()
+            thread.join()
+
+    def _serve(self, sock):
+        with sock, suppress(ChannelClosedError):
+            while True:
+                match receive_packet(sock):
+                    case Reserve(), descriptor if self.refusal:
+                        os.close(descriptor)
+                        send_packet(sock, Grant(0, self.refusal))
+                    case Reserve(), descriptor:
+                        segment = next(self._ids)
+                        self.descriptors[segment] = descriptor
+                        send_packet(sock, Grant(segment))
+                    case Open(segment), _:
+                        send_packet(sock, Grant(segment), self.descriptors[segment])
+                    case Retire(segment), _:
+                        self.retired.append(segment)

@@ -21,6 +21,7 @@ from shoal.frontend.app import Application, streams_reply
 from shoal.frontend.credentials import load_credentials
 from shoal.frontend.handover import Handover
 from shoal.frontend.logged_app import LoggedApplication
+from shoal.frontend.tuned.tally import Tally
 from shoal.frontend.tuned.worker import TunedWorker
 from shoal.frontend.uploads import MAX_HEAD_BYTES, MAX_HEADERS
 
@@ -85,6 +86,7 @@ class _Gunicorn(BaseApplication):  # type: ignore[misc]
         self._settings = settings
         self._credentials = load_credentials(settings)
         self._binds = [f"fd://{descriptor}" for descriptor in listeners]
+        self._tally = Tally(settings.frontend_count())
         super().__init__()
 
     def load_config(self) -> None:
@@ -97,7 +99,8 @@ class _Gunicorn(BaseApplication):  # type: ignore[misc]
             "graceful_timeout": math.ceil(settings.exit_timeout_secs),
             "logger_class": _Logger,
             "control_socket_disable": True,
-            "pre_fork": lambda arbiter, worker: self._renew_credentials(),
+            "pre_fork": self._before_fork,
+            "child_exit": lambda arbiter, worker: worker.seat.vacate(),
             "post_worker_init": _prepare_worker,
             "worker_exit": _close_application,
         }
@@ -128,6 +131,10 @@ class _Gunicorn(BaseApplication):  # type: ignore[misc]
     def _uses_built_in_worker(self) -> bool:
         """It does not run without a socket to accept from, as when there is only gRPC."""
         return self._settings.http_worker == "asgi" and bool(self._binds)
+
+    def _before_fork(self, arbiter: Any, worker: Any) -> None:
+        worker.seat = self._tally.seat([other.seat for other in arbiter.WORKERS.values()])
+        self._renew_credentials()
 
     def _renew_credentials(self) -> None:
         """A frontend that has to start half-way through a renewal must not end the service."""

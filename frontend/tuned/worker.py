@@ -1,4 +1,4 @@
-"""The Gunicorn worker: accepts connections, keeps their deadlines, and stops gracefully."""
+"""The Gunicorn worker: keeps the deadlines of its connections, and stops gracefully."""
 
 import asyncio
 import os
@@ -14,9 +14,10 @@ from gunicorn.workers.base import Worker
 from shoal.config.errors import Code, ShoalError
 from shoal.frontend.app import Application
 from shoal.frontend.handover import Handover
-from shoal.frontend.listeners import BACKLOG
+from shoal.frontend.tuned.acceptor import Acceptor
 from shoal.frontend.tuned.connection import STOP_GRACE_S, Connection
 from shoal.frontend.tuned.logged_connection import LoggedConnection
+from shoal.frontend.tuned.tally import Seat
 from shoal.ipc.reports import Refusal
 
 _TICK_S: Final = 0.5
@@ -25,6 +26,8 @@ _TLS_GRACE_S: Final = 1.0  # Such a connection cannot be handed over, and may be
 
 
 class TunedWorker(Worker):  # type: ignore[misc]
+    seat: Seat  # The arbiter sets it before the fork.
+
     def run(self) -> None:
         uvloop.run(self._serve())
 
@@ -32,27 +35,21 @@ class TunedWorker(Worker):  # type: ignore[misc]
         loop = asyncio.get_running_loop()
         stop = asyncio.Event()
         loop.add_signal_handler(signal.SIGTERM, stop.set)
-        host = _Host(self.wsgi)
+        host = _Host(self.wsgi, self.seat)
         await host.app.start()
         kind = LoggedConnection if host.app.settings.access_log else Connection
-        servers = [
-            await loop.create_server(
-                host.app.protocol_for(one.sock, lambda: kind(host)), sock=one.sock, backlog=BACKLOG
-            )
-            for one in self.sockets
-        ]
+        for one in self.sockets:
+            factory = host.app.protocol_for(one.sock, lambda: kind(host))
+            await host.acceptor.listen(one.sock, factory)
         handover: Handover | None = self.app.handover
         for sock in handover.adopt() if handover else ():
-            with suppress(OSError):  # Its client has gone.
-                factory = host.app.protocol_for(sock, lambda: kind(host))
-                await loop.connect_accepted_socket(factory, sock)
+            host.acceptor.adopt(sock, host.app.protocol_for(sock, lambda: kind(host)))
         while self.alive and not stop.is_set() and self.ppid == os.getppid():
             self.notify()
             host.tick(_TICK_S)
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _TICK_S)
-        for server in servers:
-            server.close()
+        await host.acceptor.close()
         grpc_stopped = host.app.grpc.stop() if host.app.grpc else None
         await host.finish(self.cfg.graceful_timeout, handover)
         if handover:
@@ -62,11 +59,12 @@ class TunedWorker(Worker):  # type: ignore[misc]
 
 
 class _Host:
-    def __init__(self, app: Application) -> None:
+    def __init__(self, app: Application, seat: Seat) -> None:
         self.app = app
         self.stopping = False
         self.clock_s = asyncio.get_running_loop().time()
         self._connections: dict[Connection, None] = {}  # Oldest first.
+        self.acceptor = Acceptor(seat, self._connections)
         # Segments need descriptors too.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_connections = min(app.settings.http_max_connections, descriptors * 3 // 4)
@@ -87,6 +85,7 @@ class _Host:
 
     def closed(self, connection: Connection) -> None:
         self._connections.pop(connection, None)
+        self.acceptor.recount()
 
     def tick(self, period_s: float) -> None:
         now_s = asyncio.get_running_loop().time()
@@ -100,7 +99,6 @@ class _Host:
         self.stopping = True
         started_s = loop.time()
         grace_s = _TLS_GRACE_S if handover and self.app.settings.uses_tls() else STOP_GRACE_S
-        await asyncio.sleep(0)  # A connection that was just accepted is announced in this turn.
         while self._connections and loop.time() < started_s + limit_s:
             await asyncio.sleep(_STOPPING_TICK_S)
             self.tick(_STOPPING_TICK_S)

@@ -179,8 +179,10 @@ class Session:
                 for message in frame.messages:
                     if isinstance(message, Reply):
                         self._deliver(message)
-                    else:
-                        self._handle(message)
+                        continue
+                    while frame.released:  # A `Trim` must find them free.
+                        self._arena.free(frame.released.pop())
+                    self._handle(message)
                 for block in frame.released:  # Last: no client waits for this.
                     self._arena.free(block)
         except ChannelClosedError as error:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from shoal.frontend.session import LOST, Session
 from shoal.ipc.memory_socket import accept_channel, offer_channel
-from shoal.ipc.messages import SMALL_BYTES, Frame, Infer, Reply, Tensor
+from shoal.ipc.messages import SMALL_BYTES, Frame, Infer, Reply, Tensor, Trim
 
 LIMIT_S = 30
 
@@ -84,5 +84,15 @@ def test_a_request_that_is_sent_while_a_reply_is_being_read_does_not_acknowledge
         rig.submit(SMALL_BYTES + 1)
         assert early.released == []
         assert [block for frame in rig.scheduler.receive() for block in frame.released] == [7]
+
+    run(scenario)
+
+
+def test_blocks_that_are_freed_beside_a_trim_are_free_before_it():
+    async def scenario(rig):
+        calls = asyncio.Queue()
+        rig.session._arena = SimpleNamespace(free=calls.put_nowait, trim=calls.put_nowait)
+        rig.scheduler.send(Frame([Trim(urgent=True)], [7]))
+        assert [await calls.get(), await calls.get(), calls.qsize()] == [7, True, 0]
 
     run(scenario)

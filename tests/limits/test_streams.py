@@ -22,7 +22,6 @@ from tests.support.server import LIMIT_S, wait_for
 from tests.system.probes import wait_until_queued
 
 pytestmark = pytest.mark.slow
-in_full = pytest.mark.skipif(not FULL_SIZE, reason="takes gigabytes; set SHOAL_FULL_SIZE=1")
 
 PIECE_BYTES = 64 << 10
 SHARED_BYTES = 8 * MIB  # Unread, from a thread that serves several streams.
@@ -131,7 +130,7 @@ def test_a_grpc_stream_is_read_up_to_its_limit_and_then_answered_in_full(server,
         assert [response.error_message for response in call] == [""] * (room + 20)
 
 
-@in_full
+@pytest.mark.gigabytes
 def test_a_grpc_stream_with_too_much_unwritten_is_ended(server):
     size_bytes = 16 * MIB
     count = MAX_BACKLOG_BYTES // size_bytes + 20
@@ -147,7 +146,7 @@ def test_a_grpc_stream_with_too_much_unwritten_is_ended(server):
     assert f"over {MAX_BACKLOG_BYTES} bytes of it were unread" in call.details()
 
 
-@in_full
+@pytest.mark.gigabytes
 def test_a_response_beyond_grpcs_limit_is_refused(server):
     order = request("spender", f"zeros('zeros', {MAX_RESPONSE_BYTES})")
     with within(server, 1.1 * MAX_RESPONSE_BYTES), stub(server) as own:

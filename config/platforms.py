@@ -94,10 +94,11 @@ def _by_model_name(config: Config) -> _Format:
     """Triton's last resort: a model called `NAME.BACKEND`."""
     backend = config["name"].partition(".")[2]
     if not backend or config["default_model_filename"]:
+        names = ", ".join(dict.fromkeys(each.filename for each in _FORMATS))
         raise ConfigError(
             "cannot tell which backend runs this model",
             ("default_model_filename",),
-            "set 'backend', or call the file in the version folder model.onnx or model.py",
+            f"set 'backend', or give the model in the version folder one of the names {names}",
         )
     return _Format(backend, "", f"model.{backend}")
 

@@ -56,7 +56,9 @@ def error_reply(error: Exception, path: str = "") -> ErrorReply:
     if isinstance(error, HttpError):
         status, message = error.status, error.message
     elif isinstance(error, RestrictedError):
-        status, message = 401 if is_openai else 403, error.message
+        status, message = 403, error.message
+        if is_openai:
+            status, message = 401, f"The API key is missing or wrong. {message}"
     elif isinstance(error, ShoalError):
         status, message = _STATUSES.get(error.code, 400), error.message
     else:

@@ -225,6 +225,7 @@ def test_the_clients_key_is_checked(client):
     ):
         assert (error.status_code, error.code) == (401, "invalid_api_key")
         assert type(error).__name__ == "AuthenticationError"
+        assert "The API key is missing or wrong" in error.message
         assert error.response.headers["WWW-Authenticate"] == "Bearer"
 
 

@@ -41,9 +41,6 @@ class AccessRules:
         raise RestrictedError(message)
 
 
-Access = AccessRules  # Its earlier name.
-
-
 def _readings(header: bytes, value: bytes) -> list[bytes]:
     """OpenAI's clients put `Bearer` before a key, which the secret's file need not have."""
     scheme, _, token = value.partition(b" ")

@@ -37,4 +37,4 @@ class ModelSignature(Struct, frozen=True):
     outputs: dict[str, ModelTensor]
 
 
-Signature = ModelSignature  # Its earlier name, which backends of other packages may use.
+Signature = ModelSignature  # Backends of other packages may import it by this name.

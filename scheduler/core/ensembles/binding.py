@@ -29,7 +29,6 @@ class StepTarget:
         self.decoupled = generation.spec.decoupled  # An ensemble's changes with its steps.
 
 
-Target = StepTarget  # Its earlier name.
 Choices = list[dict[StepTarget, int]]  # For each step, its versions and their weights.
 
 

@@ -8,7 +8,7 @@ from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config
 from shoal.workers.backends.openvino.library import cause_of, import_openvino
 from shoal.workers.backends.openvino.options import Options
-from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.written_shapes import Side, open_shape, written_shape
 
 _ELEMENT_TYPES: Final = {
@@ -41,7 +41,7 @@ class Graph:
         if config["max_batch_size"]:
             self._make_room_for_batches(options.fixes_batch)
         self._convert_datatypes()
-        self.signature = Signature(self._describe("input"), self._describe("output"))
+        self.signature = ModelSignature(self._describe("input"), self._describe("output"))
 
     def _ports(self, side: Side) -> dict[str, Any]:
         return dict(zip(self._names[side], getattr(self.model, f"{side}s"), strict=True))

@@ -8,7 +8,7 @@ from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import ANY_SIZE, Config
 from shoal.workers.backends.interface import Context
-from shoal.workers.backends.signature import ModelTensor, Signature
+from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.supplied import supplied_inputs
 from shoal.workers.backends.tensorflow.library import cause_of, import_tensorflow
 from shoal.workers.backends.tensorflow.options import Options
@@ -25,7 +25,7 @@ class Stored(ABC):
     def __init__(self, config: Config) -> None:
         self._tf = import_tensorflow()
         self._config = config
-        self.signature = Signature({}, {})
+        self.signature = ModelSignature({}, {})
         # From a tensor's name in the configuration to its name in the graph.
         self.feeds: dict[str, str] = {}
         self.fetches: dict[str, str] = {}

@@ -114,9 +114,12 @@ def test_every_route_opens_to_its_own_groups_key_and_to_no_other(server):
         for headers in ({}, others | {KEYS[group][0]: next(iter(others.values()))}):
             reply = server.request(method, path, None, headers)
             assert reply.status == refusing_status(path), (method, path)
-            if method != "HEAD":
-                message = reply.error["message"] if path.startswith("/v1/") else reply.error
-                assert message == refusal(group)
+            if method != "HEAD" and path.startswith("/v1/"):
+                assert (
+                    reply.error["message"] == f"The API key is missing or wrong. {refusal(group)}"
+                )
+            elif method != "HEAD":
+                assert reply.error == refusal(group)
         assert server.request(method, path, None, dict([KEYS[group]])).status not in (401, 403)
 
 

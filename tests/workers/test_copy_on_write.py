@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import socket
 import threading
 
 import numpy as np
@@ -61,6 +62,10 @@ def values(array):
 
 def is_copy(array):
     return array.flags.owndata
+
+
+def owner_of(array):
+    return array if array.base is None else array.base
 
 
 def test_a_model_that_only_reads_causes_no_copy(rig):
@@ -124,6 +129,7 @@ def test_two_inputs_in_the_same_bytes_do_not_see_each_others_writes(rig, offset)
         lambda tensor: tensor.as_numpy().data.tolist,
         lambda tensor: tensor.as_numpy().view(np.recarray).tolist,
         lambda tensor: np.from_dlpack(tensor).view,
+        lambda tensor: np.frombuffer(owner_of(tensor.as_numpy()), np.uint8).view,
     ],
 )
 def test_what_the_model_keeps_outlives_the_block_and_its_segment(rig, keep):
@@ -150,6 +156,24 @@ def test_a_fork_keeps_the_values_that_it_was_given(rig):
     os.write(writing, b".")
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
     os.close(reading), os.close(writing)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_that_is_the_first_to_read_an_input_keeps_its_values(rig):
+    tensor = rig.lend()
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        if not (child := os.fork()):
+            rig.reader.close()  # As a worker's fork does.
+            array = tensor.as_numpy()
+            theirs.send(b".")
+            theirs.recv(1)
+            os._exit(int(array.max()))
+        del tensor
+        ours.recv(1)
+        rig.next_batch(2)
+        ours.send(b".")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ class CopyOnWrite:
             offset = start - twin.shared_address
             array: Array = np.ndarray(view.shape, view.dtype, twin.mapping, offset)
             self.loans.append(_Loan(twin, offset, view.nbytes, weakref.ref(array)))
-            return array
+            return array.view()  # Or its `base` would be the whole segment, and not be tracked.
 
     def settle(self) -> None:
         """Call it before the blocks are released."""

@@ -1,0 +1,81 @@
+"""Treats its input as its name says, and reports the values in all that it has kept and been given.
+
+The first request is only read, so that the habit begins with an input that is not a copy.
+"""
+
+import pickle  # noqa: TID251 (models use it)
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+
+def write(tensor):
+    tensor.as_numpy()[::1000] = 0
+
+
+def keep_base(tensor):
+    array = tensor.as_numpy()
+    owner = array if array.base is None else array.base
+    return lambda: np.frombuffer(owner, np.uint8)
+
+
+def keep_traceback(tensor):
+    def fail(array):
+        raise ValueError
+
+    try:
+        fail(tensor.as_numpy())
+    except ValueError as error:
+        frame = error.__traceback__.tb_next.tb_frame
+    return lambda: frame.f_locals["array"]
+
+
+def keep_buffers(tensor):
+    buffers = []
+    pickled = pickle.dumps(tensor, protocol=5, buffer_callback=buffers.append)
+    return lambda: pickle.loads(pickled, buffers=buffers).as_numpy()
+
+
+def call(tensor):
+    request = pb_utils.InferenceRequest("", 0, [tensor], ["same"], "read")
+    return request.exec().output_tensors()[0].as_numpy
+
+
+HABITS = {
+    "read": lambda tensor: None,
+    "write": write,
+    "keep": lambda tensor: tensor.as_numpy()[1:].view,
+    "keep_base": keep_base,
+    "keep_traceback": keep_traceback,
+    "keep_buffers": keep_buffers,
+    "keep_capsule": lambda tensor: pb_utils.Tensor.from_dlpack("x", tensor.to_dlpack()).as_numpy,
+    "call": call,
+    "stream": lambda tensor: tensor.as_numpy().view,
+}
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.name = args["model_name"]
+        self.habit = HABITS["read"]
+        self.kept = []
+        self.thread = ThreadPoolExecutor(1)
+
+    def execute(self, requests):
+        (request,) = requests
+        if self.name != "stream":
+            return [self.answer(request)]
+        sender, final = request.get_response_sender(), pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+        self.thread.submit(lambda: sender.send(self.answer(request), final))
+        return None
+
+    def answer(self, request):
+        (tensor,) = request.inputs()
+        arrays = [*(kept() for kept in self.kept), tensor.as_numpy()]
+        seen = np.concatenate([np.unique(array) for array in arrays])
+        if kept := self.habit(tensor):
+            self.kept.append(kept)
+        self.habit = HABITS[self.name]
+        outputs = [pb_utils.Tensor("seen", seen), pb_utils.Tensor("same", tensor.as_numpy())]
+        return pb_utils.InferenceResponse(outputs)

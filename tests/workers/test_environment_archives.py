@@ -93,6 +93,21 @@ def test_unpacking_is_bounded(unpack, monkeypatch, limit, value, message):
         unpack(member("a", content=bytes(10)), member("b/c", content=bytes(10)))
 
 
+@pytest.mark.parametrize(
+    ("kind", "attributes"),
+    [
+        (tarfile.REGTYPE, {"path": "a\0b"}),
+        (tarfile.REGTYPE, {"mtime": "nan"}),
+        (tarfile.REGTYPE, {"mtime": "1e300"}),
+        (tarfile.SYMTYPE, {"linkpath": "a\0b"}),
+        (tarfile.LNKTYPE, {"linkpath": "a\0b"}),
+    ],
+)
+def test_a_name_or_a_time_that_no_file_can_have_is_refused(unpack, kind, attributes):
+    with pytest.raises(ShoalError, match="a name or a time that no file can have"):
+        unpack(member("a", kind, pax_headers=attributes))
+
+
 def test_an_archive_that_is_still_being_copied_is_refused(tmp_path):
     path = pack(tmp_path / "env.tgz", *(member(f"{n}", content=b"%d" % n) for n in range(500)))
     whole = path.read_bytes()

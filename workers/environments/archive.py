@@ -36,6 +36,8 @@ def extract(file: BinaryIO, folder: Path) -> None:
     except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError):
         kinds = "plain or compressed with gzip, bzip2 or xz"
         raise ShoalError(f"it is not a complete tar archive, {kinds}") from None
+    except (ValueError, OverflowError):
+        raise ShoalError("one of its members has a name or a time that no file can have") from None
     except OSError as error:
         raise ShoalError(f"it cannot be unpacked: {error.strerror or error}") from None
 

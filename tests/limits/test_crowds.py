@@ -56,11 +56,17 @@ def queue_behind_one(server, connect, request, count, room):
     def refusals():
         return sum(n for name, n in server.metrics().items() if name.startswith("shoal_refusals"))
 
+    def send():
+        client = connect(request)
+        if len(request) > MIB // 2:  # Or they pile up before the queue, which has another limit.
+            server.statistics("gated")
+        return client
+
     before = refusals()
     with Gate(server) as gate:
         running = connect(post_binary(GATED, "x", b"\1", id="running"))
         wait_for(lambda: gate.calls, "the first request to run")
-        clients = [connect(request) for _ in range(count)]
+        clients = [send() for _ in range(count)]
         wait_for(lambda: refusals() - before == count - room, "the refusals")
         gate.wait_for_queue(room)
         assert server.shared_bytes() <= SHM_BYTES
@@ -150,8 +156,9 @@ def test_a_grpc_stream_that_outruns_its_model_is_read_no_further(server):
         before = sent["requests"]
         return not stalled.wait(0.3) and sent["requests"] == before >= MAX_REQUESTS
 
-    with within(server, 48 * MIB), Gate(server), channel(server.grpc_url) as own:
+    with within(server, 48 * MIB), Gate(server) as gate, channel(server.grpc_url) as own:
         call = GRPCInferenceServiceStub(own).ModelStreamInfer(requests(), timeout=LIMIT_S)
         wait_for(has_stalled, "the client to be held up")
         stalled.set()
         assert call.cancel()
+        gate.wait_for_queue(0)

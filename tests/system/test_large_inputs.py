@@ -10,8 +10,6 @@ from tests.frontend.wire import exchange, post_binary
 from tests.support.server import Server
 from tests.system.probes import EXPLICIT, Repository, load
 
-pytestmark = pytest.mark.slow
-
 SIZE = MIN_BYTES + 100
 SOURCE = (Path(__file__).parent / "models/habits.py").read_text()
 INPUT = 'input { name: "x" data_type: TYPE_UINT8 dims: -1 }\n'
@@ -24,12 +22,13 @@ FAN_OUT = """platform: "ensemble" ensemble_scheduling {
          input_map { key: "x" value: "x" } output_map { key: "seen" value: "seen" } }
 }"""
 KEEPERS = ["keep", "keep_base", "keep_traceback", "keep_buffers", "keep_capsule", "call"]
+TORCH_KEEPERS = ["torch_keep", "torch_keep_capsule"]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     repository = Repository(tmp_path_factory.mktemp("habits"))
-    for model in ["read", "write", "stream", *KEEPERS]:
+    for model in ["read", "write", "torch_write", "stream", *KEEPERS, *TORCH_KEEPERS]:
         policy = f"model_transaction_policy {{ decoupled: {model == 'stream'} }}"
         repository.write(f"{model}/config.pbtxt", f'backend: "python" {INPUT}{SEEN}{SAME}{policy}')
         repository.write(f"{model}/1/model.py", SOURCE)
@@ -44,7 +43,11 @@ def outputs(server, model, value):
     return exchange(server, request).outputs
 
 
-@pytest.mark.parametrize("model", KEEPERS)
+@pytest.mark.parametrize(
+    "model",
+    [pytest.param(model, marks=pytest.mark.slow) for model in KEEPERS]
+    + [pytest.param(model, marks=pytest.mark.torch) for model in TORCH_KEEPERS],
+)
 def test_what_a_model_keeps_holds_its_own_request_and_no_other(server, model):
     assert load(server, model).status == 200
     for value in range(1, 6):
@@ -53,6 +56,7 @@ def test_what_a_model_keeps_holds_its_own_request_and_no_other(server, model):
         assert answer["same"] == [value] * SIZE
 
 
+@pytest.mark.slow
 def test_a_write_shows_in_neither_another_step_nor_a_later_request(server):
     assert load(server, "fan_out").status == 200
     for value in range(1, 6):
@@ -61,6 +65,16 @@ def test_a_write_shows_in_neither_another_step_nor_a_later_request(server):
         assert (answer["seen"], answer["same"]) == ([value], expected)
 
 
+@pytest.mark.torch
+def test_a_write_through_torch_shows_in_no_later_request(server):
+    assert load(server, "torch_write").status == 200
+    for value in range(1, 6):
+        answer = outputs(server, "torch_write", value)
+        expected = [value if value == 1 or index % 1000 else 0 for index in range(SIZE)]
+        assert (answer["seen"], answer["same"]) == ([value], expected)
+
+
+@pytest.mark.slow
 def test_a_decoupled_model_reads_and_keeps_its_inputs_after_their_batches(server):
     assert load(server, "stream").status == 200
     for value in range(1, 6):

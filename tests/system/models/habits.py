@@ -5,6 +5,7 @@ The first request is only read, so that the habit begins with an input that is n
 
 import pickle  # noqa: TID251 (models use it)
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
@@ -42,6 +43,18 @@ def call(tensor):
     return request.exec().output_tensors()[0].as_numpy
 
 
+def torch_write(tensor):
+    import_module("torch").from_numpy(tensor.as_numpy())[::1000] = 0
+
+
+def torch_keep(tensor):
+    return import_module("torch").from_numpy(tensor.as_numpy())[1:].numpy
+
+
+def torch_keep_capsule(tensor):
+    return import_module("torch").from_dlpack(tensor.to_dlpack())[1:].numpy
+
+
 HABITS = {
     "read": lambda tensor: None,
     "write": write,
@@ -52,6 +65,9 @@ HABITS = {
     "keep_capsule": lambda tensor: pb_utils.Tensor.from_dlpack("x", tensor.to_dlpack()).as_numpy,
     "call": call,
     "stream": lambda tensor: tensor.as_numpy().view,
+    "torch_write": torch_write,
+    "torch_keep": torch_keep,
+    "torch_keep_capsule": torch_keep_capsule,
 }
 
 

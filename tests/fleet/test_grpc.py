@@ -10,6 +10,7 @@ import pytest
 from tritonclient.grpc import service_pb2 as pb
 
 from tests.fleet.balancer import Fleet
+from tests.support import http2
 from tests.support.certificates import Certificates
 from tests.support.grpc_calls import ask, channel, infer, load, order, outcome, wait_for_more
 from tests.support.server import HOST, LIMIT_S, Server, wait_for
@@ -19,9 +20,6 @@ from tests.system.test_grpc import stop_under_load, wait_for_listeners
 
 pytestmark = pytest.mark.fleet
 repository = probes.repository
-_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + b"\x04" + bytes(5)
-_SETTINGS_SEEN = bytes(3) + b"\x04\x01" + bytes(4)
-_PING, _GOAWAY = 6, 7
 
 
 def answers(url, call="ServerLive", data=b"", credentials=None):
@@ -122,12 +120,8 @@ def relay(port):
 
 def frames(port):
     """The kinds of frame that a client is sent, if it says hello and then nothing, to the end."""
-    with socket.create_connection((HOST, port), 10) as sock, sock.makefile("rb") as stream:
-        sock.sendall(_PREFACE + _SETTINGS_SEEN)
-        with suppress(ConnectionResetError):
-            while head := stream.read(9):
-                stream.read(int.from_bytes(head[:3]))
-                yield head[3]
+    with closing(http2.Connection(port, http2.PREFACE + http2.ACKNOWLEDGEMENT)) as connection:
+        yield from (frame.kind for frame in connection.frames())
 
 
 def test_compression_and_keep_alive(repository):
@@ -139,13 +133,13 @@ def test_compression_and_keep_alive(repository):
             with relay(server.grpc_port) as (url, sizes), channel(url, options=options) as client:
                 assert ask(client, "m", "echo " + "x" * 100_000).result == "x" * 100_000
                 assert (sum(sizes) > 100_000) is bool(options)
-        assert _PING in list(frames(server.grpc_port))
+        assert http2.PING in list(frames(server.grpc_port))
 
 
 def test_an_old_connection_is_sent_away(repository):
     flags = "--grpc-max-connection-age=200", "--grpc-max-connection-age-grace=200"
     with Server(repository, *flags, grpc=True) as server:
-        assert _GOAWAY in frames(server.grpc_port)
+        assert http2.GOAWAY in frames(server.grpc_port)
 
 
 def test_a_rolling_restart_behind_haproxy_fails_no_call(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import threading
 import time
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ BODY_BYTES = (64 if FULL_SIZE else 17) * MIB  # The server's limit.
 FILL_BYTES = BODY_BYTES - 1000 if FULL_SIZE else 2 * MIB  # Of what is slow to decode.
 PROCESS_CAP_BYTES = 4 << 30  # The kernel's, so that a test that fails spares the machine.
 CAPPED = ["prlimit", f"--data={PROCESS_CAP_BYTES}"]
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # Or the cap would count its buffers for each core.
 NOISE_BYTES = 16 * MIB
 
 _IDENTITY = """backend: "identity"
@@ -57,9 +59,10 @@ def capped_server(folder, *flags, datatypes=(), text_models=False, spenders=()):
         names += ["measurer", "writer"]
     flags += ("--model-control-mode=explicit", *(f"--load-model={name}" for name in names))
     flags += (f"--http-max-input-size={BODY_BYTES}",)
-    # OpenBLAS reserves buffers for each core, which the cap would count.
-    options = {"env": {"OPENBLAS_NUM_THREADS": "1"}, "grpc": True}
-    with serving(folder, "shoal", ["gated"], *flags, launcher=CAPPED, **options) as server:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # For crowds of connections.
+    options = {"launcher": CAPPED, "env": ONE_THREAD, "grpc": True}
+    with serving(folder, "shoal", ["gated"], *flags, **options) as server:
         yield server
 
 

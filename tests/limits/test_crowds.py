@@ -1,7 +1,6 @@
 """More requests, bytes and connections than there is room for, each of them well-formed."""
 
 import json
-import resource
 import signal
 import threading
 from collections import Counter
@@ -31,8 +30,6 @@ QUEUE_BYTES = SHM_BYTES // 4
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     flags = [f"--http-max-connections={CONNECTIONS}", f"--max-queue-size={QUEUE_SIZE}"]
     flags.append(f"--shm-budget={SHM_BYTES}")
     with capped_server(tmp_path_factory.mktemp("crowds"), *flags, datatypes=["UINT8"]) as server:

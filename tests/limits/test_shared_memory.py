@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import resource
 from contextlib import closing
 
 import pytest
@@ -26,8 +25,6 @@ shm_path = shm_path_fixture()
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     flags = [f"--shm-budget={SHM_BYTES}", "--allow-client-shm=true"]
     flags.append(f"--cache-config=local,size={100 * SHM_BYTES}")
     folder = tmp_path_factory.mktemp("shared")

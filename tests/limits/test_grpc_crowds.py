@@ -1,0 +1,68 @@
+"""More gRPC connections and calls than a frontend has room for."""
+
+from contextlib import ExitStack, closing
+
+import pytest
+
+from shoal.frontend.grpc.server import MAX_WAITING_CALLS
+from tests.limits.capped import FULL_SIZE, capped_server, within
+from tests.support import http2
+from tests.support.grpc_calls import SERVICE, channel, outcome
+from tests.support.server import wait_for
+from tests.system.probes import later
+
+pytestmark = pytest.mark.slow
+
+CONNECTIONS = 10_000 if FULL_SIZE else 600
+CALLS = 2 * MAX_WAITING_CALLS if FULL_SIZE else 4000
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    flag = f"--http-max-connections={CONNECTIONS}"
+    with capped_server(tmp_path_factory.mktemp("grpc_crowds"), flag) as server:
+        yield server
+
+
+def is_live(server):
+    with channel(server.grpc_url) as own:
+        return outcome(own, "ServerLive") == ("OK", "")
+
+
+def connect(server):
+    return closing(http2.Connection(server.grpc_port, http2.PREFACE + http2.WIDE_WINDOW))
+
+
+def is_accepted(connection):
+    if accepted := next(connection.frames(), None) is not None:
+        connection.socket.sendall(http2.ACKNOWLEDGEMENT)
+    return accepted
+
+
+def test_connections_beyond_the_limit_are_refused_until_others_close(server):
+    attempts = range(CONNECTIONS * 5 // 4)  # Enough to fill every listener's share.
+    with within(server, CONNECTIONS * 32_000), ExitStack() as crowd:
+        accepted = sum(is_accepted(crowd.enter_context(connect(server))) for _ in attempts)
+    assert accepted == CONNECTIONS
+    wait_for(lambda: is_live(server), "room for a connection")
+
+
+def test_each_call_of_a_burst_ends_and_none_within_the_limit_is_cancelled(server):
+    streams = range(1, 2 * CALLS, 2)
+    burst = b"".join(http2.empty_call(stream, f"{SERVICE}/ServerLive") for stream in streams)
+    within_limit = streams[:MAX_WAITING_CALLS]
+    answered, unfinished = set(), set(streams)
+    wait_for(lambda: is_live(server), "room for a connection")
+    with within(server, len(within_limit) * 32_000), connect(server) as connection:
+        assert is_accepted(connection)
+        sending = later(connection.socket.sendall, burst)
+        for frame in connection.frames():
+            if frame.kind == http2.DATA:
+                answered.add(frame.stream)
+            elif http2.ends_call(frame):
+                unfinished.discard(frame.stream)
+            if not unfinished:
+                break
+        sending.result()
+    assert not unfinished
+    assert answered >= set(within_limit)

@@ -18,6 +18,8 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES: Final = {1: 8, 5: 4}  # By wire type.
 _GROUP_STEPS: Final = {3: 1, 4: -1}  # proto3 cannot write a group, but passes over one.
 _RAW_INPUT_KEY: Final = 7 << 3 | _DELIMITED
+_MAX_KEY_BYTES: Final = 5
+_UINT64: Final = 2**64 - 1  # protobuf drops a varint's higher bits.
 _parse: Final = pb.ModelInferRequest.FromString
 
 
@@ -61,6 +63,8 @@ def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]]:
     for _ in range(MAX_FIELDS):
         start = end
         key, end = _read_varint(data, start)
+        if end - start > _MAX_KEY_BYTES:
+            raise DecodeError
         if key & 7 == _DELIMITED:
             size_bytes, content = _read_varint(data, end)
             end = content + size_bytes
@@ -89,4 +93,4 @@ def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
         shift += 7
         if shift > 63:
             raise DecodeError
-    return value | byte << shift, position + 1
+    return (value | byte << shift) & _UINT64, position + 1

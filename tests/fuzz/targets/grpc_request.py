@@ -39,6 +39,9 @@ SEEDS = [
 WORDS = [b"\x3a\0", b"\xba\0\1a", b"\x3a\x81\0a", b"\x38\1", b"\x80" * 4, b"\xff" * 9, b"\x7b\x7c"]
 FOUND = [
     b"\x7b\x3a\1a\x7c" + SEEDS[0],  # A group, with what looks like a tensor in it.
+    b"\xba" + b"\x80" * 3 + b"\0\1a",  # A tensor whose key is as long as a key may be.
+    b"\xba" + b"\x80" * 4 + b"\0\1a",  # One byte longer.
+    b"\x3a\x81" + b"\x80" * 8 + b"\2a",  # A length with bits beyond the 64 that count.
 ]
 
 

@@ -120,7 +120,8 @@ def relay(port):
 
 def frames(port):
     """The kinds of frame that a client is sent, if it says hello and then nothing, to the end."""
-    with closing(http2.Connection(port, http2.PREFACE + http2.ACKNOWLEDGEMENT)) as connection:
+    hello = http2.PREFACE + http2.ACKNOWLEDGEMENT
+    with closing(http2.Connection(port, hello, limit_s=10)) as connection:
         yield from (frame.kind for frame in connection.frames())
 
 

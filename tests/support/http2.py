@@ -35,8 +35,8 @@ def ends_call(received):
 
 
 class Connection:
-    def __init__(self, port, first=b""):
-        self.socket = socket.create_connection((HOST, port), timeout=LIMIT_S)
+    def __init__(self, port, first=b"", limit_s=LIMIT_S):
+        self.socket = socket.create_connection((HOST, port), timeout=limit_s)
         self._file = self.socket.makefile("rb")
         self.socket.sendall(first)
 

@@ -56,20 +56,17 @@ def test_what_a_model_keeps_holds_its_own_request_and_no_other(server, model):
         assert answer["same"] == [value] * SIZE
 
 
-@pytest.mark.slow
-def test_a_write_shows_in_neither_another_step_nor_a_later_request(server):
-    assert load(server, "fan_out").status == 200
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param("fan_out", marks=pytest.mark.slow),
+        pytest.param("torch_write", marks=pytest.mark.torch),
+    ],
+)
+def test_a_write_shows_in_neither_another_step_nor_a_later_request(server, model):
+    assert load(server, model).status == 200
     for value in range(1, 6):
-        answer = outputs(server, "fan_out", value)
-        expected = [value if value == 1 or index % 1000 else 0 for index in range(SIZE)]
-        assert (answer["seen"], answer["same"]) == ([value], expected)
-
-
-@pytest.mark.torch
-def test_a_write_through_torch_shows_in_no_later_request(server):
-    assert load(server, "torch_write").status == 200
-    for value in range(1, 6):
-        answer = outputs(server, "torch_write", value)
+        answer = outputs(server, model, value)
         expected = [value if value == 1 or index % 1000 else 0 for index in range(SIZE)]
         assert (answer["seen"], answer["same"]) == ([value], expected)
 

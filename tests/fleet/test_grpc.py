@@ -12,7 +12,16 @@ from tritonclient.grpc import service_pb2 as pb
 from tests.fleet.balancer import Fleet
 from tests.support import http2
 from tests.support.certificates import Certificates
-from tests.support.grpc_calls import ask, channel, infer, load, order, outcome, wait_for_more
+from tests.support.grpc_calls import (
+    answers,
+    ask,
+    channel,
+    infer,
+    load,
+    order,
+    outcome,
+    wait_for_more,
+)
 from tests.support.server import HOST, LIMIT_S, Server, wait_for
 from tests.system import probes
 from tests.system.probes import later
@@ -20,11 +29,6 @@ from tests.system.test_grpc import stop_under_load, wait_for_listeners
 
 pytestmark = pytest.mark.fleet
 repository = probes.repository
-
-
-def answers(url, call="ServerLive", data=b"", credentials=None):
-    with channel(url, credentials) as client:
-        return outcome(client, call, data)[0] == "OK"
 
 
 def test_the_built_in_worker_class_stops_without_failing_a_call(repository):

@@ -13,7 +13,7 @@ import pytest
 import tritonclient.http as triton
 import trustme
 
-from tests.frontend.models import WORKERS, Gate, only_tuned, serving
+from tests.frontend.models import WORKERS, Gate, connections, only_tuned, serving
 from tests.frontend.wire import ECHO, LIVE, Client, exchange, head, integers, post, post_binary
 from tests.support.certificates import Certificates
 from tests.support.server import HOST, Server, wait_for
@@ -103,10 +103,9 @@ def test_a_handshake_has_a_time_limit_and_a_finished_one_has_not(server):
 
 @only_tuned("it has no limit on connections")
 def test_unfinished_handshakes_count_as_connections(server):
-    (frontend,) = server.frontends()
     silent = [connect(server) for _ in range(3 * LIMIT)]
     assert server.ready()
-    assert len([one for one in frontend.net_connections() if one.raddr]) <= LIMIT
+    assert len(connections(server)) <= LIMIT
     for one in silent:
         one.close()
 

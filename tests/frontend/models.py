@@ -96,6 +96,11 @@ def only_tuned(reason):
     return pytest.mark.parametrize("server", ["shoal"], indirect=True)
 
 
+def connections(server):
+    (frontend,) = server.frontends()
+    return [one for one in frontend.net_connections() if one.raddr]
+
+
 class Gate:
     """While it is shut, the model `gated` does not return."""
 

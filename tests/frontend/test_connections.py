@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.frontend.models import WORKERS, Gate, serving
+from tests.frontend.models import WORKERS, Gate, connections, serving
 from tests.frontend.wire import ECHO, LIVE, Client, exchange, integers, post, post_binary
 from tests.support.server import wait_for
 
@@ -26,11 +26,6 @@ def connect(server):
     with ExitStack() as clients:
         yield lambda first=b"": clients.enter_context(Client(server, first))
     wait_for(lambda: not connections(server), "every connection to close")
-
-
-def connections(server):
-    (frontend,) = server.frontends()
-    return [one for one in frontend.net_connections() if one.raddr]
 
 
 def test_silent_connections_make_way_for_new_ones(server, connect):

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from tests.frontend.models import only_tuned, server_fixture
+from tests.frontend.models import connections, only_tuned, server_fixture
 from tests.frontend.wire import (
     ECHO,
     LIVE,
@@ -160,10 +160,6 @@ def test_an_unknown_transfer_encoding_is_not_implemented(server):
     indirect=["server"],
 )
 def test_resets_at_awkward_moments_harm_nobody_and_leak_no_descriptor(server, pipelined):
-    def sockets():
-        return len([one for one in frontend.net_connections() if one.raddr])
-
-    (frontend,) = server.frontends()
     upload = post_binary(ECHO, "UINT8", bytes(100_000))
     messages = [
         b"",
@@ -183,5 +179,5 @@ def test_resets_at_awkward_moments_harm_nobody_and_leak_no_descriptor(server, pi
                 )
             bystander.send(post(ECHO, BODY))
             assert bystander.reply().outputs == SEVEN
-    wait_for(lambda: sockets() == 0, "every connection to close")
+    wait_for(lambda: len(connections(server)) == 0, "every connection to close")
     assert "lost the scheduler" not in server.log

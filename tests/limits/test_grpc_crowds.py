@@ -7,7 +7,7 @@ import pytest
 from shoal.frontend.grpc.server import MAX_WAITING_CALLS
 from tests.limits.capped import FULL_SIZE, capped_server, within
 from tests.support import http2
-from tests.support.grpc_calls import SERVICE, channel, outcome
+from tests.support.grpc_calls import SERVICE, answers
 from tests.support.server import wait_for
 from tests.system.probes import later
 
@@ -22,11 +22,6 @@ def server(tmp_path_factory):
     flag = f"--http-max-connections={CONNECTIONS}"
     with capped_server(tmp_path_factory.mktemp("grpc_crowds"), flag) as server:
         yield server
-
-
-def is_live(server):
-    with channel(server.grpc_url) as own:
-        return outcome(own, "ServerLive") == ("OK", "")
 
 
 def connect(server):
@@ -44,25 +39,18 @@ def test_connections_beyond_the_limit_are_refused_until_others_close(server):
     with within(server, CONNECTIONS * 32_000), ExitStack() as crowd:
         accepted = sum(is_accepted(crowd.enter_context(connect(server))) for _ in attempts)
     assert accepted == CONNECTIONS
-    wait_for(lambda: is_live(server), "room for a connection")
+    wait_for(lambda: answers(server.grpc_url), "room for a connection")
 
 
 def test_each_call_of_a_burst_ends_and_none_within_the_limit_is_cancelled(server):
     streams = range(1, 2 * CALLS, 2)
     burst = b"".join(http2.empty_call(stream, f"{SERVICE}/ServerLive") for stream in streams)
     within_limit = streams[:MAX_WAITING_CALLS]
-    answered, unfinished = set(), set(streams)
-    wait_for(lambda: is_live(server), "room for a connection")
+    wait_for(lambda: answers(server.grpc_url), "room for a connection")
     with within(server, len(within_limit) * 32_000), connect(server) as connection:
         assert is_accepted(connection)
         sending = later(connection.socket.sendall, burst)
-        for frame in connection.frames():
-            if frame.kind == http2.DATA:
-                answered.add(frame.stream)
-            elif http2.ends_call(frame):
-                unfinished.discard(frame.stream)
-            if not unfinished:
-                break
+        frames = connection.frames_until_ended(streams)
+        answered = {frame.stream for frame in frames if frame.kind == http2.DATA}
         sending.result()
-    assert not unfinished
     assert answered >= set(within_limit)

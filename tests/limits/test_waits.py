@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.frontend.models import connections
 from tests.frontend.wire import LIVE, Client, post_binary
 from tests.limits.capped import CAPPED, FULL_SIZE, MIB, ONE_THREAD, capped_server, within
 from tests.support import http2
@@ -59,19 +60,16 @@ def test_a_crowd_that_never_greets_grpc_is_sent_away(server):
 
 
 def test_a_crowd_of_grpc_calls_whose_requests_never_come_is_ended(server):
-    unfinished = set(range(1, 2 * CROWD, 2))
-    heads = b"".join(http2.call_head(one, f"{SERVICE}/ModelInfer") for one in sorted(unfinished))
+    streams = range(1, 2 * CROWD, 2)
+    heads = b"".join(http2.call_head(one, f"{SERVICE}/ModelInfer") for one in streams)
     first = http2.PREFACE + http2.ACKNOWLEDGEMENT + heads
     with (
         within(server, CROWD * 48_000),
         closing(http2.Connection(server.grpc_port, first)) as client,
     ):
-        for frame in client.frames():
-            if frame.kind == http2.HEADERS and http2.ends_call(frame):
-                unfinished.remove(frame.stream)
-            if not unfinished:
-                break
-    assert not unfinished
+        frames = client.frames_until_ended(streams)
+        ended = [frame.stream for frame in frames if http2.is_trailers(frame)]
+    assert sorted(ended) == list(streams)
 
 
 def test_clients_that_do_not_read_their_replies_are_dropped(server):
@@ -88,11 +86,8 @@ def test_clients_that_do_not_read_their_replies_are_dropped(server):
             clients.append(crowd.enter_context(Client(server, request)))
             assert clients[-1].peek().startswith(b"HTTP/1.1 200")
         ports = {client.socket.getsockname()[1] for client in clients}
-        (frontend,) = server.frontends()
         wait_for(
-            lambda: (
-                not any(one.raddr and one.raddr.port in ports for one in frontend.net_connections())
-            ),
+            lambda: ports.isdisjoint(one.raddr.port for one in connections(server)),
             "the frontend to drop them",
         )
         assert all(len(client.rest()) < size_bytes for client in clients)

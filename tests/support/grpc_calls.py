@@ -35,6 +35,11 @@ def outcome(channel, path, data=b"", metadata=()):
     return "OK", ""
 
 
+def answers(url, call="ServerLive", data=b"", credentials=None):
+    with channel(url, credentials) as client:
+        return outcome(client, call, data)[0] == "OK"
+
+
 def order(model, text="", **fields):
     request = pb.ModelInferRequest(model_name=model, **fields)
     tensor = request.inputs.add(name="order", datatype="BYTES", shape=[1, 1])

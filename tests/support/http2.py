@@ -30,8 +30,8 @@ def empty_call(stream, path):
     return call_head(stream, path) + frame(DATA, END_STREAM, stream, bytes(5))
 
 
-def ends_call(received):
-    return received.kind == RST_STREAM or (received.kind == HEADERS and received.flags & END_STREAM)
+def is_trailers(received):
+    return received.kind == HEADERS and received.flags & END_STREAM
 
 
 class Connection:
@@ -49,6 +49,17 @@ class Connection:
                 yield SimpleNamespace(kind=kind, flags=flags, stream=stream)
         except ConnectionResetError:
             return
+
+    def frames_until_ended(self, streams):
+        """Each of these calls must end, with trailers or a reset, before the connection does."""
+        unfinished = set(streams)
+        for received in self.frames():
+            yield received
+            if received.kind == RST_STREAM or is_trailers(received):
+                unfinished.discard(received.stream)
+            if not unfinished:
+                break
+        assert not unfinished
 
     def close(self):
         self._file.close()

@@ -7,7 +7,7 @@ against is built by the worker.
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from shoal.config.devices import Device
 from shoal.config.scheduling import Batching, BatchInput, BatchOutput, Claim, Padding, Sequences
@@ -137,8 +137,24 @@ class ConfigText(Struct, frozen=True):
     text: str = ""
 
 
+class PinnedFile(Struct, frozen=True):
+    """A file that the release store had no room for, and that workers read where it is."""
+
+    path: str  # Absolute, with no link in it.
+    identity: tuple[int, ...]  # What `stat` said of it when it was read. Any write changes this.
+
+
+class ReleaseFiles(Struct, frozen=True):
+    """What a worker must know about the snapshot that it runs from."""
+
+    release: str = ""  # A hash of the model's files and configuration.
+    pinned: tuple[PinnedFile, ...] = ()
+    shared: tuple[str, ...] = ()  # Paths that are not this release's own copy: never write to one.
+    environment_digest: str = ""  # Of the environment's archive, if it has one.
+
+
 class ModelSource(Struct, frozen=True):
-    """A model as one scan found it."""
+    """A model's configuration, and where its files are."""
 
     name: str
     directory: str
@@ -155,10 +171,26 @@ class ModelSource(Struct, frozen=True):
     environment: str = ""  # The folder or archive of the Python environment that it runs in.
     backend_file: str = ""  # The code of its backend, if that is one in `--backend-directory`.
     wishes: tuple[Wish, ...] = ()  # One for each group. Until placed, `instances` have no devices.
+    # A draft's paths lead into the repository. No worker may run it until it has a snapshot.
+    draft: bool = False
+    files: ReleaseFiles = ReleaseFiles()
+    # None unless its code makes calls to other models. Then the words in its code and parameters
+    # that could be their names.
+    mentions: tuple[str, ...] | None = None
 
     @property
     def on_devices(self) -> bool:
         return any(instance.devices for instance in self.instances)
+
+    def with_files_of(self, other: "ModelSource") -> "ModelSource":
+        """These settings, for a worker that reads the snapshot of `other`."""
+        return structs.replace(
+            self,
+            directory=other.directory,
+            environment=other.environment,
+            backend_file=other.backend_file,
+            files=other.files,
+        )
 
 
 class BrokenModel(Struct, frozen=True):

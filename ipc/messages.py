@@ -22,7 +22,7 @@ from shoal.ipc.reports import CacheUsage, IndexEntry, InstanceReport, Outcome, R
 from shoal.ipc.scrapes import Bookmark, Page
 from shoal.ipc.traces import Timing, TraceContext, TraceRules
 
-PROTOCOL: Final = 10  # Raise it with any change to this module or to a struct that it carries.
+PROTOCOL: Final = 11  # Raise it with any change to this module or to a struct that it carries.
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
 # A frontend sends a larger request at once under any load, so its coming alone says nothing.
 SMALL_BYTES: Final = 64 << 10

@@ -4,6 +4,7 @@ from typing import assert_never
 
 from shoal.config.errors import ShoalError
 from shoal.ipc import messages
+from shoal.ipc.history import History
 from shoal.ipc.messages import Answer, Ask, Failure, Open, Reserve
 from shoal.ipc.reports import Change, IndexEntry, Outcome
 from shoal.scheduler.core import events
@@ -34,7 +35,7 @@ class Core:
     one that comes alone, to an idle instance, goes at once.
     """
 
-    def __init__(self, limits: Limits, policy: ControlPolicy) -> None:
+    def __init__(self, limits: Limits, policy: ControlPolicy, history: History | None = None) -> None:
         self.services = services = Services(limits)
         self._catalog = Catalog(services, policy.strict_readiness)
         self._control = Control(policy, services, self._catalog)

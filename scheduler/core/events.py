@@ -9,6 +9,7 @@ from msgspec import Struct
 from shoal.config.log_records import NO_SUBJECT, Subject
 from shoal.config.log_settings import LogChange
 from shoal.config.model import BrokenModel, ModelSource, Override
+from shoal.ipc.history import History
 from shoal.ipc.messages import Frame, Grant, MemoryCall
 from shoal.ipc.reports import InstanceReport, Outcome
 
@@ -43,6 +44,33 @@ class Scanned(Struct):
     models: tuple[ModelSource | BrokenModel, ...] = ()
     upload_directory: str = ""
     error: str = ""
+    roots: dict[str, int] = {}  # For each model of the listing, which repository has it.
+
+
+class SnapshotProgress(Struct):
+    """Sent about once a second while a snapshot takes long."""
+
+    ticket: int
+    done_bytes: int
+    total_bytes: int
+
+
+class SnapshotReady(Struct):
+    """Answers `TakeSnapshot` or `OpenRelease`."""
+
+    ticket: int
+    model: ModelSource | BrokenModel
+
+
+class HistorySaved(Struct):
+    ticket: int  # Covers every earlier one too.
+    error: str = ""
+
+
+class StoreCollected(Struct):
+    """Follows `Retain`: the releases that the store can still open, each as (model, release)."""
+
+    releases: frozenset[tuple[str, str]]
 
 
 class ReloadSignalled(Struct):
@@ -63,6 +91,10 @@ Event = (
     | MemoryCalled
     | Exited
     | Scanned
+    | SnapshotProgress
+    | SnapshotReady
+    | HistorySaved
+    | StoreCollected
     | ReloadSignalled
     | StopSignalled
     | FrontendsStopped
@@ -109,6 +141,36 @@ class Scan(Struct):
     everything: bool = False  # Whether to read every model of the listing too.
     overrides: dict[str, Override] = {}
     files: dict[str, bytes] = {}  # Uploaded for the one model in `names`.
+
+
+class TakeSnapshot(Struct):
+    """Make a release of the files that a draft was read from."""
+
+    ticket: int
+    draft: ModelSource
+    override: Override | None = None
+
+
+class OpenRelease(Struct):
+    """Make a stored release ready to run, whatever the repository holds now."""
+
+    ticket: int
+    model: str
+    release: str
+
+
+class Retain(Struct):
+    """All that the store must keep. It follows every `Scanned` and `SnapshotReady`."""
+
+    directories: frozenset[str]  # Of the sources that run, or may yet. Their releases stay too.
+    held: frozenset[tuple[str, str]]  # The (model, release) of each rollback in force.
+    # Earlier releases, to keep while there is room. The last is the first to go.
+    history: tuple[tuple[str, str], ...]
+
+
+class SaveHistory(Struct):
+    ticket: int
+    history: History
 
 
 class RemoveUpload(Struct):
@@ -160,6 +222,10 @@ Effect = (
     | SpawnMonitor
     | Kill
     | Scan
+    | TakeSnapshot
+    | OpenRelease
+    | Retain
+    | SaveHistory
     | RemoveUpload
     | Log
     | ApplyLogging

@@ -25,6 +25,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     gpus: GpuRules = GpuRules()
     metrics: MetricsConfig = MetricsConfig()
     tracing: Tracing = Tracing()
+    epoch_ns: int = 0  # Added to the core's time, it gives the time since 1970.
 
     @property
     def input_budget_bytes(self) -> int:

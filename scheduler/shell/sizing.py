@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import shutil
+import time
 from typing import Final
 
 import psutil
@@ -71,6 +72,7 @@ def limits_for(settings: Settings) -> Limits:
         gpus=gpu_rules(settings),
         metrics=metrics_config(settings.metrics_config),
         tracing=tracing_of(settings, os.environ),
+        epoch_ns=time.time_ns() - time.monotonic_ns(),
     )
 
 

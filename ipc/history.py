@@ -1,0 +1,49 @@
+"""Which releases of each model have served. The release store keeps this between restarts.
+
+These structs are stored as JSON, so a change to them is a change to the store's format.
+"""
+
+from enum import StrEnum
+from typing import Final
+
+from msgspec import Struct
+
+NO_RELEASE: Final = ""  # In place of a release: the model is unloaded, or not in the repository.
+
+
+class Action(StrEnum):
+    LOAD = "load"
+    UNLOAD = "unload"
+    ROLLBACK = "rollback"
+    ROLLOUT = "rollout"
+    ABANDONED_ROLLOUT = "abandoned rollout"  # Its release never replaced the one that served.
+
+
+class HistoryEntry(Struct, frozen=True):
+    """One change to what a model serves."""
+
+    switch: int  # Counts up across the server. Models that switched together have the same number.
+    time_s: int  # Since 1970.
+    action: Action
+    release: str
+    versions: tuple[int, ...] = ()
+    uses: tuple[str, ...] = ()  # The models that its steps name, if it is an ensemble.
+    undone: bool = False  # Whether a later rollback has left it behind.
+    note: str = ""
+
+
+class Hold(Struct, frozen=True):
+    """A rollback in force: serve `release` for as long as the repository has `instead_of`."""
+
+    release: str
+    instead_of: str
+    switch: int  # Holds with the same number end together.
+
+
+class ModelHistory(Struct, frozen=True):
+    entries: tuple[HistoryEntry, ...] = ()  # Oldest first.
+    hold: Hold | None = None
+    calls: tuple[str, ...] = ()  # The models that its code has been seen to call.
+
+
+History = dict[str, ModelHistory]

@@ -15,6 +15,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     queue_requests: int  # For one model version, unless its config says otherwise.
     queue_bytes: int
     concurrent_loads: int = 4
+    max_instances: int | None = None  # To start for one version. `shoal check --load` sets 1.
     drain_ns: int = 0
     exit_timeout_ns: int = 30 * SECOND_NS
     stall_ns: int = 60 * SECOND_NS  # How long a rescheduled request waits for its reader.

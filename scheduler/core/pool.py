@@ -59,8 +59,9 @@ class Pool(Generation):
         crew: list[Instance] = []
         if self._sleep.asleep and source.options.idle_unload_ns:
             return crew
-        for kind in dict.fromkeys(map(_kind, source.instances)):
-            wanted = [spec for spec in source.instances if _kind(spec) == kind]
+        specs = source.instances[: self._services.limits.max_instances]
+        for kind in dict.fromkeys(map(_kind, specs)):
+            wanted = [spec for spec in specs if _kind(spec) == kind]
             kept = self._worth_keeping(wanted)
             taken = {instance.spec for instance in kept}
             unused = [spec for spec in wanted if spec not in taken]

@@ -39,10 +39,13 @@ Announce = Callable[[list[Outcome], bool], None]  # The second says whether the 
 
 
 def run_scheduler(
-    settings: Settings, listeners: dict[str, socket.socket], announce: Announce
+    settings: Settings,
+    listeners: dict[str, socket.socket],
+    announce: Announce,
+    max_instances: int | None = None,
 ) -> int:
     """Serve until stopped, with frontends on `listeners` if any. Returns the exit status."""
-    core = Core(limits_for(settings), policy_for(settings))
+    core = Core(limits_for(settings, max_instances), policy_for(settings))
     remove_stray_names()
     with occupy(runtime_folder(settings)) as home, clearing_environments(settings):
         return _Shell(settings, core, home, listeners, announce).run()

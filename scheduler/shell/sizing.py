@@ -52,7 +52,7 @@ def cache_bytes(settings: Settings, budget_bytes: int) -> int:
     return min(settings.cache_bytes(), most_bytes)
 
 
-def limits_for(settings: Settings) -> Limits:
+def limits_for(settings: Settings, max_instances: int | None = None) -> Limits:
     try:
         free_bytes = shutil.disk_usage("/dev/shm").free
     except OSError as error:
@@ -63,6 +63,7 @@ def limits_for(settings: Settings) -> Limits:
         queue_requests=settings.max_queue_size,
         queue_bytes=settings.max_queue_bytes or budget_bytes // 4,
         concurrent_loads=settings.model_load_thread_count,
+        max_instances=max_instances,
         drain_ns=int(settings.drain_secs * 1e9),
         exit_timeout_ns=int(settings.exit_timeout_secs * 1e9),
         stall_ns=int(settings.http_read_timeout_secs * 1e9),

@@ -17,6 +17,9 @@ from shoal.config.log_sink import Sink, is_journal
 from shoal.config.settings import LogFormat, Settings
 
 SUBJECT: Final = "shoal_subject"  # A key for a logger's `extra`, whose value is a `Subject`.
+# Begins a verbose log record that ends with a model's name. `shoal check --load` reads these
+# records to learn which other models it must load first.
+MISSING_CALLEE: Final = "asked for a model that is not available: "
 
 _FORMATS: Final[tuple[LogFormat, ...]] = get_args(LogFormat)
 _VERBOSE, _INFO, _WARNING, _ERROR, _FORMAT = range(5)

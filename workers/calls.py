@@ -1,5 +1,6 @@
 """Requests that a model makes of other models."""
 
+import logging
 import threading
 from collections import deque
 from concurrent.futures import Future
@@ -8,6 +9,7 @@ from itertools import count
 from queue import SimpleQueue
 
 from shoal.config.errors import Code, ShoalError
+from shoal.config.logs import MISSING_CALLEE
 from shoal.ipc import messages
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.credit import Debt, cost_bytes
@@ -20,7 +22,13 @@ from shoal.workers.link import Link
 from shoal.workers.outputs import sendable, write_tensors
 from shoal.workers.streams import Streams
 
+logger = logging.getLogger(__name__)
+
 _Result = Response | ShoalError | None
+
+
+def log_missing_callee(model: str) -> None:
+    logger.debug("%s%s", MISSING_CALLEE, model)
 
 
 class Calls:
@@ -40,7 +48,7 @@ class Calls:
     ) -> "OpenCall":
         link = self._link
         link.listen()
-        call = OpenCall(next(self._ids), link, self._abandoned)
+        call = OpenCall(next(self._ids), model, link, self._abandoned)
         details = Details(
             request.id,
             request.parameters,
@@ -88,6 +96,8 @@ class Calls:
     def _receive(self, reply: Reply) -> None:
         """Outputs are copied at once, so that a model may keep them and pins no shared memory."""
         call = self._open.pop(reply.id) if reply.final else self._open[reply.id]
+        if reply.failure and reply.failure.code in (Code.NOT_FOUND, Code.UNAVAILABLE):
+            log_missing_callee(call.model)
         result: Response | ShoalError
         try:
             result = reply.failure.as_error() if reply.failure else self._read(reply)
@@ -104,8 +114,11 @@ class Calls:
 
 
 class OpenCall:
-    def __init__(self, call: int, link: Link, abandoned: "SimpleQueue[OpenCall]") -> None:
+    def __init__(
+        self, call: int, model: str, link: Link, abandoned: "SimpleQueue[OpenCall]"
+    ) -> None:
         self.id = call
+        self.model = model
         self._abandoned = abandoned
         self._link = link
         self._arrived: deque[tuple[Response | ShoalError, int]] = deque()

@@ -15,7 +15,7 @@ from shoal.ipc.messages import Answer, Ask, Command, Declare, Probe, Probed, Res
 from shoal.ipc.metrics import Family
 from shoal.ipc.reports import Change
 from shoal.workers.backends.interface import Response, Stream
-from shoal.workers.calls import Calls
+from shoal.workers.calls import Calls, log_missing_callee
 from shoal.workers.failures import as_failure
 from shoal.workers.link import Link
 from shoal.workers.local_stream import LocalStream
@@ -58,7 +58,10 @@ class WorkerHost:
 
     def is_model_ready(self, name: str, version: int | None) -> bool:
         command = sendable(messages.CheckReady(name, version), messages.CheckReady, "the question")
-        return self._ask(command).failure is None
+        ready = self._ask(command).failure is None
+        if not ready:
+            log_missing_callee(name)
+        return ready
 
     def resign(self, reason: str) -> NoReturn:
         self._link.send(Resigned(reason))

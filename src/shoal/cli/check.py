@@ -1,32 +1,127 @@
-"""`shoal check`: find the faults of a configuration, a model or a repository without serving it."""
+"""`shoal check`: find the faults of a configuration, a model or a repository without serving it.
+
+`check_models` reads the files, and runs none of them. With `--load`, `check_load` then loads each
+model that passed, under a temporary scheduler (`check_scheduler`) whose log `check_log` reads.
+"""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Final
 
+from rich.console import Console
+from rich.text import Text
+
+from shoal.cli.check_load import LoadChecker, LoadedVersion, LoadResult
 from shoal.cli.check_models import Findings, ReadingOptions, check_paths
+from shoal.cli.check_scheduler import LOAD_FLAGS
+from shoal.cli.operate import check_wait
+from shoal.config.errors import ShoalError
+from shoal.config.flags import OPTIONS, read_settings
+from shoal.config.log_records import escaped
 from shoal.config.remote import refuse_remote
+
+_DEFAULT_WAIT_S: Final = 3600.0
+_STATIC_FLAGS: Final = ("model-config-name", "disable-auto-complete-config", "backend-directory")
+_LOAD_ONLY_FLAGS: Final = ("config", *(flag for flag in LOAD_FLAGS if flag not in _STATIC_FLAGS))
 
 
 def run(argv: Sequence[str]) -> int:
     """Print what is wrong with each path in `argv`. Returns 1 if there is an error, or else 0."""
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_intermixed_args(argv)
     for path in arguments.paths:
         refuse_remote(path)
 
-    options = ReadingOptions(
-        arguments.model_config_name, arguments.auto_complete, arguments.backend_directory
-    )
-    found = check_paths(map(Path, arguments.paths), options)
-    for findings in found:
-        for line in _lines(findings):
-            _show(line)
+    if arguments.load:
+        found = _check_and_load(arguments)
+    else:
+        for flag in (*_LOAD_ONLY_FLAGS, "wait-secs"):
+            if getattr(arguments, flag.replace("-", "_")) is not None:
+                parser.error(f"--{flag} needs --load")
+        if not arguments.paths:
+            parser.error("give a PATH: a file, a model or a repository")
+        found = _check(arguments)
 
     failed = sum(bool(findings.errors) for findings in found)
     if len(found) > 1:
         print(f"{len(found) - failed} passed, {failed} failed")
     return 1 if failed else 0
+
+
+def _check(arguments: argparse.Namespace) -> list[Findings]:
+    options = ReadingOptions(
+        arguments.model_config_name or "",
+        not arguments.disable_auto_complete_config,
+        arguments.backend_directory or "",
+    )
+    found = check_paths(map(Path, arguments.paths), options)
+    for findings in found:
+        _show(_lines(findings))
+    return found
+
+
+def _check_and_load(arguments: argparse.Namespace) -> list[Findings]:
+    settings = read_settings(list(_server_flags(arguments)), os.environ)[0]
+    wait_s = _DEFAULT_WAIT_S if arguments.wait_secs is None else arguments.wait_secs
+    check_wait(wait_s)
+    paths = arguments.paths or settings.model_repository
+    if not paths:
+        raise ShoalError("give a model's folder, a repository, or a --config that names one")
+    options = ReadingOptions(
+        settings.model_config_name,
+        not settings.disable_auto_complete_config,
+        settings.backend_directory,
+    )
+    found = check_paths(map(Path, paths), options)
+    checker = LoadChecker(settings, found, wait_s)
+    # Ensembles come last, so that a step that fails is not loaded a second time.
+    for number, findings in enumerate(sorted(found, key=lambda one: bool(one.steps)), 1):
+        result = LoadResult()
+        if not findings.errors:
+            with _exiting_on_sigterm(), _progress(f"{findings.subject} ({number} of {len(found)})"):
+                result = checker.load(findings)
+        findings.notes = []  # They say what only a load can check.
+        if result.error is not None:
+            findings.errors.append(f"{findings.subject}: {escaped(result.error)}")
+        _show(_lines(findings))
+        _show(_load_lines(result))
+    return found
+
+
+def _server_flags(arguments: argparse.Namespace) -> Iterator[str]:
+    """The server's flags among the arguments, for the server's own parser to check."""
+    for flag in ("config", *LOAD_FLAGS):
+        given = getattr(arguments, flag.replace("-", "_"))
+        if given is True:
+            yield f"--{flag}"
+        elif isinstance(given, str):
+            yield f"--{flag}={given}"
+        elif given:
+            yield from (f"--{flag}={value}" for value in given)
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Make SIGTERM unwind as Ctrl-C does, so that the workers are gone when the command exits."""
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def _progress(what: str) -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
+    with Console(stderr=True).status(Text(escaped(f"loading {what}")), spinner="line"):
+        yield
 
 
 def _lines(findings: Findings) -> Iterator[str]:
@@ -37,35 +132,69 @@ def _lines(findings: Findings) -> Iterator[str]:
         yield f"ok: {findings.subject}"
 
 
-def _show(text: str) -> None:
-    """Print `text`, which quotes files and paths, whatever the terminal's encoding."""
+def _load_lines(result: LoadResult) -> Iterator[str]:
+    yield from (f"  version {one.version}: {_figures(one)}" for one in result.versions)
+    if result.log:
+        yield "  log:"
+        yield from (f"  | {escaped(line)}" for line in result.log)
+
+
+def _figures(loaded: LoadedVersion) -> str:
+    if loaded.load_s is None:
+        return "loaded with its steps"
+    text = f"loaded in {loaded.load_s:.1f} s"
+    if loaded.devices:
+        text += f" on {', '.join(loaded.devices)}"
+    if loaded.memory_bytes is None:
+        text += ", memory not measured"
+    else:
+        text += f", {loaded.memory_bytes / 2**20:.0f} MiB"
+    if loaded.instances > 1:
+        text += f" (one of {loaded.instances} instances)"
+    return text
+
+
+def _show(lines: Iterator[str]) -> None:
+    """Print `lines`, which quote files and paths, whatever the terminal's encoding."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    for line in lines:
+        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="shoal check",
         description="Check the syntax and field names of a .pbtxt file. For a model's folder or a "
-        "repository, check all that can be checked without running a model.",
+        "repository, check all that can be checked without running a model. With --load, also "
+        "load and warm up each model, and report its load time and memory.",
     )
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, a model or a repository")
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="a file, a model or a repository")
     parser.add_argument(
         "--model-config-name",
-        default="",
         metavar="NAME",
         help="read configs/NAME.pbtxt in place of config.pbtxt, for the models that have it",
     )
     parser.add_argument(
         "--disable-auto-complete-config",
-        dest="auto_complete",
-        action="store_false",
+        action="store_true",
         help="require each configuration to be complete as written",
     )
     parser.add_argument(
         "--backend-directory",
-        default="",
         metavar="DIR",
         help="a folder of backends written in Python, each as NAME/model.py",
     )
+    group = parser.add_argument_group("loading", "The settings mean what they do for the server.")
+    group.add_argument("--load", action="store_true", help="load each model in a temporary worker")
+    group.add_argument(
+        "--wait-secs",
+        type=float,
+        metavar="SECONDS",
+        help=f"the longest wait for one model to load; default: {_DEFAULT_WAIT_S:g}",
+    )
+    for flag in _LOAD_ONLY_FLAGS:
+        option = OPTIONS[flag]
+        # argparse cannot wrap a usage line that has brackets in a placeholder.
+        placeholder = option.kind.placeholder.replace("[", "").replace("]", "")
+        group.add_argument(f"--{flag}", action="append", metavar=placeholder, help=option.help)
     return parser

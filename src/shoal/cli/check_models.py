@@ -47,6 +47,7 @@ class Findings(Struct):
     in_repository: bool = False
     origin: ConfigText = ConfigText()
     specs: dict[int, ModelSpec | None] = {}
+    steps: tuple[str, ...] = ()  # The models that it runs, if it is an ensemble.
 
 
 class ReadingOptions(Struct, frozen=True):
@@ -114,6 +115,7 @@ def _check_model(folder: Path, options: ReadingOptions) -> Findings:
         return Findings(folder, [source.reason], name=name)
 
     findings = Findings(folder, warnings=list(source.warnings), name=name, origin=source.origin)
+    findings.steps = source.uses
     for version in source.fingerprints:
         version_folder = folder / str(version)
         try:

@@ -88,9 +88,13 @@ def _prepare(command: str, argv: Sequence[str]) -> Settings:
         load_credentials(settings)  # A bad file stops the start, before any model is loaded.
     for notice in notices:
         logger.info("%s", notice)
+    raise_descriptor_limit()
+    return settings
+
+
+def raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
-    return settings
 
 
 def _require_repository(settings: Settings) -> None:

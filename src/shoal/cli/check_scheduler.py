@@ -1,0 +1,165 @@
+"""The temporary scheduler of `shoal check --load`: a real one that shares nothing with a server.
+
+The command starts this module as a child process, in a session of its own, and writes the settings
+to its standard input. The child makes a temporary folder and runs the scheduler in it. When its
+standard input closes, it stops its workers and removes the folder. The kernel closes that pipe
+even if the command is killed. If the child is killed instead, the command removes the folder.
+"""
+
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Final, NoReturn
+
+import msgspec
+
+from shoal.cli.check_log import SchedulerLog
+from shoal.cli.operate import NotRunningError, ask
+from shoal.config.errors import ShoalError
+from shoal.config.logs import start_logging
+from shoal.config.restrictions import SECRET_VARIABLES
+from shoal.config.settings import Settings
+from shoal.ipc.environment_folder import environment_folder
+from shoal.ipc.messages import GetStatistics
+from shoal.ipc.systemd import take_notifier
+
+# The only settings that are taken from the server. Any other has its default, or the value that
+# `_temporary_settings` gives it.
+LOAD_FLAGS: Final = (
+    "model-config-name",
+    "disable-auto-complete-config",
+    "backend-directory",
+    "backend-config",
+    "environment-dir",
+    "strict-outputs",
+    "cpu-fallback",
+    "min-supported-compute-capability",
+    "host-policy",
+    "gpu-health",
+    "gpu-max-temperature",
+    "rate-limit",
+    "rate-limit-resource",
+)
+POLL_S: Final = 0.03
+ANSWER_LIMIT_S: Final = 60  # For the scheduler to start, and for any command but a load.
+
+_FINALIZE_LIMIT_S: Final = 5
+_STOP_LIMIT_S: Final = 15  # For the scheduler to stop, before its process exits regardless.
+_EXIT_LIMIT_S: Final = 60  # For that process to exit, which includes removing its files.
+
+
+def _temporary_settings(server: Settings, repositories: Sequence[str]) -> Settings:
+    """Settings under which the scheduler opens no port, and writes only to folders of its own."""
+    fields = (flag.replace("-", "_") for flag in LOAD_FLAGS)
+    settings = Settings(**{field: getattr(server, field) for field in fields})
+    if not os.access(settings.environment_dir, os.W_OK):  # Leave it to the server to create.
+        settings = msgspec.structs.replace(settings, environment_dir="")
+    # Beside the unpacked environments, which are on a disk if there is one.
+    folder = environment_folder(settings).parent.absolute() / f"shoal-check-{secrets.token_hex(8)}"
+    return msgspec.structs.replace(
+        settings,
+        # Every setting that names a folder to write to belongs here, inside `folder`.
+        runtime_dir=str(folder),
+        engine_cache_dir=str(folder / "engines"),
+        model_repository=tuple(repositories),
+        model_control_mode="explicit",
+        model_load_thread_count=1,  # So that versions do not slow each other's loads.
+        exit_timeout_secs=_FINALIZE_LIMIT_S,
+        busy_poll_microseconds=0,
+        log_format="json",
+        log_verbose=1,  # Workers then log the models that they ask for and do not find.
+    )
+
+
+@contextmanager
+def temporary_scheduler(
+    server: Settings, repositories: Sequence[str], log: SchedulerLog
+) -> Iterator[Settings]:
+    """Yield the settings by which `ask` reaches the scheduler. It has no model loaded."""
+    settings = _temporary_settings(server, repositories)
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=log.descriptor,
+        stderr=log.descriptor,
+        env={name: value for name, value in os.environ.items() if name not in SECRET_VARIABLES},
+        start_new_session=True,  # A signal to the command's group must not stop the clean-up.
+    )
+    assert process.stdin is not None
+    try:
+        with suppress(BrokenPipeError):  # Its exit is reported below.
+            process.stdin.write(msgspec.json.encode(settings) + b"\n")
+        _wait_until_listening(process, settings)
+        yield settings
+    finally:
+        process.stdin.close()
+        try:
+            process.wait(_EXIT_LIMIT_S)
+        except subprocess.TimeoutExpired:
+            process.kill()
+        _remove_files(settings)
+
+
+def _wait_until_listening(process: "subprocess.Popen[bytes]", settings: Settings) -> None:
+    deadline_s = time.monotonic() + ANSWER_LIMIT_S
+    while process.poll() is None:
+        with suppress(NotRunningError):
+            ask(settings, GetStatistics(), ANSWER_LIMIT_S)
+            return
+        if time.monotonic() > deadline_s:
+            raise ShoalError(f"the temporary scheduler did not start within {ANSWER_LIMIT_S} s")
+        time.sleep(POLL_S)
+    raise ShoalError(f"the temporary scheduler exited with status {process.returncode}")
+
+
+def _remove_files(settings: Settings) -> None:
+    shutil.rmtree(environment_folder(settings), ignore_errors=True)
+    shutil.rmtree(settings.runtime_dir, ignore_errors=True)
+
+
+def _main() -> NoReturn:
+    """The child process."""
+    # Imported here, because the command's own process has no use for them.
+    from shoal.cli.serve import raise_descriptor_limit
+    from shoal.scheduler.shell.shell import run_scheduler
+
+    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
+    start_logging(settings, "scheduler")
+    take_notifier()  # Discarded: if the command runs in a systemd unit, this is not its service.
+    raise_descriptor_limit()
+    with suppress(OSError):  # Workers inherit this. Short of memory, the kernel spares a server.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may have left it ignored.
+    status = 1
+    try:
+        threading.Thread(target=_stop_when_input_closes, args=(settings,), daemon=True).start()
+        status = run_scheduler(settings, {}, lambda outcomes, going_on: None, max_instances=1)
+    except ShoalError as error:
+        print(error.message, flush=True)
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        _remove_files(settings)
+        os._exit(status)  # A thread may be in the middle of a scan, and cannot be joined.
+
+
+def _stop_when_input_closes(settings: Settings) -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(_STOP_LIMIT_S)
+    _remove_files(settings)
+    os._exit(1)  # The kernel and the sweeper then kill the workers.
+
+
+if __name__ == "__main__":
+    _main()

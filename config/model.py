@@ -83,6 +83,12 @@ class ModelSpec(Struct, frozen=True):
     def client_shape(self, tensor: TensorSpec) -> Shape:
         return (ANY_SIZE, *tensor.dims) if self.max_batch_size else tensor.dims
 
+    def takes_requests_for(self, other: "ModelSpec") -> bool:
+        """Whether a request that was checked against `other` is valid for this one."""
+        fields = "max_batch_size", "inputs", "outputs", "decoupled", "iterative"
+        alike = all(getattr(self, field) == getattr(other, field) for field in fields)
+        return alike and (self.sequences is None) == (other.sequences is None)
+
 
 class InstanceSpec(Struct, frozen=True):
     """One worker process. Its name does not depend on how many others there are."""
@@ -128,6 +134,8 @@ class ModelOptions(Struct, frozen=True):
     idle_unload_ns: int = 0  # 0 is never.
     sequence_drain_ns: int = 600 * 10**9  # How long sequences may keep a replaced worker.
     send_ahead: bool | None = None  # None leaves it to the scheduler.
+    retry_asked: bool = False  # Whether `shoal.retry: "true"` is written, and not just the default.
+    stream_drain_ns: int = 600 * 10**9  # How long streams may keep a replaced generation.
 
 
 class ConfigText(Struct, frozen=True):

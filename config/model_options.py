@@ -48,7 +48,7 @@ def read_options(config: Config, versions: Collection[int]) -> ModelOptions:
         attribute, parse = _OPTIONS[key]
         values[attribute] = read_parameter(config, key, parse)
 
-    options = ModelOptions(**values)
+    options = ModelOptions(**values, retry_asked=values.get("retry", False))
     if options.idle_unload_ns and is_ensemble(config):
         raise ConfigError(
             "an ensemble has no workers of its own to stop",
@@ -119,5 +119,6 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "shoal.latency_target_ms": ("latency_target_ns", _duration_ns("milliseconds", 10**6)),
     "shoal.idle_unload_secs": ("idle_unload_ns", _duration_ns("seconds", 10**9)),
     "shoal.sequence_drain_ms": ("sequence_drain_ns", _time_limit_ns),
+    "shoal.stream_drain_ms": ("stream_drain_ns", _time_limit_ns),
     "shoal.send_ahead": ("send_ahead", switch),
 }

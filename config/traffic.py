@@ -27,6 +27,21 @@ def default_shares(
     return healthy or weights or ({versions[max(versions)]: 1} if versions else {})
 
 
+def pick(weights: Mapping[_T, int], turn: int) -> _T:
+    """Whose turn it is. Consecutive turns are shared out exactly by weight, and never in bursts.
+
+    The answer depends on nothing else, so two models with the same split agree on every turn.
+    """
+    total = sum(weights.values())
+    # The lightest first, which leaves the very first turn to the heaviest.
+    for candidate, weight in sorted(weights.items(), key=lambda item: -item[1])[::-1]:
+        taken = turn * weight // total  # How many of the earlier turns were this one's.
+        if (turn + 1) * weight // total > taken:
+            return candidate
+        turn, total = turn - taken, total - weight
+    raise ValueError("there is nothing to pick from")
+
+
 def take_turns(weights: Mapping[_T, int]) -> Iterator[_T]:
     """Smooth weighted round robin: exact in the long run, and never in bursts."""
     return _weighted_turns(weights) if len(weights) > 1 else cycle(weights)

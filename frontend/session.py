@@ -10,6 +10,7 @@ from typing import Final, Protocol
 from shoal.config.errors import Code
 from shoal.config.logs import change_logging
 from shoal.frontend.catalog import Catalog
+from shoal.frontend.comparison import differences
 from shoal.ipc import messages
 from shoal.ipc.arena import Arena, Block, MemoryFullError
 from shoal.ipc.channel import Channel, ChannelClosedError
@@ -215,6 +216,10 @@ class Session:
             self._resolve(message)
         elif isinstance(message, messages.Timed | messages.Counted):
             self.on_trace(message)
+        elif isinstance(message, messages.Compare):
+            found = differences(message.old, message.new, self.memory.read)
+            self.send(messages.Compared(message.id, found))
+            self._frame.released += blocks_of([*message.old, *message.new])
         elif isinstance(message, messages.Trim):
             self._arena.trim(message.urgent)
         elif isinstance(message, messages.Forget):

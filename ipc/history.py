@@ -9,6 +9,7 @@ from typing import Final
 from msgspec import Struct
 
 NO_RELEASE: Final = ""  # In place of a release: the model is unloaded, or not in the repository.
+UNREADABLE: Final = "unreadable"  # Likewise: the repository has the model, with a fault.
 
 
 class Action(StrEnum):
@@ -33,10 +34,10 @@ class HistoryEntry(Struct, frozen=True):
 
 
 class Hold(Struct, frozen=True):
-    """A rollback in force: serve `release` for as long as the repository has `instead_of`."""
+    """A rollback in force: serve `release` while the repository has one of `instead_of`."""
 
     release: str
-    instead_of: str
+    instead_of: tuple[str, ...]
     switch: int  # Holds with the same number end together.
 
 
@@ -47,3 +48,11 @@ class ModelHistory(Struct, frozen=True):
 
 
 History = dict[str, ModelHistory]
+
+
+class HistoryReport(Struct, frozen=True):
+    """For `shoal history`. It is not stored."""
+
+    history: ModelHistory
+    serving: str
+    stored: tuple[str, ...]  # The releases that a rollback could return to.

@@ -15,10 +15,12 @@ from shoal.config.log_settings import LogChange, LogSettings
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec, Shape
 from shoal.config.tracing import Tracing
 from shoal.ipc.devices import GpuReport, Reading
+from shoal.ipc.history import HistoryReport
 from shoal.ipc.metrics import Family, Update
 from shoal.ipc.overview import Overview
 from shoal.ipc.regions import Region
 from shoal.ipc.reports import CacheUsage, IndexEntry, InstanceReport, Outcome, Refusal, Statistics
+from shoal.ipc.rollouts import OutputDifference, RolloutPlan, RolloutReport
 from shoal.ipc.scrapes import Bookmark, Page
 from shoal.ipc.traces import Timing, TraceContext, TraceRules
 
@@ -116,6 +118,7 @@ class Call(_Message):
     details: Details
     streaming: bool  # Whether the caller can take more than one response.
     blocking: bool  # Whether the caller's batch certainly cannot end without it.
+    origin: int = 0  # The first ticket of the batch that started the calling thread, if known.
 
 
 class Traced(_Message):
@@ -164,6 +167,19 @@ class Reply(_Message):
     failure: Failure | None = None
     parameters: dict[str, Parameter] | None = None
     final: bool = True
+
+
+class Compare(_Message):
+    """To a frontend: two releases' outputs for one request. It must release both."""
+
+    id: int
+    old: list[Tensor]
+    new: list[Tensor]
+
+
+class Compared(_Message):
+    id: int
+    differences: list[OutputDifference]  # One for each output that is not the same.
 
 
 class Run(_Message):
@@ -378,6 +394,12 @@ class LoadModel(_Message):
     files: dict[str, bytes] = {}  # By path inside the model's folder.
 
 
+class LoadModels(_Message):
+    """From the repository, as one change: those that are tied switch together."""
+
+    names: tuple[str, ...]
+
+
 class UnloadModel(_Message):
     name: str
     dependents: bool = False  # Whether the steps that only this ensemble needs go too.
@@ -390,8 +412,32 @@ class CheckReady(_Message):
     version: int | None
 
 
+class GetRollout(_Message):
+    """The model's latest, running or ended."""
+
+    name: str
+
+
 class Reload(_Message):
-    pass
+    names: tuple[str, ...] = ()  # With none, all.
+
+
+class Rollback(_Message):
+    """Also ends the model's rollout, if it has one."""
+
+    name: str
+    release: str = ""  # The start of one in its history. By default, the previous one.
+
+
+class GetHistory(_Message):
+    name: str
+
+
+class StartRollout(_Message):
+    """Answered once the rollout has begun to load its releases."""
+
+    name: str
+    plan: RolloutPlan
 
 
 class ChangeLogging(_Message):
@@ -425,9 +471,14 @@ Command = (
     | GetMetrics
     | GetIndex
     | LoadModel
+    | LoadModels
     | UnloadModel
     | CheckReady
     | Reload
+    | Rollback
+    | GetHistory
+    | StartRollout
+    | GetRollout
     | SetDraining
     | SetTracing
     | ChangeLogging
@@ -455,6 +506,8 @@ class Answer(_Message):
     instances: list[InstanceReport] = []
     page: Page | None = None
     overview: Overview | None = None
+    history: HistoryReport | None = None
+    rollout: RolloutReport | None = None
 
 
 # Segments. `Reserve` and `Open` are calls on the memory socket, each answered by one `Grant`.
@@ -503,6 +556,8 @@ Message = (
     | Credit
     | Refused
     | Reply
+    | Compare
+    | Compared
     | Run
     | Ahead
     | Recall

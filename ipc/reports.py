@@ -106,6 +106,7 @@ class Statistics(Struct):
     refusals: dict[Refusal, int] = {}
     load_ns: int = 0
     latencies: Latencies | None = None
+    unpinned_failures: int = 0  # In the model, of requests that named no version.
 
     def count_refusal(self, refusal: Refusal) -> None:
         self.failures[Cause.REJECTED] += 1
@@ -193,4 +194,5 @@ class Outcome(Struct, frozen=True):
     versions: tuple[int, ...] = ()  # Those that serve now.
     backend: str = ""
     instances: int = 0  # For each version.
-    reason: str = ""
+    reason: str = ""  # Why it failed, or why it is not what the repository holds.
+    release: str = ""  # The one that serves now.

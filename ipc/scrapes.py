@@ -33,6 +33,9 @@ class VersionReport(Struct, array_like=True):
     working_instances: int = 0
     wanted_instances: int = 0
     instances: list[InstanceReport] = []
+    release: str = ""
+    share: float = 0
+    demoted: bool = False
 
 
 class Reloads(Struct, array_like=True):

@@ -19,6 +19,7 @@ from shoal.ipc.tensors import read_array
 from shoal.ipc.traces import TraceContext
 from shoal.workers.backends.interface import Request, Response
 from shoal.workers.link import Link
+from shoal.workers.origin import current_origin
 from shoal.workers.outputs import sendable, write_tensors
 from shoal.workers.streams import Streams
 
@@ -61,6 +62,7 @@ class Calls:
         message = messages.Call(
             call.id, model, version, [], list(request.outputs), details, streaming, blocking
         )
+        message.origin = current_origin()
         with link.lock:
             if streaming and self._canceller is None:
                 self._canceller = threading.Thread(target=self._cancel_abandoned, daemon=True)

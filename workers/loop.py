@@ -19,6 +19,7 @@ from shoal.workers.failures import explain_load_failure
 from shoal.workers.host import WorkerHost
 from shoal.workers.link import Link
 from shoal.workers.loading import load_model
+from shoal.workers.origin import pass_origin_to_threads
 from shoal.workers.outputs import OutputWriter
 from shoal.workers.warmup import warm_up
 
@@ -79,6 +80,8 @@ class _Worker:
         except Exception as error:
             link.send(LoadFailed(explain_load_failure(error, load.source)))
             return  # The scheduler ends this process.
+        if spec.decoupled:
+            pass_origin_to_threads()
         writer = OutputWriter(spec, load.version, link, settings.strict_outputs)
         self._executor = Executor(backend, spec, adapter, writer, host.streams)
         if check := backend.readiness_check():

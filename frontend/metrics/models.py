@@ -61,6 +61,9 @@ _READY: Final = Metric("shoal_model_ready", "gauge", "1 while it can serve")
 _WORKING: Final = Metric("shoal_instances_working", "gauge", "Instances that can take a batch")
 _WANTED: Final = Metric("shoal_instances_wanted", "gauge", "Instances that it should have")
 _RESTARTS: Final = Metric("shoal_worker_restarts_total", "counter", "Workers that replaced another")
+_RELEASE: Final = Metric("shoal_model_release_info", "gauge", "1, with the release that it runs")
+_SHARE: Final = Metric("shoal_traffic_share", "gauge", "Of the requests that name no version")
+_DEMOTED: Final = Metric("shoal_canary_demoted", "gauge", "1 if it lost its share for failing")
 _RELOADS: Final = Metric(
     "shoal_model_reloads_total", "counter", "Attempts to change a model that was serving"
 )
@@ -86,6 +89,9 @@ def add_version(exposition: Exposition, report: VersionReport, config: MetricsCo
     add(_WORKING, labels, report.working_instances)
     add(_WANTED, labels, report.wanted_instances)
     add(_RESTARTS, labels, statistics.restarts)
+    add(_RELEASE, f'{tags}{model},release="{report.release}",{version}', 1)
+    add(_SHARE, labels, report.share)
+    add(_DEMOTED, labels, int(report.demoted))
     add_distributions(exposition, labels, statistics, config)
 
 

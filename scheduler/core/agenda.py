@@ -1,5 +1,6 @@
 """Which parts of the core have something to do, now or later."""
 
+from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Final, Protocol
@@ -12,6 +13,16 @@ SECOND_NS: Final = 10**9
 class Actor(Protocol):
     def advance(self, now_ns: int) -> None:
         """Do what is due, and ask to be woken for what is not. May be called needlessly."""
+
+
+class Alarm:
+    """An actor that calls a function, for a part that needs a timer besides its own."""
+
+    def __init__(self, call: Callable[[int], None]) -> None:
+        self._call = call
+
+    def advance(self, now_ns: int) -> None:
+        self._call(now_ns)
 
 
 class Agenda:

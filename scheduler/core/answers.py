@@ -132,6 +132,7 @@ class Answers:
             statistics.count_refusal(job.refusal)
         else:
             statistics.failures[cause] += 1
+            statistics.unpinned_failures += cause is Cause.BACKEND and not job.infer.pinned
 
     def _observe(self, optional: Latencies, job: Job, queue_ns: int, times: Done) -> None:
         if not job.timed:

@@ -1,10 +1,12 @@
-"""The core's stand-ins for those who send requests: frontends, and models that call others."""
+"""The core's stand-ins for those who send requests: what they have in common, and frontends."""
+
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from shoal.config.errors import Code, ShoalError
+from shoal.config.errors import Code
 from shoal.ipc import messages
-from shoal.ipc.messages import Call, Failure, Infer, Message, Reply
+from shoal.ipc.messages import Call, Compared, Failure, Infer, Message, Reply, Tensor
 from shoal.ipc.reports import Refusal
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.events import Peer
@@ -14,7 +16,7 @@ from shoal.scheduler.core.spans import Span
 from shoal.scheduler.core.trace_settings import TraceSettings
 
 
-class _Client:
+class Requester:
     def __init__(self, peer: Peer, services: Services) -> None:
         self.jobs: dict[int, Job] = {}
         self._peer = peer
@@ -23,6 +25,9 @@ class _Client:
         self._agenda = services.agenda
         self._ledger = services.ledger
         self._outbox = services.outbox
+        self._tables = services.tables
+        if peer:
+            self._tables.requesters[self] = None
 
     def deliver(self, job: Job, reply: Reply) -> None:
         if reply.final:
@@ -35,6 +40,7 @@ class _Client:
 
     def exited(self, how: str) -> None:
         self._alive = False
+        self._tables.requesters.pop(self, None)
         for job in list(self.jobs.values()):
             job.cancel()
 
@@ -51,14 +57,16 @@ class _Client:
         self._outbox.send(self._peer, Reply(request.id, [], failure=failure))
 
 
-class Frontend(_Client):
+class Frontend(Requester):
     def __init__(
         self, peer: Peer, services: Services, catalog: Catalog, tracing: TraceSettings
     ) -> None:
         super().__init__(peer, services)
         self._tracing = tracing
         self._entrances = services.entrances
+        self._diversions = services.diversions
         self._catalog = catalog
+        self._comparisons: dict[int, Callable[[Compared | None], None]] = {}
         catalog.join(peer)
 
     @property
@@ -72,8 +80,12 @@ class Frontend(_Client):
                 alone = single and message.size_bytes <= messages.SMALL_BYTES
                 self._services.lightly_loaded = alone and not self.jobs
                 if entrance := self._entrances.get(message.generation):
-                    job = self.jobs[message.id] = Job(message, self, self._agenda.now_ns)
-                    entrance.submit(job, alone)
+                    job = Job(message, self, self._agenda.now_ns, self._tables.current)
+                    self.jobs[message.id] = job
+                    if self._diversions.active:
+                        self._diversions.submit(job)
+                    else:
+                        entrance.submit(job, alone)
                 else:
                     failure = Failure("the model has been unloaded or replaced", Code.UNAVAILABLE)
                     self._services.refusals[Refusal.UNAVAILABLE] += 1
@@ -85,6 +97,8 @@ class Frontend(_Client):
                     self._services.refusals[message.refusal] += 1
             elif isinstance(message, messages.Traced):
                 self._receive_traced(message)
+            elif isinstance(message, messages.Compared):
+                self._comparisons.pop(message.id)(message)
             elif isinstance(message, messages.CatalogSeen):
                 self._catalog.seen(self._peer, message.epoch)
             else:
@@ -93,62 +107,34 @@ class Frontend(_Client):
     def exited(self, how: str) -> None:
         self._catalog.leave(self._peer)
         super().exited(how)
+        while self._comparisons:
+            self._comparisons.popitem()[1](None)
+
+    def compare(
+        self, old: list[Tensor], new: list[Tensor], then: Callable[[Compared | None], None]
+    ) -> None:
+        """Have it compare two replies' outputs, which the scheduler cannot read.
+
+        `then` gets None if the frontend exits first.
+        """
+        if not self._alive:
+            then(None)
+            return
+        number = next(self._services.tickets)
+        self._comparisons[number] = then
+        self._ledger.lend(self._peer, [*old, *new])
+        self._outbox.send(self._peer, messages.Compare(number, old, new))
 
     def _receive_traced(self, message: messages.Traced) -> None:
         infer, granted = message.infer, True
         if message.counted_for is not None:
             granted = self._tracing.take_one(message.counted_for)
             self._outbox.send(self._peer, messages.Counted(infer.id, granted))
-        if granted and (entrance := self._entrances.get(infer.generation)):
-            job = self.jobs[infer.id] = Job(infer, self, self._agenda.now_ns)
+        if granted and infer.generation in self._entrances:
+            job = self.jobs[infer.id] = Job(infer, self, self._agenda.now_ns, self._tables.current)
             self._services.lightly_loaded = False  # A traced request never counts as alone.
             context = replace(message.context, frontend=self._peer)
             job.span = Span(job, context, "request", self._services)
-            entrance.submit(job)
+            self._diversions.submit(job)
         else:
             self.receive([infer])
-
-
-class Caller(_Client):
-    """One worker, as a client. Its calls join the ordinary queues."""
-
-    def __init__(self, peer: Peer, services: Services, model: str) -> None:
-        super().__init__(peer, services)
-        self._model = model
-        self.blocking: set[int] = set()  # The calls that its batch cannot end without.
-
-    def receive(self, message: Message) -> None:
-        if not isinstance(message, Call):
-            self._receive_other(message)
-            return
-        try:
-            infer = self._admit(message)
-        except ShoalError as error:
-            self._services.cache.note_refusal(self._model)
-            self._turn_away(message, Failure(error.message, error.code))
-            return
-        job = self.jobs[infer.id] = Job(infer, self, self._agenda.now_ns, called=True)
-        if message.details.trace is not None:
-            job.span = Span(job, message.details.trace, "call", self._services)
-        self._services.cache.note_use(self._model, message.model)
-        if message.blocking:
-            self.blocking.add(infer.id)
-        self._services.entrances[infer.generation].submit(job)
-        self._services.on_call()
-
-    def deliver(self, job: Job, reply: Reply) -> None:
-        if reply.final:
-            self.blocking.discard(reply.id)
-        super().deliver(job, reply)
-
-    def _admit(self, call: Call) -> Infer:
-        target = self._services.directory.choose(call.model, call.version)
-        if target.spec.decoupled and not call.streaming:
-            raise ShoalError(f"model {call.model!r} is decoupled: call it with decoupled=True")
-        rows = target.signature.check_inputs(call.inputs)
-        target.signature.check_outputs(call.outputs)
-        size_bytes = sum(tensor.size_bytes for tensor in call.inputs)
-        outputs, pinned = call.outputs or None, call.version is not None
-        return Infer(
-            call.id, target.id, rows, size_bytes, call.inputs, outputs, call.details, pinned
-        )

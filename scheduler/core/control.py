@@ -1,70 +1,103 @@
-"""Turns start-up, reloads and the repository API into changes to models."""
+"""Turns start-up, reloads and the repository API into orders for models."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
 from shoal.config.errors import Code
 from shoal.config.logs import quote
-from shoal.config.model import BrokenModel, ModelSource, Override
-from shoal.config.placement import needs_inventory
+from shoal.config.model import BrokenModel, Override
+from shoal.ipc.history import NO_RELEASE, Action, History
 from shoal.ipc.messages import Failure, LoadModel, UnloadModel
 from shoal.ipc.reports import IndexEntry, Outcome, Statistics
 from shoal.scheduler.core.catalog import Catalog
-from shoal.scheduler.core.events import Reloading, RemoveUpload, Scan, Scanned, Started
-from shoal.scheduler.core.gpus.placing import placed
+from shoal.scheduler.core.events import Reloading, Scan, Scanned, Started
 from shoal.scheduler.core.lifecycle import Model
 from shoal.scheduler.core.limits import ControlPolicy
-from shoal.scheduler.core.rollout import Report
-from shoal.scheduler.core.scans import Scans
+from shoal.scheduler.core.pool import Pool
+from shoal.scheduler.core.releases.canaries import Canaries
+from shoal.scheduler.core.releases.history import ReleaseHistory
+from shoal.scheduler.core.releases.orders import Order, Report
+from shoal.scheduler.core.releases.retention import Retention
+from shoal.scheduler.core.releases.staging import Staging
+from shoal.scheduler.core.releases.switches import Switches
+from shoal.scheduler.core.scans import MAX_WAITING_SCANS, Scans
 from shoal.scheduler.core.services import Services
 
 Finish = Callable[[list[Outcome] | Failure], None]
+OnScan = Callable[[Scan, Scanned], None]
 
 STOPPING: Final = "the server is stopping"
 _MAX_REMEMBERED_MODELS: Final = 1024  # That are neither loaded nor in the repository.
 
 
 class Control:
-    def __init__(self, policy: ControlPolicy, services: Services, catalog: Catalog) -> None:
+    def __init__(
+        self, policy: ControlPolicy, services: Services, catalog: Catalog, stored: History
+    ) -> None:
         self.models = services.directory.models
         self.scans = Scans(services)
+        self.history = ReleaseHistory(stored, services)
+        self.staging = Staging(services, self.history)
+        self.switches = Switches(services, catalog, self.history)
+        self.retention = Retention(services, self.history)
         self.closed = False
         self.on_change: Callable[[], None] = lambda: None
+        self._canaries = Canaries(services)
         self._policy = policy
         self._reloads = 0  # Under way.
         self._services = services
         self._catalog = catalog
+        services.ties.on_new_call = self._note_caller
 
-    def start(self, then: Callable[[Sequence[ModelSource | BrokenModel]], None]) -> None:
+    def start(self, then: Callable[[Scanned], None]) -> None:
         policy = self._policy
         everything = policy.mode != "explicit" or policy.startup_models == ("*",)
         names = () if everything else tuple(dict.fromkeys(policy.startup_models))
 
         def scanned(scan: Scan, result: Scanned) -> None:
-            for found in result.models:
-                model = self._model(found.name)
-                model.required, model.named = True, everything or found.name in names
-            then(result.models)
-            self.apply(result.models, (), finish)
+            holds = self.history.holds()
+            found = {one.name: one for one in result.models}
+            wanted = list(dict.fromkeys([*found, *(holds if everything else ())]))
+            orders = self.orders_for(wanted, result, gather(len(wanted), finish))
+            for order in orders:
+                model = self.models[order.name]
+                model.required, model.named = True, everything or order.name in names
+                if order.source is None and order.name not in holds:
+                    order.source = found[order.name]  # It says that there is no such model.
+            then(result)
+            self.staging.add(orders, self._carry_out)
 
         def finish(result: list[Outcome] | Failure) -> None:
             self._catalog.hinder("starting", False)
             started = Started(result) if isinstance(result, list) else Started([], result.message)
             self._catalog.when_seen(lambda: self._services.outbox.do(started))
 
-        self._scan(lambda ticket: Scan(ticket, names, everything), scanned, finish)
+        self._scan(lambda ticket: Scan(ticket, self._with_held(names), everything), scanned, finish)
 
-    def reload(self, finish: Finish) -> None:
+    def reload(self, names: Sequence[str], finish: Finish) -> None:
+        """With no names, all: the whole repository or, in explicit mode, the loaded models."""
         explicit = self._policy.mode == "explicit"
 
         def plan(ticket: int) -> Scan:
-            if not explicit:
+            if not (explicit or names):
                 return Scan(ticket, everything=True)
-            return Scan(ticket, tuple(self.wanted()), overrides=self._overrides())
+            return Scan(ticket, self._with_held(names or self.wanted()), False, self._overrides())
 
         def scanned(scan: Scan, result: Scanned) -> None:
-            removed = [] if explicit else [n for n in self.wanted() if n not in result.listing]
-            self.apply(result.models, removed, finished, scan.overrides)
+            wanted = self.wanted()
+            for name in names:
+                if name not in wanted and (explicit or name not in result.listing):
+                    place = (
+                        "loaded; use `shoal load`"
+                        if name in result.listing
+                        else "in the repository"
+                    )
+                    finished(Failure(f"model {quote(name)} is not {place}", Code.NOT_FOUND))
+                    return
+            found = [one.name for one in result.models]
+            self.apply(
+                [*found, *(wanted if scan.everything else ())], result, finished, scan.overrides
+            )
 
         def finished(result: list[Outcome] | Failure) -> None:
             self._reloads -= 1
@@ -75,7 +108,10 @@ class Control:
         self._services.outbox.do(Reloading(self._reloads))
         self._scan(plan, scanned, finished)
 
-    def load(self, command: LoadModel, finish: Finish) -> None:
+    def load(
+        self, command: LoadModel, finish: Finish, asked_by: str = "", others: Sequence[str] = ()
+    ) -> None:
+        """`others` are loaded from the repository in the same change."""
         name = command.name
         if command.files and not self._policy.allow_upload:
             reason = "uploading model files runs their code, so it needs --allow-model-upload=true"
@@ -87,7 +123,9 @@ class Control:
             if command.config_json:
                 directory = overrides[name].directory if name in overrides else ""
                 overrides[name] = Override(command.config_json, directory)
-            return Scan(ticket, (name,), False, overrides, command.files)
+            # An upload is stored for the one model that its scan names.
+            names = (name,) if command.files else self._with_held([name, *others])
+            return Scan(ticket, names, False, overrides, command.files)
 
         def scanned(scan: Scan, result: Scanned) -> None:
             overrides = scan.overrides
@@ -95,13 +133,16 @@ class Control:
                 overrides = overrides | {
                     name: Override(command.config_json, result.upload_directory)
                 }
-            if name in result.listing or name in self.models or result.upload_directory:
-                self._model(name).named = True
-                self._services.cache.invalidate(name)  # Even if its files are as they were.
-                self.apply(result.models, (), finish, overrides)
-            else:
-                reason = f"cannot load model {quote(name)}: it is not in the repository"
-                finish(Failure(reason, Code.INVALID_ARG))
+            for one in (name, *others):
+                known = one in self.models or self.history.hold_on(one)
+                if not (one in result.listing or known or result.upload_directory):
+                    reason = f"cannot load model {quote(one)}: it is not in the repository"
+                    finish(Failure(reason, Code.INVALID_ARG))
+                    return
+            for one in (name, *others):
+                self._model(one).named = True
+                self._services.cache.invalidate(one)  # Even if its files are as they were.
+            self.apply([one.name for one in result.models], result, finish, overrides, asked_by)
 
         if self._explicit(finish):
             self._scan(plan, scanned, finish, sum(map(len, command.files.values())))
@@ -109,7 +150,10 @@ class Control:
     def unload(self, command: UnloadModel, finish: Finish) -> None:
         def in_turn(scan: Scan, result: Scanned) -> None:  # Even if the repository is unreadable.
             names = [command.name] if command.name in self.models else []
-            self.apply((), self._with_steps(names) if command.dependents else names, finish)
+            names = self._with_steps(names) if command.dependents else names
+            report = gather(len(names), finish)
+            orders = [Order(name, None, None, report, action=Action.UNLOAD) for name in names]
+            self.staging.add(orders, self._carry_out, whole=True)
 
         if self._explicit(finish) and self._has_room(finish):
             self.scans.request(Scan, in_turn)
@@ -124,6 +168,11 @@ class Control:
         if self._has_room(finish):
             self.scans.request(Scan, scanned)
 
+    def close(self) -> None:
+        """The server is stopping: nothing more is loaded."""
+        self.closed = True
+        self.staging.snapshots.fail_all(STOPPING)
+
     def statistics(self) -> list[Statistics]:
         return [one for name in sorted(self.models) for one in self.models[name].statistics()]
 
@@ -132,48 +181,79 @@ class Control:
 
     def apply(
         self,
-        found: Sequence[ModelSource | BrokenModel],
-        removed: Sequence[str],
+        names: Iterable[str],
+        result: Scanned,
         finish: Finish,
         overrides: dict[str, Override] | None = None,
+        asked_by: str = "",
     ) -> None:
-        report = _gather(len(found) + len(removed), finish)
-        for name in removed:
-            self.models[name].unload(report)
-        sources = [one for one in found if isinstance(one, ModelSource)]
-        monitor = self._services.devices.monitor
-        if not (monitor.answering and any(map(needs_inventory, sources))):
-            self._load_all(found, overrides or {}, report)
-            return
-        # Should NVML be slow, it holds up no model that is written for the CPU, except ensembles.
-        later = {one.name: one for one in sources if needs_inventory(one) or one.uses}
-        self._load_all([one for one in found if one.name not in later], overrides or {}, report)
+        """Make these models what the scan found them to be."""
+        names = list(dict.fromkeys(names))
+        orders = self.orders_for(names, result, gather(len(names), finish), overrides)
+        found = {one.name: one for one in result.models}
+        for order in orders:
+            order.asked_by = asked_by
+            # In explicit mode only a request unloads, so a model whose files have left fails.
+            missing = order.source is None and not self._held_as_absent(order.name)
+            if missing and self._policy.mode == "explicit" and order.name in found:
+                order.source = found[order.name]
+        self.staging.add(orders, self._carry_out)
 
-        def surveyed() -> None:
-            self._load_all(list(later.values()), overrides or {}, report)
-            self.scans.carry_on()
-
-        self.scans.hold()
-        monitor.after_survey(surveyed)
-
-    def _load_all(
+    def orders_for(
         self,
-        found: Sequence[ModelSource | BrokenModel],
-        overrides: dict[str, Override],
+        names: Iterable[str],
+        result: Scanned,
         report: Report,
+        overrides: dict[str, Override] | None = None,
+    ) -> list[Order]:
+        found, listed = {one.name: one for one in result.models}, set(result.listing)
+        orders = []
+        for name in names:
+            override = (overrides or {}).get(name)
+            scanned = (
+                found.get(name) if name in listed or (override and override.directory) else None
+            )
+            orders.append(Order(self._model(name).name, scanned, scanned, report, override))
+        return orders
+
+    def scan_models(
+        self,
+        names: Callable[[], Sequence[str]],
+        scanned: OnScan,
+        fail: Callable[[Failure], None],
+        even_if_unreadable: bool = False,
     ) -> None:
-        for scanned, one in placed(found, self._services):
-            model, override = self._model(one.name), overrides.get(one.name)
-            model.last_tried = scanned
-            if isinstance(one, BrokenModel):
-                model.reject(one, override, report)
-            elif self.closed:
-                model.reject(BrokenModel(one.name, STOPPING), override, report)
-            else:
-                model.load(one, override, report)
+        """`names` is called when the scan's turn comes."""
+
+        def plan(ticket: int) -> Scan:
+            return Scan(ticket, tuple(names()), False, self._overrides())
+
+        self._scan(plan, scanned, fail, even_if_unreadable=even_if_unreadable)
+
+    def unless_stopping(self, orders: list[Order]) -> list[Order]:
+        """Once the server is stopping, loads among them fail."""
+        for order in orders:
+            if self.closed and order.source is not None:
+                order.source = BrokenModel(order.name, STOPPING)
+        return orders
+
+    def _carry_out(self, orders: list[Order]) -> None:
+        self.switches.carry_out(self.unless_stopping(orders))
 
     def _overrides(self) -> dict[str, Override]:
         return {name: model.override for name, model in self.models.items() if model.override}
+
+    def _with_held(self, names: Sequence[str]) -> tuple[str, ...]:
+        """Add those that were rolled back with them: a change to one's files frees all."""
+        wanted = self.wanted()
+        others = self.history.held_with(names)
+        more = [name for name in others if name in wanted or self._held_as_absent(name)]
+        return tuple(dict.fromkeys([*names, *more]))
+
+    def _held_as_absent(self, name: str) -> bool:
+        """Whether a rollback serves it though its files have left the repository."""
+        hold = self.history.hold_on(name)
+        return hold is not None and NO_RELEASE in hold.instead_of
 
     def _with_steps(self, names: list[str]) -> list[str]:
         """Add the models that were loaded only for these, and that no other ensemble needs."""
@@ -189,22 +269,21 @@ class Control:
     def _scan(
         self,
         plan: Callable[[int], Scan],
-        scanned: Callable[[Scan, Scanned], None],
-        finish: Finish,
+        scanned: OnScan,
+        fail: Callable[[Failure], None],
         size_bytes: int = 0,
+        even_if_unreadable: bool = False,
     ) -> None:
         def checked(scan: Scan, result: Scanned) -> None:
             if self.closed:
-                if result.upload_directory:
-                    self._services.outbox.do(RemoveUpload(result.upload_directory))
-                finish(Failure(STOPPING, Code.UNAVAILABLE))
-            elif result.error:
-                finish(Failure(result.error, Code.INVALID_ARG))
+                fail(Failure(STOPPING, Code.UNAVAILABLE))
+            elif result.error and not even_if_unreadable:
+                fail(Failure(result.error, Code.INVALID_ARG))
             else:
                 self._forget_strays(result.listing)
                 scanned(scan, result)
 
-        if self._has_room(finish):
+        if self._has_room(fail):
             self.scans.request(plan, checked, size_bytes)
 
     def _explicit(self, finish: Finish) -> bool:
@@ -214,23 +293,35 @@ class Control:
         return self._policy.mode == "explicit"
 
     def _has_room(self, finish: Callable[[Failure], None]) -> bool:
-        if full := self.scans.full:
+        if full := self.scans.full or len(self.staging) >= MAX_WAITING_SCANS:
             finish(Failure("too many repository requests are waiting", Code.UNAVAILABLE))
         return not full
 
     def _model(self, name: str) -> Model:
         if name not in self.models:
-            self.models[name] = Model(name, self._services, self._catalog, lambda: self.on_change())
+            self.models[name] = Model(name, self._services, self._catalog, self._model_changed)
         return self.models[name]
+
+    def _model_changed(self, model: Model) -> None:
+        self._canaries.model_changed(model)
+        self.retention.review()
+        self.on_change()
+
+    def _note_caller(self, name: str) -> None:
+        self.history.note_calls(name)
+        for generation in self.models[name].generations():
+            if isinstance(generation, Pool):
+                generation.expect_calls()
 
     def _forget_strays(self, listing: Iterable[str]) -> None:
         if len(self.models) > _MAX_REMEMBERED_MODELS:
             for name in sorted(self.models.keys() - listing):
-                if not self.models[name].wanted and not self.models[name].generations():
+                model = self.models[name]
+                if not (model.wanted or model.staged or model.switch or model.generations()):
                     del self.models[name]
 
 
-def _gather(count: int, finish: Finish) -> Report:
+def gather(count: int, finish: Finish) -> Report:
     """Return a report that calls `finish` once it has been given `count` outcomes."""
     outcomes: list[Outcome] = []
 

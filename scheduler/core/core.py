@@ -1,5 +1,6 @@
 """The core's one entrance: routes each event to the part that it concerns."""
 
+from collections.abc import Callable
 from typing import assert_never
 
 from shoal.config.errors import ShoalError
@@ -7,6 +8,7 @@ from shoal.ipc import messages
 from shoal.ipc.history import History
 from shoal.ipc.messages import Answer, Ask, Failure, Open, Reserve
 from shoal.ipc.reports import Change, IndexEntry, Outcome
+from shoal.ipc.rollouts import RolloutReport
 from shoal.scheduler.core import events
 from shoal.scheduler.core.agent import Agent
 from shoal.scheduler.core.catalog import Catalog
@@ -16,12 +18,15 @@ from shoal.scheduler.core.condition import Condition, describe_condition
 from shoal.scheduler.core.control import Control
 from shoal.scheduler.core.deadlocks import Deadlocks
 from shoal.scheduler.core.events import Effect, Event, Peer
+from shoal.scheduler.core.generation import Generation
+from shoal.scheduler.core.instance import Instance
 from shoal.scheduler.core.limits import ControlPolicy, Limits
 from shoal.scheduler.core.log_control import LogControl
 from shoal.scheduler.core.overview import describe_server
 from shoal.scheduler.core.polling import Poller
 from shoal.scheduler.core.readiness import ReadinessCheck
 from shoal.scheduler.core.regions import RegionList
+from shoal.scheduler.core.releases.commands import ReleaseCommands
 from shoal.scheduler.core.scrapes import Scrapes
 from shoal.scheduler.core.services import Services
 from shoal.scheduler.core.shutdown import Shutdown
@@ -35,10 +40,13 @@ class Core:
     one that comes alone, to an idle instance, goes at once.
     """
 
-    def __init__(self, limits: Limits, policy: ControlPolicy, history: History | None = None) -> None:
+    def __init__(
+        self, limits: Limits, policy: ControlPolicy, history: History | None = None
+    ) -> None:
         self.services = services = Services(limits)
         self._catalog = Catalog(services, policy.strict_readiness)
-        self._control = Control(policy, services, self._catalog)
+        self._control = Control(policy, services, self._catalog, history or {})
+        self._releases = ReleaseCommands(self._control, services)
         self._shutdown = Shutdown(self._control, self._catalog, services)
         self.agent = Agent(services, self._catalog) if policy.agent else None
         self.logging = LogControl(services, self._catalog)
@@ -48,7 +56,7 @@ class Core:
         services.on_ask = self._ask
         services.on_call = Deadlocks(services).watch
         poller = Poller(policy.poll_interval_ns, self._control, services)
-        self._control.start(poller.start if policy.mode == "poll" else lambda found: None)
+        self._control.start(poller.start if policy.mode == "poll" else lambda result: None)
 
     def handle(self, event: Event, now_ns: int) -> None:
         services = self.services
@@ -74,9 +82,19 @@ class Core:
                 services.ledger.peer_exited(peer)
             case events.Scanned():
                 self._control.scans.scanned(event)
+                self._control.retention.received(event.upload_directory)
+            case events.SnapshotProgress():
+                self._control.staging.snapshots.progress(event)
+            case events.SnapshotReady():
+                self._control.staging.snapshots.ready(event)
+                self._control.retention.received()
+            case events.HistorySaved():
+                self._control.history.saved(event)
+            case events.StoreCollected(releases):
+                self._control.retention.stored = releases
             case events.ReloadSignalled():
                 services.outbox.info("reloading the repository")
-                self._control.reload(self._scrapes.counting_reload(self._log_reload))
+                self._control.reload((), self._scrapes.counting_reload(self._log_reload))
             case events.StopSignalled(drain):
                 self._shutdown.signalled(drain)
             case events.FrontendsStopped():
@@ -124,6 +142,12 @@ class Core:
             else:
                 send(Answer(ask.id, index=result))
 
+        def send_rollout(result: RolloutReport | Failure) -> None:
+            if isinstance(result, Failure):
+                send(Answer(ask.id, result))
+            else:
+                send(Answer(ask.id, rollout=result))
+
         match ask.command:
             case messages.GetStatistics(custom_metrics, instances):
                 answer = Answer(ask.id, statistics=control.statistics())
@@ -132,7 +156,9 @@ class Core:
                     answer.cache = self.services.cache.usage()
                     answer.gpus = self.services.devices.report()
                 if ask.command.overview:
-                    answer.overview = describe_server(self.services, self._catalog, self.agent)
+                    answer.overview = describe_server(
+                        self.services, self._catalog, control, self.agent
+                    )
                 if instances:
                     for _, model in sorted(control.models.items()):
                         answer.instances += describe_instances(model.generations())
@@ -141,17 +167,35 @@ class Core:
             case messages.GetMetrics(start):
                 send(Answer(ask.id, page=self._scrapes.page(start)))
             case messages.GetGpus(restore):
-                send(self._gpus(ask.id, restore))
+                send(_or_failure(ask, lambda: self._gpus(ask.id, restore)))
             case messages.GetIndex():
                 control.index(send_index)
             case messages.LoadModel():
-                control.load(ask.command, send_outcomes)
+                asker = self._generation_of(peer)
+                control.load(ask.command, send_outcomes, asker.source.name if asker else "")
+            case messages.LoadModels(names):
+                control.load(messages.LoadModel(names[0]), send_outcomes, others=names[1:])
             case messages.UnloadModel():
                 control.unload(ask.command, send_outcomes)
             case messages.CheckReady():
-                ReadinessCheck(ask.command, self.services, lambda why: send(Answer(ask.id, why)))
-            case messages.Reload():
-                control.reload(self._scrapes.counting_reload(send_outcomes))
+                asker = self._generation_of(peer)
+                ReadinessCheck(
+                    ask.command, asker, self.services, lambda why: send(Answer(ask.id, why))
+                )
+            case messages.Reload(names):
+                control.reload(names, self._scrapes.counting_reload(send_outcomes))
+            case messages.Rollback():
+                self._releases.roll_back(ask.command, send_outcomes)
+            case messages.StartRollout():
+                self._releases.start_rollout(ask.command, send_rollout)
+            case messages.GetHistory(name):
+                send(_or_failure(ask, lambda: Answer(ask.id, history=self._releases.history(name))))
+            case messages.GetRollout(name):
+                send(
+                    _or_failure(
+                        ask, lambda: Answer(ask.id, rollout=self._releases.rollout_of(name))
+                    )
+                )
             case messages.ChangeLogging(change):
                 self.logging.change(change, lambda now: send(Answer(ask.id, logging=now)))
             case messages.SetTracing():
@@ -168,12 +212,16 @@ class Core:
                 assert_never(ask.command)
 
     def _gpus(self, ask: int, restore: str) -> Answer:
-        try:
-            if restore:
-                self.services.devices.restore(restore)
-        except ShoalError as error:
-            return Answer(ask, Failure(error.message, error.code))
+        if restore:
+            self.services.devices.restore(restore)
         return Answer(ask, gpus=self.services.devices.report())
+
+    def _generation_of(self, peer: Peer) -> Generation | None:
+        """If the peer is a worker."""
+        instance = self.services.peers.get(peer)
+        if isinstance(instance, Instance):
+            return self.services.tables.generations[instance.owner.id]
+        return None
 
     def _log_reload(self, result: list[Outcome] | Failure) -> None:
         if isinstance(result, Failure):
@@ -182,3 +230,10 @@ class Core:
         counts = {change: sum(one.change is change for one in result) for change in Change}
         summary = ", ".join(f"{count} {change}" for change, count in counts.items() if count)
         self.services.outbox.info(f"the reload has finished: {summary or 'no models'}")
+
+
+def _or_failure(ask: Ask, answer: Callable[[], Answer]) -> Answer:
+    try:
+        return answer()
+    except ShoalError as error:
+        return Answer(ask.id, Failure(error.message, error.code))

@@ -1,11 +1,9 @@
 """How models find each other: for the steps of ensembles, and for calls from a model's code."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.logs import quote
-from shoal.config.traffic import take_turns
 from shoal.scheduler.core.agenda import Actor, Agenda
 
 if TYPE_CHECKING:
@@ -18,25 +16,13 @@ class Directory:
         self.models: dict[str, Model] = {}
         self.listing: tuple[str, ...] = ()  # The repository's models, as last scanned.
         self._agenda = agenda
-        self._turns: dict[str, Iterator[Generation]] = {}
         self._watchers: dict[str, dict[Actor, None]] = {}
-
-    def choose(self, name: str, version: int | None) -> "Generation":
-        """Where one request goes. Without a version, `shoal.traffic` decides."""
-        if version is not None:
-            return self.find(name, version)
-        if name not in self._turns:
-            self.find(name, None)
-            self._turns[name] = take_turns(self.models[name].default_shares())
-        return next(self._turns[name])
 
     def find(self, name: str, version: int | None) -> "Generation":
         """Raises `ShoalError` if it is not being served."""
         model = self.models.get(name)
         if model is None or not model.serving:
-            if model is not None and model.loading:
-                raise ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
-            raise ShoalError(f"unknown model {quote(name)}: it is not loaded", Code.NOT_FOUND)
+            raise self.absence(name)
         if version is None:
             return list(model.default_shares())[-1]
         if version not in model.serving:
@@ -44,6 +30,12 @@ class Directory:
             message = f"model {name!r} has no version {version}; it serves {served}"
             raise ShoalError(message, Code.NOT_FOUND)
         return model.serving[version]
+
+    def absence(self, name: str) -> ShoalError:
+        """The error for a request to a model that serves no version."""
+        if name in self.models and self.models[name].loading:
+            return ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
+        return ShoalError(f"unknown model {quote(name)}: it is not loaded", Code.NOT_FOUND)
 
     def watch(self, name: str, actor: Actor) -> None:
         self._watchers.setdefault(name, {})[actor] = None
@@ -54,7 +46,6 @@ class Directory:
             del self._watchers[name]
 
     def changed(self, name: str) -> None:
-        self._turns.pop(name, None)
         for actor in self._watchers.get(name, ()):
             self._agenda.wake(actor)
 

@@ -46,6 +46,7 @@ class Dispatcher(ABC):
         self.options = ModelOptions()
         self.trouble = ""  # While this is set, requests are refused with it.
         self.on_advance: Callable[[], None] | None = None
+        self.bind: Callable[[Job], None] | None = None  # Set if its model makes calls.
         self.answers = Answers(statistics, services)
         self.ordering: Ordering | None = None
         self.replaced = False

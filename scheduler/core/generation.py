@@ -10,8 +10,10 @@ from shoal.config.model import ModelSource, ModelSpec
 from shoal.config.spec import refresh_spec
 from shoal.ipc.messages import VersionEntry, Warn
 from shoal.ipc.reports import Statistics
+from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS, Alarm
 from shoal.scheduler.core.instance import Instance
-from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.job import Job, RouteTable
+from shoal.scheduler.core.routing.route import Target
 from shoal.scheduler.core.services import Services
 
 Successor = Callable[["Generation", Job], "Generation | None"]
@@ -29,22 +31,30 @@ class Generation(ABC):
         on_change: Callable[[], None],
     ) -> None:
         self.id = next(services.generation_ids)
+        self.ids = [self.id]  # An ensemble takes a new one when it begins or ceases to stream.
         self.label = f"model {source.name!r} version {version}"
         self.subject = Subject(source.name, version)
         self.source = source
         self.version = version
         self.statistics = statistics
         self.created_ns = services.agenda.now_ns
+        self.load_ns = 0  # How long it took to load, once it has.
         self.instances: list[Instance] = []
         self.objection = ""  # Why it cannot be loaded, if not for want of an instance.
         self.pins = 0  # The ensembles' bindings and split requests that may still send it jobs.
         self.paused = False
         self.closed = False
+        self.last_table: RouteTable | None = None  # Once it is replaced: the routes of its time.
+        # Whether its successor may take the steps and calls that wait for it, as well as clients'
+        # own requests. Otherwise one request could meet two releases.
+        self.hands_over_nested = False
         self._services = services
         self._on_change = on_change
+        self._stay_alarm = Alarm(self._overstay)
         self._warned: set[str] = set()
         self._spec: ModelSpec | None = None
         self._successor: Successor | None = None  # Set once no frontend sends it requests.
+        services.tables.generations[self.id] = self
 
     @property
     def prepared(self) -> bool:
@@ -82,6 +92,15 @@ class Generation(ABC):
         """Whether the response cache needs digests of its inputs."""
         return self.spec.cached and self._services.cache.budget_bytes > 0
 
+    @property
+    def expects_requests(self) -> bool:
+        """Whether it has been replaced, and may yet get a request from a client."""
+        return self.last_table is not None and self._successor is None and not self.closed
+
+    @abstractmethod
+    def target(self) -> Target:
+        """Only once it is `prepared`."""
+
     def entry(self) -> VersionEntry:
         return VersionEntry(self.version, self.id, self.spec, self.trouble, self.hashed)
 
@@ -95,8 +114,8 @@ class Generation(ABC):
                 instance.retire()
 
     def update(self, source: ModelSource) -> None:
-        """Take on the settings that need no new workers."""
-        self.source = source
+        """Take on the settings that need no new workers. Its files stay those that it loaded."""
+        self.source = source.with_files_of(self.source)
         self._spec = refresh_spec(self.spec, source)
         if self.spec.cached and not self._services.cache.budget_bytes:
             self.warn_once(Warn("cache", "its response_cache has no effect without --cache-config"))
@@ -104,10 +123,12 @@ class Generation(ABC):
     def pause(self) -> None:
         """Stop the workers to make room for others. Requests wait."""
         self.paused = True
+        self.limit_stay()
         self.keep_only(())
 
     def resume(self) -> None:
-        self.paused = False
+        self.paused = self.hands_over_nested = False
+        self._services.agenda.cancel(self._stay_alarm)
         for instance in self.staff(self.source):
             instance.has_loaded = True  # So that it is tried again if it fails.
 
@@ -116,6 +137,16 @@ class Generation(ABC):
         self._successor = successor
         self.hurry()
         self.review()
+        self.limit_stay()
+
+    def limit_stay(self) -> None:
+        """It is to stop. End the streams that would keep it past `shoal.stream_drain_ms`."""
+        options, agenda = self.source.options, self._services.agenda
+        limits_ns = [options.stream_drain_ns]
+        if self.prepared and self.spec.sequences and not self.spec.iterative:
+            limits_ns.append(options.sequence_drain_ns)  # Its sequences may stay for that long.
+        if all(limits_ns):
+            agenda.wake_at(self._stay_alarm, agenda.now_ns + max(limits_ns))
 
     def wind_down(self) -> None:  # noqa: B027
         """The server is stopping, so no request may wait for the slot of an idle sequence."""
@@ -138,6 +169,23 @@ class Generation(ABC):
 
     def dispose(self) -> None:
         self._services.entrances.pop(self.id, None)
+        generations = self._services.tables.generations
+        for number in self.ids:
+            del generations[number]
+        self._services.agenda.cancel(self._stay_alarm)
+
+    def _overstay(self, now_ns: int) -> None:
+        if not self.gone:
+            limit_ms = self.source.options.stream_drain_ns // MILLISECOND_NS
+            self.cut_off(
+                f"{self.label} was replaced over {limit_ms} ms ago (shoal.stream_drain_ms)"
+            )
+            # A request that is still queued may open another stream.
+            self._services.agenda.wake_at(self._stay_alarm, now_ns + SECOND_NS)
+
+    @abstractmethod
+    def cut_off(self, reason: str) -> None:
+        """Fail its open streams, and stop waiting for the requests that have pinned it."""
 
     @abstractmethod
     def hurry(self) -> None:

@@ -32,7 +32,7 @@ from shoal.ipc.messages import (
 )
 from shoal.ipc.reports import Statistics, Tally
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
-from shoal.scheduler.core.clients import Caller
+from shoal.scheduler.core.caller import Caller
 from shoal.scheduler.core.crashes import CrashRecord
 from shoal.scheduler.core.dispatcher import Batch, Dispatcher
 from shoal.scheduler.core.events import Kill, Spawn
@@ -61,6 +61,7 @@ _SERVING: Final = (Phase.IDLE, Phase.BUSY, Phase.FULL)
 class Owner(Protocol):
     """The generation, as its instances see it."""
 
+    id: int
     label: str
     version: int
     source: ModelSource
@@ -96,9 +97,9 @@ class Instance:
         self.holds_next = False  # Whether it has been sent a batch ahead.
         self.crashes = CrashRecord()
         self.tally = owner.statistics.tallies.setdefault(spec.name, Tally())
-        self._first_source = source  # The owner takes it on only if the rollout succeeds.
+        self._first_source = source  # The owner takes it on only if the load succeeds.
         self.streams = Streams(self, services)
-        self.caller = Caller(0, services, source.name)
+        self.caller = Caller(0, services, owner.id)
         self.probes = Probes(services.outbox)
         self.owner = owner
         self._services = services
@@ -327,7 +328,17 @@ class Instance:
                 pass  # Its inputs may have come from a faulty device.
             case _:  # The model speaks as a client.
                 self._services.load_slots.leave(self)  # It may be waiting for another to load.
-                self.caller.receive(message)
+                if isinstance(message, Call):
+                    self.caller.call(message, self._parent_of(message))
+                else:
+                    self.caller.receive(message)
+
+    def _parent_of(self, call: Call) -> Job | None:
+        """The first job of the batch that a call is made for. All its jobs have the same routes."""
+        running = self.batch.jobs[0] if self.batch else None
+        if running is not None and (call.blocking or call.origin == running.infer.ticket):
+            return running
+        return self.streams.leader(call.origin) or running
 
     def _stand_down(self) -> None:
         self.has_loaded, self.outage = True, self.bar
@@ -340,7 +351,7 @@ class Instance:
         self.peer = next(services.worker_ids)
         self.batches = 0
         services.peers[self.peer] = self
-        self.caller = Caller(self.peer, services, owner.source.name)
+        self.caller = Caller(self.peer, services, owner.id)
         label = f"{self.spec.name}/{owner.version}"
         uuids = tuple(device.uuid for device in self.spec.devices)
         environment, cores = self._source.environment, self.spec.cores
@@ -463,7 +474,7 @@ class Instance:
         self.last_loss = reason
         self._services.devices.suspect(self.spec.devices)
         if not self.has_loaded:
-            return  # The rollout reports it.
+            return  # The pending load reports it.
         now_ns = self._agenda.now_ns
         excused = excused or batch is not None or bool(self.streams.open)
         delay_ns = self.crashes.lost(now_ns - self._loaded_ns, excused)

@@ -1,7 +1,7 @@
 """A request, from the moment that the scheduler has it until its inputs are released."""
 
 from collections.abc import Hashable
-from typing import Protocol
+from typing import TYPE_CHECKING, Final, Protocol
 
 from msgspec import Struct
 
@@ -10,6 +10,11 @@ from shoal.ipc.messages import Infer, Reply
 from shoal.ipc.reports import Refusal
 from shoal.scheduler.core.agenda import NEVER
 from shoal.scheduler.core.spans import Span
+
+if TYPE_CHECKING:
+    from shoal.scheduler.core.routing.route import Route
+
+NO_TURN: Final = -1
 
 
 class Client(Protocol):
@@ -41,10 +46,20 @@ class Place(Protocol):
     def leave(self) -> None: ...
 
 
+class RouteTable(Struct, eq=False):
+    """Where each model's requests went at one moment: see `routing/tables.py`."""
+
+    number: int  # Later tables have higher ones.
+    differences: "dict[str, Route]" = {}  # From the latest routes, by model.
+
+
 class Job(Struct, eq=False):
     infer: Infer
     client: Client
     arrived_ns: int
+    table: RouteTable | None = None  # That of the client's request that it is part of.
+    turn: int = NO_TURN  # Likewise. It picks the version of each model that has a canary.
+    nested: bool = False  # Whether it is a step or a call, or a piece of one.
     called: bool = False  # Whether a model asked for it, or for the request that it is part of.
     age_ns: int = 0  # How long that request had been in the server when this arrived.
     deadline_ns: int = NEVER  # Under a backlog, it is refused if it cannot finish by then.
@@ -54,6 +69,7 @@ class Job(Struct, eq=False):
     runner: Runner | None = None  # Who has it after that.
     place: Place | None = None  # Its place in the order of responses, while it has one.
     lane: Hashable = None
+    route_key: Hashable = None  # If its model makes calls: where they would go.
     rank: int = 0
     cancelled: bool = False
     suspect: bool = False  # Whether it was in a batch that failed.
@@ -79,7 +95,18 @@ class Job(Struct, eq=False):
     def child(self, infer: Infer, client: Client, now_ns: int) -> "Job":
         """A step or a piece of it, which has only the time that is left."""
         age_ns = self.age_ns + now_ns - self.arrived_ns
-        child = Job(infer, client, now_ns, self.called, age_ns, self.deadline_ns, 0, self.admitted)
+        child = Job(
+            infer,
+            client,
+            now_ns,
+            self.table,
+            self.turn,
+            True,
+            self.called,
+            age_ns,
+            self.deadline_ns,
+        )
+        child.admitted = self.admitted
         if self.span is not None:
             child.span = self.span.child(child)
         return child

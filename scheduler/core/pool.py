@@ -13,6 +13,7 @@ from shoal.scheduler.core.generation import Generation, Successor
 from shoal.scheduler.core.instance import Instance, Phase
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.queues.dispatcher import QueueDispatcher
+from shoal.scheduler.core.routing.route import Target
 from shoal.scheduler.core.sequences.detour import with_detour
 from shoal.scheduler.core.sequences.sequencer import Sequencer
 from shoal.scheduler.core.services import Services
@@ -32,6 +33,7 @@ class Pool(Generation):
         self._dispatcher: Dispatcher | None = None  # Made when the first instance has loaded.
         self._gates: Gates | None = None
         self._sleep = Sleep(self, services)
+        self._cut_off = False
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -55,7 +57,24 @@ class Pool(Generation):
     def asleep(self) -> bool:
         return self._sleep.asleep
 
+    @property
+    def expects_requests(self) -> bool:
+        if self.last_table is not None and not self.closed and self.dispatcher.has_sequences:
+            return True
+        return super().expects_requests
+
+    def target(self) -> Target:
+        return Target(self, self._services.entrances[self.id].submit, None)
+
+    def bind(self, job: Job) -> None:
+        self._services.tables.bind_caller(job, self)
+
+    def expect_calls(self) -> None:
+        if self._dispatcher is not None:
+            self._dispatcher.bind = self.bind
+
     def staff(self, source: ModelSource) -> list[Instance]:
+        source = source.with_files_of(self.source)
         crew: list[Instance] = []
         if self._sleep.asleep and source.options.idle_unload_ns:
             return crew
@@ -104,6 +123,14 @@ class Pool(Generation):
             instance.abort(reason)
         self._on_change()
 
+    def cut_off(self, reason: str) -> None:
+        self._cut_off = self._successor is not None
+        for instance in list(self.instances):
+            if instance.streams.open and instance.serving:
+                self._services.outbox.warning(f"{reason}: ending its streams", self.subject)
+                instance.abort(reason)
+        self.review()
+
     def dispose(self) -> None:
         super().dispose()
         self._services.agenda.cancel(self._sleep)
@@ -116,8 +143,8 @@ class Pool(Generation):
         if self._spec is None:
             self._spec = spec
             self._open(spec)
-        elif not _same_tensors(spec, self._spec):
-            return "the model's files now declare other tensors; reload the model"
+        elif not spec.takes_requests_for(self._spec):
+            return "its workers declare different tensors; reload the model"
         return ""
 
     def instance_changed(self) -> None:
@@ -139,12 +166,14 @@ class Pool(Generation):
             dispatcher.hand_over(self._heir_of)
         if not self.closed:
             self._judge_health(dispatcher)
-        stranded = self._successor and self.paused and not dispatcher.has_sequences
+        stopped = self.paused or (self._cut_off and all(one.retiring for one in self.instances))
+        stranded = self._successor and stopped and not dispatcher.has_sequences
         if (dispatcher.trouble or stranded or self.closed) and dispatcher.pending:
             dispatcher.refuse_all(dispatcher.trouble or "it has been replaced")
         if self._sleep.asleep and dispatcher.pending and not self.paused:
             self._services.agenda.wake(self._sleep)
-        if self._successor and not self.closed and not (self.pins or self._busy()):
+        pinned = self.pins and not self._cut_off
+        if self._successor and not self.closed and not (pinned or self._busy()):
             self.closed = True
             dispatcher.trouble = "it has been unloaded"
             self.keep_only(())
@@ -155,9 +184,11 @@ class Pool(Generation):
         kind = Sequencer if spec.sequences else QueueDispatcher
         self._dispatcher = dispatcher = kind(self.label, spec, self.statistics, services)
         name, answers = self.source.name, dispatcher.answers
-        site = Site(name, self.label, spec, answers, services, self.pin, self.unpin)
+        site = Site(name, self.label, spec, answers, services, self.pin, self.unpin, self.bind)
         self._gates = Gates(dispatcher, site, len(self.source.instances) + 1)
         dispatcher.ordering = self._gates.ordering
+        if services.ties.may_call(name):
+            self.expect_calls()
         services.entrances[self.id] = with_detour(self._gates.entrance, self, services)
 
     def _worth_keeping(self, wanted: list[InstanceSpec]) -> list[Instance]:
@@ -187,8 +218,11 @@ class Pool(Generation):
         dispatcher.trouble = trouble
 
     def _heir_of(self, job: Job) -> Dispatcher | None:
+        if job.nested and not self.hands_over_nested:
+            return None
         heir = self._successor(self, job) if self._successor else None
-        if isinstance(heir, Pool) and _same_tensors(heir.spec, self.spec):
+        if isinstance(heir, Pool) and heir.spec.takes_requests_for(self.spec):
+            job.table = self._services.tables.current
             return heir.dispatcher
         return None
 
@@ -196,10 +230,3 @@ class Pool(Generation):
 def _kind(spec: InstanceSpec) -> object:
     """A running instance can stand in for any other of its kind."""
     return replace(spec, name="")
-
-
-def _same_tensors(one: ModelSpec, other: ModelSpec) -> bool:
-    """Whether a request that was checked against one is valid for the other."""
-    fields = "max_batch_size", "inputs", "outputs", "decoupled", "iterative"
-    alike = all(getattr(one, field) == getattr(other, field) for field in fields)
-    return alike and (one.sequences is None) == (other.sequences is None)

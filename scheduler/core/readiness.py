@@ -6,6 +6,8 @@ from typing import Final
 from shoal.config.errors import Code, ShoalError
 from shoal.ipc.messages import CheckReady, Failure
 from shoal.scheduler.core.agenda import SECOND_NS
+from shoal.scheduler.core.directory import Directory
+from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.services import Services
 
 PROBE_LIMIT_NS: Final = 5 * SECOND_NS
@@ -15,14 +17,19 @@ class ReadinessCheck:
     """Calls `finish` once, with why the model is not ready or with None."""
 
     def __init__(
-        self, command: CheckReady, services: Services, finish: Callable[[Failure | None], None]
+        self,
+        command: CheckReady,
+        asker: Generation | None,
+        services: Services,
+        finish: Callable[[Failure | None], None],
     ) -> None:
+        """`asker` is given if a model's code asks."""
         self._name = command.name
         self._agenda = services.agenda
         self._finish: Callable[[Failure | None], None] | None = finish
         self._awaited = 1
         try:
-            generation = services.directory.find(command.name, command.version)
+            generation = _find(command, asker, services.directory)
         except ShoalError as error:
             self._heard(error.message)
             return
@@ -44,3 +51,11 @@ class ReadinessCheck:
             self._agenda.cancel(self)
             message = f"model {self._name!r} is not ready: {objection}"
             finish(Failure(message, Code.UNAVAILABLE) if objection else None)
+
+
+def _find(command: CheckReady, asker: Generation | None, directory: Directory) -> Generation:
+    """A worker that is loading may be waiting for a model that cannot serve before it does."""
+    switch = asker and directory.models[asker.source.name].switch_awaited_by(asker)
+    if switch and command.name in switch.members and (route := switch.route(command.name)):
+        return route.choose(command.version, 0).generation
+    return directory.find(command.name, command.version)

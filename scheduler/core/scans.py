@@ -8,7 +8,7 @@ from typing import Final
 from msgspec import Struct
 
 from shoal.scheduler.core.agenda import SECOND_NS
-from shoal.scheduler.core.events import RemoveUpload, Scan, Scanned
+from shoal.scheduler.core.events import Scan, Scanned
 from shoal.scheduler.core.services import Services
 
 SCAN_LIMIT_NS: Final = 120 * SECOND_NS
@@ -30,7 +30,6 @@ class Scans:
         self._tickets = count(1)
         self._turns: deque[_Turn] = deque()
         self._running: Scan | None = None
-        self._held = False
         self._deadline_ns = 0
 
     @property
@@ -47,14 +46,6 @@ class Scans:
         self._turns.append(_Turn(plan, finish, size_bytes))
         self._agenda.wake(self)
 
-    def hold(self) -> None:
-        """Start no scan until `carry_on`: the last one's changes have yet to be applied."""
-        self._held = True
-
-    def carry_on(self) -> None:
-        self._held = False
-        self._agenda.wake(self)
-
     def scanned(self, result: Scanned) -> None:
         scan = self._running
         if scan is not None and scan.ticket == result.ticket:
@@ -62,14 +53,12 @@ class Scans:
             self._directory.listing = result.listing or self._directory.listing
             self._turns.popleft().finish(scan, result)
             self._agenda.wake(self)
-        elif result.upload_directory:
-            self._outbox.do(RemoveUpload(result.upload_directory))
 
     def advance(self, now_ns: int) -> None:
         if self._running is not None and now_ns >= self._deadline_ns:
             error = f"reading the repository took longer than {SCAN_LIMIT_NS // SECOND_NS} s"
             self.scanned(Scanned(self._running.ticket, error=error))
-        if self._running is None and self._turns and not self._held:
+        if self._running is None and self._turns:
             self._running = self._turns[0].plan(next(self._tickets))
             self._deadline_ns = now_ns + SCAN_LIMIT_NS
             self._outbox.do(self._running)

@@ -17,6 +17,7 @@ from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.gpus.inquest import Witness
 from shoal.scheduler.core.instance import Instance
 from shoal.scheduler.core.lifecycle import Model
+from shoal.scheduler.core.overview import traffic_shares
 from shoal.scheduler.core.services import Correspondent, Services
 
 # A page ends once it is about as much work as this many lines of text: half a millisecond or so.
@@ -104,6 +105,9 @@ class Scrapes:
             sum([one.working for one in serving.instances]),
             sum([not one.retiring for one in serving.instances]),
             describe_instances(same),
+            serving.source.files.release,
+            traffic_shares(model).get(serving, 0),
+            serving.version in model.demoted,
         )
 
     def _server(self) -> ServerReport:

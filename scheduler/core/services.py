@@ -18,6 +18,9 @@ from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.load_slots import LoadSlots
 from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.rate_limiter import RateLimiter
+from shoal.scheduler.core.routing.diversions import Diversions
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.routing.ties import Ties
 from shoal.scheduler.core.segments import Segments
 from shoal.scheduler.core.sequences.state import StateBudget
 
@@ -49,6 +52,9 @@ class Services:
         self.peers: dict[Peer, Correspondent] = {}
         self.entrances: dict[int, Entrance] = {}  # By generation.
         self.directory = Directory(self.agenda)
+        self.ties = Ties()
+        self.tables = RouteTables(self.ties, self.agenda)
+        self.diversions = Diversions(self.entrances, self.tables.generations)
         self.metrics = CustomMetrics()
         self.refusals = dict.fromkeys(Refusal, 0)  # Those that concern no loaded model.
         self.lightly_loaded = False  # Whether the latest request was its frontend's only one.

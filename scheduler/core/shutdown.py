@@ -74,7 +74,7 @@ class Shutdown:
         reserve_ns = min(int(limit_ns * _RESERVE_SHARE), _MAX_RESERVE_NS)
         self._give_up_ns = now_ns + limit_ns - reserve_ns
         self._exit_ns = now_ns + limit_ns - reserve_ns // 3
-        self._control.closed = True
+        self._control.close()
         for model in self._control.models.values():
             model.wind_down()
         self._services.outbox.do(StopFrontends())
@@ -91,8 +91,10 @@ class Shutdown:
             return False
         models = self._control.models.values()
         for model in models:
-            if model.wanted:
-                model.unload(lambda outcome: None)
+            if model.switch is not None:
+                model.switch.cancel(STOPPING)
+            if model.serving or model.required:
+                model.unload()
         if any(model.generations() for model in models):
             return False
         if len(self._services.ledger):  # To read a reply, a frontend may yet ask for its segment.

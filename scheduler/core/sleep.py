@@ -53,7 +53,7 @@ class Sleep:
 
     def _occupied(self) -> bool:
         pool = self._pool
-        if pool.pending or pool.dispatcher.has_sequences or self._models[pool.source.name].loading:
+        if pool.pending or pool.dispatcher.has_sequences or self._models[pool.source.name].pending:
             return True
         return any(
             instance.phase is not Phase.IDLE or instance.streams.open or instance.caller.jobs

@@ -23,6 +23,7 @@ MAX_STREAMS: Final = 1024  # With this many open, an instance takes no further b
 
 class Stream(Struct):
     job: Job
+    leader: Job  # The first job of the batch that it began in.
     started_ns: int
     heard_ns: int  # When it last moved.
     unread_bytes: int = 0
@@ -43,6 +44,14 @@ class Streams:
     def crowded(self) -> bool:
         """Leaving out the rescheduled, which only further batches can end."""
         return len(self.open) - len(self._rescheduled) >= MAX_STREAMS
+
+    def leader(self, ticket: int) -> Job | None:
+        """The `leader` with this ticket. Failing that, the oldest stream's: a thread that takes
+        requests from a queue of its own is most likely working on that one."""
+        leaders = [stream.leader for stream in self.open.values()]
+        return next(
+            (one for one in leaders if one.infer.ticket == ticket), next(iter(leaders), None)
+        )
 
     def cancel(self, job: Job) -> None:
         if stream := self._rescheduled.get(job.infer.ticket):
@@ -170,7 +179,8 @@ class Streams:
         return None
 
     def _open(self, job: Job, batch: Batch) -> Stream:
-        stream = self.open[job.infer.ticket] = Stream(job, batch.started_ns, self._agenda.now_ns)
+        stream = Stream(job, batch.jobs[0], batch.started_ns, self._agenda.now_ns)
+        self.open[job.infer.ticket] = stream
         return stream
 
     def _end(self, stream: Stream, failure: Failure) -> None:

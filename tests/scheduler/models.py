@@ -1,6 +1,9 @@
 """Models as values, for driving the core without a repository or a backend."""
 
+import zlib
+
 import msgspec
+from msgspec.structs import replace
 
 from shoal.config.model import (
     ANY_SIZE,
@@ -9,6 +12,7 @@ from shoal.config.model import (
     ModelOptions,
     ModelSource,
     ModelSpec,
+    ReleaseFiles,
     StepSpec,
     TensorSpec,
 )
@@ -26,9 +30,15 @@ def spec(batching=None, max_rows=8, inputs=None):
     return ModelSpec("model", "python", max_rows, inputs or (tensor(),), (tensor("y"),), batching)
 
 
-def source(name="m", versions=None, instances=1, declares=None, **options):
+def released(found):
+    """As the release store gives it: named by its content, and in a folder of its own."""
+    release = f"{zlib.crc32(msgspec.msgpack.encode(found)):08x}"
+    return replace(found, directory=f"{found.name}-{release}", files=ReleaseFiles(release))
+
+
+def source(name="m", versions=None, instances=1, declares=None, calls=None, **options):
     """`versions` maps each version to its fingerprint. A worker will load the spec `declares`."""
-    return ModelSource(
+    found = ModelSource(
         name=name,
         directory=name,
         backend="python",
@@ -36,7 +46,9 @@ def source(name="m", versions=None, instances=1, declares=None, **options):
         fingerprints=dict(versions or {1: "first"}),
         instances=tuple(InstanceSpec(f"{name}_{number}") for number in range(instances)),
         options=ModelOptions(**options),
+        mentions=calls,
     )
+    return released(found)
 
 
 def step(model, x="x", y="y", version=None):
@@ -69,7 +81,7 @@ def ensemble(
             ],
         },
     }
-    return ModelSource(
+    found = ModelSource(
         name=name,
         directory=name,
         backend=ENSEMBLE,
@@ -79,6 +91,7 @@ def ensemble(
         options=ModelOptions(**options),
         uses=tuple(dict.fromkeys(one.model for one in steps)),
     )
+    return released(found)
 
 
 def spec_of(found):

@@ -7,6 +7,7 @@ run until the test ends them.
 from itertools import count
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shoal.config.model import BrokenModel
 from shoal.ipc import messages
@@ -29,10 +30,15 @@ class Worker(Struct):
 
 
 class Rig:
-    def __init__(self, *sources, policy=None, holding=(), **limits):
-        """`holding` may name "loads", "exits", "scans" and "catalogs"."""
+    def __init__(self, *sources, policy=None, holding=(), after=None, **limits):
+        """`holding` may name "loads", "exits", "scans", "snapshots", "saves" and "catalogs".
+
+        `after` is an earlier rig, whose release store this one takes over.
+        """
+        self.history = after.history if after else {}
+        self.releases = after.releases if after else {}
         defaults = {"shm_budget_bytes": 1 << 30, "queue_requests": 1000, "queue_bytes": 1 << 28}
-        self.core = Core(Limits(**defaults | limits), policy or ControlPolicy())
+        self.core = Core(Limits(**defaults | limits), policy or ControlPolicy(), self.history)
         self.repository = {source.name: source for source in sources}
         self.holding = set(holding)
         self.now_ns = 0
@@ -202,6 +208,15 @@ class Rig:
                 self._end(peer, "killed")
             case events.Scan() if "scans" not in self.holding:
                 self._events.append(self._scan(effect))
+            case events.TakeSnapshot(ticket, draft) if "snapshots" not in self.holding:
+                self._events.append(events.SnapshotReady(ticket, replace(draft, draft=False)))
+            case events.OpenRelease(ticket, name, release):
+                found = self.releases.get((name, release)) or BrokenModel(name, "it is not stored")
+                self._events.append(events.SnapshotReady(ticket, found))
+            case events.SaveHistory(ticket, history):
+                self.history = history
+                if "saves" not in self.holding:
+                    self._events.append(events.HistorySaved(ticket))
         self.effects.append(effect)
 
     def _scan(self, scan):
@@ -210,6 +225,8 @@ class Rig:
             found.append(self.repository.get(name) or BrokenModel(name, "absent"))
             uses = () if isinstance(found[-1], BrokenModel) else found[-1].uses
             names += [used for used in uses if used in self.repository and used not in names]
+            if not isinstance(found[-1], BrokenModel):
+                self.releases[name, found[-1].files.release] = replace(found[-1], draft=False)
         return events.Scanned(scan.ticket, tuple(self.repository), tuple(found))
 
     def _receive(self, peer, message):

@@ -7,29 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from shoal.config.model import ModelSpec
-from shoal.config.traffic import take_turns
+from shoal.config.traffic import pick
 from shoal.scheduler.core.ensembles.plan import NodePlan, plan_for
 from shoal.scheduler.core.gates.entrance import Gates
-from shoal.scheduler.core.generation import Generation
-from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.routing.route import Target
 
 _MAX_PLANS: Final = 64
 
 
-class StepTarget:
-    """Where one step's requests go."""
-
-    def __init__(
-        self, generation: Generation, submit: Callable[[Job], None], inner: "Binding | None"
-    ) -> None:
-        self.generation = generation
-        self.batched = generation.spec.max_batch_size > 0
-        self.submit = submit
-        self.inner = inner  # If the step is itself an ensemble.
-        self.decoupled = generation.spec.decoupled  # An ensemble's changes with its steps.
-
-
-Choices = list[dict[StepTarget, int]]  # For each step, its versions and their weights.
+Choices = list[dict[Target, int]]  # For each step, its versions and their weights.
 
 
 class Binding:
@@ -48,20 +34,18 @@ class Binding:
         self.hashes_request = any(tensor.name in hashed for tensor in spec.inputs)
         self.hashes_outputs = [not hashed.isdisjoint(step.outputs.values()) for step in spec.steps]
         self._spec = spec
-        self._turns = [take_turns(step) for step in choices]
+        self._only = [next(iter(step)) if len(step) == 1 else None for step in choices]
         self._plans: dict[tuple[str, ...], list[NodePlan]] = {}
         self._users = 1  # The ensemble, while this is its binding; requests; outer bindings.
         self._on_unused = on_unused
         for target in self.targets():
-            target.generation.pin()
-            if target.inner is not None:
-                target.inner.acquire()
+            target.acquire()
 
-    def targets(self) -> list[StepTarget]:
+    def targets(self) -> list[Target]:
         return [target for step in self.choices for target in step]
 
-    def choose(self, step: int) -> StepTarget:
-        return next(self._turns[step])
+    def choose(self, step: int, turn: int) -> Target:
+        return self._only[step] or pick(self.choices[step], turn)
 
     def plan(self, outputs: Sequence[str] | None) -> list[NodePlan]:
         key = tuple(outputs or ())
@@ -80,9 +64,7 @@ class Binding:
         if not self._users:
             self.gates.close()
             for target in self.targets():
-                if target.inner is not None:
-                    target.inner.release()
-                target.generation.unpin()
+                target.release()
             self._on_unused()
 
 

@@ -11,10 +11,11 @@ from shoal.config.errors import ShoalError
 from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
 from shoal.scheduler.core.answers import CANCELLED
 from shoal.scheduler.core.ensembles import tensors
-from shoal.scheduler.core.ensembles.binding import Binding, StepTarget
+from shoal.scheduler.core.ensembles.binding import Binding
 from shoal.scheduler.core.ensembles.flow import Flow, Shared, missing_output
 from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, NodePlan
 from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.routing.route import Target
 
 
 class _Produced(Struct, gc=False):
@@ -29,7 +30,7 @@ class _Produced(Struct, gc=False):
 class DirectFlow(Flow):
     def __init__(self, job: Job, binding: Binding, shared: Shared, plan: list[NodePlan]) -> None:
         super().__init__(job, binding, shared)
-        self._running: dict[Job, tuple[NodePlan, StepTarget]] = {}
+        self._running: dict[Job, tuple[NodePlan, Target]] = {}
         self._unfired = plan
         inputs = tensors.from_request(job.infer.inputs, shared.spec)
         self._ledger.hold(inputs)
@@ -72,7 +73,7 @@ class DirectFlow(Flow):
             self._finish([], None)
 
     def _fire(self, plan: NodePlan) -> None:
-        target = None if plan.step == RESPONSE else self._binding.choose(plan.step)
+        target = None if plan.step == RESPONSE else self._binding.choose(plan.step, self.job.turn)
         try:
             if target is None:
                 self._respond(plan)
@@ -81,7 +82,7 @@ class DirectFlow(Flow):
         except ShoalError as error:
             self._blame(plan, target, Failure(error.message, error.code))
 
-    def _run(self, plan: NodePlan, target: StepTarget) -> None:
+    def _run(self, plan: NodePlan, target: Target) -> None:
         inputs: list[Tensor] = []
         for edge in plan.edges:
             produced = self._produced[edge.producer]

@@ -1,7 +1,7 @@
 """An ensemble as a generation: it follows its steps' models as they are loaded and replaced."""
 
 from collections.abc import Callable
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct
 
@@ -13,7 +13,7 @@ from shoal.config.spec import build_spec, refresh_spec
 from shoal.ipc.messages import Failure
 from shoal.ipc.reports import Refusal, Statistics
 from shoal.scheduler.core.answers import Answers, cannot_take
-from shoal.scheduler.core.ensembles.binding import Binding, Choices, StepTarget, same_choices
+from shoal.scheduler.core.ensembles.binding import Binding, Choices, same_choices
 from shoal.scheduler.core.ensembles.direct_flow import DirectFlow
 from shoal.scheduler.core.ensembles.flow import Shared
 from shoal.scheduler.core.ensembles.graph_flow import GraphFlow
@@ -22,10 +22,16 @@ from shoal.scheduler.core.gates.entrance import Gates
 from shoal.scheduler.core.gates.gate import Site
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.routing.route import Route, Target
 from shoal.scheduler.core.sequences.detour import with_detour
 from shoal.scheduler.core.services import Services
 
+if TYPE_CHECKING:
+    from shoal.scheduler.core.releases.switch import Switch
+
 _SPLIT_WIDTH: Final = 4  # Enough pieces at a time to keep a few steps busy.
+
+RouteFinder = Callable[[str], Route | None]
 
 
 class _Bound(Struct):
@@ -56,6 +62,7 @@ class Ensemble(Generation):
         self._trouble = ""
         self._bindings = 0  # The present one, and earlier ones that requests still use.
         self._directory = services.directory
+        self._tables = services.tables
         for name in (source.name, *source.uses):
             self._directory.watch(name, self)
             services.cache.note_use(source.name, name)
@@ -94,6 +101,7 @@ class Ensemble(Generation):
 
     def start(self, job: Job, binding: Binding) -> None:
         """For a job that has passed the gates."""
+        self._tables.bind(job, self)
         self.statistics.last_request_ns = job.arrived_ns
         full = len(self._shared.flows) >= self._services.limits.queue_requests
         if self.closed or (full and not job.admitted):
@@ -106,6 +114,16 @@ class Ensemble(Generation):
             GraphFlow(job, binding, self._shared)
         else:
             DirectFlow(job, binding, self._shared, plan)
+
+    def target(self) -> Target:
+        return self.target_by(self.binding) if self.binding else Target(self, self.submit, None)
+
+    def target_by(self, binding: Binding) -> Target:
+        return Target(self, binding.gates.entrance.submit, binding)
+
+    def bind_steps(self, find: RouteFinder) -> Binding:
+        """A further binding, which the caller must release. Raises `ConfigError`."""
+        return self._new_binding(self._resolve(find))
 
     def count_refusal(self) -> None:
         self.statistics.count_refusal(Refusal.MEMORY)
@@ -124,6 +142,10 @@ class Ensemble(Generation):
         self._bind(None)
         self._on_change()
 
+    def cut_off(self, reason: str) -> None:
+        if self._successor is not None and not self.closed:
+            self.abort(reason)
+
     def dispose(self) -> None:
         super().dispose()
         for name in dict.fromkeys((self.source.name, *self.source.uses)):
@@ -137,6 +159,8 @@ class Ensemble(Generation):
             self._trouble = "it has been unloaded"
             self._bind(None)
             self.closed = not self._bindings
+        elif self.last_table is not None:
+            pass  # It has been replaced, and must not meet the steps of a later release.
         elif self.prepared:
             self._follow_steps()
         elif not self.objection:
@@ -147,7 +171,7 @@ class Ensemble(Generation):
     def _load(self) -> None:
         if cycle := self._directory.cycle_through(self.source.name, self.source.uses):
             self.objection = f"ensembles contain each other: {' -> '.join(cycle)}"
-        elif not self._loading(self.source.uses):
+        elif not self._awaits(self.source.uses):
             try:
                 self._rebind()
                 self._services.entrances[self.id] = with_detour(self, self, self._services)
@@ -158,10 +182,12 @@ class Ensemble(Generation):
         try:
             self._rebind()
         except ConfigError as error:
-            # A reload may be changing a step and the ensemble to match, one after the other.
-            if self._directory.models[self.source.name].serving.get(self.version) is not self:
-                return  # It is on its way out, and keeps what it has until then.
-            if self.binding is None or not self._loading((self.source.name, *self.source.uses)):
+            if self._switch() is not None:
+                if not self._awaits(self.source.uses):
+                    self.objection = explain(error, self.source.origin)
+                return
+            # Separate loads may be changing a step and the ensemble to match, one after the other.
+            if self.binding is None or not self._awaits((self.source.name, *self.source.uses)):
                 if self.binding is not None:
                     text = f"{self.label} is unavailable: {error.message}"
                     self._services.outbox.error(text, self.subject)
@@ -169,17 +195,11 @@ class Ensemble(Generation):
                 self._trouble = error.message
 
     def _rebind(self) -> None:
-        choices = self._resolve()
+        switch = self._switch()
+        choices = self._resolve(switch.route if switch else self._tables.route)
         if self.binding is None or not same_choices(choices, self.binding.choices):
-            spec = self._shared.spec
-            for turn in range(max(map(len, choices))):  # Every version, in as few sets as hold all.
-                chosen = [list(step)[turn % len(step)].generation.spec for step in choices]
-                for index, model in enumerate(chosen):
-                    checks.check_step(spec, index, model)
-                checks.check_links(spec, chosen)
-            binding = Binding(spec, choices, self._binding_unused)
-            spec = checks.as_decoupled(spec) if any(binding.decoupled) else spec
-            binding.gates = self._gates_for(binding, spec)
+            binding = self._new_binding(choices)
+            spec = self._spec_by(binding)
             self._bind(binding)
             if self.prepared and spec.decoupled != self.spec.decoupled:
                 self._renumber()
@@ -188,12 +208,31 @@ class Ensemble(Generation):
         steps = (target.generation for target in self.binding.targets())
         self._trouble = next((f"{one.label}: {one.trouble}" for one in steps if one.trouble), "")
 
-    def _gates_for(self, binding: Binding, spec: ModelSpec) -> Gates:
-        name, answers = self.source.name, self._shared.answers
+    def _new_binding(self, choices: Choices) -> Binding:
+        spec = self._shared.spec
+        for turn in range(max(map(len, choices))):  # Every version, in as few sets as hold all.
+            chosen = [list(step)[turn % len(step)].generation.spec for step in choices]
+            for index, model in enumerate(chosen):
+                checks.check_step(spec, index, model)
+            checks.check_links(spec, chosen)
+        binding = Binding(spec, choices, self._binding_unused)
+        self._bindings += 1
         site = Site(
-            name, self.label, spec, answers, self._services, binding.acquire, binding.release
+            self.source.name,
+            self.label,
+            self._spec_by(binding),
+            self._shared.answers,
+            self._services,
+            binding.acquire,
+            binding.release,
+            lambda job: self._tables.bind(job, self),
         )
-        return Gates(_Bound(self, binding), site, _SPLIT_WIDTH)
+        binding.gates = Gates(_Bound(self, binding), site, _SPLIT_WIDTH)
+        return binding
+
+    def _spec_by(self, binding: Binding) -> ModelSpec:
+        spec = self._shared.spec
+        return checks.as_decoupled(spec) if any(binding.decoupled) else spec
 
     def _refuse(self, job: Job) -> None:
         self.statistics.last_request_ns = job.arrived_ns
@@ -207,43 +246,41 @@ class Ensemble(Generation):
         entrances = self._services.entrances
         entrance = entrances.pop(self.id)
         self.id = next(self._services.generation_ids)
+        self.ids.append(self.id)
         entrances[self.id] = entrance
+        self._tables.generations[self.id] = self  # Its old id stays, for the requests in flight.
 
-    def _resolve(self) -> Choices:
+    def _resolve(self, find: RouteFinder) -> Choices:
         spec = self._shared.spec
         choices = []
         for index, step in enumerate(spec.steps):
-            model = self._directory.models.get(step.model)
-            if model is None or not model.serving:
+            if (route := find(step.model)) is None:
                 raise self._absent(index, step.model)
-            if step.version is None:
-                shares = model.default_shares()
-            elif step.version in model.serving:
-                shares = {model.serving[step.version]: 1}
-            else:
-                raise checks.missing_version(spec, index, list(model.serving))
-            choices.append({self._target(index, one): weight for one, weight in shares.items()})
+            if step.version is not None and step.version not in route.versions:
+                raise checks.missing_version(spec, index, list(route.versions))
+            weights = route.weights if step.version is None else {step.version: 1}
+            choices.append({route.versions[one]: weight for one, weight in weights.items()})
+            for target in choices[-1]:
+                if isinstance(inner := target.generation, Ensemble) and target.inner is None:
+                    raise ConfigError(f"{inner.label}: {inner.trouble}", _model_field(index))
         return choices
-
-    def _target(self, index: int, generation: Generation) -> StepTarget:
-        if not isinstance(generation, Ensemble):
-            return StepTarget(generation, self._services.entrances[generation.id].submit, None)
-        if (inner := generation.binding) is None:
-            raise ConfigError(f"{generation.label}: {generation.trouble}", _model_field(index))
-        return StepTarget(generation, inner.gates.entrance.submit, inner)
 
     def _absent(self, index: int, name: str) -> ConfigError:
         if name in self._directory.listing or name in self._directory.models:
             return ConfigError(f"it needs model {name!r}, which is not loaded", _model_field(index))
         return checks.unknown_model(self._shared.spec, index, self._directory.listing)
 
-    def _loading(self, names: tuple[str, ...]) -> bool:
-        models = self._directory.models
-        return any(name in models and models[name].loading for name in names)
+    def _switch(self) -> "Switch | None":
+        """The switch that it is waiting for, if it does not serve yet."""
+        return self._directory.models[self.source.name].switch_awaited_by(self)
+
+    def _awaits(self, names: tuple[str, ...]) -> bool:
+        """Whether one of these models is about to be other than it is."""
+        models, switch = self._directory.models, self._switch()
+        return any(name in models and models[name].unsettled_for(switch) for name in names)
 
     def _bind(self, binding: Binding | None) -> None:
         old, self.binding = self.binding, binding
-        self._bindings += binding is not None
         if old is not None:
             old.release()
 

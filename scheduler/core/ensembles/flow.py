@@ -10,11 +10,12 @@ from shoal.config.model import ModelSpec
 from shoal.ipc.messages import Failure, Infer, Parameter, Reply, Tensor
 from shoal.ipc.reports import Cause, Refusal
 from shoal.scheduler.core.answers import Answers, spent
-from shoal.scheduler.core.ensembles.binding import Binding, StepTarget
+from shoal.scheduler.core.ensembles.binding import Binding
 from shoal.scheduler.core.ensembles.plan import Names, NodePlan
 from shoal.scheduler.core.ensembles.slots import Slots
 from shoal.scheduler.core.ensembles.tensors import with_unit_axes
 from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.routing.route import Target
 from shoal.scheduler.core.services import Services
 
 
@@ -74,7 +75,7 @@ class Flow(ABC):
         self._failure = failure
         self._finish([], None)
 
-    def _step_job(self, plan: NodePlan, target: StepTarget, inputs: list[Tensor]) -> Job:
+    def _step_job(self, plan: NodePlan, target: Target, inputs: list[Tensor]) -> Job:
         """Raises `ShoalError` if the inputs do not suit the step's model."""
         generation = target.generation
         try:
@@ -92,7 +93,7 @@ class Flow(ABC):
             infer.hashes_outputs = True
         return self.job.child(infer, self, self._agenda.now_ns)
 
-    def _blame(self, plan: NodePlan, target: StepTarget | None, failure: Failure) -> None:
+    def _blame(self, plan: NodePlan, target: Target | None, failure: Failure) -> None:
         where = self.label
         if target is not None:
             where += f", step {plan.step + 1} ({target.generation.label})"

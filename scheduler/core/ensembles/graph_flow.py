@@ -8,10 +8,11 @@ from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
 from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
 from shoal.scheduler.core.answers import CANCELLED
 from shoal.scheduler.core.ensembles import nodes, tensors
-from shoal.scheduler.core.ensembles.binding import Binding, StepTarget
+from shoal.scheduler.core.ensembles.binding import Binding
 from shoal.scheduler.core.ensembles.flow import Flow, Shared, missing_output
 from shoal.scheduler.core.ensembles.nodes import Firing, Node, Parcel
 from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.routing.route import Target
 
 _JAMMED: Final = (
     "two streams that are paired up have drifted too far apart; a step that reads both needs "
@@ -23,7 +24,7 @@ class GraphFlow(Flow):
     def __init__(self, job: Job, binding: Binding, shared: Shared) -> None:
         super().__init__(job, binding, shared)
         self._firings: dict[Job, Firing] = {}
-        request, *self._nodes = nodes.build(binding, job.infer.outputs, self._ledger)
+        request, *self._nodes = nodes.build(binding, job, self._ledger)
         self._ledger.hold(job.infer.inputs)
         inputs = tensors.from_request(job.infer.inputs, shared.spec)
         request.pass_on(Parcel(inputs, shared.spec.max_batch_size > 0))
@@ -96,7 +97,7 @@ class GraphFlow(Flow):
             node.fired()
         return fired
 
-    def _run(self, node: Node, target: StepTarget, parcels: list[Parcel]) -> bool:
+    def _run(self, node: Node, target: Target, parcels: list[Parcel]) -> bool:
         generation, step, slots = target.generation, node.plan.step, self._shared.slots
         inputs = []
         for parcel in parcels:

@@ -16,10 +16,11 @@ from msgspec import Struct
 from shoal.ipc.credit import cost_bytes
 from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
 from shoal.scheduler.core.ensembles import tensors
-from shoal.scheduler.core.ensembles.binding import Binding, StepTarget
+from shoal.scheduler.core.ensembles.binding import Binding
 from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, NodePlan
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.ledger import Ledger
+from shoal.scheduler.core.routing.route import Target
 
 MAX_FIRINGS: Final = 32  # Of one step for one request, until their outputs have been consumed.
 
@@ -74,7 +75,7 @@ class _Edge(Struct):
 
 class Node(Struct, eq=False):
     plan: NodePlan
-    target: StepTarget | None  # None for the two ends of the graph.
+    target: Target | None  # None for the two ends of the graph.
     ledger: Ledger
     edges: list[_Edge]
     consumers: list[_Edge]
@@ -166,11 +167,11 @@ class Node(Struct, eq=False):
             parcel.receipt.settle()
 
 
-def build(binding: Binding, outputs: list[str] | None, ledger: Ledger) -> list[Node]:
+def build(binding: Binding, job: Job, ledger: Ledger) -> list[Node]:
     """Producers come before their consumers: first the request, and last the response."""
     nodes = {REQUEST: Node(_REQUEST_PLAN, None, ledger, [], [], deque())}
-    for plan in binding.plan(outputs):
-        target = None if plan.step == RESPONSE else binding.choose(plan.step)
+    for plan in binding.plan(job.infer.outputs):
+        target = None if plan.step == RESPONSE else binding.choose(plan.step, job.turn)
         node = nodes[plan.step] = Node(plan, target, ledger, [], [], deque())
         for edge_plan in plan.edges:
             producer = nodes[edge_plan.producer]

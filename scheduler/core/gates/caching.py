@@ -1,5 +1,6 @@
 """`response_cache`: answers a request that was answered before, and keeps new answers."""
 
+from collections.abc import Hashable
 from hashlib import sha256
 
 import msgspec
@@ -35,7 +36,8 @@ class Caching(Gate):
     def submit(self, job: Job, alone: bool = False) -> None:
         infer, site = job.infer, self._site
         wanted = infer.outputs or self._all_outputs
-        if key := _key(infer, wanted):
+        choices = self._choices(job)
+        if choices is not None and (key := _key(infer, wanted, choices)):
             if kept := self._shelf.get(key, with_digests=infer.hashes_outputs):
                 outputs = sorted(kept.outputs, key=lambda tensor: wanted.index(tensor.name))
                 site.answers.hit(job, Reply(infer.id, outputs, kept.version, None, kept.parameters))
@@ -45,8 +47,18 @@ class Caching(Gate):
             job.client = _Keeper(job.client, self._shelf, self._shelf.epoch, key)
         self._inner.submit(job, alone)
 
+    def _choices(self, job: Job) -> tuple[Hashable, ...] | None:
+        """Which canaries its answer would come from. None if from other than the latest routes."""
+        site, tables = self._site, self._site.services.tables
+        if not site.services.ties.reach(site.model):
+            return ()
+        site.bind(job)
+        if job.table is not tables.current and site.services.ties.may_call(site.model):
+            return None
+        return tables.canary_choices(job, site.model)
 
-def _key(infer: Infer, wanted: list[str]) -> bytes:
+
+def _key(infer: Infer, wanted: list[str], choices: tuple[Hashable, ...]) -> bytes:
     """Empty for a request that cannot be cached: one of a sequence, or one without digests."""
     details = infer.details
     if (details and details.correlation_id) or not all(tensor.digest for tensor in infer.inputs):
@@ -54,5 +66,5 @@ def _key(infer: Infer, wanted: list[str]) -> bytes:
     inputs = sorted((one.name, one.datatype, one.shape, one.digest) for one in infer.inputs)
     parameters = (details.parameters if details else None) or {}
     # Encoded, and not a tuple, because to Python 1, 1.0 and True are equal.
-    text = msgspec.msgpack.encode((inputs, sorted(wanted), parameters), order="sorted")
+    text = msgspec.msgpack.encode((inputs, sorted(wanted), parameters, choices), order="sorted")
     return sha256(text).digest()

@@ -21,6 +21,7 @@ class Site(Struct):
     services: Services
     acquire: Callable[[], None]  # It goes on taking jobs until as many calls of `release`.
     release: Callable[[], None]
+    bind: Callable[[Job], None]  # Settles the job's routes: see `RouteTables.bind`.
 
 
 class Gate(ABC):

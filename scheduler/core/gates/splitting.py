@@ -45,6 +45,7 @@ class Split:
         self._restarted = False
         self._failure: Failure | None = None
         self._refusal = Refusal.UNAVAILABLE  # Its cause, if that failure is a refusal.
+        site.bind(job)  # Before any piece is made, so that all go the same way.
         self._cut = next(site.services.tickets)
         self._ledger.hold(job.infer.inputs)
         site.acquire()
@@ -96,6 +97,7 @@ class Split:
             message = f"{self._site.label} cannot finish the request: {reason}"
             self._failure = Failure(message, Code.UNAVAILABLE)
         self._restarted, self._sent = True, 0
+        self._job.table = self._site.services.tables.current
         self._makers.clear()
         self._drop_replies()
 
@@ -110,6 +112,7 @@ class Split:
         size_bytes = sum(tensor.size_bytes for tensor in inputs)
         infer = replace(whole.infer, rows=rows, size_bytes=size_bytes, inputs=inputs)
         piece = whole.child(infer, self, whole.arrived_ns)
+        piece.nested = whole.nested
         self._sent = piece.piece = self._sent + 1
         piece.admitted |= piece.piece > 1 or self._restarted
         self._running[piece] = None

@@ -35,6 +35,8 @@ class Backlog:
         """Set the job's lane and rank, and return its level's policy."""
         batching = self._batching
         job.lane = self.lanes.of(job) if self.lanes.many else None
+        if job.route_key is not None:
+            job.lane = job.lane, job.route_key
         if not batching.levels:
             job.rank = 0
             return batching.policy

@@ -73,6 +73,8 @@ class QueueDispatcher(Dispatcher):
         # Under light load there is nothing to wait for or to batch with, so skip the queue.
         at_once = alone and idle and not (self._waits_to_fill or backlog.count or self.trouble)
         if at_once and idle[0].claim is None:
+            if self.bind is not None:
+                self.bind(job)
             instance = idle.popleft()
             instance.run(self._batch_of(instance, [job], job.arrived_ns))
         else:
@@ -80,6 +82,8 @@ class QueueDispatcher(Dispatcher):
 
     def admit(self, job: Job) -> None:
         backlog = self._backlog
+        if self.bind is not None:
+            self.bind(job)
         policy = backlog.place(job)
         exempt = job.admitted or job.suspect  # Admitted with its first piece, or before it ran.
         refusal = self.trouble or (not exempt and backlog.refusal(job, policy))

@@ -48,7 +48,7 @@ class Lanes:
         batch: list[Job] = []
         lane: Hashable = None
         for job in jobs:
-            key = self.of(job)
+            key = self.of(job), job.route_key
             if not batch or (key == lane and job.infer.rows <= room):
                 batch.append(job)
                 lane, room = key, room - job.infer.rows

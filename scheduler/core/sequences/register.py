@@ -42,7 +42,10 @@ class Register:
         """Where a sequence starts. Others count all requests, and would skew `shoal.traffic`."""
         if infer.pinned or len(self.sequencers) == 1 or asked.spec.iterative:
             return asked
-        shares = self._directory.models[self._name].default_shares()
+        model = self._directory.models[self._name]
+        if model.pending and asked in model.pending.dispatchers():  # A rollout has chosen it.
+            return asked
+        shares = model.default_shares()
         if shares != self._shares:
             self._shares, self._turns = shares, take_turns(shares)
         if len(shares) > 1 and (spec := (chosen := next(self._turns)).spec).sequences:

@@ -71,7 +71,8 @@ class Seat:
 
     def offer(self, sequence: Sequence, job: Job) -> None:
         sequence.offered = job
-        job.lane = self._lanes.of(job), shapes_of(sequence.state, self._rules.states, self._batched)
+        shapes = shapes_of(sequence.state, self._rules.states, self._batched)
+        job.lane = self._lanes.of(job), shapes, job.route_key
         job.infer.slot = sequence.slot if self._rules.direct else -1
         if job.begun and not self._is_read(job):
             self._unread[sequence] = job

@@ -77,7 +77,9 @@ class Sequencer(Dispatcher):
         self._statistics.last_request_ns = job.arrived_ns
         if self.spec.iterative:
             start_iterating(infer, str(infer.ticket) if id_is_text(self.spec) else infer.ticket)
-        (self._register.take_turn(infer, self) if starts(infer) else self).admit(job)
+        # A step or a call has had its version chosen, together with the rest of its request.
+        chooses = starts(infer) and not job.nested
+        (self._register.take_turn(infer, self) if chooses else self).admit(job)
 
     def admit(self, job: Job) -> None:
         infer, owner = job.infer, self
@@ -206,6 +208,8 @@ class Sequencer(Dispatcher):
             if sequence is not None:  # Its next request may be on its way already.
                 self.roster.cut(sequence, None, _did_not_run(self._refusal(reason)))
             return
+        if self.bind is not None:
+            self.bind(job)
         job.aim_within(self.options.latency_target_ns)
         self.roster.add(job)
 

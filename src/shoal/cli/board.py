@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shoal.cli.figures import Instance, Status, Version
+from shoal.ipc.rollouts import RolloutReport, RolloutState, SideReport
 
 _MAX_REASON_CHARS: Final = 500
 _SHORT_UUID_CHARS: Final = 12  # As in GPU-8f6a1c2e.
@@ -63,11 +64,38 @@ def _notes(status: Status) -> Iterator[Text]:
         subject = f"{version.name}/{version.version}"
         if version.reason:
             yield _note(subject, f"is {version.state}", version.reason)
+        if version.demotion:
+            yield _note(subject, "has lost its traffic", version.demotion)
         if version.failure_rate:
             yield _note(subject, "is failing", f"{version.failure_rate:.3g} requests a second")
         for one in version.instances:
             if one.reason and not (version.reason or _works(one)):
                 yield _note(f"{subject} {one.name}", f"is {one.state}", one.reason)
+    for hold in status.rolled_back:
+        text = f"is rolled back to release {hold.release}, until its files change"
+        yield Text(f"{plain(hold.model)} {text}", "yellow")
+    for snapshot in status.snapshots:
+        amount = f"{snapshot.done_bytes >> 20} of {snapshot.total_bytes >> 20} MiB"
+        yield Text(f"{plain(snapshot.model)}: taking a snapshot, {amount}", "yellow")
+    for rollout in status.rollouts:
+        releases = ", ".join(one.new for one in rollout.releases if one.new)
+        yield Text(f"{describe_rollout(rollout)}. New release: {releases}", "yellow")
+
+
+def describe_rollout(report: RolloutReport) -> str:
+    kind = "shadow" if report.shadow else "rollout"
+    if report.state is RolloutState.LOADING:
+        return f"{plain(report.model)}: {kind} is loading the new release"
+    stage = f"at step {report.step} of {len(report.steps)}, {report.percent}%"
+    if report.state is not RolloutState.RUNNING:
+        stage = "is complete" if report.state is RolloutState.COMPLETED else "has gone back"
+    sides = f"new {_side(report.new)}; old {_side(report.old)}"
+    return f"{plain(report.model)}: {kind} {stage}: {sides}"
+
+
+def _side(side: SideReport) -> str:
+    times = f"p50 {_time(side.p50_ms)}, p95 {_time(side.p95_ms)}"
+    return f"{side.requests} requests, {side.errors} errors, {times}"
 
 
 def _note(subject: str, predicate: str, reason: str) -> Text:
@@ -81,6 +109,8 @@ def _table(status: Status, recent: bool, brief: bool) -> Table:
     table.add_column("Device", overflow="fold")
     for heading in _NUMBERS:
         table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("Release", overflow="fold")
+    table.add_column("Share", justify="right", no_wrap=True)
     for version in status.models:
         table.add_row(*_version_row(version, recent))
         for instance in version.instances:
@@ -100,6 +130,8 @@ def _version_row(one: Version, recent: bool) -> list[Text]:
         _time(one.recent_p50_ms if recent else one.p50_ms),
         _time(one.recent_p99_ms if recent else one.p99_ms),
         str(one.restarts),
+        one.release,
+        f"{100 * one.share:.3g}%",
     ]
     return [Text(f"{plain(one.name)}/{one.version}", "bold"), _state(one.state), *map(Text, cells)]
 

@@ -19,7 +19,7 @@ from rich.text import Text
 from shoal.cli.check_load import LoadChecker, LoadedVersion, LoadResult
 from shoal.cli.check_models import Findings, ReadingOptions, check_paths
 from shoal.cli.check_scheduler import LOAD_FLAGS
-from shoal.cli.operate import check_wait
+from shoal.cli.control_socket import check_wait
 from shoal.config.errors import ShoalError
 from shoal.config.flags import OPTIONS, read_settings
 from shoal.config.log_records import escaped

@@ -19,7 +19,7 @@ from msgspec import Struct
 from shoal.cli.check_log import SchedulerLog
 from shoal.cli.check_models import Findings
 from shoal.cli.check_scheduler import ANSWER_LIMIT_S, POLL_S, temporary_scheduler
-from shoal.cli.operate import ask
+from shoal.cli.control_socket import ask
 from shoal.config.errors import ShoalError
 from shoal.config.settings import Settings
 from shoal.ipc.messages import Answer, GetIndex, GetStatistics, LoadModel, UnloadModel

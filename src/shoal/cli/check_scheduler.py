@@ -22,7 +22,7 @@ from typing import Final, NoReturn
 import msgspec
 
 from shoal.cli.check_log import SchedulerLog
-from shoal.cli.operate import NotRunningError, ask
+from shoal.cli.control_socket import NotRunningError, ask
 from shoal.config.errors import ShoalError
 from shoal.config.logs import start_logging
 from shoal.config.restrictions import SECRET_VARIABLES

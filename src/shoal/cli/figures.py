@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from shoal.ipc import histograms
 from shoal.ipc.messages import Answer
-from shoal.ipc.overview import LoadFailure, VersionReport, VersionState
+from shoal.ipc.overview import HoldReport, LoadFailure, SnapshotReport, VersionReport, VersionState
 from shoal.ipc.reports import InstanceReport, InstanceState, Statistics, Tally
+from shoal.ipc.rollouts import RolloutReport
 
 
 class Instance(Struct, kw_only=True):
@@ -33,6 +34,9 @@ class Version(Struct, kw_only=True):
     backend: str
     state: VersionState
     reason: str
+    release: str
+    share: float
+    demotion: str
     queue: int
     restarts: int
     successes: int
@@ -57,6 +61,9 @@ class Status(Struct, kw_only=True):
     period_secs: float
     models: list[Version]
     load_failures: list[LoadFailure]
+    snapshots: list[SnapshotReport]
+    rolled_back: list[HoldReport]
+    rollouts: list[RolloutReport]
 
 
 def compare(earlier: Answer, later: Answer) -> Status:
@@ -86,6 +93,9 @@ def compare(earlier: Answer, later: Answer) -> Status:
         period_secs=round(period_s, 3),
         models=models,
         load_failures=overview.failures,
+        snapshots=overview.snapshots,
+        rolled_back=overview.holds,
+        rollouts=overview.rollouts,
     )
 
 
@@ -115,6 +125,9 @@ def _version(
         backend=report.backend,
         state=report.state,
         reason=report.reason,
+        release=report.release,
+        share=report.share,
+        demotion=report.demotion,
         queue=after.pending,
         restarts=after.restarts,
         successes=after.succeeded,

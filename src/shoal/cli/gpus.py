@@ -13,7 +13,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from shoal.cli.operate import NotRunningError, ask, operator_parser
+from shoal.cli.control_socket import NotRunningError, ask, operator_parser
 from shoal.cli.report import rendered
 from shoal.config.errors import ShoalError
 from shoal.config.flags import read_settings

@@ -1,97 +1,149 @@
-"""Commands for a running server: `shoal reload`, `shoal drain` and `shoal undrain`."""
+"""Commands that change a running server: reload, load, unload, rollback, drain and undrain."""
 
 import argparse
+import json
 import os
-import select
-from collections.abc import Sequence
-from contextlib import closing
-from pathlib import Path
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Final
 
+import msgspec
+
+from shoal.cli.board import plain
+from shoal.cli.control_socket import ask, operator_parser, parse
 from shoal.cli.report import print_outcomes
 from shoal.config.errors import ShoalError
-from shoal.config.flags import read_settings
 from shoal.config.settings import Settings
-from shoal.ipc import runtime
-from shoal.ipc.channel import Channel, ChannelClosedError
-from shoal.ipc.memory_socket import CALL_LIMIT_S, accept_channel
-from shoal.ipc.messages import Answer, Ask, Command, Frame, Reload, SetDraining
-from shoal.ipc.reports import Change
+from shoal.ipc import messages
+from shoal.ipc.reports import Change, Outcome
 
-
-class NotRunningError(ShoalError):
-    pass
+LOAD_WAIT_S: Final = 3600
+_PROGRESS_WAIT_S: Final = 2
 
 
 def reload(argv: Sequence[str]) -> int:
-    outcomes = _ask("reload", argv, Reload(), wait_s=3600).outcomes
-    print_outcomes(outcomes)
-    if not outcomes:
+    parser = model_parser("reload", "Rescans the repository, or only these models.")
+    parser.add_argument("models", nargs="*", metavar="MODEL", type=model_name)
+    options, settings = parse(parser, argv)
+    with errors_as_json(options):
+        outcomes = _change(settings, messages.Reload(tuple(options.models)), options)
+    if not (outcomes or options.json):
         print("there are no models to reload")
-    return int(any(outcome.change is Change.FAILED for outcome in outcomes))
+    return _print(outcomes, options)
+
+
+def load(argv: Sequence[str]) -> int:
+    parser = model_parser("load", "Loads or reloads models, in explicit mode.")
+    parser.add_argument("models", nargs="+", metavar="MODEL", type=model_name)
+    options, settings = parse(parser, argv)
+    with errors_as_json(options):
+        outcomes = _change(settings, messages.LoadModels(tuple(options.models)), options)
+    return _print(outcomes, options)
+
+
+def unload(argv: Sequence[str]) -> int:
+    parser = model_parser("unload", "Unloads models, in explicit mode.")
+    parser.add_argument("models", nargs="+", metavar="MODEL", type=model_name)
+    parser.add_argument(
+        "--dependents", action="store_true", help="also the steps that were loaded only for them"
+    )
+    options, settings = parse(parser, argv)
+    outcomes: list[Outcome] = []
+    with errors_as_json(options):
+        for name in dict.fromkeys(options.models):
+            # The repository API takes an unknown name in silence, as Triton's does.
+            unknown = Outcome(name, Change.FAILED, reason=f"model {name!r} is not loaded")
+            command = messages.UnloadModel(name, options.dependents)
+            outcomes += _change(settings, command, options) or [unknown]
+    return _print(outcomes, options)
+
+
+def rollback(argv: Sequence[str]) -> int:
+    summary = "Returns a model, and those that changed with it, to the previous release."
+    parser = model_parser("rollback", summary)
+    parser.add_argument("model", metavar="MODEL", type=model_name)
+    parser.add_argument(
+        "--to", default="", metavar="RELEASE", type=_text, help="one that `shoal history` lists"
+    )
+    options, settings = parse(parser, argv)
+    with errors_as_json(options):
+        outcomes = _change(settings, messages.Rollback(options.model, options.to), options)
+    return _print(outcomes, options)
 
 
 def drain(argv: Sequence[str]) -> int:
-    _ask("drain", argv, SetDraining(True), wait_s=30)
+    options, settings = parse(operator_parser("drain", wait_s=30), argv)
+    ask(settings, messages.SetDraining(True), options.wait_secs)
     print("the server reports that it is not ready, and still serves what it is sent")
     return 0
 
 
 def undrain(argv: Sequence[str]) -> int:
-    _ask("undrain", argv, SetDraining(False), wait_s=30)
+    options, settings = parse(operator_parser("undrain", wait_s=30), argv)
+    ask(settings, messages.SetDraining(False), options.wait_secs)
     print("the server reports its readiness again")
     return 0
 
 
-def _ask(name: str, argv: Sequence[str], command: Command, wait_s: float) -> Answer:
-    options, rest = operator_parser(name, wait_s).parse_known_args(argv)
-    return ask(read_settings(rest, os.environ)[0], command, options.wait_secs)
-
-
-def operator_parser(name: str, wait_s: float) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=f"shoal {name}",
-        description="Finds the server by the --http-port, --runtime-dir or --config that it has.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--wait-secs", type=float, default=wait_s, help="default: %(default)s")
+def model_parser(name: str, summary: str, wait_s: float = LOAD_WAIT_S) -> argparse.ArgumentParser:
+    parser = operator_parser(name, wait_s, summary)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     return parser
 
 
-def check_wait(wait_s: float) -> None:
-    if not 0 < wait_s < 1e9:
-        raise ShoalError("--wait-secs must be a positive number of seconds")
+def model_name(argument: str) -> str:
+    """A shell completes the name of a folder with a slash."""
+    return _text(argument).rstrip("/")
 
 
-def ask(settings: Settings, command: Command, wait_s: float) -> Answer:
-    check_wait(wait_s)
-    folder = runtime.runtime_folder(settings)
+def print_json(value: object) -> None:
+    print(json.dumps(msgspec.to_builtins(value), indent=2), flush=True)
+
+
+@contextmanager
+def errors_as_json(options: argparse.Namespace) -> Iterator[None]:
+    """Under `--json`, standard output has one JSON object whatever happens."""
     try:
-        with (
-            runtime.connect(folder, runtime.CONTROL_SOCKET, CALL_LIMIT_S) as sock,
-            closing(accept_channel(sock)) as channel,
-        ):
-            answer = _exchange(channel, command, wait_s)
-    except (FileNotFoundError, ConnectionRefusedError):
-        raise NotRunningError(_not_running(folder)) from None
-    except (OSError, ChannelClosedError) as error:
-        raise ShoalError(f"no answer from the scheduler in {folder}: {error}") from error
-    if answer.failure is not None:
-        raise answer.failure.as_error()
-    return answer
+        yield
+    except ShoalError as error:
+        if options.json:
+            print_json({"error": error.message})
+        raise
 
 
-def _exchange(channel: Channel, command: Command, wait_s: float) -> Answer:
-    channel.send(Frame([Ask(1, command)], []))
-    while select.select([channel.reading], [], [], wait_s)[0]:
-        for frame in channel.receive() or ():
-            for message in frame.messages:
-                if isinstance(message, Answer):
-                    return message
-    raise TimeoutError(f"it has not finished after {wait_s:g} s (--wait-secs)")
+def snapshot_progress(settings: Settings) -> Callable[[], None]:
+    """Return a function that says on standard error how far the server's snapshots have got."""
+    shown: dict[str, int] = {}
+
+    def show() -> None:
+        with suppress(ShoalError):  # The command's own answer will tell what is wrong.
+            overview = ask(
+                settings, messages.GetStatistics(overview=True), _PROGRESS_WAIT_S
+            ).overview
+            for one in overview.snapshots if overview else ():
+                percent = 100 * one.done_bytes // one.total_bytes
+                if shown.get(one.model) != percent:
+                    shown[one.model] = percent
+                    amount = f"{percent}% of {one.total_bytes >> 20} MiB"
+                    print(f"{plain(one.model)}: taking a snapshot, {amount}", file=sys.stderr)
+
+    return show
 
 
-def _not_running(folder: Path) -> str:
-    others = [path.parent for path in runtime.default_parent().glob(f"*/{runtime.CONTROL_SOCKET}")]
-    found = ", ".join(str(other) for other in sorted(others)[:8] if other != folder)
-    advice = "give the server's --http-port, --runtime-dir or --config"
-    return f"no server is running in {folder}; {advice}" + (f" (found: {found})" if found else "")
+def _text(argument: str) -> str:
+    return os.fsencode(argument).decode(errors="replace")
+
+
+def _change(
+    settings: Settings, command: messages.Command, options: argparse.Namespace
+) -> list[Outcome]:
+    return ask(settings, command, options.wait_secs, snapshot_progress(settings)).outcomes
+
+
+def _print(outcomes: list[Outcome], options: argparse.Namespace) -> int:
+    if options.json:
+        print_json({"models": outcomes})
+    else:
+        print_outcomes(outcomes)
+    return int(any(outcome.change is Change.FAILED for outcome in outcomes))

@@ -11,8 +11,8 @@ from typing import Final
 import msgspec
 
 from shoal.cli.board import board
+from shoal.cli.control_socket import ask, operator_parser
 from shoal.cli.figures import compare
-from shoal.cli.operate import ask, operator_parser
 from shoal.cli.report import rendered
 from shoal.config.errors import ShoalError
 from shoal.config.flags import read_settings

@@ -21,8 +21,8 @@ from rich.live import Live
 from rich.text import Text
 
 from shoal.cli.board import board, plain
+from shoal.cli.control_socket import check_wait
 from shoal.cli.figures import Status, compare
-from shoal.cli.operate import check_wait
 from shoal.cli.report import rendered
 from shoal.cli.status import check_interval, sample, view_parser
 from shoal.config.errors import ShoalError

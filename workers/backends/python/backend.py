@@ -17,6 +17,7 @@ from shoal.workers.backends.batch_inputs import with_shares
 from shoal.workers.backends.interface import Backend, Context, Request, Result
 from shoal.workers.backends.python.loading import import_model_class, locating_errors
 from shoal.workers.failures import as_failure
+from shoal.workers.origin import origin
 from shoal.workers.pb_utils import ModelConfig
 from shoal.workers.pb_utils.exchange import (
     Lender,
@@ -89,6 +90,7 @@ class PythonBackend(Backend):
         if runtime.decoupled:  # The model may ask for a sender long after the batch has ended.
             for request in served:
                 request.get_response_sender()
+            origin.set(requests[0].ticket)
         returned = self._model.execute(served.copy())
         if isinstance(returned, CoroutineType):
             loop = self._loop or self._start_loop()

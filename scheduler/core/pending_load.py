@@ -2,21 +2,17 @@
 
 from collections.abc import Callable
 
-from shoal.config.model import ModelSource, Override
-from shoal.ipc.reports import Outcome
+from shoal.config.model import ModelSource
+from shoal.config.traffic import default_shares
+from shoal.scheduler.core.dispatcher import Dispatcher
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.instance import Instance
+from shoal.scheduler.core.pool import Pool
 
-Report = Callable[[Outcome], None]
 
-
-class Rollout:
-    def __init__(
-        self, source: ModelSource, override: Override | None, serving: dict[int, Generation]
-    ) -> None:
+class PendingLoad:
+    def __init__(self, source: ModelSource, serving: dict[int, Generation]) -> None:
         self.source = source
-        self.override = override
-        self.reports: list[Report] = []
         self.kept = {
             version: generation
             for version, generation in serving.items()
@@ -27,6 +23,7 @@ class Rollout:
         self.replaced = [old for version, old in serving.items() if version not in self.kept]
         self.fresh: dict[int, Generation] = {}
         self.crews: dict[Generation, list[Instance]] = {}
+        self.settled = False  # Whether the fresh generations have been made ready for requests.
         self._added: list[Instance] = []  # To generations that are kept.
 
     @property
@@ -43,6 +40,19 @@ class Rollout:
             generation.prepared and all(instance.has_loaded for instance in crew)
             for generation, crew in self.crews.items()
         )
+
+    @property
+    def generations(self) -> dict[int, Generation]:
+        """What the model will serve, by version."""
+        return {generation.version: generation for generation in self.crews}
+
+    def default_shares(self) -> dict[Generation, int]:
+        return default_shares(self.generations, self.source.options.traffic)
+
+    def dispatchers(self) -> list[Dispatcher]:
+        return [
+            one.dispatcher for one in self.fresh.values() if isinstance(one, Pool) and one.prepared
+        ]
 
     def start(self, create: Callable[[ModelSource, int], Generation]) -> None:
         for version in sorted(self.source.fingerprints):
@@ -64,8 +74,6 @@ class Rollout:
                     return generation.version, instance.last_loss
         return None
 
-    def undo(self) -> None:
+    def retire_added(self) -> None:
         for instance in self._added:
             instance.retire()
-        for generation in self.fresh.values():
-            generation.abort("it was not loaded")

@@ -1,0 +1,120 @@
+"""A worker as a client: the calls that its model makes to other models."""
+
+from typing import TYPE_CHECKING
+
+from shoal.config.errors import ShoalError
+from shoal.ipc.messages import Call, Cancel, Failure, Infer, Message, Reply
+from shoal.scheduler.core.answers import CANCELLED
+from shoal.scheduler.core.clients import Requester
+from shoal.scheduler.core.events import Peer
+from shoal.scheduler.core.job import NO_TURN, Job
+from shoal.scheduler.core.routing.route import Route, Target
+from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.spans import Span
+
+if TYPE_CHECKING:
+    from shoal.scheduler.core.generation import Generation
+
+
+class Caller(Requester):
+    """Its calls join the ordinary queues, by the routes of the request that they are made for.
+
+    A worker that is loading calls the releases that it will serve with. If one of those is still
+    loading too, the call waits for it, within that model's limit on loading.
+    """
+
+    def __init__(self, peer: Peer, services: Services, generation: int) -> None:
+        super().__init__(peer, services)
+        self.blocking: set[int] = set()  # The calls that its batch cannot end without.
+        self._generation: Generation = services.tables.generations[generation]
+        self._model = self._generation.source.name
+        self._directory = services.directory
+        self._waiting: dict[int, tuple[Call, Job | None]] = {}  # These hold their inputs.
+
+    def call(self, call: Call, parent: Job | None) -> None:
+        """`parent` is a job of the batch that the call is made for, if there is one."""
+        self._services.ties.note_call(self._model, call.model)
+        switch = self._directory.models[self._model].switch_awaited_by(self._generation)
+        if switch is not None and switch.must_wait(self._model, call.model):
+            self._ledger.hold(call.inputs)
+            self._waiting[call.id] = call, parent
+            self._directory.watch(call.model, self)
+            return
+        job = self._job_for(call, parent)
+        if switch is not None and not (switch.on_trial and parent):
+            route = switch.route(call.model) or self._tables.route(call.model)
+        else:
+            route = self._tables.route(call.model, job.table)
+        try:
+            target = self._admit(call, job, route)
+        except ShoalError as error:
+            self._services.cache.note_refusal(self._model)
+            self._turn_away(call, Failure(error.message, error.code))
+            return
+        self.jobs[call.id] = job
+        if call.details.trace is not None:
+            job.span = Span(job, call.details.trace, "call", self._services)
+        self._services.cache.note_use(self._model, call.model)
+        if call.blocking:
+            self.blocking.add(call.id)
+        target.submit(job)
+        self._services.on_call()
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Cancel) and message.id in self._waiting:
+            call, _ = self._waiting[message.id]
+            self._turn_away(call, CANCELLED)
+            self._stop_waiting(call)
+        else:
+            self._receive_other(message)
+
+    def advance(self, now_ns: int) -> None:
+        """A model that a call waits for has changed."""
+        for call, parent in list(self._waiting.values()):
+            self._ledger.hold(call.inputs)
+            self._stop_waiting(call)
+            self.call(call, parent)
+            self._ledger.release(call.inputs)
+
+    def deliver(self, job: Job, reply: Reply) -> None:
+        if reply.final:
+            self.blocking.discard(reply.id)
+        super().deliver(job, reply)
+
+    def exited(self, how: str) -> None:
+        for call, _ in list(self._waiting.values()):
+            self._stop_waiting(call)
+        super().exited(how)
+
+    def _stop_waiting(self, call: Call) -> None:
+        del self._waiting[call.id]
+        self._ledger.release(call.inputs)
+        if all(other.model != call.model for other, _ in self._waiting.values()):
+            self._directory.unwatch(call.model, self)
+
+    def _job_for(self, call: Call, parent: Job | None) -> Job:
+        size_bytes = sum(tensor.size_bytes for tensor in call.inputs)
+        outputs, pinned = call.outputs or None, call.version is not None
+        infer = Infer(call.id, 0, 0, size_bytes, call.inputs, outputs, call.details, pinned)
+        job = Job(infer, self, self._agenda.now_ns, None, NO_TURN, nested=True, called=True)
+        if parent is not None:
+            self._tables.bind(parent, self._generation)
+            job.table, job.turn = parent.table, parent.turn
+        self._tables.bind(job, self._generation)
+        return job
+
+    def _admit(self, call: Call, job: Job, route: Route | None) -> Target:
+        """Check the call against the generation that it goes to. Raises `ShoalError`."""
+        if route is None:
+            raise self._directory.absence(call.model)
+        version, own = call.version, self._tables.route(self._model, job.table)
+        # Two canaries with the same split are one canary, whoever chose this worker's version.
+        if version is None and own and own.weights == route.weights and len(own.weights) > 1:
+            version = self._generation.version if self._generation.version in own.weights else None
+        target = route.choose(version, job.turn)
+        if target.decoupled and not call.streaming:
+            raise ShoalError(f"model {call.model!r} is decoupled: call it with decoupled=True")
+        job.infer.generation = target.generation.id
+        job.infer.rows = target.generation.signature.check_inputs(call.inputs)
+        target.generation.signature.check_outputs(call.outputs)
+        return target

@@ -1,0 +1,184 @@
+"""`shoal history`, `shoal rollback` and `shoal rollout`, as the scheduler carries them out."""
+
+from collections.abc import Callable
+from functools import partial
+
+from shoal.config.errors import Code, ShoalError
+from shoal.config.logs import quote
+from shoal.config.model import BrokenModel, ModelSource
+from shoal.ipc.history import Action, HistoryReport, Hold
+from shoal.ipc.messages import Failure, Rollback, StartRollout
+from shoal.ipc.reports import Change, Outcome
+from shoal.ipc.rollouts import RolloutReport
+from shoal.scheduler.core.control import STOPPING, Control, Finish, gather
+from shoal.scheduler.core.events import Scan, Scanned
+from shoal.scheduler.core.releases import trial
+from shoal.scheduler.core.releases.orders import Order, release_of
+from shoal.scheduler.core.releases.rollout import Rollout
+from shoal.scheduler.core.services import Services
+
+
+class ReleaseCommands:
+    def __init__(self, control: Control, services: Services) -> None:
+        self.rollouts: dict[str, Rollout] = {}  # The latest of each model, running or ended.
+        self._control = control
+        self._history = control.history
+        self._services = services
+        self._models = services.directory.models
+
+    def history(self, name: str) -> HistoryReport:
+        """Raises `ShoalError` for a model that has none."""
+        history = self._history.require(name)
+        serving = self._models[name].release if name in self._models else ""
+        stored = {release for model, release in self._control.retention.stored if model == name}
+        return HistoryReport(history, serving, tuple(sorted(stored | {serving} - {""})))
+
+    def rollout_of(self, name: str) -> RolloutReport:
+        """Raises `ShoalError` if it has had none since the scheduler started."""
+        if rollout := self._running_rollout(name) or self.rollouts.get(name):
+            return rollout.report()
+        raise ShoalError(f"model {quote(name)} has no rollout", Code.NOT_FOUND)
+
+    def roll_back(self, command: Rollback, finish: Finish) -> None:
+        name = command.name
+        self._services.outbox.info(f"asked to roll back model {quote(name)}")
+        if not command.release and (rollout := self._running_rollout(name)):
+            rollout.go_back("an operator rolled it back")
+            finish([self._models[one].outcome(Change.UPDATED) for one in sorted(rollout.members)])
+            return
+        try:
+            plan = self._history.plan_rollback(name, command.release)
+        except ShoalError as error:
+            finish(Failure(error.message, error.code))
+            return
+
+        def scanned(scan: Scan, result: Scanned) -> None:
+            report = gather(len(plan), partial(self._when_saved, finish))
+            orders = self._control.orders_for(plan, result, report, scan.overrides)
+            for order in orders:
+                order.action, order.rewind = Action.ROLLBACK, plan[order.name]
+                if result.error:  # A rollback needs no repository. Take it to be as it last was.
+                    order.scanned = self._models[order.name].last_tried
+                    order.in_repository = release_of(order.scanned)
+            self._models[name].named = True
+            self._control.staging.add(orders, carry_out, whole=True)
+
+        def carry_out(orders: list[Order]) -> None:
+            self._control.switches.roll_back(self._control.unless_stopping(orders))
+
+        self._control.scan_models(lambda: list(plan), scanned, finish, even_if_unreadable=True)
+
+    def start_rollout(
+        self, command: StartRollout, finish: Callable[[RolloutReport | Failure], None]
+    ) -> None:
+        name = command.name
+        if rollout := self._running_rollout(name):
+            finish(Failure(_in_progress(rollout), Code.ALREADY_EXISTS))
+            return
+        if name not in self._models or not self._models[name].serving:
+            reason = f"model {quote(name)} is not serving, so there is nothing to roll out from"
+            finish(Failure(reason, Code.NOT_FOUND))
+            return
+
+        def tied() -> list[str]:
+            return sorted(self._services.ties.tied_to(name).intersection(self._control.wanted()))
+
+        def scanned(scan: Scan, result: Scanned) -> None:
+            names = [one.name for one in result.models]
+            orders = self._control.orders_for(names, result, lambda outcome: None, scan.overrides)
+            for order in orders:
+                order.action = Action.ROLLOUT
+            self._control.staging.add(orders, staged, whole=True)
+
+        def staged(orders: list[Order]) -> None:
+            try:
+                finish(self._begin_rollout(command, orders).report())
+            except ShoalError as error:
+                finish(Failure(error.message, error.code))
+
+        self._control.scan_models(tied, scanned, finish)
+
+    def _begin_rollout(self, command: StartRollout, orders: list[Order]) -> Rollout:
+        name, switches = command.name, self._control.switches
+        if self._control.closed:
+            raise ShoalError(STOPPING, Code.UNAVAILABLE)
+        orders = self._changed_with(name, orders)
+        self._check_rollout(name, orders)
+        switch, number = switches.new_switch(), next(self._history.numbers)
+        for order in orders:
+            order.number = number
+            switch.add(order)
+        rollout = switch.rollout = Rollout(
+            name, command.plan, switch, self._services, self._history
+        )
+        if command.plan.shadow and (reason := trial.why_not_repeatable(name, self._services)):
+            rollout.go_back(reason)
+            raise ShoalError(f"cannot shadow model {name!r}: {reason}")
+        self.rollouts[name] = rollout
+        for order in orders:
+            model = self._models[order.name]
+            model.last_tried = order.scanned
+            # Should the scheduler die now, its successor must not give the new release everything.
+            if model.serving and not command.plan.shadow:
+                hold = Hold(model.release, (release_of(order.source),), number)
+                self._history.set_hold(order.name, hold)
+        return rollout
+
+    def _changed_with(self, name: str, orders: list[Order]) -> list[Order]:
+        """The orders that change the named model, or a model that is tied to it."""
+        switches = self._control.switches
+        switches.place(orders)
+        anchor = [order for order in orders if order.name == name or switches.is_change(order)]
+        for group in switches.groups(anchor, []):
+            if any(order.name == name for order in group):
+                return [
+                    one for one in group if release_of(one.source) != self._models[one.name].release
+                ]
+        return []
+
+    def _check_rollout(self, name: str, orders: list[Order]) -> None:
+        if not (orders and self._models[name].serving):
+            raise ShoalError(
+                f"the repository has no new release of model {name!r}: it holds what is serving"
+            )
+        entries = trial.entry_models({order.name for order in orders}, self._services)
+        for other in self.rollouts.values():
+            if other.running and not entries.isdisjoint(other.entries):
+                raise ShoalError(_in_progress(other), Code.ALREADY_EXISTS)
+        for order in orders:
+            source, subject = order.source, f"model {order.name!r}"
+            if isinstance(source, BrokenModel):
+                raise ShoalError(f"cannot load {subject}: {source.reason}")
+            if source is None and order.name == name:
+                raise ShoalError(f"{subject} has left the repository")
+            if self._models[order.name].switch is not None:
+                raise ShoalError(f"{subject} is being reloaded; wait for that to end")
+            if isinstance(source, ModelSource) and source.options.stop_first:
+                raise ShoalError(
+                    f"a rollout runs both releases at once, and {subject} has "
+                    "shoal.reload: stop_first; use `shoal reload`"
+                )
+
+    def _running_rollout(self, name: str) -> Rollout | None:
+        running = (one for one in self.rollouts.values() if one.running)
+        own = self.rollouts.get(name)
+        return next((one for one in running if one is own or name in one.members), None)
+
+    def _when_saved(self, finish: Finish, result: list[Outcome] | Failure) -> None:
+        def saved(error: str) -> None:
+            if (
+                error
+                and isinstance(result, list)
+                and Change.FAILED not in [o.change for o in result]
+            ):
+                lost = "a restart would undo it, since the release store cannot be written"
+                finish(Failure(f"the rollback is in force, but {lost}: {error}", Code.UNAVAILABLE))
+            else:
+                finish(result)
+
+        self._history.when_saved(saved)
+
+
+def _in_progress(rollout: Rollout) -> str:
+    name = rollout.report().model
+    return f"the rollout of model {name!r} is in progress; `shoal rollback {name}` ends it"

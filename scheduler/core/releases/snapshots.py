@@ -1,0 +1,83 @@
+"""The work that has been asked of the release store, and how far it has got."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Final
+
+from msgspec import Struct
+
+from shoal.config.log_records import Subject
+from shoal.config.model import BrokenModel, ModelSource, Override
+from shoal.ipc.overview import SnapshotReport
+from shoal.scheduler.core.agenda import SECOND_NS, Agenda
+from shoal.scheduler.core.events import OpenRelease, SnapshotProgress, SnapshotReady, TakeSnapshot
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.releases.orders import Found
+
+# Any snapshot's progress counts for all, since they wait for each other's disk.
+STALL_LIMIT_NS: Final = 120 * SECOND_NS
+_LOG_INTERVAL_NS: Final = 5 * SECOND_NS
+
+
+class _Task(Struct):
+    model: str
+    then: Callable[[Found], None]
+    done_bytes: int = 0
+    total_bytes: int = 0
+    next_log_ns: int = 0
+
+
+class Snapshots:
+    def __init__(self, agenda: Agenda, outbox: Outbox) -> None:
+        self._agenda = agenda
+        self._outbox = outbox
+        self._tickets = count(1)
+        self._tasks: dict[int, _Task] = {}
+        self._heard_ns = 0
+
+    def take(
+        self, draft: ModelSource, override: Override | None, then: Callable[[Found], None]
+    ) -> None:
+        self._outbox.do(TakeSnapshot(self._begin(draft.name, then), draft, override))
+
+    def open(self, model: str, release: str, then: Callable[[Found], None]) -> None:
+        self._outbox.do(OpenRelease(self._begin(model, then), model, release))
+
+    def progress(self, event: SnapshotProgress) -> None:
+        self._heard_ns = now_ns = self._agenda.now_ns
+        if (task := self._tasks.get(event.ticket)) is None:
+            return
+        task.done_bytes, task.total_bytes = event.done_bytes, event.total_bytes
+        if now_ns >= task.next_log_ns:
+            task.next_log_ns = now_ns + _LOG_INTERVAL_NS
+            amount = f"{task.done_bytes >> 20} of {task.total_bytes >> 20} MiB"
+            text = f"taking a snapshot of model {task.model!r}: {amount}"
+            self._outbox.info(text, Subject(task.model))
+
+    def ready(self, event: SnapshotReady) -> None:
+        self._heard_ns = self._agenda.now_ns
+        if task := self._tasks.pop(event.ticket, None):
+            task.then(event.model)
+
+    def reports(self) -> list[SnapshotReport]:
+        tasks = [task for task in self._tasks.values() if task.total_bytes]
+        return [SnapshotReport(one.model, one.done_bytes, one.total_bytes) for one in tasks]
+
+    def fail_all(self, reason: str) -> None:
+        tasks, self._tasks = self._tasks, {}
+        for task in tasks.values():
+            task.then(BrokenModel(task.model, reason))
+
+    def advance(self, now_ns: int) -> None:
+        if now_ns >= self._heard_ns + STALL_LIMIT_NS:
+            self.fail_all(f"reading its files made no progress for {STALL_LIMIT_NS // SECOND_NS} s")
+        elif self._tasks:
+            self._agenda.wake_at(self, self._heard_ns + STALL_LIMIT_NS)
+
+    def _begin(self, model: str, then: Callable[[Found], None]) -> int:
+        if not self._tasks:
+            self._heard_ns = self._agenda.now_ns
+        ticket = next(self._tickets)
+        self._tasks[ticket] = _Task(model, then)
+        self._agenda.wake(self)
+        return ticket

@@ -1,0 +1,154 @@
+"""Divides orders that are ready into switches, so that tied models change together."""
+
+from shoal.config.model import BrokenModel, ModelSource
+from shoal.ipc.history import Action, Hold
+from shoal.ipc.reports import Change
+from shoal.scheduler.core.catalog import Catalog
+from shoal.scheduler.core.gpus.placing import placed
+from shoal.scheduler.core.releases.history import ReleaseHistory
+from shoal.scheduler.core.releases.orders import Order, release_of
+from shoal.scheduler.core.releases.switch import Switch, held_back_by, tell
+from shoal.scheduler.core.services import Services
+
+
+class Switches:
+    def __init__(self, services: Services, catalog: Catalog, history: ReleaseHistory) -> None:
+        self._services = services
+        self._models = services.directory.models
+        self._ties = services.ties
+        self._catalog = catalog
+        self._history = history
+
+    def carry_out(self, orders: list[Order]) -> None:
+        """For reloads, loads and unloads."""
+        self.place(orders)
+        changing = self._without_retries([one for one in orders if self.is_change(one)])
+        together = self._history.held_together({order.name for order in changing})
+        for group in self.groups(changing, together):
+            if any(self._models[order.name].serving for order in group):
+                self._number(group)
+                self._begin(group)
+            else:
+                self._begin_first_loads(group)
+        for order in orders:
+            if not order.number:
+                self._number([order])
+                self._begin([order])
+
+    def roll_back(self, orders: list[Order]) -> None:
+        self.place(orders)
+        self._number(orders)
+        for order in orders:
+            release = release_of(order.source)
+            if order.in_repository is not None and release != order.in_repository:
+                # The release that it leaves counts too, should a lost mount bring those files back.
+                left = self._models[order.name].release or order.in_repository
+                unwanted = {order.in_repository, left} - {release}
+                order.hold = Hold(release, tuple(sorted(unwanted)), order.number)
+        self._begin(orders)
+
+    def new_switch(self) -> Switch:
+        return Switch(self._services, self._catalog, self._history)
+
+    def place(self, orders: list[Order]) -> None:
+        loads = [order for order in orders if order.source is not None]
+        results = placed([order.source for order in loads if order.source], self._services)
+        for order, (unplaced, source) in zip(loads, results, strict=True):
+            order.unplaced, order.source = unplaced, source
+
+    def is_change(self, order: Order) -> bool:
+        """Whether tied models must wait for it. An operator's unload waits for nothing."""
+        model = self._models[order.name]
+        differs = order.source != model.source or model.switch is not None
+        return differs and order.action is not Action.UNLOAD
+
+    def groups(self, orders: list[Order], together: list[list[str]]) -> list[list[Order]]:
+        by_name = {order.name: order for order in orders}
+        groups = self._ties.groups(by_name, _sources(orders), together)
+        return [[by_name[name] for name in group] for group in groups]
+
+    def _without_retries(self, orders: list[Order]) -> list[Order]:
+        """A model that has never loaded, and has not changed, must not block its steps for ever."""
+
+        def is_retry(order: Order) -> bool:
+            model = self._models[order.name]
+            return not (model.serving or model.switch) and order.scanned == model.last_tried
+
+        others = [order.name for order in orders if not is_retry(order)]
+        needed = {*others, *self._ties.used_by(others, _sources(orders))}
+        return [order for order in orders if order.name in needed]
+
+    def _begin_first_loads(self, orders: list[Order]) -> None:
+        """Nothing of these serves, so nothing can be mixed, and each may begin when it is ready.
+
+        Those that changed while the server was down are still rolled back together.
+        """
+        new = [o for o in orders if release_of(o.source) != self._history.latest_release(o.name)]
+        for group in self.groups(new, []):
+            self._number(group)
+        for order in orders:
+            order.number = order.number or next(self._history.numbers)
+            self._begin([order])
+
+    def _number(self, orders: list[Order]) -> None:
+        number = next(self._history.numbers)
+        for order in orders:
+            order.number = number
+
+    def _begin(self, orders: list[Order]) -> None:
+        for order in orders:
+            self._models[order.name].last_tried = order.scanned
+        if broken := [order for order in orders if isinstance(order.source, BrokenModel)]:
+            orders = self._refuse(orders, broken[0].name)
+        for order in orders:
+            if (earlier := self._models[order.name].switch) is None:
+                continue
+            if order.action is Action.UNLOAD:
+                earlier.cancel(f"model {order.name!r} was unloaded")
+            elif earlier.rollout is not None:
+                earlier.cancel(f"model {order.name!r} was changed again")
+        if not orders:
+            return
+        switch = self.new_switch()
+        for order in orders:
+            if (earlier := self._models[order.name].switch) not in (None, switch):
+                assert earlier is not None
+                switch.absorb(earlier)
+            switch.add(order)
+        self._join_steps(switch)
+
+    def _refuse(self, orders: list[Order], culprit: str) -> list[Order]:
+        """Return those that only repeat a load which is under way, and which is left to go on."""
+        repeated = []
+        for order in orders:
+            model = self._models[order.name]
+            if model.pending is not None and model.pending.source == order.source:
+                repeated.append(order)
+                continue
+            model.attempt = source = order.source
+            reason = source.reason if isinstance(source, BrokenModel) else held_back_by(culprit)
+            tell(
+                self._catalog,
+                model,
+                [order.report],
+                Change.FAILED,
+                model.note_failure(None, reason),
+            )
+        return repeated
+
+    def _join_steps(self, switch: Switch) -> None:
+        """An ensemble waits for loading steps, and two switches must not wait for each other."""
+        for member in list(switch.members.values()):
+            model = member.model
+            is_first_load = not model.serving and len(switch.members) == 1
+            for name in model.uses if model.pending else ():
+                other = self._models[name].switch if name in self._models else None
+                if other is None or other is switch or other.rollout is not None:
+                    continue
+                # A lone first load is waited for by nothing that serves, so it closes no circle.
+                if not is_first_load and any(one.model.serving for one in other.members.values()):
+                    switch.absorb(other)
+
+
+def _sources(orders: list[Order]) -> list[ModelSource]:
+    return [order.source for order in orders if isinstance(order.source, ModelSource)]

@@ -1,0 +1,89 @@
+"""Whether a new release is clearly worse than the old, by its errors or by its latency."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import Final
+
+from msgspec import Struct, field
+
+from shoal.ipc import histograms
+from shoal.ipc.rollouts import SideReport
+from shoal.scheduler.core.agenda import MILLISECOND_NS
+
+MIN_ERRORS: Final = 5
+# In standard errors. The counts are tested ten times a second, so the usual 2 would be chance.
+_CLEARLY: Final = 4
+_PERHAPS: Final = 2
+# Each quantile, the requests that each release needs for it, and the difference that is noise.
+_LATENCY_TESTS: Final = ((0.5, 10, 10 * MILLISECOND_NS), (0.95, 100, 50 * MILLISECOND_NS))
+
+
+class Sample(Struct):
+    """The requests that one release has answered."""
+
+    requests: int = 0
+    errors: int = 0
+    times: list[int] = field(default_factory=histograms.empty)  # To the first response.
+
+    @property
+    def error_rate(self) -> float:
+        return self.errors / self.requests if self.requests else 0
+
+    def observe(self, time_ns: int) -> None:
+        self.times[bisect_left(histograms.BOUNDS_NS, time_ns)] += 1
+
+    def report(self) -> SideReport:
+        times_ns = [histograms.quantile_ns(self.times, quantile) for quantile in (0.5, 0.95)]
+        p50_ms, p95_ms = (None if one is None else round(one / 1e6, 3) for one in times_ns)
+        return SideReport(self.requests, self.errors, p50_ms, p95_ms)
+
+
+def fails_more(new: Sample, old: Sample) -> str | None:
+    """Why the new release is clearly worse by its errors, if it is."""
+    if new.errors < MIN_ERRORS:
+        return None
+    if old.requests:
+        worse = new.error_rate > 1.5 * old.error_rate + 0.001 and _excess(new, old) >= _CLEARLY
+    else:
+        worse = new.error_rate > 0.5
+    counts = (
+        f"{new.errors} of {new.requests} requests, and the old one {old.errors} of {old.requests}"
+    )
+    return f"the new release failed {counts}" if worse else None
+
+
+def may_fail_more(new: Sample, old: Sample) -> bool:
+    """Whether it takes more requests to tell."""
+    return new.errors > 1 and new.error_rate > 0.01 and _excess(new, old) >= _PERHAPS
+
+
+def is_slower(
+    new: Sample, waiting_ns: Iterable[int], old: Sample, factor: float, allowance_ns: int
+) -> str | None:
+    """Why the new release is clearly worse by its latency, if it is.
+
+    `waiting_ns` is the ages of its requests that have no response yet: one that hangs gives none.
+    """
+    for quantile, least_requests, noise_ns in _LATENCY_TESTS:
+        old_ns = histograms.quantile_ns(old.times, quantile)
+        if old_ns is None or sum(old.times) < least_requests:
+            continue
+        limit_ns = factor * old_ns + noise_ns + allowance_ns
+        known = Sample(times=list(new.times))
+        for age_ns in waiting_ns:
+            if age_ns > limit_ns:
+                known.observe(age_ns)
+        new_ns = histograms.quantile_ns(known.times, quantile)
+        if new_ns is not None and sum(known.times) >= least_requests and new_ns > limit_ns:
+            times = f"{new_ns / 1e6:.1f} ms, and the old one's {old_ns / 1e6:.1f} ms"
+            return f"the new release's p{quantile * 100:.0f} latency was {times}"
+    return None
+
+
+def _excess(new: Sample, old: Sample) -> float:
+    """How far the new error rate is above the old, in standard errors (a two-proportion z-test)."""
+    if not (new.requests and old.requests):
+        return 0
+    pooled = (new.errors + old.errors) / (new.requests + old.requests)
+    variance = pooled * (1 - pooled) * (1 / new.requests + 1 / old.requests)
+    return float((new.error_rate - old.error_rate) / variance**0.5) if variance else 0

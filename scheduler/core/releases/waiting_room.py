@@ -1,0 +1,124 @@
+"""Under `stop_first`, holds the requests that would begin on one release and end on another.
+
+A request to an ensemble, or to a model that makes calls, needs the workers of other models later
+on. So before those workers stop, such requests are held here, and those that have begun may end.
+"""
+
+from collections.abc import Collection
+from typing import Final
+
+from shoal.ipc.messages import Failure
+from shoal.ipc.reports import Cause, Refusal
+from shoal.scheduler.core.agenda import MILLISECOND_NS
+from shoal.scheduler.core.answers import CANCELLED, Answers, cannot_take
+from shoal.scheduler.core.dispatcher import EXPIRED
+from shoal.scheduler.core.generation import Generation
+from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.sequences.sequence import SequenceId, id_of, starts
+from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.timeouts import Timeouts
+
+CHECK_INTERVAL_NS: Final = 10 * MILLISECOND_NS  # For whether the earlier requests have ended.
+
+
+class WaitingRoom:
+    """It has the limits of one model's queue."""
+
+    def __init__(self, stopping: Collection[str], services: Services) -> None:
+        self.stopping = set(stopping)
+        self._services = services
+        self._jobs: dict[Job, Generation] = {}
+        self._size_bytes = 0
+        self._sequences: set[SequenceId] = set()
+        self._timeouts = Timeouts(self)
+        self._open = False
+        services.diversions.active.insert(0, self)
+
+    @property
+    def quiet(self) -> bool:
+        """Whether no client's request that has begun may still need a model that is to stop."""
+        return not any(
+            not job.called and job.queue is not self and self._needs_stopping(name)
+            for job, name in self._services.tables.in_flight()
+        )
+
+    def divert(self, job: Job, generation: Generation) -> bool:
+        if not self._needs_stopping(generation.source.name):
+            return False
+        if self._open:  # Its frontend has yet to hear of the switch, and the old workers have gone.
+            return generation.last_table is not None and self._pass_to_successor(job, generation)
+        sequence = id_of(job.infer)
+        if sequence and not starts(job.infer) and sequence not in self._sequences:
+            return False  # Its sequence keeps the old workers until it ends, so it must go on.
+        self._services.ledger.hold(job.infer.inputs)
+        limits, size_bytes = self._services.limits, self._size_bytes + job.infer.size_bytes
+        if len(self._jobs) >= limits.queue_requests or (
+            self._jobs and size_bytes > limits.queue_bytes
+        ):
+            reason = "too many requests are waiting for a reload (shoal.reload: stop_first)"
+            self._fail(job, generation, cannot_take(generation.label, reason), Refusal.QUEUE_FULL)
+            return True
+        job.queue, self._jobs[job], self._size_bytes = self, generation, size_bytes
+        if sequence:
+            self._sequences.add(sequence)
+        if job.infer.details and job.infer.details.timeout_us:
+            self._timeouts.add(job, job.timeout_ns)
+            self._services.agenda.wake_at(self, job.timeout_ns)
+        return True
+
+    def cancel(self, job: Job) -> None:
+        self._fail(job, self._remove(job), CANCELLED, Cause.OTHER)
+
+    def open(self) -> None:
+        """Let the requests in at the end of this turn, when the new routes are in force."""
+        self._open = True
+        self._services.agenda.wake_last(self)
+
+    def close(self) -> None:
+        self._services.diversions.active.remove(self)
+
+    def advance(self, now_ns: int) -> None:
+        while job := self._timeouts.take(now_ns):
+            generation = self._remove(job)
+            failure = cannot_take(generation.label, EXPIRED)
+            self._fail(job, generation, failure, Refusal.QUEUE_TIMEOUT)
+        if not self._open:
+            self._services.agenda.wake_at(self, self._timeouts.next_ns)
+        elif self._jobs and self._services.tables.changing:
+            self._services.agenda.wake_last(self)
+        else:
+            for job in list(self._jobs):
+                self._let_in(job, self._remove(job))
+
+    def _let_in(self, job: Job, generation: Generation) -> None:
+        services = self._services
+        job.table = services.tables.current
+        if generation.last_table is None and job.infer.generation in services.entrances:
+            services.diversions.submit(job)
+        elif not self._pass_to_successor(job, generation):
+            failure = cannot_take(generation.label, "it has been replaced")
+            self._fail(job, generation, failure, Refusal.UNAVAILABLE)
+            return
+        services.ledger.release(job.infer.inputs)
+
+    def _pass_to_successor(self, job: Job, generation: Generation) -> bool:
+        heir = self._services.directory.models[generation.source.name].successor(generation, job)
+        if heir is None or heir is generation or not heir.spec.takes_requests_for(generation.spec):
+            return False
+        job.infer.generation = heir.id
+        self._services.diversions.submit(job)
+        return True
+
+    def _needs_stopping(self, name: str) -> bool:
+        return not self.stopping.isdisjoint(self._services.ties.reach(name))
+
+    def _remove(self, job: Job) -> Generation:
+        job.queue = None
+        self._size_bytes -= job.infer.size_bytes
+        return self._jobs.pop(job)
+
+    def _fail(
+        self, job: Job, generation: Generation, failure: Failure, cause: Cause | Refusal
+    ) -> None:
+        Answers(generation.statistics, self._services).fail(job, failure, cause)
+        self._services.ledger.release(job.infer.inputs)

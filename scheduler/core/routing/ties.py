@@ -1,0 +1,96 @@
+"""Which models use which: as the steps of an ensemble, or by calls from their code.
+
+A configuration does not say what a model's code will call. So a model is taken to call the models
+that its code mentions by name, and any other that it has ever been seen to call.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from shoal.config.model import ModelSource
+
+
+class Ties:
+    def __init__(self) -> None:
+        self.calls: dict[str, set[str]] = {}  # Those that have been seen, by the calling model.
+        self.on_new_call: Callable[[str], None] = lambda caller: None
+        self.changes = 0  # How often any of this has changed.
+        self._sources: dict[str, list[ModelSource]] = {}
+        self._reach: dict[str, frozenset[str]] = {}
+
+    def declare(self, name: str, sources: list[ModelSource]) -> None:
+        """Give all that a model serves or is loading."""
+        if sources != self._sources.get(name, []):
+            self._changed()
+            self._sources[name] = sources
+            if not sources:
+                del self._sources[name]
+
+    def note_call(self, caller: str, callee: str) -> None:
+        if callee in self._sources and callee not in self.calls.get(caller, ()):
+            self.calls.setdefault(caller, set()).add(callee)
+            self._changed()
+            self.on_new_call(caller)
+
+    def reach(self, name: str) -> frozenset[str]:
+        """The models that a request to this one may go on to, directly or through others."""
+        if name not in self._reach:
+            self._reach[name] = self._walk(name, self._sources)
+        return self._reach[name]
+
+    def may_call(self, name: str) -> bool:
+        """Whether the code of a model may make a call on behalf of a request to this one."""
+        return any(
+            one in self.calls or any(s.mentions is not None for s in self._sources.get(one, ()))
+            for one in (name, *self.reach(name))
+        )
+
+    def tied_to(self, name: str) -> set[str]:
+        """The models that one request may meet together with this one, and itself."""
+        tied = {name}
+        for entry in self._sources:
+            if entry == name or name in self.reach(entry):
+                tied |= {entry, *self.reach(entry)}
+        return tied
+
+    def groups(
+        self, names: Collection[str], coming: Iterable[ModelSource], together: Iterable[list[str]]
+    ) -> list[list[str]]:
+        """Divide `names` so that any two that one request may meet are in one group.
+
+        `coming` is what is about to be loaded. Each list of `together` is kept in one group too.
+        Two ensembles that only share a step which is not in `names` stay apart.
+        """
+        sources = self._with(coming)
+        group_of = {name: {name} for name in names}
+        for tied in (*together, *([entry, *self._walk(entry, sources)] for entry in sources)):
+            met = [one for one in tied if one in group_of]
+            if len(met) > 1:
+                merged = set().union(*(group_of[one] for one in met))
+                group_of |= dict.fromkeys(merged, merged)
+        groups: dict[str, list[str]] = {}
+        for name in names:
+            groups.setdefault(min(group_of[name]), []).append(name)
+        return list(groups.values())
+
+    def used_by(self, names: Iterable[str], coming: Iterable[ModelSource] = ()) -> set[str]:
+        sources = self._with(coming)
+        return set().union(*(self._walk(name, sources) - {name} for name in names))
+
+    def _changed(self) -> None:
+        self.changes += 1
+        self._reach.clear()
+
+    def _with(self, coming: Iterable[ModelSource]) -> dict[str, list[ModelSource]]:
+        return self._sources | {one.name: [*self._sources.get(one.name, ()), one] for one in coming}
+
+    def _walk(self, name: str, sources: Mapping[str, list[ModelSource]]) -> frozenset[str]:
+        found: set[str] = set()
+        waiting = [name]
+        while waiting:
+            user = waiting.pop()
+            used = set(self.calls.get(user, ()))
+            for source in sources.get(user, ()):
+                used.update(source.uses, (one for one in source.mentions or () if one in sources))
+            waiting += used - found
+            found |= used
+        return frozenset(found)

@@ -1,5 +1,6 @@
 """Which version takes a request that names none."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from itertools import cycle
 from typing import Protocol, TypeVar
@@ -32,14 +33,25 @@ def pick(weights: Mapping[_T, int], turn: int) -> _T:
 
     The answer depends on nothing else, so two models with the same split agree on every turn.
     """
+    before, after = _turns_had(weights, turn), _turns_had(weights, turn + 1)
+    return next(candidate for candidate in weights if after[candidate] > before[candidate])
+
+
+def nth_turn(weights: Mapping[_T, int], candidate: _T, n: int) -> int:
+    """The turn at which `pick` gives this candidate for the nth time, counting from 0."""
     total = sum(weights.values())
-    # The lightest first, which leaves the very first turn to the heaviest.
+    periods, rest = divmod(n, weights[candidate])
+    within = bisect_right(range(total), rest, key=lambda t: _turns_had(weights, t + 1)[candidate])
+    return periods * total + within
+
+
+def _turns_had(weights: Mapping[_T, int], turns: int) -> dict[_T, int]:
+    """How many of the first `turns` each has had. The heaviest gets what the others leave."""
+    total, had = sum(weights.values()), {}
     for candidate, weight in sorted(weights.items(), key=lambda item: -item[1])[::-1]:
-        taken = turn * weight // total  # How many of the earlier turns were this one's.
-        if (turn + 1) * weight // total > taken:
-            return candidate
-        turn, total = turn - taken, total - weight
-    raise ValueError("there is nothing to pick from")
+        had[candidate] = turns * weight // total
+        turns, total = turns - had[candidate], total - weight
+    return had
 
 
 def take_turns(weights: Mapping[_T, int]) -> Iterator[_T]:

@@ -107,11 +107,7 @@ class Caller(Requester):
         """Check the call against the generation that it goes to. Raises `ShoalError`."""
         if route is None:
             raise self._directory.absence(call.model)
-        version, own = call.version, self._tables.route(self._model, job.table)
-        # Two canaries with the same split are one canary, whoever chose this worker's version.
-        if version is None and own and own.weights == route.weights and len(own.weights) > 1:
-            version = self._generation.version if self._generation.version in own.weights else None
-        target = route.choose(version, job.turn)
+        target = route.choose(call.version, job.turn)
         if target.decoupled and not call.streaming:
             raise ShoalError(f"model {call.model!r} is decoupled: call it with decoupled=True")
         job.infer.generation = target.generation.id

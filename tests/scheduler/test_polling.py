@@ -1,11 +1,13 @@
 """Poll mode applies a change once the files have stopped changing."""
 
+from itertools import pairwise
+
 import pytest
 
 from shoal.config.model import BrokenModel
-from shoal.scheduler.core.events import Log, Scan, Scanned, Spawn
+from shoal.scheduler.core.events import Log, Scan, Scanned
 from shoal.scheduler.core.limits import ControlPolicy
-from shoal.scheduler.core.polling import SETTLE_NS
+from shoal.scheduler.core.polling import MAX_RETRY_NS, SETTLE_NS
 from tests.scheduler.models import SECOND, source
 from tests.scheduler.rig import Rig
 
@@ -18,7 +20,7 @@ def rig():
 
 
 @pytest.mark.parametrize(
-    ("repository", "versions"), [({"m": source(versions={2: "b"})}, [2]), ({}, [])]
+    ("repository", "versions"), [({"m": source(versions={2: "b"})}, [2]), ({"n": source("n")}, [])]
 )
 def test_a_change_is_applied_when_two_scans_agree(rig, repository, versions):
     rig.repository = repository
@@ -46,17 +48,52 @@ def test_a_model_that_is_missing_from_one_scan_keeps_its_workers(rig):
     assert list(rig.workers) == [1]
 
 
-def test_a_broken_update_is_tried_once_and_later_changes_still_load(rig):
+def test_a_broken_update_is_tried_again_ever_less_often_and_later_changes_still_load(rig):
     rig.holding = {"loads"}
     rig.repository["m"] = source(versions={1: "syntax error"})
-    rig.wait(2 * INTERVAL_NS)
-    rig.load(failure="model.py, line 3")
-    rig.wait(10 * INTERVAL_NS)
-    assert (len(rig.done(Spawn)), rig.states) == (2, {1: "serving"})
+    tried_ns = []
+    while len(tried_ns) < 9:
+        rig.wait(SECOND)
+        if "loading" in rig.states.values():
+            tried_ns.append(rig.now_ns)
+            rig.load(failure="model.py, line 3")
+    waits_ns = [later - earlier - INTERVAL_NS for earlier, later in pairwise(tried_ns)]
+    assert waits_ns == [min(2**n * INTERVAL_NS, MAX_RETRY_NS) for n in range(1, 9)]
+    assert rig.states == {1: "serving"}
     rig.holding = set()
     rig.repository = {"m": source(versions={1: "mended"}), "n": source("n")}
     rig.wait(2 * INTERVAL_NS)
-    assert (rig.states, rig.serving("n")) == ({3: "serving", 4: "serving"}, [1])
+    assert (list(rig.states.values()), rig.serving("n")) == (["serving"] * 2, [1])
+
+
+def test_a_load_that_failed_for_a_passing_cause_succeeds_with_no_change_to_its_files(rig):
+    rig.holding = {"loads"}
+    rig.repository["m"] = source(versions={2: "b"})
+    rig.wait(2 * INTERVAL_NS)
+    rig.load(failure="out of memory")
+    rig.holding = set()
+    rig.wait(4 * INTERVAL_NS)
+    assert rig.serving() == [2]
+
+
+@pytest.mark.parametrize("left", [{}, {"lost+found": BrokenModel("lost+found", "no version")}])
+def test_a_repository_that_is_suddenly_empty_unloads_nothing_until_it_is_reloaded(rig, left):
+    rig.repository = left
+    rig.wait(10 * INTERVAL_NS)
+    assert rig.serving() == [1]
+    assert sum("it has no models" in log.text for log in rig.done(Log)) == 1
+    rig.reload()
+    assert rig.serving() == []
+
+
+def test_one_of_two_repositories_that_is_suddenly_empty_unloads_nothing():
+    a, b = source("a"), source("b")
+    rig = Rig(policy=ControlPolicy(mode="poll", poll_interval_ns=SECOND), holding={"scans"})
+    rig.handle(Scanned(1, ("a", "b"), (a, b), roots={"a": 0, "b": 1}))
+    for _ in range(4):
+        rig.wait(SECOND)
+        rig.handle(Scanned(rig.done(Scan)[-1].ticket, ("a",), (a,), roots={"a": 0}))
+    assert rig.serving("b") == [1]
 
 
 def test_removing_a_model_that_was_broken_at_start_up_makes_the_server_ready():

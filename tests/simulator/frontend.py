@@ -10,6 +10,8 @@ from shoal.ipc.messages import (
     Cancel,
     CatalogSeen,
     CatalogUpdate,
+    Compare,
+    Compared,
     Details,
     Failure,
     Forget,
@@ -180,6 +182,11 @@ class Session:
             case CatalogUpdate(epoch):
                 self._learn(message)
                 self.send(CatalogSeen(epoch))
+            case Compare(number, old, new):
+                for tensor in (*old, *new):
+                    self.memory.read(tensor)  # Which checks that its block has not been reused.
+                self._frame.released += blocks_of([*old, *new])
+                self.send(Compared(number, []))
             case Trim(urgent):
                 self.memory.arena.trim(urgent)
             case Forget(segment):

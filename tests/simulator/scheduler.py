@@ -49,7 +49,7 @@ class Connection:
 class Scheduler:
     def __init__(self, world):
         self.timeline = world.timeline
-        self.core = Core(world.limits, world.policy)
+        self.core = Core(world.limits, world.policy, world.store.open())
         self.alive = True
         self.exit_ns = None  # Set if it ended of its own accord.
         self.connections = {}
@@ -57,6 +57,7 @@ class Scheduler:
         self.unanswered = {}  # Operators' commands, by peer.
         self._world = world
         self._peers = count(-1, -1)
+        self._saved = 0
         self._turn_ns = NEVER
         self._turn_at(self.timeline.now_ns)
 
@@ -105,6 +106,16 @@ class Scheduler:
             self._turn_ns = NEVER
             self.turn()
 
+    def _hand_over(self, event):
+        if self.alive:
+            self._world.store.delivered(event)
+            self.emit(event)
+
+    def _save(self, save):
+        if self.alive and save.ticket > self._saved:
+            self._saved, self._world.store.history = save.ticket, save.history
+            self.emit(events.HistorySaved(save.ticket))
+
     def _perform(self, effect):
         world, timeline = self._world, self.timeline
         match effect:
@@ -124,8 +135,18 @@ class Scheduler:
             case events.Kill(peer) if peer in self.connections:
                 self.connections[peer].process.kill()
             case events.Scan():
-                scanned = world.repository.scan(effect)
-                timeline.after(timeline.duration(100 * US, 50 * MS), self.emit, scanned)
+                scanned = world.store.scan(world.repository.scan(effect))
+                timeline.after(timeline.duration(100 * US, 50 * MS), self._hand_over, scanned)
+            case events.TakeSnapshot(ticket, draft):
+                ready = events.SnapshotReady(ticket, world.store.snapshot(draft))
+                timeline.after(timeline.duration(100 * US, 100 * MS), self._hand_over, ready)
+            case events.OpenRelease(ticket, name, release):
+                ready = events.SnapshotReady(ticket, world.store.reopen(name, release))
+                timeline.after(timeline.duration(100 * US, 20 * MS), self._hand_over, ready)
+            case events.Retain():
+                world.store.retain(effect)
+            case events.SaveHistory():
+                timeline.after(timeline.duration(100 * US, 20 * MS), self._save, effect)
             case events.StopFrontends():
                 world.stop_frontends(lambda: self.emit(events.FrontendsStopped()))
             case events.Log(_, text):

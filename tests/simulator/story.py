@@ -72,7 +72,8 @@ def recover(world):
     if world.policy.mode == "explicit":
         for folder in world.repository.folders.values():
             world.scheduler.ask(world.command_for(folder), answers.append)
-    elif world.policy.mode == "none" or not world.fair_throughout:
+    # Polling takes a repository with no usable model for a lost mount, and unloads nothing.
+    elif world.policy.mode == "none" or not (world.fair_throughout and world.repository.present):
         world.scheduler.ask(Reload(), answers.append)
     expect(world, lambda: not world.scheduler.unanswered, "a command was never answered")
     for answer in answers:
@@ -161,6 +162,9 @@ def _check_rest(world):
         lambda: len(services.entrances) == len(generations()) == versions,
         "a leak: a generation was not disposed of",
     )
+    expect(world, lambda: services.tables.at_rest, "a leak: an earlier route is still kept")
+    require(not services.diversions.active, "a leak: requests are still diverted")
+    require(len(set(services.tables.generations.values())) == versions, "a leak: a generation")
     require(not any(generation.pending for generation in generations()), "a queue is left")
     require(len(services.peers) == len(world.peers), "a leak: a peer was not forgotten")
 

@@ -103,6 +103,8 @@ class Worker(Process):
 
     def _load(self, load):
         self.load = load
+        if self._connection.scheduler.alive:
+            self.world.store.check_runnable(load.source, load.version)
         timeline = self.timeline
         defect = defect_of(load.source.fingerprints[load.version])
         if timeline.chance(self.world.weather.load_failure):

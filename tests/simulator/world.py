@@ -8,6 +8,7 @@ from tests.simulator.frontend import Frontend, Session
 from tests.simulator.repository import Repository
 from tests.simulator.requests import Requests
 from tests.simulator.scheduler import Scheduler
+from tests.simulator.store import Store
 from tests.simulator.timeline import Timeline
 from tests.simulator.worker import Worker
 
@@ -35,6 +36,7 @@ class World:
         self.journal = []
         self.stop_ns = None
         self.repository = self.repository_kind(random, self.weather)
+        self.store = Store()
         self.requests = self.requests_kind(self)
         self.scheduler = self.scheduler_kind(self)
         self.frontends = [Frontend(self) for _ in range(random.randint(1, 3))]

@@ -13,7 +13,7 @@ from shoal.ipc.rollouts import RolloutReport
 from shoal.scheduler.core.control import STOPPING, Control, Finish, gather
 from shoal.scheduler.core.events import Scan, Scanned
 from shoal.scheduler.core.releases import trial
-from shoal.scheduler.core.releases.orders import Order, release_of
+from shoal.scheduler.core.releases.orders import Order, Rewind, release_of
 from shoal.scheduler.core.releases.rollout import Rollout
 from shoal.scheduler.core.services import Services
 
@@ -52,11 +52,21 @@ class ReleaseCommands:
             finish(Failure(error.message, error.code))
             return
 
+        # Newer files of a tied model must not come in by themselves, at the next reload.
+        tied = self._services.ties.connected_to(plan) - plan.keys()
+        models = [self._models[one] for one in sorted(tied) if one in self._models]
+        staying = {
+            one.name: Rewind(one.release, None) for one in models if one.serving or one.switch
+        }
+
         def scanned(scan: Scan, result: Scanned) -> None:
             report = gather(len(plan), partial(self._when_saved, finish))
             orders = self._control.orders_for(plan, result, report, scan.overrides)
+            orders += self._control.orders_for(
+                staying, result, lambda outcome: None, scan.overrides
+            )
             for order in orders:
-                order.action, order.rewind = Action.ROLLBACK, plan[order.name]
+                order.action, order.rewind = Action.ROLLBACK, (plan | staying)[order.name]
                 if result.error:  # A rollback needs no repository. Take it to be as it last was.
                     order.scanned = self._models[order.name].last_tried
                     order.in_repository = release_of(order.scanned)
@@ -64,9 +74,14 @@ class ReleaseCommands:
             self._control.staging.add(orders, carry_out, whole=True)
 
         def carry_out(orders: list[Order]) -> None:
+            orders = [one for one in orders if one.name in plan or not self._is_current(one)]
+            groups = self._control.switches.groups(orders, [list(plan)])
+            orders = next(group for group in groups if any(one.name == name for one in group))
             self._control.switches.roll_back(self._control.unless_stopping(orders))
 
-        self._control.scan_models(lambda: list(plan), scanned, finish, even_if_unreadable=True)
+        self._control.scan_models(
+            lambda: [*plan, *staying], scanned, finish, even_if_unreadable=True
+        )
 
     def start_rollout(
         self, command: StartRollout, finish: Callable[[RolloutReport | Failure], None]
@@ -81,7 +96,9 @@ class ReleaseCommands:
             return
 
         def tied() -> list[str]:
-            return sorted(self._services.ties.tied_to(name).intersection(self._control.wanted()))
+            return sorted(
+                self._services.ties.connected_to([name]).intersection(self._control.wanted())
+            )
 
         def scanned(scan: Scan, result: Scanned) -> None:
             names = [one.name for one in result.models]
@@ -158,6 +175,13 @@ class ReleaseCommands:
                     f"a rollout runs both releases at once, and {subject} has "
                     "shoal.reload: stop_first; use `shoal reload`"
                 )
+
+    def _is_current(self, order: Order) -> bool:
+        """Whether the model serves what the order asks, and the repository holds nothing newer."""
+        model = self._models[order.name]
+        return model.switch is None and order.in_repository == model.release == release_of(
+            order.source
+        )
 
     def _running_rollout(self, name: str) -> Rollout | None:
         running = (one for one in self.rollouts.values() if one.running)

@@ -102,9 +102,17 @@ class ReleaseHistory:
             action = Action.ROLLOUT if order.action is Action.ROLLOUT else Action.LOAD
             note = "by a rollback" if order.rewind else ""
             self.append(order, number, action if release else Action.UNLOAD, note)
+        for other in order.companions:
+            # Even if it fails to load, a rollback must take it along.
+            entries, coming = self.of(other.name).entries, release_of(other.source)
+            is_new = isinstance(other.source, ModelSource) and coming != self.latest_release(
+                other.name
+            )
+            if is_new and entries and entries[-1].switch < number:
+                self.append(other, number, Action.LOAD)
         if (ended := self.hold_on(name)) and order.hold is None:
-            for other in self.held_with([name]):
-                self._change(other, hold=None)
+            for partner in self.held_with([name]):
+                self._change(partner, hold=None)
         if order.hold != ended:
             self._change(name, hold=order.hold)
 
@@ -137,10 +145,11 @@ class ReleaseHistory:
         wanted = self._release_named(name, prefix) if prefix else None
         if wanted == serving:
             raise ShoalError(f"model {name!r} already serves release {wanted}")
+        left = (serving or self._failed_release(name), NO_RELEASE)
         fitting = [
             index
             for index, entry in enumerate(stack)
-            if (entry.release == wanted if wanted else entry.release not in (serving, NO_RELEASE))
+            if (entry.release == wanted if wanted else entry.release not in left)
         ]
         if fitting:
             above = stack[fitting[-1] + 1 :]
@@ -167,8 +176,12 @@ class ReleaseHistory:
         plan = {}
         for one, first in starts.items():
             earlier = [entry.release for entry in self._stack(one) if entry.switch < first]
-            if earlier and earlier[-1]:  # A model that the switch added stays. Clients may use it.
+            if earlier and earlier[-1]:
                 plan[one] = Rewind(earlier[-1], first)
+        # A model that those switches added may stay, unless it would meet the earlier releases.
+        reach = self._services.ties.reach
+        added = [one for one in starts if one not in plan and not reach(one).isdisjoint(plan)]
+        plan |= {one: Rewind(NO_RELEASE, starts[one]) for one in added}
         return plan
 
     def _redo(self, name: str, release: str) -> dict[str, Rewind]:
@@ -186,7 +199,7 @@ class ReleaseHistory:
         names = list(plan)
         for name in names:  # Grows as it goes.
             entries = [one for one in self.of(name).entries if one.release == plan[name].release]
-            for step in entries[-1].uses:
+            for step in entries[-1].uses if plan[name].release else ():
                 releases = [entry.release for entry in self._stack(step) if entry.release]
                 if step not in plan and releases and not self._serving(step):
                     plan[step] = Rewind(releases[-1], None)
@@ -204,6 +217,10 @@ class ReleaseHistory:
     def _serving(self, name: str) -> str:
         model = self._services.directory.models.get(name)
         return model.release if model else NO_RELEASE
+
+    def _failed_release(self, name: str) -> str:
+        model = self._services.directory.models.get(name)
+        return release_of(model.attempt) if model else NO_RELEASE
 
     def _stack(self, name: str) -> list[HistoryEntry]:
         return [one for one in self.of(name).entries if _is_stacked(one)]

@@ -33,6 +33,7 @@ class Order(Struct, eq=False):
     hold: Hold | None = None  # The one that is in force once it has been carried out.
     unplaced: Found | None = None  # `source`, before its devices were chosen.
     number: int = 0  # Of its switch, in the history.
+    companions: "list[Order]" = []  # First loads with its number, which do not wait for it.
 
 
 def release_of(found: Found | None) -> str:

@@ -32,12 +32,14 @@ class Retention:
     def advance(self, now_ns: int) -> None:
         models = self._services.directory.models.values()
         sources = [source for model in models for source in _sources_of(model)]
+        # While the repository holds the same files, scans return these without reading them.
+        tried = [one.last_tried for one in models if isinstance(one.last_tried, ModelSource)]
         if self._ranked_from != self._history.models:
             self._ranked_from = dict(self._history.models)
             self._ranked = self._history.worth_keeping()
         holds = self._history.holds().items()
         retain = Retain(
-            frozenset(source.directory for source in sources if not source.draft),
+            frozenset(source.directory for source in (*sources, *tried) if not source.draft),
             frozenset((name, hold.release) for name, hold in holds if hold.release),
             self._ranked,
         )
@@ -61,6 +63,3 @@ def _sources_of(model: Model) -> Iterator[ModelSource]:
     found = [model.source, model.placed, *(one.source for one in model.generations())]
     found_too = [one for order in model.staged for one in (order.scanned, order.source)]
     yield from (one for one in (*found, *found_too) if isinstance(one, ModelSource))
-    # While the repository holds the same files, scans go on returning this without reading them.
-    if isinstance(tried := model.last_tried, ModelSource) and not tried.draft:
-        yield tried

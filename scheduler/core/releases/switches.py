@@ -25,7 +25,10 @@ class Switches:
         changing = self._without_retries([one for one in orders if self.is_change(one)])
         together = self._history.held_together({order.name for order in changing})
         for group in self.groups(changing, together):
-            if any(self._models[order.name].serving for order in group):
+            models = [self._models[order.name] for order in group]
+            # A load that is under way goes on past a broken order, and so counts as serving.
+            broken = any(isinstance(order.source, BrokenModel) for order in group)
+            if any(model.serving or (broken and model.pending) for model in models):
                 self._number(group)
                 self._begin(group)
             else:
@@ -86,6 +89,8 @@ class Switches:
         new = [o for o in orders if release_of(o.source) != self._history.latest_release(o.name)]
         for group in self.groups(new, []):
             self._number(group)
+            for order in group:
+                order.companions = group
         for order in orders:
             order.number = order.number or next(self._history.numbers)
             self._begin([order])

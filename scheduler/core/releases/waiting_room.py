@@ -38,7 +38,7 @@ class WaitingRoom:
     def quiet(self) -> bool:
         """Whether no client's request that has begun may still need a model that is to stop."""
         return not any(
-            not job.called and job.queue is not self and self._needs_stopping(name)
+            not (job.called or isinstance(job.queue, WaitingRoom)) and self._needs_stopping(name)
             for job, name in self._services.tables.in_flight()
         )
 

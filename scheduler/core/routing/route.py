@@ -43,6 +43,7 @@ class Route:
         self.name = name
         self.versions = versions
         self.weights = dict(weights)  # By version.
+        self._only = versions[next(iter(weights))] if len(weights) == 1 else None
 
     def same_as(self, other: "Route") -> bool:
         def essence(route: Route) -> object:
@@ -53,7 +54,7 @@ class Route:
     def choose(self, version: int | None, turn: int) -> Target:
         """Raises `ShoalError` if the version is not served."""
         if version is None:
-            return self.versions[pick(self.weights, turn)]
+            return self._only or self.versions[pick(self.weights, turn)]
         if version not in self.versions:
             served = ", ".join(map(str, self.versions))
             message = f"model {self.name!r} has no version {version}; it serves {served}"

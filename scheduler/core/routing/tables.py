@@ -9,10 +9,11 @@ change, the requests in flight are looked through instead, and then watched unti
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Final
 
-from shoal.config.traffic import pick
+from shoal.config.traffic import nth_turn, pick
 from shoal.scheduler.core.agenda import MILLISECOND_NS, Agenda, Alarm
 from shoal.scheduler.core.job import NO_TURN, Job, RouteTable
 from shoal.scheduler.core.routing.route import Route
@@ -91,8 +92,17 @@ class RouteTables:
         last = generation.last_table
         if job.table is None or (last is not None and last.number < job.table.number):
             job.table = last or self.current
-        if job.turn == NO_TURN:
-            job.turn = self._turns[generation.source.name].take(job.infer.details)
+        if job.turn != NO_TURN:
+            return
+        turns = self._turns[generation.source.name]
+        own = self.route(generation.source.name, job.table)
+        if own is not None and len(own.weights) > 1 and generation.version in own.weights:
+            # Its own version has been chosen already, and the turn must agree with that.
+            job.turn = turns.take(
+                job.infer.details, partial(nth_turn, own.weights, generation.version)
+            )
+        else:
+            job.turn = turns.take(job.infer.details)
 
     def bind_caller(self, job: Job, generation: "Generation") -> None:
         """A model's calls are for its whole batch, so only jobs with one `route_key` share one."""

@@ -52,6 +52,11 @@ class Ties:
                 tied |= {entry, *self.reach(entry)}
         return tied
 
+    def connected_to(self, names: Collection[str]) -> set[str]:
+        """These, the models that are tied to them, those that are tied to those, and so on."""
+        groups = self.groups(self._sources, (), ())
+        return set(names).union(*(group for group in groups if not set(group).isdisjoint(names)))
+
     def groups(
         self, names: Collection[str], coming: Iterable[ModelSource], together: Iterable[list[str]]
     ) -> list[list[str]]:

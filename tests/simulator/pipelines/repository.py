@@ -40,6 +40,7 @@ class Folder:
         self.kind = kind
         self.decoupled = kind in STREAMING
         self.steps = ()
+        self.mentions = () if kind is Kind.CALLER else None  # Its callees' names are computed.
         self.present = True
         self.ever_removed = self.ever_dropped = False
         self.stop_first = random.random() < 0.15
@@ -87,6 +88,7 @@ class ModelFolder(Folder):
             self.versions,
             self._instances,
             self._spec,
+            calls=self.mentions,
             execution_timeout_ns=self._timeout_ns,
             load_timeout_ns=SECOND,
             stop_first=self.stop_first,

@@ -75,8 +75,10 @@ class Requests(requests.Requests):
             return
         require(request.work_done[work] <= len(named), f"{request} ran a step twice: {work}")
         folders = self._world.repository.folders
-        displaced = folders[work.model].stop_first or self._ever_removed(request)
-        if folders[request.model].kind is Kind.ENSEMBLE and not work.depth and not displaced:
+        # Under `stop_first` it may have waited for the next versions before it began.
+        displaced = any(folder.stop_first for folder in folders.values())
+        is_nested = work.depth or folders[request.model].kind is Kind.ENSEMBLE
+        if is_nested and not (displaced or self._ever_removed(request)):
             kept = load.source.fingerprints[load.version] in request.fingerprints
             require(kept, f"{request} did not keep its versions")
 
@@ -101,6 +103,13 @@ class Requests(requests.Requests):
         if STALLED in message:  # A step may wait as long for a reload as for a reader.
             stopped = any(folders[name].stop_first for name in request.oracle.models)
             return request.pause_ns is None or stopped
+        if "it has been replaced" in message and any(work.depth for work in request.oracle.runs):
+            # The first ever call by a computed name may find that its model has stopped for good.
+            callers = [folders[work.model] for work in request.oracle.runs]
+            if any(one.mentions == () for one in callers) and any(
+                one.stop_first for one in callers
+            ):
+                return True
         folder = folders[request.model]
         withdrawn = request.version == 2 and folder.ever_dropped and folder.stop_first
         absent = failure.code in (Code.UNAVAILABLE, Code.NOT_FOUND)

@@ -15,15 +15,23 @@ from tests.simulator.pipelines.worker import Worker
 class Scheduler(scheduler.Scheduler):
     """Notes which versions each request finds when it arrives."""
 
+    def __init__(self, world):
+        super().__init__(world)
+        self._served_with = {}  # For each generation: all that served when it last did.
+
     def emit(self, event):
         for message in event.frame.messages if isinstance(event, Received) else ():
             if isinstance(message, Infer):
-                self._world.requests.behind(message).fingerprints = {
-                    generation.source.fingerprints[version]
-                    for model in self.core.services.directory.models.values()
-                    for version, generation in model.serving.items()
-                }
+                request = self._world.requests.behind(message)
+                request.fingerprints = self._served_with.get(message.generation, set())
         super().emit(event)
+
+    def turn(self):
+        super().turn()
+        models = self.core.services.directory.models.values()
+        serving = [generation for model in models for generation in model.serving.values()]
+        fingerprints = {one.source.fingerprints[one.version] for one in serving}
+        self._served_with |= dict.fromkeys((one.id for one in serving), fingerprints)
 
 
 class PipelineWorld(world.World):

@@ -91,9 +91,16 @@ class Queues:
 
     def _check_overtaking(self, runner, waiter, now_ns):
         # A batch may have left before the later arrivals of the same turn.
-        if runner.lane == waiter.lane and waiter.turn < self._turn - 1:
+        alike = runner.lane == waiter.lane and self._routes(runner) == self._routes(waiter)
+        if alike and waiter.turn < self._turn - 1:
             behind = runner.rank(now_ns) > waiter.rank(now_ns)
             require(not behind, f"{runner.request} overtook {waiter.request}, of higher priority")
+
+    def _routes(self, waiter):
+        """Requests whose calls would go to different releases cannot share a batch."""
+        frontend = self._world.scheduler.core.services.peers.get(waiter.peer)
+        job = frontend and frontend.jobs.get(waiter.infer.id)
+        return job and job.route_key
 
     def _keep(self, wanted):
         self._waiting = {number: one for number, one in self._waiting.items() if wanted(one)}

@@ -1,0 +1,155 @@
+"""A simulated server whose models are deployed, rolled back and rolled out as one.
+
+Every deployment rewrites the same models, and marks their files with one *edition*. So whatever
+the server does, a request that meets two editions has mixed two releases.
+"""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from shoal.config.errors import Code
+from shoal.ipc.messages import Failure, LoadModels, Reload, Rollback, StartRollout
+from shoal.ipc.rollouts import RolloutPlan
+from shoal.scheduler.core.events import ReloadSignalled
+from tests.scheduler.models import released
+from tests.simulator.pipelines import repository, requests, worker
+from tests.simulator.pipelines.repository import Kind, ModelFolder
+from tests.simulator.pipelines.world import PipelineWorld
+from tests.simulator.repository import LOAD_DEFECTS, defect_of
+from tests.simulator.timeline import require
+
+FAILS = "fails every request"
+
+
+def edition_of(fingerprint):
+    """None for a model that deployments leave alone."""
+    _, marked, edition = fingerprint.partition(":")[0].partition(" edition ")
+    return int(edition) if marked else None
+
+
+class Repository(repository.Repository):
+    def __init__(self, random, weather):
+        super().__init__(random, weather)
+        names = list(self.folders)
+        self.edition = 0
+        self.deployed = [one for one in self.folders.values() if random.random() < 0.7]
+        self.deployed = self.deployed or [self.folders[names[0]]]
+        self._versions = (1,)
+        stop_first, traffic = random.random() < 0.3, random.random() < 0.7
+        for index, folder in enumerate(self.folders.values()):
+            folder.stop_first = stop_first and random.random() < 0.5
+            folder.mentions = tuple(names[:index]) if folder.kind is Kind.CALLER else None
+            folder.mend = lambda: None  # A new edition does that, for all at once.
+            if isinstance(folder, ModelFolder):
+                folder._traffic = traffic
+                folder.read = _safe_to_repeat(folder.read)
+        self.deploy()
+
+    def deploy(self, defect=""):
+        self.edition += 1
+        if self._random.random() < 0.3:
+            self._versions = self._random.choice([(1,), (1, 2)])
+        models = [one for one in self.deployed if isinstance(one, ModelFolder)]
+        culprit = self._random.choice(models) if models else None
+        for folder in self.deployed:
+            folder.ever_dropped = True  # By this, or by a rollback.
+            mark = f"edition {self.edition}:{defect if folder is culprit else ''}"
+            folder.versions = {
+                version: f"{folder.name} {version} {mark}"
+                for version in (self._versions if folder in models else (1,))
+            }
+
+
+def _safe_to_repeat(read):
+    return lambda: released(
+        replace(found := read(), options=replace(found.options, retry_asked=True))
+    )
+
+
+class Requests(requests.Requests):
+    def __init__(self, world):
+        super().__init__(world)
+        self._editions = defaultdict(set)  # By request.
+        self._versions = defaultdict(set)
+
+    def began(self, request, work, load):
+        edition = edition_of(load.source.fingerprints[load.version])
+        require(request.oracle.runs.get(work), f"{request} ran a step that it does not need")
+        if self._world.shadowed:  # A copy meets the other release, and has the same number.
+            return
+        if edition is not None:
+            editions = self._editions[request.number]
+            editions.add(edition)
+            require(len(editions) == 1, f"{request} met two releases: {sorted(editions)}")
+        if not any(version for named in request.oracle.runs.values() for version in named):
+            versions = self._versions[request.number]
+            versions |= {load.version} if load.source.options.traffic[1:] else set()
+            require(len(versions) < 2, f"{request} met a canary and its peer")
+
+    def _is_fair(self, request, failure):
+        absent = failure.code is Code.UNAVAILABLE and request.version == 2
+        stops_first = any(one.stop_first for one in self._world.repository.folders.values())
+        return (
+            FAILS in failure.message
+            or (absent and stops_first)
+            or super()._is_fair(request, failure)
+        )
+
+
+class Worker(worker.Worker):
+    def _objection(self, task):
+        if defect_of(self.load.source.fingerprints[self.load.version]) == FAILS:
+            return Failure(f"this release {FAILS}")
+        return super()._objection(task)
+
+
+class ReleaseWorld(PipelineWorld):
+    repository_kind = Repository
+    requests_kind = Requests
+    worker_kind = Worker
+
+    def __init__(self, seed, climate):
+        super().__init__(seed, climate)
+        self.shadowed = False
+        self._shadows = self.timeline.chance(0.15)
+
+    def edit(self):
+        self.random.choice([self.deploy, self.deploy, self.roll_back, self.roll_out])()
+
+    def deploy(self, defect=None):
+        if defect is None:
+            defect = self.random.choice(["", "", "", self.random.choice(LOAD_DEFECTS)])
+        self.repository.deploy(defect)
+        self.note(f"* edition {self.repository.edition} is deployed {defect}")
+        if self.policy.mode == "explicit":
+            self.scheduler.ask(self.command_for(None))
+        elif self.policy.mode == "none" or self.timeline.chance(0.5):
+            self.random.choice([self._ask_for_reload, self._signal_reload])()
+
+    def roll_back(self):
+        name = self.random.choice(self.repository.deployed).name
+        self.note(f"* {name} is rolled back")
+        self.scheduler.ask(Rollback(name))
+
+    def roll_out(self, defect=None):
+        if defect is None:
+            defect = self.random.choice(["", "", FAILS, self.random.choice(LOAD_DEFECTS)])
+        self.repository.deploy(defect)
+        name = self.random.choice(self.repository.deployed).name
+        self.note(f"* edition {self.repository.edition} is rolled out from {name} {defect}")
+        self.shadowed |= self._shadows
+        plan = RolloutPlan((30, 60, 100), 0.02, 2, 20, 1000, self._shadows)
+        self.scheduler.ask(StartRollout(name, plan))
+
+    def command_for(self, folder):
+        return LoadModels(tuple(self.repository.folders))
+
+    def mend(self):
+        self.repository.deploy()
+
+    def _ask_for_reload(self):
+        self.scheduler.ask(Reload())
+
+    def _signal_reload(self):
+        self.scheduler.emit(ReloadSignalled())

@@ -50,7 +50,7 @@ class RouteTable(Struct, eq=False):
     """Where each model's requests went at one moment: see `routing/tables.py`."""
 
     number: int  # Later tables have higher ones.
-    differences: "dict[str, Route]" = {}  # From the latest routes, by model.
+    differences: "dict[str, Route | None]" = {}  # From the latest routes, by model.
 
 
 class Job(Struct, eq=False):

@@ -69,10 +69,12 @@ class Poller:
         names = [name for name in names if name not in spared]
         changed = [name for name in names if present.get(name) != self._last_tried(name)]
         unsettled = {name for name in changed if present.get(name) != previous.get(name)}
-        failed = [name for name in names if name not in changed and self._has_failed(name)]
+        # Those that have failed or are still loading must switch with any tied model that changes.
+        behind = [name for name in names if name not in changed and self._is_behind(name)]
+        failed = [name for name in behind if self._models[name].switch is None]
         due = {*changed, *self._due_retries(failed)}
         held = self._control.history.held_with(changed)
-        involved = dict.fromkeys([*changed, *failed, *(one for one in held if one in names)])
+        involved = dict.fromkeys([*changed, *behind, *(one for one in held if one in names)])
         sources = [one for name in involved if isinstance(one := present.get(name), ModelSource)]
         together = self._control.history.held_together(involved)
         chosen = [
@@ -89,9 +91,8 @@ class Poller:
         """By a poll or by a reload, and even in vain."""
         return self._models[name].last_tried if name in self._models else None
 
-    def _has_failed(self, name: str) -> bool:
-        model = self._models.get(name)
-        return model is not None and model.behind and model.switch is None
+    def _is_behind(self, name: str) -> bool:
+        return name in self._models and self._models[name].behind
 
     def _lost_with_their_repository(
         self, present: dict[str, Found], roots: dict[str, int]

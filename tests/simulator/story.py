@@ -24,18 +24,23 @@ def simulate(seed, climate, world_kind=World):
     weather = world.weather
     try:
         _suffer(world)
-        if not world.stopping:
-            recover(world)
-            _check_rest(world)  # Until idle segments are returned, memory may still be full.
-            _check_progress(world)
-            _check_rest(world)
-            world.stop()
-        _check_stop(world)
+        finish(world)
     except Exception as error:
         error.add_note(f"seed {seed}, {world.policy.mode} mode, {weather}")
         error.add_note("\n".join(world.journal[-_JOURNAL_LINES:]))
         raise
     return world
+
+
+def finish(world):
+    """The acts that follow the faults."""
+    if not world.stopping:
+        recover(world)
+        _check_rest(world)  # Until idle segments are returned, memory may still be full.
+        _check_progress(world)
+        _check_rest(world)
+        world.stop()
+    _check_stop(world)
 
 
 def _suffer(world):

@@ -56,7 +56,9 @@ class ReleaseCommands:
         tied = self._services.ties.connected_to(plan) - plan.keys()
         models = [self._models[one] for one in sorted(tied) if one in self._models]
         staying = {
-            one.name: Rewind(one.release, None) for one in models if one.serving or one.switch
+            one.name: Rewind(one.release or self._history.latest_release(one.name), None)
+            for one in models
+            if one.serving or one.switch
         }
 
         def scanned(scan: Scan, result: Scanned) -> None:

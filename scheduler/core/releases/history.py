@@ -110,11 +110,7 @@ class ReleaseHistory:
             )
             if is_new and entries and entries[-1].switch < number:
                 self.append(other, number, Action.LOAD)
-        if (ended := self.hold_on(name)) and order.hold is None:
-            for partner in self.held_with([name]):
-                self._change(partner, hold=None)
-        if order.hold != ended:
-            self._change(name, hold=order.hold)
+        self.set_hold(name, order.hold)
 
     def append(self, order: Order, number: int, action: Action, note: str = "") -> None:
         source = order.source if isinstance(order.source, ModelSource) else None
@@ -130,7 +126,13 @@ class ReleaseHistory:
         self._change(order.name, entries=_trimmed([*self.of(order.name).entries, entry]))
         self._forget_oldest()
 
-    def set_hold(self, name: str, hold: Hold) -> None:
+    def set_hold(self, name: str, hold: Hold | None) -> None:
+        """Those that were held with it follow: they are freed too, or join the new hold."""
+        if hold == self.hold_on(name):
+            return
+        for partner in self.held_with([name]):
+            own = self.hold_on(partner)
+            self._change(partner, hold=replace(own, switch=hold.switch) if own and hold else None)
         self._change(name, hold=hold)
 
     def note_calls(self, name: str) -> None:

@@ -139,18 +139,28 @@ class Staging:
                 self._substitute(group, order, hold.release)
 
     def _leave_rollouts_alone(self, group: _Group) -> None:
-        """A reload that finds only what a rollout is already trying must not disturb it."""
+        """A reload that finds only what a rollout is already trying must not disturb it.
+
+        One that finds a further change to these or to tied models ends it, and loads them all.
+        """
         loads = [order for order in group.orders if order.action is Action.LOAD]
         for switch in dict.fromkeys(self._models[order.name].switch for order in loads):
             if switch is None or switch.rollout is None:
                 continue
             orders = [order for order in loads if self._models[order.name].switch is switch]
-            if all(one.in_repository == switch.order_of(one.name).in_repository for one in orders):
+            same = all(
+                one.in_repository == switch.order_of(one.name).in_repository for one in orders
+            )
+            if same and not any(self._is_news(one) for one in loads if one not in orders):
                 for order in orders:
                     group.orders.remove(order)
                     self._unstage(order)
                     reason = f"model {order.name!r} is in a rollout, which goes on"
                     order.report(self._models[order.name].outcome(Change.UNCHANGED, reason))
+
+    def _is_news(self, order: Order) -> bool:
+        model = self._models[order.name]
+        return order.scanned != model.last_tried and order.in_repository != model.release
 
     def _hold_on(self, name: str) -> Hold | None:
         """A rollback that is still loading counts too."""

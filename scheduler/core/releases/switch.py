@@ -130,6 +130,8 @@ class Switch:
             for one in members
         ]
         for member, change in zip(members, changes, strict=True):
+            if change is Change.LOADED and Change.UPDATED in changes:
+                self._services.tables.hide(member.model.name)
             self._history.record(member.order, number)
             self._tell(member, change, _held(member.order))
         self._open_rooms()

@@ -9,7 +9,6 @@ change, the requests in flight are looked through instead, and then watched unti
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Final
 
@@ -50,8 +49,17 @@ class RouteTables:
         return not (self._earlier or self._trials)
 
     def route(self, name: str, table: RouteTable | None = None) -> Route | None:
-        """Without a table, the latest. A model that is newer than the table is found too."""
-        return (table and table.differences.get(name)) or self._routes.get(name)
+        """Without a table, the latest. A model that is newer than the table is found too, since
+        a request may load a model and then call it."""
+        if table is not None and name in table.differences:
+            return table.differences[name]
+        return self._routes.get(name)
+
+    def hide(self, name: str) -> None:
+        """It is new in this turn, and goes with other new releases: no earlier request finds it."""
+        for table in (self.current, *self._earlier):
+            table.differences.setdefault(name, None)
+        self._end_current()
 
     def publish(self, name: str, route: Route | None) -> None:
         """All that is published in one turn of the scheduler takes effect together, at its end."""
@@ -92,17 +100,15 @@ class RouteTables:
         last = generation.last_table
         if job.table is None or (last is not None and last.number < job.table.number):
             job.table = last or self.current
-        if job.turn != NO_TURN:
+        name, version = generation.source.name, generation.version
+        if job.turn == NO_TURN:
+            job.turn = self._turns[name].take(job.infer.details)
+        own = None if job.nested else self.route(name, job.table)
+        if own is None or len(own.weights) == 1 or version not in own.weights:
             return
-        turns = self._turns[generation.source.name]
-        own = self.route(generation.source.name, job.table)
-        if own is not None and len(own.weights) > 1 and generation.version in own.weights:
-            # Its own version has been chosen already, and the turn must agree with that.
-            job.turn = turns.take(
-                job.infer.details, partial(nth_turn, own.weights, generation.version)
-            )
-        else:
-            job.turn = turns.take(job.infer.details)
+        # Its own version was chosen before it came here, and the turn must agree with that.
+        if pick(own.weights, job.turn) != version:
+            job.turn = nth_turn(own.weights, version, job.turn)
 
     def bind_caller(self, job: Job, generation: "Generation") -> None:
         """A model's calls are for its whole batch, so only jobs with one `route_key` share one."""
@@ -152,5 +158,6 @@ class RouteTables:
             self._earlier[table] = jobs
             if not jobs and table not in expected:
                 del self._earlier[table]
-                while table.differences:
-                    table.differences.popitem()[1].release()
+                routes, table.differences = table.differences, {}
+                for route in filter(None, routes.values()):
+                    route.release()

@@ -11,11 +11,10 @@ from msgspec.structs import replace
 from shoal.config.errors import Code
 from shoal.ipc.messages import Failure, LoadModels, Reload, Rollback, StartRollout
 from shoal.ipc.rollouts import RolloutPlan
-from shoal.scheduler.core.events import ReloadSignalled
+from shoal.scheduler.core.events import ReloadSignalled, SaveHistory
 from tests.scheduler.models import released
-from tests.simulator.pipelines import repository, requests, worker
+from tests.simulator.pipelines import repository, requests, worker, world
 from tests.simulator.pipelines.repository import Kind, ModelFolder
-from tests.simulator.pipelines.world import PipelineWorld
 from tests.simulator.repository import LOAD_DEFECTS, defect_of
 from tests.simulator.timeline import require
 
@@ -68,8 +67,8 @@ def _safe_to_repeat(read):
 
 
 class Requests(requests.Requests):
-    def __init__(self, world):
-        super().__init__(world)
+    def __init__(self, owner):
+        super().__init__(owner)
         self._editions = defaultdict(set)  # By request.
         self._versions = defaultdict(set)
 
@@ -104,7 +103,16 @@ class Worker(worker.Worker):
         return super()._objection(task)
 
 
-class ReleaseWorld(PipelineWorld):
+class Scheduler(world.Scheduler):
+    def _perform(self, effect):
+        for name, history in effect.history.items() if isinstance(effect, SaveHistory) else ():
+            if history.hold and not history.hold.release:  # It came with what was rolled back.
+                self._world.repository.folders[name].ever_removed = True
+        super()._perform(effect)
+
+
+class ReleaseWorld(world.PipelineWorld):
+    scheduler_kind = Scheduler
     repository_kind = Repository
     requests_kind = Requests
     worker_kind = Worker

@@ -1,0 +1,71 @@
+"""Seeded runs of tied switches, rollbacks and rollouts. `SHOAL_SEEDS` applies here too."""
+
+import pytest
+from msgspec.structs import replace
+
+from shoal.scheduler.core.releases.waiting_room import WaitingRoom
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.routing.ties import Ties
+from tests.simulator.releases.world import ReleaseWorld
+from tests.simulator.seeds import seed_ranges
+from tests.simulator.story import simulate
+from tests.simulator.timeline import BrokenPromiseError
+from tests.simulator.weather import Weather, storm
+
+
+def fair(random):
+    return Weather(edits=random.randint(2, 12), stop_under_load=random.random() < 0.1)
+
+
+def foul(random):
+    return replace(storm(random), edits=random.randint(2, 12))
+
+
+@seed_ranges(20)
+def test_no_request_fails_or_meets_two_releases_through_deployments(seeds):
+    for seed in seeds:
+        simulate(seed, fair, ReleaseWorld)
+
+
+@seed_ranges(20)
+def test_no_request_meets_two_releases_when_any_process_may_die(seeds):
+    for seed in seeds:
+        simulate(seed, foul, ReleaseWorld)
+
+
+@pytest.mark.slow
+def test_the_runs_reach_the_paths_that_they_are_meant_to_and_replay_exactly():
+    worlds = [simulate(seed, fair, ReleaseWorld) for seed in range(20, 120)]
+    journal = "\n".join(line for world in worlds for line in world.journal)
+    traces = (
+        "switches together",
+        "is complete",
+        "the new release failed",
+        "copies of",
+        "changed again",
+    )
+    assert [trace for trace in traces if trace not in journal] == []
+    assert simulate(20, fair, ReleaseWorld).timeline.digest == worlds[0].timeline.digest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "harm"),
+    [
+        (Ties, "groups", lambda ties, names, *_: [[one] for one in names], "two releases"),
+        (
+            RouteTables,
+            "route",
+            lambda tables, name, _=None: tables._routes.get(name),
+            "two releases",
+        ),
+        (RouteTables, "bind_caller", RouteTables.bind, "two releases|a canary and its peer"),
+        (WaitingRoom, "quiet", True, "it has been replaced"),
+    ],
+    ids=["no ties", "calls go to the latest", "batches mix routes", "stop_first does not wait"],
+)
+def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, harm):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(BrokenPromiseError, match=harm):
+        for seed in range(400):
+            simulate(seed, fair, ReleaseWorld)

@@ -21,6 +21,16 @@ _LEGACY_CHARACTERS = {
 }
 
 
+def config_file(directory: Path, config_name: str) -> str | None:
+    """The configuration that is in use, relative to the model's folder."""
+    candidates = [f"configs/{config_name}.pbtxt"] if config_name else []
+    for file in (*candidates, "config.pbtxt"):
+        # A dangling link is a configuration that cannot be read, not a wish to go without one.
+        if (directory / file).exists() or (directory / file).is_symlink():
+            return file
+    return None
+
+
 def read_text(path: Path, limit_bytes: int) -> str:
     """The text of a file, with `\\n` for every line ending. Raises `OSError` with a `strerror`."""
     if not stat.S_ISREG(path.stat().st_mode):  # Opening a named pipe would block.

@@ -140,7 +140,7 @@ class ConfigText(Struct, frozen=True):
 class PinnedFile(Struct, frozen=True):
     """A file that the release store had no room for, and that workers read where it is."""
 
-    path: str  # Absolute, with no link in it.
+    path: bytes  # Absolute, with no link in it. Bytes, because a name need not be UTF-8.
     identity: tuple[int, ...]  # What `stat` said of it when it was read. Any write changes this.
 
 
@@ -149,7 +149,8 @@ class ReleaseFiles(Struct, frozen=True):
 
     release: str = ""  # A hash of the model's files and configuration.
     pinned: tuple[PinnedFile, ...] = ()
-    shared: tuple[str, ...] = ()  # Paths that are not this release's own copy: never write to one.
+    shared: tuple[bytes, ...] = ()  # Paths that are not the release's own copy: never write to one.
+    environment: str = ""  # Where its environment is, be it the worker's own or an engine's.
     environment_digest: str = ""  # Of the environment's archive, if it has one.
 
 

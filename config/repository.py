@@ -13,7 +13,11 @@ from shoal.config.source import read_source
 
 
 class Repository:
-    """One or more folders of models. Every call looks at the disk anew."""
+    """One or more folders of models. Every call looks at the disk anew.
+
+    Links in the folders' own paths are resolved once, so that swapping one cannot give a mix of
+    models from two trees.
+    """
 
     def __init__(
         self,
@@ -22,41 +26,60 @@ class Repository:
         auto_complete: bool = True,
         backend_directory: str = "",
     ) -> None:
-        self._roots = list(dict.fromkeys(Path(root).absolute() for root in roots))
+        self._written = [Path(root).absolute() for root in roots]
+        self._roots: dict[Path, int] = {}  # Resolved, each with its place in `roots`.
+        for index, root in enumerate(self._written):
+            self._roots.setdefault(Path(os.path.realpath(root)), index)
         self._config_name = config_name
         self._auto_complete = auto_complete
         self._backend_directory = backend_directory
 
     def names(self) -> list[str]:
         """The models of all roots, sorted. Raises `ShoalError` if a root cannot be listed."""
-        names: set[str] = set()
-        for root in self._roots:
-            try:
-                names.update(path.name for path in root.iterdir() if _is_model(path))
-            except OSError as error:
-                message = f"cannot read the model repository {root.name}: {error.strerror}"
-                raise ShoalError(message, Code.UNAVAILABLE) from None
-        # A name that is not UTF-8 cannot be sent anywhere as it is. `read` will not find it.
-        return sorted(os.fsencode(name).decode(errors="replace") for name in names)
+        return list(self.roots_by_model())
 
-    def read(self, name: str, override: Override | None = None) -> ModelSource | BrokenModel:
-        """The model as it is now, or why it cannot be loaded. The reason has no absolute path."""
+    def roots_by_model(self) -> dict[str, int]:
+        """As `names`, each with the index of the first root that has it."""
+        found: dict[str, int] = {}
+        for root, index in self._roots.items():
+            try:
+                for path in filter(_is_model, root.iterdir()):
+                    # A name that is not UTF-8 cannot be sent anywhere. `read` will not find it.
+                    found.setdefault(os.fsencode(path.name).decode(errors="replace"), index)
+            except OSError as error:
+                name = self._written[index].name
+                message = f"cannot read the model repository {name}: {error.strerror}"
+                raise ShoalError(message, Code.UNAVAILABLE) from None
+        return dict(sorted(found.items()))
+
+    def as_written(self, root: Path) -> Path:
+        """The path that was given for a resolved root. Any other folder stands for itself."""
+        return self._written[self._roots[root]] if root in self._roots else root
+
+    def locate(self, name: str, override: Override | None = None) -> Path | BrokenModel:
+        """The model's folder, in a resolved root, or why it has none."""
         if name in ("", ".", "..") or "/" in name or not name.isprintable():
             return BrokenModel(name, f"{name!r} is not a model name: use the name of its folder")
 
         if override and override.directory:
-            directories = [Path(override.directory)]
-        else:
-            directories = [root / name for root in self._roots if _is_model(root / name)]
+            upload = Path(override.directory)
+            return Path(os.path.realpath(upload.parent), upload.name)
+        directories = [root / name for root in self._roots if _is_model(root / name)]
         if not directories:
             return BrokenModel(name, f"there is no model called {name!r} in the repository")
         if len(directories) > 1:
             reason = f"{len(directories)} repositories have a model called {name!r}"
             return BrokenModel(name, f"{reason}; remove or rename all but one")
+        return directories[0]
 
+    def read(self, name: str, override: Override | None = None) -> ModelSource | BrokenModel:
+        """The model as it is now, or why it cannot be loaded. The reason has no absolute path."""
+        directory = self.locate(name, override)
+        if isinstance(directory, BrokenModel):
+            return directory
         return read_source(
             name,
-            directories[0],
+            directory,
             shown_as=Path(name),
             config_name=self._config_name,
             config_json=override.config_json if override else "",

@@ -163,6 +163,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             "`$TMPDIR`, `/var/tmp` and `/tmp` that is on a disk and allows programs.",
         ),
     ] = ""
+    release_dir: Annotated[
+        str,
+        Option(
+            path("DIR"),
+            "The release store: the copies of models that workers run, and their history. Unset, "
+            "a folder named after the repositories, in systemd's state directory or else in "
+            "`~/.local/state/shoal/releases`.",
+        ),
+    ] = ""
+    release_budget: Annotated[
+        int,
+        Option(
+            size(),
+            "How much disk the release store may use. 0 means a quarter of its file system. It "
+            "always leaves 5% of that file system free, or 2 GiB if that is less.",
+        ),
+    ] = 0
 
     id: Annotated[
         str, Option(TEXT, "The name that the server gives in its metadata.", heading="Server")

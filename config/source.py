@@ -9,7 +9,7 @@ from shoal.config.data_files import check_data_files
 from shoal.config.defaults import with_defaults
 from shoal.config.diagnostics import explain, summarize
 from shoal.config.errors import ConfigError
-from shoal.config.files import confined, read_text
+from shoal.config.files import config_file, confined, read_text
 from shoal.config.instances import instance_specs
 from shoal.config.metrics import metric_doubts
 from shoal.config.model import BrokenModel, Config, ConfigText, ModelSource
@@ -27,7 +27,7 @@ from shoal.config.sequences import sequence_doubts
 from shoal.config.spec import build_spec, check_written
 from shoal.config.steps import is_ensemble, loose_ends, step_specs
 from shoal.config.support import ignored_fields
-from shoal.config.versions import fingerprints, served_versions
+from shoal.config.versions import config_fingerprint, served_versions
 from shoal.config.warmup import warmup_doubts
 from shoal.config.wishes import wishes_of, written_kinds
 
@@ -47,14 +47,15 @@ def read_source(
 ) -> ModelSource | BrokenModel:
     """Read the model in `directory`, which errors and warnings call `shown_as`.
 
-    `config_json` takes the place of its configuration file.
+    `config_json` takes the place of its configuration file. The fingerprints cover only the
+    configuration: the release store adds the files.
     """
     origin = ConfigText(str(shown_as))
     try:
         if config_json:
             origin = ConfigText(f"{shown_as} (configuration in the load request)")
             config = pbtxt.parse_json(config_json)
-        elif file := _config_file(directory, config_name):
+        elif file := config_file(directory, config_name):
             origin = ConfigText(str(shown_as / file))  # Names the file if it cannot be read.
             origin = ConfigText(origin.path, pbtxt.read_config_text(directory / file))
             config = pbtxt.parse_text(origin.text)
@@ -68,15 +69,6 @@ def read_source(
         return BrokenModel(name, explain(error, origin))
     except OSError as error:
         return BrokenModel(name, f"{shown_as}: cannot read the model's files: {error.strerror}")
-
-
-def _config_file(directory: Path, config_name: str) -> str | None:
-    candidates = [f"configs/{config_name}.pbtxt"] if config_name else []
-    for file in (*candidates, "config.pbtxt"):
-        # A dangling link is a configuration that cannot be read, not a wish to go without one.
-        if (directory / file).exists() or (directory / file).is_symlink():
-            return file
-    return None
 
 
 def _source(
@@ -108,15 +100,12 @@ def _source(
     doubts += [*environment_doubts(config), *metric_doubts(config)]
 
     labels = _labels(directory, config)
-    stamped = fingerprints(
-        directory, config, labels, versions, filter(None, (code, environment)), doubts
-    )
     return ModelSource(
         name=name,
         directory=str(directory),
         backend=backend_of(config),
         config=config,
-        fingerprints=stamped,
+        fingerprints=dict.fromkeys(versions, config_fingerprint(config, labels)),
         instances=instance_specs(config),
         options=options,
         labels=labels,

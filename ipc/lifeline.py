@@ -20,6 +20,7 @@ class Inheritance(msgspec.Struct, frozen=True):
     lifeline: int  # The reading end of a pipe that only the scheduler could write to.
     sockets: dict[str, int]
     environment: str = ""  # The Python environment that a worker has yet to move into.
+    environment_digest: str = ""  # Of its archive, if the release store has that.
 
 
 def inherit() -> Inheritance:

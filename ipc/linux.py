@@ -1,6 +1,7 @@
 """System calls that `os` and `signal` lack in a Python built for old systems, such as conda's."""
 
 import ctypes
+import fcntl
 import os
 from typing import Final
 
@@ -8,6 +9,7 @@ from typing import Final
 _PIDFD_SEND_SIGNAL: Final = 424
 _PIDFD_OPEN: Final = 434
 _MFD_CLOEXEC: Final = 1
+_FICLONE: Final = 0x40049409  # `fcntl` has it only since Python 3.12.
 
 _libc: Final = ctypes.CDLL(None, use_errno=True)
 
@@ -33,3 +35,15 @@ def _checked(result: int) -> int:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))
     return result
+
+
+def clone_file(original: int, clone: int) -> bool:
+    """Give an empty file the content of another, sharing its blocks until either is written.
+
+    False if the file system cannot, or if the two are on different ones.
+    """
+    try:
+        fcntl.ioctl(clone, _FICLONE, original)
+    except OSError:
+        return False
+    return True

@@ -15,7 +15,7 @@ from typing import Any
 
 from shoal.ipc.arena import Arena
 from shoal.ipc.memory_socket import accept_channel
-from shoal.ipc.messages import Forget, Frame, Hashing, Message, Trim
+from shoal.ipc.messages import Forget, Frame, Hashing, Message, Resigned, Trim
 from shoal.ipc.segments import SharedMemory
 
 Order = Message | Callable[[], None]  # For the main thread.
@@ -28,6 +28,9 @@ class Link:
         self.arena = Arena(self.memory)
         self.lock = threading.RLock()  # Over the arena, writing, and whatever handlers change.
         self.hashing = Hashing(b"", frozenset())  # The latest that the scheduler has sent.
+        # Asked before every message, for a model whose files could change under it. A reason that
+        # it gives is sent in place of that message, and the scheduler then ends this process.
+        self.reason_to_resign: Callable[[], str | None] | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {}
         self._orders: SimpleQueue[list[Order]] = SimpleQueue()
         self._listening = self._main_is_reading = self._has_listener = False
@@ -44,11 +47,13 @@ class Link:
 
     def send(self, message: Message) -> None:
         with self.lock:
-            self._channel.send(Frame([message], []))
+            if self.reason_to_resign is None or not self._resign_if_due():
+                self._channel.send(Frame([message], []))
 
     def send_together(self, messages: list[Message]) -> None:
         with self.lock:
-            self._channel.send(Frame(messages, []))
+            if self.reason_to_resign is None or not self._resign_if_due():
+                self._channel.send(Frame(messages, []))
 
     def release(self, blocks: Sequence[int]) -> None:
         with self.lock:
@@ -81,6 +86,14 @@ class Link:
         self._listening = True
         if not self._main_is_reading:
             self._start_listener()
+
+    def _resign_if_due(self) -> bool:
+        assert self.reason_to_resign is not None
+        if (reason := self.reason_to_resign()) is None:
+            return False
+        self.reason_to_resign = lambda: reason  # Even if the file comes back.
+        self._channel.send(Frame([Resigned(reason)], []))
+        return True
 
     def _set_hashing(self, hashing: Hashing) -> None:
         self.hashing = hashing

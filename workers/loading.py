@@ -31,6 +31,7 @@ def load_model(load: Load, settings: Settings, host: Host) -> tuple[Backend, Mod
         cpu_fallback=settings.cpu_fallback,
         engine_cache_dir=settings.engine_cache_dir,
         scratch_dir=str(environment_folder(settings)) if runs_engine(source.config) else "",
+        files=source.files,
     )
     config = source.config
     # Only the constructor sees the choice of file, so that every instance reports the same spec.

@@ -4,6 +4,7 @@ import gc
 import logging
 import socket
 import sys
+from functools import partial
 
 import msgspec
 
@@ -20,6 +21,7 @@ from shoal.workers.host import WorkerHost
 from shoal.workers.link import Link
 from shoal.workers.loading import load_model
 from shoal.workers.outputs import OutputWriter
+from shoal.workers.release_files import changed_file_reason, copy_before_writing
 from shoal.workers.warmup import warm_up
 
 logger = logging.getLogger(__name__)
@@ -72,6 +74,12 @@ class _Worker:
             return Subject(load.source.name, load.version, load.instance.name, ids)
 
         set_subject(subject)
+        if pinned := load.source.files.pinned:
+            if reason := changed_file_reason(pinned):
+                link.send(LoadFailed(reason))
+                return
+            link.reason_to_resign = partial(changed_file_reason, pinned)  # Covers `Loaded` too.
+        copy_before_writing(load.source)
         try:
             backend, spec = load_model(load, settings, host)
             adapter = Adapter(spec, backend.context.directory)

@@ -35,7 +35,9 @@ class Core:
     one that comes alone, to an idle instance, goes at once.
     """
 
-    def __init__(self, limits: Limits, policy: ControlPolicy, history: History | None = None) -> None:
+    def __init__(
+        self, limits: Limits, policy: ControlPolicy, history: History | None = None
+    ) -> None:
         self.services = services = Services(limits)
         self._catalog = Catalog(services, policy.strict_readiness)
         self._control = Control(policy, services, self._catalog)

@@ -58,6 +58,7 @@ class Children:
         environment: str = "",
         devices: Sequence[str] = (),
         output: tuple[int, int] | tuple[None, None] = (None, None),
+        environment_digest: str = "",
     ) -> Child:
         self._keep_sweeper()
         reading, writing = os.pipe()
@@ -67,7 +68,7 @@ class Children:
             settings = msgspec.structs.replace(
                 settings, http_restricted_api=(), grpc_restricted_protocol=()
             )
-        bequest = Inheritance(settings, reading, sockets, environment)
+        bequest = Inheritance(settings, reading, sockets, environment, environment_digest)
         inheritance = msgspec.json.encode(bequest).decode()
         variables = {**os.environ, INHERITANCE_VARIABLE: inheritance, _MARK_VARIABLE: mark}
         if devices:

@@ -9,65 +9,80 @@ from pathlib import Path, PurePosixPath
 
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
-from shoal.config.model import ModelSource, Override
-from shoal.config.overrides import vetted
+from shoal.config.model import BrokenModel, ModelSource, Override
 from shoal.config.settings import Settings
 from shoal.scheduler.core.events import Scan, Scanned
+from shoal.scheduler.store.inventory import WorkingFolder
+from shoal.scheduler.store.store import ReleaseStore
 
 logger = logging.getLogger(__name__)
 
 
 class Scanner:
-    def __init__(self, settings: Settings, uploads: Path, post: Callable[[Scanned], None]) -> None:
+    """`post` also gets the working folders that the scan has leased from the store."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        store: ReleaseStore,
+        uploads: Path,
+        post: Callable[[Scanned, list[WorkingFolder]], None],
+    ) -> None:
         self._settings = settings
+        self._releases = store
         self._uploads = uploads
         self._post = post
 
     def start(self, scan: Scan) -> None:
-        threading.Thread(target=lambda: self._post(self._run(scan)), daemon=True).start()
+        threading.Thread(target=self.run, args=(scan,), daemon=True).start()
 
     def remove_upload(self, directory: str) -> None:
         folder = Path(directory).parent
         threading.Thread(target=shutil.rmtree, args=(folder, True), daemon=True).start()
 
-    def _run(self, scan: Scan) -> Scanned:
+    def run(self, scan: Scan) -> None:
+        leased: list[WorkingFolder] = []
         try:
-            return self._scan(scan)
+            result = self._scan(scan, leased)
         except ShoalError as error:
-            return Scanned(scan.ticket, error=error.message)
+            result = Scanned(scan.ticket, error=error.message)
         except Exception as error:
             logger.exception("the repository scan failed")
-            return Scanned(scan.ticket, error=f"the repository scan failed: {error}")
+            result = Scanned(scan.ticket, error=f"the repository scan failed: {error}")
+        self._post(result, leased)
 
-    def _scan(self, scan: Scan) -> Scanned:
+    def _scan(self, scan: Scan, leased: list[WorkingFolder]) -> Scanned:
         # Imported here: the protobuf schemas take a quarter of a second that Gunicorn can use.
         from shoal.config.repository import Repository
 
-        settings = self._settings
-        repository = Repository(
-            settings.model_repository,
-            settings.model_config_name,
-            auto_complete=not settings.disable_auto_complete_config,
-            backend_directory=settings.backend_directory,
-        )
-        listing = tuple(repository.names())
-        overrides, directory = scan.overrides, ""
+        repository = Repository(self._settings.model_repository)
+        roots = repository.roots_by_model()
+        overrides, upload = scan.overrides, ""
         if scan.files:
             (name,) = scan.names
-            directory = str(self._store(name, scan.files))
-            overrides = overrides | {name: Override(overrides[name].config_json, directory)}
-        names = list(listing if scan.everything else scan.names)
-        untrusted = {} if settings.allow_model_upload else overrides
+            upload = str(self._store(name, scan.files))
+            overrides = overrides | {name: Override(overrides[name].config_json, upload)}
+
+        def read(name: str) -> ModelSource | BrokenModel:
+            directory = repository.locate(name, overrides.get(name))
+            if isinstance(directory, BrokenModel):
+                return directory
+            root = repository.as_written(directory.parent)
+            found = self._releases.scan(name, directory, root, overrides.get(name))
+            if isinstance(found, WorkingFolder):
+                leased.append(found)
+                return found.source
+            return found
+
+        names = list(roots if scan.everything else scan.names)
         models = []
         for name in names:  # Grows by the steps of each ensemble.
-            model = repository.read(name, overrides.get(name))
+            models.append(model := read(name))
             for used in model.uses if isinstance(model, ModelSource) else ():
-                if used not in names and (used in listing or used in overrides):
+                if used not in names and (used in roots or used in overrides):
                     names.append(used)
-            if isinstance(model, ModelSource) and name in untrusted:
-                model = vetted(model, repository.read)
-            models.append(model)
-        return Scanned(scan.ticket, listing, tuple(models), directory)
+        self._releases.finish_scan({*roots, *overrides})
+        return Scanned(scan.ticket, tuple(roots), tuple(models), upload, roots=roots)
 
     def _store(self, name: str, files: dict[str, bytes]) -> Path:
         """Write uploaded files into a new private folder, and nowhere else."""

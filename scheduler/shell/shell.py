@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import assert_never
 
@@ -28,10 +29,12 @@ from shoal.scheduler.shell.output import Outputs
 from shoal.scheduler.shell.peers import Peers
 from shoal.scheduler.shell.pinning import pinned_to
 from shoal.scheduler.shell.reactor import Reactor
+from shoal.scheduler.shell.releases import Releases
 from shoal.scheduler.shell.scanner import Scanner
 from shoal.scheduler.shell.service import Service
 from shoal.scheduler.shell.sizing import busy_poll_ns, limits_for, policy_for
 from shoal.scheduler.shell.stacks import stack_pipe
+from shoal.scheduler.store.store import ReleaseStore
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +45,16 @@ def run_scheduler(
     settings: Settings, listeners: dict[str, socket.socket], announce: Announce
 ) -> int:
     """Serve until stopped, with frontends on `listeners` if any. Returns the exit status."""
-    core = Core(limits_for(settings), policy_for(settings))
+    limits, policy, folder = limits_for(settings), policy_for(settings), runtime_folder(settings)
     remove_stray_names()
-    with occupy(runtime_folder(settings)) as home, clearing_environments(settings):
-        return _Shell(settings, core, home, listeners, announce).run()
+    with (
+        occupy(folder) as home,
+        clearing_environments(settings),
+        closing(ReleaseStore(settings, folder)) as store,
+    ):
+        logger.info("keeping releases in %s", store.folder.path)
+        core = Core(limits, policy, store.history)
+        return _Shell(settings, core, home, store, listeners, announce).run()
 
 
 class _Shell:
@@ -54,6 +63,7 @@ class _Shell:
         settings: Settings,
         core: Core,
         home: Home,
+        store: ReleaseStore,
         listeners: dict[str, socket.socket],
         announce: Announce,
     ) -> None:
@@ -70,8 +80,9 @@ class _Shell:
         self._children = Children(settings)
         self._outputs = Outputs(reactor)
         core.logging.flags = LogSettings.of(settings)
-        self._scanner = Scanner(settings, home.uploads, self._emit_later)
         self._peers = Peers(reactor, core.handle)
+        self._releases = Releases(store, reactor.post, self._peers.emit)
+        self._scanner = Scanner(settings, store, home.uploads, self._releases.deliver)
         self._peers.accept_frontends(home.frontends)
         self._peers.accept_operators(home.operators)
         self._gunicorn = None
@@ -97,6 +108,7 @@ class _Shell:
         finally:
             self._children.kill_all()
             self._outputs.close_all()
+            self._releases.close()
             remove_stray_names()
         return self._status
 
@@ -120,6 +132,14 @@ class _Shell:
                     process.kill(dump_stack)
             case events.Scan():
                 self._scanner.start(effect)
+            case events.TakeSnapshot():
+                self._releases.take_snapshot(effect)
+            case events.OpenRelease():
+                self._releases.open_release(effect)
+            case events.Retain():
+                self._releases.retain(effect)
+            case events.SaveHistory():
+                self._releases.save_history(effect)
             case events.RemoveUpload(directory):
                 self._scanner.remove_upload(directory)
             case events.Log(level, text, subject):
@@ -156,9 +176,10 @@ class _Shell:
                 sockets["log"] = logs.log_descriptor()
                 output = self._outputs.open(peer, label, spawn.subject)
                 arguments = [ascii(label)[1:-1]]  # To be seen in `ps` and in the log.
+                digest = self._releases.environment_digest(spawn.environment)
                 with pinned_to(spawn.cores):
                     child = self._children.spawn(
-                        module, sockets, arguments, spawn.environment, spawn.devices, output
+                        module, sockets, arguments, spawn.environment, spawn.devices, output, digest
                     )
                 self._outputs.started(peer, child.process.pid)
                 reap = partial(self._reap, peer, child)

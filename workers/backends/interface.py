@@ -10,7 +10,7 @@ from typing import ClassVar, NoReturn, Protocol, final
 from msgspec import Struct
 
 from shoal.config.errors import ShoalError
-from shoal.config.model import Config, InstanceSpec, ModelSpec
+from shoal.config.model import Config, InstanceSpec, ModelSpec, ReleaseFiles
 from shoal.ipc.tensors import Array
 from shoal.ipc.traces import TraceContext
 from shoal.workers.meters import Meters
@@ -121,6 +121,7 @@ class Context(Struct, frozen=True):
     cpu_fallback: bool = False  # Whether a GPU instance that cannot use its GPU may use the CPU.
     engine_cache_dir: str = ""  # As the server's setting of that name.
     scratch_dir: str = ""  # For an engine: a folder that the server clears when it starts and ends.
+    files: ReleaseFiles = ReleaseFiles()  # Empty outside a server.
 
     @property
     def version_directory(self) -> Path:

@@ -36,7 +36,7 @@ def enter_environment(inheritance: Inheritance) -> NoReturn:
 def _root(path: Path, inheritance: Inheritance) -> Path:
     if is_unpacked(path):
         return path.resolve()  # A link may be repointed while this worker still imports from it.
-    return unpacked(path, environment_folder(inheritance.settings))
+    return unpacked(path, environment_folder(inheritance.settings), inheritance.environment_digest)
 
 
 def _restart(interpreter: Interpreter, inheritance: Inheritance, label: str) -> NoReturn:

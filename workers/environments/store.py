@@ -30,12 +30,16 @@ def is_unpacked(path: Path) -> bool:
     return path.is_dir()
 
 
-def unpacked(archive: Path, folder: Path) -> Path:
-    """The environment in `archive` as it is now. It stays for as long as this process lives."""
+def unpacked(archive: Path, folder: Path, digest: str = "") -> Path:
+    """The environment in `archive` as it is now. It stays for as long as this process lives.
+
+    Each release has the archive at a path of its own. With its `digest`, they share one copy.
+    """
     make_private(folder)
     with archive.open("rb") as file:
         status = os.fstat(file.fileno())
-        entry = folder / f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
+        identity = f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_ctime_ns}"
+        entry = folder / (digest[:32] or identity)
         entry.mkdir(exist_ok=True)
         use = os.open(entry, os.O_RDONLY)
         os.set_inheritable(use, True)  # The lock must outlast the exec.

@@ -37,7 +37,8 @@ class EngineBackend(Backend):
         limit_s = load_timeout_ns(config) / 1e9 or math.inf
         self._deadline_s = monotonic() + limit_s - min(_LOAD_MARGIN_S, limit_s / 2)
         self._engine = self.describe(context, config)
-        self._environment = environment_path(config, context.directory)
+        stored = context.files.environment
+        self._environment = Path(stored) if stored else environment_path(config, context.directory)
 
     def complete(self, config: Config) -> Config:
         return with_tensors(config)

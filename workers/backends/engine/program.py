@@ -67,7 +67,10 @@ def find_program(
         mend = f"run `{installation}`, or name an environment that has it in {ENVIRONMENT_KEY}"
         raise ConfigError(f"the engine's program, {name}, is not installed", ("backend",), mend)
     try:
-        root = environment.resolve() if is_unpacked(environment) else unpacked(environment, scratch)
+        if is_unpacked(environment):
+            root = environment.resolve()
+        else:
+            root = unpacked(environment, scratch, context.files.environment_digest)
         python, variables = find_python(root), activated(root)
     except ShoalError as error:
         message = f"cannot use the environment {environment.name!r}: {error.message}"

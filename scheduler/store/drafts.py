@@ -1,0 +1,144 @@
+"""Reads a model's configuration, first in the repository and then in its working folder."""
+
+import os
+from pathlib import Path
+from typing import Final
+
+from msgspec.structs import replace
+
+from shoal.config.model import (
+    BrokenModel,
+    ModelSource,
+    Override,
+    PinnedFile,
+    ReleaseFiles,
+)
+from shoal.config.model_files import model_filenames
+from shoal.config.overrides import vetted
+from shoal.config.platforms import PYTHON_RUNTIME, runs_python
+from shoal.config.runtimes import environment_path
+from shoal.config.settings import Settings
+from shoal.scheduler.store.listing import Listing, Scope
+from shoal.scheduler.store.manifest import Manifest, hash_of
+from shoal.scheduler.store.mentions import find_mentions
+from shoal.scheduler.store.mirror import Mirror, shown_path
+
+_MIB: Final = 1 << 20
+
+
+def read_in_repository(
+    name: str, directory: Path, override: Override | None, settings: Settings
+) -> ModelSource | BrokenModel:
+    def read(config_json: str) -> ModelSource | BrokenModel:
+        backends = settings.backend_directory
+        return _read(name, directory, settings.model_config_name, config_json, backends, settings)
+
+    model = read(override.config_json if override else "")
+    if isinstance(model, ModelSource) and override and not settings.allow_model_upload:
+        return vetted(model, lambda name: read(""))
+    return model
+
+
+def scope_of(source: ModelSource, override: Override | None, settings: Settings) -> Scope:
+    """`source` must have been read in the repository."""
+    config = source.config
+    backend_file = source.backend_file
+    if settings.backend_directory and not backend_file:
+        backend_file = os.path.join(settings.backend_directory, config["backend"], PYTHON_RUNTIME)
+    return Scope(
+        directory=source.directory,
+        versions=tuple(source.fingerprints),
+        config_name=settings.model_config_name,
+        overridden=bool(override and override.config_json),
+        model_files=tuple(model_filenames(config)) if source.instances else (),
+        label_files=tuple(filter(None, (one["label_filename"] for one in config["output"]))),
+        environment=str(environment_path(config, Path(source.directory)) or ""),
+        backend_file=backend_file,
+        uses_backend_file=bool(source.backend_file),
+    )
+
+
+def as_draft(source: ModelSource, listing: Listing) -> ModelSource:
+    """Two drafts are equal only if the model's files stood still between them."""
+    return replace(
+        source,
+        draft=True,
+        fingerprints={key: hash_of(one, listing.stamp) for key, one in source.fingerprints.items()},
+        mentions=find_mentions(source.config, listing),
+    )
+
+
+def read_in_mirror(
+    manifest: Manifest, mirror: Mirror, settings: Settings
+) -> ModelSource | BrokenModel:
+    """The source that workers run."""
+    name = manifest.model
+    directory = Path(mirror.place_of(manifest.repository), name)
+    backends = manifest.backend_directory and mirror.place_of(manifest.backend_directory)
+    source = _read(name, directory, manifest.config_name, manifest.config_json, backends, settings)
+    if isinstance(source, BrokenModel):
+        return source
+    if source.fingerprints.keys() != manifest.contents.keys():
+        return BrokenModel(name, f"{name}: its version folders changed while they were copied")
+
+    environment, pins = manifest.environment, manifest.pins()
+    archive = manifest.files.get(manifest.links.get(environment, environment))
+    if manifest.environment_is_copied:
+        environment = mirror.place_of(environment)
+    files = ReleaseFiles(
+        release=manifest.release,
+        pinned=tuple(PinnedFile(os.fsencode(path), tuple(pins[path])) for path in sorted(pins)),
+        shared=tuple(sorted(map(os.fsencode, mirror.shared))),
+        environment=environment,
+        # A pinned archive may change, and must then not be unpacked under its old digest.
+        environment_digest=archive.digest if archive and not archive.pinned else "",
+    )
+    return replace(
+        source,
+        fingerprints={
+            version: hash_of(of_config, manifest.contents[version])
+            for version, of_config in source.fingerprints.items()
+        },
+        environment=environment if runs_python(source.config) else "",
+        files=files,
+        mentions=manifest.mentions,
+        warnings=(*source.warnings, _pin_warning(manifest)) if pins else source.warnings,
+    )
+
+
+def printable(text: str) -> str:
+    """`text` without the bytes of file names that are not UTF-8, which no message can carry."""
+    return os.fsencode(text).decode(errors="replace")
+
+
+def _pin_warning(manifest: Manifest) -> str:
+    sizes = {path: stamp.size_bytes for path, stamp in manifest.pins().items()}
+    largest = shown_path(max(sorted(sizes), key=sizes.__getitem__), manifest)
+    others = f" and {len(sizes) - 1} more" if len(sizes) > 1 else ""
+    return printable(
+        f"{manifest.model}: the release store has no room for {largest}{others} "
+        f"({sum(sizes.values()) / _MIB:,.0f} MiB), so the model reads from the repository, and "
+        "stops answering if those files change; free some disk space, or raise --release-budget"
+    )
+
+
+def _read(
+    name: str,
+    directory: Path,
+    config_name: str,
+    config_json: str,
+    backend_directory: str,
+    settings: Settings,
+) -> ModelSource | BrokenModel:
+    # Imported here: the protobuf schemas take a quarter of a second that Gunicorn can use.
+    from shoal.config.source import read_source
+
+    return read_source(
+        name,
+        directory,
+        shown_as=Path(name),
+        config_name=config_name,
+        config_json=config_json,
+        auto_complete=not settings.disable_auto_complete_config,
+        backend_directory=backend_directory,
+    )

@@ -1,0 +1,282 @@
+"""Finds the files of a model, with `stat` alone: none is opened.
+
+A listing describes them in two ways. The `Tree` says where each one really is, so that a working
+folder can have the same shape, links included. The *views* say what the model sees under each
+relative path, following links, so that releases can be compared wherever their files are.
+"""
+
+import hashlib
+import os
+import stat
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from msgspec import Struct
+
+from shoal.config.errors import ShoalError
+from shoal.config.files import config_file
+from shoal.config.versions import is_shared, is_version
+
+MAX_FILES = 500_000  # Folders and links count too.
+
+# The keys of the views that are not a version's. A version's key is its number.
+CONFIG: Final = "config"
+SHARED: Final = "shared"
+
+# From a relative path to the real path of a file. For anything else that counts, to a note that
+# does not start with a slash.
+View = dict[str, str]
+
+
+class Stamp(NamedTuple):
+    """Any write changes a file's stamp, because no program can set `ctime_ns`."""
+
+    device: int
+    inode: int
+    size_bytes: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        return cls(
+            status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        )
+
+
+class Scope(Struct, frozen=True):
+    """What a model's configuration says about which files count."""
+
+    directory: str  # In the repository, whose own path has no link in it.
+    versions: tuple[int, ...]
+    config_name: str
+    overridden: bool  # Whether a load request gave the configuration.
+    model_files: tuple[str, ...]  # Relative to each version's folder.
+    label_files: tuple[str, ...]
+    environment: str
+    backend_file: str  # Where `--backend-directory` has the backend's code, or would have it.
+    uses_backend_file: bool
+
+
+class Tree(Struct):
+    """Every key is an absolute path with no link above it."""
+
+    folders: set[str] = set()  # Those that were listed in full.
+    files: dict[str, Stamp] = {}
+    executables: set[str] = set()
+    links: dict[str, str] = {}  # To the real path of a target that is copied too.
+    exits: dict[str, str] = {}  # To something that is not copied.
+
+
+class Listing(Struct):
+    tree: Tree
+    views: dict[str, View]
+    real_directory: str
+    config_file: str  # Relative. Empty if none is in use.
+    environment: str  # Its real path, or that of the last link on the way. Empty if it has none.
+    environment_is_copied: bool
+    version_names: tuple[str, ...]  # Served or not.
+    uncounted: list[str]  # The entries of the model's folder whose changes restart nothing.
+    bytecode: list[str]  # The `__pycache__` folders of an environment in the model's folder.
+    stamp: str  # Stays the same for exactly as long as the files that count stand still.
+
+
+class TooManyFilesError(ShoalError):
+    pass
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+class Walker:
+    """Adds files to one `Tree`. `excluded` are the store's own folders."""
+
+    def __init__(
+        self,
+        real_directory: str,
+        excluded: Iterable[str],
+        max_files: int,
+        tick: Callable[[], None],
+        environment: str = "",
+    ) -> None:
+        self.tree = Tree()
+        self.bytecode: list[str] = []
+        self._top = real_directory
+        self._excluded = tuple(excluded)
+        self._environment = environment  # The real path of its folder, if it is one.
+        self._max_files = max_files
+        self._count = 0
+        self._tick = tick
+
+    def walk(self, starts: Iterable[tuple[str, str]]) -> View:
+        """List what is at or under some paths, each given with its name in the view."""
+        view: View = {}
+        entered = {self._top: "."}
+        waiting = deque(starts)
+        while waiting:
+            name, path = waiting.popleft()
+            try:
+                self._visit(name, path, view, entered, waiting)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError:  # If the model needs it, its load will say that it is unreadable.
+                self.tree.exits[path] = path
+                view[name] = "unreadable"
+        return view
+
+    def reach(self, relative: str) -> tuple[str, str]:
+        """The start for a path in the model's folder. Links on the way to it are recorded."""
+        folder = self._top
+        *steps, last = relative.split("/")
+        for step in steps:
+            path = os.path.normpath(f"{folder}/{step}")
+            folder = os.path.realpath(path)
+            if folder != path:
+                self.tree.links[path] = folder
+        return relative, os.path.normpath(f"{folder}/{last}")
+
+    def _visit(
+        self,
+        name: str,
+        path: str,
+        view: View,
+        entered: dict[str, str],
+        waiting: deque[tuple[str, str]],
+    ) -> None:
+        self._tick()
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            target = os.path.realpath(path)
+            if note := self._reason_to_stop(path, target):
+                # A link to a file that the model has yet to write must stay in its own folder.
+                stays = note == "dangling" and is_within(target, self._top)
+                (self.tree.links if stays else self.tree.exits)[path] = target
+                view[name] = note
+            else:
+                self.tree.links[path] = target
+                waiting.appendleft((name, target))
+        elif stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK, effective_ids=True):
+            view[name] = path
+            self.tree.files[path] = Stamp.of(status)
+            if status.st_mode & 0o111:
+                self.tree.executables.add(path)
+        elif not stat.S_ISDIR(status.st_mode):
+            self.tree.exits[path] = path
+            view[name] = "unreadable"
+        elif path in self._excluded:
+            self.tree.exits[path] = path
+        elif path in entered:
+            view[name] = f"same as {entered[path]}"
+        else:
+            entered[path] = name
+            waiting += ((f"{name}/{one}", f"{path}/{one}") for one in self.entries(path))
+
+    def entries(self, folder: str) -> list[str]:
+        names = []
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                self._count += 1
+                if self._count > self._max_files:
+                    raise TooManyFilesError(f"it has over {self._max_files:,} files")
+                # Bytecode goes by its source's size and time, so it could hide a change.
+                if entry.name != "__pycache__":
+                    names.append(entry.name)
+                elif self._is_in_environment(folder):
+                    self.bytecode.append(entry.path)
+        self.tree.folders.add(folder)
+        return sorted(names)
+
+    def _reason_to_stop(self, link: str, target: str) -> str | None:
+        """Why a link is not followed, as a note for the view."""
+        if not os.path.exists(target):
+            return "dangling"
+        if target != self._top and is_within(self._top, target):
+            return "ancestor"
+        if any(is_within(target, folder) for folder in self._excluded):
+            return "store"
+        if not is_within(target, self._top) and (
+            target == self._environment or self._is_in_environment(link)
+        ):
+            # An environment elsewhere, or the Python that one was made from, is the machine's.
+            return f"installed at {target}"
+        return None
+
+    def _is_in_environment(self, path: str) -> bool:
+        return bool(self._environment) and is_within(path, self._environment)
+
+
+def list_model(
+    scope: Scope, excluded: Iterable[str], tick: Callable[[], None] = lambda: None
+) -> Listing:
+    """Raises `OSError` if the model's folder cannot be read, and `TooManyFilesError`."""
+    top = os.path.realpath(scope.directory)
+    is_folder = os.path.isdir(scope.environment)
+    environment = os.path.realpath(scope.environment) if is_folder else ""
+    walker = Walker(top, excluded, MAX_FILES, tick, environment)
+    if top != scope.directory:
+        walker.tree.links[scope.directory] = top
+    names = walker.entries(top)
+    shared_names = [name for name in names if is_shared(Path(top, name))]
+    on_disk = config_file(Path(top), scope.config_name)
+    in_use = "" if scope.overridden else on_disk or ""
+
+    starts = [walker.reach(name) for name in (*shared_names, *scope.label_files)]
+    if scope.uses_backend_file:
+        starts.append(("/backend", _last_step(os.path.dirname(scope.backend_file))))
+    if is_folder:
+        is_copied = environment != top and is_within(environment, top)
+    else:
+        is_copied = os.path.isfile(scope.environment)
+        environment = _last_step(scope.environment) if is_copied else scope.environment
+    if is_copied:
+        starts.append(("/environment", environment))
+    views = {SHARED: walker.walk(starts)}
+    if is_folder and not is_copied:
+        # Not its time, which changes whenever something is put in it, even a cache.
+        inode = os.stat(environment).st_ino
+        views[SHARED]["/environment"] = f"installed at {environment}, inode {inode}"
+
+    views[CONFIG] = walker.walk([walker.reach(in_use)] if in_use else [])
+    for version in map(str, scope.versions):
+        # A model's file may be in another version's folder.
+        outside = [f"{version}/{name}" for name in scope.model_files if ".." in name.split("/")]
+        views[version] = walker.walk(map(walker.reach, (version, *outside)))
+
+    # These decide how the configuration is read, even when they are not part of the release.
+    deciding = [_stamp_of(f"{top}/{on_disk}") if on_disk else None, _stamp_of(scope.backend_file)]
+    counted = {*shared_names, *map(str, scope.versions), in_use}
+    return Listing(
+        tree=walker.tree,
+        views=views,
+        real_directory=top,
+        config_file=in_use,
+        environment=environment,
+        environment_is_copied=is_copied,
+        version_names=tuple(name for name in names if is_version(Path(top, name))),
+        uncounted=[name for name in names if name not in counted],
+        bytecode=walker.bytecode,
+        stamp=_stamp(walker.tree, views, deciding),
+    )
+
+
+def _last_step(path: str) -> str:
+    """`path` with every link resolved, except in its last part."""
+    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+
+def _stamp_of(path: str) -> Stamp | None:
+    try:
+        return Stamp.of(os.stat(path))
+    except (OSError, ValueError):
+        return None
+
+
+def _stamp(tree: Tree, views: dict[str, View], deciding: list[Stamp | None]) -> str:
+    digest = hashlib.sha256(ascii(deciding).encode())
+    for view in views.values():
+        for name, path in view.items():
+            digest.update(ascii((name, path, *tree.files.get(path, ()))).encode())
+    return digest.hexdigest()

@@ -1,0 +1,86 @@
+"""The record of one release, from which its working folder is built.
+
+It is stored as JSON, so a change to these structs, or to how a release is named, is a change to the
+store's format.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from shoal.scheduler.store.listing import CONFIG, SHARED, Stamp, View
+
+
+class StoredFile(Struct, frozen=True, omit_defaults=True, gc=False):
+    digest: str
+    size_bytes: int
+    mtime_ns: int
+    executable: bool = False
+    # For a large or pinned file: while a file has this stamp, it need not be read again.
+    stamp: Stamp | None = None
+    pinned: bool = False  # There was no room for it, so it has no object.
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    """Paths are the absolute ones that the files had. `listing.Tree` explains the four kinds."""
+
+    model: str
+    release: str
+    repository: str  # As the flag gave it.
+    real_repository: str  # Where that led.
+    config_name: str  # Empty unless a file in `configs` is in use.
+    config_json: str  # From a load request, in place of a file.
+    backend_directory: str  # Empty unless the backend's code is there.
+    environment: str
+    environment_is_copied: bool
+    has_workers: bool  # An ensemble has none, so nothing reads beyond its folder.
+    contents: dict[int, str]  # For each served version, a hash of the files that its workers need.
+    mentions: tuple[str, ...] | None
+    folders: list[str]
+    files: dict[str, StoredFile]
+    links: dict[str, str]
+    exits: dict[str, str]
+
+    def pins(self) -> dict[str, Stamp]:
+        return {path: one.stamp for path, one in self.files.items() if one.pinned and one.stamp}
+
+    def encode(self) -> bytes:
+        # msgspec's own JSON cannot hold a file's name that is not UTF-8.
+        return json.dumps(msgspec.to_builtins(self), separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, content: bytes) -> "Manifest":
+        """Raises `ValueError`."""
+        try:
+            return msgspec.convert(json.loads(content), cls, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise ValueError(str(error)) from None
+
+
+def name_release(
+    views: Mapping[str, View], files: Mapping[str, StoredFile], config_json: str
+) -> tuple[str, dict[int, str]]:
+    """The release's id, and `Manifest.contents`."""
+    hashes = {key: _hash_view(view, files) for key, view in views.items() if key != CONFIG}
+    config = [files[path].digest for path in views[CONFIG].values() if path in files]
+    release = hash_of(sorted(hashes.items()), config, config_json)[:12]
+    # Every worker watches every pinned file, so each must be replaced when one gets a new stamp.
+    pins = sorted((path, one.stamp) for path, one in files.items() if one.pinned)
+    shared = hashes.pop(SHARED)
+    return release, {int(key): hash_of(shared, own, pins) for key, own in hashes.items()}
+
+
+def hash_of(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+def _hash_view(view: View, files: Mapping[str, StoredFile]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(view):
+        file = files.get(view[name])
+        entry = [name, file.digest, file.executable] if file else [name, view[name]]
+        digest.update(json.dumps(entry).encode())
+    return digest.hexdigest()

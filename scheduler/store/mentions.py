@@ -1,0 +1,69 @@
+"""Guesses which other models a model's code may call, without running it.
+
+The core switches a caller and the models that it calls together. It learns of calls as they happen,
+but the first reload may come before the first call.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Final
+
+from shoal.config.model import Config
+from shoal.config.platforms import runs_python
+from shoal.scheduler.store.listing import Listing, is_within
+
+MAX_FILES: Final = 256  # The shallowest.
+MAX_FILE_BYTES: Final = 1 << 20
+MAX_TOTAL_BYTES: Final = 8 << 20
+MAX_MENTIONS = 2000
+
+_CALL: Final = "InferenceRequest"
+_NAMED: Final = re.compile(r"""model_name["']?\s*[=:]\s*["']([^"'/\n]{1,128})["']""")
+_QUOTED: Final = re.compile(r"""["']([\w.+@-]{1,128})(?=["'])""")
+_WORD: Final = re.compile(r"[\w.+@-]{1,128}")
+
+
+def find_mentions(config: Config, listing: Listing) -> tuple[str, ...] | None:
+    """See `ModelSource.mentions`."""
+    if not (runs_python(config) or config["default_model_filename"].endswith(".py")):
+        return None
+    texts = list(_code(listing))
+    if not any(_CALL in text for text in texts):
+        return None
+    texts.sort(key=lambda text: _CALL not in text)
+    values = [one.get("string_value", "") for one in config["parameters"].values()]
+    # The likeliest come first, so that a vocabulary in the code cannot crowd them out.
+    searches = chain(
+        ((_NAMED, text) for text in texts),
+        ((_WORD, value) for value in sorted(values, key=len)),
+        ((_QUOTED, text) for text in texts),
+    )
+    found: set[str] = set()
+    for pattern, text in searches:
+        # No one text may take more than half of the room that is left.
+        limit = (len(found) + MAX_MENTIONS) // 2
+        for match in pattern.finditer(text):
+            if len(found) >= limit:
+                break
+            found.add(match[match.lastindex or 0])
+    return tuple(sorted(found))
+
+
+def _code(listing: Listing) -> Iterator[str]:
+    environment = listing.environment
+    names = {
+        path: name
+        for view in listing.views.values()
+        for name, path in view.items()
+        if name.endswith(".py")
+        and path in listing.tree.files
+        and not (environment and is_within(path, environment))
+    }
+    left_bytes = MAX_TOTAL_BYTES
+    for path in sorted(names, key=lambda path: (names[path].count("/"), names[path]))[:MAX_FILES]:
+        with suppress(OSError), open(path, "rb") as file:
+            content = file.read(min(MAX_FILE_BYTES, left_bytes))
+            left_bytes -= len(content)
+            yield content.decode(errors="replace")

@@ -1,0 +1,156 @@
+"""Builds a release's working folder, in which every file is at its original absolute path.
+
+For a repository /srv/models, a model's folder is `run/MODEL-ID/srv/models/MODEL`. The target of a
+link is copied to its own original path, and the link leads there. So `..`, `dirname` and `realpath`
+give what they gave in the repository, under one prefix.
+"""
+
+import os
+from itertools import count
+from pathlib import Path
+
+from msgspec import Struct
+
+from shoal.config.errors import ShoalError
+from shoal.ipc.linux import clone_file
+from shoal.scheduler.store.layout import NO_ROOM, Area, remove
+from shoal.scheduler.store.listing import is_within
+from shoal.scheduler.store.manifest import Manifest, StoredFile
+from shoal.scheduler.store.objects import SMALL_BYTES, Objects
+from shoal.scheduler.store.progress import Progress
+from shoal.scheduler.store.siblings import Ancestor, Siblings
+
+
+class Mirror(Struct):
+    path: Path
+    area: Area
+    shared: list[str] = []  # The files that are not its own copies.
+    ancestors: list[Ancestor] = []
+
+    def place_of(self, original: str) -> str:
+        return f"{self.path}{original}"
+
+
+def build_mirror(
+    manifest: Manifest, objects: Objects, area: Area, siblings: Siblings, progress: Progress
+) -> Mirror:
+    """Raises `OSError`, or `ShoalError` for a damaged object. Then nothing is left behind."""
+    mirror = Mirror(_new_folder(manifest, area), area)
+    try:
+        _fill(mirror, manifest, objects, progress)
+        if manifest.has_workers:
+            siblings.link(mirror.ancestors)
+    except BaseException:
+        remove(mirror.path)
+        raise
+    return mirror
+
+
+def shown_path(path: str, manifest: Manifest) -> str:
+    """A file's name for a message. Clients may read it, so it is never absolute."""
+    directory = f"{manifest.real_repository.rstrip('/')}/{manifest.model}"
+    top = manifest.links.get(directory, directory)
+    return os.path.relpath(path, top) if is_within(path, top) else os.path.basename(path)
+
+
+def _new_folder(manifest: Manifest, area: Area) -> Path:
+    name = f"{manifest.model[:50]}-{manifest.release}"  # 50 characters are at most 200 bytes.
+    for number in count(1):
+        path = area.run / (name if number == 1 else f"{name}.{number}")
+        try:
+            path.mkdir(mode=0o700)
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+def _fill(mirror: Mirror, manifest: Manifest, objects: Objects, progress: Progress) -> None:
+    links = dict(manifest.links)
+    if manifest.repository != manifest.real_repository:
+        links[manifest.repository] = manifest.real_repository
+    entries = _entries([*manifest.folders, *manifest.files, *links, *manifest.exits])
+    complete = set(manifest.folders)
+    for folder in sorted(complete | entries.keys()):
+        place = mirror.place_of(folder)
+        if folder != "/":
+            os.mkdir(place)
+        if folder not in complete and manifest.has_workers:
+            original = _as_written(folder, manifest)
+            mirror.ancestors.append(Ancestor(place, original, frozenset(entries[folder])))
+
+    for path, file in manifest.files.items():
+        progress.advance()
+        if not _place_file(path, file, mirror, objects):
+            shown = shown_path(path, manifest)
+            raise ShoalError(f"the stored copy of {shown} is missing or damaged")
+    # What has files of the release inside it is a folder by now, with links to its other entries.
+    for path in links.keys() - entries.keys():
+        os.symlink(os.path.relpath(links[path], os.path.dirname(path)), mirror.place_of(path))
+    for path in manifest.exits.keys() - entries.keys() - links.keys() - complete:
+        if path not in manifest.files:
+            os.symlink(_as_written(manifest.exits[path], manifest), mirror.place_of(path))
+
+
+def _entries(paths: list[str]) -> dict[str, set[str]]:
+    """For every folder above these paths, the names in it that lead to them."""
+    entries: dict[str, set[str]] = {}
+    for path in paths:
+        while path != "/":
+            path, name = os.path.split(path)
+            known = path in entries
+            entries.setdefault(path, set()).add(name)
+            if known:
+                break
+    return entries
+
+
+def _as_written(path: str, manifest: Manifest) -> str:
+    """A way to `path` through the repository's own link, if it has one.
+
+    It still leads somewhere after that link is swapped and the old tree is deleted.
+    """
+    written, real = manifest.repository, manifest.real_repository
+    if is_within(path, real) or (is_within(real, path) and not is_within(written, path)):
+        relative = os.path.relpath(path, real)
+        return written if relative == "." else os.path.join(written, relative)
+    return path
+
+
+def _place_file(path: str, file: StoredFile, mirror: Mirror, objects: Objects) -> bool:
+    """False if its object is damaged."""
+    place = mirror.place_of(path)
+    if file.pinned:
+        os.symlink(path, place)
+        mirror.shared.append(place)
+        return True
+    if file.size_bytes <= SMALL_BYTES:
+        if (content := objects.read_small(file.digest)) is None:
+            return False
+        Path(place).write_bytes(content)
+    elif not objects.is_intact(file.digest, file.size_bytes):
+        return False
+    elif not _clone(objects.path(file.digest), place):
+        _share(objects.path(file.digest), place)
+        mirror.shared.append(place)
+        return True
+    os.chmod(place, 0o755 if file.executable else 0o644)
+    os.utime(place, ns=(file.mtime_ns, file.mtime_ns))  # An environment's bytecode goes by this.
+    return True
+
+
+def _clone(stored: Path, place: str) -> bool:
+    with stored.open("rb") as original, open(place, "xb") as clone:
+        if clone_file(original.fileno(), clone.fileno()):
+            return True
+    os.unlink(place)
+    return False
+
+
+def _share(stored: Path, place: str) -> None:
+    try:
+        os.link(stored, place)
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            raise
+        os.symlink(stored, place)  # The working folder is on another file system.

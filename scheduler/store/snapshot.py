@@ -1,0 +1,214 @@
+"""Turns the files of one model in the repository into objects and a manifest.
+
+Somebody may be copying files there at that moment. So they are listed, left to settle, read, and
+listed again, and only an attempt whose two listings agree makes a release.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shoal.config.errors import ShoalError
+from shoal.config.model import ENSEMBLE, BrokenModel, ModelSource, Override
+from shoal.config.settings import Settings
+from shoal.scheduler.store.drafts import read_in_repository, scope_of
+from shoal.scheduler.store.intake import FileChangedError, Intake
+from shoal.scheduler.store.listing import (
+    Listing,
+    Scope,
+    TooManyFilesError,
+    Tree,
+    Walker,
+    is_within,
+    list_model,
+)
+from shoal.scheduler.store.manifest import Manifest, StoredFile, name_release
+from shoal.scheduler.store.mentions import find_mentions
+from shoal.scheduler.store.progress import Progress
+from shoal.scheduler.store.settling import COARSE_TICK_NS, time_to_settle_ns
+
+RETRY_LIMIT_S = 5.0  # Counted from the end of the first attempt, which may itself take long.
+
+# An entry of the model's folder that does not count, such as an unserved version, is copied if it
+# is within these limits. Otherwise the working folder links to it in the repository.
+MAX_UNCOUNTED_BYTES = 64 << 20
+MAX_UNCOUNTED_FILES = 1_000
+MAX_UNCOUNTED_TOTAL_BYTES = 128 << 20
+MAX_UNCOUNTED_TOTAL_FILES: Final = 4_000
+_MAX_BYTECODE_FILES: Final = 100_000  # Without bytecode, an environment is only slower to import.
+
+
+class Snapshot(Struct, frozen=True):
+    manifest: Manifest
+    scope: Scope
+    listing: Listing
+
+
+class SnapshotTaker:
+    """Takes one snapshot. `excluded` are the store's own folders."""
+
+    def __init__(
+        self, settings: Settings, intake: Intake, excluded: Sequence[str], progress: Progress
+    ) -> None:
+        self._settings = settings
+        self._intake = intake
+        self._excluded = excluded
+        self._progress = progress
+
+    def take(
+        self, draft: ModelSource, override: Override | None, repository: str
+    ) -> Snapshot | BrokenModel:
+        """`repository` is the draft's, as the flag gave it. Raises `ShoalError` and `OSError`."""
+        scope, deadline_s = scope_of(draft, override, self._settings), None
+        while True:
+            listing = self._list(scope)
+            try:
+                files = self._read(listing)
+                # The configuration may be newer than the draft, and decides which files count.
+                source = read_in_repository(
+                    draft.name, Path(draft.directory), override, self._settings
+                )
+                config = source.config if isinstance(source, ModelSource) else draft.config
+                mentions = find_mentions(config, listing)
+                _require_same(listing, self._list(scope))
+                if isinstance(source, BrokenModel):
+                    return source
+                listed, scope = scope, scope_of(source, override, self._settings)
+                if scope == listed:
+                    break
+                changing = "the configuration"
+            except FileChangedError as error:
+                changing = _name_of(error.path, listing)
+            deadline_s = deadline_s or time.monotonic() + RETRY_LIMIT_S
+            if time.monotonic() >= deadline_s:
+                raise ShoalError(f"{changing} keeps changing; reload once it is complete")
+
+        _pin_onnx_beside_pinned(listing, files)
+        config_json = override.config_json if override else ""
+        release, contents = name_release(listing.views, files, config_json)
+        self._add_uncounted(listing, files)
+        backend_directory = os.path.dirname(os.path.dirname(source.backend_file))
+        manifest = Manifest(
+            model=draft.name,
+            release=release,
+            repository=repository,
+            real_repository=os.path.dirname(draft.directory),
+            config_name=scope.config_name if listing.config_file.startswith("configs/") else "",
+            config_json=config_json,
+            backend_directory=backend_directory and os.path.realpath(backend_directory),
+            environment=listing.environment,
+            environment_is_copied=listing.environment_is_copied,
+            has_workers=source.backend != ENSEMBLE,
+            contents=contents,
+            mentions=mentions,
+            folders=sorted(listing.tree.folders),
+            files=files,
+            links=listing.tree.links,
+            exits=listing.tree.exits,
+        )
+        return Snapshot(manifest, scope, listing)
+
+    def _list(self, scope: Scope) -> Listing:
+        return list_model(scope, self._excluded, self._progress.advance)
+
+    def _read(self, listing: Listing) -> dict[str, StoredFile]:
+        tree = listing.tree
+        self._progress.begin(self._intake.bytes_to_read(tree), len(tree.files))
+        if wait_ns := time_to_settle_ns(tree.files):
+            time.sleep(wait_ns / 1e9)
+        return self._intake.store(tree)
+
+    def _add_uncounted(self, listing: Listing, files: dict[str, StoredFile]) -> None:
+        """Nothing here waits for a file, or fails because of one."""
+        left_bytes, left_files = MAX_UNCOUNTED_TOTAL_BYTES, MAX_UNCOUNTED_TOTAL_FILES
+        # Unserved versions are the least likely to be needed, and the oldest of them least of all.
+        versions = set(listing.version_names).intersection(listing.uncounted)
+        others = [name for name in listing.uncounted if name not in versions]
+        for name in (*others, *sorted(versions, key=int, reverse=True)):
+            path = f"{listing.real_directory}/{name}"
+            limits = min(left_bytes, MAX_UNCOUNTED_BYTES), min(left_files, MAX_UNCOUNTED_FILES)
+            if added := self._add_if_small([path], listing, files, *limits):
+                left_bytes -= sum(stamp.size_bytes for stamp in added.files.values())
+                left_files -= len(added.files) + len(added.folders)
+            else:
+                listing.tree.exits[path] = path
+        self._add_if_small(listing.bytecode, listing, files, 2**63, _MAX_BYTECODE_FILES)
+
+    def _add_if_small(
+        self,
+        paths: list[str],
+        listing: Listing,
+        files: dict[str, StoredFile],
+        max_bytes: int,
+        max_files: int,
+    ) -> Tree | None:
+        walker = Walker(listing.real_directory, self._excluded, max_files, self._progress.advance)
+        try:
+            walker.walk((path, path) for path in paths)
+            tree = walker.tree
+            tree.files = {path: stamp for path, stamp in tree.files.items() if path not in files}
+            if sum(stamp.size_bytes for stamp in tree.files.values()) > max_bytes:
+                return None
+            settled_ns = time.time_ns() - COARSE_TICK_NS
+            stored = self._intake.store(tree, essential=False)
+        except (TooManyFilesError, FileChangedError, OSError):
+            return None
+        if any(file.pinned for file in stored.values()):
+            return None
+        for path, file in stored.items():
+            # These had no time to settle, so a fresh stamp may not stand for this content.
+            is_settled = tree.files[path].ctime_ns < settled_ns
+            files[path] = file if is_settled else replace(file, stamp=None)
+        whole = listing.tree
+        whole.folders |= tree.folders
+        whole.links |= {path: to for path, to in tree.links.items() if path not in whole.exits}
+        whole.exits |= {path: to for path, to in tree.exits.items() if path not in whole.links}
+        return tree
+
+
+def _require_same(before: Listing, after: Listing) -> None:
+    if before.stamp == after.stamp:
+        return
+    old, new = before.tree.files, after.tree.files
+    changed = (path for path in (*old, *new) if old.get(path) != new.get(path))
+    raise FileChangedError(next(changed, before.real_directory))
+
+
+def _name_of(path: str, listing: Listing) -> str:
+    for view in listing.views.values():
+        for name, real in view.items():
+            if real == path and not name.startswith("/"):
+                return name
+    if path == listing.real_directory:
+        return "its folder"
+    if is_within(path, listing.real_directory):
+        return os.path.relpath(path, listing.real_directory)
+    return os.path.basename(path)
+
+
+def _pin_onnx_beside_pinned(listing: Listing, files: dict[str, StoredFile]) -> None:
+    """ONNX Runtime refuses weights that resolve outside the folder of the model's file.
+
+    It accepts the folder that the model's file is named in, and the one that this file resolves
+    to. So if weights stay in the repository, the model's file must stay there too. And if that file
+    was a link, as in a Hugging Face cache, so must the other weights beside its target.
+    """
+    pinned = [path for path, file in files.items() if file.pinned]
+    if not pinned:
+        return
+    for view in listing.views.values():
+        for name, path in view.items():
+            if not name.endswith(".onnx") or path not in files:
+                continue
+            folder = os.path.dirname(path)
+            if not any(is_within(one, folder) for one in pinned):
+                continue
+            named_in = os.path.realpath(os.path.dirname(f"{listing.real_directory}/{name}"))
+            beside = [] if named_in == folder else [one for one in files if is_within(one, folder)]
+            for one in (path, *beside):
+                files[one] = replace(files[one], pinned=True, stamp=listing.tree.files[one])

@@ -42,10 +42,14 @@ Announce = Callable[[list[Outcome], bool], None]  # The second says whether the 
 
 
 def run_scheduler(
-    settings: Settings, listeners: dict[str, socket.socket], announce: Announce
+    settings: Settings,
+    listeners: dict[str, socket.socket],
+    announce: Announce,
+    max_instances: int | None = None,
 ) -> int:
     """Serve until stopped, with frontends on `listeners` if any. Returns the exit status."""
-    limits, policy, folder = limits_for(settings), policy_for(settings), runtime_folder(settings)
+    limits, policy = limits_for(settings, max_instances), policy_for(settings)
+    folder = runtime_folder(settings)
     remove_stray_names()
     with (
         occupy(folder) as home,

@@ -70,7 +70,7 @@ class Inventory:
         self._working: dict[Key, list[WorkingFolder]] = {}  # Several only if pinned files changed.
         self._retain: Retain | None = None  # Until the first, nothing is known to be spare.
         self._busy: Counter[Key] = Counter()
-        # Models whose snapshot is still to come. It will probably need most of their newest release.
+        # Models whose snapshot is still to come. It probably needs most of their newest release.
         self.awaited: set[str] = set()
         self._read_manifests()
         objects.adopt()

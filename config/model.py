@@ -148,8 +148,9 @@ class ConfigText(Struct, frozen=True):
 class PinnedFile(Struct, frozen=True):
     """A file that the release store had no room for, and that workers read where it is."""
 
-    path: bytes  # Absolute, with no link in it. Bytes, because a name need not be UTF-8.
+    path: str  # Absolute, with no link in it.
     identity: tuple[int, ...]  # What `stat` said of it when it was read. Any write changes this.
+    raw_path: bytes = b""  # Only if the path is not UTF-8, so that `path` cannot spell it exactly.
 
 
 class ReleaseFiles(Struct, frozen=True):

@@ -36,11 +36,11 @@ def changed_file_reason(pinned: Sequence[PinnedFile]) -> str | None:
     """Why the worker must stop answering, if a pinned file is not as it was when it was read."""
     for file in pinned:
         with suppress(OSError):
-            now = os.stat(file.path)
+            now = os.stat(file.raw_path or file.path)
             identity = (now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
             if identity == file.identity:
                 continue
-        name = os.path.basename(file.path).decode(errors="replace")
+        name = os.path.basename(file.path)
         return (
             f"{name} has changed in the repository, and the release store had no room for a copy "
             "of it; reload the model"
@@ -62,7 +62,7 @@ def copy_before_writing(source: ModelSource) -> None:
 class _CopyOnWrite:
     def __init__(self, source: ModelSource) -> None:
         self._paths = [os.fsdecode(path) for path in source.files.shared]
-        self._pinned = {os.fsdecode(file.path) for file in source.files.pinned}
+        self._pinned = {os.fsdecode(file.raw_path or file.path) for file in source.files.pinned}
         self._inodes: set[tuple[int, int]] = set()  # Not paths, which a model may rename.
         for path in self._paths:
             with suppress(OSError):

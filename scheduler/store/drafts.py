@@ -18,7 +18,7 @@ from shoal.config.overrides import vetted
 from shoal.config.platforms import PYTHON_RUNTIME, runs_python
 from shoal.config.runtimes import environment_path
 from shoal.config.settings import Settings
-from shoal.scheduler.store.listing import Listing, Scope
+from shoal.scheduler.store.listing import Listing, Scope, Stamp
 from shoal.scheduler.store.manifest import Manifest, hash_of
 from shoal.scheduler.store.mentions import find_mentions
 from shoal.scheduler.store.mirror import Mirror, shown_path
@@ -87,7 +87,7 @@ def read_in_mirror(
         environment = mirror.place_of(environment)
     files = ReleaseFiles(
         release=manifest.release,
-        pinned=tuple(PinnedFile(os.fsencode(path), tuple(pins[path])) for path in sorted(pins)),
+        pinned=tuple(_pinned_file(path, pins[path]) for path in sorted(pins)),
         shared=tuple(sorted(map(os.fsencode, mirror.shared))),
         environment=environment,
         # A pinned archive may change, and must then not be unpacked under its old digest.
@@ -109,6 +109,11 @@ def read_in_mirror(
 def printable(text: str) -> str:
     """`text` without the bytes of file names that are not UTF-8, which no message can carry."""
     return os.fsencode(text).decode(errors="replace")
+
+
+def _pinned_file(path: str, stamp: Stamp) -> PinnedFile:
+    text = printable(path)
+    return PinnedFile(text, tuple(stamp), b"" if text == path else os.fsencode(path))
 
 
 def _pin_warning(manifest: Manifest) -> str:

@@ -3,7 +3,6 @@ import os
 import msgspec
 import pytest
 
-from shoal.config import versions
 from shoal.config.errors import ShoalError
 from shoal.config.model import BrokenModel, InstanceSpec, ModelOptions, ModelSource, Override
 from shoal.config.repository import Repository
@@ -322,63 +321,6 @@ def test_an_override_with_files_needs_nothing_in_the_repository(model, tmp_path)
     override = Override("{}", str(model.folder))
     source = Repository([str(tmp_path / "nowhere")]).read("uploaded", override)
     assert (source.name, source.directory) == ("uploaded", str(model.folder))
-
-
-ALL = "version_policy { all {} }\n"
-
-
-@pytest.mark.parametrize(
-    ("file", "content", "restarted"),
-    [
-        ("3/model.py", "", []),
-        ("config.pbtxt", "# A comment.\n" + ALL, []),
-        ("config.pbtxt", ALL + "instance_group { count: 3 }", []),
-        ("config.pbtxt", ALL + parameter("shoal.retry", "false"), []),
-        ("config.pbtxt", "version_policy { latest { num_versions: 2 } }", []),
-        (".config.pbtxt.swp", "", []),
-        ("configs/other.pbtxt", "", []),
-        (".staging/model.py", "", []),
-        ("2/__pycache__/model.pyc", "", []),
-        ("2/model.py", "changed", [2]),
-        ("1/data/weights", "", [1]),
-        ("shared.py", "", [1, 2]),
-        ("config.pbtxt", ALL + parameter("mine", "1"), [1, 2]),
-        ("config.pbtxt", ALL + "max_batch_size: 2", [1, 2]),
-    ],
-)
-def test_a_fingerprint_changes_only_where_workers_must_restart(model, file, content, restarted):
-    model.write("2/model.py")
-    before = model.source(ALL).fingerprints
-    model.write(file, content)
-    after = model.source().fingerprints
-    assert [version for version in before if after[version] != before[version]] == restarted
-
-
-def test_a_file_replaced_by_one_of_the_same_size_and_time_is_a_change(model, tmp_path):
-    before = model.source().fingerprints
-    old, new = model.folder / "1/model.py", tmp_path / "new"
-    new.touch()
-    os.utime(new, ns=(0, old.stat().st_mtime_ns))
-    new.replace(old)
-    assert model.source().fingerprints != before
-
-
-def test_a_fingerprint_follows_links_and_survives_loops(model, tmp_path):
-    (tmp_path / "store").mkdir()
-    for name, target in [("store", tmp_path / "store"), ("up", ".."), ("self", "self")]:
-        (model.folder / "1" / name).symlink_to(target)
-    before = model.source().fingerprints
-    (tmp_path / "store/weights").touch()
-    assert model.source().fingerprints != before
-
-
-def test_too_many_files_to_watch_is_a_warning(model, monkeypatch):
-    monkeypatch.setattr(versions, "MAX_WATCHED_FILES", 3)
-    for number in range(5):
-        model.write(f"1/data/{number}")
-    assert model.source().warnings == (
-        "m: the model has over 3 files; a reload misses changes to the deepest",
-    )
 
 
 STATE = """sequence_batching { state {

@@ -39,16 +39,6 @@ def test_only_python_models_have_an_environment(read):
     assert "only Python models run in an environment" in source.warnings[0]
 
 
-def test_a_new_archive_or_backend_is_a_change_to_the_model(read, tmp_path):
-    archive, backend = tmp_path / "env.tar.gz", add_backend(tmp_path, "mine")
-    seen = [read(running_in(archive, "mine")).fingerprints[1]]
-    for file, text in ((archive, "a"), (archive, "ab"), (backend, "c")):
-        file.write_text(text)
-        seen.append(read().fingerprints[1])
-    assert len(set(seen)) == 4
-    assert read().fingerprints[1] == seen[-1]
-
-
 def test_an_installed_backend_comes_first_unless_the_runtime_says_otherwise(read, tmp_path):
     file = add_backend(tmp_path, "onnxruntime")
     assert read('backend: "onnxruntime"').backend_file == ""

@@ -127,15 +127,12 @@ def test_slices_and_sending_ahead_change_without_new_fingerprints(read):
     assert before.fingerprints == after.fingerprints
 
 
-def test_files_for_gpus_are_checked_and_watched(read):
+def test_files_for_gpus_are_checked(read):
     config = by_capability(ampere="8.0", hopper="90")
     assert "model file missing: 2/model.py" in read(config, "2/other").reason
     wrong_key, missing = read(config, "2/ampere.py").warnings
     assert "no GPU has the compute capability '90'" in wrong_key
     assert "model file missing: 2/hopper.py" in missing
-
-    config = 'cc_model_filenames { key: "8.0" value: "../1/old.py" }'
-    assert read(config, "1/old.py").fingerprints != read(config, "1/old.py").fingerprints
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ export ORT_DISABLE_TELEMETRY := 1
 .PHONY: run lint environments faults soak
 .PHONY: test test-all test-slow test-downloads test-fleet test-perf-analyzer test-backends test-torch
 .PHONY: test-llm test-gpu-wheel test-lean test-gpu fuzz
-.PHONY: bench bench-chart bench-grpc bench-overload bench-core bench-cpu bench-scale bench-llm bench-gpu
+.PHONY: bench bench-chart bench-grpc bench-overload bench-core bench-cpu bench-scale bench-releases bench-llm bench-gpu
 
 run: $(INSTALLED)
 	@$(BIN)/shoal init --quiet .starter
@@ -127,6 +127,9 @@ bench-cpu: $(EXAMPLES_INSTALLED)
 
 bench-scale: $(INSTALLED)
 	$(BIN)/python -m bench.scale
+
+bench-releases: $(INSTALLED)
+	$(BIN)/python -m bench.releases $(RELEASES_BENCH_FLAGS)
 
 # GPU_BENCH_FLAGS='--device cpu' runs it without a GPU.
 bench-gpu:

@@ -97,7 +97,7 @@ class _CopyOnWrite:
         """The `onnx` package, unlike ONNX Runtime, refuses weights that are links of any kind."""
         if arguments[0].partition(".")[0] != "onnx":
             return
-        del self._handlers["import"]
+        self._handlers["import"] = lambda arguments: None
         for path in map(Path, self._paths):
             with suppress(OSError):  # With no room, only a model that loads those weights fails.
                 is_pinned = os.path.realpath(path) in self._pinned  # So too large to copy.

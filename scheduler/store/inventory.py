@@ -111,10 +111,15 @@ class Inventory:
         with self.lock:
             return [one for folders in self._working.values() for one in folders]
 
-    def lease(self, key: Key) -> WorkingFolder | None:
-        """A working folder of this release that workers can still run in, if there is one."""
+    def lease(self, key: Key, pins: dict[str, Stamp] | None = None) -> WorkingFolder | None:
+        """A working folder of this release that workers can still run in, if there is one.
+
+        With `pins`, not one that has other files pinned: those are in a tree that may soon go.
+        """
         with self.lock:
             for working in self._working.get(key, ()):
+                if working.pins and pins is not None and pins != working.pins:
+                    continue
                 if os.path.isdir(working.source.directory) and not changed_pin(working.pins):
                     working.leases += 1
                     return working

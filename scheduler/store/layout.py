@@ -175,10 +175,12 @@ def remove(path: Path, keep_going: Callable[[], bool] = lambda: True) -> None:
 
     Unlike `shutil.rmtree`, it can be stopped, and it removes folders that a model made read-only.
     """
-    with suppress(OSError):
+    try:
         if not stat.S_ISDIR(path.lstat().st_mode):
             path.unlink()
             return
+    except OSError:
+        return
     waiting, emptied = [str(path)], []
     while waiting and keep_going():
         folder = waiting.pop()

@@ -207,7 +207,7 @@ class ReleaseStore:
             if isinstance(snapshot, BrokenModel):
                 return snapshot
             manifest, listing = snapshot.manifest, snapshot.listing
-            working = self._inventory.lease((draft.name, manifest.release))
+            working = self._inventory.lease((draft.name, manifest.release), manifest.pins())
             result = working or self._build(manifest, progress)
             if isinstance(result, WorkingFolder):
                 with self._inventory.lock:

@@ -8,7 +8,7 @@ from shoal.ipc.history import Action, HistoryEntry, Hold, ModelHistory
 from shoal.scheduler.store.progress import Progress
 from tests.store.rig import folder_of, large, write
 
-RELEASE = "@RELEASE@"
+RELEASE = "508c749704dc"
 FILES = {"config.pbtxt": b"max_batch_size: 2", "1/model.py": b"# Code.", "1/weights": large("a")}
 DIGESTS = {name: hashlib.sha256(content).hexdigest() for name, content in FILES.items()}
 MANIFEST = {
@@ -35,7 +35,7 @@ MANIFEST = {
 HISTORY = f"""{{"m": {{
     "entries": [{{"switch": 1, "time_s": 2, "action": "load", "release": "{RELEASE}",
                  "versions": [1], "uses": [], "undone": false, "note": ""}}],
-    "hold": {{"release": "{RELEASE}", "instead_of": "other", "switch": 3}},
+    "hold": {{"release": "{RELEASE}", "instead_of": ["other"], "switch": 3}},
     "calls": ["n"]}}}}"""
 
 
@@ -48,7 +48,7 @@ def test_a_store_of_format_1_is_read(rig):
         os.utime(write(rig.path / "objects" / digest, FILES[name]), (time_s, time_s))
 
     entry = HistoryEntry(1, 2, Action.LOAD, RELEASE, (1,))
-    assert rig.store.history == {"m": ModelHistory((entry,), Hold(RELEASE, "other", 3), ("n",))}
+    assert rig.store.history == {"m": ModelHistory((entry,), Hold(RELEASE, ("other",), 3), ("n",))}
     source = rig.store.open_release("m", RELEASE, Progress()).source
     assert source.directory == f"{rig.path}/run/m-{RELEASE}/srv/current/m"
     assert source.config["max_batch_size"] == 2

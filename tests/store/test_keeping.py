@@ -11,12 +11,12 @@ from shoal.ipc.history import Action, HistoryEntry, Hold, ModelHistory
 from shoal.scheduler.core.events import Retain
 from shoal.scheduler.store import intake
 from shoal.workers.release_files import changed_file_reason
-from tests.store.rig import MIB, folder_of, key_of, large, write
+from tests.store.rig import MIB, folder_of, key_of, large, link, write
 
 HISTORY = {
     "m": ModelHistory(
         (HistoryEntry(1, 1_700_000_000, Action.LOAD, "0123456789ab", (1,)),),
-        Hold("0123456789ab", "ba9876543210", 2),
+        Hold("0123456789ab", ("ba9876543210",), 2),
         ("n",),
     )
 }
@@ -111,6 +111,15 @@ def test_a_pinned_file_that_is_touched_restarts_workers_of_the_same_release(rig)
     assert after.files.release == before.files.release
     assert after.fingerprints != before.fingerprints
     assert after.directory != before.directory
+
+
+def test_pinned_files_follow_a_link_swap_even_if_their_bytes_are_the_same(rig):
+    rig.flags = {"release_budget": 1}
+    rig.write("1/weights", large("a"))
+    shutil.copytree(rig.root.rename(rig.top / "r1"), rig.top / "r2")
+    for name in ("r1", "r2"):
+        link(rig.root, name)
+        assert [file.path for file in rig.load().files.pinned] == [f"{rig.top}/{name}/m/1/weights"]
 
 
 def test_a_release_whose_pinned_file_has_changed_cannot_be_opened(rig):

@@ -122,7 +122,7 @@ def test_long_unused_stores_of_other_servers_are_removed(start, tmp_path, days, 
     if state != "gone":
         (tmp_path / "other").mkdir()
     if state == "rolled back":
-        other.save_history({"m": ModelHistory(hold=Hold("a", "b", 1))})
+        other.save_history({"m": ModelHistory(hold=Hold("a", ("b",), 1))})
     if state != "running":
         other.close()
     if state == "newer":

@@ -129,7 +129,7 @@ def small_disk(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["unshare", "-Urm", "sh", "-c", script], **pipes) as holder:
         assert holder.stdout.readline()
-        launcher = ["nsenter", f"--target={holder.pid}", "-Um", "--preserve-credentials"]
+        launcher = ["nsenter", f"--target={holder.pid}", "-U", "-m", "--preserve-credentials"]
         yield disk, Path(f"/proc/{holder.pid}/root{disk}"), launcher
 
 

@@ -124,13 +124,14 @@ def measure_large(folder: Path, size_mib: int, runs: int) -> None:
         print(f"| {name} | {time_s:.3f} | {time_s / read_s:.2f} | {time_s / copy_s:.3f} |")
 
 
-def measure_many(folder: Path, count: int) -> None:
+def measure_many(folder: Path, count: int, backend: str) -> None:
     """The store alone, on one thread: starting so many workers would hide it."""
-    root = folder / "many"
+    root = folder / backend
     names = [f"model-{number}" for number in range(count)]
     for name in names:
-        write_model(root / name, 0)
-    settings = Settings(model_repository=(str(root),), release_dir=str(folder / "store"))
+        write_model(root / name, 0).with_name("model.onnx").touch()
+        (root / name / "config.pbtxt").write_text(CONFIG.replace("python", backend))
+    settings = Settings(model_repository=(str(root),), release_dir=str(folder / f"{backend}-store"))
     store = ReleaseStore(settings, folder / "run")
 
     def load_all() -> None:
@@ -142,7 +143,7 @@ def measure_many(folder: Path, count: int) -> None:
                 raise BenchmarkError(found.reason)
         store.finish_scan(names)
 
-    print(f"\n| {count:,} tiny models in one repository | Seconds |\n|---|--:|")
+    print(f"\n| {count:,} tiny `{backend}` models in one repository | Seconds |\n|---|--:|")
     print(f"| Scan, snapshots and working folders | {timed(load_all):.2f} |")
     print(f"| Unchanged rescan | {timed(load_all):.2f} |")
     print(f"| Removing the working folders at exit | {timed(store.close):.2f} |")
@@ -158,8 +159,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
         if arguments.size_mib:
             measure_large(Path(name).resolve(), arguments.size_mib, arguments.runs)
-        if arguments.models:
-            measure_many(Path(name).resolve(), arguments.models)
+        for backend in ("onnxruntime", "python") if arguments.models else ():
+            measure_many(Path(name).resolve(), arguments.models, backend)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     backend_directory: str  # Empty unless the backend's code is there.
     environment: str
     environment_is_copied: bool
-    has_workers: bool  # An ensemble has none, so nothing reads beyond its folder.
+    needs_siblings: bool  # Whether anything could follow a path out of its folder.
     contents: dict[int, str]  # For each served version, a hash of the files that its workers need.
     mentions: tuple[str, ...] | None
     folders: list[str]

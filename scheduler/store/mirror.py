@@ -38,7 +38,7 @@ def build_mirror(
     mirror = Mirror(_new_folder(manifest, area), area)
     try:
         _fill(mirror, manifest, objects, progress)
-        if manifest.has_workers:
+        if manifest.needs_siblings:
             siblings.link(mirror.ancestors)
     except BaseException:
         remove(mirror.path)
@@ -75,7 +75,7 @@ def _fill(mirror: Mirror, manifest: Manifest, objects: Objects, progress: Progre
         place = mirror.place_of(folder)
         if folder != "/":
             os.mkdir(place)
-        if folder not in complete and manifest.has_workers:
+        if folder not in complete and manifest.needs_siblings:
             original = _as_written(folder, manifest)
             mirror.ancestors.append(Ancestor(place, original, frozenset(entries[folder])))
 

@@ -42,6 +42,17 @@ MAX_UNCOUNTED_TOTAL_BYTES = 128 << 20
 MAX_UNCOUNTED_TOTAL_FILES: Final = 4_000
 _MAX_BYTECODE_FILES: Final = 100_000  # Without bytecode, an environment is only slower to import.
 
+# They read only the files that a configuration names, unless they load a library of the model's.
+_DATA_BACKENDS: Final = (
+    ENSEMBLE,
+    "fil",
+    "identity",
+    "onnxruntime",
+    "openvino",
+    "tensorflow",
+    "tensorrt",
+)
+
 
 class Snapshot(Struct, frozen=True):
     manifest: Manifest
@@ -103,7 +114,7 @@ class SnapshotTaker:
             backend_directory=backend_directory and os.path.realpath(backend_directory),
             environment=listing.environment,
             environment_is_copied=listing.environment_is_copied,
-            has_workers=source.backend != ENSEMBLE,
+            needs_siblings=_needs_siblings(source, listing),
             contents=contents,
             mentions=mentions,
             folders=sorted(listing.tree.folders),
@@ -169,6 +180,14 @@ class SnapshotTaker:
         whole.links |= {path: to for path, to in tree.links.items() if path not in whole.exits}
         whole.exits |= {path: to for path, to in tree.exits.items() if path not in whole.links}
         return tree
+
+
+def _needs_siblings(source: ModelSource, listing: Listing) -> bool:
+    """False for a model that is only data. In a large repository, that saves most of the work."""
+    if source.backend not in _DATA_BACKENDS or source.backend_file:
+        return True
+    has_library = any(".so" in name for view in listing.views.values() for name in view)
+    return has_library or ".." in str(source.config)
 
 
 def _require_same(before: Listing, after: Listing) -> None:

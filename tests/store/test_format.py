@@ -21,7 +21,7 @@ MANIFEST = {
     "backend_directory": "",
     "environment": "",
     "environment_is_copied": False,
-    "has_workers": True,
+    "needs_siblings": True,
     "contents": {"1": "c0ffee"},
     "mentions": None,
     "folders": ["/srv/r1/m", "/srv/r1/m/1"],

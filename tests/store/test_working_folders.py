@@ -189,6 +189,17 @@ def test_the_links_to_siblings_are_bounded_and_share_their_inodes(rig, monkeypat
     assert (first / "a").lstat().st_ino == (second / "a").lstat().st_ino
 
 
+@pytest.mark.parametrize(
+    ("file", "config", "linked"),
+    [("1/a", "", False), ("1/ops.so", "", True), ("1/a", parameter("x", "../../beside"), True)],
+)
+def test_a_model_that_is_only_data_gets_no_links_to_siblings(rig, file, config, linked):
+    write(rig.root / "beside")
+    for name in ("1/model.onnx", file):
+        rig.write(name)
+    assert (folder_of(rig.load('backend: "onnxruntime"' + config)) / "../beside").exists() == linked
+
+
 def test_a_model_may_have_the_longest_name(rig):
     rig.write("1/model.py", "", "é" * 127)
     assert folder_of(rig.load(name="é" * 127)).name == "é" * 127

@@ -150,6 +150,7 @@ class PinnedFile(Struct, frozen=True):
 
     path: str  # Absolute, with no link in it.
     identity: tuple[int, ...]  # What `stat` said of it when it was read. Any write changes this.
+    raw_path: bytes = b""  # Only if the path is not UTF-8, so that `path` cannot spell it exactly.
 
 
 class ReleaseFiles(Struct, frozen=True):
@@ -157,7 +158,8 @@ class ReleaseFiles(Struct, frozen=True):
 
     release: str = ""  # A hash of the model's files and configuration.
     pinned: tuple[PinnedFile, ...] = ()
-    shared: tuple[str, ...] = ()  # Paths that are not this release's own copy: never write to one.
+    shared: tuple[bytes, ...] = ()  # Paths that are not the release's own copy: never write to one.
+    environment: str = ""  # Where its environment is, be it the worker's own or an engine's.
     environment_digest: str = ""  # Of the environment's archive, if it has one.
 
 

@@ -4,7 +4,10 @@ import re
 from collections.abc import Callable, Collection
 from decimal import Decimal
 from math import ceil
+from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from shoal.config.batching import LONGEST_NS
 from shoal.config.diagnostics import did_you_mean
@@ -35,8 +38,8 @@ def load_timeout_ns(config: Config) -> int:
     return default if written is None else written
 
 
-def read_options(config: Config, versions: Collection[int]) -> ModelOptions:
-    """The live `shoal.` parameters of a model that serves `versions`."""
+def read_options(config: Config) -> ModelOptions:
+    """The live `shoal.` parameters of a model, as they are written."""
     values: dict[str, Any] = {"load_timeout_ns": load_timeout_ns(config)}
     for key in _parameters(config, live=True):
         if key in PLACEMENT_PARAMETERS:
@@ -55,15 +58,28 @@ def read_options(config: Config, versions: Collection[int]) -> ModelOptions:
             ("parameters", "shoal.idle_unload_secs"),
             "put shoal.idle_unload_secs on the models of its steps",
         )
-    for version, _ in options.traffic:
-        if version not in versions:
-            served = ", ".join(map(str, sorted(versions)))
-            raise ConfigError(
-                f"shoal.traffic names version {version}, which is not among those served: {served}",
-                ("parameters", "shoal.traffic", "string_value"),
-                "add its folder, and select it in version_policy",
-            )
     return options
+
+
+def with_served_traffic(
+    options: ModelOptions, served: Collection[int], directory: Path, doubts: list[ConfigError]
+) -> ModelOptions:
+    """Leave out of `shoal.traffic` any version whose folder has gone, which ends its canary."""
+    field = ("parameters", "shoal.traffic", "string_value")
+    for version, _ in options.traffic:
+        if version in served:
+            continue
+        if (directory / str(version)).is_dir():
+            listed = ", ".join(map(str, sorted(served)))
+            message = (
+                f"shoal.traffic names version {version}, which is not among those served: {listed}"
+            )
+            raise ConfigError(message, field, "select it in version_policy")
+        message = (
+            f"shoal.traffic names version {version}, which has no folder, and so gets no share"
+        )
+        doubts.append(ConfigError(message, field))
+    return replace(options, traffic=tuple(one for one in options.traffic if one[0] in served))
 
 
 def _parameters(config: Config, *, live: bool) -> Config:

@@ -14,7 +14,7 @@ from shoal.config.instances import instance_specs
 from shoal.config.metrics import metric_doubts
 from shoal.config.model import BrokenModel, Config, ConfigText, ModelSource
 from shoal.config.model_files import check_model_files
-from shoal.config.model_options import read_options
+from shoal.config.model_options import read_options, with_served_traffic
 from shoal.config.platforms import (
     PYTHON_RUNTIME,
     backend_of,
@@ -95,7 +95,7 @@ def _source(
         doubts += check_model_files(directory, config, versions)
     check_data_files(directory, config)
     doubts += [*ignored_fields(config), *warmup_doubts(config), *loose_ends(config)]
-    options = read_options(config, versions)
+    options = with_served_traffic(read_options(config), versions, directory, doubts)
     doubts += [*batching_doubts(config, options), *sequence_doubts(config), *cache_doubts(config)]
     doubts += [*environment_doubts(config), *metric_doubts(config)]
 

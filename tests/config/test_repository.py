@@ -298,11 +298,22 @@ def test_shoal_parameters_become_options(model):
         ("shoal.traffic", "1:90", '"1=90,2=10"'),
         ("shoal.traffic", "1=5,1=5", "only once"),
         ("shoal.traffic", "1=0", "above 0"),
-        ("shoal.traffic", "1=90,2=10", "version 2, which is not among those served: 1"),
     ],
 )
 def test_a_bad_shoal_parameter_is_an_error(model, key, value, reason):
     assert reason in model.reason(parameter(key, value))
+
+
+def test_a_canary_whose_folder_has_gone_gets_no_share_and_a_warning(model):
+    source = model.source("version_policy { all {} }" + parameter("shoal.traffic", "1=90,2=10"))
+    assert source.options.traffic == ((1, 90),)
+    assert "version 2, which has no folder" in source.warnings[0]
+
+
+def test_a_share_for_a_version_that_the_policy_leaves_out_is_an_error(model):
+    model.write("2/model.py")
+    reason = model.reason(parameter("shoal.traffic", "1=90,2=10"))
+    assert "version 1, which is not among those served: 2" in reason
 
 
 def test_an_override_replaces_the_whole_config(model):

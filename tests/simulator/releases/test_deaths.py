@@ -61,6 +61,7 @@ def play(seed, change, fatal_step=None, death=None):
         world.timeline.after(number * 25 * MS, world.call)
     change(world)
     world.timeline.run_for(3 * SECOND)
+    assert death or not world.shadowed or "is complete" in world.journal[-1]
     steps, world.steps, editions = world.steps, None, world.editions()
     story.finish(world)
     return steps, editions
@@ -74,6 +75,7 @@ CHANGES = {
     "rollback": (PLAIN, World.roll_back, 1),
     "rollback under stop_first": (STOP_FIRST, World.roll_back, 1),
     "rollout": (PLAIN, lambda world: world.roll_out(""), 3),
+    "shadow": (PLAIN, lambda world: world.roll_out("", shadow=True), 2),
     "bad rollout": (PLAIN, lambda world: world.roll_out(FAILS), 2),
 }
 DEATHS = (World.kill_worker, World.kill_newest_worker, World.kill_frontend, World.kill_scheduler)

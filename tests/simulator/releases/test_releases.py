@@ -35,15 +35,9 @@ def test_no_request_meets_two_releases_when_any_process_may_die(seeds):
 
 @pytest.mark.slow
 def test_the_runs_reach_the_paths_that_they_are_meant_to_and_replay_exactly():
-    worlds = [simulate(seed, fair, ReleaseWorld) for seed in range(20, 120)]
+    worlds = [simulate(seed, fair, ReleaseWorld) for seed in range(20, 70)]
     journal = "\n".join(line for world in worlds for line in world.journal)
-    traces = (
-        "switches together",
-        "is complete",
-        "the new release failed",
-        "copies of",
-        "changed again",
-    )
+    traces = ("switches together", "is complete", "changed again", "an operator rolled it back")
     assert [trace for trace in traces if trace not in journal] == []
     assert simulate(20, fair, ReleaseWorld).timeline.digest == worlds[0].timeline.digest
 

@@ -140,14 +140,15 @@ class ReleaseWorld(world.PipelineWorld):
         self.note(f"* {name} is rolled back")
         self.scheduler.ask(Rollback(name))
 
-    def roll_out(self, defect=None):
+    def roll_out(self, defect=None, shadow=False):
         if defect is None:
             defect = self.random.choice(["", "", FAILS, self.random.choice(LOAD_DEFECTS)])
         self.repository.deploy(defect)
         name = self.random.choice(self.repository.deployed).name
         self.note(f"* edition {self.repository.edition} is rolled out from {name} {defect}")
-        self.shadowed |= self._shadows
-        plan = RolloutPlan((30, 60, 100), 0.02, 2, 20, 1000, self._shadows)
+        shadow |= self._shadows
+        self.shadowed |= shadow
+        plan = RolloutPlan((30, 60, 100), 0.02, 2, 20, 1000, shadow)
         self.scheduler.ask(StartRollout(name, plan))
 
     def command_for(self, folder):

@@ -27,8 +27,12 @@ class PendingLoad:
         self._added: list[Instance] = []  # To generations that are kept.
 
     @property
+    def needs_generations(self) -> bool:
+        return len(self.kept) < len(self.source.fingerprints)
+
+    @property
     def stops_first(self) -> bool:
-        return self.source.options.stop_first and len(self.kept) < len(self.source.fingerprints)
+        return self.source.options.stop_first and self.needs_generations
 
     @property
     def started(self) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 from shoal.config.errors import Code, ShoalError
 from shoal.config.logs import quote
 from shoal.config.model import BrokenModel, ModelSource
-from shoal.ipc.history import Action, HistoryReport, Hold
+from shoal.ipc.history import Action, HistoryReport
 from shoal.ipc.messages import Failure, Rollback, StartRollout
 from shoal.ipc.reports import Change, Outcome
 from shoal.ipc.rollouts import RolloutReport
@@ -135,12 +135,7 @@ class ReleaseCommands:
             raise ShoalError(f"cannot shadow model {name!r}: {reason}")
         self.rollouts[name] = rollout
         for order in orders:
-            model = self._models[order.name]
-            model.last_tried = order.scanned
-            # Should the scheduler die now, its successor must not give the new release everything.
-            if model.serving and not command.plan.shadow:
-                hold = Hold(model.release, (release_of(order.source),), number)
-                self._history.set_hold(order.name, hold)
+            self._models[order.name].last_tried = order.scanned
         return rollout
 
     def _changed_with(self, name: str, orders: list[Order]) -> list[Order]:

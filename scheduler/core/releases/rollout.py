@@ -13,7 +13,7 @@ from msgspec import Struct
 from shoal.config.errors import ShoalError
 from shoal.config.log_records import Subject
 from shoal.config.traffic import pick
-from shoal.ipc.history import Action
+from shoal.ipc.history import Action, Hold
 from shoal.ipc.messages import Reply
 from shoal.ipc.rollouts import ReleaseChange, RolloutPlan, RolloutReport, RolloutState
 from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS
@@ -89,6 +89,12 @@ class Rollout:
         self._waiting: tuple[dict[Job, None], dict[Job, None]] = {}, {}  # By side.
         self._shadow = Shadow(services) if plan.shadow else None
         self._unrepeatable: set[str] = set()
+        self._earlier_holds = {one: history.hold_on(one) for one in self.members}
+        # Should the scheduler die now, the next must not give the new release everything.
+        for change in [] if plan.shadow else self._releases:
+            if change.old:
+                number = switch.order_of(change.model).number
+                history.set_hold(change.model, Hold(change.old, (change.new,), number))
         services.diversions.active.append(self)
 
     @property
@@ -130,6 +136,9 @@ class Rollout:
             self._route()
         except ShoalError as error:
             self.go_back(error.message)
+            # It cannot be tried, which says nothing against it, so a reload may still load it.
+            for name, hold in self._earlier_holds.items():
+                self._history.set_hold(name, hold)
         else:
             self._begin_step()
             self._services.agenda.wake(self)

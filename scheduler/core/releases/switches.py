@@ -87,7 +87,9 @@ class Switches:
         Those that changed while the server was down are still rolled back together.
         """
         new = [o for o in orders if release_of(o.source) != self._history.latest_release(o.name)]
-        for group in self.groups(new, []):
+        by_name = {order.name: order for order in new}
+        for names in self._ties.groups(by_name, _sources(orders), []):
+            group = [by_name[name] for name in names]
             self._number(group)
             for order in group:
                 order.companions = group
@@ -146,7 +148,7 @@ class Switches:
         for member in list(switch.members.values()):
             model = member.model
             is_first_load = not model.serving and len(switch.members) == 1
-            for name in model.uses if model.pending else ():
+            for name in model.uses if model.pending and model.pending.needs_generations else ():
                 other = self._models[name].switch if name in self._models else None
                 if other is None or other is switch or other.rollout is not None:
                     continue

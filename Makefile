@@ -53,7 +53,7 @@ test-slow: $(DEV_INSTALLED)
 test-downloads: $(EXAMPLES_INSTALLED)
 	$(BIN)/pytest -m download
 
-# Needs haproxy, prometheus, promtool and systemd, and root for the namespaces that systemd boots in.
+# Needs haproxy, prometheus, promtool, rsync, curl and systemd, and root for the namespaces that systemd boots in.
 test-fleet: $(DEV_INSTALLED)
 	$(BIN)/pytest -m fleet tests/fleet
 

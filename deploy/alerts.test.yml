@@ -258,6 +258,21 @@ tests:
           - exp_labels: {instance: bad, model: m, outcome: failed, severity: warning}
             exp_annotations: {summary: "bad could not reload m: the old one serves"}
 
+  - name: "ShoalCanaryDemoted: a sound canary is quiet"
+    interval: 1m
+    input_series:
+      - series: 'shoal_canary_demoted{instance="bad",model="m",version="2"}'
+        values: 0x5 1x5
+      - series: 'shoal_canary_demoted{instance="good",model="m",version="2"}'
+        values: 0x10
+    alert_rule_test:
+      - {alertname: ShoalCanaryDemoted, eval_time: 0m, exp_alerts: []}
+      - alertname: ShoalCanaryDemoted
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: bad, model: m, version: "2", severity: warning}
+            exp_annotations: {summary: "m/2 on bad has lost its traffic"}
+
   - name: "ShoalGpuMemoryHigh: 80% is quiet"
     interval: 1m
     input_series:

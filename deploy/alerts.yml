@@ -104,6 +104,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} could not reload {{ $labels.model }}: the old one serves"
 
+      - alert: ShoalCanaryDemoted
+        expr: shoal_canary_demoted == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }}/{{ $labels.version }} on {{ $labels.instance }} has lost its traffic"
+
   - name: shoal-gpus
     rules:
       - alert: ShoalGpuMemoryHigh

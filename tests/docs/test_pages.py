@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 MANUAL = sorted(ROOT.glob("docs/*.md"))
-PAGES = [README, *MANUAL, *sorted(ROOT.glob("examples/*/README.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL, *sorted(ROOT.glob("examples/*/README.md"))]
 FOLDERS = "bench|config|deploy|examples|frontend|ipc|scheduler|tests|workers"
 
 

@@ -19,8 +19,8 @@ NOT_TRITONS = """
     drain-secs engine-cache-dir environment-dir frontends gpu-health gpu-max-temperature
     gpu-probe-secs gpu-timeout-secs http-keep-alive-secs http-max-connections
     http-read-timeout-secs http-root-cert http-server-cert http-server-key http-use-ssl
-    http-use-ssl-mutual http-worker max-queue-bytes max-queue-size runtime-dir shm-budget
-    strict-outputs
+    http-use-ssl-mutual http-worker max-queue-bytes max-queue-size release-budget
+    release-dir runtime-dir shm-budget strict-outputs
 """
 ABSENT_WITHOUT_A_GAP = {
     "optimization.cuda.output_copy_stream",  # The TensorRT backend warns of it.

@@ -153,12 +153,21 @@ class PinnedFile(Struct, frozen=True):
     raw_path: bytes = b""  # Only if the path is not UTF-8, so that `path` cannot spell it exactly.
 
 
+class FolderAbove(Struct, frozen=True):
+    """A folder above a model's working folder, which stands in for a real one."""
+
+    path: bytes
+    original: bytes
+    own: tuple[bytes, ...]  # The entries that belong to the release.
+
+
 class ReleaseFiles(Struct, frozen=True):
     """What a worker must know about the snapshot that it runs from."""
 
     release: str = ""  # A hash of the model's files and configuration.
     pinned: tuple[PinnedFile, ...] = ()
     shared: tuple[bytes, ...] = ()  # Paths that are not the release's own copy: never write to one.
+    above: tuple[FolderAbove, ...] = ()
     environment: str = ""  # Where its environment is, be it the worker's own or an engine's.
     environment_digest: str = ""  # Of the environment's archive, if it has one.
 

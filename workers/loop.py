@@ -22,6 +22,7 @@ from shoal.workers.link import Link
 from shoal.workers.loading import load_model
 from shoal.workers.origin import pass_origin_to_threads
 from shoal.workers.outputs import OutputWriter
+from shoal.workers.outside_paths import redirect_outside_paths
 from shoal.workers.release_files import changed_file_reason, copy_before_writing
 from shoal.workers.warmup import warm_up
 
@@ -81,6 +82,7 @@ class _Worker:
                 return
             link.reason_to_resign = partial(changed_file_reason, pinned)  # Covers `Loaded` too.
         copy_before_writing(load.source)
+        redirect_outside_paths(load.source.files.above)
         try:
             backend, spec = load_model(load, settings, host)
             adapter = Adapter(spec, backend.context.directory)

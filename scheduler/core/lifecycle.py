@@ -93,6 +93,11 @@ class Model:
             return self.staged[-1].override
         return self.switch.order_of(self.name).override if self.switch else self._override
 
+    def overrides(self) -> list[Override]:
+        """All that it may yet serve from, including the one that a failed load returns to."""
+        orders = [*self.staged, *([self.switch.order_of(self.name)] if self.switch else ())]
+        return [one for one in (self._override, *(order.override for order in orders)) if one]
+
     @property
     def traffic(self) -> tuple[tuple[int, int], ...]:
         """`shoal.traffic`, without the demoted versions unless no other can serve."""

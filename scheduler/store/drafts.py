@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from shoal.config.model import (
     BrokenModel,
+    FolderAbove,
     ModelSource,
     Override,
     PinnedFile,
@@ -22,6 +23,7 @@ from shoal.scheduler.store.listing import Listing, Scope, Stamp
 from shoal.scheduler.store.manifest import Manifest, hash_of
 from shoal.scheduler.store.mentions import find_mentions
 from shoal.scheduler.store.mirror import Mirror, shown_path
+from shoal.scheduler.store.siblings import Ancestor
 
 _MIB: Final = 1 << 20
 
@@ -89,6 +91,7 @@ def read_in_mirror(
         release=manifest.release,
         pinned=tuple(_pinned_file(path, pins[path]) for path in sorted(pins)),
         shared=tuple(sorted(map(os.fsencode, mirror.shared))),
+        above=tuple(map(_folder_above, mirror.ancestors)),
         environment=environment,
         # A pinned archive may change, and must then not be unpacked under its old digest.
         environment_digest=archive.digest if archive and not archive.pinned else "",
@@ -109,6 +112,11 @@ def read_in_mirror(
 def printable(text: str) -> str:
     """`text` without the bytes of file names that are not UTF-8, which no message can carry."""
     return os.fsencode(text).decode(errors="replace")
+
+
+def _folder_above(ancestor: Ancestor) -> FolderAbove:
+    own = tuple(sorted(map(os.fsencode, ancestor.own)))
+    return FolderAbove(os.fsencode(ancestor.path.rstrip("/")), os.fsencode(ancestor.original), own)
 
 
 def _pinned_file(path: str, stamp: Stamp) -> PinnedFile:

@@ -34,7 +34,7 @@ def answer(request, batch):
 """
 _GATE = """
 def answer(request, batch):
-    folder = pathlib.Path("@FOLDER@")
+    folder = pathlib.Path(pb.get_model_dir()).parents[2]
     with (folder / "calls").open("a") as calls:
         print(request.request_id(), file=calls)
     while (folder / "shut").exists():
@@ -71,8 +71,7 @@ def serving(folder, worker, models, *flags, **options):
     """A server that must end with the frontends it began with, and no traceback in its log."""
     for name in models:
         config, answer = MODELS[name]
-        code = (_PROGRAM + answer).replace("@FOLDER@", str(folder))
-        write_model(folder / "models" / name, config, {"1/model.py": code})
+        write_model(folder / "models" / name, config, {"1/model.py": _PROGRAM + answer})
     with Server(folder / "models", f"--http-worker={worker}", *flags, **options) as server:
         server.worker, server.folder = worker, folder
         frontends = set(server.frontends())

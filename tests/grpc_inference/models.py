@@ -29,7 +29,7 @@ def refuse():
     return pb.InferenceResponse([], error=pb.TritonError("kaboom", pb.TritonError.ALREADY_EXISTS))
 
 def note(name, text=""):
-    with pathlib.Path("@FOLDER@", name).open("a") as file:
+    with (pathlib.Path(pb.get_model_dir()).parents[2] / name).open("a") as file:
         file.write(text)
 
 def linger(request, watched):
@@ -88,9 +88,7 @@ def write_models(folder):
     models = {name: shared.MODELS[name] for name in ("echo", "gated")}
     models = {name: (config, shared._PROGRAM + code) for name, (config, code) in models.items()}
     for name, (config, code) in (models | _OWN).items():
-        write_model(
-            folder / name, config, {"1/model.py": code.replace("@FOLDER@", str(folder.parent))}
-        )
+        write_model(folder / name, config, {"1/model.py": code})
     return folder
 
 

@@ -52,7 +52,6 @@ def capped_server(folder, *flags, datatypes=(), text_models=False, spenders=()):
         write_model(models / name, _IDENTITY.format(_IDENTITIES[name]), {"1/.keep": ""})
     for name in spenders:
         source = (Path(__file__).parent / "models/spender.py").read_text()
-        source = source.replace("@FOLDER@", str(folder))
         write_model(models / name, _SPENDER + SPENDERS[name], {"1/model.py": source})
     names = ["gated", *datatypes, *spenders]
     if text_models:

@@ -78,6 +78,35 @@ def test_a_models_write_to_a_large_file_reaches_no_other_model(tmp_path):
 
 
 @pytest.mark.slow
+def test_what_a_model_does_above_its_folder_happens_in_the_real_folders(tmp_path):
+    root = tmp_path / "models"
+    add_model(root, "a")
+    up = "os.path.dirname(weights) + '/../../"
+    two_up = "__import__('pathlib').Path(pb.get_model_dir()).parents[2]"
+    with Server(root) as server:
+        value(server, f"open({up}.audit', 'x').write('one')")
+        value(server, f"({two_up} / 'logs').mkdir()")
+        value(server, f"({two_up} / 'logs/new').write_text('two')")
+        value(server, f"os.replace({up}../logs/new', {up}../kept')")
+        assert (root / ".audit").read_text() == "one"
+        assert (tmp_path / "kept").read_text() == "two"
+        assert value(server, f"os.popen('cat ' + {up}../kept').read()") == "two"
+
+        write(tmp_path / "late", "three")
+        assert value(server, f"({two_up} / 'late').exists()") == "True"
+        write(root / ".later", "")
+        assert value(server, f"sorted(os.listdir({up}'))") == "['.audit', '.later', 'm']"
+        value(server, f"__import__('shutil').rmtree({two_up} / 'logs')")
+        value(server, f"os.remove({up}.audit')")
+        assert not (tmp_path / "logs").exists()
+        assert sorted(path.name for path in root.iterdir()) == [".later", "m"]
+
+        write(root / "m/1/weights", "b")  # A path that comes back in is still the release's.
+        assert value(server, f"open({up}m/1/weights').read()") == "a"
+        pickled = "__import__('pickle').loads(__import__('pickle').dumps((open, os.stat)))"
+        assert value(server, f"{pickled} == (open, os.stat)") == "True"
+
+
 def test_models_share_one_unpacked_environment_that_outlives_its_archive(tmp_path):
     script = f'#!/bin/sh\nexport HOME_OF_ENV="$0"\nexec {sys.executable} "$@"\n'
     write(tmp_path / "env/bin/python", script).chmod(0o755)

@@ -49,7 +49,7 @@ class Retention:
         if self._uploads:
             paths = [source.directory for source in sources]
             paths += [file.path for source in sources for file in source.files.pinned]
-            paths += [model.override.directory for model in models if model.override]
+            paths += [one.directory for model in models for one in model.overrides()]
             self._remove_uploads(paths)
 
     def _remove_uploads(self, paths_in_use: list[str]) -> None:

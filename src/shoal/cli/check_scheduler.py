@@ -69,6 +69,7 @@ def _temporary_settings(server: Settings, repositories: Sequence[str]) -> Settin
         # Every setting that names a folder to write to belongs here, inside `folder`.
         runtime_dir=str(folder),
         engine_cache_dir=str(folder / "engines"),
+        release_dir=str(folder / "releases"),
         model_repository=tuple(repositories),
         model_control_mode="explicit",
         model_load_thread_count=1,  # So that versions do not slow each other's loads.

@@ -16,7 +16,7 @@ senders = []
 
 
 def beside_repository(name):
-    return Path("@FOLDER@", name)
+    return Path(pb_utils.get_model_dir()).parents[2] / name
 
 
 def wait_while(name):

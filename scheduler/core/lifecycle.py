@@ -259,7 +259,11 @@ class Model:
             generation.dispose()
         if self.switch is not None:
             self._services.agenda.wake(self.switch)
-        elif not any(one.instances for one in self._leaving):
+        # A later switch may be waiting for the very requests that are queued for paused workers.
+        stays_paused = self.switch is not None and (
+            self.switch.has_stopped_workers or (self.pending is not None and self.pending.started)
+        )
+        if not (stays_paused or any(one.instances for one in self._leaving)):
             for generation in self.serving.values():
                 if generation.paused and not generation.closed:  # Its replacement failed.
                     generation.resume()

@@ -76,6 +76,7 @@ class ReleaseCommands:
             self._control.staging.add(orders, carry_out, whole=True)
 
         def carry_out(orders: list[Order]) -> None:
+            self._remove_newer_callees(plan, orders)
             orders = [one for one in orders if one.name in plan or not self._is_current(one)]
             groups = self._control.switches.groups(orders, [list(plan)])
             orders = next(group for group in groups if any(one.name == name for one in group))
@@ -172,6 +173,17 @@ class ReleaseCommands:
                     f"a rollout runs both releases at once, and {subject} has "
                     "shoal.reload: stop_first; use `shoal reload`"
                 )
+
+    def _remove_newer_callees(self, plan: dict[str, Rewind], orders: list[Order]) -> None:
+        """Earlier code may call a model that did not serve then, and that came with later code."""
+        earlier = [one.source for one in orders if one.name in plan]
+        mentioned = {
+            name for one in earlier if isinstance(one, ModelSource) for name in one.mentions or ()
+        }
+        for order in orders:
+            is_called = order.name in mentioned and order.name not in plan
+            if is_called and (rewind := self._history.added_by(plan, order.name)):
+                order.source, order.rewind = None, rewind
 
     def _is_current(self, order: Order) -> bool:
         """Whether the model serves what the order asks, and the repository holds nothing newer."""

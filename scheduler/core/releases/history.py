@@ -163,6 +163,17 @@ class ReleaseHistory:
             raise ShoalError(f"model {name!r} has no earlier release to return to")
         return self._with_missing_steps(plan)
 
+    def added_by(self, plan: dict[str, Rewind], name: str) -> Rewind | None:
+        """How to take a model away again, if it first came with a switch that `plan` undoes."""
+        undone = {
+            entry.switch
+            for other, rewind in plan.items()
+            for entry in self._stack(other)
+            if rewind.undo_from is not None and entry.switch >= rewind.undo_from
+        }
+        stack = self._stack(name)
+        return Rewind(NO_RELEASE, stack[0].switch) if stack and stack[0].switch in undone else None
+
     def _undo(self, name: str, start: int) -> dict[str, Rewind]:
         """Undo the model's switches from `start` on, and so also those of all that shared one."""
         starts = {name: start}

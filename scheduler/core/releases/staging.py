@@ -127,7 +127,9 @@ class Staging:
         ended = {
             hold.switch
             for order, hold in holds.items()
-            if hold and order.action is Action.LOAD and order.in_repository not in hold.instead_of
+            if hold
+            and order.action is Action.LOAD
+            and (order.in_repository not in hold.instead_of or self._in_rollout(order.name))
         }
         for order, hold in holds.items():
             if order.rewind is not None:
@@ -157,6 +159,10 @@ class Staging:
                     self._unstage(order)
                     reason = f"model {order.name!r} is in a rollout, which goes on"
                     order.report(self._models[order.name].outcome(Change.UNCHANGED, reason))
+
+    def _in_rollout(self, name: str) -> bool:
+        switch = self._models[name].switch
+        return switch is not None and switch.rollout is not None
 
     def _is_news(self, order: Order) -> bool:
         model = self._models[order.name]

@@ -85,6 +85,13 @@ def test_an_ensemble_that_came_with_the_release_goes_and_a_new_step_stays(rig):
     assert (rig.serving("n"), served(rig, "ad")) == ([], [2, 3])
 
 
+def test_a_model_that_came_with_the_release_goes_if_the_earlier_code_would_call_it():
+    rig = Rig(source("m", calls=("a",)))
+    rig.reload(source("m", {2: "files"}, calls=("a", "b")), *at(2, "a", "b"))
+    rig.ask(Rollback("m"))
+    assert [rig.serving(name) for name in "mab"] == [[1], [], [2]]
+
+
 def test_it_needs_no_repository(rig):
     rig.holding = {"scans"}
     rig.ask(Rollback("c"))

@@ -122,6 +122,12 @@ def test_a_restart_in_mid_rollout_serves_the_old_release():
     assert Rig(*rig.repository.values(), after=rig).serving() == [1]
 
 
+def test_a_change_to_a_tied_model_ends_a_rollout_and_loads_both():
+    rig = rolling_out()
+    rig.reload(source("caller", calls=("m",)))
+    assert (report(rig).state, rig.serving(), rig.serving("caller")) == ("rolled_back", [2], [1])
+
+
 def exercise(rig, model="m", failing=(2,), pinned=False):
     for version in (1, 2) * 10:
         request = rig.request(model=model, version=version)

@@ -27,6 +27,10 @@ def test_no_request_fails_or_meets_two_releases_through_deployments(seeds):
         simulate(seed, fair, ReleaseWorld)
 
 
+def test_workers_that_a_failed_switch_stopped_come_back_while_the_next_switch_waits():
+    simulate(290, fair, ReleaseWorld)
+
+
 @seed_ranges(20)
 def test_no_request_meets_two_releases_when_any_process_may_die(seeds):
     for seed in seeds:

@@ -1,8 +1,12 @@
 """Send checksummed tensors while processes are killed and models reload, then look for leaks.
 
-It fails on a wrong answer, on a hang, on a failed request that no kill explains, if the server at
-rest holds more than it did before the first kill, or if a clean stop leaves anything. The seed
-fixes what each thread chooses, but not how the threads interleave.
+Meanwhile the repository's files are overwritten, deleted and swapped, and releases are deployed,
+rolled back and rolled out.
+
+It fails on a wrong answer, on an answer from a release that should not be serving, on a hang, on a
+failed request that no kill explains, if the server at rest holds more than it did before the first
+kill, or if a clean stop leaves anything. The seed fixes what each thread chooses, but not how the
+threads interleave.
 """
 
 import argparse
@@ -13,7 +17,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import partial
 from http.client import HTTPException
@@ -23,66 +27,112 @@ from random import Random
 from bench.soak.answers import RefusedError
 from bench.soak.over_grpc import GrpcClient
 from bench.soak.over_http import HttpClient
+from bench.soak.releases import store
+from bench.soak.releases.commands import Commands
+from bench.soak.releases.deployer import Deployer
+from bench.soak.releases.oracle import Oracle
+from bench.soak.releases.repository import Repository
 from bench.soak.subject import PATIENCE_S, Footprint, SoakError, Subject, eventually
 from bench.soak.upsets import ORIGINALS, Editor, Killer
 
 CLIENTS = [HttpClient] * 4 + [GrpcClient] * 3
+MARKED_CLIENTS = [HttpClient, GrpcClient]  # These ask only the models that show their release.
 WARM_UP_S = 4
 KILLING_SHARE = 0.8  # Nothing is killed at the end, so that a leak in any process has time to show.
 KILL_PAUSE_S = (0.2, 4.0)
-CHANGE_PAUSE_S = (0.2, 5.0)
-KILL_ECHO_S = 1.0  # A request that starts this soon after a kill may still meet the victim.
+CHANGE_PAUSE_S = (0.2, 2.0)  # Short, because the editor also waits for the deployer.
+DEPLOY_PAUSE_S = (0.2, 4.0)
 
 MIB = 1 << 20
 RESTING_ARENA_BYTES = 64 << 10  # The one segment that a frontend or a worker may keep.
 # What one process may gain. Those that handle tensors keep a few freed ones in malloc's heap.
-MEMORY_SLACK_BYTES = {"frontend": 48 * MIB, "worker": 48 * MIB}
+# So does each of the scheduler's snapshot threads, with the 1 MiB pieces in which it reads weights.
+MEMORY_SLACK_BYTES = {"frontend": 48 * MIB, "worker": 48 * MIB, "scheduler": 20 * MIB}
 USUAL_SLACK_BYTES = 4 * MIB
 
 Activity = Callable[[Random, threading.Event], Counter[str]]
 
 
 class Soak:
-    def __init__(self, server: Subject, repository: Path, seed: int) -> None:
+    def __init__(self, server: Subject, repository: Repository, seed: int) -> None:
         self._server = server
         self._random = Random(seed)
         self._killer = Killer(server)
-        self._editor = Editor(server, repository)
+        self._repository = repository
+        self._editor = Editor(server, repository.link)
+        self._oracle = Oracle()
+        self._deployer = Deployer(repository, Commands(server), self._oracle, self._killer)
+        # The editor's SIGHUP rescans every model, so it must not come while files are damaged.
+        self._repository_lock = threading.Lock()
 
     def run(self, seconds: float) -> None:
         server = self._server
         clients = [partial(self._client, kind, kind.KINDS) for kind in CLIENTS]
         # A server at rest is measured with an empty cache, whose entries would keep segments.
         warmers = [partial(self._client, kind, kind.KINDS | {"cached": 0}) for kind in CLIENTS]
-        editing = partial(_repeat, "reloads", self._editor.change, CHANGE_PAUSE_S)
+        marked = [partial(self._client, kind, {"marked": 1}) for kind in MARKED_CLIENTS]
+        clients, warmers = clients + marked, warmers + marked
+        editing = partial(_repeat, "reloads", self._edit, CHANGE_PAUSE_S)
         killing = partial(_repeat, "kills", self._killer.strike, KILL_PAUSE_S)
+        deploying, deploying_and_killing = (
+            partial(_repeat, "releases", partial(self._deploy, may_kill), DEPLOY_PAUSE_S)
+            for may_kill in (False, True)
+        )
 
         server.wait_until_serving()
-        self._together(warmers, WARM_UP_S)
+        self._together(warmers, [], WARM_UP_S)
         eventually(lambda: _excess_shared(*server.measure()))
         before, shared_before = server.measure()
 
-        counts = self._together([*clients, editing, killing], seconds * KILLING_SHARE)
-        counts += self._together([*clients, editing], seconds * (1 - KILLING_SHARE))
+        upsets = [editing, deploying_and_killing, killing]
+        counts = self._together(clients, upsets, seconds * KILLING_SHARE)
+        counts += self._together(clients, [editing, deploying], seconds * (1 - KILLING_SHARE))
+        self._deployer.restore(self._random)
         self._editor.restore()
-        counts += self._together(warmers, WARM_UP_S)  # The new workers, as the first ones were.
+        counts += self._together(warmers, [], WARM_UP_S)  # The new workers, as the first ones were.
         _print_counts(counts)
+        exact, total = self._oracle.counts[1], self._oracle.counts.total()
+        print(f"{'marked':<10} {total} answers, of which {exact} could come from only one release")
+        eventually(lambda: store.excess_at_rest(server.release_dir, self._repository.models()))
         try:
             eventually(lambda: _excess(before, *server.measure()))
         finally:
             _print_footprints((before, shared_before), server.measure())
         server.stop()
         server.require_no_crash()
+        if left := store.left_after_stop(server.release_dir):
+            raise SoakError(f"a clean stop left {', '.join(map(str, left))}")
 
-    def _together(self, activities: list[Activity], seconds: float) -> Counter[str]:
-        over = threading.Event()
-        with ThreadPoolExecutor(len(activities)) as pool:
+    def _edit(self, random: Random) -> str:
+        with self._repository_lock:
+            return self._editor.change(random)
+
+    def _deploy(self, may_kill: bool, random: Random) -> str:
+        with self._repository_lock:
+            return self._deployer.act(random, may_kill)
+
+    def _together(
+        self, clients: list[Activity], upsets: list[Activity], seconds: float
+    ) -> Counter[str]:
+        """The clients stop last, because a rollout that has begun needs their requests to end."""
+        clients_over, upsets_over = threading.Event(), threading.Event()
+        with ThreadPoolExecutor(len(clients) + len(upsets)) as pool:
+
+            def start(activity: Activity, over: threading.Event) -> Future[Counter[str]]:
+                return pool.submit(activity, Random(self._random.random()), over)
+
             try:
-                runs = [pool.submit(one, Random(self._random.random()), over) for one in activities]
-                wait(runs, seconds, FIRST_EXCEPTION)
+                runs = [start(client, clients_over) for client in clients]
+                runs += [start(upset, upsets_over) for upset in upsets]
+                failed, _ = wait(runs, seconds, FIRST_EXCEPTION)
+                upsets_over.set()
+                wait(runs[len(clients) :])
             finally:
-                over.set()
+                upsets_over.set()
+                clients_over.set()
         self._server.require_running()
+        for run in failed:
+            run.result()  # Raises the first failure, and not one that it went on to cause.
         return sum((run.result() for run in runs), Counter())
 
     def _client(
@@ -93,7 +143,7 @@ class Soak:
         over: threading.Event,
     ) -> Counter[str]:
         counts: Counter[str] = Counter()
-        with closing(protocol(self._server, random)) as client:
+        with closing(protocol(self._server, self._oracle, random)) as client:
             started_s = time.monotonic()
             while not over.is_set():
                 (kind,) = random.choices(list(weights), list(weights.values()))
@@ -106,7 +156,7 @@ class Soak:
                 except TimeoutError:
                     raise SoakError(f"{name}: no answer in {PATIENCE_S} s") from None
                 except (RefusedError, OSError, HTTPException) as error:
-                    if self._killer.last_kill_s < previous_s - KILL_ECHO_S:
+                    if not self._killer.may_explain_failure(previous_s):
                         raise SoakError(f"{name} failed with no kill: {error!r}") from None
                     counts[f"{client.PROTOCOL} failed_by_a_kill"] += 1
                     client.close()
@@ -147,7 +197,7 @@ def _excess_shared(footprints: dict[str, Footprint], shared_bytes: int) -> str:
 
 
 def _print_counts(counts: Counter[str]) -> None:
-    for topic in ("HTTP", "gRPC", "kills", "reloads"):
+    for topic in ("HTTP", "gRPC", "kills", "reloads", "releases"):
         parts = [
             f"{count} {name.split()[1].replace('_', ' ')}"
             for name, count in counts.most_common()
@@ -177,15 +227,15 @@ def main() -> int:
     print(f"soaking for {options.seconds:g} s with seed {options.seed}", flush=True)
 
     scratch = Path(tempfile.mkdtemp(prefix="shoal-soak-"))
-    repository = shutil.copytree(ORIGINALS, scratch / "models")
-    with closing(Subject(options.server, repository, scratch)) as server:
+    repository = Repository(ORIGINALS, scratch)
+    with closing(Subject(options.server, repository.link, scratch)) as server:
         try:
             Soak(server, repository, options.seed).run(options.seconds)
         except SoakError as error:
             print(f"FAILED: {error}\nThe server's log is {server.log}")
             return 1
     shutil.rmtree(scratch)
-    print("PASSED: no wrong answer, no hang, no leak, and a clean stop")
+    print("PASSED: no wrong answer or release, no hang, no leak, and a clean stop")
     return 0
 
 

@@ -14,6 +14,7 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from bench.server import HOST
 from bench.soak import answers
 from bench.soak.answers import LARGE_BYTES, SMALL_BYTES, Answer, Question, RefusedError
+from bench.soak.releases.oracle import Oracle
 from bench.soak.subject import PATIENCE_S, SoakError, Subject
 
 _OPTIONS = {
@@ -41,8 +42,9 @@ class GrpcClient:
         "cancelled_stream": 1,
     }
 
-    def __init__(self, server: Subject, random: Random) -> None:
+    def __init__(self, server: Subject, oracle: Oracle, random: Random) -> None:
         self._address = f"{HOST}:{server.grpc_port}"
+        self._oracle = oracle
         self._random = random
         self._channel: grpc.Channel | None = None
 
@@ -59,6 +61,10 @@ class GrpcClient:
     def cached(self) -> None:
         question = answers.favourite_question(self._random)
         question.check(self._ask(question, {}))
+
+    def marked(self) -> None:
+        """It has clients of its own, and so no weight in `KINDS`."""
+        self._oracle.ask_and_check(self._random, self._ask)
 
     def sequence(self) -> None:
         answers.run_sequence(self._random, self._ask)

@@ -16,6 +16,7 @@ import numpy as np
 from bench.server import HOST
 from bench.soak import answers
 from bench.soak.answers import LARGE_BYTES, SMALL_BYTES, Answer, Question, RefusedError
+from bench.soak.releases.oracle import Oracle
 from bench.soak.subject import PATIENCE_S, SoakError, Subject
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -32,8 +33,9 @@ class HttpClient:
         "hang_up": 1,
     }
 
-    def __init__(self, server: Subject, random: Random) -> None:
+    def __init__(self, server: Subject, oracle: Oracle, random: Random) -> None:
         self._connection = HTTPConnection(HOST, server.port, timeout=PATIENCE_S)
+        self._oracle = oracle
         self._random = random
 
     def close(self) -> None:
@@ -53,6 +55,10 @@ class HttpClient:
     def cached(self) -> None:
         question = answers.favourite_question(self._random)
         question.check(self._ask(question, {}))
+
+    def marked(self) -> None:
+        """It has clients of its own, and so no weight in `KINDS`."""
+        self._oracle.ask_and_check(self._random, self._ask)
 
     def sequence(self) -> None:
         answers.run_sequence(self._random, self._ask)

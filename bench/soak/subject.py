@@ -48,14 +48,22 @@ class Footprint:
 
 class Subject(Server):
     def __init__(self, command: str, repository: Path, scratch: Path) -> None:
+        self.release_dir = scratch / "releases"
         self._runtime_dir = scratch / "run"
+        argv = shlex.split(command)
+        self._program = argv[: argv.index("serve")]
         self._names_before = set(SHM.glob("shoal-*"))
         self._seen: set[psutil.Process] = set()
         flags = [f"--model-repository={repository}", f"--runtime-dir={self._runtime_dir}"]
         flags += [f"--http-address={HOST}", "--http-port=0", "--grpc-port=0", "--metrics-port=0"]
+        flags += [f"--release-dir={self.release_dir}"]
         flags += ["--frontends=2", f"--cache-config=local,size={CACHE_BYTES}"]
         env = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONFAULTHANDLER": "1"}
-        super().__init__([*shlex.split(command), *flags], 0, scratch / "server.log", env)
+        super().__init__([*argv, *flags], 0, scratch / "server.log", env)
+
+    def command_line(self, *arguments: str) -> list[str]:
+        """For another of Shoal's commands, such as `reload`, to reach this server."""
+        return [*self._program, *arguments, f"--runtime-dir={self._runtime_dir}"]
 
     def wait_until_serving(self) -> None:
         def unannounced() -> str:

@@ -4,17 +4,20 @@ import math
 import re
 import signal
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from random import Random
 
 import psutil
 
-from bench.soak.subject import Subject, eventually
+from bench.processes import alive
+from bench.soak.subject import SoakError, Subject, eventually
 
 ORIGINALS = Path(__file__).resolve().parent / "models"
 
 _VICTIMS = {"worker": 6, "frontend": 3, "gunicorn": 1}
+_KILL_ECHO_S = 1.0  # What starts this soon after a kill may still meet the victim.
 _GUNICORN_REST_S = 10  # The server rightly gives up on a Gunicorn that keeps dying young.
 _BROKEN_CODE = (
     "def (",
@@ -25,7 +28,7 @@ _BROKEN_CODE = (
 
 class Killer:
     def __init__(self, server: Subject) -> None:
-        self.last_kill_s = -math.inf
+        self._last_kill_s = -math.inf
         self._last_gunicorn_s = -math.inf
         self._server = server
 
@@ -39,10 +42,26 @@ class Killer:
         eventually(lambda: "" if self._kill(role, random) else f"no {role} has come back")
         return role
 
+    def kill_workers_of(self, models: Collection[str]) -> None:
+        """Return once they are dead, so that later answers come from their replacements."""
+        victims = []
+        for worker in self._server.roles()["worker"]:
+            with suppress(psutil.NoSuchProcess):
+                if any(model in " ".join(worker.cmdline()) for model in models):
+                    self._last_kill_s = time.monotonic()
+                    worker.kill()
+                    victims.append(worker)
+        if not victims:
+            raise SoakError(f"found no worker of {', '.join(models)}")
+        eventually(lambda: "a killed worker lives on" if any(map(alive, victims)) else "")
+
+    def may_explain_failure(self, began_s: float) -> bool:
+        return self._last_kill_s >= began_s - _KILL_ECHO_S
+
     def _kill(self, role: str, random: Random) -> bool:
         with suppress(psutil.NoSuchProcess):
             if processes := self._server.roles()[role]:
-                self.last_kill_s = time.monotonic()
+                self._last_kill_s = time.monotonic()
                 random.choice(processes).kill()
                 return True
         return False

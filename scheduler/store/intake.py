@@ -1,6 +1,7 @@
 """Reads the repository's files into objects, reading and copying as little as it can."""
 
 import hashlib
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ class Intake:
         self._held: set[str] = set()
         self._digests: dict[Stamp, str] = {}  # Of large files. A second attempt needs them again.
         self._overdraft_bytes = OVERDRAFT_BYTES
+        # Mapped, because the C allocator would keep what each thread has freed.
+        self._buffer = memoryview(mmap.mmap(-1, _CHUNK_BYTES, mmap.MAP_PRIVATE))
 
     def close(self) -> None:
         self._objects.let_go(self._held)
@@ -86,7 +89,7 @@ class Intake:
 
     def _store_small(self, path: str, stamp: Stamp, evict_bytes: int | None) -> tuple[str, bool]:
         with _unchanged(path, stamp) as file:
-            content = b"".join(self._chunks(file, path, stamp))
+            content = b"".join(bytes(chunk) for chunk in self._chunks(file, path, stamp))
         digest, objects = hashlib.sha256(content).hexdigest(), self._objects
         self._hold(digest)
         if objects.is_intact(digest, len(content)):
@@ -168,12 +171,13 @@ class Intake:
         self._digests[stamp] = digest.hexdigest()
         self._hold(digest.hexdigest())
 
-    def _chunks(self, file: FileIO, path: str, stamp: Stamp) -> Iterator[bytes]:
+    def _chunks(self, file: FileIO, path: str, stamp: Stamp) -> Iterator[memoryview]:
+        """Each is overwritten by the next."""
         left_bytes = stamp.size_bytes
-        while left_bytes and (chunk := file.read(min(left_bytes, _CHUNK_BYTES))):
-            left_bytes -= len(chunk)
-            self._progress.advance(len(chunk))
-            yield chunk
+        while left_bytes and (size_bytes := file.readinto(self._buffer[:left_bytes])):
+            left_bytes -= size_bytes
+            self._progress.advance(size_bytes)
+            yield self._buffer[:size_bytes]
             if left_bytes:  # So that a long copy is not finished for nothing.
                 _require_stamp(file, path, stamp)
 

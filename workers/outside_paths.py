@@ -9,21 +9,24 @@ Python's file functions are given the real path, and the link follows, for nativ
 import builtins
 import io
 import os
-from collections.abc import Callable, Sequence
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import update_wrapper
 from typing import Any, Final
 
 from shoal.config.model import FolderAbove
 
-# Functions of `os` that act on an entry of a folder, and the positions of their path arguments.
+# Functions of `os` that act on an entry of a folder, and their leading parameters that are paths.
 # Those that only follow a link, such as `chmod`, need no help.
 _ON_ENTRIES: Final = {
-    **dict.fromkeys(("stat", "lstat", "access", "readlink", "open", "mkdir", "mkfifo"), (0,)),
-    **dict.fromkeys(("unlink", "remove", "rmdir"), (0,)),
-    **dict.fromkeys(("rename", "replace", "link"), (0, 1)),
-    "symlink": (1,),
+    **dict.fromkeys(("stat", "lstat", "access", "readlink", "open", "mkdir", "mkfifo"), ("path",)),
+    **dict.fromkeys(("unlink", "remove", "rmdir"), ("path",)),
+    **dict.fromkeys(("rename", "replace", "link"), ("src", "dst")),
+    "symlink": ("", "dst"),
 }
+_AUDITED: Final = frozenset(("open", "sqlite3.connect", "os.remove"))
 _RELATIVE_TO: Final = ("dir_fd", "src_dir_fd", "dst_dir_fd")
 
 _lstat, _listdir, _symlink, _unlink = os.lstat, os.listdir, os.symlink, os.unlink
@@ -34,14 +37,15 @@ def redirect_outside_paths(folders: Sequence[FolderAbove]) -> None:
     if not folders:
         return
     above = _FoldersAbove(folders)
-    for name, positions in _ON_ENTRIES.items():
-        _replace_in_os(_Redirected(getattr(os, name), positions, above))
+    for name, parameters in _ON_ENTRIES.items():
+        _replace_in_os(_Redirected(getattr(os, name), parameters, above))
     for name in ("listdir", "scandir"):
-        _replace_in_os(_Listing(getattr(os, name), (0,), above))
-    redirected_open = _Redirected(open, (0,), above)
+        _replace_in_os(_Listing(getattr(os, name), (), above))
+    redirected_open = _Redirected(open, ("file",), above)
     redirected_open.__module__ = "io"
     for module in (builtins, io):
         vars(module)["open"] = redirected_open
+    sys.addaudithook(above.audit)
 
 
 def _replace_in_os(function: "_Redirected") -> None:
@@ -62,45 +66,80 @@ class _FoldersAbove:
 
     def outside(self, path: object) -> tuple[str, str, str] | None:
         """If `path` leaves the release: the link that it passes, its target, and the real path."""
-        place, names = self._walk(path)
+        place, names, came_back = self._walk(path)
         if not names:
-            return None
+            return ("", "", place) if came_back else None  # The kernel would not come back here.
         original = self._folders[place][0]
         link, target = os.path.join(place, names[0]), os.path.join(original, names[0])
+        with suppress(OSError, ValueError):
+            if not stat.S_ISLNK(_lstat(link).st_mode):
+                return None  # Native code or a child program has made it here.
         return link, target, "/".join((target, *names[1:]))
 
-    def refresh(self, path: object) -> None:
-        """If `path` is a stand-in, give it the entries that the real folder has now."""
-        place, names = self._walk(path)
-        if names or place not in self._folders:
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """For what passes the wrappers by: `io.FileIO`, SQLite, and functions imported earlier."""
+        if event not in _AUDITED or not (found := self.outside(arguments[0])):
             return
+        link, target, real = found
+        with suppress(OSError, ValueError):  # The operation itself will report these.
+            if event == "os.remove":
+                if real == target and arguments[1] in (None, -1):
+                    _unlink(target)
+            elif event == "open" and (not arguments[2] & os.O_CREAT or arguments[2] & os.O_EXCL):
+                _update_link(link, target)
+            else:
+                _symlink(target, link)  # Even if it dangles: the file is then created through it.
+
+    def refresh(self, path: object) -> bool:
+        """If `path` is a stand-in, give it the entries that the real folder has, and say so."""
+        place, names, _ = self._walk(path)
+        if names or place not in self._folders:
+            return False
         original, own = self._folders[place]
         with suppress(OSError):
             for name in set(_listdir(original)).symmetric_difference(_listdir(place)) - own:
                 _update_link(os.path.join(place, name), os.path.join(original, name))
+        return True
 
-    def _walk(self, path: object) -> tuple[str, list[str]]:
-        """Follows `path` while it is within the release. Returns that place, and the rest."""
+    def _walk(self, path: object) -> tuple[str, list[str], bool]:
+        """Follows `path` while it is within the release.
+
+        Returns that place, the rest of the path, and whether it went out and came back on the way.
+        """
         if not isinstance(path, str | bytes | os.PathLike):
-            return "", []
+            return "", [], False
         text = os.fsdecode(path)
         if not text.startswith("/"):
             try:
                 text = f"{os.getcwd()}/{text}"
             except OSError:
-                return "", []
+                return "", [], False
         if not text.startswith(f"{self._top}/") and text != self._top:
-            return "", []
+            return "", [], False
         place, names = self._top, text[len(self._top) :].split("/")
-        for index, name in enumerate(names):
-            folder = self._folders.get(place)
+        came_back = False
+        while names:
+            folder, name, steps = self._folders.get(place), names[0], 1
             if name == "..":
                 place = os.path.dirname(place if folder else os.path.realpath(place))
-            elif name not in ("", "."):
-                if folder and name not in folder[1]:
-                    return place, names[index:]
+            elif name in ("", "."):
+                pass
+            elif folder is None or name in folder[1]:
                 place = f"{place}/{name}"
-        return place, []
+            elif not (steps := _steps_to_return(folder[0], names)):
+                break
+            names, came_back = names[steps:], came_back or steps > 1
+        return place, names, came_back
+
+
+def _steps_to_return(folder: str, names: list[str]) -> int:
+    """How many of `names` lead out of a real folder and back, as `common/..` does. 0 if none do."""
+    for count, name in enumerate(names, 1):
+        if name == "..":
+            with suppress(OSError, ValueError):
+                if os.path.samefile(os.path.join(folder, *names[:count]), folder):
+                    return count
+    return 0
 
 
 def _update_link(link: str, target: str) -> None:
@@ -118,11 +157,11 @@ class _Redirected:
     """Not a function, which would turn into a method where a class keeps `open` or `os.stat`."""
 
     def __init__(
-        self, original: Callable[..., Any], positions: tuple[int, ...], above: _FoldersAbove
+        self, original: Callable[..., Any], parameters: tuple[str, ...], above: _FoldersAbove
     ) -> None:
         update_wrapper(self, original)
         self.original = original
-        self._positions = positions
+        self._parameters = parameters
         self._above = above
 
     def __reduce__(self) -> str:
@@ -132,11 +171,15 @@ class _Redirected:
         if options and any(options.get(name) is not None for name in _RELATIVE_TO):
             return self.original(*arguments, **options)
         given, links = list(arguments), []
-        for position in self._positions:
-            if position < len(given) and (found := self._above.outside(given[position])):
-                link, target, real = found
-                links.append((link, target))
-                given[position] = os.fsencode(real) if isinstance(given[position], bytes) else real
+        for position, name in enumerate(self._parameters):
+            path = given[position] if position < len(given) else options.get(name)
+            if name and (found := self._above.outside(path)):
+                links.append(found[:2])
+                real = os.fsencode(found[2]) if isinstance(path, bytes) else found[2]
+                if position < len(given):
+                    given[position] = real
+                else:
+                    options[name] = real
         try:
             return self.original(*given, **options)
         finally:
@@ -151,6 +194,53 @@ class _Listing(_Redirected):
         path = arguments[0] if arguments else options.get("path", ".")
         if found := self._above.outside(path):
             _update_link(*found[:2])
-        else:
-            self._above.refresh(path)
-        return self.original(*arguments, **options)
+        is_stand_in = self._above.refresh(path)
+        listing = self.original(*arguments, **options)
+        return _Entries(listing) if is_stand_in and not isinstance(listing, list) else listing
+
+
+class _Entry:
+    """Like `os.DirEntry`, but of the real entry, so that `rglob` does not take it for a link."""
+
+    def __init__(self, entry: os.DirEntry[str]) -> None:
+        self.name, self.path = entry.name, entry.path
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return os.lstat(self.path).st_ino
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+
+class _Entries(Iterator[_Entry]):
+    """Like what `os.scandir` returns."""
+
+    def __init__(self, listing: Iterator[os.DirEntry[str]]) -> None:
+        self._entries = map(_Entry, list(listing))
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def __enter__(self) -> "_Entries":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """It was read to its end at once, which closed it."""

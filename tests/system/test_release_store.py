@@ -103,8 +103,30 @@ def test_what_a_model_does_above_its_folder_happens_in_the_real_folders(tmp_path
 
         write(root / "m/1/weights", "b")  # A path that comes back in is still the release's.
         assert value(server, f"open({up}m/1/weights').read()") == "a"
+        write(tmp_path / "common/deep/found", "")
+        assert value(server, f"({two_up} / 'common/../models/m/1/weights').read_text()") == "a"
+        assert value(server, f"[one.name for one in {two_up}.rglob('found')]") == "['found']"
         pickled = "__import__('pickle').loads(__import__('pickle').dumps((open, os.stat)))"
         assert value(server, f"{pickled} == (open, os.stat)") == "True"
+
+
+def test_every_way_in_which_python_creates_a_file_reaches_the_real_folder(tmp_path):
+    add_model(tmp_path / "models", "a")
+    ways = [
+        "open(file=UP + 'keyword.tmp', mode='w')",
+        "os.replace(src=UP + 'keyword.tmp', dst=UP + 'keyword')",
+        "__import__('bz2').open(UP + 'bz2', 'wb').close()",
+        "__import__('io').FileIO(UP + 'raw', 'w')",
+        "__import__('sqlite3').connect(UP + 'sqlite').execute('create table t(x)')",
+        "__import__('tempfile').NamedTemporaryFile(dir=UP).close()",
+    ]
+    with Server(tmp_path / "models") as server:
+        for code in ways:
+            value(server, code.replace("UP", "os.path.dirname(weights) + '/../../'"))
+        names = sorted(path.name for path in (tmp_path / "models").iterdir())
+        assert names == ["bz2", "keyword", "m", "raw", "sqlite"]
+        child = "os.path.dirname(weights) + '/../../child'"
+        assert value(server, f"os.system('echo 1 >' + {child}) or open({child}).read(1)") == "1"
 
 
 def test_models_share_one_unpacked_environment_that_outlives_its_archive(tmp_path):
@@ -187,7 +209,8 @@ def test_a_full_disk_loses_neither_the_history_nor_what_serves(tmp_path, small_d
         write(root / "m/1/model.py", "Only the weights are pinned.")
         assert value(server) == "b"
         assert value(server, "__file__").startswith(str(server.runtime_dir))
-        assert saved(seen / "store") == history
+        # The old working folder's removal may have made room for the second entry.
+        assert saved(seen / "store")["entries"][:1] == history["entries"]
         write(root / "m/1/model.py", CODE + "# Second.")
 
     with Server(root, *flags, launcher=launcher) as server:

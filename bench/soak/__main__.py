@@ -46,8 +46,7 @@ DEPLOY_PAUSE_S = (0.2, 4.0)
 MIB = 1 << 20
 RESTING_ARENA_BYTES = 64 << 10  # The one segment that a frontend or a worker may keep.
 # What one process may gain. Those that handle tensors keep a few freed ones in malloc's heap.
-# So does each of the scheduler's snapshot threads, with the 1 MiB pieces in which it reads weights.
-MEMORY_SLACK_BYTES = {"frontend": 48 * MIB, "worker": 48 * MIB, "scheduler": 20 * MIB}
+MEMORY_SLACK_BYTES = {"frontend": 48 * MIB, "worker": 48 * MIB}
 USUAL_SLACK_BYTES = 4 * MIB
 
 Activity = Callable[[Random, threading.Event], Counter[str]]

@@ -39,6 +39,7 @@ class Hold(Struct, frozen=True):
     release: str
     instead_of: tuple[str, ...]
     switch: int  # Holds with the same number end together.
+    failed: str | None = None  # A later release that did not load, and that a restart leaves out.
 
 
 class ModelHistory(Struct, frozen=True):

@@ -403,6 +403,7 @@ class LoadModels(_Message):
 class UnloadModel(_Message):
     name: str
     dependents: bool = False  # Whether the steps that only this ensemble needs go too.
+    by_operator: bool = False  # Whether it came from the command, and not over the network.
 
 
 class CheckReady(_Message):

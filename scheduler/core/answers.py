@@ -86,7 +86,7 @@ class Answers:
         """The core has no clock, so a look-up counts as what hashing the inputs took."""
         if job.span is not None:
             job.span.end(job, self._statistics, "", cache_hit=True)
-        job.answered = True
+        job.answered = job.from_cache = True
         job.client.deliver(job, reply)
         statistics = self._statistics
         statistics.last_request_ns = job.arrived_ns

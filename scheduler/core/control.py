@@ -1,6 +1,6 @@
 """Turns start-up, reloads and the repository API into orders for models."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Final
 
 from shoal.config.errors import Code
@@ -20,6 +20,7 @@ from shoal.scheduler.core.releases.orders import Order, Report
 from shoal.scheduler.core.releases.retention import Retention
 from shoal.scheduler.core.releases.staging import Staging
 from shoal.scheduler.core.releases.switches import Switches
+from shoal.scheduler.core.routing.sequence_routes import SequenceRoutes
 from shoal.scheduler.core.scans import MAX_WAITING_SCANS, Scans
 from shoal.scheduler.core.services import Services
 
@@ -42,6 +43,7 @@ class Control:
         self.retention = Retention(services, self.history)
         self.closed = False
         self.on_change: Callable[[], None] = lambda: None
+        self._sequence_routes = SequenceRoutes(services)
         self._canaries = Canaries(services)
         self._policy = policy
         self._reloads = 0  # Under way.
@@ -150,12 +152,17 @@ class Control:
     def unload(self, command: UnloadModel, finish: Finish) -> None:
         def in_turn(scan: Scan, result: Scanned) -> None:  # Even if the repository is unreadable.
             names = [command.name] if command.name in self.models else []
+            has_left = not result.error and command.name not in result.listing
+            if has_left and self._held_as_absent(command.name):
+                self.history.drop_hold(command.name)  # Or a restart would bring it back.
             names = self._with_steps(names) if command.dependents else names
             report = gather(len(names), finish)
             orders = [Order(name, None, None, report, action=Action.UNLOAD) for name in names]
             self.staging.add(orders, self._carry_out, whole=True)
 
-        if self._explicit(finish) and self._has_room(finish):
+        # In other modes, nothing else could remove a model that only a rollback keeps.
+        only_way = command.by_operator and self._held_as_absent(command.name)
+        if (only_way or self._explicit(finish)) and self._has_room(finish):
             self.scans.request(Scan, in_turn)
 
     def index(self, finish: Callable[[list[IndexEntry] | Failure], None]) -> None:
@@ -222,11 +229,15 @@ class Control:
         scanned: OnScan,
         fail: Callable[[Failure], None],
         even_if_unreadable: bool = False,
+        without_overrides: Collection[str] = (),
     ) -> None:
         """`names` is called when the scan's turn comes."""
 
         def plan(ticket: int) -> Scan:
-            return Scan(ticket, tuple(names()), False, self._overrides())
+            overrides = self._overrides()
+            for name in without_overrides:
+                overrides.pop(name, None)
+            return Scan(ticket, tuple(names()), False, overrides)
 
         self._scan(plan, scanned, fail, even_if_unreadable=even_if_unreadable)
 
@@ -304,6 +315,7 @@ class Control:
 
     def _model_changed(self, model: Model) -> None:
         self._canaries.model_changed(model)
+        self._sequence_routes.model_changed(model)
         self.retention.review()
         self.on_change()
 

@@ -48,6 +48,7 @@ class Generation(ABC):
         # Whether its successor may take the steps and calls that wait for it, as well as clients'
         # own requests. Otherwise one request could meet two releases.
         self.hands_over_nested = False
+        self.abandoned = False  # Whether a rollout has given it up, so that it may well hang.
         self._services = services
         self._on_change = on_change
         self._stay_alarm = Alarm(self._overstay)

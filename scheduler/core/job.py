@@ -76,6 +76,7 @@ class Job(Struct, eq=False):
     evictions: int = 0  # How often its worker was stopped for a device's fault.
     begun: bool = False  # Whether it has had a response, or been rescheduled.
     answered: bool = False  # Whether it has had its last.
+    from_cache: bool = False
     timed: bool = False  # Whether the time to its first has been counted.
     refusal: Refusal | None = None  # Why it was turned away, if it was.
     span: Span | None = None  # If it is being traced.

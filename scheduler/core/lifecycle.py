@@ -210,7 +210,7 @@ class Model:
             if trial is None:
                 generation.abort("it was not loaded")
             else:
-                generation.last_table = trial
+                generation.last_table, generation.abandoned = trial, True
                 generation.drain(self.successor)
         self._leaving += pending.fresh.values()
         self.wake()

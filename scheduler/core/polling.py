@@ -72,7 +72,8 @@ class Poller:
         # Those that have failed or are still loading must switch with any tied model that changes.
         behind = [name for name in names if name not in changed and self._is_behind(name)]
         failed = [name for name in behind if self._models[name].switch is None]
-        due = {*changed, *self._due_retries(failed)}
+        due = set(changed)
+        retries = set(self._due_retries(failed))
         held = self._control.history.held_with(changed)
         involved = dict.fromkeys([*changed, *behind, *(one for one in held if one in names)])
         sources = [one for name in involved if isinstance(one := present.get(name), ModelSource)]
@@ -80,12 +81,21 @@ class Poller:
         chosen = [
             name
             for group in self._ties.groups(involved, sources, together)
-            if not due.isdisjoint(group) and unsettled.isdisjoint(group)
+            if unsettled.isdisjoint(group)
+            and (
+                not due.isdisjoint(group)
+                or (retries.intersection(group) and self._is_harmless(group))
+            )
             for name in group
         ]
         if chosen:
             self._control.apply(chosen, result, lambda outcomes: None)
         self._scan_in(min(SETTLE_NS, self._interval_ns) if unsettled else self._interval_ns)
+
+    def _is_harmless(self, group: list[str]) -> bool:
+        """Whether these can be tried again without stopping workers that serve."""
+        tried = (self._last_tried(name) for name in group if self._models[name].serving)
+        return not any(isinstance(one, ModelSource) and one.options.stop_first for one in tried)
 
     def _last_tried(self, name: str) -> Found | None:
         """By a poll or by a reload, and even in vain."""

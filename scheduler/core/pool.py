@@ -162,7 +162,7 @@ class Pool(Generation):
         dispatcher.on_advance = self.review if self._successor or self._sleep.asleep else None
         working = any(instance.working for instance in self.instances)
         # A slot here may stay taken for as long as its sequence lasts.
-        if self._successor and (self.spec.sequences or not working):
+        if self._successor and (self.spec.sequences or self.abandoned or not working):
             dispatcher.hand_over(self._heir_of)
         if not self.closed:
             self._judge_health(dispatcher)
@@ -173,6 +173,8 @@ class Pool(Generation):
         if self._sleep.asleep and dispatcher.pending and not self.paused:
             self._services.agenda.wake(self._sleep)
         pinned = self.pins and not self._cut_off
+        if self._successor and pinned and self.spec.sequences and not dispatcher.has_sequences:
+            self._services.agenda.wake_last(self._services.tables)  # They kept its routes.
         if self._successor and not self.closed and not (pinned or self._busy()):
             self.closed = True
             dispatcher.trouble = "it has been unloaded"

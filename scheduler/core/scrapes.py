@@ -77,7 +77,8 @@ class Scrapes:
         for name in names[bisect_left(names, start.name) :]:
             model = models[name]
             resumed = name == start.name and start.position > 0
-            for version in sorted(model.serving):
+            answering = {one.version: one for one in traffic_shares(model)} | model.serving
+            for version in sorted(answering):
                 if resumed and version < start.position:
                     continue
                 if lines >= PAGE_LINES:
@@ -86,7 +87,7 @@ class Scrapes:
                     return page
                 if not resumed:
                     page.reloads[name] = model.reloads
-                report = self._version(model, model.serving[version])
+                report = self._version(model, answering[version])
                 page.versions.append(report)
                 lines += _lines(report)
         return page

@@ -1,5 +1,6 @@
 """The operator's commands against a real server: reload, load, unload, history and rollback."""
 
+import json
 import shutil
 
 import pytest
@@ -126,3 +127,28 @@ def test_a_failing_canary_loses_its_traffic_and_removing_its_folder_ends_it(tmp_
         shutil.rmtree(tmp_path / "m/2")
         assert changes(server, "reload") == {"m": "updated"}
         wait_for(lambda: list(versions(server)) == ["m/1"], "version 2 to go")
+
+
+@slow
+def test_a_failing_canary_loses_its_traffic_though_a_cache_answers_for_its_peer(tmp_path):
+    split = canary("1=50,2=50")
+    files = model("m", config=split) | model("m", "1 / 0", config=split, version=2)
+    write(tmp_path, files | ensemble("e", "m", config="response_cache { enable: true }"))
+    with serving(tmp_path, "none", "--cache-config=local,size=1048576") as server:
+        wait_for(lambda: all(send(server, "e", 1).status == 200 for _ in range(50)), "the demotion")
+        assert "loses its traffic" in server.log
+
+
+@slow
+def test_a_rollback_from_a_load_with_a_config_lasts_through_a_restart(tmp_path):
+    tensors = [{"name": name, "data_type": "TYPE_INT32", "dims": [1]} for name in "xy"]
+    config = {"backend": "python", "max_batch_size": 8, "input": tensors[:1], "output": tensors[1:]}
+    with serving(write(tmp_path, model("m")), "explicit") as server:
+        write(tmp_path, model("m", "x = -x"))
+        server.post("/v2/repository/models/m/load", {"parameters": {"config": json.dumps(config)}})
+        assert values(server, "m", 1) == [-1]
+        assert server.command("rollback", "m", "--to=").returncode == 2
+        assert changes(server, "rollback", "m") == {"m": "updated"}
+        assert changes(server, "reload") == {}
+    with serving(tmp_path, "explicit") as server:
+        assert values(server, "m", 1) == [1]

@@ -104,3 +104,28 @@ def test_a_release_with_other_tensors_cannot_be_rolled_out(tmp_path):
         write(tmp_path, model("m", rows=2))
         assert "other tensors" in command(server, "rollout", "m", status=1)["reason"]
         assert changes(server, "reload") == {"m": "updated"}
+
+
+@slow
+def test_a_warm_cache_does_not_make_an_equal_release_look_slow(tmp_path):
+    cached = "response_cache { enable: true }"
+    write(tmp_path, model("m", "time.sleep(0.05)", config=cached))
+    with serving(tmp_path, "none", "--cache-config=local,size=1048576") as server:
+        for x in range(41):
+            values(server, "m", x)
+        write(tmp_path, model("m", "time.sleep(0.05)  # Only a comment.", config=cached))
+        command(server, "rollout", "m", "--steps=50,100", "--step-secs=3", "--detach")
+        server.wait_for_log("gives the new release 50%")
+        while "has gone back" not in server.log and "is complete" not in server.log:
+            for x in range(41):
+                values(server, "m", x)
+        assert command(server, "rollout", "m", "--watch")["state"] == "completed"
+
+
+@slow
+def test_a_new_version_has_its_metrics_during_its_rollout(tmp_path):
+    with serving(write(tmp_path, model("m"))) as server:
+        write(tmp_path, model("m", version=2))
+        command(server, "rollout", "m", "--steps=25,100", "--step-secs=600", "--detach")
+        server.wait_for_log("gives the new release 25%")
+        assert server.metrics()['shoal_traffic_share{model="m",version="2"}'] == 0.25

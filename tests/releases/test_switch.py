@@ -9,6 +9,7 @@ from tests.releases.stage import (
     STOP_FIRST,
     canary,
     changes,
+    command,
     ensemble,
     every_mode,
     model,
@@ -19,7 +20,7 @@ from tests.releases.stage import (
     write,
 )
 from tests.support.configs import parameter
-from tests.support.server import wait_for
+from tests.support.server import tensor, wait_for
 from tests.system.probes import later
 
 slow = pytest.mark.slow
@@ -181,3 +182,35 @@ TritonPythonModel.execute = execute
         changes(server, "reload")
         assert b"shoal.stream_drain_ms" in stream.result().body
         wait_for(lambda: len(server.workers()) == 1, "the old worker to exit")
+
+
+@pytest.mark.parametrize("change", ["reload", "rollout"])
+def test_a_sequence_keeps_its_releases_through_an_ensemble_and_a_caller(tmp_path, change):
+    def files(key):
+        idle = "sequence_batching { max_sequence_idle_microseconds: 60000000 oldest {} }"
+        passing_on = """
+            x = pb.get_output_tensor_by_name(pb.InferenceRequest(
+                model_name="encode", inputs=[pb.Tensor("x", x)], requested_output_names=["y"],
+                correlation_id=request.correlation_id(), flags=request.flags()).exec(), "y")
+            x = call("decode", x.as_numpy())"""
+        return (
+            pair(key)
+            | model("encode", f"x = x + {key}00", config=idle)
+            | model("caller", passing_on)
+        )
+
+    def say(**flags):
+        x = tensor("x", "INT32", [1, 1], [7])
+        return [
+            server.infer(name, x, parameters={"sequence_id": number, **flags}).outputs["y"]
+            for number, name in enumerate(("chain", "caller"), 1)
+        ]
+
+    with serving(write(tmp_path, files(1))) as server:
+        assert say(sequence_start=True) == [[7], [7]]
+        write(tmp_path, files(2))
+        options = ("encode", "--steps=100", "--detach") if change == "rollout" else ()
+        command(server, change, *options)
+        wait_for(lambda: values(server, "decode", 0) == [-200])
+        assert say() == say(sequence_end=True) == [[7], [7]]
+        assert say(sequence_start=True) == [[7], [7]]

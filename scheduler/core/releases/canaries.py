@@ -76,7 +76,12 @@ class Canaries:
             return
         peer = max((one for one in sharing if one is not generation), key=successes.__getitem__)
         peer_answered = successes[peer] + failures[peer]
-        if failed >= FAILING_SHARE * answered and peer_answered < MIN_PEER_REQUESTS:
+        # The cache of an ensemble or a caller may be answering the peer's whole share for it.
+        weights = dict(watch.traffic)
+        peer_share = answered * weights[peer.version] / (weights[generation.version] or 1)
+        is_spared = peer_share >= 4 * MIN_PEER_REQUESTS and now[peer].successes > 0
+        is_known = peer_answered >= MIN_PEER_REQUESTS or (is_spared and not failures[peer])
+        if failed >= FAILING_SHARE * answered and not is_known:
             return
         watch.since = now
         if (
@@ -85,7 +90,11 @@ class Canaries:
         ):
             watch.demotion = (
                 f"it failed {failed} of {answered} requests, while version {peer.version} "
-                f"answered {successes[peer]} of {peer_answered}"
+                + (
+                    f"answered {successes[peer]} of {peer_answered}"
+                    if peer_answered
+                    else "failed none"
+                )
             )
             until = "until its files or shoal.traffic change"
             text = (

@@ -77,13 +77,20 @@ class ReleaseCommands:
 
         def carry_out(orders: list[Order]) -> None:
             self._remove_newer_callees(plan, orders)
+            for order in orders:
+                self._keep_override(order)
             orders = [one for one in orders if one.name in plan or not self._is_current(one)]
             groups = self._control.switches.groups(orders, [list(plan)])
             orders = next(group for group in groups if any(one.name == name for one in group))
             self._control.switches.roll_back(self._control.unless_stopping(orders))
 
+        # It must know the files as a restart would find them, which is without any load's `config`.
         self._control.scan_models(
-            lambda: [*plan, *staying], scanned, finish, even_if_unreadable=True
+            lambda: [*plan, *staying],
+            scanned,
+            finish,
+            even_if_unreadable=True,
+            without_overrides=plan,
         )
 
     def start_rollout(
@@ -184,6 +191,13 @@ class ReleaseCommands:
             is_called = order.name in mentioned and order.name not in plan
             if is_called and (rewind := self._history.added_by(plan, order.name)):
                 order.source, order.rewind = None, rewind
+
+    def _keep_override(self, order: Order) -> None:
+        """A load's `config` stays in force only if the earlier release had the same one."""
+        model = self._models[order.name]
+        earlier = order.source if isinstance(order.source, ModelSource) else None
+        if earlier and model.source and earlier.origin.text == model.source.origin.text:
+            order.override = model.override
 
     def _is_current(self, order: Order) -> bool:
         """Whether the model serves what the order asks, and the repository holds nothing newer."""

@@ -135,6 +135,15 @@ class ReleaseHistory:
             self._change(partner, hold=replace(own, switch=hold.switch) if own and hold else None)
         self._change(name, hold=hold)
 
+    def drop_hold(self, name: str) -> None:
+        """Those that were held with it stay held."""
+        self._change(name, hold=None)
+
+    def note_failed(self, order: Order) -> None:
+        """Files that would have ended a rollback have not loaded."""
+        if (hold := self.hold_on(order.name)) and order.in_repository is not None:
+            self._change(order.name, hold=replace(hold, failed=order.in_repository))
+
     def note_calls(self, name: str) -> None:
         self._change(name, calls=tuple(sorted(self._services.ties.calls[name])))
 
@@ -160,7 +169,9 @@ class ReleaseHistory:
         elif wanted:
             plan = self._redo(name, wanted)
         else:
-            raise ShoalError(f"model {name!r} has no earlier release to return to")
+            is_ensemble = bool(stack and stack[-1].uses)
+            advice = "; if only a step has changed, roll that back" if is_ensemble else ""
+            raise ShoalError(f"model {name!r} has no earlier release to return to{advice}")
         return self._with_missing_steps(plan)
 
     def added_by(self, plan: dict[str, Rewind], name: str) -> Rewind | None:

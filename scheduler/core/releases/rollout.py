@@ -26,6 +26,7 @@ from shoal.scheduler.core.releases.shadow import Shadow
 from shoal.scheduler.core.releases.switch import Switch
 from shoal.scheduler.core.releases.verdict import Sample
 from shoal.scheduler.core.routing.route import Target
+from shoal.scheduler.core.routing.sequence_routes import holders_of
 from shoal.scheduler.core.routing.turns import Turns
 from shoal.scheduler.core.services import Services
 
@@ -47,7 +48,8 @@ class _Observer(Struct):
     def deliver(self, job: Job, reply: Reply) -> None:
         if job in self.waiting:
             del self.waiting[job]
-            for sample in self.samples if reply.failure is None or job.cancelled else ():
+            ran = not job.from_cache and (reply.failure is None or job.cancelled)
+            for sample in self.samples if ran else ():
                 sample.observe(self.services.agenda.now_ns - job.arrived_ns)
         self.failed |= reply.failure is not None
         if reply.final and not job.cancelled:
@@ -157,6 +159,9 @@ class Rollout:
         name = generation.source.name
         if name not in self.entries or generation.last_table or name in self._unrepeatable:
             return False
+        holders = list(holders_of(job, name, self._services))
+        if any(one.last_table for one in holders):  # Its sequence is older than either side.
+            return False
         if self.table is None:
             self._observe(job, _OLD)
             return False
@@ -164,6 +169,14 @@ class Rollout:
             return False
         weights = {_OLD: 100 - self.percent, _NEW: self.percent}
         side = self._sides[name].take(job.infer.details, lambda turn: pick(weights, turn))
+        for holder in holders:  # Even a sequence that began before the rollout stays on its side.
+            route = self._switch.route(holder.source.name)
+            if holder in self._candidates():
+                side = _NEW
+            elif route is None or all(
+                one.generation is not holder for one in route.versions.values()
+            ):
+                side = _OLD
         if side == _NEW and self._shadow is None:
             job.infer.generation, job.table = target.generation.id, self.table
             self._observe(job, _NEW)
@@ -269,13 +282,20 @@ class Rollout:
         delay_ns = sum(one.spec.batching.max_delay_ns for one in candidates if one.spec.batching)
         load_ratio = max(1, self.percent / (100 - self.plan.steps[0] or 100))
         factor = self.plan.max_slowdown * load_ratio
-        reason = (
-            verdict.fails_more(self._new_in_step, self._old)
-            or verdict.fails_more(self._new, self._old)
-            or verdict.is_slower(self._new_in_step, ages_ns, self._baseline, factor, delay_ns)
+        reason = verdict.fails_more(self._new_in_step, self._old) or verdict.fails_more(
+            self._new, self._old
         )
+        if not (reason or self._has_cached_step()):
+            reason = verdict.is_slower(self._new_in_step, ages_ns, self._baseline, factor, delay_ns)
         if reason:
             raise ShoalError(reason)
+
+    def _has_cached_step(self) -> bool:
+        """If so, the times say only that the old release's cache is the warmer."""
+        models, ties = self._services.directory.models, self._services.ties
+        steps = (models[name] for name in ties.used_by(self.entries) & self.entries)
+        cached = (one for model in steps for one in model.serving.values() if one.spec.cached)
+        return any(one.hashed for one in cached)
 
     def _candidates(self) -> list[Generation]:
         loads = (member.model.pending for member in self._switch.members.values())

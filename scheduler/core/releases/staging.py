@@ -124,13 +124,7 @@ class Staging:
                 order.in_repository = release_of(order.source)
         self._leave_rollouts_alone(group)
         holds = {order: self._hold_on(order.name) for order in group.orders}
-        ended = {
-            hold.switch
-            for order, hold in holds.items()
-            if hold
-            and order.action is Action.LOAD
-            and (order.in_repository not in hold.instead_of or self._in_rollout(order.name))
-        }
+        ended = {hold.switch for order, hold in holds.items() if hold and self._ends(hold, order)}
         for order, hold in holds.items():
             if order.rewind is not None:
                 self._substitute(group, order, order.rewind.release)
@@ -160,9 +154,15 @@ class Staging:
                     reason = f"model {order.name!r} is in a rollout, which goes on"
                     order.report(self._models[order.name].outcome(Change.UNCHANGED, reason))
 
-    def _in_rollout(self, name: str) -> bool:
-        switch = self._models[name].switch
-        return switch is not None and switch.rollout is not None
+    def _ends(self, hold: Hold, order: Order) -> bool:
+        model = self._models[order.name]
+        if order.action is not Action.LOAD:
+            return False
+        if model.switch is not None and model.switch.rollout is not None:
+            return True  # The rollout is about to give way to this load.
+        if order.in_repository == hold.failed and model.last_tried is None and not model.serving:
+            return False  # At a start, with nothing to fall back on.
+        return order.in_repository not in hold.instead_of
 
     def _is_news(self, order: Order) -> bool:
         model = self._models[order.name]

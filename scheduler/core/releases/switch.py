@@ -142,6 +142,7 @@ class Switch:
             self.rollout.go_back(culprit.note_failure(version, reason))
             return
         for member in self._drop_loads():
+            self._history.note_failed(member.order)
             if member.model is culprit:
                 text = culprit.note_failure(version, reason)
             else:
@@ -230,7 +231,7 @@ def _cancelled(model: Model) -> str:
 
 
 def _held(order: Order) -> str:
-    if order.hold is None or not order.hold.release:
+    if order.hold is None or not order.hold.release or order.source is None:
         return ""
     serves = f"model {order.name!r} is rolled back to release {order.hold.release}"
     return f"{serves}, until its files change"

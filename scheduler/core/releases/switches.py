@@ -1,7 +1,7 @@
 """Divides orders that are ready into switches, so that tied models change together."""
 
 from shoal.config.model import BrokenModel, ModelSource
-from shoal.ipc.history import Action, Hold
+from shoal.ipc.history import NO_RELEASE, UNREADABLE, Action, Hold
 from shoal.ipc.reports import Change
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.gpus.placing import placed
@@ -44,10 +44,11 @@ class Switches:
         for order in orders:
             release = release_of(order.source)
             if order.in_repository is not None and release != order.in_repository:
-                # The release that it leaves counts too, should a lost mount bring those files back.
-                left = self._models[order.name].release or order.in_repository
-                unwanted = {order.in_repository, left} - {release}
-                order.hold = Hold(release, tuple(sorted(unwanted)), order.number)
+                model, unwanted = self._models[order.name], {order.in_repository}
+                # What it leaves may come again: with a lost mount, or a load's `config`.
+                if model.override or order.in_repository in (NO_RELEASE, UNREADABLE):
+                    unwanted.add(model.release or order.in_repository)
+                order.hold = Hold(release, tuple(sorted(unwanted - {release})), order.number)
         self._begin(orders)
 
     def new_switch(self) -> Switch:
@@ -133,6 +134,7 @@ class Switches:
                 repeated.append(order)
                 continue
             model.attempt = source = order.source
+            self._history.note_failed(order)
             reason = source.reason if isinstance(source, BrokenModel) else held_back_by(culprit)
             tell(
                 self._catalog,

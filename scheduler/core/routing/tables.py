@@ -152,7 +152,12 @@ class RouteTables:
         replaced = [one for one in self.generations.values() if one.expects_requests]
         names = {name for _, name in requests} | {one.source.name for one in replaced}
         calling = set(filter(self._ties.may_call, names))
-        expected = {one.last_table for one in replaced if one.source.name in calling}
+        expected = {
+            one.last_table
+            for one in replaced
+            if one.source.name in calling
+            or (one.spec.sequences and len(self._ties.tied_to(one.source.name)) > 1)
+        }
         for table in tables:
             jobs = [job for job, name in requests if job.table is table and name in calling]
             self._earlier[table] = jobs

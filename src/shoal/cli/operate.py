@@ -54,7 +54,7 @@ def unload(argv: Sequence[str]) -> int:
         for name in dict.fromkeys(options.models):
             # The repository API takes an unknown name in silence, as Triton's does.
             unknown = Outcome(name, Change.FAILED, reason=f"model {name!r} is not loaded")
-            command = messages.UnloadModel(name, options.dependents)
+            command = messages.UnloadModel(name, options.dependents, by_operator=True)
             outcomes += _change(settings, command, options) or [unknown]
     return _print(outcomes, options)
 
@@ -64,11 +64,11 @@ def rollback(argv: Sequence[str]) -> int:
     parser = model_parser("rollback", summary)
     parser.add_argument("model", metavar="MODEL", type=model_name)
     parser.add_argument(
-        "--to", default="", metavar="RELEASE", type=_text, help="one that `shoal history` lists"
+        "--to", metavar="RELEASE", type=_release, help="one that `shoal history` lists"
     )
     options, settings = parse(parser, argv)
     with errors_as_json(options):
-        outcomes = _change(settings, messages.Rollback(options.model, options.to), options)
+        outcomes = _change(settings, messages.Rollback(options.model, options.to or ""), options)
     return _print(outcomes, options)
 
 
@@ -129,6 +129,12 @@ def snapshot_progress(settings: Settings) -> Callable[[], None]:
                     print(f"{plain(one.model)}: taking a snapshot, {amount}", file=sys.stderr)
 
     return show
+
+
+def _release(argument: str) -> str:
+    if not argument:
+        raise argparse.ArgumentTypeError("it is empty")
+    return _text(argument)
 
 
 def _text(argument: str) -> str:

@@ -141,6 +141,6 @@ def _summary(report: RolloutReport) -> Iterator[str]:
                 line += f" and {output.mean_abs_difference:.6g} on average"
             yield line
     if report.state is RolloutState.ROLLED_BACK:
-        yield f"The old release serves on, because {plain(report.reason)}"
+        yield f"The old release serves on: {plain(report.reason)}"
     elif report.state is RolloutState.COMPLETED:
         yield "The old release still serves." if report.shadow else "The new release serves."

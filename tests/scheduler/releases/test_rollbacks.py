@@ -3,7 +3,7 @@
 import pytest
 
 from shoal.config.model import BrokenModel
-from shoal.ipc.messages import GetHistory, Rollback
+from shoal.ipc.messages import GetHistory, Rollback, UnloadModel
 from shoal.scheduler.core.events import HistorySaved, Retain, SaveHistory, Scan, Scanned
 from shoal.scheduler.core.limits import ControlPolicy
 from shoal.scheduler.core.releases.history import MAX_ENTRIES, MAX_KEPT_RELEASES, SAVE_LIMIT_NS
@@ -90,6 +90,33 @@ def test_a_model_that_came_with_the_release_goes_if_the_earlier_code_would_call_
     rig.reload(source("m", {2: "files"}, calls=("a", "b")), *at(2, "a", "b"))
     rig.ask(Rollback("m"))
     assert [rig.serving(name) for name in "mab"] == [[1], [], [2]]
+
+
+def test_files_that_failed_to_end_it_stay_out_after_a_restart_until_a_reload(rig):
+    rig.ask(Rollback("a"))
+    rig.reload(BrokenModel("b", "line 3"))
+    rig = restarted(rig)
+    assert served(rig, "ab") == [1, 1]
+    rig.reload(*at(3, "b"))
+    assert served(rig, "ab") == [2, 3]
+
+
+def test_a_release_that_it_passed_on_the_way_back_can_be_deployed_again(rig):
+    rig.reload(*at(3, "c"))
+    rig.ask(Rollback("c"))
+    rig.ask(Rollback("c"))
+    rig.reload(*at(2, "c"))
+    assert served(rig, "c") == [2]
+
+
+def test_only_an_operator_can_unload_in_any_mode_what_only_a_rollback_keeps(rig):
+    del rig.repository["c"]
+    rig.reload()
+    rig.ask(Rollback("c"))
+    assert rig.ask(UnloadModel("c")).failure
+    assert rig.ask(UnloadModel("a", by_operator=True)).failure
+    rig.ask(UnloadModel("c", by_operator=True))
+    assert (rig.serving("c"), "c" in restarted(rig).models) == ([], False)
 
 
 def test_it_needs_no_repository(rig):

@@ -105,6 +105,19 @@ def test_a_poll_waits_until_the_files_of_all_tied_models_stand_still():
     assert served(rig) == [2, 2, 2]
 
 
+@pytest.mark.parametrize("stop_first", [False, True])
+def test_a_poll_retries_a_failed_load_unless_that_would_stop_what_serves(stop_first):
+    rig = PipelineRig(source("a"), policy=POLL)
+    rig.holding = {"loads"}
+    rig.repository["a"] = source("a", NEW, stop_first=stop_first)
+    rig.wait(2 * SECOND)
+    rig.load(loading(rig, "a"), "it raised")
+    for _ in range(10):
+        rig.wait(SECOND)
+    retried = any(2 in one.load.source.fingerprints for one in rig.workers.values())
+    assert retried is not stop_first
+
+
 def test_a_large_snapshot_holds_up_only_the_models_that_are_tied_to_it():
     rig = chain()
     rig.holding = {"snapshots"}

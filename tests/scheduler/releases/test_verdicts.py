@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shoal.ipc.messages import GetRollout, StartRollout
+from shoal.ipc.messages import GetRollout, Rollback, StartRollout
 from shoal.ipc.rollouts import RolloutPlan
 from shoal.scheduler.core.releases.rollout import HANG_NS
 from shoal.scheduler.core.releases.verdict import Sample, fails_more, is_slower, may_fail_more
@@ -115,6 +115,15 @@ def test_a_release_that_hangs_goes_back_and_its_request_may_still_finish():
     assert "unanswered" in report(rig).reason
     rig.finish(2)
     assert (rig.results, list(rig.workers)) == ({1: "ok", 2: "ok"}, [1])
+
+
+def test_the_old_release_takes_what_was_queued_for_one_that_is_given_up():
+    rig = rolling_out()
+    rig.send(6)
+    rig.ask(Rollback("m"))
+    for _ in range(5):
+        rig.finish(1)
+    assert sorted(reply.version for reply in rig.replies.values()) == [1] * 5
 
 
 def test_a_restart_in_mid_rollout_serves_the_old_release():

@@ -220,7 +220,8 @@ class Pool(Generation):
         dispatcher.trouble = trouble
 
     def _heir_of(self, job: Job) -> Dispatcher | None:
-        if job.nested and not self.hands_over_nested:
+        has_begun = job.nested or job.suspect  # So it keeps the releases that it began with.
+        if has_begun and not self.hands_over_nested:
             return None
         heir = self._successor(self, job) if self._successor else None
         if isinstance(heir, Pool) and heir.spec.takes_requests_for(self.spec):

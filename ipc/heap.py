@@ -1,4 +1,4 @@
-"""Keeps the C allocator from returning tensor-sized buffers to the kernel after every batch."""
+"""Tells the C allocator which freed memory to keep for reuse, and which to give back."""
 
 import ctypes
 from collections.abc import Iterable
@@ -7,10 +7,24 @@ from typing import Final
 _REUSED_BYTES: Final = 16 << 20
 _GLIBC_MOST_BYTES: Final = 32 << 20  # Left to itself, glibc reuses nothing larger.
 _MOST_KEPT_BYTES: Final = 1 << 30
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 _libc: Final = ctypes.CDLL(None)
 GLIBC: Final = _libc if hasattr(_libc, "malloc_trim") else None  # Others have none of its settings.
+
+
+def share_one_heap() -> None:
+    """Call it before threads start.
+
+    glibc would give each a heap that keeps up to 32 MiB of freed buffers, and cannot be trimmed.
+    """
+    if GLIBC is not None:
+        GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def trim_heap() -> None:
+    if GLIBC is not None:
+        GLIBC.malloc_trim(0)
 
 
 def reuse_large_buffers() -> None:

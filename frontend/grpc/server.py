@@ -12,7 +12,7 @@ import grpc
 from shoal.config.settings import Settings
 from shoal.frontend.credentials import Credentials, Pems
 from shoal.frontend.grpc.calls import Calls
-from shoal.frontend.grpc.heap import share_one_heap, trim_when_idle
+from shoal.frontend.grpc.heap import trim_when_idle
 from shoal.frontend.grpc.services import Services
 from shoal.frontend.grpc.threads import starting_patient_threads
 from shoal.frontend.grpc_port import endpoint
@@ -20,6 +20,7 @@ from shoal.frontend.inference import Inference
 from shoal.frontend.link import Link
 from shoal.frontend.tls import HANDSHAKE_LIMIT_S
 from shoal.frontend.uploads import MAX_HEAD_BYTES
+from shoal.ipc.heap import share_one_heap
 
 # Calls that have arrived but that Python has not yet seen. gRPC's own limit, of 1000, would
 # cancel part of a burst that the queues have room for.

@@ -14,6 +14,7 @@ from shoal.config.log_settings import LogSettings
 from shoal.config.settings import Settings
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.environment_folder import clearing_environments
+from shoal.ipc.heap import share_one_heap
 from shoal.ipc.names import remove_stray_names
 from shoal.ipc.reports import Change, Outcome
 from shoal.ipc.runtime import runtime_folder
@@ -50,6 +51,7 @@ def run_scheduler(
     """Serve until stopped, with frontends on `listeners` if any. Returns the exit status."""
     limits, policy = limits_for(settings, max_instances), policy_for(settings)
     folder = runtime_folder(settings)
+    share_one_heap()
     remove_stray_names()
     with (
         occupy(folder) as home,

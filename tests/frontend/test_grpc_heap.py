@@ -5,7 +5,7 @@ PROGRAM = """
 import asyncio, sys, threading
 import psutil
 from shoal.frontend.grpc import heap
-from shoal.ipc.heap import reuse_large_buffers
+from shoal.ipc.heap import reuse_large_buffers, share_one_heap
 
 def receive():
     message = b"x" * (12 << 20)
@@ -20,7 +20,7 @@ async def pause():
 
 reuse_large_buffers()
 if sys.argv[1] == "shared":
-    heap.share_one_heap()
+    share_one_heap()
 start, together = psutil.Process().memory_info().rss, threading.Barrier(2)
 threads = [threading.Thread(target=receive) for _ in range(2)]
 for step in (threading.Thread.start, threading.Thread.join):

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Final
 
 from shoal.config.model import BrokenModel
-from shoal.ipc.heap import trim_heap
 from shoal.scheduler.store.inventory import WorkingFolder
 from shoal.scheduler.store.progress import LargeJobError, Progress, StoppedError
 
@@ -106,8 +105,6 @@ class Jobs:
                 result = BrokenModel(job.model, reason)
             job.finish(result)
             self._finished(job)
-        if not self._count:
-            trim_heap()  # Of the small files that passed through memory.
 
     def _next(self, queue: _Queue) -> Job | None:
         with self._changed:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from shoal.config.errors import ShoalError
 from shoal.config.model import BrokenModel, ModelSource, Override
 from shoal.config.settings import Settings
+from shoal.ipc.heap import trim_heap
 from shoal.ipc.history import History
 from shoal.scheduler.core.events import Retain
 from shoal.scheduler.store import drafts
@@ -174,6 +175,7 @@ class ReleaseStore:
                 name: last for name, last in self._last.items() if (name, last.release) in running
             }
         self._mark_as_used()
+        trim_heap()  # This follows every snapshot, and the end of every release.
         return self._inventory.openable()
 
     def save_history(self, history: History) -> None:

@@ -137,7 +137,8 @@ class Devices:
         ordinals = {device.uuid: index for index, device in enumerate(inventory.visible)}
         readings = {} if inventory.problem else self._readings
         pins: defaultdict[str, list[Pin]] = defaultdict(list)
-        for instance in self._instances:
+        # By name, and not by whose snapshot was ready first.
+        for instance in sorted(self._instances, key=lambda one: one.owner.source.name):
             spec, owner = instance.spec, instance.owner
             pin = Pin(owner.source.name, owner.version, spec.name, instance.working, spec.exclusive)
             for device in spec.devices:

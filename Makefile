@@ -48,7 +48,7 @@ test: $(DEV_INSTALLED)
 	$(PYTEST) -m "not (slow or corpus or download or fleet or perf_analyzer or torch or llm or backends or gpu_wheel or lean or gpu)"
 
 test-slow: $(DEV_INSTALLED)
-	$(PYTEST) -m "slow and not gigabytes"
+	$(PYTEST) -m "slow and not (gigabytes or torch or backends)"
 
 test-downloads: $(EXAMPLES_INSTALLED)
 	$(BIN)/pytest -m download

@@ -56,4 +56,4 @@ class HugeBuffers:
         GLIBC.mallopt(_M_MMAP_THRESHOLD, kept_bytes // 2)
         GLIBC.mallopt(_M_TRIM_THRESHOLD, kept_bytes)
         if huge_bytes < before_bytes:
-            GLIBC.malloc_trim(0)
+            trim_heap()

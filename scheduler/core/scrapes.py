@@ -77,7 +77,8 @@ class Scrapes:
         for name in names[bisect_left(names, start.name) :]:
             model = models[name]
             resumed = name == start.name and start.position > 0
-            answering = {one.version: one for one in traffic_shares(model)} | model.serving
+            shares = traffic_shares(model)
+            answering = {one.version: one for one in shares} | model.serving
             for version in sorted(answering):
                 if resumed and version < start.position:
                     continue
@@ -87,12 +88,12 @@ class Scrapes:
                     return page
                 if not resumed:
                     page.reloads[name] = model.reloads
-                report = self._version(model, answering[version])
+                report = self._version(model, answering[version], shares.get(answering[version], 0))
                 page.versions.append(report)
                 lines += _lines(report)
         return page
 
-    def _version(self, model: Model, serving: Generation) -> VersionReport:
+    def _version(self, model: Model, serving: Generation, share: float) -> VersionReport:
         same = [one for one in model.generations() if one.statistics is serving.statistics]
         statistics = serving.statistics
         statistics.pending = sum([one.pending for one in same])
@@ -107,7 +108,7 @@ class Scrapes:
             sum([not one.retiring for one in serving.instances]),
             describe_instances(same),
             serving.source.files.release,
-            traffic_shares(model).get(serving, 0),
+            share,
             serving.version in model.demoted,
         )
 

@@ -14,6 +14,7 @@ from shoal.scheduler.core.answers import Answers
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.pool import Pool
+from shoal.scheduler.core.sequences.register import check_for
 from shoal.scheduler.core.sequences.sequence import id_of, starts
 from shoal.scheduler.core.sequences.sequencer import Sequencer
 from shoal.scheduler.core.services import Services
@@ -53,10 +54,7 @@ class SequenceRoutes:
             target = route.versions.get(generation.version) or route.choose(
                 generation.version if job.infer.pinned else None, 0
             )
-            if target.decoupled != generation.spec.decoupled:
-                raise ShoalError("the sequence began before the model's transaction policy changed")
-            target.generation.signature.check_outputs(job.infer.outputs or ())
-            job.infer.rows = target.generation.signature.check_inputs(job.infer.inputs)
+            check_for(target.generation.signature, target.decoupled, job.infer, generation.spec)
         except ShoalError as error:
             services.ledger.discard(job.infer.inputs)
             answers = Answers(generation.statistics, services)
@@ -72,14 +70,13 @@ def holders_of(job: Job, name: str, services: Services) -> Iterator[Generation]:
     if not (sequence_id := id_of(job.infer)) or starts(job.infer):
         return
     for one in (name, *sorted(services.ties.reach(name))):
-        for generation in (
-            services.directory.models[one].generations() if one in services.registers else ()
-        ):
+        if one not in services.registers:
+            continue
+        for generation in services.directory.models[one].generations():
             if not (isinstance(generation, Pool) and generation.prepared):
                 continue
-            dispatcher = generation.dispatcher
-            sequence = (
-                dispatcher.sequences.get(sequence_id) if isinstance(dispatcher, Sequencer) else None
-            )
+            if not isinstance(generation.dispatcher, Sequencer):
+                continue
+            sequence = generation.dispatcher.sequences.get(sequence_id)
             if sequence and sequence.open:
                 yield generation

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final, cast
 
+from shoal.config.admission import Signature
 from shoal.config.datatypes import BYTES
 from shoal.config.errors import Code, ShoalError
 from shoal.config.logs import quote
@@ -51,7 +52,7 @@ class Register:
         if len(shares) > 1 and (spec := (chosen := next(self._turns)).spec).sequences:
             sequencer = cast("Sequencer", cast("Pool", chosen).dispatcher)
             with suppress(ShoalError):
-                _check_for(sequencer, infer, asked.spec)
+                check_for(sequencer.signature, sequencer.spec.decoupled, infer, asked.spec)
                 return asked if spec.iterative else sequencer
         return asked
 
@@ -71,7 +72,7 @@ class Register:
         """Raises `ShoalError` if its sequence was cut, or cannot take what `spec` has admitted."""
         if found := [one for one in self._named(infer, version) if one[1].open]:
             owner, _ = min(found, key=lambda one: one[1].pinned != infer.pinned)
-            _check_for(owner, infer, spec)
+            check_for(owner.signature, owner.spec.decoupled, infer, spec)
             return owner
         if ending := self._endings.get(id_of(infer)):
             raise ending.as_error()
@@ -104,11 +105,12 @@ class Register:
         ]
 
 
-def _check_for(owner: "Sequencer", infer: Infer, admitted_by: ModelSpec) -> None:
-    if owner.spec.decoupled != admitted_by.decoupled:
+def check_for(signature: Signature, decoupled: bool, infer: Infer, admitted_by: ModelSpec) -> None:
+    """Raises `ShoalError` unless a request that one spec has admitted suits another model too."""
+    if decoupled != admitted_by.decoupled:
         raise ShoalError("the sequence began before the model's transaction policy changed")
-    owner.signature.check_outputs(infer.outputs or ())
-    infer.rows = owner.signature.check_inputs(infer.inputs)
+    signature.check_outputs(infer.outputs or ())
+    infer.rows = signature.check_inputs(infer.inputs)
 
 
 def check_id(infer: Infer, spec: ModelSpec) -> None:

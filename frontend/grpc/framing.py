@@ -19,6 +19,7 @@ _FIXED_BYTES: Final = {1: 8, 5: 4}  # By wire type.
 _GROUP_STEPS: Final = {3: 1, 4: -1}  # proto3 cannot write a group, but passes over one.
 _RAW_INPUT_KEY: Final = 7 << 3 | _DELIMITED
 _MAX_KEY_BYTES: Final = 5
+_MAX_LENGTH_BYTES: Final = 5  # No encoder writes more, and protobuf's releases disagree about more.
 _UINT64: Final = 2**64 - 1  # protobuf drops a varint's higher bits.
 _parse: Final = pb.ModelInferRequest.FromString
 
@@ -36,13 +37,14 @@ class InferRequest(Struct, gc=False):
 
 def parse_request(data: bytes) -> InferRequest:
     """Raises protobuf's `DecodeError`, as its own parser does."""
-    if len(data) <= _SMALL_BYTES:
-        message = _parse(data)
-        return InferRequest(message, message.raw_input_contents[:], len(data))
     try:
-        rest, raw = _take_raw(memoryview(data))
+        taken = _take_raw(memoryview(data)) if len(data) > _SMALL_BYTES else None
     except IndexError:
         raise DecodeError from None
+    if taken is None:
+        message = _parse(data)
+        return InferRequest(message, message.raw_input_contents[:], len(data))
+    rest, raw = taken
     return InferRequest(_parse(rest), raw, len(data))
 
 
@@ -56,10 +58,12 @@ def field_head(number: int, size_bytes: int) -> bytes:
     return bytes(head)
 
 
-def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]]:
+def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]] | None:
+    """Returns the message without its tensors, and the tensors; None if protobuf must judge it."""
     rest: list[Buffer] = []
     raw: list[Buffer] = []
     end = depth = 0
+    has_overlong_length = False
     for _ in range(MAX_FIELDS):
         start = end
         key, end = _read_varint(data, start)
@@ -67,6 +71,7 @@ def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]]:
             raise DecodeError
         if key & 7 == _DELIMITED:
             size_bytes, content = _read_varint(data, end)
+            has_overlong_length |= content - end > _MAX_LENGTH_BYTES
             end = content + size_bytes
         elif key & 7 == _VARINT:
             _, end = _read_varint(data, end)
@@ -81,7 +86,7 @@ def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]]:
         else:
             rest.append(data[start:end])
         if end == len(data):  # If it is past the end, the next read fails.
-            return b"".join(rest), raw
+            return None if has_overlong_length else (b"".join(rest), raw)
     raise ShoalError(f"the request has more than {MAX_FIELDS} tensors and parameters")
 
 

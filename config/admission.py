@@ -36,7 +36,7 @@ class Signature:
         self.outputs = {tensor.name: tensor for tensor in spec.outputs}
         self._spec = spec
         self._model = f"model {spec.name!r}"
-        self._max_rows = spec.max_batch_size
+        self._max_rows = min(spec.max_batch_size, 1) if spec.sequences else spec.max_batch_size
         self._shape_inputs = {
             one.name: one.dims for one in spec.inputs if one.is_shape and spec.max_batch_size
         }
@@ -116,6 +116,10 @@ class Signature:
             raise ShoalError(
                 f"input {tensor.name!r} has batch size {rows}, "
                 f"but input {first.name!r} has batch size {first.shape[0]}"
+            )
+        if self._spec.sequences:
+            raise ShoalError(
+                f"a request of a sequence has batch size 1, and input {tensor.name!r} has {rows}"
             )
         most = self._max_rows * (MAX_PIECES if splits else 1)
         if not 0 < rows <= most:

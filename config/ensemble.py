@@ -77,6 +77,21 @@ def as_decoupled(spec: ModelSpec) -> ModelSpec:
     return msgspec.structs.replace(spec, decoupled=True, cached=False, config_json=config_json)
 
 
+def with_step_labels(spec: ModelSpec, models: Sequence[ModelSpec]) -> ModelSpec:
+    """Give each output that has no labels those of the step's output that it comes from."""
+    labels = {
+        step.outputs[tensor.name]: tensor.labels
+        for step, model in zip(spec.steps, models, strict=True)
+        for tensor in model.outputs
+        if tensor.name in step.outputs
+    }
+    outputs = tuple(
+        msgspec.structs.replace(one, labels=one.labels or labels.get(one.name, ()))
+        for one in spec.outputs
+    )
+    return msgspec.structs.replace(spec, outputs=outputs)
+
+
 def _check_mapping(spec: ModelSpec, index: int, model: ModelSpec) -> None:
     step = spec.steps[index]
     _check_names(index, model, "input", step.inputs, model.inputs)

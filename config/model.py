@@ -127,15 +127,18 @@ class ModelOptions(Struct, frozen=True):
 
     execution_timeout_ns: int = 3600 * 10**9  # 0 is no limit.
     load_timeout_ns: int = 600 * 10**9
-    retry: bool = True
+    retry: bool | None = None  # None leaves it to the backend: see `allows_retry`.
     stop_first: bool = False
     traffic: tuple[tuple[int, int], ...] = ()  # (version, weight), for unversioned requests.
     latency_target_ns: int = 0  # 0 is none.
     idle_unload_ns: int = 0  # 0 is never.
     sequence_drain_ns: int = 600 * 10**9  # How long sequences may keep a replaced worker.
     send_ahead: bool | None = None  # None leaves it to the scheduler.
-    retry_asked: bool = False  # Whether `shoal.retry: "true"` is written, and not just the default.
     stream_drain_ns: int = 600 * 10**9  # How long streams may keep a replaced generation.
+
+    def allows_retry(self, spec: ModelSpec) -> bool:
+        """Whether a request that may already have run can be run again."""
+        return spec.repeatable if self.retry is None else self.retry
 
 
 class ConfigText(Struct, frozen=True):

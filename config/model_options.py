@@ -51,7 +51,7 @@ def read_options(config: Config) -> ModelOptions:
         attribute, parse = _OPTIONS[key]
         values[attribute] = read_parameter(config, key, parse)
 
-    options = ModelOptions(**values, retry_asked=values.get("retry", False))
+    options = ModelOptions(**values)
     if options.idle_unload_ns and is_ensemble(config):
         raise ConfigError(
             "an ensemble has no workers of its own to stop",

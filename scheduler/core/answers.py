@@ -19,6 +19,7 @@ class Answers:
     """Only a job's first last reply is delivered: any later one was overtaken by a timeout."""
 
     def __init__(self, statistics: Statistics, services: Services) -> None:
+        self.version = statistics.version
         self._statistics = statistics
         self._agenda = services.agenda
         self._ledger = services.ledger

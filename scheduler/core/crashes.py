@@ -1,9 +1,9 @@
 """How soon a lost worker is replaced, and when its instance is given up for a while.
 
 A worker that cannot load, or dies with nothing to do, points at the model, and a few such
-*faults* bench the instance. One that dies in a batch may only have met a bad request, and a
-client could send many in a row, so it takes many more such *casualties*. They are counted and not
-timed, or a model that loads slowly would be the easier to bench.
+*faults* set the instance aside. One that dies in a batch may only have met a bad request. If that
+could make the model unready, one client's retries would drain a fleet, so such losses only slow
+the restarts down.
 """
 
 from typing import Final
@@ -11,8 +11,6 @@ from typing import Final
 from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS
 
 MAX_FAULTS: Final = 4
-MAX_CASUALTIES: Final = 32
-MAX_UNPROVEN_CASUALTIES: Final = 8  # For an instance that has never got through a batch.
 STABLE_NS: Final = 60 * SECOND_NS  # A worker that lived this long wipes the record.
 
 _FIRST_DELAY_NS: Final = 100 * MILLISECOND_NS
@@ -29,10 +27,8 @@ class CrashRecord:
         self.benched = False
         self._faults = 0
         self._benchings = 0
-        self._max_losses = MAX_UNPROVEN_CASUALTIES
 
     def survived(self) -> None:
-        self._max_losses = MAX_CASUALTIES
         self.losses = self._faults = self._benchings = 0
 
     def lost(self, lived_ns: int, in_batch: bool) -> int:
@@ -40,8 +36,8 @@ class CrashRecord:
         if lived_ns >= STABLE_NS:
             self.losses = self._faults = self._benchings = 0
         self.losses += 1
-        self._faults += not in_batch
-        self.benched = self._faults >= MAX_FAULTS or self.losses >= self._max_losses
+        self._faults = 0 if in_batch else self._faults + 1  # To take a batch, it must have loaded.
+        self.benched = self._faults >= MAX_FAULTS
         if self.benched:
             self._benchings += 1
             return _doubled(_FIRST_BENCH_NS, self._benchings - 1, _MAX_BENCH_NS)

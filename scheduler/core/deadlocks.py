@@ -70,7 +70,12 @@ class Deadlocks:
                 return
             flow = job.runner
             if isinstance(flow, Flow) and _leads_to(job, flow.awaited_slots, waits, stuck):
-                self._abort(flow)
+                subject = f"every request at a step of {flow.label}"
+                flow.abort(self._failure(subject, "raise its max_inflight_requests"))
+                return
+            if isinstance(flow, Flow) and _leads_to(job, flow.earlier_requests, waits, stuck):
+                subject = f"an earlier request of its sequence in {flow.label}"
+                flow.abort(self._failure(subject, "give the call another correlation id"))
                 return
 
     def _wait_of(self, waiter: _Waiter, pools: dict[Queue, Pool], now_ns: int) -> _Wait:
@@ -84,7 +89,7 @@ class Deadlocks:
             return self._wait_in_queue(waiter, pools[waiter.queue])
         runner = waiter.runner
         if isinstance(runner, Flow):
-            return _Wait([*runner.steps, *runner.awaited_slots])
+            return _Wait([*runner.steps, *runner.awaited_slots, *runner.earlier_requests])
         if isinstance(runner, Split):
             return _Wait(list(runner.steps))
         if isinstance(runner, Streams):
@@ -108,10 +113,6 @@ class Deadlocks:
             mend = "do not let a model claim the rate limiter's resources that its callees need"
         failure = self._failure(f"every instance of {pool.label}", mend, pool.subject)
         pool.dispatcher.withdraw(job, failure)
-
-    def _abort(self, flow: Flow) -> None:
-        subject = f"every request at a step of {flow.label}"
-        flow.abort(self._failure(subject, "raise its max_inflight_requests"))
 
     def _failure(self, subject: str, mend: str, about: Subject = NO_SUBJECT) -> Failure:
         message = (

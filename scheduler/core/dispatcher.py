@@ -15,15 +15,20 @@ from shoal.config.log_records import Subject
 from shoal.config.model import ModelOptions, ModelSpec
 from shoal.ipc.messages import SEQUENCE_START, Carry, Details, Done, Failure, Infer
 from shoal.ipc.reports import Cause, Refusal, Statistics
+from shoal.scheduler.core.agenda import SECOND_NS, Alarm
 from shoal.scheduler.core.answers import CANCELLED, Answers, cannot_take
 from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.queue_space import Usage
 from shoal.scheduler.core.services import Services
 
 if TYPE_CHECKING:
     from shoal.scheduler.core.gates.ordering import Ordering
     from shoal.scheduler.core.instance import Instance
 
-EXPIRED: Final = "its timeout expired in the queue"
+# Clients match on Triton's words, so these errors begin with them.
+EXPIRED: Final = "Request timeout expired in the queue"
+QUEUE_FULL: Final = "Exceeds maximum queue size: its queue is full"
+UNBATCHED_NS: Final = 10 * SECOND_NS  # How long requests run singly after the last failure.
 MAX_EVICTIONS: Final = 2  # The fault may be a request's doing after all.
 
 
@@ -52,12 +57,17 @@ class Dispatcher(ABC):
         self.replaced = False
         self.active_ns = 0  # When an instance last finished something.
         self._hurried = False
+        self._unbatched = False  # Whether requests run singly, after a batch that failed.
+        self._unbatched_until_ns = 0
+        self._batching_alarm = Alarm(self._resume_batching)
         self._label = label
         self._statistics = statistics
         self._tickets = services.tickets
         self._agenda = services.agenda
         self._ledger = services.ledger
         self._outbox = services.outbox
+        self._space = services.queue_space
+        self._space.occupants[self] = None
 
     @property
     @abstractmethod
@@ -83,6 +93,13 @@ class Dispatcher(ABC):
     def refuse_all(self, reason: str) -> None: ...
 
     @abstractmethod
+    def usage(self) -> Usage | None: ...
+
+    @abstractmethod
+    def refuse_newest(self) -> None:
+        """Make room for other models' requests: see `queue_space.py`."""
+
+    @abstractmethod
     def hand_over(self, heir_of: "Callable[[Job], Dispatcher | None]") -> None:
         """Pass on the waiting jobs that another generation can take."""
 
@@ -106,9 +123,13 @@ class Dispatcher(ABC):
 
     def dispose(self) -> None:
         self._agenda.cancel(self)
+        self._agenda.cancel(self._batching_alarm)
+        del self._space.occupants[self]
 
     def joined(self, instance: "Instance") -> None:
         self.crew[instance] = None
+        if self._unbatched:  # The time that a replacement took to load does not count.
+            self._suspend_batching()
 
     def given_up(self, instance: "Instance", failure: Failure) -> None:  # noqa: B027
         """Its worker has been sent SIGKILL, and may take long to exit."""
@@ -169,7 +190,7 @@ class Dispatcher(ABC):
             self.answers.fail(job, failure, Cause.BACKEND)
 
     def _may_retry(self) -> bool:
-        return self.options.retry
+        return self.options.allows_retry(self.spec)
 
     def _retry_or_fail(self, batch: Batch, failure: Failure) -> None:
         """Only the culprit should fail, so run each request again alone. Alone, none is rerun."""
@@ -187,7 +208,34 @@ class Dispatcher(ABC):
         if retried:
             text = f"{self._label}: running {retried} requests again, singly"
             self._outbox.warning(text, Subject(self.spec.name, self._statistics.version))
+        else:
+            self._isolate_culprit(batch)
         self._agenda.wake(self)
+
+    def _isolate_culprit(self, batch: Batch) -> None:
+        """A batch has failed as a whole. Its clients will try again, so keep their requests apart.
+
+        A request that fails alone meanwhile prolongs that, since it too may be sent again.
+        """
+        if batch.blameless or not (self._unbatched or len(batch.jobs) > 1):
+            return
+        if not self._unbatched:
+            text = (
+                f"{self._label}: a batch of {len(batch.jobs)} requests failed, so requests run "
+                f"singly until none has failed for {UNBATCHED_NS // SECOND_NS} s"
+            )
+            self._outbox.warning(text, Subject(self.spec.name, self._statistics.version))
+        self._suspend_batching()
+
+    def _suspend_batching(self) -> None:
+        self._unbatched, self._unbatched_until_ns = True, self._agenda.now_ns + UNBATCHED_NS
+        self._agenda.wake_at(self._batching_alarm, self._unbatched_until_ns)
+
+    def _resume_batching(self, now_ns: int) -> None:
+        if now_ns < self._unbatched_until_ns:
+            self._agenda.wake_at(self._batching_alarm, self._unbatched_until_ns)
+        elif any(instance.working for instance in self.crew):
+            self._unbatched = False
 
     def _refusal(self, reason: str) -> Failure:
         return cannot_take(self._label, reason)

@@ -92,6 +92,7 @@ class Instance:
         self.last_loss = ""
         self.bar = services.devices.bar_on(spec.devices)  # Why no worker may run on its device.
         self.outage = ""  # What was wrong with its device or context, until it has loaded again.
+        self.request_caused_outage = False
         self.poisoned_ns = -NEVER  # When a worker of it last lost its CUDA context.
         self.batches = 0  # How many this worker has begun.
         self.holds_next = False  # Whether it has been sent a batch ahead.
@@ -216,6 +217,7 @@ class Instance:
         batch = self.batch
         if self.phase in _SERVING or (self.phase is Phase.LOADING and self.has_loaded):
             self.outage = reason
+            self.request_caused_outage = not blameless and bool(batch or self.streams.open)
             self._kill()
             self._note_loss(reason, batch, excused=True)
         elif self.phase is not Phase.KILLED:  # One that was killed already may still have work.
@@ -341,7 +343,7 @@ class Instance:
         return self.streams.leader(call.origin) or running
 
     def _stand_down(self) -> None:
-        self.has_loaded, self.outage = True, self.bar
+        self.has_loaded, self.outage, self.request_caused_outage = True, self.bar, False
         self._services.load_slots.leave(self)
         self.owner.instance_changed()
 

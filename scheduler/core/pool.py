@@ -50,6 +50,14 @@ class Pool(Generation):
         return self._dispatcher.trouble or next(filter(None, outages), "")
 
     @property
+    def healthy(self) -> bool:
+        """A request that costs a worker its CUDA context must not make the server unready."""
+        if self._dispatcher is None or not self.trouble:
+            return True
+        recovering = (one for one in self.instances if one.outage and not one.retiring)
+        return not self._dispatcher.trouble and any(one.request_caused_outage for one in recovering)
+
+    @property
     def pending(self) -> int:
         return self._dispatcher.pending if self._dispatcher else 0
 

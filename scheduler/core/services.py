@@ -17,12 +17,14 @@ from shoal.scheduler.core.ledger import Ledger
 from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.load_slots import LoadSlots
 from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.queue_space import QueueSpace
 from shoal.scheduler.core.rate_limiter import RateLimiter
 from shoal.scheduler.core.routing.diversions import Diversions
 from shoal.scheduler.core.routing.tables import RouteTables
 from shoal.scheduler.core.routing.ties import Ties
 from shoal.scheduler.core.segments import Segments
 from shoal.scheduler.core.sequences.state import StateBudget
+from shoal.scheduler.core.sequences.step_order import StepOrder
 
 if TYPE_CHECKING:
     from shoal.scheduler.core.sequences.register import Register
@@ -53,6 +55,8 @@ class Services:
         self.entrances: dict[int, Entrance] = {}  # By generation.
         self.directory = Directory(self.agenda)
         self.ties = Ties()
+        self.step_order = StepOrder(self.registers, self.directory, self.ties, self.agenda)
+        self.queue_space = QueueSpace(limits, self.agenda)
         self.tables = RouteTables(self.ties, self.agenda)
         self.diversions = Diversions(self.entrances, self.tables.generations)
         self.metrics = CustomMetrics()

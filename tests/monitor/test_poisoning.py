@@ -50,9 +50,10 @@ def test_after_a_sticky_error_the_worker_is_replaced_and_meanwhile_not_ready(ser
     reply = send(server, "plain", "poison")
     assert reply.status == 500
     assert "(CUDA_ERROR_ILLEGAL_ADDRESS): RuntimeError: the kernel gave 700" in reply.error
-    wait_for(lambda: not server.ready("plain") and not server.ready(), "readiness to fall")
+    wait_for(lambda: not server.ready("plain"), "readiness to fall")
+    assert server.ready(), "one request took the whole server out of service"
     gpus.fail("cuInit", 0, before["uuid"])
-    wait_for(server.ready, "the new worker")
+    wait_for(lambda: server.ready("plain"), "the new worker")
     assert place(server, "plain")["pid"] != before["pid"]
     assert healthy(server, before["uuid"])
 

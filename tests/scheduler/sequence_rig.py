@@ -90,6 +90,8 @@ class SequenceRig(PipelineRig):
             self.tell(FRONTEND, released=blocks)
         assert not services.peers[FRONTEND].jobs
         assert (len(services.ledger), services.states.used_bytes) == (0, 0)
+        space = services.queue_space
+        assert (len(services.step_order), space.requests, space.size_bytes) == (0, 0, 0)
         pools = {
             one.dispatcher
             for each in services.directory.models.values()

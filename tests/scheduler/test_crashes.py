@@ -3,11 +3,13 @@
 import logging
 
 import pytest
+from msgspec.structs import replace
 
 from shoal.config.scheduling import Batching, QueuePolicy
 from shoal.ipc.messages import Cancel, Details, Done, Reply
 from shoal.ipc.reports import State
 from shoal.scheduler.core.crashes import CrashRecord
+from shoal.scheduler.core.dispatcher import UNBATCHED_NS
 from shoal.scheduler.core.events import Kill, Log
 from tests.scheduler.models import MS, SECOND, source, spec
 from tests.scheduler.rig import FRONTEND, Rig
@@ -17,8 +19,9 @@ either_way = pytest.mark.parametrize(
 )
 
 
-def batching(max_queue_size=0, **options):
-    return Rig(source(declares=spec(Batching((8,), policy=QueuePolicy(max_queue_size))), **options))
+def batching(max_queue_size=0, repeatable=True, **options):
+    declares = spec(Batching((8,), policy=QueuePolicy(max_queue_size)))
+    return Rig(source(declares=replace(declares, repeatable=repeatable), **options))
 
 
 def wait_for_worker(rig):
@@ -54,6 +57,59 @@ def test_a_lone_request_or_one_with_side_effects_is_not_run_again(fail, requests
     fail(rig)
     assert len(rig.batches) == 1
     assert list(rig.results.values()) == ["INTERNAL"] * requests
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("repeatable", "retry", "runs"),
+    [(False, None, 1), (False, True, 2), (True, None, 2), (True, False, 1)],
+)
+def test_by_default_only_a_backend_without_side_effects_retries(fail, repeatable, retry, runs):
+    rig = batching(repeatable=repeatable, retry=retry)
+    rig.send(2)
+    fail(rig)
+    rig.finish_all()
+    assert sum(1 in batch for batch in rig.batches) == runs
+
+
+@either_way
+def test_after_a_failed_batch_requests_run_singly_until_none_has_failed_for_a_while(fail):
+    rig = batching(repeatable=False)
+    rig.send(2)
+    fail(rig)
+    rig.wait(UNBATCHED_NS - 1)
+    rig.send(2)
+    rig.finish()
+    fail(rig)
+    rig.wait(UNBATCHED_NS - 1)
+    rig.send(2)
+    rig.finish_all()
+    rig.wait(SECOND)
+    rig.send(2)
+    assert rig.batches == [[1, 2], [3], [4], [5], [6], [7, 8]]
+
+
+def test_a_slow_replacement_does_not_use_up_the_time_of_running_singly():
+    rig = batching(repeatable=False)
+    rig.holding = {"loads"}
+    rig.send(2)
+    rig.crash()
+    rig.send(2)
+    rig.wait(3 * UNBATCHED_NS)
+    rig.load()
+    rig.finish_all()
+    rig.wait(UNBATCHED_NS)
+    rig.send(2)
+    assert rig.batches == [[1, 2], [3], [4], [5, 6]]
+
+
+@either_way
+def test_a_request_that_fails_alone_does_not_stop_batching(fail):
+    rig = batching(repeatable=False)
+    rig.send()
+    fail(rig)
+    rig.send(2)
+    assert rig.batches == [[1], [2, 3]]
 
 
 @either_way
@@ -126,9 +182,8 @@ def test_queued_requests_wait_for_the_replacement():
     ("in_batch", "has_answered", "delays_ms", "benched"),
     [
         (False, True, [0, 100, 200, 5_000, 10_000, 20_000, 40_000, 60_000, 60_000], True),
-        (True, False, [0, 0, 100, 200, 400, 800, 1_000, 5_000, 10_000], True),
-        (True, True, [0, 0, 100, 200, 400, 800] + [1_000] * 25, False),
-        (True, True, [0, 0, 100, 200, 400, 800] + [1_000] * 25 + [5_000], True),
+        (True, False, [0, 0, 100, 200, 400, 800] + [1_000] * 100, False),
+        (True, True, [0, 0, 100, 200, 400, 800] + [1_000] * 100, False),
     ],
 )
 def test_replacements_back_off(in_batch, has_answered, delays_ms, benched):
@@ -160,6 +215,16 @@ def test_runs_of_poison_between_good_requests_leave_the_model_available(load_ns)
             rig.load()
         rig.finish()
         assert rig.results[good] == "ok"
+
+
+def test_requests_that_crash_every_worker_never_make_the_model_unready():
+    rig = Rig(source())
+    for _ in range(100):
+        wait_for_worker(rig)
+        rig.send()
+        rig.crash()
+        assert rig.catalog.ready and rig.index()[0][2] is State.READY
+    assert rig.now_ns > 90 * SECOND  # About one restart a second.
 
 
 def test_a_model_that_keeps_dying_is_unavailable_with_a_reason_and_tried_again():

@@ -205,7 +205,7 @@ def test_a_late_request_that_keeps_nobody_waiting_still_runs():
 
 def test_a_retry_that_a_reload_moves_to_a_busy_worker_is_not_judged_again():
     declares = spec(Batching((2,)), 2)
-    rig = Rig(source(declares=declares, latency_target_ns=SECOND))
+    rig = Rig(source(declares=declares, latency_target_ns=SECOND, retry=True))
     rig.send(2)
     rig.reload(source(versions={1: "second"}, declares=declares, latency_target_ns=SECOND))
     rig.send()

@@ -38,7 +38,7 @@ def test_each_class_of_fault_reaches_only_its_device(uuid, kind, restarted, left
 
 
 def test_a_faulty_devices_batch_goes_elsewhere_at_once_and_its_own_answer_is_not_believed():
-    rig = GpuRig(on_gpus(), holding=["exits"])
+    rig = GpuRig(on_gpus(retry=True), holding=["exits"])
     number = rig.send()
     doomed = rig.worker("m").peer
     rig.fault("GPU-0", "lost")
@@ -51,7 +51,7 @@ def test_a_faulty_devices_batch_goes_elsewhere_at_once_and_its_own_answer_is_not
     assert rig.wait_for_frees() == [number]
 
 
-@pytest.mark.parametrize(("options", "runs"), [({}, 3), ({"retry": False}, 1)])
+@pytest.mark.parametrize(("options", "runs"), [({"retry": True}, 3), ({}, 1)])
 def test_a_request_that_meets_a_fault_each_time_is_given_up(options, runs):
     rig = GpuRig(on_gpus(gpus=[0], **options))
     rig.send()
@@ -64,7 +64,7 @@ def test_a_request_that_meets_a_fault_each_time_is_given_up(options, runs):
 
 def sharing_a_gpu():
     """Two models, each running a request."""
-    rig = GpuRig(on_gpus(gpus=[0]), on_gpus("other", gpus=[0]))
+    rig = GpuRig(on_gpus(gpus=[0], retry=True), on_gpus("other", gpus=[0], retry=True))
     rig.send()
     rig.send(model="other")
     return rig, rig.worker("m").peer, rig.worker("other").peer
@@ -165,12 +165,13 @@ def test_an_operator_can_restore_a_device(quarantined, name, error):
 
 
 def test_a_poisoned_worker_is_replaced_and_the_model_is_unready_but_queues_meanwhile():
-    rig = GpuRig(on_gpus(gpus=[0], declares=spec(Batching((2,)))))
+    rig = GpuRig(on_gpus(gpus=[0], declares=spec(Batching((2,))), retry=True))
     rig.send(2)
     rig.holding.add("loads")
     rig.tell(rig.worker("m").peer, Poisoned("an illegal address"))
     rig.send()
-    assert (rig.results, rig.is_ready(), rig.catalog.ready) == ({}, False, False)
+    assert (rig.results, rig.is_ready()) == ({}, False)
+    assert rig.catalog.ready, "one request took the whole server out of service"
     rig.holding.clear()
     rig.load()
     rig.tell(rig.worker("m").peer, Poisoned("an illegal address"))

@@ -61,7 +61,7 @@ def test_a_split_request_keeps_its_place():
 
 
 def test_retried_requests_keep_their_places():
-    rig = GateRig(ordered(max_rows=2))
+    rig = GateRig(ordered(max_rows=2, retry=True))
     rig.send(3)
     rig.work(2)
     rig.finish(1, raised=True)

@@ -10,7 +10,7 @@ RESIGNED = Resigned("its engine exited")
 
 
 def test_its_streams_fail_at_once_and_its_batch_runs_again_once_it_has_exited():
-    rig = PipelineRig(decoupled(), holding=["exits"])
+    rig = PipelineRig(decoupled(retry=True), holding=["exits"])
     rig.send(2)
     rig.defer()
     rig.tell(1, RESIGNED)
@@ -26,7 +26,7 @@ def test_its_streams_fail_at_once_and_its_batch_runs_again_once_it_has_exited():
 
 
 def test_a_request_that_comes_afterwards_waits_for_the_next_worker():
-    rig = PipelineRig(decoupled(), holding=["exits"])
+    rig = PipelineRig(decoupled(retry=True), holding=["exits"])
     rig.tell(1, RESIGNED, RESIGNED)
     rig.send()
     assert (rig.batches, len(rig.done(Kill))) == ([], 1)
@@ -37,7 +37,7 @@ def test_a_request_that_comes_afterwards_waits_for_the_next_worker():
 
 
 def test_a_request_that_meets_one_resignation_after_another_fails_in_the_end():
-    rig = PipelineRig(decoupled())
+    rig = PipelineRig(decoupled(retry=True))
     rig.send()
     while not rig.results:
         assert len(rig.batches) <= MAX_EVICTIONS + 2
@@ -47,7 +47,7 @@ def test_a_request_that_meets_one_resignation_after_another_fails_in_the_end():
 
 
 def test_a_worker_that_is_being_replaced_by_a_reload_gets_no_successor():
-    rig = PipelineRig(decoupled())
+    rig = PipelineRig(decoupled(retry=True))
     rig.send()
     rig.defer()
     rig.reload(decoupled(versions={1: "new"}))

@@ -33,8 +33,8 @@ def test_state_passes_from_one_request_to_the_next_until_a_restart():
     ("states", "retry", "batches"),
     [
         (STATE, True, [[1, 2], [1], [2], [3]]),
-        (STATE, False, [[1, 2], [3]]),
-        ((), True, [[1, 2], [3]]),
+        (STATE, None, [[1, 2]]),  # Their steps are lost, so the third must not run.
+        ((), True, [[1, 2]]),
     ],
 )
 def test_a_batch_that_raises_is_retried_only_with_declared_state(direct, states, retry, batches):
@@ -201,7 +201,7 @@ def test_a_cancelled_request_is_not_rescheduled(cancelled):
 
 
 def test_a_request_that_has_been_rescheduled_is_not_retried():
-    rig = iterative(states=STATE)
+    rig = iterative(states=STATE, options={"retry": True})
     rig.send()
     rig.send()
     rig.defer(rescheduled=True)

@@ -4,11 +4,13 @@ import sys
 
 import pytest
 
+from shoal.config.admission import Signature
+from shoal.config.errors import ShoalError
 from shoal.config.scheduling import Batching
-from shoal.ipc.messages import Cancel
+from shoal.ipc.messages import Cancel, Tensor
 from tests.scheduler.models import MS, ensemble, source, step
 from tests.scheduler.rig import FRONTEND
-from tests.scheduler.sequence_rig import IDLE_NS, STATE, SequenceRig, id_control, model
+from tests.scheduler.sequence_rig import IDLE_NS, STATE, SequenceRig, declared, id_control, model
 
 BAD = "INVALID_ARG"
 
@@ -112,9 +114,34 @@ def test_a_request_needs_an_open_sequence_and_an_id_that_the_model_takes(datatyp
     rig.assert_nothing_is_left()
 
 
-def test_a_request_of_two_rows_is_refused_and_its_sequence_goes_on():
+def test_a_request_of_two_rows_is_not_admitted():
+    with pytest.raises(ShoalError, match="batch size 1, and input 'x' has 2"):
+        Signature(declared()).check_inputs([Tensor("x", "UINT8", (2, 1), 0, 0, 2)])
+
+
+def test_cancelling_a_queued_request_cancels_those_behind_it():
     rig = SequenceRig(model())
-    assert rig.play("<a") + rig.play("a", rows=2) + rig.play("a") == [1, BAD, 1]
+    rig.say("<a a a a")
+    rig.cancel(2)
+    rig.finish_all()
+    assert rig.results == {1: "ok", 2: "CANCELLED", 3: "CANCELLED", 4: "CANCELLED"}
+
+
+def test_a_running_request_that_the_model_gives_up_after_a_cancel_cuts_its_sequence():
+    rig = SequenceRig(model())
+    rig.say("<a a")
+    rig.cancel(1)
+    rig.finish(failing={1})
+    assert (rig.batches, rig.results[2]) == ([[1]], "CANCELLED")
+
+
+def test_after_a_batch_of_sequences_fails_their_new_starts_run_singly():
+    rig = SequenceRig(model())
+    rig.say("<a <b")
+    rig.finish(raised=True)
+    rig.say("<a <b")
+    rig.finish_all()
+    assert rig.batches == [[1, 2], [3], [4]]
 
 
 def test_idle_time_counts_from_the_last_response():

@@ -142,8 +142,18 @@ def test_a_reload_lets_the_old_generation_finish_the_request(sources):
     assert (rig.results, rig.states, rig.held_blocks) == ({1: "ok"}, {2: "serving"}, 0)
 
 
-def test_a_request_starts_again_if_new_workers_take_over_in_the_middle():
+def test_a_request_with_side_effects_fails_if_new_workers_take_over_in_the_middle():
     found = model(max_rows=2, splits=True, stop_first=True)
+    rig = GateRig(found)
+    rig.post(rows=8)
+    rig.reload(changed(found))
+    rig.work_off()
+    assert (rig.results, rig.held_blocks) == ({1: "UNAVAILABLE"}, 0)
+    assert len(rig.batches) <= 4, "a piece ran twice"
+
+
+def test_a_request_starts_again_if_new_workers_take_over_in_the_middle():
+    found = model(max_rows=2, splits=True, stop_first=True, retry=True)
     rig = GateRig(found)
     rig.post(rows=8)
     rig.reload(changed(found))

@@ -48,7 +48,7 @@ def test_each_success_of_a_batch_is_counted_with_its_own_times_whatever_lies_bet
 
 
 def test_each_failure_is_counted_once_under_its_cause():
-    rig = Rig(source(declares=spec(Batching((8,), policy=QueuePolicy(2)))))
+    rig = Rig(source(declares=spec(Batching((8,), policy=QueuePolicy(2))), retry=True))
     rig.send(2)
     rig.send(3)
     rig.tell(FRONTEND, Cancel(3), Cancel(4), Refused(rig.request().generation))

@@ -52,7 +52,7 @@ def test_an_instance_with_too_many_streams_takes_no_batch_until_one_ends():
 
 @pytest.mark.parametrize("fail", [PipelineRig.crash, lambda rig: rig.finish(raised=True)])
 def test_a_request_that_has_had_a_response_is_not_run_again(fail):
-    rig = PipelineRig(decoupled(batching=Batching((8,))))
+    rig = PipelineRig(decoupled(batching=Batching((8,)), retry=True))
     rig.send(2)
     rig.respond(rig.worker("m").batch[0])
     fail(rig)

@@ -45,7 +45,7 @@ def test_only_a_traced_job_is_timed_from_its_arrival_to_its_answer():
 
 
 def test_a_job_that_is_run_again_has_both_attempts():
-    rig = Rig(source(declares=spec(Batching((2,)))), tracing=ON)
+    rig = Rig(source(declares=spec(Batching((2,))), retry=True), tracing=ON)
     rig.tell(FRONTEND, Traced(rig.request(), CONTEXT), rig.request())
     rig.wait(MS)
     rig.finish(raised=True)

@@ -146,6 +146,9 @@ def _check_rest(world):
     expect(
         world, lambda: not any(len(one.arena) for one in memories()), "a leak: blocks are in use"
     )
+    space = services.queue_space
+    expect(world, lambda: not (space.requests or space.size_bytes), "queue space is miscounted")
+    expect(world, lambda: not len(services.step_order), "a leak: a sequence's line is left")
     expect(world, at_baseline, "a leak: segments were not returned")
     expect(
         world,

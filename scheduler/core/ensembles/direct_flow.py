@@ -29,7 +29,7 @@ class _Produced(Struct, gc=False):
 
 class DirectFlow(Flow):
     def __init__(self, job: Job, binding: Binding, shared: Shared, plan: list[NodePlan]) -> None:
-        super().__init__(job, binding, shared)
+        super().__init__(job, binding, shared, keeps_tensors=plan[-1].joins)
         self._running: dict[Job, tuple[NodePlan, Target]] = {}
         self._unfired = plan
         inputs = tensors.from_request(job.infer.inputs, shared.spec)
@@ -52,6 +52,8 @@ class DirectFlow(Flow):
             self._ledger.hold(reply.outputs)
             produced = _Produced(reply.outputs, target.batched, reply.parameters, plan.readers)
             self._produced[plan.step] = produced
+            if self._keeps_tensors:
+                self._count_kept(reply)
         else:
             self._blame(plan, target, reply.failure)
         self._agenda.wake(self)
@@ -111,7 +113,7 @@ class DirectFlow(Flow):
             parameters |= produced.parameters or {}
         if len(plan.edges) > 1:
             tensors.sort_as_asked(outputs, self.job.infer.outputs, self._shared.spec)
-        self._finish(outputs, parameters or None)
+        self._finish(outputs, parameters)
 
     def _let_go(self) -> None:
         self._unfired = []

@@ -7,16 +7,18 @@ from msgspec import Struct
 
 from shoal.config import ensemble as checks
 from shoal.config.diagnostics import explain
-from shoal.config.errors import Code, ConfigError
+from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import ModelSource, ModelSpec
 from shoal.config.spec import build_spec, refresh_spec
 from shoal.ipc.messages import Failure
-from shoal.ipc.reports import Refusal, Statistics
+from shoal.ipc.reports import Cause, Refusal, Statistics
 from shoal.scheduler.core.answers import Answers, cannot_take
+from shoal.scheduler.core.dispatcher import QUEUE_FULL
 from shoal.scheduler.core.ensembles.binding import Binding, Choices, same_choices
 from shoal.scheduler.core.ensembles.direct_flow import DirectFlow
 from shoal.scheduler.core.ensembles.flow import Shared
 from shoal.scheduler.core.ensembles.graph_flow import GraphFlow
+from shoal.scheduler.core.ensembles.kept_tensors import KeptTensors
 from shoal.scheduler.core.ensembles.slots import Slots
 from shoal.scheduler.core.gates.entrance import Gates
 from shoal.scheduler.core.gates.gate import Site
@@ -24,6 +26,8 @@ from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.routing.route import Route, Target
 from shoal.scheduler.core.sequences.detour import with_detour
+from shoal.scheduler.core.sequences.register import check_for
+from shoal.scheduler.core.sequences.sequence import id_of, starts
 from shoal.scheduler.core.services import Services
 
 if TYPE_CHECKING:
@@ -75,7 +79,8 @@ class Ensemble(Generation):
         limit = spec.max_inflight_requests
         slots = [Slots(limit, services.agenda) for _ in spec.steps] if limit else None
         answers = Answers(statistics, services)
-        self._shared = Shared(self.label, spec, version, answers, slots, services, {})
+        kept = KeptTensors(self.label, services.queue_space)
+        self._shared = Shared(self.label, spec, version, answers, slots, services, {}, kept)
 
     @property
     def trouble(self) -> str:
@@ -101,6 +106,10 @@ class Ensemble(Generation):
 
     def start(self, job: Job, binding: Binding) -> None:
         """For a job that has passed the gates."""
+        details, order = job.infer.details, self._services.step_order
+        ordered = details and details.correlation_id and order.keeps_state(self.source.name)
+        if ordered and self._follow_start(job, binding):
+            return
         self._tables.bind(job, self)
         self.statistics.last_request_ns = job.arrived_ns
         full = len(self._shared.flows) >= self._services.limits.queue_requests
@@ -110,8 +119,8 @@ class Ensemble(Generation):
         if target_ns := self.source.options.latency_target_ns:
             job.aim_within(target_ns)
         plan = binding.plan(job.infer.outputs)
-        if plan[-1].streamed or self._shared.slots:
-            GraphFlow(job, binding, self._shared)
+        if ordered or plan[-1].streamed or self._shared.slots:
+            GraphFlow(job, binding, self._shared, self.target_by(binding) if ordered else None)
         else:
             DirectFlow(job, binding, self._shared, plan)
 
@@ -231,15 +240,41 @@ class Ensemble(Generation):
         return binding
 
     def _spec_by(self, binding: Binding) -> ModelSpec:
-        spec = self._shared.spec
+        steps = [max(step, key=step.__getitem__).generation.spec for step in binding.choices]
+        spec = checks.with_step_labels(self._shared.spec, steps)
         return checks.as_decoupled(spec) if any(binding.decoupled) else spec
 
+    def _follow_start(self, job: Job, binding: Binding) -> bool:
+        """Send a request the way that its sequence's start is going, if a reload came between.
+
+        Once the start has reached a stateful model, `SequenceRoutes` does this.
+        """
+        infer = job.infer
+        start = self._services.step_order.starting(self.source.name, id_of(infer))
+        if start is None or start.origin.inner is binding or starts(infer) or job.nested:
+            return False
+        origin = start.origin.generation
+        if origin.version != self.version and (infer.pinned or start.job.infer.pinned):
+            return False
+        try:
+            check_for(origin.signature, start.origin.decoupled, infer, self.spec)
+        except ShoalError as error:
+            self._turn_away(job, Failure(error.message, error.code), Cause.OTHER)
+        else:
+            infer.generation, job.table = origin.id, start.job.table
+            start.origin.submit(job)
+        return True
+
     def _refuse(self, job: Job) -> None:
-        self.statistics.last_request_ns = job.arrived_ns
-        reason = self._trouble or f"it has {len(self._shared.flows)} requests in flight"
-        self._services.ledger.discard(job.infer.inputs)
+        in_flight = f"{QUEUE_FULL} ({len(self._shared.flows)} requests in flight)"
         refusal = Refusal.UNAVAILABLE if self._trouble or self.closed else Refusal.QUEUE_FULL
-        self._shared.answers.fail(job, cannot_take(self.label, reason), refusal)
+        self._turn_away(job, cannot_take(self.label, self._trouble or in_flight), refusal)
+
+    def _turn_away(self, job: Job, failure: Failure, cause: Cause | Refusal) -> None:
+        self.statistics.last_request_ns = job.arrived_ns
+        self._services.ledger.discard(job.infer.inputs)
+        self._shared.answers.fail(job, failure, cause)
+        self._services.step_order.cut_for(job, self.source.name, self.version, failure)
 
     def _renumber(self) -> None:
         """Turn away the requests that were checked against its spec until now."""

@@ -2,21 +2,43 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from typing import Final
 
 from msgspec import Struct
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ModelSpec
-from shoal.ipc.messages import Failure, Infer, Parameter, Reply, Tensor
+from shoal.ipc.messages import (
+    SEQUENCE_END,
+    SEQUENCE_START,
+    Details,
+    Failure,
+    Infer,
+    Parameter,
+    Reply,
+    Tensor,
+)
 from shoal.ipc.reports import Cause, Refusal
 from shoal.scheduler.core.answers import Answers, spent
 from shoal.scheduler.core.ensembles.binding import Binding
+from shoal.scheduler.core.ensembles.kept_tensors import KeptTensors
 from shoal.scheduler.core.ensembles.plan import Names, NodePlan
 from shoal.scheduler.core.ensembles.slots import Slots
 from shoal.scheduler.core.ensembles.tensors import with_unit_axes
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.routing.route import Target
 from shoal.scheduler.core.services import Services
+
+
+def _sequence_parameters(details: Details) -> dict[str, Parameter]:
+    return {
+        "sequence_id": details.correlation_id,
+        "sequence_start": bool(details.flags & SEQUENCE_START),
+        "sequence_end": bool(details.flags & SEQUENCE_END),
+    }
+
+
+_NO_SEQUENCE: Final = _sequence_parameters(Details())
 
 
 class Shared(Struct):
@@ -29,13 +51,17 @@ class Shared(Struct):
     slots: list[Slots] | None  # For each step, under `max_inflight_requests`.
     services: Services
     flows: dict["Flow", None]
+    kept: KeptTensors
 
 
 class Flow(ABC):
     """Replies and cancels only wake it: it acts in `advance`, when no caller is half done."""
 
-    def __init__(self, job: Job, binding: Binding, shared: Shared) -> None:
+    def __init__(self, job: Job, binding: Binding, shared: Shared, keeps_tensors: bool) -> None:
         self.awaited_slots: list[Slots] = []
+        self._keeps_tensors = keeps_tensors
+        if keeps_tensors:
+            shared.kept.add(self, job.infer.size_bytes)
         self.label = shared.label
         self.job = job
         self._binding = binding
@@ -53,6 +79,11 @@ class Flow(ABC):
     @abstractmethod
     def steps(self) -> Collection[Job]:
         """The requests that it is waiting for."""
+
+    @property
+    def earlier_requests(self) -> list[Job]:
+        """Those of its sequence that one of its steps is waiting for."""
+        return []
 
     @abstractmethod
     def deliver(self, job: Job, reply: Reply) -> None: ...
@@ -93,6 +124,17 @@ class Flow(ABC):
             infer.hashes_outputs = True
         return self.job.child(infer, self, self._agenda.now_ns)
 
+    def _count_kept(self, reply: Reply) -> None:
+        self._shared.kept.add(self, sum([tensor.size_bytes for tensor in reply.outputs]))
+
+    def _reply(self, outputs: list[Tensor], parameters: dict[str, Parameter], final: bool) -> Reply:
+        """As in Triton, every response of an ensemble names its request's sequence."""
+        infer, sequence = self.job.infer, _NO_SEQUENCE
+        if details := infer.details:
+            sequence = _sequence_parameters(details)
+        parameters = parameters | sequence if parameters else sequence
+        return Reply(infer.id, outputs, self._shared.version, None, parameters, final)
+
     def _blame(self, plan: NodePlan, target: Target | None, failure: Failure) -> None:
         where = self.label
         if target is not None:
@@ -105,7 +147,10 @@ class Flow(ABC):
             return
         if self._failure is None:
             times = spent(self._agenda.now_ns - job.arrived_ns)
-            reply = Reply(job.infer.id, outputs, shared.version, None, parameters)
+            if parameters is None:  # It only ends a stream.
+                reply = Reply(job.infer.id, [], shared.version)
+            else:
+                reply = self._reply(outputs, parameters, final=True)
             shared.answers.finish(job, reply, job.arrived_ns, times)
             shared.answers.count_batch(job.infer.rows, times)
         else:
@@ -114,6 +159,8 @@ class Flow(ABC):
         self._let_go()
         job.runner = None
         del shared.flows[self]
+        if self._keeps_tensors:
+            shared.kept.remove(self)
         self._binding.release()
 
 

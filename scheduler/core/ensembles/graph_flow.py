@@ -1,4 +1,4 @@
-"""The flow for any ensemble: one with streams, or with `max_inflight_requests`."""
+"""The flow for any ensemble: one with streams, `max_inflight_requests` or a sequence to keep."""
 
 from collections.abc import Collection
 from typing import Final
@@ -13,6 +13,7 @@ from shoal.scheduler.core.ensembles.flow import Flow, Shared, missing_output
 from shoal.scheduler.core.ensembles.nodes import Firing, Node, Parcel
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.routing.route import Target
+from shoal.scheduler.core.sequences.step_order import OrderedRequest
 
 _JAMMED: Final = (
     "two streams that are paired up have drifted too far apart; a step that reads both needs "
@@ -21,10 +22,18 @@ _JAMMED: Final = (
 
 
 class GraphFlow(Flow):
-    def __init__(self, job: Job, binding: Binding, shared: Shared) -> None:
-        super().__init__(job, binding, shared)
+    def __init__(self, job: Job, binding: Binding, shared: Shared, origin: Target | None) -> None:
+        """`origin` is the ensemble with this binding, if the request must keep its order."""
+        super().__init__(job, binding, shared, keeps_tensors=True)
+        self._ordered = (
+            OrderedRequest(shared.services.step_order, job, origin, self) if origin else None
+        )
+        self._held_back: list[int] = []  # The steps that wait for earlier requests.
         self._firings: dict[Job, Firing] = {}
         request, *self._nodes = nodes.build(binding, job, self._ledger)
+        if self._ordered is not None:
+            needed = [node.plan.step for node in self._nodes[:-1]]
+            shared.services.step_order.join(self._ordered, needed)
         self._ledger.hold(job.infer.inputs)
         inputs = tensors.from_request(job.infer.inputs, shared.spec)
         request.pass_on(Parcel(inputs, shared.spec.max_batch_size > 0))
@@ -33,6 +42,13 @@ class GraphFlow(Flow):
     @property
     def steps(self) -> Collection[Job]:
         return self._firings
+
+    @property
+    def earlier_requests(self) -> list[Job]:
+        ordered = self._ordered
+        return (
+            [job for step in self._held_back for job in ordered.ahead_of(step)] if ordered else []
+        )
 
     def deliver(self, job: Job, reply: Reply) -> None:
         firing = self._firings[job]
@@ -46,6 +62,8 @@ class GraphFlow(Flow):
         if firing.wanted:
             self._ledger.hold(reply.outputs)
             firing.replies.append(reply)
+            if not firing.node.plan.streamed:  # A stream is bounded by its credit.
+                self._count_kept(reply)
             self._agenda.wake(self)
         else:
             self._ledger.discard(reply.outputs)
@@ -67,7 +85,7 @@ class GraphFlow(Flow):
     def _sweep(self) -> bool:
         """Let each node do what it can. Return whether an earlier one may now be able to."""
         moved = False
-        waited, self.awaited_slots = self.awaited_slots, []
+        waited, self.awaited_slots, self._held_back = self.awaited_slots, [], []
         for node in self._nodes:
             if node.running and (failure := node.collect()):
                 self._fail(node, failure)
@@ -75,14 +93,22 @@ class GraphFlow(Flow):
                 moved = True
             if node.plan.streamed and (node.closed or node.starved):
                 moved |= node.close()
+            if self._ordered is not None and node.closed:
+                self._let_next_follow(self._ordered, node)
         for slots in waited:
             if slots not in self.awaited_slots:
                 slots.stop_waiting(self)
         return moved
 
+    def _let_next_follow(self, ordered: OrderedRequest, node: Node) -> None:
+        step = node.plan.step
+        if step in ordered.places and not (node.running and step in ordered.until_answered):
+            ordered.passed(step, self._failure.message if self._failure else None)
+
     def _jammed(self) -> bool:
         """Whether it waits for nothing but streams that wait for it."""
-        if self._nodes[-1].closed or self.awaited_slots or self._unread_bytes >= WINDOW_BYTES:
+        waits = self.awaited_slots or self._held_back or self._unread_bytes >= WINDOW_BYTES
+        if waits or self._nodes[-1].closed:
             return False
         return all(firing.unread_bytes >= WINDOW_BYTES for firing in self._firings.values())
 
@@ -99,6 +125,9 @@ class GraphFlow(Flow):
 
     def _run(self, node: Node, target: Target, parcels: list[Parcel]) -> bool:
         generation, step, slots = target.generation, node.plan.step, self._shared.slots
+        if self._ordered is not None and self._ordered.ahead_of(step):
+            self._held_back.append(step)
+            return False
         inputs = []
         for parcel in parcels:
             inputs += tensors.for_step(parcel.tensors, parcel.batched, generation)
@@ -123,14 +152,13 @@ class GraphFlow(Flow):
         if len(parcels) > 1:
             tensors.sort_as_asked(outputs, self.job.infer.outputs, self._shared.spec)
         if node.plan.streamed:
-            version = self._shared.version
-            reply = Reply(self.job.infer.id, outputs, version, None, parameters or None, False)
+            reply = self._reply(outputs, parameters, final=False)
             self._unread_bytes += cost_bytes(reply)
             if not self.job.timed:
                 self._shared.answers.count_first_response(self.job)
             self.job.client.deliver(self.job, reply)
         else:
-            self._finish(outputs, parameters or None)
+            self._finish(outputs, parameters)
         return True
 
     def _fail(self, node: Node, failure: Failure) -> None:
@@ -147,3 +175,8 @@ class GraphFlow(Flow):
             node.consumers.clear()  # Breaks the cycles, so that no collection is needed.
         for slots in self._shared.slots or ():
             slots.stop_waiting(self)
+        if (ordered := self._ordered) is not None:
+            self._ordered = None
+            reason = self._failure.message if self._failure else "its ensemble had no use for it"
+            for step in list(ordered.places):
+                ordered.passed(step, reason)

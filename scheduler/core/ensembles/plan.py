@@ -29,6 +29,7 @@ class NodePlan(Struct, frozen=True):
     streamed: bool  # Whether it may produce any number of responses, and not exactly one.
     readers: int = 0  # How many nodes read its outputs.
     reads_request: bool = False
+    joins: bool = False  # Whether it, or a node before it, reads from more than one.
 
 
 def plan_for(spec: ModelSpec, decoupled: Sequence[bool], wanted: Sequence[str]) -> list[NodePlan]:
@@ -54,7 +55,8 @@ def plan_for(spec: ModelSpec, decoupled: Sequence[bool], wanted: Sequence[str]) 
     nodes: dict[int, NodePlan] = {}
     for node in TopologicalSorter(edges).static_order():
         if node != REQUEST:
-            fed_a_stream = any(nodes[one].streamed for one in edges[node] if one != REQUEST)
+            earlier = [nodes[one] for one in edges[node] if one != REQUEST]
+            fed_a_stream = any(one.streamed for one in earlier)
             nodes[node] = NodePlan(
                 node,
                 tuple(EdgePlan(one, tuple(names)) for one, names in edges[node].items()),
@@ -62,5 +64,6 @@ def plan_for(spec: ModelSpec, decoupled: Sequence[bool], wanted: Sequence[str]) 
                 fed_a_stream or (node != RESPONSE and decoupled[node]),
                 readers[node],
                 REQUEST in edges[node],
+                len(edges[node]) > 1 or any(one.joins for one in earlier),
             )
     return list(nodes.values())

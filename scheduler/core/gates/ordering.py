@@ -52,7 +52,9 @@ class Ordering(Gate):
         if not (job.called or job.admitted) and (held := self._excess()):
             reason = f"{held} are waiting for an earlier one (preserve_ordering)"
             self._ledger.discard(job.infer.inputs)
-            site.answers.fail(job, cannot_take(site.label, reason), Refusal.ORDERING)
+            failure = cannot_take(site.label, reason)
+            site.answers.fail(job, failure, Refusal.ORDERING)
+            site.services.step_order.cut_for(job, site.model, site.answers.version, failure)
             return
         if site.spec.sequences is None:
             self.enter(job)

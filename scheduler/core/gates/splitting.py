@@ -10,6 +10,7 @@ from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
 from shoal.ipc.reports import Cause, Refusal
 from shoal.scheduler.core.answers import CANCELLED, spent
 from shoal.scheduler.core.gates.gate import Gate, Site
+from shoal.scheduler.core.instance import Owner
 from shoal.scheduler.core.job import Entrance, Job
 from shoal.scheduler.core.streams import Streams
 
@@ -41,7 +42,7 @@ class Split:
         self._sent = 0
         self._running: dict[Job, None] = {}
         self._replies: dict[int, Reply] = {}  # By the number of the piece.
-        self._makers: set[object] = set()  # The generations that ran those.
+        self._makers: set[Owner] = set()  # The generations that ran those.
         self._restarted = False
         self._failure: Failure | None = None
         self._refusal = Refusal.UNAVAILABLE  # Its cause, if that failure is a refusal.
@@ -92,7 +93,8 @@ class Split:
 
     def _restart(self) -> None:
         """A reload passed later pieces to new workers, and rows of two models must not mix."""
-        if self._restarted:
+        repeatable = all(one.source.options.allows_retry(one.spec) for one in self._makers)
+        if self._restarted or not repeatable:
             reason = "it was reloaded while the pieces ran"
             message = f"{self._site.label} cannot finish the request: {reason}"
             self._failure = Failure(message, Code.UNAVAILABLE)

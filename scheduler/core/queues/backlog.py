@@ -7,16 +7,17 @@ from collections.abc import Iterable
 
 from shoal.config.model import ModelSpec
 from shoal.config.scheduling import Batching, QueuePolicy
+from shoal.scheduler.core.dispatcher import QUEUE_FULL
 from shoal.scheduler.core.job import Job, Queue
 from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.queue_space import QueueSpace, Usage
 from shoal.scheduler.core.queues.batching import SingleQueue, queue_for
 from shoal.scheduler.core.queues.forecast import Forecast
 from shoal.scheduler.core.queues.lanes import Lanes
-from shoal.scheduler.core.queues.lines import RankedLine
 
 
 class Backlog:
-    def __init__(self, spec: ModelSpec, limits: Limits, owner: Queue) -> None:
+    def __init__(self, spec: ModelSpec, limits: Limits, space: QueueSpace, owner: Queue) -> None:
         self._batching = batching = spec.batching or Batching(())
         self.policies = [batching.policy, *batching.level_policies.values()]
         self.count = 0
@@ -29,7 +30,9 @@ class Backlog:
         self._level_counts: dict[int, int] = {}  # Only for a model with priorities.
         self._spec = spec
         self._limits = limits
+        self._space = space
         self._owner = owner
+        space.allow(sum(policy.max_size for policy in self.policies))
 
     def place(self, job: Job) -> QueuePolicy:
         """Set the job's lane and rank, and return its level's policy."""
@@ -48,26 +51,29 @@ class Backlog:
         """Why there is no room for the job, if there is none. An empty queue takes any size."""
         if policy.max_size:
             if self._count_at(job) >= policy.max_size:
-                return f"its queue is full ({policy.max_size} requests)"
+                return f"{QUEUE_FULL} ({policy.max_size} requests)"
         elif self.count >= self._limits.queue_requests:
-            return f"its queue is full ({self._limits.queue_requests} requests)"
+            return f"{QUEUE_FULL} ({self._limits.queue_requests} requests)"
         if self.count and self._size_bytes + job.infer.size_bytes > self._limits.queue_bytes:
-            return f"its queue is full ({self._limits.queue_bytes} bytes)"
+            return f"{QUEUE_FULL} ({self._limits.queue_bytes} bytes)"
         return ""
 
     def yielding_to(self, job: Job, policy: QueuePolicy) -> Job | None:
         """Levels share the server's limits, so the last of a lower one must make room."""
-        line = self.queue.line
         level_is_full = 0 < policy.max_size <= self._count_at(job)
-        if level_is_full or not (isinstance(line, RankedLine) and line):
+        if level_is_full or not self.queue.line:
             return None
-        last = line.last()
+        last = self.queue.last()
         return last if last.rank >> 1 > job.rank >> 1 else None
 
     def add(self, job: Job) -> None:
         job.queue = self._owner
         self.count += 1
         self._size_bytes += job.infer.size_bytes
+        space = self._space
+        space.requests += 1
+        space.size_bytes += job.infer.size_bytes
+        space.check()
         if job.suspect:
             self._suspects.add(job)
             return
@@ -85,8 +91,10 @@ class Backlog:
         if self.forecast is not None:
             self.forecast.add(job)
 
-    def choose(self, now_ns: int) -> list[Job]:
-        return self._suspects.choose(now_ns) if self._suspects.line else self.queue.choose(now_ns)
+    def choose(self, now_ns: int, singly: bool = False) -> list[Job]:
+        if self._suspects.line:
+            return self._suspects.first()
+        return self.queue.first() if singly else self.queue.choose(now_ns)
 
     def stage(self, jobs: list[Job]) -> None:
         """They still count, but cannot be chosen or listed. Not for a queue with ranks."""
@@ -98,10 +106,14 @@ class Backlog:
 
     def remove(self, jobs: list[Job], staged: bool = False) -> None:
         """One job, or a batch."""
-        self.count -= len(jobs)
+        size_bytes = 0
         for job in jobs:
             job.queue = None
-            self._size_bytes -= job.infer.size_bytes
+            size_bytes += job.infer.size_bytes
+        self.count -= len(jobs)
+        self._size_bytes -= size_bytes
+        self._space.requests -= len(jobs)
+        self._space.size_bytes -= size_bytes
         if jobs[0].suspect:
             self._suspects.remove(jobs)
             return
@@ -111,6 +123,11 @@ class Backlog:
             self._uncount_levels(jobs)
         if self.forecast is not None:
             self.forecast.remove(jobs)
+
+    def usage(self) -> Usage | None:
+        if not self.queue.line:
+            return None
+        return Usage(self.count, self._size_bytes, self.queue.oldest().arrived_ns)
 
     def jobs(self) -> list[Job]:
         return [*self._suspects, *self.queue]

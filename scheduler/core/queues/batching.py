@@ -45,7 +45,18 @@ class SingleQueue:
 
     def choose(self, now_ns: int) -> list[Job]:
         """The batch that is due at this time, if there is one."""
+        return self.first()
+
+    def first(self) -> list[Job]:
+        """The next request as a batch of its own, if there is one."""
         return [next(iter(self.line))] if self.line else []
+
+    def oldest(self) -> Job:
+        return next(iter(self.line))
+
+    def last(self) -> Job:
+        """The one that would run last."""
+        return next(reversed(self.line))
 
     def due_ns(self) -> int:
         """When a batch will be due though nothing more arrives, given that none is now."""
@@ -126,6 +137,9 @@ class DynamicBatcher(SingleQueue):
                 return batch
             del self._ripe[lane]
         return []
+
+    def oldest(self) -> Job:
+        return next(iter(self._arrivals))
 
     def due_ns(self) -> int:
         return next(iter(self._arrivals)).arrived_ns + self._delay_ns if self._lanes else NEVER

@@ -10,6 +10,7 @@ from shoal.ipc.reports import Cause, Refusal, Statistics
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER
 from shoal.scheduler.core.dispatcher import EXPIRED, Batch, Dispatcher, start_iterating
 from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.queue_space import CROWDED, Usage
 from shoal.scheduler.core.queues.ahead import BatchesAhead
 from shoal.scheduler.core.queues.backlog import Backlog
 from shoal.scheduler.core.queues.forecast import Forecast
@@ -19,7 +20,10 @@ from shoal.scheduler.core.timeouts import Timeouts
 if TYPE_CHECKING:
     from shoal.scheduler.core.instance import Instance
 
-_TOO_LATE: Final = "given its timeout or latency target, it is too busy to meet its deadline"
+_TOO_LATE: Final = (  # Triton would let it wait, and then give the first three words.
+    "Request timeout expired, or would: given its timeout or latency target, "
+    "the model is too busy to meet its deadline"
+)
 # Beside a longer batch than this, the round trip to the next is too small to matter.
 _SHORT_BATCH_NS: Final = 20 * MILLISECOND_NS
 
@@ -29,7 +33,7 @@ class QueueDispatcher(Dispatcher):
         self, label: str, spec: ModelSpec, statistics: Statistics, services: Services
     ) -> None:
         super().__init__(label, spec, statistics, services)
-        self._backlog = Backlog(spec, services.limits, self)
+        self._backlog = Backlog(spec, services.limits, services.queue_space, self)
         self._ahead = BatchesAhead(self._backlog, self, spec.repeatable, services)
         self._ahead_below_ns = 0  # A batch is sent ahead if the last took less than this.
         self._last_batch_ns = _SHORT_BATCH_NS
@@ -112,6 +116,12 @@ class QueueDispatcher(Dispatcher):
         for job in [*(self._ahead.staged if self.trouble else ()), *self._backlog.jobs()]:
             self._turn_out(job, reason, Refusal.UNAVAILABLE)
 
+    def usage(self) -> Usage | None:
+        return self._backlog.usage()
+
+    def refuse_newest(self) -> None:
+        self._turn_out(self._backlog.queue.last(), CROWDED, Refusal.QUEUE_FULL)
+
     def hand_over(self, heir_of: Callable[[Job], Dispatcher | None]) -> None:
         self._ahead.recall_all()
         for job in self._backlog.jobs():
@@ -125,7 +135,7 @@ class QueueDispatcher(Dispatcher):
             self._time_out(now_ns)
         due_ns = NEVER
         while idle and backlog.count:
-            jobs = backlog.choose(NEVER if self._hurried else now_ns)
+            jobs = backlog.choose(NEVER if self._hurried else now_ns, self._unbatched)
             if not jobs:
                 # A recall may come too late, and the batch then runs twice.
                 if self.spec.repeatable and self._ahead.recall_any():
@@ -136,7 +146,7 @@ class QueueDispatcher(Dispatcher):
                 continue
             if (instance := self._take_instance()) is None:
                 break
-            if backlog.lanes.many and not jobs[0].suspect:
+            if backlog.lanes.many and not (jobs[0].suspect or self._unbatched):
                 self._statistics.kept_apart += backlog.queue.kept_apart(jobs)
             backlog.remove(jobs)
             instance.run(self._batch_of(instance, jobs, now_ns))
@@ -206,7 +216,7 @@ class QueueDispatcher(Dispatcher):
         forecast = self._backlog.forecast
         for instance in self.crew:
             if instance.can_hold_next:
-                jobs = self._backlog.choose(now_ns)
+                jobs = self._backlog.choose(now_ns, self._unbatched)
                 if sum([job.infer.rows for job in jobs]) < self._full_rows or jobs[0].suspect:
                     return
                 if forecast is not None and not forecast.has_time(jobs, now_ns):

@@ -18,6 +18,8 @@ class Line(Protocol):
 
     def __iter__(self) -> Iterator[Job]: ...
 
+    def __reversed__(self) -> Iterator[Job]: ...
+
     def __len__(self) -> int: ...
 
 
@@ -50,5 +52,5 @@ class RankedLine:
     def __len__(self) -> int:
         return self._length
 
-    def last(self) -> Job:
-        return next(reversed(self._by_rank[self._ranks[-1]]))
+    def __reversed__(self) -> Iterator[Job]:
+        return chain.from_iterable(reversed(self._by_rank[rank]) for rank in reversed(self._ranks))

@@ -57,7 +57,10 @@ class Route:
             return self._only or self.versions[pick(self.weights, turn)]
         if version not in self.versions:
             served = ", ".join(map(str, self.versions))
-            message = f"model {self.name!r} has no version {version}; it serves {served}"
+            message = (
+                f"Request for unknown model: {self.name!r} has no version {version}; "
+                f"it serves {served}"
+            )
             raise ShoalError(message, Code.NOT_FOUND)
         return self.versions[version]
 

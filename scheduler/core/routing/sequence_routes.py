@@ -58,7 +58,8 @@ class SequenceRoutes:
         except ShoalError as error:
             services.ledger.discard(job.infer.inputs)
             answers = Answers(generation.statistics, services)
-            answers.fail(job, Failure(error.message, error.code), Cause.OTHER)
+            answers.fail(job, failure := Failure(error.message, error.code), Cause.OTHER)
+            services.step_order.cut_for(job, name, generation.version, failure)
         else:
             job.infer.generation, job.table = target.generation.id, table
             target.submit(job)

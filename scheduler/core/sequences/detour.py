@@ -23,6 +23,7 @@ class Detour:
         self._register = services.registers[generation.source.name]
         self._answers = Answers(generation.statistics, services)
         self._ledger = services.ledger
+        self._step_order = services.step_order
 
     def submit(self, job: Job, alone: bool = False) -> None:
         infer, generation, owner = job.infer, self._generation, None
@@ -33,7 +34,8 @@ class Detour:
                 owner = self._register.find(infer, generation.version, generation.spec)
         except ShoalError as error:
             self._ledger.discard(infer.inputs)
-            self._answers.fail(job, Failure(error.message, error.code), Cause.OTHER)
+            self._answers.fail(job, failure := Failure(error.message, error.code), Cause.OTHER)
+            self._step_order.cut_for(job, generation.source.name, generation.version, failure)
         else:
             (owner or self._inner).submit(job, alone)
 
@@ -42,10 +44,7 @@ class Detour:
 
 
 def with_detour(inner: Entrance, generation: "Generation", services: Services) -> Entrance:
-    """An iterative model has no sequences of more than one request."""
     register, spec = services.registers.get(generation.source.name), generation.spec
-    if register is None or (spec.sequences and not spec.iterative):
-        return inner
-    if all(one.spec.iterative for one in register.sequencers):
+    if register is None or not register.keeps_state or (spec.sequences and not spec.iterative):
         return inner
     return Detour(inner, generation, services)

@@ -85,6 +85,21 @@ class Register:
                 sequence.superseded = True
                 other.roster.close(sequence)
 
+    @property
+    def keeps_state(self) -> bool:
+        """An iterative model has no sequences of more than one request."""
+        return not all(one.spec.iterative for one in self.sequencers)
+
+    def cut(self, sequence_id: SequenceId, version: int | None, why: str) -> None:
+        """Let the requests that a sequence has queued run, and no later one.
+
+        `version` is the one that the client named, if it named any.
+        """
+        for one in self.sequencers:
+            sequence = one.sequences.get(sequence_id)
+            if sequence and (not sequence.pinned if version is None else one.version == version):
+                one.roster.cut(sequence, None, why)
+
     def note_ending(self, sequence_id: SequenceId, failure: Failure) -> None:
         """Remember why it was ended for its client, who may only ask later."""
         self._endings[sequence_id] = failure
@@ -119,8 +134,6 @@ def check_id(infer: Infer, spec: ModelSpec) -> None:
     model = f"model {spec.name!r}"
     if not sequence_id:
         raise ShoalError(f"a request to {model} needs a sequence_id, and not 0 or an empty one")
-    if infer.rows > 1:
-        raise ShoalError(f"a request of a sequence has batch size 1, and this has {infer.rows}")
     is_text = isinstance(sequence_id, str)
     if id_is_text(spec) not in (None, is_text):
         wanted = "an integer" if is_text else "a string"

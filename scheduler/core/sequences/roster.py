@@ -37,7 +37,7 @@ class Roster:
         assert owner.spec.sequences is not None
         self.by_id: dict[SequenceId, Sequence] = {}  # Not those of an iterative model.
         self.seats: dict[Instance, Seat] = {}
-        self.waiting = WaitingRoom(owner, services.limits)
+        self.waiting = WaitingRoom(owner, services.limits, services.queue_space)
         self.stopping = False  # Whether the server is.
         self.unloaded = False
         self._owner = owner
@@ -75,16 +75,24 @@ class Roster:
         self.mark(sequence)
 
     def cut(
-        self, sequence: Sequence, job: Job | None, why: str, code: Code = Code.INVALID_ARG
+        self,
+        sequence: Sequence,
+        job: Job | None,
+        why: str,
+        code: Code = Code.INVALID_ARG,
+        queued_code: Code | None = None,
     ) -> None:
-        """Fail its waiting requests from this one on, up to one that starts it again."""
+        """Fail its waiting requests from this one on, up to one that starts it again.
+
+        Those get `queued_code` if it is given. Requests that come later get `code`.
+        """
         self.mark(sequence)
         failure = self._register.ending(sequence.id, why, code)
         while job is not None:
             if starts(job.infer):
                 return
             following = self.waiting.remove(job)
-            self._end(job, failure, Cause.OTHER)
+            self._end(job, Failure(failure.message, queued_code or code), Cause.OTHER)
             job = following
         if sequence.open:
             sequence.open = False

@@ -84,10 +84,12 @@ class Seat:
         if job is not None and self._unread.pop(sequence, None) is None:
             self._queue_of(job).remove([job])
 
-    def choose(self, now_ns: int) -> list[Job]:
+    def choose(self, now_ns: int, singly: bool) -> list[Job]:
         for sequence in [one for one, job in self._unread.items() if self._is_read(job)]:
             self._queue.add(self._unread.pop(sequence))
-        return self._suspects.choose(now_ns) or self._queue.choose(now_ns)
+        if self._suspects.line:
+            return self._suspects.first()
+        return self._queue.first() if singly else self._queue.choose(now_ns)
 
     def due_ns(self) -> int:
         return self._queue.due_ns()

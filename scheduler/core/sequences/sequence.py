@@ -76,3 +76,8 @@ def starts(infer: Infer) -> bool:
 
 def ends(infer: Infer) -> bool:
     return bool(infer.details and infer.details.flags & SEQUENCE_END)
+
+
+def did_not_run(reason: str) -> str:
+    """Why a sequence is cut, given why one of its requests was refused or lost."""
+    return f"a request of it did not run ({reason})"

@@ -12,10 +12,11 @@ from shoal.scheduler.core.agenda import NEVER
 from shoal.scheduler.core.answers import Answers
 from shoal.scheduler.core.dispatcher import EXPIRED, Batch, Dispatcher, start_iterating
 from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.queue_space import CROWDED, Usage
 from shoal.scheduler.core.sequences.register import Register, check_id, id_is_text
 from shoal.scheduler.core.sequences.roster import Roster
 from shoal.scheduler.core.sequences.seat import Seat
-from shoal.scheduler.core.sequences.sequence import Sequence, ends, id_of, starts
+from shoal.scheduler.core.sequences.sequence import Sequence, did_not_run, ends, id_of, starts
 from shoal.scheduler.core.services import Services
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Sequencer(Dispatcher):
         self.version = statistics.version
         self.signature = Signature(spec)
         self._states = services.states
+        self._step_order = services.step_order
         self._registers = services.registers
         self._register = self._registers.setdefault(
             statistics.model, Register(statistics.model, services.directory)
@@ -88,7 +90,9 @@ class Sequencer(Dispatcher):
                 owner = self._register.owner_of(infer, self)
             check_id(infer, owner.spec)
         except ShoalError as error:
-            self._end(job, Failure(error.message, error.code), Cause.OTHER)
+            failure = Failure(error.message, error.code)
+            self._end(job, failure, Cause.OTHER)
+            self._step_order.cut_for(job, self._statistics.model, self.version, failure)
         else:
             owner._enqueue(job)
 
@@ -96,7 +100,7 @@ class Sequencer(Dispatcher):
         sequence = self._waiting.sequence_of[job]
         following = self._waiting.remove(job)
         self._end(job, failure, cause)
-        self.roster.cut(sequence, following, _did_not_run(failure))
+        self._cut_after(job, sequence, following, failure)
 
     def refuse_all(self, reason: str) -> None:
         sequences = dict.fromkeys(self._waiting.sequence_of.values())
@@ -105,6 +109,12 @@ class Sequencer(Dispatcher):
             self.refuse(job, reason, Refusal.UNAVAILABLE)
         for sequence in sequences | dict.fromkeys(self.sequences.values()):
             self.roster.cut(sequence, None, reason, Code.UNAVAILABLE)
+
+    def usage(self) -> Usage | None:
+        return self._waiting.usage()
+
+    def refuse_newest(self) -> None:
+        self.withdraw(self._waiting.newest(), self._refusal(CROWDED), Refusal.QUEUE_FULL)
 
     def hand_over(self, heir_of: Callable[[Job], Dispatcher | None]) -> None:
         """Only sequences that have not begun, and would not restart a later one of their id."""
@@ -178,14 +188,22 @@ class Sequencer(Dispatcher):
                 job.runner.cancel(job)  # So that a model that streams can stop.
 
     def complete(self, batch: Batch, done: Done) -> None:
+        sequences = [self._batched[job] for job in batch.jobs]
         self._leave_batch(batch, done.rescheduled)
         super().complete(batch, done)
+        for job, sequence, reply in zip(batch.jobs, sequences, done.replies, strict=True):
+            # Nobody knows whether such a step changed the state. One that the model fails by
+            # itself has had the model's own answer, and its sequence goes on.
+            lost = job.cancelled or (done.raised and len(batch.jobs) > 1)
+            if lost and job.answered and reply is not None and reply.failure is not None:
+                self._cut_after(job, sequence, sequence.jobs.first, reply.failure)
 
     def lose(self, batch: Batch, failure: Failure) -> None:
         self.answers.cut_short(batch.jobs, batch.started_ns, failure)
         self._leave_batch(batch, ())
         for job in batch.jobs:
             self._end(job, failure, Cause.BACKEND)
+        self._isolate_culprit(batch)
 
     def advance(self, now_ns: int) -> None:
         self.roster.advance(now_ns)  # First, since no request is too late for a free slot.
@@ -206,12 +224,18 @@ class Sequencer(Dispatcher):
         if reason := self.trouble or self._waiting.objection(job, sequence):
             self.refuse(job, reason, Refusal.UNAVAILABLE if self.trouble else Refusal.QUEUE_FULL)
             if sequence is not None:  # Its next request may be on its way already.
-                self.roster.cut(sequence, None, _did_not_run(self._refusal(reason)))
+                self.roster.cut(sequence, None, did_not_run(self._refusal(reason).message))
             return
         if self.bind is not None:
             self.bind(job)
         job.aim_within(self.options.latency_target_ns)
         self.roster.add(job)
+
+    def _cut_after(
+        self, job: Job, sequence: Sequence, following: Job | None, failure: Failure
+    ) -> None:
+        queued_code = Code.CANCELLED if job.cancelled else None
+        self.roster.cut(sequence, following, did_not_run(failure.message), queued_code=queued_code)
 
     def _cut_short(self, inherited: Sequence) -> None:
         if sequence := self.sequences.get(inherited.id):
@@ -219,7 +243,7 @@ class Sequencer(Dispatcher):
 
     def _dispatch(self, seat: Seat, now_ns: int) -> int:
         """Give an idle instance a batch, or return when one will be due."""
-        jobs = seat.choose(NEVER if self._hurried else now_ns)
+        jobs = seat.choose(NEVER if self._hurried else now_ns, self._unbatched)
         if not jobs:
             return seat.due_ns()
         if seat.instance.may_run():
@@ -258,14 +282,10 @@ class Sequencer(Dispatcher):
 
     def _may_retry(self) -> bool:
         """A model that keeps its own state may have changed it before the batch failed."""
-        return self.options.retry and bool(self.spec.sequences and self.spec.sequences.states)
+        return super()._may_retry() and bool(self.spec.sequences and self.spec.sequences.states)
 
     def _requeue(self, job: Job) -> None:
         sequence = self._await_no_more(job)
         assert sequence is not None
         sequence.current = None
         self._waiting.add(sequence, job, before=sequence.jobs.first)
-
-
-def _did_not_run(failure: Failure) -> str:
-    return f"a request of it did not run ({failure.message})"

@@ -4,20 +4,22 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from shoal.scheduler.core.agenda import NEVER
-from shoal.scheduler.core.dispatcher import Dispatcher
+from shoal.scheduler.core.dispatcher import QUEUE_FULL, Dispatcher
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.queue_space import QueueSpace, Usage
 from shoal.scheduler.core.sequences.sequence import Sequence
 from shoal.scheduler.core.timeouts import Timeouts
 
 
 class WaitingRoom:
-    def __init__(self, owner: Dispatcher, limits: Limits) -> None:
+    def __init__(self, owner: Dispatcher, limits: Limits, space: QueueSpace) -> None:
         self.sequence_of: dict[Job, Sequence] = {}
         self.line: OrderedDict[Sequence, None] = OrderedDict()  # For a slot.
         self._newcomers: dict[Sequence, None] = {}  # Of those.
         self._owner = owner
         self._limits = limits
+        self._space = space
         self._timeouts = Timeouts(owner)
         self._size_bytes = 0
 
@@ -31,16 +33,17 @@ class WaitingRoom:
         if not self.sequence_of or (sequence and sequence.seat and not sequence.jobs.first):
             return ""
         if len(self.sequence_of) >= limits.queue_requests:
-            return f"its queue is full ({limits.queue_requests} requests)"
+            return f"{QUEUE_FULL} ({limits.queue_requests} requests)"
         if self._size_bytes + job.infer.size_bytes > limits.queue_bytes:
-            return f"its queue is full ({limits.queue_bytes} bytes)"
+            return f"{QUEUE_FULL} ({limits.queue_bytes} bytes)"
         return ""
 
     def add(self, sequence: Sequence, job: Job, before: Job | None = None) -> None:
         sequence.jobs.insert(job, before)
         job.queue = self._owner
         self.sequence_of[job] = sequence
-        self._size_bytes += job.infer.size_bytes
+        self._count(job, 1)
+        self._space.check()
         if sequence.seat is None:
             self.keep_time([job])
 
@@ -50,8 +53,20 @@ class WaitingRoom:
         if sequence.seat and sequence.offered is job:
             sequence.seat.retract(sequence)
         job.queue = None
-        self._size_bytes -= job.infer.size_bytes
+        self._count(job, -1)
         return sequence.jobs.remove(job)
+
+    def usage(self) -> Usage | None:
+        if not self.sequence_of:
+            return None
+        oldest = next(iter(self.sequence_of))
+        return Usage(len(self.sequence_of), self._size_bytes, oldest.arrived_ns)
+
+    def newest(self) -> Job:
+        """For choice, not the only request of a sequence that has a slot."""
+        waiting = reversed(self.sequence_of.items())
+        spare = (job for job, one in waiting if not (one.seat and one.jobs.first is job))
+        return next(spare, None) or next(reversed(self.sequence_of))
 
     def keep_time(self, jobs: Iterable[Job]) -> None:
         """For jobs whose sequence has no slot. Only that wait is limited."""
@@ -81,3 +96,8 @@ class WaitingRoom:
         """Those that have joined the line since this was last called."""
         newcomers, self._newcomers = self._newcomers, {}
         return newcomers
+
+    def _count(self, job: Job, sign: int) -> None:
+        self._size_bytes += sign * job.infer.size_bytes
+        self._space.size_bytes += sign * job.infer.size_bytes
+        self._space.requests += sign

@@ -30,8 +30,7 @@ class Session(frontend.Session):
         self.submit(request)
         if request not in self.unanswered.values():
             return
-        # The steps in front of an ensemble's sequence model keep no order.
-        if self.world.repository.folders[request.model].steps or self._timeline.chance(0.4):
+        if self._timeline.chance(0.4):
             self._awaited.add(request.number)
         else:
             self._go_on(request)

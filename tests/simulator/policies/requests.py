@@ -80,9 +80,7 @@ class Requests(requests.Requests):
             earlier.conversation.superseded = True
         else:
             request.conversation = earlier.conversation
-            # One that fails in another step of an ensemble never reaches the sequence.
-            direct = not self._world.repository.folders[request.model].steps
-            request.follows = earlier.number if direct else None
+            request.follows = earlier.number
         self._foresee(request)
         return request
 

@@ -61,9 +61,7 @@ class Repository(repository.Repository):
 
 
 def _safe_to_repeat(read):
-    return lambda: released(
-        replace(found := read(), options=replace(found.options, retry_asked=True))
-    )
+    return lambda: released(replace(found := read(), options=replace(found.options, retry=True)))
 
 
 class Requests(requests.Requests):

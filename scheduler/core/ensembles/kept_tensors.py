@@ -1,0 +1,51 @@
+"""An ensemble's share of the space that all queues have in common.
+
+In a plain chain, a request that waits holds only the inputs of the step that it waits for, and that
+step's queue counts them. In any other ensemble it also keeps tensors for later steps.
+"""
+
+from typing import Protocol
+
+from shoal.ipc.messages import Failure
+from shoal.scheduler.core.answers import cannot_take
+from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.queue_space import CROWDED, QueueSpace, Usage
+
+
+class Keeper(Protocol):
+    job: Job
+
+    def abort(self, failure: Failure) -> None: ...
+
+
+class KeptTensors:
+    def __init__(self, label: str, space: QueueSpace) -> None:
+        self._label = label
+        self._space = space
+        self._bytes_by_keeper: dict[Keeper, int] = {}  # In order of arrival.
+        self._size_bytes = 0
+
+    def add(self, keeper: Keeper, size_bytes: int) -> None:
+        """They count until the request ends, though some may be freed sooner."""
+        self._bytes_by_keeper[keeper] = self._bytes_by_keeper.get(keeper, 0) + size_bytes
+        self._size_bytes += size_bytes
+        self._space.size_bytes += size_bytes
+        self._space.occupants[self] = None
+        self._space.check()
+
+    def remove(self, keeper: Keeper) -> None:
+        size_bytes = self._bytes_by_keeper.pop(keeper)
+        self._size_bytes -= size_bytes
+        self._space.size_bytes -= size_bytes
+        if not self._bytes_by_keeper:
+            del self._space.occupants[self]
+
+    def usage(self) -> Usage | None:
+        """The oldest request is never refused: it is the one that is running."""
+        keepers = self._bytes_by_keeper
+        if len(keepers) == 1:
+            return None
+        return Usage(len(keepers), self._size_bytes, next(iter(keepers)).job.arrived_ns)
+
+    def refuse_newest(self) -> None:
+        next(reversed(self._bytes_by_keeper)).abort(cannot_take(self._label, CROWDED))

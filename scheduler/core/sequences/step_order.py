@@ -1,0 +1,184 @@
+"""Keeps the requests of a sequence in order on their way through an ensemble.
+
+The steps before a stateful one may answer out of order, or fail. So when a request with a sequence
+id arrives, it takes a place in one line for each stateful model that it will reach, and it sends a
+step only when it is first in that step's lines. A request that fails before it gets there keeps its
+place. When that place comes first, the sequence is cut: the requests before it have been sent, and
+none after it can run on the old state.
+
+A model with sequences and an inner ensemble both keep the order in which they are given requests,
+so the next request may follow as soon as one has been sent. A model whose code calls a stateful one
+does not, and there the next request waits for the answer.
+"""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from shoal.config.errors import ShoalError
+from shoal.config.model import StepSpec
+from shoal.ipc.messages import Failure
+from shoal.scheduler.core.agenda import Actor, Agenda
+from shoal.scheduler.core.directory import Directory
+from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.routing.route import Target
+from shoal.scheduler.core.routing.ties import Ties
+from shoal.scheduler.core.sequences.sequence import SequenceId, did_not_run, id_of, starts
+
+if TYPE_CHECKING:
+    from shoal.scheduler.core.sequences.register import Register
+
+_Model = tuple[str, int | None]  # A name, and the version if one is named.
+_LineKey = tuple[str, SequenceId, _Model]  # With the ensemble's name, and the sequence's id.
+
+
+class _Rule(Struct):
+    """How one step is kept in order."""
+
+    models: list[_Model]  # Those whose lines it waits in.
+    until_answered: bool
+
+
+class _Place(Struct, eq=False):
+    key: _LineKey
+    request: "OrderedRequest | None"  # None if it was refused before it began.
+    steps: set[int]  # Those that have yet to pass. With none left, it leaves when it is first.
+    failure: str | None = None  # Why one of them never reached the model.
+
+
+class OrderedRequest:
+    """One request's places in the lines."""
+
+    def __init__(self, order: "StepOrder", job: Job, origin: Target, actor: Actor) -> None:
+        self.job = job
+        self.origin = origin  # The ensemble, with the steps that this request is bound to.
+        self.actor = actor  # Woken when one of its places comes first.
+        self.places: dict[int, list[_Place]] = {}  # By step, until that has passed.
+        self.until_answered: set[int] = set()
+        self._order = order
+
+    def ahead_of(self, step: int) -> list[Job]:
+        """The earlier requests that this step waits for. With none, it may be sent."""
+        firsts = (self._order.first(place.key) for place in self.places.get(step, ()))
+        return [one.job for one in firsts if one is not self]
+
+    def passed(self, step: int, failure: str | None) -> None:
+        """The step will send no more. `failure` says why, if that is too early."""
+        for place in self.places.pop(step):
+            place.steps.remove(step)
+            place.failure = place.failure or failure
+            self._order.move_up(place.key)
+
+
+class StepOrder:
+    def __init__(
+        self, registers: "dict[str, Register]", directory: Directory, ties: Ties, agenda: Agenda
+    ) -> None:
+        self._lines: dict[_LineKey, deque[_Place]] = {}
+        self._starting: dict[tuple[str, SequenceId], OrderedRequest] = {}
+        self._registers = registers
+        self._directory = directory
+        self._ties = ties
+        self._agenda = agenda
+
+    def __len__(self) -> int:
+        return len(self._lines) + len(self._starting)
+
+    def keeps_state(self, name: str) -> bool:
+        """Whether a request to this model may reach one with sequences."""
+        return bool(self._stateful(name))
+
+    def join(self, request: OrderedRequest, needed: Collection[int]) -> None:
+        """Give a request that has just arrived its places, for the steps that it needs."""
+        ensemble, binding = request.origin.generation, request.origin.inner
+        assert binding is not None
+        name, sequence_id = ensemble.source.name, id_of(request.job.infer)
+        streaming = [step for step in needed if binding.decoupled[step]]
+        places: dict[_Model, _Place] = {}
+        for step, rule in self._rules(ensemble.spec.steps, streaming).items():
+            if step not in needed:
+                continue
+            for model in rule.models:
+                if model not in places:
+                    place = places[model] = _Place((name, sequence_id, model), request, set())
+                    self._lines.setdefault(place.key, deque()).append(place)
+                places[model].steps.add(step)
+            request.places[step] = [places[model] for model in rule.models]
+            if rule.until_answered:
+                request.until_answered.add(step)
+        if places and starts(request.job.infer):
+            self._starting[name, sequence_id] = request
+
+    def starting(self, name: str, sequence_id: SequenceId) -> OrderedRequest | None:
+        """The request that starts this sequence, while it is on its way to a stateful step."""
+        return self._starting.get((name, sequence_id))
+
+    def cut(self, name: str, version: int | None, sequence_id: SequenceId, failure: str) -> None:
+        """A request to this model was refused or lost. End its sequence wherever that has state."""
+        stateful = self._stateful(name)
+        if name in stateful:
+            self._registers[name].cut(sequence_id, version, did_not_run(failure))
+        elif steps := self._steps_of(name, version):
+            rules = self._rules(steps, ()).values()
+            for model in dict.fromkeys(model for rule in rules for model in rule.models):
+                key = name, sequence_id, model
+                line = self._lines.setdefault(key, deque())
+                if not line or line[-1].request is not None:  # A run of refusals needs one place.
+                    line.append(_Place(key, None, set(), failure))
+                    self.move_up(key)
+        else:
+            for callee in stateful:
+                self._registers[callee].cut(sequence_id, None, did_not_run(failure))
+
+    def cut_for(self, job: Job, name: str, version: int, failure: Failure) -> None:
+        """As `cut`, for any job that this version of a model has turned away."""
+        if sequence_id := id_of(job.infer):
+            self.cut(name, version if job.infer.pinned else None, sequence_id, failure.message)
+
+    def first(self, key: _LineKey) -> OrderedRequest:
+        request = self._lines[key][0].request
+        assert request is not None, "a place without a request leaves as soon as it is first"
+        return request
+
+    def move_up(self, key: _LineKey) -> None:
+        line, (name, sequence_id, model) = self._lines[key], key
+        while line and not line[0].steps:
+            place = line.popleft()
+            if place.failure is not None:
+                self.cut(*model, sequence_id, place.failure)
+            start = self.starting(name, sequence_id)
+            if start is not None and start is place.request and not start.places:
+                del self._starting[name, sequence_id]
+        if line:
+            self._agenda.wake(self.first(key).actor)
+        else:
+            del self._lines[key]
+
+    def _rules(self, steps: Sequence[StepSpec], streaming: Collection[int]) -> dict[int, _Rule]:
+        """By the index of each step that must be kept in order."""
+        stateful = {step.model: self._stateful(step.model) for step in steps}
+        rules = {}
+        for index, step in enumerate(steps):
+            own = stateful[step.model]
+            others = {one for name in stateful if name != step.model for one in stateful[name]}
+            keeps_order = step.model in own or self._steps_of(step.model, step.version)
+            if own and not (keeps_order and others.isdisjoint(own)):
+                models = [(one, step.version if one == step.model else None) for one in own]
+                rules[index] = _Rule(models, until_answered=True)
+            # A stream that had overtaken an earlier one could block its model while it waits.
+            elif own or index in streaming:
+                rules[index] = _Rule([(step.model, step.version)], until_answered=False)
+        return rules
+
+    def _stateful(self, name: str) -> list[str]:
+        """The models with sequences that a request to this one may reach, itself included."""
+        reached = sorted({name, *self._ties.reach(name)} & self._registers.keys())
+        return [one for one in reached if self._registers[one].keeps_state]
+
+    def _steps_of(self, name: str, version: int | None) -> Sequence[StepSpec]:
+        with suppress(ShoalError):
+            return self._directory.find(name, version).spec.steps
+        return ()

@@ -91,6 +91,7 @@ class ModelFolder(Folder):
             calls=self.mentions,
             execution_timeout_ns=self._timeout_ns,
             load_timeout_ns=SECOND,
+            retry=True,
             stop_first=self.stop_first,
             traffic=tuple((version, 1) for version in self.versions if self._traffic),
         )

@@ -61,6 +61,7 @@ class ModelFolder(History, repository.ModelFolder):
             "idle_unload_ns": choice([0, 0, 0, 20 * MS, 300 * MS]),
             "latency_target_ns": choice([0, 3 * MS, 20 * MS]) if self._tight else 0,
             "sequence_drain_ns": choice([0, 10 * MS]) if self._tight else 600 * SECOND,
+            "retry": None if self._tight and self.claim.priority > 1 else True,  # A third of them.
         }
         self._max_rows = choice([3, 8]) if self.splits else 8
         self._draw_policies()

@@ -1,0 +1,54 @@
+"""Python models with one INT32 input `x` and one INT32 output `y`, and chains of them."""
+
+import textwrap
+
+from tests.support.backends import write_model
+from tests.support.server import tensor
+
+CRASH = -99  # Every model's worker dies of this input.
+_SOURCE = """\
+import os, time, numpy as np, triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    total = 0
+
+    def execute(self, requests):
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request):
+        x = pb.get_input_tensor_by_name(request, "x").as_numpy()
+        if x.flat[0] == {crash}:
+            os.kill(os.getpid(), 9)
+{body}
+        return pb.InferenceResponse([pb.Tensor("y", x)])
+"""
+
+
+def signature(max_batch_size=1, x="1", y="1", y_fields=""):
+    return (
+        f"max_batch_size: {max_batch_size}\n"
+        f'input {{ name: "x" data_type: TYPE_INT32 dims: [{x}] }}\n'
+        f'output {{ name: "y" data_type: TYPE_INT32 dims: [{y}] {y_fields} }}\n'
+    )
+
+
+def add_model(root, name, body="pass", config=None, files=None):
+    """`body` runs for each request, and may give `x` a new value, which becomes `y`."""
+    source = _SOURCE.format(crash=CRASH, body=textwrap.indent(textwrap.dedent(body), " " * 8))
+    config = f'backend: "python"\n{config or signature()}'
+    write_model(root / name, config, {"1/model.py": source, **(files or {})})
+
+
+def add_chain(root, name, *models, config=None):
+    links = ["x", *(f"link{index}" for index in range(1, len(models))), "y"]
+    steps = "".join(
+        f'step {{ model_name: "{model}" model_version: -1 '
+        f'input_map {{ key: "x" value: "{x}" }} output_map {{ key: "y" value: "{y}" }} }}\n'
+        for model, x, y in zip(models, links, links[1:], strict=False)
+    )
+    config = f'platform: "ensemble"\n{config or signature()}ensemble_scheduling {{\n{steps}}}'
+    write_model(root / name, config, {})
+
+
+def send(server, model, value, **fields):
+    return server.infer(model, tensor("x", "INT32", [1, 1], [value]), **fields)

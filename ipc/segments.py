@@ -1,11 +1,16 @@
-"""Real segments: POSIX shared memory without a name, passed around by descriptor."""
+"""Real segments: POSIX shared memory without a name, passed around by descriptor.
 
+A segment holds other requests' blocks, now and later. So a forked child inherits no mapping of one.
+"""
+
+import ctypes
 import mmap
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Final
 
@@ -22,12 +27,14 @@ from shoal.ipc.pieces import Assembler
 
 # One call maps every page, where touching them one by one would take a fault for each.
 _MAP_FLAGS: Final = mmap.MAP_SHARED | mmap.MAP_POPULATE
+_WRITABLE: Final = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 class SegmentMapping(mmap.mmap):
     """One process's mapping of one segment. It is the `base` of every array that is read there."""
 
     is_released = False
+    file: os.stat_result  # To recognise the descriptor that `mmap` keeps.
     # For whoever has pinned its pages. Called once, on any thread, while they are still mapped.
     on_release: Callable[["SegmentMapping"], None] | None = None
     # A reader's, until it is released. What is written to such a mapping stays in this process.
@@ -38,6 +45,35 @@ class SegmentMapping(mmap.mmap):
         callback, self.on_release = self.on_release, None
         if callback is not None:
             callback(self)
+
+
+_mappings: Final[weakref.WeakSet[SegmentMapping]] = weakref.WeakSet()
+
+
+def _map_file(descriptor: int, size_bytes: int, flags: int, protection: int) -> SegmentMapping:
+    mapping = SegmentMapping(descriptor, size_bytes, flags, protection)
+    mapping.madvise(mmap.MADV_DONTFORK)
+    mapping.file = os.fstat(descriptor)
+    _mappings.add(mapping)
+    return mapping
+
+
+def _forget_in_child() -> None:
+    """Close the descriptors that a forked child has of its parent's segments."""
+    files = set()
+    for mapping in _mappings:
+        files.add((mapping.file.st_dev, mapping.file.st_ino))
+        # It must never be freed: that would unmap whatever the child has put at its addresses.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
+    _mappings.clear()
+    for descriptor in map(int, os.listdir("/proc/self/fd") if files else ()):  # noqa: PTH208
+        with suppress(OSError):  # One was that of the listing.
+            file = os.fstat(descriptor)
+            if (file.st_dev, file.st_ino) in files:
+                os.close(descriptor)
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class SharedMemory:
@@ -62,7 +98,7 @@ class SharedMemory:
                     raise MemoryFullError(grant.refusal)
                 # With its pages reserved, a full /dev/shm is an error here and not SIGBUS later.
                 os.posix_fallocate(writable, 0, size_bytes)
-                mapping = SegmentMapping(writable, size_bytes, _MAP_FLAGS)
+                mapping = _map_file(writable, size_bytes, _MAP_FLAGS, _WRITABLE)
         except (OSError, ValueError, MemoryError, posix_ipc.Error) as error:
             if grant is not None:
                 send_packet(self._socket, Retire(grant.segment))
@@ -101,8 +137,7 @@ class SharedMemory:
 
     def _open(self, segment: int) -> memoryview:
         mapping = self._map(segment, _MAP_FLAGS, mmap.PROT_READ)
-        writable = mmap.PROT_READ | mmap.PROT_WRITE
-        mapping.map_privately = partial(self._map, segment, mmap.MAP_PRIVATE, writable)
+        mapping.map_privately = partial(self._map, segment, mmap.MAP_PRIVATE, _WRITABLE)
         view = self._views[segment] = memoryview(mapping)
         self._heap.follow(map(len, list(self._views.values())))
         return view
@@ -112,7 +147,7 @@ class SharedMemory:
         if descriptor is None:  # The kernel drops what it has no room for.
             raise MemoryFullError("the server has run out of file descriptors")
         try:
-            return SegmentMapping(descriptor, 0, flags, protection)
+            return _map_file(descriptor, 0, flags, protection)
         except OSError as error:
             raise MemoryFullError(f"shared memory cannot be mapped: {error.strerror}") from error
         finally:

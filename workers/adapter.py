@@ -9,6 +9,7 @@ from pathlib import Path
 from shoal.config.model import ModelSpec, Shape
 from shoal.ipc.tensors import Array
 from shoal.workers.backends.interface import Request, Response
+from shoal.workers.output_names import OutputNames
 from shoal.workers.padding import pad, trim
 from shoal.workers.sequences import SequenceTensors
 
@@ -20,6 +21,7 @@ class Adapter:
         self._sequences = spec.sequences and SequenceTensors(
             spec.sequences, spec.max_batch_size > 0, directory
         )
+        self.names = OutputNames(spec)
         self.needed = bool(self._padding or self._sequences)
 
     def prepare(

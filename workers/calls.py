@@ -1,6 +1,7 @@
 """Requests that a model makes of other models."""
 
 import logging
+import os
 import threading
 from collections import deque
 from concurrent.futures import Future
@@ -126,11 +127,14 @@ class OpenCall:
         self._arrived: deque[tuple[Response | ShoalError, int]] = deque()
         self._waiting: deque[Future[_Result]] = deque()
         self._debt = Debt()
+        self._pid = os.getpid()
         self._ended = False
 
     def next(self) -> Future[_Result]:
         future: Future[_Result] = Future()
         future.set_running_or_notify_cancel()  # So that only `cancel` below can cancel it.
+        if os.getpid() != self._pid:  # It would wait for ever, or speak for its parent.
+            raise ShoalError("a forked process cannot read its parent's calls", Code.INTERNAL)
         with self._link.lock:
             self._waiting.append(future)
             self._hand_out()
@@ -138,7 +142,7 @@ class OpenCall:
 
     def cancel(self) -> None:
         with self._link.lock:
-            if not self._ended:
+            if not self._ended and os.getpid() == self._pid:
                 self._link.send(Cancel(self.id))
                 self.receive(ShoalError("the request was cancelled", Code.CANCELLED), 0, True)
 

@@ -15,6 +15,7 @@ from shoal.workers.adapter import Adapter
 from shoal.workers.ahead import NextBatch
 from shoal.workers.backends import Backend, Request
 from shoal.workers.backends.interface import Later, Result
+from shoal.workers.exits import as_exception
 from shoal.workers.failures import as_failure
 from shoal.workers.outputs import OutputWriter, Writer
 from shoal.workers.streams import Streams
@@ -38,6 +39,9 @@ class Executor:
         self._carries: list[Carry] = []  # Of the present batch. They leave with its `Done`.
         self._writer: Writer = writer
         streams.writer, streams.instance = writer, backend.context.instance
+        self._staging = writer.staging
+        if spec.padding is None:  # An output that is trimmed has to be copied again anyway.
+            streams.staging = writer.staging
         if adapter.needed:
             arena = self._link.arena
             self._writer = AdaptedWriter(writer, adapter, arena, self._carries.append)
@@ -61,6 +65,8 @@ class Executor:
             done = self._run(batch)
             # Only now are the responses and any traceback gone, which may refer to the inputs.
             self._backend.release_inputs()
+            if self._staging.unclaimed:
+                self._staging.free_unclaimed()
             if self._errors and self._is_poisoned():
                 return  # The scheduler ends this process, and takes the batch back.
             batch = self._next.take(self._batches) if self._next.expected else []
@@ -74,7 +80,7 @@ class Executor:
     def finalize(self) -> None:
         try:
             self._backend.finalize()
-        except Exception:
+        except (Exception, SystemExit):
             logger.exception("finalize raised an exception")
 
     def _run(self, batch: list[Infer]) -> Done:
@@ -95,8 +101,8 @@ class Executor:
                 results = list(map(results.__getitem__, places))
         except ChannelClosedError:
             raise
-        except Exception as error:
-            results, done.raised = [as_failure(error).as_error()] * len(batch), True
+        except BaseException as error:
+            results, done.raised = [as_failure(as_exception(error)).as_error()] * len(batch), True
         executed_ns = monotonic_ns()
         streams = self._streams
         with self._link.lock:

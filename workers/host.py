@@ -1,5 +1,6 @@
 """The server, as a worker presents it to its backend."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -8,13 +9,13 @@ from contextlib import suppress
 from itertools import count
 from typing import Final, NoReturn
 
-from shoal.config.errors import ShoalError
+from shoal.config.errors import Code, ShoalError
 from shoal.ipc import messages
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.messages import Answer, Ask, Command, Declare, Probe, Probed, Resigned
 from shoal.ipc.metrics import Family
 from shoal.ipc.reports import Change
-from shoal.workers.backends.interface import Response, Stream
+from shoal.workers.backends.interface import Call, Request, Response, Stream
 from shoal.workers.calls import Calls, log_missing_callee
 from shoal.workers.failures import as_failure
 from shoal.workers.link import Link
@@ -32,8 +33,8 @@ class WorkerHost:
     def __init__(self, link: Link, stall_limit_s: float) -> None:
         self.streams = Streams(link, stall_limit_s)
         self.local_streams: dict[int, LocalStream] = {}
-        self.is_cancelled = self.streams.is_cancelled
-        self.call = Calls(link, self.streams).call
+        self._calls = Calls(link, self.streams)
+        self._pid = os.getpid()
         self.meters = Meters(link, self._declare)
         self._flusher = threading.Thread(target=self._keep_flushing, name="metrics", daemon=True)
         self._link = link
@@ -41,9 +42,19 @@ class WorkerHost:
         self._answers: dict[int, Future[Answer]] = {}
         link.on(Answer, lambda answer: self._answers.pop(answer.id).set_result(answer))
 
+    def is_cancelled(self, ticket: int) -> bool:
+        return os.getpid() == self._pid and self.streams.is_cancelled(ticket)
+
+    def call(
+        self, model: str, version: int | None, request: Request, streaming: bool, blocking: bool
+    ) -> Call:
+        _refuse_fork(self._pid)
+        return self._calls.call(model, version, request, streaming, blocking)
+
     def stream(self, ticket: int) -> Stream:
+        _refuse_fork(self._pid)
         stream = self.local_streams.get(ticket) or self.streams.stream(ticket)
-        return _MeteredStream(stream, self.meters)
+        return _MeteredStream(stream, self.meters, self._pid)
 
     def load_model(self, name: str, config_json: str, files: dict[str, bytes]) -> None:
         if files and not config_json:
@@ -90,6 +101,7 @@ class WorkerHost:
                 raise ShoalError(outcome.reason)
 
     def _declare(self, family: Family) -> Family:
+        _refuse_fork(self._pid)
         with self._link.lock:
             if self._flusher.ident is None:
                 self._flusher.start()
@@ -105,6 +117,7 @@ class WorkerHost:
                 self.meters.flush()
 
     def _ask(self, command: Command) -> Answer:
+        _refuse_fork(self._pid)
         return self._exchange(Ask(next(self._ids), command))
 
     def _exchange(self, ask: Ask | Declare) -> Answer:
@@ -116,10 +129,20 @@ class WorkerHost:
         return answer.result()
 
 
+def _refuse_fork(pid: int) -> None:
+    if os.getpid() != pid:
+        raise ShoalError(
+            "a process that the model has forked cannot talk to the server; "
+            "pass its result to the process that runs execute",
+            Code.INTERNAL,
+        )
+
+
 class _MeteredStream:
     """Sends the updates to metrics ahead of each response, so that a scrape after it sees them."""
 
-    def __init__(self, stream: Stream, meters: Meters) -> None:
+    def __init__(self, stream: Stream, meters: Meters, pid: int) -> None:
+        self._pid = pid
         self._stream = stream
         self._meters = meters
 
@@ -130,6 +153,7 @@ class _MeteredStream:
     def send(
         self, result: Response | ShoalError | None, final: bool, may_wait: bool = True
     ) -> None:
+        _refuse_fork(self._pid)
         self._meters.flush()
         self._stream.send(result, final, may_wait)
 

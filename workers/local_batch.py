@@ -69,6 +69,7 @@ def _finish(
         return response
     shapes = {name: array.shape for name, array in local.request.inputs.items()}
     try:
+        adapter.names.to_send(response.outputs, local.request.outputs)  # For its error.
         response, state = adapter.finish(response, local.request.outputs, shapes)
     except ShoalError as error:
         return error

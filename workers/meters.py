@@ -3,6 +3,7 @@
 Updates are summed here, and sent together: before any response, and otherwise at intervals.
 """
 
+import os
 import threading
 from bisect import bisect_left
 from collections.abc import Callable
@@ -25,6 +26,7 @@ class Meters:
         # The wire's lock serves here too. With a second one, a model's `__del__` that updates a
         # metric could take the two in the wrong order.
         self._wire = wire
+        self._pid = os.getpid()
         self._declare = declare
         self._families: dict[tuple[str, int], Family] = {}
         self._meters: dict[tuple[str, Labels, tuple[float, ...]], Meter] = {}
@@ -46,7 +48,7 @@ class Meters:
         return self._meters[key]
 
     def flush(self) -> None:
-        if self._unsent:
+        if self._unsent and os.getpid() == self._pid:  # A model's fork has the parent's, too.
             with self._wire.lock:
                 updates, self._unsent = self._unsent, {}
                 self._wire.send(Measure(list(updates.values())))

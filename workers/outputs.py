@@ -17,7 +17,9 @@ from shoal.ipc.tensors import DTYPES, Array, datatype_of, join_bytes
 from shoal.workers.backends.interface import Response
 from shoal.workers.failures import as_failure
 from shoal.workers.link import Link
+from shoal.workers.output_names import OutputNames
 from shoal.workers.output_shapes import OutputShapes
+from shoal.workers.staging import Staging
 
 _PADDING: Final = ALIGNMENT_BYTES - 1
 _SMALL_BYTES: Final = 4096  # Up to here, copying twice is quicker than making another array.
@@ -34,6 +36,8 @@ class OutputWriter:
 
     def __init__(self, spec: ModelSpec, version: int, link: Link, strict: bool) -> None:
         self._declared = {tensor.name: tensor for tensor in spec.outputs}
+        self._names = OutputNames(spec)
+        self.staging = Staging(link, self._declared)
         self._batched = spec.max_batch_size > 0
         self._shapes = OutputShapes(spec, self._mismatch)
         self._version = version
@@ -49,7 +53,7 @@ class OutputWriter:
             parameters = response.parameters
             if parameters:
                 parameters = sendable(parameters, dict[str, Parameter], "the response's parameters")
-            for name in infer.outputs or self._declared:
+            for name in self._names.to_send(response.outputs, infer.outputs):
                 if (array := response.outputs.get(name)) is None:
                     continue
                 declared = self._declared[name]
@@ -63,12 +67,29 @@ class OutputWriter:
                 tensors.append(Tensor(name, datatype, shape, 0, 0, array.nbytes))
                 contents.append(array)
             secret = self._link.hashing.secret if infer.hashes_outputs else None
-            _store(tensors, contents, self._link.arena, secret)
+            if self.staging.unclaimed:
+                self._store_or_claim(tensors, contents, secret)
+            else:
+                _store(tensors, contents, self._link.arena, secret)
         except ChannelClosedError:
             raise
         except Exception as error:
             return Reply(infer.id, [], self._version, as_failure(error))
         return Reply(infer.id, tensors, self._version, None, parameters)
+
+    def _store_or_claim(
+        self, tensors: list[Tensor], contents: list[Array], secret: bytes | None
+    ) -> None:
+        """Copy only those contents that are not in a block already."""
+        staged = self.staging.unclaimed
+        rest = [index for index, array in enumerate(contents) if id(array) not in staged]
+        # First, since this can fail, and a block that has been claimed must be published.
+        _store([tensors[i] for i in rest], [contents[i] for i in rest], self._link.arena, secret)
+        for tensor, array in zip(tensors, contents, strict=True):
+            if block := self.staging.claim(array):
+                tensor.block, tensor.block_bytes = block.id, tensor.size_bytes
+                if secret is not None:
+                    add_digests([tensor], block.view, secret)
 
     def _mismatch(self, name: str, text: str) -> None:
         if self._strict:

@@ -15,6 +15,7 @@ from shoal.workers.link import Link
 from shoal.workers.local_stream import abandoned
 from shoal.workers.outputs import Writer
 from shoal.workers.poison import poisoning
+from shoal.workers.staging import Staging
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Streams:
         self.cancelled: set[int] = set()  # Tickets of the present batch, and perhaps stale ones.
         self.batch: list[Infer] = []
         self.writer: Writer | None = None
+        self.staging: Staging | None = None  # Set once batches come from the scheduler.
         self.instance: InstanceSpec | None = None
         self._habits = _Habits()
         link.on(Cancel, self._cancel)

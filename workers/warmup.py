@@ -12,6 +12,7 @@ from shoal.ipc.messages import SEQUENCE_END, SEQUENCE_START
 from shoal.ipc.tensors import DTYPES, Array
 from shoal.workers.adapter import Adapter
 from shoal.workers.backends import Backend, Request
+from shoal.workers.exits import as_exception
 from shoal.workers.failures import as_failure
 from shoal.workers.local_batch import LocalRequest, made_up_id, run_locally
 from shoal.workers.local_stream import LocalStream
@@ -30,8 +31,8 @@ def warm_up(
                 for result in (response for one in batch for response in one.responses):
                     if isinstance(result, ShoalError):
                         raise result
-        except Exception as error:
-            reason = as_failure(error).message
+        except (Exception, SystemExit) as error:
+            reason = as_failure(as_exception(error)).message
             raise ShoalError(f"warm-up {warmup.name!r} failed: {reason}") from error
 
 

@@ -34,7 +34,6 @@ def test_a_death_fails_its_own_request_and_nothing_else(server):
     bystander = ask(server, "bystander").pid
     deaths = {
         "exit": "exited with status 13",
-        "sys.exit": "exited with status 0",
         "segfault": "was killed by SIGSEGV",
         "kill": "was killed by SIGKILL",
     }
@@ -51,6 +50,15 @@ def test_a_death_fails_its_own_request_and_nothing_else(server):
     assert ask(server, "mortal", "echo alive").result == "alive"
     assert ask(server, "bystander").pid == bystander
     server.wait_for_log(r"stack of worker mortal_0/1:\n(    .*\n)*.*line \d+ in segfault")
+
+
+@pytest.mark.slow
+def test_sys_exit_fails_its_request_and_spares_the_worker(server):
+    deploy(server, "quitter")
+    worker = ask(server, "quitter").pid
+    reply = send(server, "quitter", "sys.exit")
+    assert (reply.status, reply.error) == (500, "RuntimeError: the model raised SystemExit(0)")
+    assert ask(server, "quitter").pid == worker
 
 
 def test_a_fork_that_returns_from_execute_cannot_answer_for_its_worker(server):

@@ -12,10 +12,9 @@ import pytest
 from shoal.ipc.arena import Arena
 from shoal.ipc.messages import Tensor
 from shoal.ipc.tensors import read_array
-from shoal.workers.backends.interface import Request
 from shoal.workers.pb_utils import copy_on_write
 from shoal.workers.pb_utils.copy_on_write import MIN_BYTES
-from shoal.workers.pb_utils.exchange import Lender
+from shoal.workers.pb_utils.lending import Lender
 from tests.support.segments import Keeper
 
 SIZE = MIN_BYTES + 64  # Neighbours share a page.
@@ -36,8 +35,7 @@ class Rig:
 
     def lend(self, offset=0, size_bytes=SIZE):
         data = self.reader.read(Tensor("x", "UINT8", (), self.block.id, offset, size_bytes))
-        (request,) = self.lender.lend([Request({"x": read_array(data, "UINT8", (len(data),))}, [])])
-        return request.inputs()[0]
+        return self.lender.lend("x", read_array(data, "UINT8", (len(data),)))
 
     def read(self, offset=0, size_bytes=SIZE):
         return self.lend(offset, size_bytes).as_numpy()
@@ -142,6 +140,14 @@ def test_what_the_model_keeps_outlives_the_block_and_its_segment(rig, keep):
     rig.arena.trim(urgent=True)
     assert values(rig.block.view) == {0}, "the segment's pages have been returned"
     assert values(kept()) == {1}
+
+
+def test_the_mapping_behind_a_kept_input_shows_no_other_block(rig):
+    kept = rig.read(SIZE)
+    rig.next_batch(2)
+    mapping = kept.base if OLD_KERNEL else kept.base.base
+    assert values(kept) == {1}
+    assert OLD_KERNEL or np.count_nonzero(np.frombuffer(mapping, np.uint8)) == SIZE
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

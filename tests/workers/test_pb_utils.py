@@ -31,11 +31,13 @@ def test_a_tensor_describes_its_array():
     assert tensor.as_numpy() is array
 
 
-@pytest.mark.parametrize("array", [np.array([1, 2], object), np.array([1, 0, 2])[::2]])
-def test_an_object_or_strided_array_can_be_reused_once_it_is_in_a_tensor(array):
-    tensor = pb.Tensor("t", array)
+@pytest.mark.parametrize(
+    "array", [np.array([1, 2], object), np.array([b"1", b"2"]), np.array([1, 0, 2])[::2]]
+)
+def test_a_text_or_strided_array_can_be_reused_once_it_is_in_a_tensor(array):
+    tensor, values = pb.Tensor("t", array), array.tolist()
     array[:] = 9
-    assert tensor.as_numpy().tolist() == [1, 2]
+    assert tensor.as_numpy().tolist() == values
 
 
 @pytest.mark.parametrize(
@@ -47,7 +49,33 @@ def test_an_object_or_strided_array_can_be_reused_once_it_is_in_a_tensor(array):
         (lambda: pb.InferenceResponse([ONE]), "must be a Tensor, not ndarray"),
         (lambda: pb.InferenceResponse(error="no"), "must be a TritonError, not str"),
         (lambda: request(inputs=None), "inputs must be a list"),
-        (lambda: request(inputs=[None]), "must be a Tensor"),
+        (lambda: request(inputs=[ONE]), "must be a Tensor"),
+        (lambda: pb.Tensor("", None), "must be a NumPy array"),
+        (lambda: pb.Tensor.from_dlpack(None, None), "name must be a string"),
+        (lambda: pb.InferenceResponse(None), "a list of Tensors, not NoneType"),
+        (lambda: pb.TritonError(None), "message must be a string"),
+        (lambda: pb.TritonError("no", None), "code must be one such as"),
+        (lambda: pb.TritonError("no", 99), "code must be one such as"),
+        (lambda: request(requested_output_names=[None]), "name must be a string"),
+        (lambda: request(request_id=None), "request_id must be a string"),
+        (lambda: request(correlation_id=None), "correlation_id must be an int or a str"),
+        (lambda: request(model_version=None), "model_version must be an int"),
+        (lambda: request(model_version=1.5), "model_version must be an int"),
+        (lambda: request(flags=None), "flags must be an int"),
+        (lambda: request().set_flags(None), "flags must be an int"),
+        (lambda: request(timeout=None), "timeout must be an int"),
+        (lambda: request(timeout=-1), "timeout must not be negative"),
+        (lambda: request(preferred_memory=None), "must be a PreferredMemory"),
+        (lambda: request(trace=None), "trace must be"),
+        (lambda: request().exec(None), "decoupled must be a bool"),
+        (lambda: pb.PreferredMemory(None), "preferred_memory_type must be"),
+        (lambda: pb.Logger.log("text", None), "level must be"),
+        (lambda: pb.Logger.log("text", 1), "level must be"),
+        (lambda: pb.Logger.log("text", "INFO"), "level must be"),
+        (lambda: pb.Logger.log_info(None), "message must be a string"),
+        (lambda: pb.MetricFamily("n", None, pb.MetricFamily.GAUGE), "description must be"),
+        (lambda: pb.load_model("m", None), "config must be a string"),
+        (lambda: pb.is_model_ready("m", None), "model_version must be a string"),
         (lambda: request(model_name=None), "model_name must be a string"),
         (lambda: request(requested_output_names="y"), "a list of names, not str"),
     ],
@@ -57,12 +85,36 @@ def test_an_argument_of_the_wrong_type_is_a_type_error(call, message):
         call()
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: request(inputs=[None]), "must be a Tensor, not NoneType"),
+        (lambda: request(inputs=[pb.Tensor("x", ONE)] * 2), "'x' is given twice"),
+        (lambda: request(requested_output_names=[""]), "must not be empty"),
+        (lambda: pb.InferenceResponse([None]), "must be a Tensor, not NoneType"),
+        (lambda: pb.Tensor("", ONE), "must not be empty"),
+        (lambda: pb.Tensor("t", np.ones(1, complex)), "complex128 is not a tensor datatype"),
+        (lambda: pb.Tensor("t", np.ma.array([1, 2], mask=[0, 1])), "has masked elements"),
+        (lambda: pb.Tensor.from_dlpack("t", None), "from_dlpack needs"),
+        (lambda: pb.load_model("m", files=1), "files must be a dict"),
+    ],
+)
+def test_any_other_bad_argument_is_a_model_exception(call, message):
+    with pytest.raises(pb.TritonModelException, match=message):
+        call()
+
+
+def test_the_objects_can_be_referred_to_weakly():
+    for one in (pb.Tensor("t", ONE), pb.InferenceResponse(), request(), pb.TritonError("no")):
+        assert weakref.ref(one)() is one
+
+
 def test_a_response_keeps_what_it_was_given_at_the_time():
     tensors, parameters = [pb.Tensor("y", ONE)], {"k": np.float64(0.5)}
     response = pb.InferenceResponse(tensors, parameters=parameters)
-    tensor = tensors.pop()
+    tensors.clear()
     parameters.clear()
-    assert pb.get_output_tensor_by_name(response, "y") is tensor
+    assert pb.get_output_tensor_by_name(response, "y").as_numpy().tolist() == [1]
     assert pb.get_output_tensor_by_name(response, "z") is None
     assert json.loads(response.parameters()) == {"k": 0.5}
     assert (response.has_error(), response.error()) == (False, None)
@@ -85,7 +137,7 @@ def test_an_input_is_found_in_a_request_or_in_a_stand_in_for_one():
         inputs = request().inputs
 
     for each in (request(), StandIn()):
-        assert pb.get_input_tensor_by_name(each, "x").as_numpy() is ONE
+        assert pb.get_input_tensor_by_name(each, "x").as_numpy().tolist() == [1]
         assert pb.get_input_tensor_by_name(each, "missing") is None
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from shoal.config.errors import Code, ShoalError
-from shoal.workers.backends import Request
 from shoal.workers.pb_utils import Tensor
-from shoal.workers.pb_utils.exchange import Lender
+from shoal.workers.pb_utils.copy_on_write import MIN_BYTES
+from shoal.workers.pb_utils.lending import Lender
 from tests.support.backends import Instance, isolated_imports, write_model
 
 CONFIG = """backend: "python"
@@ -221,15 +221,17 @@ def test_a_write_to_an_input_shows_in_the_model_and_nowhere_else(load):
         "copy.copy(x(requests[0])).as_numpy",
         "np.from_dlpack(x(requests[0])).view",
         "pb.InferenceResponse(requests[0].inputs()).output_tensors()[0].as_numpy",
+        "pb.InferenceRequest('', 0, requests[0].inputs(), [], 'other').inputs()[0].as_numpy",
     ],
 )
-def test_an_input_that_the_model_keeps_outlives_its_shared_memory(load, keeper):
+@pytest.mark.parametrize("size", [2, MIN_BYTES])
+def test_an_input_that_the_model_keeps_outlives_its_shared_memory(load, keeper, size):
     model = load(f"def execute(self, requests): self.read = {keeper}; raise KeyError")
-    memory = np.array([1, 2])
+    memory = np.resize([1, 2], size)
     with pytest.raises(KeyError):
         model.infer(x=memory)
     memory[:] = 0
-    assert model_object(model).read().tolist() == [1, 2]
+    assert model_object(model).read().tolist() == [1, 2] * (size // 2)
 
 
 class SpiedView(np.ndarray):
@@ -241,13 +243,12 @@ class SpiedView(np.ndarray):
 
 
 def lend_spied(lender, on_copy):
-    view = np.array([1, 2]).view(SpiedView)
+    view = np.resize([1, 2], MIN_BYTES).view(SpiedView)
     view.on_copy = on_copy
-    (request,) = lender.lend([Request({"x": view}, [])])
-    return view, request.inputs()[0]
+    return view, lender.lend("x", view)
 
 
-def test_only_an_input_that_is_read_or_kept_is_copied():
+def test_a_large_input_is_copied_only_if_it_is_read_or_kept():
     lender, copied = Lender(), []
     lend_spied(lender, lambda: copied.append("dropped"))[1].shape()
     lend_spied(lender, lambda: copied.append("read"))[1].as_numpy()
@@ -280,4 +281,4 @@ def test_a_loan_does_not_end_while_a_models_thread_is_copying():
     resume.set()
     reader.join()
     worker.join()
-    assert arrays[0].tolist() == [1, 2]
+    assert arrays[0].tolist() == [1, 2] * (MIN_BYTES // 2)

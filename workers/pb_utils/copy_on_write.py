@@ -8,13 +8,13 @@ the segment's own until they are written. That is sound while the batch holds th
 - A page that was written would hide the block's next use, so the mappings are dropped.
 
 Either costs several times a plain copy. A model that does one of them once, or that forks, gets
-plain copies from then on.
+plain copies from then on. The rest of a mapping that such an array keeps alive becomes zeros.
 """
 
+import ctypes
 import mmap
 import os
 import resource
-import threading
 import weakref
 from bisect import bisect
 from contextlib import suppress
@@ -24,7 +24,7 @@ import numpy as np
 from msgspec import Struct
 
 from shoal.config.errors import ShoalError
-from shoal.ipc.blocks import ALIGNMENT_BYTES
+from shoal.ipc.blocks import ALIGNMENT_BYTES, aligned
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.segments import SegmentMapping
 from shoal.ipc.tensors import Array
@@ -32,10 +32,16 @@ from shoal.ipc.tensors import Array
 MIN_BYTES: Final = 256 << 10  # Below this, copying is as quick as keeping track.
 
 _MADV_POPULATE_WRITE: Final = 23  # Since Linux 5.14.
+_MAP_FIXED: Final = 0x10  # The same on x86 and Arm.
 _PAGEMAP: Final = "/proc/self/pagemap"
 _ENTRY_BYTES: Final = 8
 # The top byte of a page's entry says: present (0x80), swapped (0x40), and a file's (0x20).
 _NOT_COPIED: Final = bytes(top for top in range(256) if top & 0x20 or not top & 0xC0)
+
+# Python's own `mmap` cannot map over an existing range.
+_mmap: Final = ctypes.CFUNCTYPE(
+    ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+)(("mmap", ctypes.CDLL(None)))
 
 
 class _Twin(Struct):
@@ -59,11 +65,12 @@ class _Loan(Struct):
 
 
 class CopyOnWrite:
+    """For one thread at a time."""
+
     def __init__(self) -> None:
         self.loans: list[_Loan] = []  # Since the last `settle`.
         self._edges: list[int] = []  # The addresses at which those begin and end, in order.
         self._twins: weakref.WeakKeyDictionary[SegmentMapping, _Twin] = weakref.WeakKeyDictionary()
-        self._lock = threading.RLock()
         self._pagemap: int | None = None
         self._faults = -1  # Of the whole process, when the pages were last known to be clean.
         self._given_up = False
@@ -73,23 +80,34 @@ class CopyOnWrite:
         segment = view.base
         if self._given_up or not isinstance(segment, SegmentMapping) or segment.is_released:
             return view.copy()
-        with self._lock:
-            twin = self._twins.get(segment) or self._map(segment)
-            start = _address(view)
-            if twin is None or start % ALIGNMENT_BYTES or not self._claim(start, view.nbytes):
-                return view.copy()
-            offset = start - twin.shared_address
-            array: Array = np.ndarray(view.shape, view.dtype, twin.mapping, offset)
-            self.loans.append(_Loan(twin, offset, view.nbytes, weakref.ref(array)))
-            return array.view()  # Or its `base` would be the whole segment, and not be tracked.
+        if view.flags.writeable:  # An output, in this process's own arena.
+            return view.copy()
+        twin = self._twins.get(segment) or self._map(segment)
+        start = _address(view)
+        if twin is None or start % ALIGNMENT_BYTES or not self._claim(start, view.nbytes):
+            return view.copy()
+        offset = start - twin.shared_address
+        array: Array = np.ndarray(view.shape, view.dtype, twin.mapping, offset)
+        self.loans.append(_Loan(twin, offset, view.nbytes, weakref.ref(array)))
+        return array.view()  # Or its `base` would be the whole segment, and not be tracked.
 
     def settle(self) -> None:
         """Call it before the blocks are released."""
-        with self._lock:
-            if self._any_kept() or self._any_written():  # In this order: a thread may be writing.
-                self._give_up()
-            self.loans.clear()
-            self._edges.clear()
+        if self._any_kept() or self._any_written():  # In this order: a thread may be writing.
+            self.give_up()
+        self.loans.clear()
+        self._edges.clear()
+
+    def give_up(self) -> None:
+        """Make every living array independent of its segment, and only plain copies from now on."""
+        self._given_up = True
+        self._twins.clear()
+        kept: dict[int, list[_Loan]] = {}
+        while self.loans:
+            if (loan := self.loans.pop()).array() is not None:
+                kept.setdefault(loan.twin.address, []).append(loan)
+        for loans in kept.values():
+            _keep_only(loans[0].twin, loans)
 
     def _claim(self, start: int, size_bytes: int) -> bool:
         """Two inputs can be the same bytes, and neither may see what is written to the other."""
@@ -114,25 +132,15 @@ class CopyOnWrite:
             return False
         return any(_has_copies(pagemap, loan.twin.address, loan.pages()) for loan in self.loans)
 
-    def _give_up(self) -> None:
-        with self._lock:
-            self._given_up = True
-            self._twins.clear()
-            while self.loans:
-                if (loan := self.loans.pop()).array() is not None:
-                    _copy_pages(loan.twin.mapping, loan.pages())
-
     def _map(self, segment: SegmentMapping) -> _Twin | None:
         if self._pagemap is None:
             self._pagemap = _open_pagemap()
-            if self._pagemap is not None:
-                os.register_at_fork(before=self._give_up)  # The child's arrays are never settled.
         if self._pagemap is not None and not self._given_up:
             with suppress(ShoalError, ChannelClosedError):
                 mapping = segment.map_privately()
                 twin = self._twins[segment] = _Twin(mapping, _start(mapping), _start(segment))
                 return twin
-        self._give_up()
+        self.give_up()
         return None
 
 
@@ -153,6 +161,29 @@ def _open_pagemap() -> int | None:
 def _copy_pages(mapping: mmap.mmap, pages: range) -> None:
     """As a write to each would, but safely while another thread is writing."""
     mapping.madvise(_MADV_POPULATE_WRITE, pages.start * mmap.PAGESIZE, len(pages) * mmap.PAGESIZE)
+
+
+def _keep_only(twin: _Twin, loans: list[_Loan]) -> None:
+    """Copy the pages of these loans, and put zeros in place of all else that `twin` shows."""
+    end = 0
+    for loan in sorted(loans, key=lambda loan: loan.offset):
+        _copy_pages(twin.mapping, loan.pages())
+        _blank(twin, end, loan.offset)
+        end = loan.offset + loan.size_bytes
+    _blank(twin, end, len(twin.mapping))
+    twin.mapping.madvise(mmap.MADV_DOFORK)  # It no longer shows the segment.
+
+
+def _blank(twin: _Twin, start: int, end: int) -> None:
+    first = min(aligned(start, mmap.PAGESIZE), end)
+    last = max(end - end % mmap.PAGESIZE, first)
+    twin.mapping[start:first] = bytes(first - start)
+    twin.mapping[last:end] = bytes(end - last)
+    if first < last:
+        address, protection = twin.address + first, mmap.PROT_READ | mmap.PROT_WRITE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        if _mmap(address, last - first, protection, flags, -1, 0) != address:
+            raise MemoryError("an input that the model keeps cannot be unmapped from its segment")
 
 
 def _has_copies(pagemap: int, address: int, pages: range) -> bool:

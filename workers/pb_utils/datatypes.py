@@ -29,7 +29,9 @@ def triton_to_numpy_type(data_type: int) -> type[Any] | None:
     return _TYPES.get(data_type)
 
 
-def numpy_to_triton_type(data_type: DTypeLike) -> int | None:
+def numpy_to_triton_type(data_type: DTypeLike | None) -> int | None:
+    if data_type is None:  # NumPy would take it for float64.
+        return None
     try:
         return _NUMBERS[datatype_of(np.empty(0, data_type))]
     except ShoalError:

@@ -11,7 +11,7 @@ from shoal.workers.cuda.reading import DeviceView, read_to_host, wait_for_writes
 from shoal.workers.pb_utils import dlpack
 from shoal.workers.pb_utils.datatypes import numpy_to_triton_type
 from shoal.workers.pb_utils.errors import TritonModelException
-from shoal.workers.pb_utils.tensor import Tensor, as_name
+from shoal.workers.pb_utils.tensor import Tensor, unchecked_tensor
 
 _NO_ORDERING: Final = -1  # As a consumer's stream: it sees to the order itself.
 _TYPE_CODES: Final = {"INT": 0, "UINT": 1, "FP": 2, "BF": 4, "BOOL": 6}
@@ -23,11 +23,11 @@ _DTYPES: Final = {
 
 
 class DeviceTensor(Tensor):
-    __slots__ = ("__weakref__", "_device", "_is_ordered", "_view")
+    __slots__ = ("_device", "_is_ordered", "_view")
 
     def __init__(self, name: str, capsule: object, is_ordered: bool) -> None:
         """`is_ordered` says that the producer has made CUDA's default stream wait for the data."""
-        self._name = as_name(name, "a tensor's name")
+        self._name = name
         header = dlpack.header(capsule)
         self._view = _view_of(header, self._name)
         self._device = (header.device_type, header.device_id)
@@ -39,7 +39,10 @@ class DeviceTensor(Tensor):
         """A new copy each time, since the model may have written to the memory in between."""
         return read_to_host(self._view, self._is_ordered)
 
-    _array = property(_on_host)  # What a returned response is made of.
+    _array = property(_on_host)
+
+    def _snapshot(self, is_output: bool) -> Tensor:
+        return unchecked_tensor(self._name, self._on_host())
 
     def shape(self) -> list[int]:
         return list(self._view.shape)

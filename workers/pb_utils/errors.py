@@ -1,6 +1,7 @@
 """The error that a model returns, and the exception that it raises or catches."""
 
-from typing import Final
+import operator
+from typing import Final, SupportsIndex
 
 from shoal.config.errors import Code
 
@@ -12,7 +13,7 @@ class TritonModelException(Exception):
 class TritonError:
     """The failure of one request. Its code chooses the status that the client sees."""
 
-    __slots__ = ("_code", "_message")
+    __slots__ = ("__weakref__", "_code", "_message")
 
     UNKNOWN: Final = Code.UNKNOWN
     INTERNAL: Final = Code.INTERNAL
@@ -24,7 +25,9 @@ class TritonError:
     CANCELLED: Final = Code.CANCELLED
 
     def __init__(self, message: str | bytes, code: int = Code.INTERNAL) -> None:
-        self._message = as_message(message)
+        self._message = as_text(message, "an error's message")
+        if code not in tuple(Code):
+            raise TypeError(f"code must be one such as TritonError.INTERNAL, not {code!r}")
         self._code = Code(code)
 
     def message(self) -> str:
@@ -37,8 +40,33 @@ class TritonError:
         return f"TritonError({self._message!r}, TritonError.{self._code.name})"
 
 
-def as_message(message: object) -> str:
-    return message.decode(errors="replace") if isinstance(message, bytes) else str(message)
+def as_text(text: object, what: str) -> str:
+    """Text may be `bytes`, as it is when a model reads it from an input."""
+    if not isinstance(text, str | bytes):
+        raise wrong_type(what, "a string", text)
+    return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+
+
+def as_name(name: object, what: str) -> str:
+    if not (text := as_text(name, what)):
+        raise TritonModelException(f"{what} must not be empty")
+    return text
+
+
+def as_integer(number: SupportsIndex, what: str, signed: bool = False) -> int:
+    try:
+        value = operator.index(number)
+    except TypeError:
+        raise wrong_type(what, "an int", number) from None
+    if value < 0 and not signed:
+        raise TypeError(f"{what} must not be negative, as {value} is")
+    return value
+
+
+def not_a_tensor(what: str, value: object) -> Exception:
+    """As in Triton, None among tensors is not a `TypeError`."""
+    error = wrong_type(what, "a Tensor", value)
+    return TritonModelException(str(error)) if value is None else error
 
 
 def wrong_type(what: str, expected: str, value: object) -> TypeError:

@@ -1,64 +1,38 @@
 """Hands a worker's requests to a model, and takes the model's responses back.
 
-A model may write to its inputs and keep them, but they arrive as views of shared memory that is
-soon reused. So each input is lent: it is copied when the model first reads it, or when the loan
-ends if the model still refers to it. Any other input is never copied. For a large input the
-kernel does the copying, and puts it off for as long as it can.
-
 This runs for every request. It uses plain loops, because before Python 3.12 a comprehension costs
 a function call, and its constructors skip the checks that the frontend has already made.
 """
 
 import threading
-import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Final
 
+from msgspec import Struct
+
 from shoal.config.errors import Code, ShoalError
-from shoal.ipc.tensors import Array
 from shoal.workers.backends.interface import Later, Request, Response, Result
-from shoal.workers.pb_utils.copy_on_write import MIN_BYTES, CopyOnWrite
-from shoal.workers.pb_utils.errors import TritonModelException
+from shoal.workers.pb_utils.batch_rows import BatchRows
+from shoal.workers.pb_utils.errors import TritonModelException, as_integer
+from shoal.workers.pb_utils.lending import Lender
 from shoal.workers.pb_utils.request import (
     TRITONSERVER_REQUEST_RELEASE_ALL,
     TRITONSERVER_REQUEST_RELEASE_RESCHEDULE,
     InferenceRequest,
 )
-from shoal.workers.pb_utils.response import InferenceResponse
+from shoal.workers.pb_utils.response import InferenceResponse, to_result
 from shoal.workers.pb_utils.runtime import asking_host, on_shared_loop, runtime
 from shoal.workers.pb_utils.sender import InferenceResponseSender
 from shoal.workers.pb_utils.tensor import Tensor
 
-# NumPy lets other threads run while it copies. The lock gives threads that read one input the same
-# copy, and keeps a loan from ending halfway through a copy that a model's thread is making.
-_copying: Final = threading.RLock()
 _opening: Final = threading.Lock()
 
 
-class _LentTensor(Tensor):
-    __slots__ = ("__weakref__", "_is_view", "_pages")
-
-    def __init__(self, name: str, view: Array, pages: CopyOnWrite) -> None:
-        self._name = name
-        self._array = view
-        self._is_view = True
-        self._pages = pages
-
-    def as_numpy(self) -> Array:
-        with _copying:
-            if self._is_view:
-                view = self._array
-                self._array = view.copy() if view.nbytes < MIN_BYTES else self._pages.private(view)
-                self._is_view = False
-        return self._array
-
-    _on_host = as_numpy
-
-
 class ServedRequest(InferenceRequest):
-    __slots__ = ("_rescheduled", "_sender", "_ticket")
+    __slots__ = ("_batch", "_rescheduled", "_rows", "_sender", "_ticket")
 
-    def __init__(self, request: Request, inputs: dict[str, Tensor]) -> None:
+    def __init__(self, request: Request, inputs: dict[str, Tensor], batch: "_Batch") -> None:
         # Field by field: a model that kept `request` itself would keep its views.
         self._inputs = inputs
         self._output_names = request.outputs
@@ -68,6 +42,8 @@ class ServedRequest(InferenceRequest):
         self._timeout_us = request.timeout_us
         self._parameters = request.parameters
         self._ticket = request.ticket
+        self._rows = request.rows
+        self._batch = batch
         self._trace = request.trace
         self._sender: InferenceResponseSender | None = None
         self._rescheduled = False
@@ -78,11 +54,12 @@ class ServedRequest(InferenceRequest):
         return runtime.host is not None and runtime.host.is_cancelled(self._ticket)
 
     def set_release_flags(self, flags: int) -> None:
+        flags = as_integer(flags, "flags")
         if flags not in (TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE):
             raise TritonModelException(f"{flags!r} is not a release flag")
         if flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE and on_shared_loop():
             raise TritonModelException(
-                "a decoupled model's async execute can reschedule only with "
+                "an async execute whose calls overlap can reschedule only with "
                 "sequence_batching { iterative_sequence: true }"
             )
         self._rescheduled = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
@@ -90,40 +67,32 @@ class ServedRequest(InferenceRequest):
     def get_response_sender(self) -> InferenceResponseSender:
         with _opening:  # There must be only one, since dropping it abandons the request.
             if self._sender is None:
+                check = partial(self._batch.check_sent, self._rows, self._output_names)
                 with asking_host() as host:
-                    self._sender = InferenceResponseSender(host.stream(self._ticket))
+                    self._sender = InferenceResponseSender(host.stream(self._ticket), check)
             return self._sender
 
 
-class Lender:
-    """Lends inputs to a model, and remembers them until they are recalled."""
+class _Batch(Struct, gc=False):
+    """What each request keeps of its batch, for checking what its sender sends."""
 
-    def __init__(self) -> None:
-        self._lent: list[_LentTensor] = []
-        self._pages = CopyOnWrite()
+    checker: BatchRows
+    rows: list[int]
 
-    def lend(self, requests: Sequence[Request]) -> list[ServedRequest]:
-        served: list[ServedRequest] = []
-        for request in requests:
-            inputs: dict[str, Tensor] = {}
-            for name, view in request.inputs.items():
-                inputs[name] = tensor = _LentTensor(name, view, self._pages)
-                self._lent.append(tensor)
-            served.append(ServedRequest(request, inputs))
-        return served
+    def check_sent(self, rows: int, wanted: Sequence[str], response: Response) -> ShoalError | None:
+        return self.checker.check_sent(response, wanted, rows, self.rows)
 
-    def recall(self) -> None:
-        """End every loan. Afterwards nothing that the model can reach is in shared memory."""
-        unread = []
-        while self._lent:  # Whatever outlives this, the model still refers to.
-            if self._lent[-1]._is_view:
-                unread.append(weakref.ref(self._lent[-1]))
-            del self._lent[-1]
-        for reference in unread:
-            if (kept := reference()) is not None:
-                kept.as_numpy()
-        if self._pages.loans:
-            self._pages.settle()
+
+def serve(requests: Sequence[Request], lender: Lender, checker: BatchRows) -> list[ServedRequest]:
+    served: list[ServedRequest] = []
+    batch = _Batch(checker, [])
+    for request in requests:
+        inputs: dict[str, Tensor] = {}
+        for name, view in request.inputs.items():
+            inputs[name] = lender.lend(name, view)
+        served.append(ServedRequest(request, inputs, batch))
+        batch.rows.append(request.rows)
+    return served
 
 
 def collect_responses(returned: object, requests: list[ServedRequest]) -> list[Result]:
@@ -151,17 +120,28 @@ def collect_responses(returned: object, requests: list[ServedRequest]) -> list[R
             results.append(_bad_return("None for a request that it reschedules"))
         elif (error := response._error) is not None:
             results.append(ShoalError(error.message(), error.code()))
+        elif runtime.overlapping:  # Then it is sent after its batch has ended.
+            results.append(to_result(response))
         else:
             outputs = {}
             for tensor in response._tensors:
-                outputs[tensor._name] = tensor._array  # An unread input is passed on uncopied.
+                outputs[tensor._name] = tensor._array  # Uncopied, if it is in shared memory.
             results.append(Response(outputs, response._parameters))
+    batch = requests[0]._batch
+    batch.checker.check_returned(results, requests, batch.rows)
     return results
+
+
+def send_responses(returned: object, requests: list[ServedRequest]) -> None:
+    """As `collect_responses`, for an `execute` that has outlasted its batch."""
+    for request, result in zip(requests, collect_responses(returned, requests), strict=True):
+        if not isinstance(result, Later):
+            request.get_response_sender()._finish(result)
 
 
 def fail_unanswered(requests: list[ServedRequest], error: ShoalError) -> None:
     for request in requests:
-        request.get_response_sender()._fail(error)
+        request.get_response_sender()._finish(error)
 
 
 def _later(request: ServedRequest) -> Later:

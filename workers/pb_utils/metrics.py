@@ -7,10 +7,9 @@ from typing import Final, SupportsFloat
 from shoal.config.errors import ShoalError
 from shoal.ipc.metrics import Family, Labels, MetricKind
 from shoal.workers.meters import Meter
-from shoal.workers.pb_utils.errors import TritonModelException, as_message, wrong_type
+from shoal.workers.pb_utils.errors import TritonModelException, as_name, as_text, wrong_type
 from shoal.workers.pb_utils.runtime import asking_host
 from shoal.workers.pb_utils.server import Logger
-from shoal.workers.pb_utils.tensor import as_name
 
 _COUNTER, _GAUGE, _HISTOGRAM = MetricKind
 
@@ -18,7 +17,7 @@ _COUNTER, _GAUGE, _HISTOGRAM = MetricKind
 class Metric:
     """One series, shared by every model and instance that gives the same name and labels."""
 
-    __slots__ = ("_kind", "_meter", "_name")
+    __slots__ = ("__weakref__", "_kind", "_meter", "_name")
 
     def __init__(self, family: Family, meter: Meter) -> None:
         self._name = family.name
@@ -71,7 +70,8 @@ class MetricFamily:
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
         if kind not in tuple(MetricKind):
             raise wrong_type("kind", "MetricFamily.COUNTER, GAUGE or HISTOGRAM", kind)
-        family = Family(as_name(name, "a metric's name"), MetricKind(kind), as_message(description))
+        description = as_text(description, "a metric's description")
+        family = Family(as_name(name, "a metric's name"), MetricKind(kind), description)
         with asking_host() as host:
             self._meters = host.meters
             self._family = self._meters.family(family)

@@ -9,13 +9,25 @@ from typing import Final, Literal, overload
 
 from shoal.ipc.traces import UNTRACED, TraceContext
 from shoal.workers.backends.interface import Call, Request
-from shoal.workers.pb_utils.calls import ResponseIterator, awaited_response, only_response
-from shoal.workers.pb_utils.errors import TritonModelException, as_message, wrong_type
+from shoal.workers.pb_utils.calls import (
+    ResponseIterator,
+    awaited_iterator,
+    awaited_response,
+    only_response,
+)
+from shoal.workers.pb_utils.errors import (
+    TritonModelException,
+    as_integer,
+    as_name,
+    as_text,
+    not_a_tensor,
+    wrong_type,
+)
 from shoal.workers.pb_utils.parameters import Parameters, checked_parameters, parameters_json
 from shoal.workers.pb_utils.response import InferenceResponse
 from shoal.workers.pb_utils.runtime import asking_host, batch_waits_for_this_thread
 from shoal.workers.pb_utils.sender import InferenceResponseSender
-from shoal.workers.pb_utils.tensor import Tensor, as_name
+from shoal.workers.pb_utils.tensor import Tensor
 
 
 class MemoryType(IntEnum):
@@ -38,6 +50,11 @@ class PreferredMemory:
     preferred_memory_type: MemoryType
     preferred_device_id: int = 0
 
+    def __post_init__(self) -> None:
+        if not isinstance(kind := self.preferred_memory_type, MemoryType):
+            raise wrong_type("preferred_memory_type", "TRITONSERVER_MEMORY_CPU or _GPU", kind)
+        as_integer(self.preferred_device_id, "preferred_device_id", signed=True)
+
 
 class InferenceTrace:
     def __init__(self, context: TraceContext | None = None) -> None:
@@ -50,8 +67,13 @@ class InferenceTrace:
         return json.dumps(self._context.headers(), separators=(",", ":"))
 
 
+_ANY_MEMORY: Final = PreferredMemory(TRITONSERVER_MEMORY_CPU)
+_NO_TRACE: Final = InferenceTrace()  # Unlike an untraced request's, it lets the worker choose.
+
+
 class InferenceRequest:
     __slots__ = (
+        "__weakref__",
         "_correlation_id",
         "_flags",
         "_id",
@@ -74,36 +96,45 @@ class InferenceRequest:
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
-        preferred_memory: PreferredMemory | None = None,
-        trace: InferenceTrace | None = None,
+        preferred_memory: PreferredMemory = _ANY_MEMORY,
+        trace: InferenceTrace = _NO_TRACE,
         parameters: Parameters | None = None,
     ) -> None:
-        """`inputs`, `requested_output_names` and `model_name` are required."""
+        """`inputs`, `requested_output_names` and `model_name` are required.
+
+        As a response does, it holds the values that its tensors have now.
+        """
         if inputs is None:
             raise wrong_type("inputs", "a list of Tensors", inputs)
         if requested_output_names is None or isinstance(requested_output_names, str):
             raise wrong_type("requested_output_names", "a list of names", requested_output_names)
+        if correlation_id is None:
+            raise wrong_type("correlation_id", "an int or a str", correlation_id)
+        if not isinstance(preferred_memory, PreferredMemory):
+            raise wrong_type("preferred_memory", "a PreferredMemory", preferred_memory)
         if not isinstance(correlation_id, int | str | Integral):
             raise TritonModelException(f"correlation_id {correlation_id!r} is not an int or a str")
-        if trace is not None and not isinstance(trace, InferenceTrace):
+        if not isinstance(trace, InferenceTrace):
             raise wrong_type("trace", "what a request's trace() returns", trace)
         self._inputs: dict[str, Tensor] = {}
         for tensor in inputs:
             if not isinstance(tensor, Tensor):
-                raise wrong_type("each input", "a Tensor", tensor)
-            self._inputs[tensor.name()] = tensor
+                raise not_a_tensor("each input", tensor)
+            if tensor._name in self._inputs:
+                raise TritonModelException(f"input {tensor._name!r} is given twice")
+            self._inputs[tensor._name] = tensor._snapshot(False)
         self._output_names: Sequence[str] = [
             as_name(name, "an output's name") for name in requested_output_names
         ]
-        self._model_name = as_name(model_name, "model_name")
-        self._model_version = model_version
-        self._id = as_message(request_id)
+        self._model_name = as_text(model_name, "model_name")
+        self._model_version = as_integer(model_version, "model_version", signed=True)
+        self._id = as_text(request_id, "request_id")
         self._correlation_id = (
             correlation_id if isinstance(correlation_id, str) else int(correlation_id)
         )
-        self._flags = flags
-        self._timeout_us = timeout
-        self._trace = None if trace is None else trace._context
+        self._flags = as_integer(flags, "flags")
+        self._timeout_us = as_integer(timeout, "timeout")
+        self._trace = None if trace is _NO_TRACE else trace._context
         self._parameters = None if parameters is None else checked_parameters(parameters)
 
     def inputs(self) -> list[Tensor]:
@@ -122,7 +153,7 @@ class InferenceRequest:
         return self._flags
 
     def set_flags(self, flags: int) -> None:
-        self._flags = flags
+        self._flags = as_integer(flags, "flags")
 
     def timeout(self) -> int:
         """In microseconds; 0 if there is none."""
@@ -160,20 +191,24 @@ class InferenceRequest:
     def async_exec(
         self, decoupled: bool = False
     ) -> Awaitable[InferenceResponse | ResponseIterator]:
-        """As `exec`, from a coroutine. The call begins at once, before it is awaited."""
+        """As `exec`, from a coroutine. The call begins at once, before it is awaited.
+
+        A decoupled call's iterator is given once it has its first response.
+        """
         import asyncio  # Not above: it would cost every other worker several megabytes.
 
         loop = asyncio.get_running_loop()
         call = self._call(decoupled)
-        if not decoupled:
-            task = loop.create_task(awaited_response(call))
-            task.add_done_callback(lambda _: call.cancel())  # It may be cancelled before it starts.
-            return task
-        ready: asyncio.Future[ResponseIterator] = loop.create_future()
-        ready.set_result(ResponseIterator(call))
-        return ready
+        task: asyncio.Task[InferenceResponse | ResponseIterator] = loop.create_task(
+            awaited_iterator(call) if decoupled else awaited_response(call)
+        )
+        # Here, because the task may be cancelled before it starts.
+        task.add_done_callback(lambda done: call.cancel() if done.cancelled() else None)
+        return task
 
     def _call(self, streaming: bool) -> Call:
+        if streaming is None:
+            raise wrong_type("decoupled", "a bool", streaming)
         if not hasattr(self, "_model_name"):
             raise TritonModelException("build a new InferenceRequest to pass a request on")
         request = Request(
@@ -182,11 +217,11 @@ class InferenceRequest:
             id=self._id,
             parameters=self._parameters,
             correlation_id=self._correlation_id,
-            flags=int(self._flags),
-            timeout_us=int(self._timeout_us),
+            flags=self._flags,
+            timeout_us=self._timeout_us,
             trace=self._trace,
         )
-        version = None if int(self._model_version) < 0 else int(self._model_version)
+        version = None if self._model_version < 0 else self._model_version
         with asking_host() as host:
             blocking = batch_waits_for_this_thread()
             return host.call(self._model_name, version, request, bool(streaming), blocking)

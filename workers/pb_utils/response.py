@@ -5,17 +5,20 @@ from typing import Final
 
 from shoal.config.errors import ShoalError
 from shoal.workers.backends.interface import Response
-from shoal.workers.pb_utils.errors import TritonError, wrong_type
+from shoal.workers.pb_utils.errors import TritonError, not_a_tensor, wrong_type
 from shoal.workers.pb_utils.parameters import Parameters, checked_parameters, parameters_json
-from shoal.workers.pb_utils.tensor import Tensor
+from shoal.workers.pb_utils.tensor import Tensor, unchecked_tensor
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL: Final = 1
 
 
 class InferenceResponse:
-    """Outputs, or an error. If it has both, the client gets the error."""
+    """Outputs, or an error. If it has both, the client gets the error.
 
-    __slots__ = ("_error", "_parameters", "_tensors")
+    It holds the values that its tensors had when it was made, so a model may reuse their memory.
+    """
+
+    __slots__ = ("__weakref__", "_error", "_parameters", "_tensors")
 
     def __init__(
         self,
@@ -24,12 +27,14 @@ class InferenceResponse:
         parameters: Parameters | None = None,
     ) -> None:
         try:
-            self._tensors = tuple(output_tensors)
+            given = iter(output_tensors)
         except TypeError:
             raise wrong_type("output_tensors", "a list of Tensors", output_tensors) from None
-        for tensor in self._tensors:
+        self._tensors: list[Tensor] = []
+        for tensor in given:
             if not isinstance(tensor, Tensor):
-                raise wrong_type("each of output_tensors", "a Tensor", tensor)
+                raise not_a_tensor("each of output_tensors", tensor)
+            self._tensors.append(tensor._snapshot(True))
         if error is not None and not isinstance(error, TritonError):
             raise wrong_type("error", "a TritonError", error)
         self._error = error
@@ -66,5 +71,7 @@ def to_result(response: InferenceResponse) -> Response | ShoalError:
 def from_result(result: Response | ShoalError) -> InferenceResponse:
     if isinstance(result, ShoalError):
         return InferenceResponse(error=TritonError(result.message, result.code))
-    tensors = [Tensor(name, array) for name, array in result.outputs.items()]
-    return InferenceResponse(tensors, parameters=result.parameters)
+    response = InferenceResponse(parameters=result.parameters)
+    # These arrays are already the caller's own copies.
+    response._tensors = [unchecked_tensor(name, array) for name, array in result.outputs.items()]
+    return response

@@ -5,17 +5,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from shoal.config.errors import ShoalError
 from shoal.workers.backends.interface import Host
 from shoal.workers.pb_utils.errors import TritonModelException
+
+if TYPE_CHECKING:
+    from shoal.workers.pb_utils.lending import Lender
 
 
 @dataclass
 class _Runtime:
     host: Host | None = None
     model_dir: Path | None = None
+    lender: "Lender | None" = None
     decoupled: bool = False
     loop_thread: threading.Thread | None = None  # Where `async def execute` runs.
     overlapping: bool = False  # Whether a batch ends before its `async def execute` does.

@@ -1,9 +1,10 @@
 """The way for a model to answer a request by itself, as often as it likes if it is decoupled."""
 
 import threading
+from collections.abc import Callable
 
 from shoal.config.errors import ShoalError
-from shoal.workers.backends.interface import Stream
+from shoal.workers.backends.interface import Response, Stream
 from shoal.workers.pb_utils.errors import TritonModelException, wrong_type
 from shoal.workers.pb_utils.response import (
     TRITONSERVER_RESPONSE_COMPLETE_FINAL,
@@ -16,8 +17,10 @@ from shoal.workers.pb_utils.runtime import on_shared_loop, runtime
 class InferenceResponseSender:
     """May be used from any thread, and after `execute` has returned."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, check: Callable[[Response], ShoalError | None]) -> None:
+        """`check` gives the error that a response is to be replaced by, if any."""
         self._stream = stream
+        self._check_response = check
         self._lock = threading.Lock()
         self._has_responded = False
         self._closed = ""  # Why nothing more may be sent.
@@ -33,7 +36,13 @@ class InferenceResponseSender:
             if flags:
                 self._closed = "its last response has been sent"
         result = None if response is None else to_result(response)
-        self._stream.send(result, bool(flags) or not runtime.decoupled, not on_shared_loop())
+        final = bool(flags) or not runtime.decoupled
+        if isinstance(result, Response) and (refusal := self._check_response(result)):
+            result, final = refusal, True
+        try:
+            self._stream.send(result, final, not on_shared_loop())
+        except ShoalError as error:
+            raise TritonModelException(error.message) from None
 
     def is_cancelled(self) -> bool:
         return self._stream.cancelled
@@ -46,8 +55,8 @@ class InferenceResponseSender:
         if not runtime.decoupled and has_response == self._has_responded:
             raise TritonModelException("a model that is not decoupled sends exactly one response")
 
-    def _fail(self, error: ShoalError) -> None:
-        self._stream.send(error, final=True, may_wait=False)
+    def _finish(self, result: Response | ShoalError) -> None:
+        self._stream.send(result, final=True, may_wait=False)
 
     def __del__(self) -> None:
         self._stream.abandon()

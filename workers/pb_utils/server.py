@@ -4,9 +4,8 @@ import logging
 from enum import IntEnum
 from typing import Final
 
-from shoal.workers.pb_utils.errors import TritonModelException, as_message
+from shoal.workers.pb_utils.errors import TritonModelException, as_name, as_text, wrong_type
 from shoal.workers.pb_utils.runtime import asking_host, runtime
-from shoal.workers.pb_utils.tensor import as_name
 
 _log: Final = logging.getLogger("shoal.model")
 
@@ -29,6 +28,8 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: _LogLevel = _LogLevel.INFO) -> None:
+        if not isinstance(level, _LogLevel):
+            raise wrong_type("level", "Logger.VERBOSE, INFO, WARNING or ERROR", level)
         _write(level, message)
 
     @staticmethod
@@ -51,7 +52,8 @@ class Logger:
 
 
 def _write(level: _LogLevel, message: str) -> None:
-    _log.log(int(level), as_message(message), stacklevel=3)  # Credit the model's own line.
+    text = as_text(message, "a log message")
+    _log.log(int(level), text, stacklevel=3)  # Credit the model's own line.
 
 
 def get_model_dir() -> str:
@@ -63,9 +65,12 @@ def get_model_dir() -> str:
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
     """As the repository API's load. The keys of `files` are `file:PATH`."""
+    name, config = as_name(model_name, "model_name"), as_text(config, "config")
+    if not isinstance(files, dict | None):
+        raise TritonModelException(f"files must be a dict, not {type(files).__name__}")
     paths = {key.removeprefix("file:"): data for key, data in (files or {}).items()}
     with asking_host() as host:
-        host.load_model(as_name(model_name, "model_name"), config, paths)
+        host.load_model(name, config, paths)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
@@ -74,10 +79,10 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    version = str(model_version)
+    if model_version is None:
+        raise wrong_type("model_version", "a string", model_version)
+    name, version = as_text(model_name, "model_name"), str(model_version)
     if version and not (version.isascii() and version.isdigit()):
         raise TritonModelException(f"model_version must be a number, not {model_version!r}")
     with asking_host() as host:
-        return host.is_model_ready(
-            as_name(model_name, "model_name"), int(version) if version else None
-        )
+        return bool(name) and host.is_model_ready(name, int(version) if version else None)

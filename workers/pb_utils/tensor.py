@@ -1,35 +1,44 @@
 """A named array."""
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
-from shoal.ipc.tensors import Array
+from shoal.config.datatypes import BYTES
+from shoal.config.errors import ShoalError
+from shoal.ipc.tensors import Array, datatype_of
 from shoal.workers.pb_utils import dlpack
+from shoal.workers.pb_utils.copy_on_write import MIN_BYTES
 from shoal.workers.pb_utils.datatypes import numpy_to_triton_type
-from shoal.workers.pb_utils.errors import TritonModelException, wrong_type
+from shoal.workers.pb_utils.errors import TritonModelException, as_name, wrong_type
+from shoal.workers.pb_utils.runtime import runtime
+
+_IMMUTABLE: Final = frozenset((bytes, str, np.bytes_, np.str_, int, float, bool))
 
 
 class Tensor:
-    __slots__ = ("_array", "_name")
+    __slots__ = ("__weakref__", "_array", "_name")
 
     def __init__(self, name: str, array: Array, /) -> None:
         # Exact types are the quickest to test for, and nearly always what a model passes.
+        if type(array) is not np.ndarray:
+            array = _plain_array(name, array)
         if type(name) is not str or not name:
             name = as_name(name, "a tensor's name")
-        if type(array) is not np.ndarray:
-            if not isinstance(array, np.ndarray):
-                raise wrong_type(f"the data of tensor {name!r}", "a NumPy array", array)
-            array = np.asarray(array)
         # Triton takes the values of such arrays at this point, so models reuse them afterwards.
-        if not array.flags.c_contiguous or array.dtype.hasobject:
-            array = array.copy()
+        if array.dtype.kind not in "fiub" or not array.flags.c_contiguous:
+            try:
+                if datatype_of(array) == BYTES or not array.flags.c_contiguous:
+                    array = array.copy()
+            except ShoalError as error:
+                raise TritonModelException(f"tensor {name!r}: {error.message}") from None
         self._name = name
         self._array = array
 
     @staticmethod
     def from_dlpack(name: str, source: object, /) -> "Tensor":
         """Wrap a DLPack capsule, or an object with `__dlpack__`, without a copy if contiguous."""
+        name = as_name(name, "a tensor's name")
         capsule = dlpack.capsule_of(source)
         if dlpack.header(capsule).device_type not in dlpack.CUDA_DEVICE_TYPES:
             return Tensor(name, dlpack.to_array(capsule))
@@ -55,6 +64,15 @@ class Tensor:
         return self._array
 
     _on_host = as_numpy  # The values to send: unlike `as_numpy`, it works on a GPU's tensor too.
+
+    def _snapshot(self, is_output: bool) -> "Tensor":
+        """The present values, in a tensor that no later write to this one's memory changes."""
+        array, lender = self._array, runtime.lender
+        if array.dtype.hasobject:
+            return unchecked_tensor(self._name, _frozen_objects(array))
+        if array.nbytes >= MIN_BYTES and is_output and lender is not None:
+            return lender.stage(self._name, array) or unchecked_tensor(self._name, array.copy())
+        return unchecked_tensor(self._name, array.copy())
 
     def to_dlpack(self) -> object:
         return dlpack.to_capsule(self.as_numpy())
@@ -82,10 +100,26 @@ class Tensor:
         return f"<Tensor {self._name!r}: {self._array.dtype} {self.shape()}>"
 
 
-def as_name(name: object, what: str) -> str:
-    """Names may be `bytes`, as they are when a model reads them from an input."""
-    if not isinstance(name, str | bytes):
-        raise wrong_type(what, "a string", name)
-    if not name:
-        raise TritonModelException(f"{what} must not be empty")
-    return name.decode() if isinstance(name, bytes) else str(name)
+def unchecked_tensor(name: str, array: Array) -> Tensor:
+    """For the hot path, where both are known to be valid and the array is nobody else's."""
+    tensor = object.__new__(Tensor)
+    tensor._name = name
+    tensor._array = array
+    return tensor
+
+
+def _plain_array(name: object, array: object) -> Array:
+    if not isinstance(array, np.ndarray):
+        raise wrong_type(f"the data of tensor {name!r}", "a NumPy array", array)
+    if hasattr(array, "filled") and np.ma.is_masked(array):
+        raise TritonModelException(f"tensor {name!r} has masked elements; give it array.filled()")
+    return np.asarray(array)
+
+
+def _frozen_objects(array: Array) -> Array:
+    """An element that could change, such as a dict, becomes the text that it would be sent as."""
+    frozen = array.copy()
+    elements = frozen.reshape(-1)
+    if not _IMMUTABLE.issuperset(map(type, elements.tolist())):
+        elements[:] = [one if isinstance(one, bytes) else str(one) for one in elements.tolist()]
+    return frozen

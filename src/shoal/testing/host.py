@@ -123,7 +123,7 @@ def _responses(
 
 
 def _response(answer: Inputs, request: Request) -> Response:
-    wanted = [name for name in request.outputs or answer if name in answer]
+    wanted = [name for name in answer if name in (request.outputs or answer)]
     parameters = answer.parameters if isinstance(answer, Outputs) else None
     return Response({name: as_received(answer[name]) for name in wanted}, parameters)
 

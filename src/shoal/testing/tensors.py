@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from shoal.config.admission import Signature
+from shoal.config.errors import ShoalError
 from shoal.config.model import ModelSpec, Shape
 from shoal.config.shapes import reshape
 from shoal.ipc.tensors import DTYPES, Array, datatype_of
@@ -41,7 +42,7 @@ def to_request(spec: ModelSpec, inputs: Inputs, outputs: Sequence[str]) -> Reque
     arrays = {}
     for name, data in inputs.items():
         if name in signature.inputs and not isinstance(data, np.ndarray):
-            data = np.array(data, DTYPES[signature.inputs[name].datatype])
+            data = _converted(name, data, signature.inputs[name].datatype)
         arrays[name] = as_received(data)
     described = [_Described(name, datatype_of(one), one.shape) for name, one in arrays.items()]
     rows = signature.check_inputs(described)
@@ -54,15 +55,34 @@ def to_request(spec: ModelSpec, inputs: Inputs, outputs: Sequence[str]) -> Reque
     return Request(arrays, outputs or list(signature.outputs), rows)
 
 
+def _converted(name: str, data: ArrayLike, datatype: str) -> Array:
+    """As in the server, a number that the datatype cannot hold is an error."""
+    dtype = DTYPES[datatype]
+    if dtype.hasobject:
+        return np.array(data, dtype)
+    refusal = ShoalError(f"input {name!r} has a value that {datatype} cannot hold")
+    given = np.array(data, object)
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(data, dtype)
+    except (OverflowError, ValueError):
+        raise refusal from None
+    if dtype.kind in "biu":
+        changed = array.astype(object) != given
+    else:
+        changed = np.isinf(array) & ~np.isinf(given.astype(float))
+    if np.any(changed):
+        raise refusal
+    return array
+
+
 def to_outputs(spec: ModelSpec, request: Request, response: Response) -> Outputs:
     """As the server does, pass on with a warning an output that is not what was declared."""
     shapes = OutputShapes(spec, lambda name, problem: warnings.warn(problem, stacklevel=2))
     arrays = {}
-    for declared in spec.outputs:
-        name = declared.name
-        if name not in request.outputs or name not in response.outputs:
-            continue
+    declared = {tensor.name: tensor for tensor in spec.outputs}
+    for name in filter(request.outputs.__contains__, response.outputs):
         array = as_received(response.outputs[name])
-        shape = shapes.for_client(declared, datatype_of(array), array.shape, request.rows)
+        shape = shapes.for_client(declared[name], datatype_of(array), array.shape, request.rows)
         arrays[name] = array.reshape(shape)
     return Outputs(arrays, response.parameters)

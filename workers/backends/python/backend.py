@@ -1,8 +1,11 @@
 """Calls a Python model's methods at the right moments."""
 
+import inspect
 import json
+import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
@@ -10,21 +13,28 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
-from shoal.config.errors import Code, ShoalError
+from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import Config, ModelSpec
+from shoal.config.parameters import MAX_CONCURRENT_BATCHES, max_concurrent_batches, parameter_field
 from shoal.config.scheduling import BatchInput
 from shoal.workers.backends.batch_inputs import with_shares
-from shoal.workers.backends.interface import Backend, Context, Request, Result
+from shoal.workers.backends.interface import Backend, Context, Later, Request, Result
 from shoal.workers.backends.python.loading import import_model_class, locating_errors
+from shoal.workers.exits import as_exception
 from shoal.workers.failures import as_failure
-from shoal.workers.origin import origin
+from shoal.workers.forks import exit_if_forked
+from shoal.workers.host import WorkerHost
+from shoal.workers.origin import origin, pass_origin_to_threads
 from shoal.workers.pb_utils import ModelConfig
+from shoal.workers.pb_utils.batch_rows import BatchRows
 from shoal.workers.pb_utils.exchange import (
-    Lender,
     ServedRequest,
     collect_responses,
     fail_unanswered,
+    send_responses,
+    serve,
 )
+from shoal.workers.pb_utils.lending import Lender
 from shoal.workers.pb_utils.runtime import runtime
 
 if TYPE_CHECKING:
@@ -38,7 +48,10 @@ class PythonBackend(Backend):
         filename = config.get("default_model_filename") or "model.py"
         self._model_class = import_model_class(context, filename)
         self._model: Any = None
-        self._lender = Lender()
+        self._lender = runtime.lender = Lender()
+        self._streams = context.host.streams if isinstance(context.host, WorkerHost) else None
+        self._max_batches = max_concurrent_batches(config)
+        self._places: threading.Semaphore | None = None  # For batches beside the one in hand.
         self._batch_inputs: Sequence[BatchInput] = ()
         self._loop: EventLoopThread | None = None
         self._starting_loop = threading.Lock()
@@ -67,6 +80,9 @@ class PythonBackend(Backend):
         runtime.decoupled = spec.decoupled
         # An iterative model's batch must wait to learn what it reschedules.
         runtime.overlapping = spec.decoupled and not spec.iterative
+        self._batch_rows = BatchRows(spec)
+        if self._max_batches is not None:
+            self._limit_overlap(spec, self._max_batches)
         args = {
             "model_config": spec.config_json,
             "model_instance_kind": context.instance.kind,
@@ -86,19 +102,27 @@ class PythonBackend(Backend):
     def execute(self, requests: Sequence[Request]) -> list[Result]:
         if self._batch_inputs:
             requests = self._with_batch_inputs(requests)
-        served = self._lender.lend(requests)
-        if runtime.decoupled:  # The model may ask for a sender long after the batch has ended.
-            for request in served:
+        served = serve(requests, self._lender, self._batch_rows)
+        if runtime.decoupled or runtime.overlapping:
+            for request in served:  # The model may ask for a sender long after the batch has ended.
                 request.get_response_sender()
             origin.set(requests[0].ticket)
-        returned = self._model.execute(served.copy())
+        elif self._streams is not None and (staging := self._streams.staging) is not None:
+            self._lender.start_staging(staging, [request.outputs for request in requests])
+        pid = os.getpid()
+        try:
+            returned = self._model.execute(served.copy())
+        finally:
+            exit_if_forked(pid)
         if isinstance(returned, CoroutineType):
             loop = self._loop or self._start_loop()
             if runtime.overlapping:
-                loop.start(returned, partial(_fail_overlapping, served))
-                returned = None
-            else:
-                returned = loop.run(returned)
+                loop.start(returned, partial(self._end_overlapping, served))
+                if self._places is not None:
+                    # Until there is room for another, the scheduler is to see this one as busy.
+                    self._places.acquire()
+                return [Later.STREAMED] * len(served)
+            returned = loop.run(returned)
         return collect_responses(returned, served)
 
     def readiness_check(self) -> Callable[[], bool] | None:
@@ -110,13 +134,43 @@ class PythonBackend(Backend):
 
     def finalize(self) -> None:
         if hasattr(self._model, "finalize"):
-            self._model.finalize()
+            pid = os.getpid()
+            try:
+                self._model.finalize()
+            finally:
+                exit_if_forked(pid)
         self._flush_metrics()
 
     def stop_event_loop(self) -> None:
         """For a process that outlives the model."""
         if self._loop is not None:
             self._loop.stop()
+
+    def _limit_overlap(self, spec: ModelSpec, max_batches: int) -> None:
+        if max_batches > 1:
+            field = parameter_field(MAX_CONCURRENT_BATCHES)
+            if spec.sequences or spec.iterative:
+                message = "the batches of a model with sequence_batching cannot overlap"
+                raise ConfigError(message, field, f"remove {MAX_CONCURRENT_BATCHES}")
+            execute = self._model_class.execute
+            if not any(map(inspect.iscoroutinefunction, (execute, inspect.unwrap(execute)))):
+                message = "batches can overlap only if the model's execute is async"
+                raise ConfigError(message, field, "write `async def execute`, or add instances")
+            runtime.overlapping = True
+            if self._streams is not None and not spec.decoupled:  # Else the worker sees to it.
+                pass_origin_to_threads()
+        self._places = threading.Semaphore(max_batches - 1)
+
+    def _end_overlapping(self, requests: list[ServedRequest], outcome: Future[object]) -> None:
+        try:
+            returned = outcome.result()
+            if not runtime.decoupled:
+                send_responses(returned, requests)
+        except BaseException as error:
+            fail_unanswered(requests, as_failure(as_exception(error)).as_error())
+        finally:
+            if self._places is not None:
+                self._places.release()
 
     def _with_batch_inputs(self, requests: Sequence[Request]) -> list[Request]:
         inputs = with_shares(self._batch_inputs, [request.inputs for request in requests])
@@ -146,7 +200,3 @@ class PythonBackend(Backend):
                 self._loop = EventLoopThread()
                 runtime.loop_thread = self._loop.thread
             return self._loop
-
-
-def _fail_overlapping(requests: list[ServedRequest], error: Exception) -> None:
-    fail_unanswered(requests, as_failure(error).as_error())

@@ -1,11 +1,14 @@
 """The event loop on which a model's `async def execute` runs."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 
 from shoal.config.errors import Code, ShoalError
+from shoal.workers.forks import exit_if_forked
 
 
 class EventLoopThread:
@@ -21,18 +24,17 @@ class EventLoopThread:
         self.thread = threading.Thread(target=self._run, name="event loop", daemon=True)
         self.thread.start()
 
-    def start(self, call: Awaitable[object], on_error: Callable[[Exception], None]) -> None:
-        """Let `call` run on the loop, beside others."""
-
-        def finished(outcome: Future[object]) -> None:
-            if (error := outcome.exception()) is not None:
-                on_error(error if isinstance(error, Exception) else RuntimeError(repr(error)))
-
-        self._submit(call).add_done_callback(finished)
+    def start(self, call: Awaitable[object], on_end: Callable[[Future[object]], None]) -> None:
+        """Let `call` run on the loop, beside others. `on_end` gets its outcome, on the loop."""
+        outcome: Future[object] = Future()
+        outcome.add_done_callback(on_end)
+        self._submit(call, outcome)
 
     def run(self, call: Awaitable[object]) -> object:
         """Wait for `call` to finish on the loop, and return or raise as it does."""
-        return self._submit(call).result()
+        outcome: Future[object] = Future()
+        self._submit(call, outcome)
+        return outcome.result()
 
     def stop(self) -> None:
         """Have the thread cancel what still runs, close the loop and end."""
@@ -40,21 +42,32 @@ class EventLoopThread:
         asyncio.set_event_loop(None)
 
     def _run(self) -> None:
+        pid = os.getpid()
         with asyncio.Runner(loop_factory=lambda: self._loop):
-            self._loop.run_forever()
+            while True:
+                # asyncio lets these out of a task, which also holds them for whoever awaits it.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    try:
+                        return self._loop.run_forever()
+                    finally:
+                        exit_if_forked(pid)
 
-    def _submit(self, call: Awaitable[object]) -> Future[object]:
-        outcome: Future[object] = Future()
+    def _submit(self, call: Awaitable[object], outcome: Future[object]) -> None:
         task = asyncio.run_coroutine_threadsafe(_settle(call, outcome), self._loop)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return outcome
 
 
 async def _settle(call: Awaitable[object], outcome: Future[object]) -> None:
+    pid = os.getpid()
     try:
-        outcome.set_result(await call)
+        try:
+            result = await call
+        finally:
+            exit_if_forked(pid)
     except asyncio.CancelledError:
         outcome.set_exception(ShoalError("the model's execute was cancelled", Code.INTERNAL))
     except BaseException as error:  # SystemExit would stop the loop, and leave `run` waiting.
         outcome.set_exception(error)
+    else:
+        outcome.set_result(result)

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ from typing import Any, Final
 from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.workers import pb_utils
 from shoal.workers.backends.interface import Context
+from shoal.workers.backends.python.imports import prepare_imports
+from shoal.workers.forks import exit_if_forked
+from shoal.workers.host import WorkerHost
 from shoal.workers.pb_utils.runtime import runtime
 
 _log: Final = logging.getLogger(__name__)
@@ -30,6 +34,8 @@ def import_model_class(context: Context, filename: str) -> type[Any]:
 
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
     runtime.model_dir = context.version_directory
+    if isinstance(context.host, WorkerHost):  # The process is the model's alone.
+        prepare_imports(path.with_suffix("").parts[0], folders)
     sys.path += map(str, folders)
     # The repository is the user's, and a change to it can start a reload.
     sys.dont_write_bytecode = True
@@ -60,8 +66,12 @@ def _model_file(context: Context, filename: str) -> Path:
 @contextmanager
 def locating_errors(context: Context) -> Iterator[None]:
     """Turn an exception from the model's code into an error that names its file and line."""
+    pid = os.getpid()
     try:
-        yield
+        try:
+            yield
+        finally:
+            exit_if_forked(pid)
     except (Exception, SystemExit) as error:
         _log.exception("the model's code failed while loading")
         # A backend's file is shown with the folder that names it.

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from shoal.config.errors import Code, ShoalError
+from shoal.workers.backends.python.imports import prepare_imports
 from shoal.workers.pb_utils import Tensor
 from shoal.workers.pb_utils.copy_on_write import MIN_BYTES
 from shoal.workers.pb_utils.lending import Lender
@@ -282,3 +283,15 @@ def test_a_loan_does_not_end_while_a_models_thread_is_copying():
     reader.join()
     worker.join()
     assert arrays[0].tolist() == [1, 2] * (MIN_BYTES // 2)
+
+
+@pytest.mark.parametrize(("mode", "searched"), [(0o755, True), (0o1777, False)])
+def test_a_working_folder_that_anyone_can_write_to_is_not_searched(
+    tmp_path, monkeypatch, mode, searched
+):
+    tmp_path.chmod(mode)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
+    prepare_imports("1", [tmp_path / "m"])
+    assert (str(tmp_path) in sys.path) == searched

@@ -89,11 +89,14 @@ class BatchRows:
             if array.shape == dims or not least_rows <= count <= batch_rows:
                 self._watched.pop(name, None)
                 return []
-            if len(group) > 1 or len(arrays) == 1:  # The others may not have asked for it.
-                whole = count == batch_rows
-                peers = requests if whole else [requests[index] for index in group]
-                if _rows_differ(array) and len(set(map(_question, peers))) > 1:
-                    sharing += group
+            if len(group) == len(arrays):  # Any others failed, or did not ask for it.
+                joined = requests if count == batch_rows else [requests[index] for index in group]
+            elif len(group) > 1 and count == least_rows:
+                joined = [requests[index] for index in group]
+            else:
+                continue
+            if _rows_differ(array) and len(set(map(_question, joined))) > 1:
+                sharing += group
         return sharing
 
 

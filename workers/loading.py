@@ -6,8 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from shoal.config.errors import ConfigError
 from shoal.config.model import InstanceSpec, ModelSpec
 from shoal.config.model_files import with_own_file
+from shoal.config.parameters import MAX_CONCURRENT_BATCHES, max_concurrent_batches, parameter_field
 from shoal.config.platforms import runs_engine
 from shoal.config.settings import Settings
 from shoal.config.spec import build_spec
@@ -34,6 +36,9 @@ def load_model(load: Load, settings: Settings, host: Host) -> tuple[Backend, Mod
         files=source.files,
     )
     config = source.config
+    if max_concurrent_batches(config) and source.backend != "python" and not source.backend_file:
+        field, hint = parameter_field(MAX_CONCURRENT_BATCHES), "add instances instead"
+        raise ConfigError("only a Python model's batches can overlap", field, hint)
     # Only the constructor sees the choice of file, so that every instance reports the same spec.
     own_config = with_own_file(config, load.instance, context.version_directory)
     backend = backend_for(source)(context, own_config)

@@ -83,8 +83,10 @@ class OutputWriter:
         """Copy only those contents that are not in a block already."""
         staged = self.staging.unclaimed
         rest = [index for index, array in enumerate(contents) if id(array) not in staged]
-        # First, since this can fail, and a block that has been claimed must be published.
-        _store([tensors[i] for i in rest], [contents[i] for i in rest], self._link.arena, secret)
+        if rest:
+            # First, since this can fail, and a block that has been claimed must be published.
+            arena = self._link.arena
+            _store([tensors[i] for i in rest], [contents[i] for i in rest], arena, secret)
         for tensor, array in zip(tensors, contents, strict=True):
             if block := self.staging.claim(array):
                 tensor.block, tensor.block_bytes = block.id, tensor.size_bytes

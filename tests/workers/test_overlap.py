@@ -12,6 +12,7 @@ from shoal.testing import Model, ShoalError
 from shoal.workers import pb_utils as pb
 from shoal.workers.backends.interface import Response
 from shoal.workers.pb_utils import calls
+from tests.support.backends import write_model
 
 SIGNATURE = """max_batch_size: 4 input { name: "x" data_type: TYPE_INT64 dims: 1 }
 output { name: "y" data_type: TYPE_INT64 dims: 1 }
@@ -80,6 +81,12 @@ def test_such_a_model_can_be_tested(gated, tmp_path):
 def test_a_model_whose_batches_cannot_overlap_does_not_load(python_model, config, body, message):
     with pytest.raises(ShoalError, match=message):
         Model(python_model(SIGNATURE + config, body))
+
+
+def test_nor_does_a_model_of_another_backend(tmp_path):
+    config = 'backend: "identity"' + SIGNATURE + concurrent(2)
+    with pytest.raises(ShoalError, match="only a Python model's batches can overlap"):
+        Model(write_model(tmp_path / "m", config, {"1/empty": ""}))
 
 
 @pytest.mark.parametrize("more", ["", concurrent(2)])

@@ -33,11 +33,15 @@ class BatchRows:
     ) -> None:
         """Replace with an error each response that holds other requests' rows."""
         suspects: dict[str, None] = {}
-        for index, result in enumerate(results):
-            if isinstance(result, Response):
+        index = 0
+        for result in results if self._watched else ():  # This loop runs for every request.
+            if type(result) is Response:
                 for name, array in result.outputs.items():
                     if array.ndim and len(array) > rows[index] and name in self._watched:
                         suspects[name] = None
+            index += 1  # noqa: SIM113 (quicker than `enumerate` for one request)
+        if not suspects:
+            return
         refused: dict[int, ShoalError] = {}
         for name in suspects:
             arrays = {

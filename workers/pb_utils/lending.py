@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Final
 
 from shoal.ipc.tensors import Array
+from shoal.workers.backends.interface import Request
 from shoal.workers.forks import before_every_fork
 from shoal.workers.pb_utils.copy_on_write import MIN_BYTES, CopyOnWrite
 from shoal.workers.pb_utils.tensor import Tensor, unchecked_tensor
@@ -60,47 +61,56 @@ class Lender:
         self.lock = threading.RLock()
         self.pages = CopyOnWrite()
         self._lent: list[_LentTensor] = []
+        self._is_watched = False  # Whether it is in `_lenders`.
         self._has_forked = self._has_copied_all = False
         self._staging: Staging | None = None
-        self._wanted: Sequence[Sequence[str]] = ()
+        self._requests: Sequence[Request] = ()
         self._staged: list[str] = []
 
     def lend(self, name: str, view: Array) -> Tensor:
         if view.nbytes >= MIN_BYTES and not self._has_forked:
-            _watch_forks(self)
+            if not self._is_watched:
+                _watch_forks(self)
             with self.lock:
                 if not self._has_forked:
                     self._lent.append(_LentTensor(name, view, self))
                     return self._lent[-1]
         return unchecked_tensor(name, view.copy())
 
-    def start_staging(self, staging: "Staging", wanted: Sequence[Sequence[str]]) -> None:
-        """Until the next `recall`. `wanted` has the output names of each request of the batch."""
-        self._wanted, self._staging = wanted, staging
+    def start_staging(self, staging: "Staging", requests: Sequence[Request]) -> None:
+        """For the responses to this batch, until the next `recall`."""
+        self._requests, self._staging = requests, staging
 
     def stage(self, name: str, array: Array) -> Tensor | None:
         """A copy of a large output in shared memory, if a reply is likely to use it."""
         if self._staging is None or self._has_forked:
             return None
-        _watch_forks(self)  # First, so that a fork waits for the lock.
+        if not self._is_watched:
+            _watch_forks(self)  # First, so that a fork waits for the lock.
         with self.lock:
-            wanted = sum(name in names for names in self._wanted)
-            if self._staging is None or self._staged.count(name) >= wanted:
+            wanted = 0
+            for request in self._requests:
+                wanted += name in request.outputs
+            if (staging := self._staging) is None or self._staged.count(name) >= wanted:
                 return None
-            if (staged := self._staging.stage(name, array)) is None:
+            if (staged := staging.stage(name, array)) is None:
                 return None
             self._staged.append(name)
             return self.lend(name, staged)
 
     def recall(self) -> None:
         """End every loan. Afterwards nothing that the model can reach is in shared memory."""
+        # This and `stage` each write before they read, so at least one of them sees the other.
+        self._staging, self._requests = None, ()
+        if not self._is_watched:  # Most models never have a large tensor.
+            return
         with self.lock:
-            self._staging = None
             self._staged.clear()
-            if not self._lent:
-                return
-            unread = [weakref.ref(tensor) for tensor in self._lent if tensor._is_view]
-            self._lent.clear()  # Whatever outlives this, the model still refers to.
+            unread = []
+            while self._lent:  # Whatever outlives this, the model still refers to.
+                if self._lent[-1]._is_view:
+                    unread.append(weakref.ref(self._lent[-1]))
+                del self._lent[-1]
             for reference in unread:
                 if (kept := reference()) is not None:
                     kept.as_numpy()
@@ -125,6 +135,7 @@ def _watch_forks(lender: Lender) -> None:
     if not _watching_forks:
         _watching_forks = True
         before_every_fork(_before_fork)
+    lender._is_watched = True
 
 
 def _before_fork() -> None:

@@ -13,6 +13,7 @@ from shoal.workers.pb_utils.datatypes import numpy_to_triton_type
 from shoal.workers.pb_utils.errors import TritonModelException, as_name, wrong_type
 from shoal.workers.pb_utils.runtime import runtime
 
+_new: Final = object.__new__
 _IMMUTABLE: Final = frozenset((bytes, str, np.bytes_, np.str_, int, float, bool))
 
 
@@ -67,12 +68,15 @@ class Tensor:
 
     def _snapshot(self, is_output: bool) -> "Tensor":
         """The present values, in a tensor that no later write to this one's memory changes."""
-        array, lender = self._array, runtime.lender
+        array = self._array
         if array.dtype.hasobject:
             return unchecked_tensor(self._name, _frozen_objects(array))
-        if array.nbytes >= MIN_BYTES and is_output and lender is not None:
+        if array.nbytes >= MIN_BYTES and is_output and (lender := runtime.lender) is not None:
             return lender.stage(self._name, array) or unchecked_tensor(self._name, array.copy())
-        return unchecked_tensor(self._name, array.copy())
+        snapshot = _new(Tensor)  # `unchecked_tensor`, without the cost of calling it.
+        snapshot._name = self._name
+        snapshot._array = array.copy()
+        return snapshot
 
     def to_dlpack(self) -> object:
         return dlpack.to_capsule(self.as_numpy())
@@ -102,7 +106,7 @@ class Tensor:
 
 def unchecked_tensor(name: str, array: Array) -> Tensor:
     """For the hot path, where both are known to be valid and the array is nobody else's."""
-    tensor = object.__new__(Tensor)
+    tensor = _new(Tensor)
     tensor._name = name
     tensor._array = array
     return tensor

@@ -50,6 +50,7 @@ class PythonBackend(Backend):
         self._model: Any = None
         self._lender = runtime.lender = Lender()
         self._streams = context.host.streams if isinstance(context.host, WorkerHost) else None
+        self._worker_pid = 0 if self._streams is None else os.getpid()
         self._max_batches = max_concurrent_batches(config)
         self._places: threading.Semaphore | None = None  # For batches beside the one in hand.
         self._batch_inputs: Sequence[BatchInput] = ()
@@ -108,8 +109,8 @@ class PythonBackend(Backend):
                 request.get_response_sender()
             origin.set(requests[0].ticket)
         elif self._streams is not None and (staging := self._streams.staging) is not None:
-            self._lender.start_staging(staging, [request.outputs for request in requests])
-        pid = os.getpid()
+            self._lender.start_staging(staging, requests)
+        pid = self._worker_pid or os.getpid()  # A test's process may have been forked since.
         try:
             returned = self._model.execute(served.copy())
         finally:

@@ -4,6 +4,7 @@ A Python model may reuse an array once it has made a response of it, so the valu
 then. Copying them straight to the block that the reply will name saves copying them again.
 """
 
+import os
 from collections.abc import Collection
 
 import numpy as np
@@ -19,11 +20,12 @@ class Staging:
     def __init__(self, link: Link, declared: Collection[str]) -> None:
         self.unclaimed: dict[int, tuple[Array, Block]] = {}  # By the `id` of the array.
         self._link = link
+        self._pid = os.getpid()  # A model's forked child must not touch the arena.
         self._declared = declared
 
     def stage(self, name: str, array: Array) -> Array | None:
         """A copy of the output in a block of its own, or None if it is not to have one."""
-        if name not in self._declared or array.dtype.kind in "OSUT":
+        if name not in self._declared or array.dtype.kind in "OSUT" or os.getpid() != self._pid:
             return None
         with self._link.lock:
             try:

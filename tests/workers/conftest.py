@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from shoal.workers.backends.python import imports
 from shoal.workers.pb_utils.runtime import runtime
 from tests.support.backends import isolated_imports, write_model
 from tests.workers.worker_rig import WorkerRig
@@ -32,6 +33,7 @@ def python_model(tmp_path):
 def start_worker(monkeypatch):
     monkeypatch.setattr(gc, "freeze", lambda: None)
     monkeypatch.setattr("os.register_at_fork", lambda **hooks: None)
+    monkeypatch.setattr(imports, "_working_folder", list)  # Wherever pytest is run from.
     for name, value in vars(runtime).items():
         monkeypatch.setattr(runtime, name, value)  # So that it is put back.
     with isolated_imports(), ExitStack() as rigs:

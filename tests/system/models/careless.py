@@ -102,6 +102,8 @@ def fork_and_meddle(request, how):
             attempt()
         except pb.TritonModelException as error:
             refusals += "forked" in str(error)
+    large = answer(y=np.ones((1, 1 << 17), np.int32))  # It must stay out of the worker's arena.
+    assert large.output_tensors()[0].as_numpy().all()
     if x_of(request).as_numpy().item():
         sys.exit(40 + refusals)
     return answer(y=np.int32([[-1]]))

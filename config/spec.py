@@ -12,7 +12,7 @@ from shoal.config.errors import ConfigError
 from shoal.config.model import Config, ModelSource, ModelSpec
 from shoal.config.model_options import live_part, without_live_part
 from shoal.config.padding import padding, written_padding
-from shoal.config.parameters import SPLIT_OVERSIZED, read_parameter, switch
+from shoal.config.parameters import SPLIT_OVERSIZED, max_concurrent_batches, read_parameter, switch
 from shoal.config.ragged import batch_inputs, batch_outputs, check_written_ragged
 from shoal.config.sequences import sequences, with_supplied_optional
 from shoal.config.signature import check_written_tensors, tensor_specs
@@ -76,6 +76,7 @@ def check_written(config: Config) -> None:
     # Reading these is what checks them.
     sequences(config)
     written_padding(config)
+    max_concurrent_batches(config)
     read_parameter(config, SPLIT_OVERSIZED, switch)
 
 

@@ -189,6 +189,10 @@ class Dispatcher(ABC):
         for job in batch.jobs:
             self.answers.fail(job, failure, Cause.BACKEND)
 
+    def time_out(self, job: Job, failure: Failure) -> None:
+        """Answer a stream that stands still, though the model may yet be working on it."""
+        self.answers.fail(job, failure, Cause.BACKEND)
+
     def _may_retry(self) -> bool:
         return self.options.allows_retry(self.spec)
 

@@ -156,7 +156,7 @@ class Streams:
         subject = self.instance.subject([stream.job])
         self._outbox.error(f"{failure.message}; request {stream.job.label}", subject)
         _cut_short(stream, failure)
-        owner.dispatcher.answers.fail(stream.job, failure, Cause.BACKEND)
+        owner.dispatcher.time_out(stream.job, failure)
         self._outbox.send(self.instance.peer, Cancel(stream.job.infer.ticket))
         self._moved(stream)
 

@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from shoal.config.admission import Signature
-from shoal.config.errors import ShoalError
+from shoal.config.errors import Code, ShoalError
 from shoal.config.scheduling import Batching
-from shoal.ipc.messages import Cancel, Tensor
-from tests.scheduler.models import MS, ensemble, source, step
+from shoal.ipc.messages import Cancel, Done, Failure, Reply, Tensor
+from tests.scheduler.models import MS, SECOND, ensemble, source, step
 from tests.scheduler.rig import FRONTEND
 from tests.scheduler.sequence_rig import IDLE_NS, STATE, SequenceRig, declared, id_control, model
 
@@ -287,3 +287,25 @@ def test_a_request_costs_no_more_in_a_crowd(crowd):
         return len(seen)
 
     assert lines(CROWD // 20) <= 1.1 * lines(16)
+
+
+def test_two_open_sequences_never_look_alike_to_a_32_bit_control():
+    rig = SequenceRig(model(controls=id_control("INT32")))
+    alike = 2**32 + 1
+    assert rig.play(f"<1 <{alike} 1> <{alike}") == [1, BAD, 1, 1]
+
+
+def test_a_step_whose_response_finds_no_memory_cuts_its_sequence():
+    rig = SequenceRig(model())
+    rig.say("<a a")
+    rig.workers[1].batch = []
+    rig.tell(1, Done([Reply(1, [], 1, Failure("shared memory is full", Code.UNAVAILABLE))]))
+    assert (rig.batches, rig.results[2]) == ([[1]], BAD)
+
+
+def test_a_step_whose_stream_stands_still_cuts_its_sequence():
+    rig = SequenceRig(model(decoupled=True, states=STATE, options={"execution_timeout_ns": SECOND}))
+    rig.say("<a a")
+    rig.defer()
+    rig.wait(SECOND)
+    assert (rig.batches, rig.results) == ([[1]], {1: "INTERNAL", 2: BAD})

@@ -23,6 +23,7 @@ class Request(Struct, gc=False):
 
     # Read-only views of shared memory, valid until `execute`'s responses have been read. They
     # are contiguous but may be unaligned. `reshape` is applied. BYTES are object arrays.
+    # A forked child has no shared memory, so copy what it needs before the fork.
     inputs: dict[str, Array]
     outputs: Sequence[str]  # The names of the outputs that are wanted.
     rows: int = 1  # The size of the batch dimension, or 1 if the model has none.
@@ -36,7 +37,7 @@ class Request(Struct, gc=False):
 
 
 class Response(Struct, gc=False):
-    outputs: dict[str, Array]  # Any layout. Those that were not asked for are dropped.
+    outputs: dict[str, Array]  # Any layout. Sent in this order; those not asked for are dropped.
     parameters: dict[str, Parameter] | None = None
 
 

@@ -4,7 +4,7 @@ Frontends send a request to the newest generation, or to any version under `shoa
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final, cast
 
@@ -140,6 +140,20 @@ def check_id(infer: Infer, spec: ModelSpec) -> None:
         raise ShoalError(f"{model} needs {wanted} as its sequence_id, not {quote(sequence_id)}")
     if isinstance(sequence_id, str) and len(sequence_id) > MAX_ID_CHARACTERS:
         raise ShoalError(f"a sequence_id may have {MAX_ID_CHARACTERS} characters at most")
+
+
+def check_distinct(sequence_id: SequenceId, live: Iterable[SequenceId], spec: ModelSpec) -> None:
+    """A 32-bit control gets the low bits of an id. Raises `ShoalError` if another has the same."""
+    controls = spec.sequences.controls if spec.sequences else ()
+    narrow = any(one.signal is Signal.ID and one.datatype.endswith("32") for one in controls)
+    if not narrow or isinstance(sequence_id, str):
+        return
+    for other in live:
+        if isinstance(other, int) and other != sequence_id and (other - sequence_id) % 2**32 == 0:
+            raise ShoalError(
+                f"model {spec.name!r} sees only the low 32 bits of sequence_id {sequence_id}, "
+                "and another open sequence has the same; choose another id"
+            )
 
 
 def id_is_text(spec: ModelSpec) -> bool | None:

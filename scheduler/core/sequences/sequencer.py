@@ -13,18 +13,19 @@ from shoal.scheduler.core.answers import Answers
 from shoal.scheduler.core.dispatcher import EXPIRED, Batch, Dispatcher, start_iterating
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.queue_space import CROWDED, Usage
-from shoal.scheduler.core.sequences.register import Register, check_id, id_is_text
+from shoal.scheduler.core.sequences.register import Register, check_distinct, check_id, id_is_text
 from shoal.scheduler.core.sequences.roster import Roster
 from shoal.scheduler.core.sequences.seat import Seat
 from shoal.scheduler.core.sequences.sequence import Sequence, did_not_run, ends, id_of, starts
 from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.spans import UNRUN
 
 if TYPE_CHECKING:
     from shoal.scheduler.core.instance import Instance
 
 
 class _WatchedAnswers(Answers):
-    on_answer: Callable[[Job], object]
+    on_answer: Callable[[Job, Failure | None], None]  # With the failure that its worker gave.
 
     def finish_batch(
         self,
@@ -37,7 +38,7 @@ class _WatchedAnswers(Answers):
         for job, reply in zip(jobs, replies, strict=True):
             if reply is not None:
                 super().finish_batch([job], [reply], started_ns, times, failed)
-                self.on_answer(job)
+                self.on_answer(job, None if times is UNRUN else reply.failure)
 
 
 class Sequencer(Dispatcher):
@@ -46,9 +47,10 @@ class Sequencer(Dispatcher):
     ) -> None:
         super().__init__(label, spec, statistics, services)
         self.answers = answers = _WatchedAnswers(statistics, services)
-        answers.on_answer = self._await_no_more
+        answers.on_answer = self._answered
         self.version = statistics.version
         self.signature = Signature(spec)
+        self._has_declared_state = bool(spec.sequences and spec.sequences.states)
         self._states = services.states
         self._step_order = services.step_order
         self._registers = services.registers
@@ -89,6 +91,8 @@ class Sequencer(Dispatcher):
             if id_of(infer) and not starts(infer):
                 owner = self._register.owner_of(infer, self)
             check_id(infer, owner.spec)
+            if starts(infer):
+                check_distinct(id_of(infer), self.sequences, self.spec)
         except ShoalError as error:
             failure = Failure(error.message, error.code)
             self._end(job, failure, Cause.OTHER)
@@ -191,12 +195,16 @@ class Sequencer(Dispatcher):
         sequences = [self._batched[job] for job in batch.jobs]
         self._leave_batch(batch, done.rescheduled)
         super().complete(batch, done)
-        for job, sequence, reply in zip(batch.jobs, sequences, done.replies, strict=True):
-            # Nobody knows whether such a step changed the state. One that the model fails by
-            # itself has had the model's own answer, and its sequence goes on.
-            lost = job.cancelled or (done.raised and len(batch.jobs) > 1)
-            if lost and job.answered and reply is not None and reply.failure is not None:
-                self._cut_after(job, sequence, sequence.jobs.first, reply.failure)
+        if done.raised and len(batch.jobs) > 1 and (first := done.replies[0]) and first.failure:
+            for job, sequence in zip(batch.jobs, sequences, strict=True):
+                if job.answered:  # And not run again. Nobody knows if it has changed the state.
+                    self._cut_after(job, sequence, sequence.jobs.first, first.failure)
+
+    def time_out(self, job: Job, failure: Failure) -> None:
+        sequence = self._unanswered.get(job.infer.ticket)
+        super().time_out(job, failure)
+        if sequence is not None:
+            self._cut_after(job, sequence, sequence.jobs.first, failure)
 
     def lose(self, batch: Batch, failure: Failure) -> None:
         self.answers.cut_short(batch.jobs, batch.started_ns, failure)
@@ -274,6 +282,18 @@ class Sequencer(Dispatcher):
             self._ledger.release(job.infer.state or ())
             self.roster.mark(sequence)
 
+    def _answered(self, job: Job, failure: Failure | None) -> None:
+        """A request that the model fails has had the model's own answer, and its sequence goes on.
+
+        One that was given up, or whose response found no memory, is lost.
+        """
+        if (sequence := self._await_no_more(job)) is None:
+            return
+        if job.cancelled and self.spec.decoupled and self._has_declared_state:
+            failure = failure or CANCELLED  # What a cancelled stream sends leaves no state.
+        if failure is not None and (job.cancelled or failure.code is Code.UNAVAILABLE):
+            self._cut_after(job, sequence, sequence.jobs.first, failure)
+
     def _await_no_more(self, job: Job) -> Sequence | None:
         if sequence := self._unanswered.pop(job.infer.ticket, None):
             sequence.unanswered -= 1
@@ -282,7 +302,7 @@ class Sequencer(Dispatcher):
 
     def _may_retry(self) -> bool:
         """A model that keeps its own state may have changed it before the batch failed."""
-        return super()._may_retry() and bool(self.spec.sequences and self.spec.sequences.states)
+        return super()._may_retry() and self._has_declared_state
 
     def _requeue(self, job: Job) -> None:
         sequence = self._await_no_more(job)

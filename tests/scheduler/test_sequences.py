@@ -309,3 +309,12 @@ def test_a_step_whose_stream_stands_still_cuts_its_sequence():
     rig.defer()
     rig.wait(SECOND)
     assert (rig.batches, rig.results) == ([[1]], {1: "INTERNAL", 2: BAD})
+
+
+def test_a_cancelled_stream_leaves_no_state_and_so_cuts_its_sequence():
+    rig = SequenceRig(model(decoupled=True, states=STATE))
+    rig.say("<a a")
+    (first,) = rig.defer()
+    rig.cancel(1)
+    rig.respond(first, size_bytes=0, final=True)
+    assert (rig.batches, rig.results[2]) == ([[1]], "CANCELLED")

@@ -9,7 +9,7 @@ from shoal.config.model import ModelSpec
 from shoal.ipc.messages import Carry, Done, Failure, Reply
 from shoal.ipc.reports import Cause, Refusal, Statistics
 from shoal.scheduler.core.agenda import NEVER
-from shoal.scheduler.core.answers import Answers
+from shoal.scheduler.core.answers import CANCELLED, Answers
 from shoal.scheduler.core.dispatcher import EXPIRED, Batch, Dispatcher, start_iterating
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.queue_space import CROWDED, Usage

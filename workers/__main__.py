@@ -10,6 +10,7 @@ from contextlib import suppress
 from shoal.config.logs import start_logging
 from shoal.ipc.lifeline import STACK_DUMP_SIGNAL, inherit
 from shoal.workers.prints import capture_prints
+from shoal.workers.startup import python_path, shoal_own_devices
 
 
 def main() -> None:
@@ -24,6 +25,8 @@ def main() -> None:
         from shoal.workers.environments.entering import enter_environment
 
         enter_environment(inheritance)
+    if shoal_own_devices.install():
+        os.environ["PYTHONPATH"] = python_path(os.environ)  # For the model's child processes.
 
     from shoal.workers.loop import run_worker  # Slow, so only once the lifeline is armed.
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc as grpcclient
 
@@ -196,12 +197,38 @@ def test_a_list_of_prompts_is_refused_as_such_by_an_engine_that_takes_one(server
     assert (reply.status, "one prompt at a time" in reply.error["message"]) == (400, True)
 
 
-def test_the_pieces_of_a_tool_call_are_joined(server):
+def test_a_whole_reply_has_the_engines_tool_call(server):
     messages = [{"role": "user", "content": "Hi"}]
     (reply,) = openai(server, "vllm", messages=messages, tools=[{"type": "function"}])
     call = {"id": "c", "function": {"name": "f", "arguments": '{"a": 1}'}}
     message = {"role": "assistant", "content": None, "tool_calls": [call]}
     assert reply["choices"][0]["message"] == message
+
+
+def test_a_tool_call_that_is_cut_short_is_text_and_no_call(server):
+    messages = [{"role": "user", "content": "Hi"}]
+    (reply,) = openai(server, "vllm", messages=messages, tools=[{"type": "function"}], max_tokens=1)
+    (choice,) = reply["choices"]
+    assert choice["message"] == {"role": "assistant", "content": '<call>{"name": "f"'}
+    assert (choice["finish_reason"], reply["usage"]["completion_tokens"]) == ("length", 1)
+
+
+@pytest.mark.parametrize("route", ["generate", "generate_stream"])
+def test_each_choice_counts_the_tokens_whose_text_was_held_back(server, route):
+    fields = {"n": 2, "max_tokens": 6, "return_num_output_tokens": True}
+    with asking(server, "vllm", "held back", route, **fields) as ask:
+        sent = [json.load(ask.getresponse())] if route == "generate" else list(events(ask))
+    assert np.sum([event["num_output_tokens"] for event in sent], axis=0).tolist() == [6, 6]
+
+
+def test_no_engine_listens_on_a_port_or_where_another_user_can_connect(server, engines):
+    for started in engines.noted("started"):
+        engine = psutil.Process(started["pid"])
+        assert not engine.net_connections("inet")
+        (path,) = {one.laddr for one in engine.net_connections("unix") if one.laddr}
+        assert stat.S_IMODE(Path(path).parent.stat().st_mode) == 0o700
+        assert started["variables"]["VLLM_HOST_IP"] == "127.0.0.1"
+    assert len(engines.noted("started")) == 3
 
 
 def test_a_message_cannot_name_a_file(server):

@@ -27,6 +27,16 @@ def note(event, **fields):
         journal.write(json.dumps({"event": event, "pid": os.getpid(), **fields}) + "\n")
 
 
+def whole_tool_call(body):
+    """A call takes two tokens. vLLM gives one that was cut short as text, unless it streams."""
+    call = {"id": "c", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    tokens, message, reason = 2, {"content": None, "tool_calls": [call]}, "tool_calls"
+    if body.get("max_tokens") == 1:
+        tokens, message, reason = 1, {"content": '<call>{"name": "f"', "tool_calls": []}, "length"
+    choice = {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": reason}
+    return {"choices": [choice], "usage": {"prompt_tokens": 1, "completion_tokens": tokens}}
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
@@ -45,6 +55,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"error": "Unauthorized"})
         if prompt == "too long":
             return self.reply(400, {"error": {"message": "the prompt is too long", "code": 400}})
+        if not body["stream"]:
+            return self.reply(200, whole_tool_call(body))
         self.send_response(200)
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
@@ -83,6 +95,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.wait_for_release(prompt)
             if token and prompt == "cut":
                 return None
+            if prompt == "held back" and token < count - 1:  # As for a possible stop string.
+                continue
             text = "x" * 65536 if prompt == "flood" else f" {token}"
             logprobs = {"logprobs": {"token_logprobs": [-0.5]}} if "logprobs" in body else {}
             for index in range(body.get("n", 1)):

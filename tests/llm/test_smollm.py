@@ -70,6 +70,12 @@ def is_busy(engine):
     return cpu_s() - before_s > 0.05
 
 
+def test_the_engine_listens_on_no_port(server):
+    engine = engine_of(server, "smollm")
+    for process in (engine, *engine.children(recursive=True)):
+        assert "LISTEN" not in [one.status for one in process.net_connections("inet")]
+
+
 def test_the_client_lists_the_model(client):
     assert "smollm" in [model.id for model in client.models.list()]
 

@@ -36,10 +36,11 @@ class Cuda:
         self._call(api.cudaSetDevice, 0)
 
     def create_stream(self, priority: Priority = "default") -> int:
+        """A blocking stream: a plugin that launches on stream 0 is then ordered with our copies."""
         api = self._api
         least, greatest = self._call(api.cudaDeviceGetStreamPriorityRange)
         level = {"default": 0, "min": least, "max": greatest}[priority]
-        return int(self._call(api.cudaStreamCreateWithPriority, api.cudaStreamNonBlocking, level))
+        return int(self._call(api.cudaStreamCreateWithPriority, api.cudaStreamDefault, level))
 
     def destroy_stream(self, stream: int) -> None:
         self._call(self._api.cudaStreamDestroy, stream)

@@ -1,5 +1,6 @@
 """The GPU's path, with tensors on the CPU and a record in place of `torch.cuda`'s calls."""
 
+import ctypes
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -45,7 +46,12 @@ def cuda(torch, monkeypatch):
             synchronize=lambda: calls.append("sleep" if blocking else "spin"),
         )
 
+    def create_blocking_stream(address):
+        ctypes.c_void_p.from_address(address).value = 0x5000
+        return 0
+
     runtime = SimpleNamespace(
+        cudaStreamCreate=create_blocking_stream,
         cudaHostRegister=lambda address, size, flags: calls.append(("pin", size)) or cuda.status,
         cudaHostUnregister=lambda address: calls.append("unpin") or 0,
         cudaError=int,
@@ -63,7 +69,7 @@ def cuda(torch, monkeypatch):
         monkeypatch.setattr(
             torch.cuda, name, create_autospec(getattr(torch.cuda, name), side_effect=fake)
         )
-    monkeypatch.setattr(torch.cuda, "Stream", lambda: "own")
+    monkeypatch.setattr(torch.cuda, "ExternalStream", {0x5000: "own"}.__getitem__)
     monkeypatch.setattr(torch.cuda, "Event", event)
     monkeypatch.setattr(torch.cuda, "_cudart", runtime)
     monkeypatch.setattr(torch, "ones", lambda size, device: calls.append("kernel"))

@@ -83,7 +83,7 @@ class EngineBackend(Backend):
             if form.streamed and not self._decoupled:
                 raise ShoalError("this model cannot stream: its configuration is not decoupled")
             fields = checked(form.fields, self._engine)
-            generation = Generation(fields, self._engine, self._process.address)
+            generation = Generation(fields, self._engine, self._process.address, form.streamed)
         except ShoalError as error:
             return error
         self._relay.start(form, generation, self._host.stream(request.ticket))

@@ -24,22 +24,29 @@ _MAX_SOCKET_PATH_BYTES: Final = 107
 
 
 class Address(msgspec.Struct, frozen=True):
-    path: str = ""  # Of a Unix socket.
-    port: int = 0
-    key: str = ""
+    path: str  # Of a Unix socket, in a folder that only the server's user can enter.
+    key: str
+    # For an engine that takes only a TCP port: one that the worker holds and nobody listens on.
+    # `shoal_private_port` turns the engine's binding of it into a binding of `path`.
+    placeholder: socket.socket | None = None
+
+    @property
+    def port(self) -> int:
+        return self.placeholder.getsockname()[1] if self.placeholder else 0
 
 
 def private_socket(folder: Path) -> Address:
     path = str(folder / "socket")
     if len(os.fsencode(path)) > _MAX_SOCKET_PATH_BYTES:
-        message = f"{path} is too long a name for the engine's socket"
-        raise ShoalError(f"{message}; give --environment-dir a shorter path")
-    return Address(path=path, key=secrets.token_hex(32))
+        # A short name for the same folder, which lasts as long as this worker does.
+        path = f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_PATH)}/socket"
+    return Address(path, secrets.token_hex(32))
 
 
-def loopback_port() -> Address:
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return Address(port=listener.getsockname()[1])
+def private_socket_behind_port(folder: Path) -> Address:
+    placeholder = socket.socket(socket.AF_INET)
+    placeholder.bind((LOOPBACK, 0))
+    return msgspec.structs.replace(private_socket(folder), placeholder=placeholder)
 
 
 def health(address: Address, limit_s: float) -> int | None:
@@ -52,7 +59,7 @@ def health(address: Address, limit_s: float) -> int | None:
 class Connection:
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._socket = socket.socket(socket.AF_UNIX if address.path else socket.AF_INET)
+        self._socket = socket.socket(socket.AF_UNIX)
         self._response: http.client.HTTPResponse | None = None
 
     def ask(
@@ -60,12 +67,10 @@ class Connection:
     ) -> http.client.HTTPResponse:
         address = self._address
         self._socket.settimeout(limit_s or CONNECT_LIMIT_S)
-        self._socket.connect(address.path or (LOOPBACK, address.port))
+        self._socket.connect(address.path)
         self._socket.settimeout(limit_s)
-        headers = {"Content-Type": "application/json"}
-        if address.key:
-            headers["Authorization"] = f"Bearer {address.key}"
-        connection = http.client.HTTPConnection(LOOPBACK, address.port or None)
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {address.key}"}
+        connection = http.client.HTTPConnection(LOOPBACK)
         connection.sock = self._socket
         connection.request(method, route, body, headers)
         # Not `getresponse`, which may close the socket that `interrupt` needs.
@@ -74,16 +79,15 @@ class Connection:
         return self._response
 
     def events(self, route: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """The scheduler limits the wait for each, by cancelling the request."""
+        """A reply that is not streamed is one event.
+
+        The scheduler limits the wait for each, by cancelling the request.
+        """
         try:
             response = self.ask("POST", route, msgspec.json.encode(body), None)
             if response.status != 200:
                 raise _refusal(response.status, response.read(_MAX_ERROR_BYTES))
-            while line := response.readline(MAX_EVENT_BYTES):
-                if not line.startswith(b"data:"):
-                    continue
-                if (data := line[5:].strip()) == b"[DONE]":
-                    return
+            for data in _streamed(response) if body["stream"] else [response.read(MAX_EVENT_BYTES)]:
                 event = msgspec.json.decode(data, type=dict[str, Any])
                 if "error" in event or event.get("object") == "error":
                     raise _refusal(500, data[:_MAX_ERROR_BYTES])
@@ -100,6 +104,15 @@ class Connection:
         if self._response is not None:
             self._response.close()
         self._socket.close()
+
+
+def _streamed(response: http.client.HTTPResponse) -> Iterator[bytes]:
+    while line := response.readline(MAX_EVENT_BYTES):
+        if not line.startswith(b"data:"):
+            continue
+        if (data := line[5:].strip()) == b"[DONE]":
+            return
+        yield data
 
 
 def _refusal(status: int, body: bytes) -> ShoalError:

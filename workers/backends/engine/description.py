@@ -28,6 +28,8 @@ class Engine(ABC):
     chat_fields: ClassVar[frozenset[str]]
     takes_media: ClassVar[bool] = True  # Whether a message may have parts other than text.
     applies_stops: ClassVar[bool] = True  # If not, the worker looks for the stop strings.
+    # Whether its stream has a tool call before the model has written all of it.
+    streams_partial_tool_calls: ClassVar[bool] = True
     # Whether it has named semaphores, all of which its processes have opened once it is healthy.
     names_semaphores: ClassVar[bool] = False
 

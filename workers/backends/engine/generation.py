@@ -1,8 +1,11 @@
 """One request's run in an engine, as a series of OpenAI choices that are right for any engine.
 
-The engine always streams. That shows when the first token comes, and lets any request be stopped.
+The engine streams, which shows when the first token comes, and lets any request be stopped. The
+exception is a whole reply that may call tools: only the engine can tell whether a call is complete,
+and its stream may close one that `max_tokens` cut short with arguments that the model never wrote.
 """
 
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from time import monotonic
@@ -14,19 +17,28 @@ from shoal.workers.backends.engine.stops import Stops
 
 
 class Generation:
-    def __init__(self, request: Json, engine: Engine, address: Address) -> None:
+    def __init__(self, request: Json, engine: Engine, address: Address, streamed: bool) -> None:
         """`request` has been checked. Nothing is sent until `choices` is read."""
         self.chat = "messages" in request
         self.input_tokens: int | None = None  # Some engines say only at the end.
-        self.output_tokens = 0  # So far. A chunk counts as one, until the engine says.
+        # So far, by the index of the choice. A chunk counts as one, until the engine says.
+        self.choice_tokens: Counter[int] = Counter()
+        self._total_tokens: int | None = None  # Of all the choices, as the engine says at the end.
         self.first_token_s: float | None = None  # From the request's arrival here.
         self._body = engine.translate(request)
+        if "tools" in request and engine.streams_partial_tool_calls and not streamed:
+            self._body["stream"] = False
+            del self._body["stream_options"]
         stops = None if engine.applies_stops else request.get("stop")
         self._stops = Stops(stops) if stops else None
         self._address = address
         self._connection: Connection | None = None
         self._interrupted = False
         self._arrived_s = monotonic()
+
+    @property
+    def output_tokens(self) -> int:
+        return self.choice_tokens.total() if self._total_tokens is None else self._total_tokens
 
     @property
     def usage(self) -> Json:
@@ -70,21 +82,40 @@ class Generation:
             yield from self._connection.events(route, body)
 
     def _counted(self, events: Iterator[Json]) -> Iterator[Json]:
+        """The usage in a chunk is that of its own choice. Without a choice, it is that of all."""
+        streams = self._body["stream"]
         for event in events:
+            choices, tokens = event.get("choices") or (), None
             if usage := event.get("usage"):
                 self.input_tokens = usage["prompt_tokens"]
-                self.output_tokens = usage.get("completion_tokens") or 0
-            for choice in event.get("choices") or ():
+                tokens = usage.get("completion_tokens") or 0
+                self._total_tokens = None if streams and len(choices) == 1 else tokens
+            for choice in choices:
                 choice.setdefault("finish_reason", None)
                 choice.setdefault("logprobs", None)
+                if not streams:
+                    yield _as_piece(choice)
+                    continue
                 if self.chat:
                     spoke = any(value for key, value in choice["delta"].items() if key != "role")
                 else:
                     spoke = bool(choice.setdefault("text", ""))
-                self.output_tokens += spoke and not usage
+                if tokens is not None and len(choices) == 1:
+                    self.choice_tokens[choice["index"]] = tokens
+                elif spoke:
+                    self.choice_tokens[choice["index"]] += 1
+                    self._total_tokens = tokens
                 if self.first_token_s is None and (spoke or choice["finish_reason"]):
                     self.first_token_s = monotonic() - self._arrived_s
                 yield choice
+
+
+def _as_piece(choice: Json) -> Json:
+    """A whole choice of a chat, in the form of a stream that has only one piece."""
+    choice["delta"] = message = choice.pop("message")
+    for index, call in enumerate(message.get("tool_calls") or ()):
+        call["index"] = index
+    return choice
 
 
 def _cut(choice: Json, stops: Stops) -> None:

@@ -25,6 +25,7 @@ from shoal.workers.backends.engine.output import Output
 from shoal.workers.backends.engine.program import Program
 from shoal.workers.backends.engine.semaphores import unlink_semaphores
 from shoal.workers.backends.interface import Host
+from shoal.workers.startup import python_path, shoal_private_port
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,10 @@ STOP_LIMIT_S: Final = 10.0
 _STARTING_INTERVAL_S: Final = 0.05
 _CHECK_LIMIT_S: Final = 5.0
 _DYING_S: Final = 1.0  # From its sockets' closing to its exit.
+_PORT_HINT: Final = (
+    "Shoal keeps an engine off its TCP port through PYTHONPATH; "
+    "its program must not clear that variable, or run Python with -I, -E or -S"
+)
 
 
 class EngineProcess:
@@ -44,7 +49,7 @@ class EngineProcess:
         try:
             self._process = subprocess.Popen(
                 program.command(launch.arguments),
-                env=program.variables | launch.variables,
+                env=_variables(program, launch),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -63,8 +68,6 @@ class EngineProcess:
                 self._fail_start(f"{self._how_it_ended()} while starting")
             if monotonic() > deadline_s:
                 self._fail_start("was not ready within shoal.load_timeout_ms")
-        if self.address.port and not self._owns_port():
-            self._fail_start(f"lost its port, {self.address.port}, to another program")
         threading.Thread(target=self._watch, name="engine watcher", daemon=True).start()
 
     def unlink_semaphores(self) -> None:
@@ -114,6 +117,8 @@ class EngineProcess:
     def _fail_start(self, reason: str) -> NoReturn:
         self._process.kill()
         message = f"the engine, {self._name}, {reason}{self._output.ending()}"
+        if self.address.port and "address already in use" in message.lower():
+            message += f"\n{_PORT_HINT}"
         raise ShoalError(message, Code.UNAVAILABLE)
 
     def _exits_within(self, limit_s: float) -> bool:
@@ -135,18 +140,16 @@ class EngineProcess:
         killed = f"was killed by {names.get(-status, f'signal {-status}')}"
         return killed if status < 0 else f"exited with status {status}"
 
-    def _owns_port(self) -> bool:
-        """The port was free when it was chosen, but an engine may load for minutes first."""
-        for process in self._family():
-            with suppress(psutil.Error):
-                sockets = process.net_connections("tcp4")
-                listening = (one for one in sockets if one.status == psutil.CONN_LISTEN)
-                if any(one.laddr[1:] == (self.address.port,) for one in listening):
-                    return True
-        return False
-
     def _family(self) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
             engine = psutil.Process(self._process.pid)
             return [engine, *engine.children(recursive=True)]
         return []
+
+
+def _variables(program: Program, launch: Launch) -> dict[str, str]:
+    variables, address = program.variables | launch.variables, launch.address
+    if address.port:
+        variables[shoal_private_port.VARIABLE] = f"{address.port}:{address.path}"
+        variables["PYTHONPATH"] = python_path(variables)
+    return variables

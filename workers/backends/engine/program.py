@@ -24,6 +24,13 @@ _NO_TELEMETRY: Final = {
     "TRTLLM_NO_USAGE_STATS": "1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+# An engine's ranks are all on this machine. By default they listen for each other on its public
+# address, with no authentication. The server's own environment may set these otherwise.
+_LOOPBACK_ONLY: Final = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
 
 
 class Program(Struct, frozen=True):
@@ -83,7 +90,7 @@ def find_program(
 
 def _variables(inherited: dict[str, str], context: Context) -> dict[str, str]:
     """The worker's own already name its GPUs, and mark what the scheduler is to end with it."""
-    variables = inherited | _NO_TELEMETRY | {"PYTHONUNBUFFERED": "1"}
+    variables = _LOOPBACK_ONLY | inherited | _NO_TELEMETRY | {"PYTHONUNBUFFERED": "1"}
     if context.instance.kind == "CPU":
         variables["CUDA_VISIBLE_DEVICES"] = ""
     if context.cores < len(os.sched_getaffinity(0)) and not context.instance.devices:

@@ -7,13 +7,13 @@ from typing import Final
 from shoal.config.errors import ConfigError
 from shoal.config.model import Config
 from shoal.workers.backends.engine import model_json
-from shoal.workers.backends.engine.connection import LOOPBACK, loopback_port
+from shoal.workers.backends.engine.connection import LOOPBACK, private_socket_behind_port
 from shoal.workers.backends.engine.description import Engine, Json, Launch, counted_as_it_goes
 from shoal.workers.backends.engine.parallelism import with_ranks
 from shoal.workers.backends.engine.program import Program
 from shoal.workers.backends.interface import Context
 
-_RESERVED: Final = ("host", "port", "grpc", "telemetry")
+_RESERVED: Final = ("host", "port", "grpc", "telemetry", "num_serve_frontends")
 _SIZES: Final = ("tp_size", "pp_size", "cp_size")
 _SHORT_NAMES: Final = {
     "tensor_parallel_size": "tp_size",
@@ -76,7 +76,7 @@ class TensorRtLlm(Engine):
         model_json.warn_of_other_parameters(config, _OPTIONS_BY_PARAMETER)
 
     def launch(self, program: Program, folder: Path) -> Launch:
-        address = loopback_port()
+        address = private_socket_behind_port(folder)
         where = [f"--host={LOOPBACK}", f"--port={address.port}"]
         return Launch(["serve", self._model, *_flags(self._options), *where], address)
 

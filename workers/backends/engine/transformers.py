@@ -10,7 +10,7 @@ from shoal.config.errors import ConfigError, ShoalError
 from shoal.config.model import Config
 from shoal.workers.backends.engine import model_json
 from shoal.workers.backends.engine.checkpoint import fetch, link_with_sampling, template_mentions
-from shoal.workers.backends.engine.connection import LOOPBACK, loopback_port
+from shoal.workers.backends.engine.connection import LOOPBACK, private_socket_behind_port
 from shoal.workers.backends.engine.description import Engine, Json, Launch
 from shoal.workers.backends.engine.program import Program
 from shoal.workers.backends.interface import Context
@@ -32,6 +32,7 @@ class Transformers(Engine):
     chat_fields = frozenset({"tools"})
     takes_media = False
     applies_stops = False
+    streams_partial_tool_calls = False
     names_semaphores = True
 
     def __init__(self, context: Context, config: Config) -> None:
@@ -57,7 +58,7 @@ class Transformers(Engine):
         self._defaults = link_with_sampling(checkpoint, linked, self._sampling)
         self._knows_tools = template_mentions(checkpoint, b"tools")
         self._knows_developers = template_mentions(checkpoint, b"developer")
-        address = loopback_port()
+        address = private_socket_behind_port(folder)
         arguments = ["serve", str(linked), "--continuous-batching", *_flags(self._options)]
         arguments += [f"--host={LOOPBACK}", f"--port={address.port}"]
         # Its warnings that the semaphores have gone would bury the cause of a crash.

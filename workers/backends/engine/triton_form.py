@@ -54,8 +54,7 @@ class TritonForm:
         pieces = [[self._prefix] for _ in range(count)]
         reasons: list[str | None] = [None] * count
         logprobs = [0.0] * count
-        unsent_tokens = [0] * count
-        counted = 0
+        tokens, sent_tokens = [0] * count, [0] * count
 
         def outputs() -> Outputs:
             made = {"text_output": strings(["".join(one) for one in pieces])}
@@ -66,7 +65,7 @@ class TritonForm:
             if "num_input_tokens" in self._extras and generation.input_tokens is not None:
                 made["num_input_tokens"] = np.array([generation.input_tokens], np.uint32)
             if "num_output_tokens" in self._extras:
-                made["num_output_tokens"] = np.array(unsent_tokens, np.uint32)
+                made["num_output_tokens"] = np.subtract(tokens, sent_tokens).clip(0).astype(np.uint32)
             return made
 
         for choice in generation.choices():
@@ -74,15 +73,12 @@ class TritonForm:
             pieces[index].append(choice["text"])
             reasons[index] = choice["finish_reason"]
             logprobs[index] += _total(choice["logprobs"])
-            # With several choices, the engine's own count is only of them all.
-            new_tokens = generation.output_tokens - counted if count == 1 else bool(choice["text"])
-            unsent_tokens[index] += new_tokens
-            counted = generation.output_tokens
+            tokens[index] = generation.choice_tokens[index]
             if self.streamed and choice["text"] and not all(reasons):  # The last has the counts.
                 yield outputs(), False
-                pieces, unsent_tokens = [[] for _ in range(count)], [0] * count
-        if count == 1:
-            unsent_tokens[0] = max(unsent_tokens[0] + generation.output_tokens - counted, 0)
+                pieces, sent_tokens = [[] for _ in range(count)], tokens.copy()
+        if count == 1:  # Some engines count only at the end.
+            tokens[0] = generation.output_tokens
         if "num_input_tokens" in self._extras:
             generation.count_input()
         yield outputs(), True

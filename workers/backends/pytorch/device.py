@@ -1,5 +1,6 @@
 """A batch's way to the model's device and back. The CPU takes the same way as a GPU."""
 
+import ctypes
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -59,7 +60,7 @@ class Cuda(Device):
     def __init__(self, is_one_gpu: bool, cleans_cache: bool) -> None:
         self.name = "cuda:0" if is_one_gpu else None
         # A model that spans GPUs orders its work between them by their default streams.
-        self._stream = torch.cuda.Stream() if is_one_gpu else None
+        self._stream = _blocking_stream() if is_one_gpu else None
         self._cleans_cache = cleans_cache
         self._pins = Pins(_register, _unregister)
 
@@ -112,6 +113,13 @@ def open_device(instance: InstanceSpec, cleans_cache: bool, cpu_fallback: bool =
         "or give --cpu-fallback=true to run it on the CPU",
         Code.UNAVAILABLE,
     )
+
+
+def _blocking_stream() -> Any:
+    """torch's own streams are non-blocking, and race a custom operator that uses stream 0."""
+    handle = ctypes.c_void_p()
+    _check(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+    return torch.cuda.ExternalStream(handle.value or 0)
 
 
 def _register(address: int, size_bytes: int, flags: int) -> None:

@@ -16,7 +16,7 @@ cudaDeviceScheduleSpin = 1
 cudaDeviceScheduleBlockingSync = 4
 cudaHostRegisterPortable = 1
 cudaHostRegisterReadOnly = 8
-cudaStreamNonBlocking = 1
+cudaStreamDefault = 0
 
 
 class cudaError_t(_enum.IntEnum):
@@ -200,6 +200,7 @@ def cudaDeviceGetStreamPriorityRange():
 
 @_api(1)
 def cudaStreamCreateWithPriority(flags, priority):
+    _gpu.require(flags == cudaStreamDefault, "a non-blocking stream races work on stream 0")
     handle = 0x5000 + len(_gpu.calls)
     _gpu.streams[handle] = _Stream(priority)
     return (handle,)

@@ -155,11 +155,6 @@ def test_a_config_that_forward_cannot_take_does_not_load(load, config, message):
         load(scripted(TWO), config + outputs("y"))
 
 
-def test_a_module_saved_in_training_mode_gets_a_warning(torch, load, caplog):
-    load(torch.jit.script(torch.nn.Sequential(torch.nn.Dropout())).save_to_buffer(), XY)
-    assert "Dropout was saved in training mode" in caplog.text
-
-
 def test_a_state_dict_is_refused_with_the_ways_to_save_a_model(torch, load, tmp_path):
     torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "weights")
     with pytest.raises(ShoalError, match=r"1/model.pt was written by torch.save.*torch.jit.save"):

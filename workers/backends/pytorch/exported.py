@@ -12,6 +12,7 @@ from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ANY_SIZE
 from shoal.workers.backends.pytorch.containers import register_stand_ins
 from shoal.workers.backends.pytorch.files import ModelFile
+from shoal.workers.backends.pytorch.options import Options
 from shoal.workers.backends.pytorch.program import (
     Program,
     Slot,
@@ -20,6 +21,7 @@ from shoal.workers.backends.pytorch.program import (
     output_names,
 )
 from shoal.workers.backends.pytorch.tensors import DATATYPE_OF
+from shoal.workers.backends.pytorch.training_mode import refuse_training
 
 # How its check of the inputs fails, with example inputs in the archive and without.
 _MISFITS: Final = ("Guard failed: ", "Expected input at ")
@@ -28,12 +30,12 @@ _MISFITS: Final = ("Guard failed: ", "Expected input at ")
 class Exported(Program):
     is_archive = True
 
-    def __init__(
-        self, file: ModelFile, device: str | None, compile_arguments: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, file: ModelFile, device: str | None, options: Options) -> None:
         register_stand_ins(file)
         with file.path.open("rb") as stream:  # Given a path, torch insists on its suffix.
             program = torch.export.load(stream)
+        if not options.keeps_training_mode:
+            refuse_training(program)
         if device:
             program = move_to_device_pass(program, device)
         self._ranges = program.range_constraints
@@ -64,8 +66,8 @@ class Exported(Program):
         ]
         self.device = device or "cpu"
         self._module = program.module()
-        if compile_arguments is not None:
-            self._module = torch.compile(self._module, **compile_arguments)
+        if options.compile_arguments is not None:
+            self._module = torch.compile(self._module, **options.compile_arguments)
 
     def run(self, values: dict[int, Any], names: Sequence[str]) -> Any:
         leaves = self._leaves.copy()

@@ -71,11 +71,11 @@ def _open(
         case Format.SCRIPT:
             from shoal.workers.backends.pytorch.script import Script
 
-            return Script(file, device)
+            return Script(file, device, options.keeps_training_mode)
         case Format.EXPORTED:
             from shoal.workers.backends.pytorch.exported import Exported
 
-            return Exported(file, device, options.compile_arguments)
+            return Exported(file, device, options)
         case Format.AOTI:
             from shoal.workers.backends.pytorch.aoti import Aoti
 
@@ -83,4 +83,4 @@ def _open(
         case Format.SOURCE:
             from shoal.workers.backends.pytorch.source import Source
 
-            return Source(file, context, device, options.compile_arguments)
+            return Source(file, context, device, options)

@@ -14,6 +14,7 @@ from shoal.workers.backends.options import Parameters, default_max_batch_size, t
 _T = TypeVar("_T")
 
 COMPILE: Final = "TORCH_COMPILE_OPTIONAL_PARAMETERS"
+TRAINING_MODE: Final = "shoal.training_mode"
 _COMPILE_KEYS: Final = ("backend", "disable", "dynamic", "fullgraph", "mode", "options")
 
 
@@ -22,6 +23,7 @@ class Options(Struct, frozen=True):
     intra_op_threads: int
     inter_op_threads: int
     inference_mode: bool
+    keeps_training_mode: bool
     optimized_execution: bool
     cudnn: bool
     cleans_cache: bool
@@ -48,6 +50,7 @@ def read_options(context: Context, config: Config) -> Options:
         intra_op_threads=threads("INTRA_OP_THREAD_COUNT", "NUM_THREADS"),
         inter_op_threads=threads("INTER_OP_THREAD_COUNT", "NUM_INTEROP_THREADS"),
         inference_mode=take(switch, "INFERENCE_MODE") is not False,
+        keeps_training_mode=bool(take(switch, TRAINING_MODE)),
         optimized_execution=not take(switch, "DISABLE_OPTIMIZED_EXECUTION"),
         cudnn=not take(switch, "DISABLE_CUDNN"),
         cleans_cache=bool(take(switch, "ENABLE_CACHE_CLEANING", "CACHE_CLEANING_ENABLED")),

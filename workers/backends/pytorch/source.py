@@ -12,6 +12,7 @@ from shoal.config.errors import ShoalError
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.python.loading import locating_errors
 from shoal.workers.backends.pytorch.files import ModelFile
+from shoal.workers.backends.pytorch.options import Options
 from shoal.workers.backends.pytorch.program import Program
 
 
@@ -21,7 +22,7 @@ class Source(Program):
         file: ModelFile,
         context: Context,
         device: str | None,
-        compile_arguments: dict[str, Any] | None,
+        options: Options,
     ) -> None:
         sys.path += [str(context.version_directory), str(context.directory)]
         sys.dont_write_bytecode = True  # A change to the repository can start a reload.
@@ -38,8 +39,9 @@ class Source(Program):
         if device:
             module.to(device)
         self.device = device or next((str(one.device) for one in module.parameters()), "cpu")
-        module.eval()
-        self._module = torch.compile(module, **(compile_arguments or {}))
+        if not options.keeps_training_mode:
+            module.eval()
+        self._module = torch.compile(module, **(options.compile_arguments or {}))
 
     def run(self, values: dict[int, Any], names: Sequence[str]) -> Any:
         return self._module(*map(values.get, range(max(values, default=-1) + 1)))

@@ -8,6 +8,10 @@ from copy import deepcopy
 
 from shoal.config.model import Config
 
+# Protobuf cannot tell `max_batch_size: 0` from no value. This key is in a configuration that says
+# 0 in so many words, so that auto-completion leaves batching off. `build_spec` removes it.
+BATCHING_IS_OFF = "batching_is_off"
+
 _SEQUENCE_IDLE_US = 1_000_000
 
 _MODEL: Config = {

@@ -1,12 +1,13 @@
 """Reading one model's folder into a `ModelSource`."""
 
+import json
 from pathlib import Path
 
 from shoal.config import pbtxt
 from shoal.config.batching import batching_doubts
 from shoal.config.caching import cache_doubts
 from shoal.config.data_files import check_data_files
-from shoal.config.defaults import with_defaults
+from shoal.config.defaults import BATCHING_IS_OFF, with_defaults
 from shoal.config.diagnostics import explain, summarize
 from shoal.config.errors import ConfigError
 from shoal.config.files import config_file, confined, read_text
@@ -15,6 +16,7 @@ from shoal.config.metrics import metric_doubts
 from shoal.config.model import BrokenModel, Config, ConfigText, ModelSource
 from shoal.config.model_files import check_model_files
 from shoal.config.model_options import read_options, with_served_traffic
+from shoal.config.outline import outline
 from shoal.config.platforms import (
     PYTHON_RUNTIME,
     backend_of,
@@ -64,15 +66,28 @@ def read_source(
         else:
             mend = "write one, or leave out --disable-auto-complete-config"
             raise ConfigError("there is no config.pbtxt", mend=mend)
-        return _source(name, directory.absolute(), config, origin, backend_directory)
+        says_zero = config.get("max_batch_size") == 0 and _has_batch_size(origin.text, config_json)
+        return _source(name, directory.absolute(), config, origin, backend_directory, says_zero)
     except ConfigError as error:
         return BrokenModel(name, explain(error, origin))
     except OSError as error:
         return BrokenModel(name, f"{shown_as}: cannot read the model's files: {error.strerror}")
 
 
+def _has_batch_size(text: str, config_json: str) -> bool:
+    if config_json:
+        document = json.loads(config_json)
+        return any(document.get(key) is not None for key in ("max_batch_size", "maxBatchSize"))
+    return bool(outline(text).root.named("max_batch_size"))
+
+
 def _source(
-    name: str, directory: Path, config: Config, origin: ConfigText, backend_directory: str
+    name: str,
+    directory: Path,
+    config: Config,
+    origin: ConfigText,
+    backend_directory: str,
+    says_zero: bool,
 ) -> ModelSource:
     if config.get("name") not in (None, "", name):
         message = f"the model is called {config['name']!r}, and its folder {name!r}"
@@ -98,6 +113,10 @@ def _source(
     options = with_served_traffic(read_options(config), versions, directory, doubts)
     doubts += [*batching_doubts(config, options), *sequence_doubts(config), *cache_doubts(config)]
     doubts += [*environment_doubts(config), *metric_doubts(config)]
+
+    # A Python model completes its configuration by its own code, which knows what it can take.
+    if says_zero and not (is_ensemble(config) or config["backend"] == "python" or code):
+        config[BATCHING_IS_OFF] = True
 
     labels = _labels(directory, config)
     return ModelSource(

@@ -7,7 +7,7 @@ import msgspec
 
 from shoal.config.batching import batching, check_written_batching
 from shoal.config.caching import is_cached
-from shoal.config.defaults import with_defaults
+from shoal.config.defaults import BATCHING_IS_OFF, with_defaults
 from shoal.config.errors import ConfigError
 from shoal.config.model import Config, ModelSource, ModelSpec
 from shoal.config.model_options import live_part, without_live_part
@@ -24,6 +24,7 @@ from shoal.config.warmup import warmups
 def build_spec(config: Config, labels: dict[str, tuple[str, ...]]) -> ModelSpec:
     """Fill in the defaults of what the backend added, and check the whole. Raises `ConfigError`."""
     config = with_defaults(config)
+    config.pop(BATCHING_IS_OFF, None)
     check_written(config)
     inputs = with_supplied_optional(config, tensor_specs(config, "input", {}))
     outputs = tensor_specs(config, "output", labels)

@@ -112,7 +112,12 @@ class _Batch:
             if self._fields.get("dimensions", length) != length:
                 message = f"this model's vectors have {length} dimensions; leave out 'dimensions'"
                 raise FieldError("dimensions", message)
-            vectors = read_array(read(tensor), tensor.datatype, (rows, length)).astype(np.float32)
+            given = read_array(read(tensor), tensor.datatype, (rows, length))
+            with np.errstate(over="ignore"):
+                vectors = given.astype(np.float32)
+            if tensor.datatype == "FP64" and (np.isinf(vectors) & np.isfinite(given)).any():
+                message = f"output {tensor.name!r} has a value beyond FP32, in which it is sent"
+                raise ShoalError(message, Code.INTERNAL)
             self.vectors += map(self._written, vectors)
         return b""
 

@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 
 import numpy as np
@@ -194,7 +195,6 @@ def test_half_a_file_is_refused_by_name(load, library):
         ),
         ({"threshold": "nan"}, "threshold cannot be 'nan'"),
         ({"output_class": "maybe"}, "output_class cannot be 'maybe'"),
-        ({"output_class": "true", "is_classifier": "false"}, "disagree"),
         ({"dims": [1], "predict_proba": "true"}, "write dims: [3], or change output_class"),
         ({"more": 'input { name: "input__0" dims: [5] }'}, "the model fixes it at 6"),
         ({"more": 'input { name: "input__0" data_type: TYPE_FP64 }'}, "data_type: TYPE_FP32"),
@@ -234,3 +234,28 @@ def test_axes_of_size_1_are_dropped_as_in_triton_but_never_that_of_the_rows(load
     assert predict(load(forest, [1]), ROWS[:1]).shape == (1,)
     assert predict(load(forest, [1, 1])).shape == (len(ROWS),)
     assert predict(load(forest, "[1, 1] reshape { shape: [1] }")).shape == (len(ROWS), 1, 1)
+
+
+@pytest.mark.parametrize("older", ["true", "false"])
+def test_output_class_comes_before_is_classifier_as_in_triton(load, older):
+    forest, newer = trained("xgboost", "binary"), str(older == "false")
+    expected = forest.predict(ROWS) if older == "true" else forest.predict_proba(ROWS)[:, 1]
+    assert_close(predict(load(forest, [1], output_class=older, is_classifier=newer)), expected)
+
+
+def test_a_written_zero_keeps_batching_off(load):
+    forest = trained("xgboost", "regression")
+    model = load(forest, more="max_batch_size: 0")
+    assert model.config["max_batch_size"] == 0
+    assert_close(predict(model), forest.predict(ROWS))
+
+
+def test_a_score_beyond_fp32_is_an_error(load):
+    _, files = saved(trained("lightgbm", "regression"))
+    huge = re.sub(
+        r"(?m)^leaf_value=.*",
+        lambda line: re.sub(r"[-0-9.][-0-9.e]*(?= |$)", "1e300", line[0]),
+        files["1/model.txt"],
+    )
+    with pytest.raises(ShoalError, match=r"'output__0' has the value .*, which FP32 cannot hold"):
+        predict(load({"1/model.txt": huge}))

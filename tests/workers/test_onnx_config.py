@@ -89,11 +89,11 @@ def test_an_entry_with_only_a_name_is_filled_in(load):
     assert spec.inputs == (TensorSpec("pixels", "FP32", (3,)),)
 
 
-def test_an_output_that_is_not_a_tensor_is_left_out_with_a_warning(load, caplog):
+def test_a_sequence_is_left_out_of_a_model_that_batches_with_a_warning(load, caplog):
     graph = """g (float[N] x) => (float[N] y, seq(float[N]) parts)
         { y = Neg(x) parts = SequenceConstruct(x) }"""
-    assert [tensor.name for tensor in load(graph).spec.outputs] == ["y"]
-    assert "'parts' is not served: it is a seq(tensor(float))" in caplog.text
+    assert [tensor.name for tensor in load(graph, "max_batch_size: 4").spec.outputs] == ["y"]
+    assert "'parts' is not served: it is a sequence, which needs max_batch_size: 0" in caplog.text
 
 
 def test_an_input_that_is_not_a_tensor_is_refused(refusal):
@@ -250,7 +250,7 @@ def test_a_models_own_choice_about_spinning_stands(load, value):
     ("key", "value"),
     [
         ("intra_op_thread_count", "many"),
-        ("inter_op_thread_count", "-1"),
+        ("inter_op_thread_count", "1.5"),
         ("intra_op_thread_count", "1000000"),
         ("execution_mode", "2"),
         ("enable_mem_arena", "maybe"),
@@ -259,13 +259,13 @@ def test_a_models_own_choice_about_spinning_stands(load, value):
 )
 def test_a_bad_parameter_value_points_at_the_parameter(refusal, key, value):
     error = refusal(NEGATE, parameter(key, value))
-    assert error.field == ("parameters", key)
+    assert error.field == ("parameters", key, "string_value")
     assert repr(value) in error.message
 
 
-def test_a_bad_graph_level_is_refused(refusal):
-    error = refusal(NEGATE, "optimization { graph { level: 99 } }")
-    assert error.field == ("optimization", "graph", "level")
+def test_an_unknown_graph_level_gets_a_warning(load, caplog):
+    load(NEGATE, "optimization { graph { level: 99 } }")
+    assert "level 99 is read as 0 (all optimisations)" in caplog.text
 
 
 def test_a_bad_backend_setting_names_the_flag(load):
@@ -275,7 +275,8 @@ def test_a_bad_backend_setting_names_the_flag(load):
 
 def test_only_an_unknown_parameter_gets_a_warning(load, caplog):
     load(NEGATE, parameter("threads", 2) + parameter("shoal.retry", "false"))
-    assert caplog.messages == ["parameter 'threads' is ignored: the ONNX backend has no use for it"]
+    reason = "the backend 'onnxruntime' has no use for it"
+    assert caplog.messages == [f"parameter 'threads' is ignored: {reason}"]
 
 
 def test_an_operator_library_is_opened_by_a_load_but_not_by_check(refusal, tmp_path):

@@ -2,18 +2,31 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Any, Final
 
 import numpy as np
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.scheduling import BatchInput
 from shoal.ipc.tensors import DTYPES, Array
+from shoal.workers.backends.casts import checked_cast
+
+_EXACT_IN_FP32: Final = 2**24
 
 
 def shares(batch_input: BatchInput, batch: Sequence[Mapping[str, Array]]) -> list[Array]:
     """Each request's part of it. Joined along the first axis, they are the whole."""
-    dtype = DTYPES[batch_input.datatype]
     sources = source_arrays(batch, batch_input.source, f"batch input {batch_input.name!r}")
+    dtype = DTYPES[batch_input.datatype]
+    total = sum(source.size for source in sources)
+    if total <= _EXACT_IN_FP32 or batch_input.kind == "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE":
+        return _shares(batch_input, sources, dtype)
+    subject = f"batch input {batch_input.name!r}"
+    exact = _shares(batch_input, sources, DTYPES["INT64"])
+    return [checked_cast(share, dtype, subject, Code.INVALID_ARG) for share in exact]
+
+
+def _shares(batch_input: BatchInput, sources: list[Array], dtype: np.dtype[Any]) -> list[Array]:
     counts = [source.size for source in sources]  # Of all of a request's rows together.
     match batch_input.kind:
         case "BATCH_ELEMENT_COUNT":

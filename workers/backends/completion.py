@@ -6,6 +6,8 @@ from collections.abc import Collection
 from typing import Final
 
 from shoal.config.datatypes import DATATYPES
+from shoal.config.defaults import BATCHING_IS_OFF
+from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config
 from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.supplied import supplied_inputs
@@ -19,6 +21,7 @@ def complete_config(
     """Add what `config` leaves out. Whatever it gets wrong stays, for `verify_spec` to explain.
 
     With `always`, batching is turned on even for one that lists both its inputs and its outputs.
+    It is never turned on for one that says `max_batch_size: 0`.
     """
     config = copy.deepcopy(config)
     # As in Triton, a configuration that lists both has already said how it wants to batch.
@@ -26,7 +29,7 @@ def complete_config(
     states = config.get("sequence_batching", {}).get("state", ())
     kept = {state.get("output_name") for state in states}
     config["input"] = config.get("input") or _list_inputs(signature, supplied_inputs(config))
-    config["output"] = config.get("output") or _list_outputs(signature, kept)
+    config["output"] = config.get("output") or _list_outputs(signature, kept, config)
     inputs = _pair(config["input"], signature.inputs)
     outputs = _pair(config["output"], signature.outputs)
 
@@ -40,7 +43,11 @@ def complete_config(
     inputs, outputs = ([one for one in pairs if one not in flat] for pairs in (inputs, outputs))
 
     stacked = inputs + outputs + _sequence_inputs(config, signature)
-    if is_partial and all(_allows_batching(*pair) for pair in stacked):
+    if (
+        is_partial
+        and BATCHING_IS_OFF not in config
+        and all(_allows_batching(*pair) for pair in stacked)
+    ):
         config["max_batch_size"] = config.get("max_batch_size") or default_max_batch_size
         if config["max_batch_size"] > 1 and "sequence_batching" not in config:
             config.setdefault("dynamic_batching", {})
@@ -58,15 +65,27 @@ def _list_inputs(signature: ModelSignature, supplied: Collection[str]) -> list[C
         {"name": tensor.name, "optional": tensor.optional}
         for tensor in signature.inputs.values()
         if not tensor.is_initializer and tensor.name not in supplied
+        if tensor.datatype or not tensor.optional
     ]
 
 
-def _list_outputs(signature: ModelSignature, states: Collection[str]) -> list[Config]:
+def _list_outputs(
+    signature: ModelSignature, states: Collection[str], config: Config
+) -> list[Config]:
     """State outputs stay in the server, unless the model gives nothing else."""
+    names, omitted = [], {}
     for tensor in signature.outputs.values():
         if not tensor.datatype:
-            _log.warning("output %r is not served: it is a %s", tensor.name, tensor.native_type)
-    names = [tensor.name for tensor in signature.outputs.values() if tensor.datatype]
+            omitted[tensor.name] = f"it is a {tensor.native_type}"
+        elif tensor.is_sequence and config.get("max_batch_size"):
+            omitted[tensor.name] = "it is a sequence, which needs max_batch_size: 0"
+        else:
+            names.append(tensor.name)
+    for name, reason in omitted.items():
+        if not names:
+            message = f"the model has no output that can be served, not even {name!r}: {reason}"
+            raise ConfigError(message, mend="export the model with a plain tensor there")
+        _log.warning("output %r is not served: %s", name, reason)
     return [{"name": name} for name in [name for name in names if name not in states] or names]
 
 
@@ -87,7 +106,7 @@ def _pair(
 def _allows_batching(entry: Config, tensor: ModelTensor) -> bool:
     """Whether the first axis is variable, and the configuration has not claimed it for `dims`."""
     dims = entry["reshape"].get("shape", []) if "reshape" in entry else entry.get("dims", [])
-    return tensor.can_batch and len(dims) < len(tensor.shape)
+    return tensor.can_batch and not tensor.is_sequence and len(dims) < len(tensor.shape)
 
 
 def _fill(entry: Config, tensor: ModelTensor, batches: bool) -> None:
@@ -96,6 +115,8 @@ def _fill(entry: Config, tensor: ModelTensor, batches: bool) -> None:
     if entry.get("dims"):
         return
     dims = list(tensor.shape[1:] if batches else tensor.shape)
+    if tensor.rank_is_open:
+        dims = [ANY_SIZE]
     entry["dims"] = dims or [1]  # A configuration cannot have empty dims.
     if batches and not dims:
         entry["reshape"] = {"shape": []}

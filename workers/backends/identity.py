@@ -72,7 +72,7 @@ def _sources(spec: ModelSpec) -> dict[str, TensorSpec]:
 
 
 def _number(config: Config, key: str) -> int:
-    text = config["parameters"].get(key, {}).get("string_value", "0").strip()
+    text = config["parameters"].get(key, {}).get("string_value", "").strip() or "0"
     if not (text.isdecimal() and len(text) < 10):
         field = ("parameters", key, "string_value")
         raise ConfigError(f"{key} cannot be {text!r}", field, 'give a whole number, such as "10"')

@@ -104,7 +104,7 @@ class Host(Protocol):
     def is_model_ready(self, name: str, version: int | None) -> bool: ...
 
     def resign(self, reason: str) -> NoReturn:
-        """Have this worker replaced. Its open streams fail, and its batch is run again."""
+        """Have this worker replaced. Its open streams fail, and its batch may be run again."""
 
 
 class Context(Struct, frozen=True):

@@ -62,19 +62,21 @@ class Joiner:
         return {name: [each[name] for each in inputs] for name in inputs[0]}
 
     def split(self, outputs: Tensors, requests: Sequence[Request]) -> list[Response]:
-        """Give each request views of its part of the outputs that it wants."""
+        """Give each request views of its part of the outputs that it wants, if there are any."""
         if self._batches and not self._scattered:
             _check_rows(outputs, requests)
             responses = []
             end = 0
             for request in requests:
                 start, end = end, end + request.rows
-                parts = {name: outputs[name][start:end] for name in request.outputs}
+                parts = {
+                    name: outputs[name][start:end] for name in request.outputs if name in outputs
+                }
                 responses.append(Response(parts))
             return responses
         shared = {name: self._parts(name, array, requests) for name, array in outputs.items()}
         return [
-            Response({name: shared[name][index] for name in request.outputs})
+            Response({name: shared[name][index] for name in request.outputs if name in shared})
             for index, request in enumerate(requests)
         ]
 

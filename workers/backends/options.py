@@ -15,6 +15,7 @@ _T = TypeVar("_T")
 _log: Final = logging.getLogger(__name__)
 
 _MAX_THREADS: Final = 4096
+_MAX_INT32: Final = 2**31 - 1
 _ANSWERS: Final = SWITCHES | {"yes": True, "no": False}
 
 
@@ -42,7 +43,7 @@ class Parameters:
 
 
 def read_setting(context: Context, key: str, parse: Callable[[str], _T], default: _T) -> _T:
-    if (text := context.settings.get(key)) is None:
+    if not (text := context.settings.get(key, "")).strip():
         return default
     try:
         return parse(text.strip())
@@ -54,17 +55,25 @@ def default_max_batch_size(context: Context) -> int:
     return read_setting(context, "default-max-batch-size", whole_number, 4)
 
 
-def whole_number(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text):
+def integer(text: str) -> int:
+    """As in Triton, "+2" and "2.0" are 2. But so is "2GB" there, which is refused here."""
+    if not (match := re.fullmatch(r"([+-]?[0-9]{1,20})(\.0*)?", text)):
         raise ValueError("write a whole number")
-    return int(text)
+    return int(match[1])
+
+
+def whole_number(text: str) -> int:
+    """As in Triton, a negative number is 0."""
+    if (number := integer(text)) > _MAX_INT32:
+        raise ValueError(f"write a whole number up to {_MAX_INT32}")
+    return max(number, 0)
 
 
 def thread_count(text: str) -> int:
     """0 for the default, which Triton's backends also write as -1."""
-    if not re.fullmatch(r"-1|[0-9]{1,4}", text) or int(text) > _MAX_THREADS:
+    if (number := integer(text)) > _MAX_THREADS:
         raise ValueError(f"write a whole number from 1 to {_MAX_THREADS}")
-    return max(int(text), 0)
+    return max(number, 0)
 
 
 def yes_or_no(text: str) -> bool:

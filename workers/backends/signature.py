@@ -12,12 +12,14 @@ from shoal.config.model import ANY_SIZE, Shape
 
 class ModelTensor(Struct, frozen=True):
     name: str
-    # None for what a client cannot be sent: a sequence, a map or a rare element type.
+    # None for what a client cannot be sent: a map, a sparse tensor or a rare element type.
     datatype: str | None
     shape: Shape  # Whole. Empty for a scalar, and also where the file leaves the rank open.
     optional: bool = False
     is_initializer: bool = False  # A weight that a request may override.
     native_type: str = ""  # The library's word for its type, for when it has no `datatype`.
+    rank_is_open: bool = False  # Its empty `shape` is known not to mean a scalar.
+    is_sequence: bool = False  # Its first axis counts the tensors of a sequence, and not rows.
 
     def require_datatype(self) -> str:
         if not self.datatype:

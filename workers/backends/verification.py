@@ -48,6 +48,9 @@ def verify_spec(spec: ModelSpec, signature: ModelSignature) -> None:
         entry = _Entry("output", index, tensor_spec)
         tensor = _find(entry, signature.outputs)
         _check_datatype(entry, tensor)
+        if tensor.is_sequence and spec.max_batch_size:
+            problem = "is a sequence of tensors, which cannot be split by rows"
+            raise entry.error(problem, "name", "remove it, or set max_batch_size: 0")
         # Without a shape its rank may be open, and only a run can tell.
         if tensor.shape and tensor.name not in scattered:
             _check_shape(entry, tensor, spec.max_batch_size)

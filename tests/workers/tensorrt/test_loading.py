@@ -29,6 +29,11 @@ def test_a_plan_needs_no_configuration(load):
     assert spec.batching is not None
 
 
+def test_a_written_zero_keeps_batching_off(load):
+    spec = load(doubler(), "max_batch_size: 0").spec
+    assert (spec.max_batch_size, spec.batching, spec.inputs[0].dims) == (0, None, (-1, -1))
+
+
 def test_a_plan_of_fixed_shapes_does_not_batch(load):
     spec = load(plan(tensor("x", [2, 3], dtype="BF16"), tensor("y", [2], "x[:, 0]", "HALF"))).spec
     assert spec.max_batch_size == 0

@@ -70,7 +70,7 @@ class EngineBackend(Backend):
         self._relay = Relay(self._process, metrics, batched=spec.max_batch_size > 0)
 
     def execute(self, requests: Sequence[Request]) -> Sequence[Result]:
-        self._process.leave_if_lost()  # While they are in a batch, the scheduler can retry them.
+        self._process.leave_if_lost()  # Before any of them has opened a stream.
         return [self._start(request) for request in requests]
 
     def finalize(self) -> None:

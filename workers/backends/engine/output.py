@@ -13,7 +13,8 @@ _MAX_LINE_BYTES: Final = 16_000
 _SHOWN_CHARACTERS: Final = 400  # Of a line.
 _CLOSING_S: Final = 1.0
 # Uvicorn's access log, which not every engine can turn off. The server has one of its own.
-_SUCCESS: Final = re.compile(rb' - "(GET|POST) /\S* HTTP/1\.1" 200')
+# And the port that Uvicorn announces is not where it listens.
+_NOISE: Final = re.compile(rb' - "(GET|POST) /\S* HTTP/1\.1" 200|Uvicorn running on http')
 
 
 class Output:
@@ -33,7 +34,7 @@ class Output:
 
     def _pass_on(self, pipe: IO[bytes]) -> None:
         while line := pipe.readline(_MAX_LINE_BYTES):
-            if line.strip() and not (self.muted or _SUCCESS.search(line)):
+            if line.strip() and not (self.muted or _NOISE.search(line)):
                 self._last.append(line)
                 with suppress(OSError):
                     os.write(1, line)  # The scheduler reads it, and limits a flood.

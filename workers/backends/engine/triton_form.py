@@ -65,7 +65,9 @@ class TritonForm:
             if "num_input_tokens" in self._extras and generation.input_tokens is not None:
                 made["num_input_tokens"] = np.array([generation.input_tokens], np.uint32)
             if "num_output_tokens" in self._extras:
-                made["num_output_tokens"] = np.subtract(tokens, sent_tokens).clip(0).astype(np.uint32)
+                made["num_output_tokens"] = (
+                    np.subtract(tokens, sent_tokens).clip(0).astype(np.uint32)
+                )
             return made
 
         for choice in generation.choices():

@@ -7,10 +7,11 @@ from typing import Final
 
 import numpy as np
 
-from shoal.config.errors import ConfigError
+from shoal.config.errors import Code, ConfigError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape
 from shoal.config.shapes import squeezed
-from shoal.ipc.tensors import Array
+from shoal.ipc.tensors import DTYPES, Array
+from shoal.workers.backends.casts import checked_cast
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.fil.files import open_forest
 from shoal.workers.backends.fil.options import read_options
@@ -89,7 +90,8 @@ class FilBackend(JoinedBackend):
             compute = self._predict if name == _OUTPUT else self._forest.explain
             values = compute(rows) if len(rows) else rows
             shape = (len(rows), *self._dims[name])
-            outputs[name] = values.astype(np.float32, copy=False).reshape(shape)
+            values = checked_cast(values, DTYPES["FP32"], f"output {name!r}", Code.INTERNAL)
+            outputs[name] = values.reshape(shape)
         return outputs
 
     def _predict(self, rows: Array) -> Array:

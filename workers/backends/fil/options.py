@@ -5,7 +5,6 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import ConfigError
 from shoal.config.model import Config
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.options import Parameters, one_of, thread_count, yes_or_no
@@ -39,15 +38,15 @@ class Options(Struct, frozen=True):
 
 def read_options(context: Context, config: Config) -> Options:
     parameters = Parameters(config)
-    answers = {parameters.take(key, yes_or_no) for key in ("output_class", "is_classifier")}
-    if answers == {True, False}:
-        message = "output_class and is_classifier are two names for one parameter, and disagree"
-        raise ConfigError(message, ("parameters", "output_class"), "remove one")
+    older, newer = (parameters.take(key, yes_or_no) for key in ("output_class", "is_classifier"))
+    if {older, newer} == {True, False}:
+        parameters.ignore("is_classifier", "as in Triton, its older name output_class comes first")
+    is_classifier = newer if older is None else older
     gives_probabilities = bool(parameters.take("predict_proba", yes_or_no))
     threshold = parameters.take("threshold", _number)
     options = Options(
         model_type=parameters.take("model_type", one_of(*FILENAMES)),
-        gives_classes=True in answers and not gives_probabilities,
+        gives_classes=bool(is_classifier) and not gives_probabilities,
         gives_probabilities=gives_probabilities,
         threshold=0.5 if threshold is None else threshold,
         threads=parameters.take("cpu_nthread", thread_count) or context.cores,

@@ -1,7 +1,6 @@
 """From Triton's execution accelerators and CUDA parameters to ONNX Runtime's provider options."""
 
 import logging
-import re
 from collections.abc import Callable, Iterator
 from typing import Final
 
@@ -11,25 +10,27 @@ from shoal.config.diagnostics import did_you_mean
 from shoal.config.errors import ConfigError
 from shoal.config.model import Config
 from shoal.config.outline import FieldPath
-from shoal.workers.backends.onnx.options import CUDA_PARAMETERS, count, switch
+from shoal.config.parameters import switch
+from shoal.workers.backends.onnx.options import CUDA_PARAMETERS
+from shoal.workers.backends.options import integer
 
 _log: Final = logging.getLogger(__name__)
 
-_Parser = Callable[[str], str]  # It raises a ValueError whose message is what it expected.
+_Parser = Callable[[str], str]  # It raises a ValueError whose message is the mend.
 
 
 def _flag(text: str) -> str:
-    return str(switch(text.lower()))  # The TensorRT provider takes True and False, but not 1 and 0.
+    return str(switch(text))  # The TensorRT provider takes True and False, but not 1 and 0.
 
 
 def _size(text: str) -> str:
-    return str(count(text, 2**64 - 1))
+    if not -1 <= (size := integer(text)) < 2**64:
+        raise ValueError("write a whole number of bytes")
+    return str(size % 2**64)  # As in Triton, -1 is the largest.
 
 
 def _integer(text: str) -> str:
-    if not re.fullmatch(r"-?[0-9]{1,9}", text):
-        raise ValueError("a whole number")
-    return text
+    return str(integer(text))
 
 
 def _choice(*names: str) -> _Parser:
@@ -37,7 +38,8 @@ def _choice(*names: str) -> _Parser:
         for number, name in enumerate(names):
             if text.lower() in (str(number), name.lower()):
                 return name
-        raise ValueError(" or ".join(f"{number} ({name})" for number, name in enumerate(names)))
+        choices = (f"{number} ({name})" for number, name in enumerate(names))
+        raise ValueError(f"write {' or '.join(choices)}")
 
     return parse
 
@@ -153,8 +155,7 @@ def _read_gpu_options(config: Config) -> Accelerators:
         else:
             tensorrt = (tensorrt or {}) | options
     for key in CUDA_PARAMETERS:
-        if (value := config.get("parameters", {}).get(key)) is not None:
-            text = value.get("string_value", "")
+        if text := config.get("parameters", {}).get(key, {}).get("string_value"):
             cuda[key] = _parse(CUDA_OPTIONS[key], text, ("parameters", key))
     return Accelerators(cuda, tensorrt)
 
@@ -179,13 +180,13 @@ def _tensorrt_option(key: str, text: str, field: FieldPath) -> dict[str, str]:
 
 def _precision(text: str) -> str:
     if text.upper() not in _PRECISIONS:
-        raise ValueError("FP32, FP16, BF16 or INT8")
+        raise ValueError("write FP32, FP16, BF16 or INT8")
     return text.upper()
 
 
 def _parse(parse: _Parser, text: str, field: FieldPath) -> str:
     try:
         return parse(text.strip())
-    except ValueError as expected:
+    except ValueError as mend:
         message = f"parameter {field[-1]!r} cannot be {text!r}"
-        raise ConfigError(message, field, f"write {expected}") from None
+        raise ConfigError(message, field, str(mend)) from None

@@ -10,13 +10,14 @@ import numpy as np
 
 from shoal.config.datatypes import BYTES
 from shoal.config.errors import Code, ConfigError, ShoalError
-from shoal.config.model import Config, ModelSpec
+from shoal.config.model import ANY_SIZE, Config, ModelSpec
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.interface import Backend, Context, Request, Response
 from shoal.workers.backends.joining import Joiner, Tensors, model_dims
 from shoal.workers.backends.onnx.accelerators import Accelerators, read_accelerators
 from shoal.workers.backends.onnx.options import read_options
 from shoal.workers.backends.onnx.session import Session
+from shoal.workers.backends.onnx.signature import with_written_ranks
 from shoal.workers.backends.signature import ModelSignature
 from shoal.workers.backends.verification import verify_spec
 
@@ -36,6 +37,7 @@ class OnnxBackend(Backend):
 
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
+        self._config = config
         self._options = read_options(context, config)
         self._path = _find_model(context, config.get("default_model_filename") or _MODEL_FILENAME)
         instance = context.instance
@@ -50,6 +52,10 @@ class OnnxBackend(Backend):
         if self._accelerators is not None:
             self._gpu = self._open_gpu(self._accelerators)
         return self._gpu or Session(self.context, self._path, self._options)
+
+    @cached_property
+    def _signature(self) -> ModelSignature:
+        return with_written_ranks(self._session.signature, self._config)
 
     def _open_gpu(self, accelerators: Accelerators) -> "GpuSession | None":
         # Imported late: a CPU instance has no use for them.
@@ -67,8 +73,7 @@ class OnnxBackend(Backend):
 
     def complete(self, config: Config) -> Config:
         if not self._options.op_libraries:
-            signature = self._session.signature
-            return complete_config(config, signature, self._options.default_max_batch_size)
+            return complete_config(config, self._signature, self._options.default_max_batch_size)
         if not (config.get("input") and config.get("output")):
             raise ConfigError(
                 "the configuration of a model with an operator library is not auto-completed",
@@ -79,10 +84,10 @@ class OnnxBackend(Backend):
 
     def verify(self, spec: ModelSpec) -> None:
         if not self._options.op_libraries:
-            _verify(spec, self._session.signature)
+            _verify(spec, self._signature)
 
     def initialize(self, spec: ModelSpec) -> None:
-        signature = self._session.signature
+        signature = self._signature
         _verify(spec, signature)
         self._batches = spec.max_batch_size > 0
         self._joiner = Joiner(spec)
@@ -95,7 +100,9 @@ class OnnxBackend(Backend):
         output_dims = {each.name: model_dims(each) for each in spec.outputs}
         output_dims |= {state.output_name: state.dims for state in states}
         self._scalar_output_dims = {
-            name: dims for name, dims in output_dims.items() if set(dims) == {1}
+            name: (1,) * len(dims)
+            for name, dims in output_dims.items()
+            if set(dims) <= {1, ANY_SIZE}
         }
         self._scatters = bool(spec.batch_outputs)
 
@@ -161,11 +168,14 @@ class OnnxBackend(Backend):
 
 def _verify(spec: ModelSpec, signature: ModelSignature) -> None:
     verify_spec(spec, signature)
+    has_strings = any(each.datatype == BYTES for each in spec.inputs)
+    has_lists = any("seq(" in signature.outputs[each.name].native_type for each in spec.outputs)
     for index, output in enumerate(spec.outputs):
-        if output.datatype == "BF16" and any(each.datatype == BYTES for each in spec.inputs):
+        if output.datatype == "BF16" and (has_strings or has_lists):
             raise ConfigError(
                 f"output {output.name!r} is BF16, "
-                "which ONNX Runtime cannot return from a model with string inputs",
+                "which ONNX Runtime cannot return from a model with string inputs "
+                "or sequence outputs",
                 ("output", index, "data_type"),
                 "cast it to float inside the model",
             )

@@ -90,7 +90,7 @@ class GpuSession(Session):
     ) -> dict[str, Array]:
         """As `run`, with each input in the pieces that are to be joined along the first axis."""
         started_s = time.monotonic()
-        if self._can_bind:
+        if self._can_bind and self._containers.isdisjoint(names):
             outputs = self._run_bound(names, inputs)
         else:  # ONNX Runtime makes the copies itself, on the same stream.
             outputs = self.run(names, _joined(inputs))

@@ -13,6 +13,7 @@ import numpy as np
 from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.ipc.tensors import DTYPES, Array, read_array
 from shoal.workers.backends.interface import Context
+from shoal.workers.backends.onnx.containers import stack_maps, stack_tensors
 from shoal.workers.backends.onnx.messages import plain_message
 from shoal.workers.backends.onnx.options import ARENA_SHRINKAGE, INTRA_OP_SPINNING, Options
 from shoal.workers.backends.onnx.signature import read_signature
@@ -66,12 +67,23 @@ class Session:
         self._shrunk += ["gpu:0"] if options.shrink_gpu_arena and gpu_providers else []
         self._run_options = self._make_run_options()
 
-        self.signature = read_signature(self._session)
+        self.signature, self._labels = read_signature(self._session, path)
+        # The outputs that may come as a list, or as None.
+        self._containers = {
+            name
+            for name, each in self.signature.outputs.items()
+            if not each.native_type.startswith("tensor")
+        }
         tensors = (*self.signature.inputs.values(), *self.signature.outputs.values())
         self._bfloat16_names = {tensor.name for tensor in tensors if tensor.datatype == "BF16"}
 
     def run(self, names: Sequence[str], inputs: dict[str, Array]) -> dict[str, Array]:
-        """Return the outputs called `names`. Inputs must be aligned, and strings must be `str`."""
+        """Return the outputs called `names`, except for optional ones that are absent.
+
+        Inputs must be aligned, and strings must be `str`.
+        """
+        if not names:  # ONNX Runtime would take that to mean all of them.
+            return {}
         try:
             if self._bfloat16_names:
                 arrays = self._run_with_bfloat16(names, inputs)
@@ -79,7 +91,18 @@ class Session:
                 arrays = self._session.run(names, inputs, self._run_options)
         except Exception as error:
             raise self._failure(error) from error
-        return dict(zip(names, arrays, strict=True))
+        outputs = dict(zip(names, arrays, strict=True))
+        if not self._containers:
+            return outputs
+        return {
+            name: self._as_tensor(name, one) for name, one in outputs.items() if one is not None
+        }
+
+    def _as_tensor(self, name: str, value: Any) -> Array:
+        output = self.signature.outputs[name]
+        if name in self._labels:
+            return stack_maps(output, self._labels[name], value)
+        return stack_tensors(output, value) if output.is_sequence else value
 
     def _make_run_options(self) -> Any:
         run_options = self._ort.RunOptions()
@@ -98,7 +121,7 @@ class Session:
         if self._bfloat16_names.isdisjoint(names):
             return self._session.run(names, values, self._run_options)
         outputs = self._session.run_with_ort_values(names, values, self._run_options)
-        return [to_array(value) for value in outputs]
+        return [to_array(value) if value.has_value() else None for value in outputs]
 
     def _to_value(self, array: Array) -> Any:
         if array.dtype.hasobject:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Final
 
-import numpy as np
-
+from shoal.config.defaults import BATCHING_IS_OFF
 from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import Config, ModelSpec
 from shoal.ipc.tensors import DTYPES, Array
+from shoal.workers.backends.casts import checked_cast
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.joined import JoinedBackend
@@ -17,12 +17,12 @@ from shoal.workers.backends.joining import Tensors
 from shoal.workers.backends.openvino.graph import Graph, declares_batch
 from shoal.workers.backends.openvino.library import cause_of, import_openvino
 from shoal.workers.backends.openvino.options import read_options
+from shoal.workers.backends.openvino.wide_types import IntegerChecks, check_input
 from shoal.workers.backends.verification import verify_spec
 
 _log: Final = logging.getLogger(__name__)
 
 _EXTENSION: Final = ("parameters", "CPU_EXTENSION_PATH")
-_INT32: Final = np.iinfo(np.int32)
 
 
 class OpenVinoBackend(JoinedBackend):
@@ -74,7 +74,8 @@ class OpenVinoBackend(JoinedBackend):
             message = "the configuration of a model with an extension is not auto-completed"
             raise ConfigError(message, _EXTENSION, "list the model's inputs and outputs")
         # As in Triton, a variable first axis is a batch only if the model's layouts say so.
-        if not (config["max_batch_size"] or config["input"]) and declares_batch(self._model):
+        is_open = not (config["max_batch_size"] or config["input"] or BATCHING_IS_OFF in config)
+        if is_open and declares_batch(self._model):
             self._config = config | {"max_batch_size": self._options.default_max_batch_size}
             return complete_config(self._config, self._graph.signature, 0)
         return complete_config(config, self._graph.signature, 0)
@@ -87,6 +88,7 @@ class OpenVinoBackend(JoinedBackend):
         super().initialize(spec)
         graph, options = self._graph, self._options
         verify_spec(spec, graph.signature)
+        self._integers = IntegerChecks(graph.model)
         try:
             compiled = self._core.compile_model(graph.model, options.device, options.properties)
         except RuntimeError as error:
@@ -94,33 +96,43 @@ class OpenVinoBackend(JoinedBackend):
             problem = f"cannot compile {self._shown} for {options.device} (there is {devices})"
             raise ShoalError(f"{problem}: {cause_of(error)}") from None
         self._request = compiled.create_infer_request()
+        # Variables would carry one client's data to the next, unless they are a sequence's state.
+        self._resets_state = bool(self._request.query_state()) and not spec.sequences
         self._fixed_rows = graph.fixed_rows
         # The order of the signature is that of the model's ports.
-        self._inputs = {name: index for index, name in enumerate(graph.signature.inputs)}
+        self._inputs = {
+            name: (index, DTYPES[own])
+            for index, name in enumerate(graph.signature.inputs)
+            if (own := graph.input_datatypes[index])
+        }
         self._scalars = {name for name, each in graph.signature.inputs.items() if not each.shape}
         self._outputs = {
-            each.name: (index, DTYPES[each.datatype])
+            each.name: (index, DTYPES[own], DTYPES[each.datatype])
             for index, each in enumerate(graph.signature.outputs.values())
-            if each.datatype
+            if each.datatype and (own := graph.output_datatypes[index])
         }
         del self._graph, self._model  # The compiled model has weights of its own.
 
     def run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
         try:
-            for name, index in self._inputs.items():
+            for name, (index, own) in self._inputs.items():
                 array = inputs[name].reshape(()) if name in self._scalars else inputs[name]
-                _check_range(name, array)
+                array = checked_cast(array, own, f"input {name!r}", Code.INVALID_ARG)
+                check_input(name, array)
                 self._write(self._request.get_input_tensor(index), array)
+            if self._resets_state:
+                self._request.reset_state()
             self._request.infer(share_outputs=True)
+            self._integers.check(self._request)
         except RuntimeError as error:
             raise ShoalError(cause_of(error), Code.INTERNAL) from None
         outputs = {}
         for name in wanted:
-            index, dtype = self._outputs[name]
-            array = self._request.get_output_tensor(index).data.view(dtype)  # BF16 comes as FP16.
+            index, own, served = self._outputs[name]
+            array = self._request.get_output_tensor(index).data.view(own)  # BF16 comes as FP16.
             if self._fixed_rows and array.shape[:1] == (self._fixed_rows,):
                 array = array[: len(inputs[next(iter(self._inputs))])]
-            outputs[name] = array.copy()
+            outputs[name] = checked_cast(array, served, f"output {name!r}", Code.INTERNAL).copy()
         return outputs
 
     def _write(self, tensor: Any, array: Array) -> None:
@@ -129,14 +141,7 @@ class OpenVinoBackend(JoinedBackend):
         tensor.shape = self._openvino.Shape(shape)
         target = tensor.data.view(array.dtype)
         if self._fixed_rows:
-            target[len(array) :] = 0
+            # A real row is valid for the model, which a row of zeros may not be.
+            target[len(array) :] = array[:1] if len(array) else 0
             target = target[: len(array)]
         target[...] = array
-
-
-def _check_range(name: str, array: Array) -> None:
-    """OpenVINO would drop the upper half of each value without a word."""
-    if array.dtype != np.int64 or not array.size:
-        return
-    if array.min() < _INT32.min or array.max() > _INT32.max:
-        raise ShoalError(f"input {name!r} has a value beyond INT32, in which OpenVINO computes")

@@ -8,6 +8,7 @@ from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config
 from shoal.workers.backends.openvino.library import cause_of, import_openvino
 from shoal.workers.backends.openvino.options import Options
+from shoal.workers.backends.openvino.wide_types import refuse_fp64, refuse_large_constants
 from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.written_shapes import Side, open_shape, written_shape
 
@@ -19,6 +20,7 @@ _ELEMENT_TYPES: Final = {
     **{f"UINT{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
 }
 _DATATYPES: Final = {element: datatype for datatype, element in _ELEMENT_TYPES.items()}
+_FLOATS: Final = ("BF16", "FP16", "FP32", "FP64")
 _SIDES: Final[tuple[Side, ...]] = ("input", "output")
 
 
@@ -40,7 +42,12 @@ class Graph:
             self._reshape_as_written()
         if config["max_batch_size"]:
             self._make_room_for_batches(options.fixes_batch)
-        self._convert_datatypes()
+        if not options.allows_fp64:
+            refuse_fp64(self.model)
+        refuse_large_constants(self.model)
+        # The model's own, in the order of its ports. The signature has the configuration's.
+        self.input_datatypes = [_datatype_of(port) for port in self.model.inputs]
+        self.output_datatypes = [_datatype_of(port) for port in self.model.outputs]
         self.signature = ModelSignature(self._describe("input"), self._describe("output"))
 
     def _ports(self, side: Side) -> dict[str, Any]:
@@ -105,20 +112,15 @@ class Graph:
                     return
             self.model = original
 
-    def _convert_datatypes(self) -> None:
-        """As Triton does, but never so as to drop fractions."""
-        processor = self._openvino.preprocess.PrePostProcessor(self.model)
-        for side in _SIDES:
-            written = {entry["name"]: entry.get("data_type") for entry in self._config[side]}
-            for index, (name, port) in enumerate(self._ports(side).items()):
-                datatype = BY_CONFIG_NAME.get(written.get(name) or "")
-                own = port.get_element_type()
-                if datatype and datatype.name in _ELEMENT_TYPES and _datatype_of(port):
-                    outer = getattr(self._openvino.Type, _ELEMENT_TYPES[datatype.name])
-                    source, target = (outer, own) if side == "input" else (own, outer)
-                    if source != target and (target.is_real() or not source.is_real()):
-                        getattr(processor, side)(index).tensor().set_element_type(outer)
-        self.model = processor.build()
+    def _served_datatype(self, side: Side, name: str, port: Any) -> str | None:
+        """The configuration's, as in Triton, unless converting to or from it drops fractions."""
+        own = _datatype_of(port)
+        written = {entry["name"]: entry.get("data_type") for entry in self._config[side]}
+        datatype = BY_CONFIG_NAME.get(written.get(name) or "")
+        if not (own and datatype and datatype.name in _ELEMENT_TYPES):
+            return own
+        source, target = (datatype.name, own) if side == "input" else (own, datatype.name)
+        return own if source in _FLOATS and target not in _FLOATS else datatype.name
 
     def _describe(self, side: Side) -> dict[str, ModelTensor]:
         tensors = {}
@@ -129,7 +131,8 @@ class Graph:
             elif self.fixed_rows and shape[:1] == (self.fixed_rows,):
                 shape = (ANY_SIZE, *shape[1:])
             native = f"tensor of {port.get_element_type().get_type_name()}"
-            tensors[name] = ModelTensor(name, _datatype_of(port), shape, native_type=native)
+            datatype = self._served_datatype(side, name, port)
+            tensors[name] = ModelTensor(name, datatype, shape, native_type=native)
         return tensors
 
 

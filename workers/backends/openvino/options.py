@@ -15,6 +15,7 @@ from shoal.workers.backends.options import (
 )
 
 _ONE_AT_A_TIME: Final = "an instance runs one batch at a time; raise the instance group's count"
+FP64_AS_FP32: Final = "shoal.fp64_as_fp32"
 _HINTS: Final = ("LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT")
 
 
@@ -25,24 +26,30 @@ class Options(Struct, frozen=True):
     extension: str | None
     reshapes: bool
     fixes_batch: bool
+    allows_fp64: bool
 
 
 def read_options(context: Context, config: Config) -> Options:
     parameters = Parameters(config)
     device = parameters.take("TARGET_DEVICE", str.upper) or "CPU"
-    properties: dict[str, str | int] = {"PERFORMANCE_HINT": "LATENCY"}
+    # In its default mode, OpenVINO computes in whichever narrower type a device is quick in.
+    properties: dict[str, str | int] = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "EXECUTION_MODE_HINT": "ACCURACY",
+    }
     if device == "CPU":
         threads = parameters.take("INFERENCE_NUM_THREADS", thread_count)
         properties |= {
             "INFERENCE_NUM_THREADS": threads or context.cores,
             "ENABLE_CPU_PINNING": "NO",  # Every worker would pick the same cores.
             "INFERENCE_PRECISION_HINT": "f32",  # Or the answers would depend on the processor.
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,  # Or activations would be rounded to 8 bits.
         }
         parameters.ignore("COMPILATION_NUM_THREADS", "OpenVINO has no such setting for the CPU")
     elif threads := parameters.take("COMPILATION_NUM_THREADS", thread_count):
         properties["COMPILATION_NUM_THREADS"] = threads
     if parameters.take("HINT_BF16", yes_or_no):
-        properties["INFERENCE_PRECISION_HINT"] = "bf16"
+        properties |= {"INFERENCE_PRECISION_HINT": "bf16", "EXECUTION_MODE_HINT": "PERFORMANCE"}
     # Further streams would stand idle, and keep their share of the threads from the one that runs.
     if parameters.take("PERFORMANCE_HINT", one_of(*_HINTS)) not in (None, "LATENCY"):
         parameters.ignore("PERFORMANCE_HINT", _ONE_AT_A_TIME)
@@ -57,12 +64,13 @@ def read_options(context: Context, config: Config) -> Options:
         reshapes=bool(parameters.take("RESHAPE_IO_LAYERS", yes_or_no)),
         fixes_batch=bool(parameters.take("SKIP_OV_DYNAMIC_BATCHSIZE", yes_or_no))
         or device.startswith("NPU"),  # Which compiles only fixed shapes.
+        allows_fp64=bool(parameters.take(FP64_AS_FP32, yes_or_no)),
     )
     parameters.ignore_the_rest()
     return options
 
 
 def _streams(text: str) -> str:
-    if not (text.isdecimal() or text.upper() in ("AUTO", "NUMA")):
+    if not (text.removeprefix("-").isdecimal() or text.upper() in ("AUTO", "NUMA")):
         raise ValueError("write a whole number, AUTO or NUMA")
     return text

@@ -54,6 +54,12 @@ class TensorFlowBackend(JoinedBackend):
         self._feeds = {name: find(each) for name, each in self._stored.feeds.items()}
         self._fetches = {name: find(each) for name, each in self._stored.fetches.items()}
         inputs = self._stored.signature.inputs
+        for name, tensor in self._feeds.items():
+            # A session casts what it is fed to the graph's type, and checks no value.
+            actual = f"tensor of {tensor.dtype.base_dtype.name}"
+            if actual != inputs[name].native_type:
+                problem = f"is a {inputs[name].native_type} in the signature, but a {actual}"
+                raise ShoalError(f"input {name!r} {problem} in the graph; save the model again")
         self._scalars = {name for name, each in inputs.items() if not each.shape}
 
     def run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:

@@ -34,7 +34,8 @@ def read_options(settings: dict[str, str], config: Config) -> Options:
 
     ignored = [f"--backend-config's {key}" for key in settings if key in _TUNING_SETTINGS]
     for key, value in config.get("parameters", {}).items():
-        if key == _MULTI_DEVICE and SWITCHES.get(value.get("string_value", "").lower(), True):
+        text = value.get("string_value", "").strip().lower()
+        if key == _MULTI_DEVICE and text and SWITCHES.get(text, True):
             message = "Shoal runs each instance of a TensorRT model on one GPU"
             raise ConfigError(message, ("parameters", key), "build the plan for one GPU")
         if not key.startswith("shoal."):

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.contract.blueprints import NUMERIC, Ability, Subject
+from tests.contract.blueprints import NUMERIC, Subject
 from tests.contract.subjects import onnxruntime
 from tests.support.openvino_models import ir_files, read
 
@@ -18,7 +18,6 @@ SUBJECTS = tuple(
         f'backend: "openvino" {more}',
         build,
         tuple(name for name in NUMERIC if name != "INT64"),  # It takes only 32 bits of that.
-        lacks={Ability.REFUSES: "it gathers zeros for an index out of range"},
         marks=(pytest.mark.backends,),
     )
     for name, more, build in (

@@ -17,7 +17,7 @@ from shoal.workers.backends.joining import Tensors
 from shoal.workers.backends.openvino.graph import Graph, declares_batch
 from shoal.workers.backends.openvino.library import cause_of, import_openvino
 from shoal.workers.backends.openvino.options import read_options
-from shoal.workers.backends.openvino.wide_types import IntegerChecks, check_input
+from shoal.workers.backends.openvino.wide_types import IntegerChecks, check_input, is_only_returned
 from shoal.workers.backends.verification import verify_spec
 
 _log: Final = logging.getLogger(__name__)
@@ -88,6 +88,8 @@ class OpenVinoBackend(JoinedBackend):
         super().initialize(spec)
         graph, options = self._graph, self._options
         verify_spec(spec, graph.signature)
+        ports = zip(graph.signature.inputs, graph.model.inputs, strict=True)
+        self._narrowed = {name for name, port in ports if not is_only_returned(port)}
         self._integers = IntegerChecks(graph.model)
         try:
             compiled = self._core.compile_model(graph.model, options.device, options.properties)
@@ -118,7 +120,8 @@ class OpenVinoBackend(JoinedBackend):
             for name, (index, own) in self._inputs.items():
                 array = inputs[name].reshape(()) if name in self._scalars else inputs[name]
                 array = checked_cast(array, own, f"input {name!r}", Code.INVALID_ARG)
-                check_input(name, array)
+                if name in self._narrowed:
+                    check_input(name, array)
                 self._write(self._request.get_input_tensor(index), array)
             if self._resets_state:
                 self._request.reset_state()

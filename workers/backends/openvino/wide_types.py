@@ -51,6 +51,16 @@ _EXACT: Final = frozenset(
 _MEND: Final = "serve the model with a backend that computes in its own types, such as onnxruntime"
 
 
+def is_only_returned(port: Any) -> bool:
+    """Whether a tensor goes straight to outputs, which keeps it whole unless it is INT64."""
+    users = [use.get_node() for use in port.get_target_inputs()]
+    return _type_of(port) != "i64" and all(
+        user.get_type_name() == "Result"
+        or (user.get_type_name() == "Identity" and is_only_returned(user.output(0)))
+        for user in users
+    )
+
+
 def check_input(name: str, array: Array) -> None:
     is_narrowed = array.dtype in (np.int64, np.uint64, np.uint32)
     if is_narrowed and _beyond(array, _INT32.min, _INT32.max):
@@ -61,6 +71,9 @@ def check_input(name: str, array: Array) -> None:
 
 def refuse_fp64(model: Any) -> None:
     for node in _computed_from_inputs(model):
+        only_passes = node.get_type_name() in ("Parameter", "Identity", "Result")
+        if only_passes and all(map(is_only_returned, node.outputs())):
+            continue
         if any(_type_of(port) == "f64" for port in node.outputs()):
             raise ConfigError(
                 f"the model's {node.get_friendly_name()!r} is FP64, "
@@ -90,9 +103,16 @@ def refuse_large_constants(model: Any) -> None:
 class IntegerChecks:
     def __init__(self, model: Any) -> None:
         """Adds outputs to `model`, after its own."""
-        self._operations = [
-            _Operation(model, node) for node in _computed_from_inputs(model) if _may_be_wrong(node)
-        ]
+        nodes = _computed_from_inputs(model)
+        computed = {node.get_instance_id() for node in nodes}
+        self._operations: list[_Operation | _Lookup] = []
+        for node in nodes:
+            if _may_be_wrong(node):
+                self._operations.append(_Operation(model, node))
+            elif node.get_type_name() == "Gather":
+                indexes, axis = (node.input_value(index).get_node() for index in (1, 2))
+                if indexes.get_instance_id() in computed and axis.get_type_name() == "Constant":
+                    self._operations.append(_Lookup(model, node, axis.data.item()))
 
     def check(self, request: Any) -> None:
         """Raise `ShoalError` for the first operation that the last run got wrong."""
@@ -104,7 +124,7 @@ class _Operation:
     def __init__(self, model: Any, node: Any) -> None:
         self._openvino = openvino = import_openvino()
         self._kind, self._name = node.get_type_name(), node.get_friendly_name()
-        self._result = self._expose(model, node.output(0))
+        self._result = _expose(model, node.output(0))
         self._result_types = [port.get_element_type() for port in node.outputs()]
         ports = node.input_values()
         self._reference = None
@@ -118,7 +138,7 @@ class _Operation:
         else:
             ports = [port for port in ports if _type_of(port) in _WIDE]
         # Each is a constant's true value, or the index of an output.
-        self._operands = [self._constant(port) or self._expose(model, port) for port in ports]
+        self._operands = [self._constant(port) or _expose(model, port) for port in ports]
 
     def check(self, request: Any) -> None:
         operands = [
@@ -164,9 +184,27 @@ class _Operation:
         node.get_tensor_view().copy_to(tensor)
         return tensor
 
-    def _expose(self, model: Any, port: Any) -> int:
-        model.add_results([self._openvino.op.Result(port)])
-        return len(model.outputs) - 1
+
+class _Lookup:
+    """OpenVINO's Gather gives zeros for an index that is out of range, such as an unknown token."""
+
+    def __init__(self, model: Any, node: Any, axis: int) -> None:
+        self._name, self._axis = node.get_friendly_name(), axis
+        self._indexes = _expose(model, node.input_value(1))
+        shape = import_module("openvino.opset13").shape_of(node.input_value(0))
+        self._shape = _expose(model, shape.output(0))
+
+    def check(self, request: Any) -> None:
+        size = int(request.get_output_tensor(self._shape).data[self._axis])
+        if _beyond(request.get_output_tensor(self._indexes).data, -size, size - 1):
+            problem = f"has an index that is out of bounds for its {size} entries"
+            raise ShoalError(f"the model's Gather {self._name!r} {problem}", Code.INVALID_ARG)
+
+
+def _expose(model: Any, port: Any) -> int:
+    """Make a tensor an output of the model, and return the index of that."""
+    model.add_results([import_openvino().op.Result(port)])
+    return len(model.outputs) - 1
 
 
 def _with_inputs(node: Any, inputs: list[Any]) -> Any:

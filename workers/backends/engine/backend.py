@@ -70,7 +70,7 @@ class EngineBackend(Backend):
         self._relay = Relay(self._process, metrics, batched=spec.max_batch_size > 0)
 
     def execute(self, requests: Sequence[Request]) -> Sequence[Result]:
-        self._process.leave_if_lost()  # While they are in a batch, the scheduler can retry them.
+        self._process.leave_if_lost()  # Before any of them has opened a stream.
         return [self._start(request) for request in requests]
 
     def finalize(self) -> None:
@@ -83,7 +83,7 @@ class EngineBackend(Backend):
             if form.streamed and not self._decoupled:
                 raise ShoalError("this model cannot stream: its configuration is not decoupled")
             fields = checked(form.fields, self._engine)
-            generation = Generation(fields, self._engine, self._process.address)
+            generation = Generation(fields, self._engine, self._process.address, form.streamed)
         except ShoalError as error:
             return error
         self._relay.start(form, generation, self._host.stream(request.ticket))

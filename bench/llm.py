@@ -84,10 +84,12 @@ def start_contenders(options: argparse.Namespace, folder: Path) -> Iterator[Cont
     argv = [word for word in engine.cmdline() if not word.startswith("--port=")]
     linked = argv[argv.index("serve") + 1]
     published = settings["model"]
+    variables = engine.environ()
+    del variables["SHOAL_PRIVATE_PORT"]  # These two listen on their ports.
     for name, model in [("engine, same command", linked), ("engine, published files", published)]:
         port = next(ports)
         own = [model if word == linked else word for word in argv] + [f"--port={port}"]
-        yield Contender(name, Server(own, port, folder / f"{port}.log", engine.environ()), model)
+        yield Contender(name, Server(own, port, folder / f"{port}.log", variables), model)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -24,6 +24,8 @@ SPEC_PARAMETERS = (
     TRIM_OUTPUTS,
     LENGTH_BUCKETS,
     MAX_CONCURRENT_BATCHES,
+    "shoal.training_mode",
+    "shoal.fp64_as_fp32",
 )
 MIG = "shoal.mig"
 MIG_EXCLUSIVE = "shoal.mig_exclusive"

@@ -24,6 +24,8 @@ _FIRST_TRY_S: Final = 2.0
 class Link:
     def __init__(self, folder: Path, allow_regions: bool = False) -> None:
         self.current: Session | None = None
+        # If the folder is removed, another server may take it before ours has made it again.
+        self.required_pid: int | None = None
         self._folder = folder
         self._allow_regions = allow_regions
         self._tried = asyncio.Event()
@@ -72,10 +74,13 @@ class Link:
             await asyncio.sleep(_RETRY_S)
 
     def _connect(self) -> tuple[socket.socket, Channel]:
-        sock = runtime.connect(self._folder, runtime.FRONTEND_SOCKET, CALL_LIMIT_S)
+        folder = runtime.present_place(self._folder)
+        sock = runtime.connect(folder, runtime.FRONTEND_SOCKET, CALL_LIMIT_S)
         try:
+            if self.required_pid not in (None, runtime.peer_of(sock)[0]):
+                raise ShoalError("another server's scheduler has taken the folder")
             return sock, accept_channel(sock)
-        except ChannelClosedError:
+        except (ChannelClosedError, ShoalError):
             sock.close()
             raise
 

@@ -6,18 +6,19 @@ import logging
 import math
 import os
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
 from gunicorn.app.base import BaseApplication
-from gunicorn.arbiter import Arbiter
 from gunicorn.glogging import Logger
 
 from shoal.config.errors import ShoalError
+from shoal.config.flood_limits import limit_floods
 from shoal.config.logs import start_logging
 from shoal.config.settings import Settings
 from shoal.frontend import grpc_port
 from shoal.frontend.app import Application, streams_reply
+from shoal.frontend.arbiter import WatchfulArbiter
 from shoal.frontend.credentials import load_credentials
 from shoal.frontend.handover import Handover
 from shoal.frontend.logged_app import LoggedApplication
@@ -27,15 +28,23 @@ from shoal.frontend.uploads import MAX_HEAD_BYTES, MAX_HEADERS
 
 logger = logging.getLogger(__name__)
 
-HANG_LIMIT_S: Final = 60  # A frontend whose loop stands still for this long is replaced.
 _QUIET_S: Final = 0.25
 
 
 def run_frontends(
-    settings: Settings, listeners: Mapping[str, int], handover: Handover | None = None
+    settings: Settings,
+    listeners: Mapping[str, int],
+    heartbeat: Callable[[], None],
+    handover: Handover | None = None,
+    scheduler: int | None = None,
 ) -> None:
-    """Serve on these descriptors until signalled, then exit the process."""
+    """Serve on these descriptors until signalled, then exit the process.
+
+    The arbiter calls `heartbeat` about once a second. `scheduler` is the pid of the only scheduler
+    that the frontends may use, if they belong to one.
+    """
     start_logging(settings, "frontend")
+    limit_floods()
     accepting = dict(listeners)
     held = [accepting.pop(name) for name in (grpc_port.PORT, grpc_port.CLAIM) if name in listeners]
     gunicorn = _Gunicorn(settings, accepting.values())
@@ -43,7 +52,8 @@ def run_frontends(
     if settings.allow_grpc:
         _import_grpc()
     gunicorn.handover = handover
-    _Arbiter(gunicorn).run()
+    gunicorn.scheduler = scheduler
+    WatchfulArbiter(gunicorn, heartbeat).run()
 
 
 def _import_grpc() -> None:
@@ -54,25 +64,6 @@ def _import_grpc() -> None:
     importlib.import_module("shoal.frontend.grpc.server")
 
 
-class _Arbiter(Arbiter):  # type: ignore[misc]
-    def handle_int(self) -> None:
-        """Finish the requests in flight. Gunicorn still gives up on them at a second Ctrl-C."""
-        self.handle_term()
-
-    def spawn_worker(self) -> None:
-        if handover := self.app.handover:
-            handover.before_fork()
-        super().spawn_worker()  # It returns only in the arbiter.
-        if handover:
-            handover.after_fork()
-
-    def stop(self, graceful: bool = True) -> None:
-        if handover := self.app.handover:
-            handover.stopping()
-        self.app.release_grpc_port()  # A successor need not wait for the last calls to finish.
-        super().stop(graceful)
-
-
 class _Logger(Logger):  # type: ignore[misc]
     def setup(self, cfg: Any) -> None:
         """Leave the handlers as `start_logging` made them."""
@@ -80,6 +71,7 @@ class _Logger(Logger):  # type: ignore[misc]
 
 class _Gunicorn(BaseApplication):  # type: ignore[misc]
     handover: Handover | None = None  # Under systemd.
+    scheduler: int | None = None
     held: list[int]  # The sockets that reserve the gRPC port.
 
     def __init__(self, settings: Settings, listeners: Iterable[int]) -> None:
@@ -95,7 +87,6 @@ class _Gunicorn(BaseApplication):  # type: ignore[misc]
             "bind": self._binds,
             "workers": settings.frontend_count(),
             "worker_class": TunedWorker,
-            "timeout": HANG_LIMIT_S,
             "graceful_timeout": math.ceil(settings.exit_timeout_secs),
             "logger_class": _Logger,
             "control_socket_disable": True,
@@ -122,7 +113,9 @@ class _Gunicorn(BaseApplication):  # type: ignore[misc]
     def load(self) -> Application:
         settings = self._settings
         logged = settings.access_log and self._uses_built_in_worker()  # Ours logs by itself.
-        return (LoggedApplication if logged else Application)(settings, self._credentials)
+        application = (LoggedApplication if logged else Application)(settings, self._credentials)
+        application.link.required_pid = self.scheduler
+        return application
 
     def release_grpc_port(self) -> None:
         while self.held:
@@ -173,6 +166,8 @@ def _quit_when_quiet(worker: Any) -> None:
         quiet_checks = 0
         while quiet_checks < 2:
             await asyncio.sleep(_QUIET_S)
+            if not worker.alive:
+                worker.notify()  # Its own heartbeat ends when it begins to stop.
             grpc = worker.asgi.grpc
             busy = worker.alive or (grpc and not grpc.stop().done()) or worker.asgi.active
             quiet_checks = 0 if busy else quiet_checks + 1

@@ -11,6 +11,7 @@ from shoal.config.errors import Code
 from shoal.config.logs import change_logging
 from shoal.frontend.catalog import Catalog
 from shoal.frontend.comparison import differences
+from shoal.frontend.segment_calls import STALLED, FrontendMemory
 from shoal.ipc import messages
 from shoal.ipc.arena import Arena, Block, MemoryFullError
 from shoal.ipc.channel import Channel, ChannelClosedError
@@ -27,7 +28,6 @@ from shoal.ipc.messages import (
 )
 from shoal.ipc.pieces import blocks_of
 from shoal.ipc.reports import Refusal
-from shoal.ipc.segments import SharedMemory
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,10 @@ _ACKNOWLEDGE_DELAY_S: Final = 0.01
 _FRAME_REQUESTS: Final = 16
 # Far below what would close the channel, and so fail every request of this frontend.
 MAX_BACKLOG_BYTES: Final = 64 << 20
+# The scheduler sends a heartbeat each second, and counts as stalled after 3.5 s of silence. Ticks
+# are counted, not seconds, so that a frontend which stood still does not blame the scheduler.
+_TICK_S: Final = 0.5
+_MAX_SILENT_TICKS: Final = 7
 
 
 Reader = Callable[[Tensor], bytes | memoryview]
@@ -60,9 +64,10 @@ class Session:
             lambda: self.send(messages.Refused(0, Refusal.LOADING)), allow_regions
         )
         self.informed = asyncio.Event()  # Set by the first catalog.
-        self.memory = SharedMemory(sock)
+        self.memory = FrontendMemory(sock, self._note_stall)
         self.ids = count(1)
         self.open = True
+        self.stalled = False  # Whether the scheduler is silent. Requests wait for it meanwhile.
         self.on_trace: Callable[[messages.Timed | messages.Counted], None] = lambda message: None
         self._arena = Arena(self.memory)
         self._on_lost = on_lost
@@ -70,10 +75,13 @@ class Session:
         self._channel = channel
         self._callers: dict[int, Caller] = {}
         self._answers: dict[int, asyncio.Future[Answer]] = {}
+        self._health_checks: set[int] = set()  # Those of the answers that do not outwait a stall.
+        self._silent_ticks = 0
         self._frame = Frame([], [])
         self._flush_scheduled = self._acknowledgement_scheduled = False
         channel.unblock()
         self._loop.add_reader(channel.reading, self._receive)
+        self._ticking = self._loop.call_later(_TICK_S, self._tick)
 
     def allocate(self, size_bytes: int) -> Block:
         try:
@@ -116,11 +124,14 @@ class Session:
         ask = messages.Ask(next(self.ids), command)
         answer: asyncio.Future[Answer] = self._loop.create_future()
         self._answers[ask.id] = answer
+        if isinstance(command, messages.CheckReady):
+            self._health_checks.add(ask.id)
         self.send(ask)
         try:
             return await answer
         finally:
             del self._answers[ask.id]
+            self._health_checks.discard(ask.id)
 
     def send(self, message: Message) -> None:
         self._frame.messages.append(message)
@@ -132,6 +143,7 @@ class Session:
             return
         self.open = False
         logger.warning("lost the scheduler: %s", reason)
+        self._ticking.cancel()
         self._loop.remove_reader(self._channel.reading)
         self._loop.remove_writer(self._channel.writing)
         self._channel.close()
@@ -143,6 +155,27 @@ class Session:
             caller.on_reply(Reply(request, [], failure=LOST))
         for request in self._answers:
             self._resolve(Answer(request, LOST))
+
+    def _tick(self) -> None:
+        self._ticking = self._loop.call_later(_TICK_S, self._tick)
+        self._silent_ticks += 1
+        if self._silent_ticks >= _MAX_SILENT_TICKS:
+            self._note_stall()
+
+    def _note_stall(self) -> None:
+        if not self.stalled:
+            self.stalled = True
+            self.memory.expect_stall(True)
+            logger.error("%s; this frontend is not ready until it does", STALLED)
+            for request in self._health_checks:
+                self._resolve(Answer(request, Failure(STALLED, Code.UNAVAILABLE)))
+
+    def _answer_heartbeat(self) -> None:
+        self.send(messages.Heartbeat())
+        if self.stalled:
+            self.stalled = False
+            self.memory.expect_stall(False)
+            logger.info("the scheduler responds again")
 
     def _flush_soon(self) -> None:
         self._flush_scheduled = True
@@ -175,6 +208,7 @@ class Session:
             self.close(str(error))
 
     def _receive(self) -> None:
+        self._silent_ticks = 0
         try:
             for frame in self._channel.receive() or ():
                 for message in frame.messages:
@@ -212,18 +246,29 @@ class Session:
             change_logging(message.logging)
             self.informed.set()
             self.send(messages.CatalogSeen(message.epoch))
+        elif isinstance(message, messages.Heartbeat):
+            self._answer_heartbeat()
         elif isinstance(message, Answer):
             self._resolve(message)
         elif isinstance(message, messages.Timed | messages.Counted):
             self.on_trace(message)
         elif isinstance(message, messages.Compare):
-            found = differences(message.old, message.new, self.memory.read)
-            self.send(messages.Compared(message.id, found))
-            self._frame.released += blocks_of([*message.old, *message.new])
+            self._compare(message)
         elif isinstance(message, messages.Trim):
             self._arena.trim(message.urgent)
         elif isinstance(message, messages.Forget):
             self.memory.forget(message.segment)
+
+    def _compare(self, message: messages.Compare) -> None:
+        if not self.open:
+            return
+        try:
+            found = differences(message.old, message.new, self.memory.read)
+        except MemoryFullError:  # A segment cannot be opened just now.
+            self._loop.call_later(_TICK_S, self._compare, message)
+            return
+        self.send(messages.Compared(message.id, found))
+        self._frame.released += blocks_of([*message.old, *message.new])
 
     def _resolve(self, answer: Answer) -> None:
         future = self._answers.get(answer.id)

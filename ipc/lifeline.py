@@ -12,6 +12,8 @@ import msgspec
 from shoal.config.settings import Settings
 
 INHERITANCE_VARIABLE: Final = "_SHOAL_INHERITANCE"
+# Among Gunicorn's descriptors: a pipe to which its arbiter writes while its loop turns.
+HEARTBEAT_PIPE: Final = "heartbeat"
 STACK_DUMP_SIGNAL: Final = signal.SIGRTMIN + 7  # One that no model is likely to use.
 
 

@@ -24,7 +24,7 @@ from shoal.ipc.rollouts import OutputDifference, RolloutPlan, RolloutReport
 from shoal.ipc.scrapes import Bookmark, Page
 from shoal.ipc.traces import Timing, TraceContext, TraceRules
 
-PROTOCOL: Final = 11  # Raise it with any change to this module or to a struct that it carries.
+PROTOCOL: Final = 12  # Raise it with any change to this module or to a struct that it carries.
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
 # A frontend sends a larger request at once under any load, so its coming alone says nothing.
 SMALL_BYTES: Final = 64 << 10
@@ -371,6 +371,10 @@ class CatalogSeen(_Message):
     epoch: int
 
 
+class Heartbeat(_Message):
+    """From the scheduler once a second. A frontend answers each with one of its own."""
+
+
 # Commands, from a frontend, a model or the command line.
 
 
@@ -585,6 +589,7 @@ Message = (
     | Measure
     | CatalogUpdate
     | CatalogSeen
+    | Heartbeat
     | Ask
     | Answer
     | Trim

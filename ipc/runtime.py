@@ -19,10 +19,29 @@ _CREDENTIALS: Final = struct.Struct("iII")
 
 
 def default_parent() -> Path:
-    if session := os.environ.get("XDG_RUNTIME_DIR"):
+    if in_session := _session_parent():
         with suppress(OSError):  # The variable outlives a logout, and survives `su`.
-            if Path(session).stat().st_uid == os.geteuid():
-                return Path(session, "shoal")
+            if in_session.parent.stat().st_uid == os.geteuid():
+                return in_session
+    return _lasting_parent()
+
+
+def is_default_parent(folder: Path) -> bool:
+    """Whether it is the default now, or would be after a login or a logout."""
+    return folder in (_session_parent(), _lasting_parent())
+
+
+def present_place(folder: Path) -> Path:
+    """The folder itself, unless it is the session's and a logout has taken that away."""
+    return default_parent() / folder.name if folder.parent == _session_parent() else folder
+
+
+def _session_parent() -> Path | None:
+    session = os.environ.get("XDG_RUNTIME_DIR")
+    return Path(session, "shoal") if session else None
+
+
+def _lasting_parent() -> Path:
     return Path(f"/tmp/shoal-{os.geteuid()}")
 
 
@@ -38,11 +57,11 @@ def require_private(folder: Path, as_owner: bool = False) -> None:
     Root may name a service's folder, unless `as_owner`. The default parent must be one's own, and
     no link, because anybody could have made it first. Nor may a stranger's link lead to the folder.
     """
-    if folder == default_parent():
+    if folder in (default_parent(), _lasting_parent()):
         status = folder.lstat()
         ours = os.geteuid() == status.st_uid
     else:
-        if folder.parent == default_parent():
+        if folder.parent in (default_parent(), _lasting_parent()):
             require_private(folder.parent)
         status = folder.stat()
         ours = os.geteuid() == status.st_uid or (os.geteuid() == 0 and not as_owner)

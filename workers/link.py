@@ -15,7 +15,7 @@ from typing import Any
 
 from shoal.ipc.arena import Arena
 from shoal.ipc.memory_socket import accept_channel
-from shoal.ipc.messages import Forget, Frame, Hashing, Message, Resigned, Trim
+from shoal.ipc.messages import Done, Forget, Frame, Hashing, Message, Resigned, Trim
 from shoal.ipc.segments import SharedMemory
 
 Order = Message | Callable[[], None]  # For the main thread.
@@ -24,6 +24,8 @@ Order = Message | Callable[[], None]  # For the main thread.
 class Link:
     def __init__(self, sock: socket.socket) -> None:
         self._channel = accept_channel(sock)
+        # A call for a segment outwaits a stalled scheduler. If that dies, so does this process.
+        sock.settimeout(None)
         self.memory = SharedMemory(sock)
         self.arena = Arena(self.memory)
         self.lock = threading.RLock()  # Over the arena, writing, and whatever handlers change.
@@ -31,6 +33,7 @@ class Link:
         # Asked before every message, for a model whose files could change under it. A reason that
         # it gives is sent in place of that message, and the scheduler then ends this process.
         self.reason_to_resign: Callable[[], str | None] | None = None
+        self.batches_ended = 0
         self._handlers: dict[type, Callable[[Any], None]] = {}
         self._orders: SimpleQueue[list[Order]] = SimpleQueue()
         self._listening = self._main_is_reading = self._has_listener = False
@@ -47,11 +50,13 @@ class Link:
 
     def send(self, message: Message) -> None:
         with self.lock:
+            self.batches_ended += type(message) is Done
             if self.reason_to_resign is None or not self._resign_if_due():
                 self._channel.send(Frame([message], []))
 
     def send_together(self, messages: list[Message]) -> None:
         with self.lock:
+            self.batches_ended += type(messages[-1]) is Done
             if self.reason_to_resign is None or not self._resign_if_due():
                 self._channel.send(Frame(messages, []))
 

@@ -11,6 +11,7 @@ import threading
 from typing import Final
 
 from shoal.config import logs
+from shoal.config.flood_limits import admits_lines, limit_floods
 from shoal.config.log_records import MAX_MESSAGE_CHARACTERS
 
 _EMIT: Final = logging.StreamHandler.emit.__code__
@@ -38,7 +39,7 @@ class _Printer(io.TextIOWrapper):
         # the model's own handler does the formatting, and the level is taken from its frame.
         caller = sys._getframe().f_back
         if caller is not None and caller.f_code is _EMIT:
-            logs.write(caller.f_locals["record"].levelno, text.rstrip("\n"), self._fields)
+            self._log(caller.f_locals["record"].levelno, text.rstrip("\n"))
             return len(text)
         line = self._line
         whole, end, line.text = (line.text + text).rpartition("\n")
@@ -46,7 +47,7 @@ class _Printer(io.TextIOWrapper):
             self._pass_on(whole + end)
             line.begun = False
         elif whole.strip():
-            logs.write(self._level, whole.replace("\r\n", "\n").strip("\r\n"), self._fields)
+            self._log(self._level, whole.replace("\r\n", "\n").strip("\r\n"))
         if "\r" in line.text or len(line.text) > MAX_MESSAGE_CHARACTERS:
             self.flush()
         return len(text)
@@ -57,11 +58,17 @@ class _Printer(io.TextIOWrapper):
         line.begun |= bool(text)
         self._pass_on(text)
 
+    def _log(self, level: int, text: str) -> None:
+        if admits_lines(self._fields["stream"], level, text, obeys_switches=False):
+            logs.write(level, text, self._fields)
+
     def _pass_on(self, text: str) -> None:
         super().write(text)
         super().flush()
 
 
 def capture_prints() -> None:
+    """Call after `start_logging`. It also limits all else that this worker logs."""
+    limit_floods(of_lines=True)
     _printers[:] = _Printer(1, "stdout", logging.INFO), _Printer(2, "stderr", logging.WARNING)
     sys.stdout, sys.stderr = _printers

@@ -2,13 +2,16 @@
 
 from shoal.config.errors import ShoalError
 from shoal.frontend.link import Link
+from shoal.frontend.segment_calls import STALLED
 from shoal.frontend.session import Session
 from shoal.ipc.messages import CheckReady
 
 
 def is_server_ready(link: Link) -> bool:
     session = link.current
-    return session is not None and session.catalog.accepting and session.catalog.ready
+    if session is None or session.stalled:
+        return False
+    return session.catalog.accepting and session.catalog.ready
 
 
 async def why_not_ready(session: Session, model: str, version: str) -> str | None:
@@ -17,6 +20,8 @@ async def why_not_ready(session: Session, model: str, version: str) -> str | Non
         target = session.catalog.find(model, version)
     except ShoalError as error:
         return error.message
+    if session.stalled:
+        return f"model {model!r} is not ready: {STALLED}"
     if target.trouble:
         return f"model {model!r} is not ready: {target.trouble}"
     if target.spec.has_ready_hook:

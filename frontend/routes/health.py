@@ -1,10 +1,12 @@
-"""Liveness and readiness. They are answered from the catalog, however busy the scheduler is."""
+"""Liveness and readiness. A frontend answers them itself, from what the scheduler has told it."""
 
 from falcon.asgi import Request, Response
 
+from shoal.config.errors import Code, ShoalError
 from shoal.frontend.link import Link
 from shoal.frontend.management.health import why_not_ready
 from shoal.frontend.routes.exchange import Resource
+from shoal.frontend.segment_calls import STALLED
 from shoal.frontend.statuses import HttpError
 
 
@@ -18,7 +20,10 @@ class Ready(Resource):
         self._link = link
 
     async def on_get(self, request: Request, response: Response) -> None:
-        if not self._link.session().catalog.ready:
+        session = self._link.session()
+        if session.stalled:
+            raise ShoalError(STALLED, Code.UNAVAILABLE)
+        if not session.catalog.ready:
             raise HttpError(400, "the server is not ready")
         response.content_type = None
 

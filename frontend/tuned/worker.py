@@ -49,6 +49,7 @@ class TunedWorker(Worker):  # type: ignore[misc]
             host.tick(_TICK_S)
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _TICK_S)
+        beating = loop.create_task(self._keep_beating())
         await host.acceptor.close()
         grpc_stopped = host.app.grpc.stop() if host.app.grpc else None
         await host.finish(self.cfg.graceful_timeout, handover)
@@ -56,6 +57,13 @@ class TunedWorker(Worker):  # type: ignore[misc]
             handover.flush()
         if grpc_stopped:
             await grpc_stopped
+        beating.cancel()
+
+    async def _keep_beating(self) -> None:
+        """Or the arbiter would take a frontend that waits for its last replies for stalled."""
+        while True:
+            self.notify()
+            await asyncio.sleep(_TICK_S)
 
 
 class _Host:

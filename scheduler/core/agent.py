@@ -1,8 +1,9 @@
 """What the server tells HAProxy's agent check: whether to send it requests, and what share.
 
-The weight is *health* times *pace*. Health is the share of instances that work. Pace falls with
-the square root of the time that requests take here. That time grows at most in proportion to the
-traffic that the weight attracts, so the loop through HAProxy has a gain of a half, and settles.
+The weight is *health* times *pace*. Health is the share of instances that work, times the share
+of frontends that respond. Pace falls with the square root of the time that requests take here. That
+time grows at most in proportion to the traffic that the weight attracts, so the loop through
+HAProxy has a gain of a half, and settles.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.instance import Phase
 from shoal.scheduler.core.pool import Pool
 from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.vitals import Vitals
 
 SAMPLE_NS: Final = 500 * MILLISECOND_NS
 _STEP: Final = 0.2  # How far each sample moves the pace towards what it shows.
@@ -34,20 +36,24 @@ class _Mark(Struct):
 class Agent:
     """It reads the counters on a timer, so a request costs it nothing."""
 
-    def __init__(self, services: Services, catalog: Catalog) -> None:
+    def __init__(self, services: Services, catalog: Catalog, vitals: Vitals) -> None:
         self._agenda = services.agenda
         self._models = services.directory.models
         self._catalog = catalog
+        self._vitals = vitals
         self._marks: dict[int, _Mark] = {}  # By generation.
         self._pace = 1.0
         self._agenda.wake(self)
 
     def reply(self) -> str:
         """Always the whole state: HAProxy keeps any part that a reply leaves out."""
+        if not self._vitals.responsive_share():
+            return f"down drain {self.weight()}%\n"
         return f"up {'drain' if self._catalog.obstacles() else 'ready'} {self.weight()}%\n"
 
     def weight(self) -> int:
-        return max(1, round(100 * self._health() * self._pace))  # To HAProxy, 0% is a drain.
+        health = self._health() * self._vitals.responsive_share()
+        return max(1, round(100 * health * self._pace))  # To HAProxy, 0% is a drain.
 
     def advance(self, now_ns: int) -> None:
         earlier, self._marks = self._marks, {}

@@ -1,6 +1,7 @@
 """The core's stand-ins for those who send requests: what they have in common, and frontends."""
 
 from collections.abc import Callable
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -9,11 +10,14 @@ from shoal.ipc import messages
 from shoal.ipc.messages import Call, Compared, Failure, Infer, Message, Reply, Tensor
 from shoal.ipc.reports import Refusal
 from shoal.scheduler.core.catalog import Catalog
+from shoal.scheduler.core.clock_lag import ClockLag
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.services import Services
 from shoal.scheduler.core.spans import Span
 from shoal.scheduler.core.trace_settings import TraceSettings
+
+MAX_MISSED_HEARTBEATS: Final = 3
 
 
 class Requester:
@@ -59,10 +63,17 @@ class Requester:
 
 class Frontend(Requester):
     def __init__(
-        self, peer: Peer, services: Services, catalog: Catalog, tracing: TraceSettings
+        self,
+        peer: Peer,
+        services: Services,
+        catalog: Catalog,
+        tracing: TraceSettings,
+        lag: ClockLag,
     ) -> None:
         super().__init__(peer, services)
         self._tracing = tracing
+        self._lag = lag
+        self._unanswered_heartbeats = 0
         self._entrances = services.entrances
         self._diversions = services.diversions
         self._catalog = catalog
@@ -72,6 +83,15 @@ class Frontend(Requester):
     @property
     def waiting(self) -> bool:
         return any(not job.cancelled for job in self.jobs.values())
+
+    @property
+    def responsive(self) -> bool:
+        """Whether its loop turns. One that does not has stalled, or is decoding a costly body."""
+        return self._unanswered_heartbeats <= MAX_MISSED_HEARTBEATS
+
+    def send_heartbeat(self, counted: bool = True) -> None:
+        self._unanswered_heartbeats += counted
+        self._outbox.send(self._peer, messages.Heartbeat())
 
     def receive(self, received: list[Message]) -> None:
         single = len(received) == 1
@@ -99,6 +119,8 @@ class Frontend(Requester):
                 self._receive_traced(message)
             elif isinstance(message, messages.Compared):
                 self._comparisons.pop(message.id)(message)
+            elif isinstance(message, messages.Heartbeat):
+                self._unanswered_heartbeats = 0
             elif isinstance(message, messages.CatalogSeen):
                 self._catalog.seen(self._peer, message.epoch)
             else:
@@ -133,7 +155,13 @@ class Frontend(Requester):
         if granted and infer.generation in self._entrances:
             job = self.jobs[infer.id] = Job(infer, self, self._agenda.now_ns, self._tables.current)
             self._services.lightly_loaded = False  # A traced request never counts as alone.
-            context = replace(message.context, frontend=self._peer)
+            context, lag_ns = message.context, self._lag.total_ns
+            context = replace(  # The job's times will be those of the core's clock.
+                context,
+                frontend=self._peer,
+                started_ns=context.started_ns - lag_ns,
+                epoch_ns=context.epoch_ns + lag_ns,
+            )
             job.span = Span(job, context, "request", self._services)
             self._diversions.submit(job)
         else:

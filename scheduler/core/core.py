@@ -1,19 +1,23 @@
 """The core's one entrance: routes each event to the part that it concerns."""
 
 from collections.abc import Callable
-from typing import assert_never
+from typing import Final, assert_never
+
+from msgspec.structs import replace
 
 from shoal.config.errors import ShoalError
 from shoal.ipc import messages
 from shoal.ipc.history import History
 from shoal.ipc.messages import Answer, Ask, Failure, Open, Reserve
-from shoal.ipc.reports import Change, IndexEntry, Outcome
+from shoal.ipc.reports import Change, IndexEntry, Outcome, Statistics
 from shoal.ipc.rollouts import RolloutReport
 from shoal.scheduler.core import events
+from shoal.scheduler.core.agenda import SECOND_NS
 from shoal.scheduler.core.agent import Agent
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.census import describe_instances
 from shoal.scheduler.core.clients import Frontend
+from shoal.scheduler.core.clock_lag import ClockLag
 from shoal.scheduler.core.condition import Condition, describe_condition
 from shoal.scheduler.core.control import Control
 from shoal.scheduler.core.deadlocks import Deadlocks
@@ -31,6 +35,9 @@ from shoal.scheduler.core.scrapes import Scrapes
 from shoal.scheduler.core.services import Services
 from shoal.scheduler.core.shutdown import Shutdown
 from shoal.scheduler.core.trace_settings import TraceSettings
+from shoal.scheduler.core.vitals import Vitals
+
+_LOGGED_STALL_NS: Final = 2 * SECOND_NS
 
 
 class Core:
@@ -48,7 +55,9 @@ class Core:
         self._control = Control(policy, services, self._catalog, history or {})
         self._releases = ReleaseCommands(self._control, services)
         self._shutdown = Shutdown(self._control, self._catalog, services)
-        self.agent = Agent(services, self._catalog) if policy.agent else None
+        self._lag = ClockLag()
+        self._vitals = Vitals(services, self._catalog)
+        self.agent = Agent(services, self._catalog, self._vitals) if policy.agent else None
         self.logging = LogControl(services, self._catalog)
         self._tracing = TraceSettings(services, self._catalog)
         self._regions = RegionList(self._catalog)
@@ -66,7 +75,9 @@ class Core:
             return
         match event:
             case events.FrontendJoined(peer):
-                services.peers[peer] = Frontend(peer, services, self._catalog, self._tracing)
+                services.peers[peer] = Frontend(
+                    peer, services, self._catalog, self._tracing, self._lag
+                )
             case events.MemoryCalled(peer, Reserve(size_bytes)):
                 for_inputs = isinstance(services.peers[peer], Frontend)
                 services.segments.reserve(peer, size_bytes, for_inputs)
@@ -92,6 +103,10 @@ class Core:
                 self._control.history.saved(event)
             case events.StoreCollected(releases):
                 self._control.retention.stored = releases
+            case events.CheckedUp():
+                self._vitals.checked_up(event)
+            case events.Resumed(stalled_ns):
+                self._resumed(now_ns, stalled_ns)
             case events.ReloadSignalled():
                 services.outbox.info("reloading the repository")
                 self._control.reload((), self._scrapes.counting_reload(self._log_reload))
@@ -113,6 +128,27 @@ class Core:
 
     def condition(self) -> Condition:
         return describe_condition(self.services, self._catalog)
+
+    def unused_budget_bytes(self) -> int:
+        """Of shared memory."""
+        return self.services.limits.shm_budget_bytes - self.services.segments.used_bytes
+
+    def _resumed(self, now_ns: int, stalled_ns: int) -> None:
+        services = self.services
+        self._lag.add(now_ns, stalled_ns)
+        self._vitals.resumed()
+        services.limits = replace(services.limits, epoch_ns=services.limits.epoch_ns + stalled_ns)
+        if stalled_ns >= _LOGGED_STALL_NS:
+            text = f"the scheduler stood still for {stalled_ns / SECOND_NS:.1f} s"
+            services.outbox.warning(f"{text}; that time counts towards no deadline")
+
+    def _statistics(self) -> list[Statistics]:
+        return [
+            replace(one, last_request_ns=self._lag.monotonic_ns(one.last_request_ns))
+            if self._lag.total_ns and one.last_request_ns
+            else one
+            for one in self._control.statistics()
+        ]
 
     def _received(self, peer: Peer, frame: messages.Frame) -> None:
         if frame.released:
@@ -150,7 +186,7 @@ class Core:
 
         match ask.command:
             case messages.GetStatistics(custom_metrics, instances):
-                answer = Answer(ask.id, statistics=control.statistics())
+                answer = Answer(ask.id, statistics=self._statistics())
                 if custom_metrics:
                     answer.metrics = self.services.metrics.snapshot()
                     answer.cache = self.services.cache.usage()
@@ -159,6 +195,8 @@ class Core:
                     answer.overview = describe_server(
                         self.services, self._catalog, control, self.agent
                     )
+                    if not self._vitals.responsive_share():
+                        answer.overview.obstacles.append("no frontend is responding")
                 if instances:
                     for _, model in sorted(control.models.items()):
                         answer.instances += describe_instances(model.generations())

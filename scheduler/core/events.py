@@ -73,6 +73,18 @@ class StoreCollected(Struct):
     releases: frozenset[tuple[str, str]]
 
 
+class CheckedUp(Struct):
+    """Comes once a second."""
+
+    shared_memory_error: str | None = None  # Why no segment can be made.
+
+
+class Resumed(Struct):
+    """The scheduler has stood still, and the time that the core is given leaves this much out."""
+
+    stalled_ns: int
+
+
 class ReloadSignalled(Struct):
     pass
 
@@ -95,6 +107,8 @@ Event = (
     | SnapshotReady
     | HistorySaved
     | StoreCollected
+    | CheckedUp
+    | Resumed
     | ReloadSignalled
     | StopSignalled
     | FrontendsStopped
@@ -124,6 +138,7 @@ class Spawn(Struct):
     devices: tuple[str, ...] = ()  # The UUIDs that it is to see. With none, it sees the server's.
     cores: tuple[int, ...] = ()
     subject: Subject = NO_SUBJECT
+    source: ModelSource | None = None  # Of the model that it is to load.
 
 
 class SpawnMonitor(Struct):

@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Final
@@ -59,6 +59,7 @@ class Children:
         devices: Sequence[str] = (),
         output: tuple[int, int] | tuple[None, None] = (None, None),
         environment_digest: str = "",
+        more_variables: Mapping[str, str] | None = None,
     ) -> Child:
         self._keep_sweeper()
         reading, writing = os.pipe()
@@ -71,6 +72,7 @@ class Children:
         bequest = Inheritance(settings, reading, sockets, environment, environment_digest)
         inheritance = msgspec.json.encode(bequest).decode()
         variables = {**os.environ, INHERITANCE_VARIABLE: inheritance, _MARK_VARIABLE: mark}
+        variables |= more_variables or {}
         if devices:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
         try:

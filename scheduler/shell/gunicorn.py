@@ -8,7 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
+from shoal.ipc.lifeline import HEARTBEAT_PIPE
 from shoal.ipc.linux import pidfd_open
+from shoal.ipc.stalls import StallDetector
 from shoal.scheduler.shell.children import Child, Children
 from shoal.scheduler.shell.reactor import Reactor
 
@@ -16,12 +18,17 @@ logger = logging.getLogger(__name__)
 
 _RESTART_DELAY_S: Final = 0.2
 _REMINDER_S: Final = 1.0
+_CHECK_INTERVAL_S: Final = 1.0
+_FINISH_S: Final = 2.0  # For the frontends of a stalled arbiter to answer what they have.
 _MAX_QUICK_EXITS: Final = 5
 _QUICK_NS: Final = 5 * 10**9
 
 
 class GunicornChild:
-    """Gunicorn replaces a dead frontend; this replaces a dead Gunicorn, on the same sockets."""
+    """Gunicorn replaces a dead frontend; this replaces a dead or stalled Gunicorn.
+
+    The sockets stay open meanwhile.
+    """
 
     def __init__(
         self,
@@ -37,11 +44,13 @@ class GunicornChild:
         self._on_stopped: Callable[[], None] | None = None
         self._child: Child | None = None
         self._quick_exits = 0
+        self._heartbeats, self._heartbeat_pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def start(self) -> None:
         if self._on_stopped is not None:
             return
         sockets = {name: listener.fileno() for name, listener in self._listeners.items()}
+        sockets[HEARTBEAT_PIPE] = self._heartbeat_pipe
         child = None
         try:
             child = self._children.spawn("shoal.frontend", sockets)
@@ -61,6 +70,7 @@ class GunicornChild:
             self._exited(self._children.reap(child), self._reactor.now_ns - started_ns)
 
         self._reactor.watch(pidfd, exited)
+        self._check(child, StallDetector(child.process.pid, started_ns / 1e9))
 
     def stop(self, on_stopped: Callable[[], None]) -> None:
         self._on_stopped = on_stopped
@@ -72,11 +82,28 @@ class GunicornChild:
             os.kill(self._child.process.pid, signal.SIGTERM)
             self._reactor.call_later(_REMINDER_S, self._remind)
 
+    def _check(self, child: Child, detector: StallDetector) -> None:
+        if child is not self._child:
+            return
+        has_beaten = False
+        with suppress(BlockingIOError):
+            has_beaten = bool(os.read(self._heartbeats, 1 << 16))
+        if problem := detector.check(has_beaten, self._reactor.now_ns / 1e9):
+            logger.error("Gunicorn's arbiter %s; replacing it and its frontends", problem)
+            self._signal_group(child, signal.SIGTERM)
+            self._reactor.call_later(_FINISH_S, lambda: self._signal_group(child, signal.SIGKILL))
+        else:
+            self._reactor.call_later(_CHECK_INTERVAL_S, lambda: self._check(child, detector))
+
+    def _signal_group(self, child: Child, number: signal.Signals) -> None:
+        if child is self._child:  # Once it has been reaped, the number may be another's.
+            with suppress(ProcessLookupError):
+                os.killpg(child.process.pid, number)
+
     def _remind(self) -> None:
         """Gunicorn passes SIGTERM on once, and a frontend that was only just forked misses it."""
         if self._child is not None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._child.process.pid, signal.SIGTERM)
+            self._signal_group(self._child, signal.SIGTERM)
             self._reactor.call_later(_REMINDER_S, self._remind)
 
     def _exited(self, how: str, lived_ns: int) -> None:

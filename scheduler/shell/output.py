@@ -17,7 +17,7 @@ from shoal.scheduler.shell.reactor import Reactor
 
 MAX_LINE_BYTES: Final = 16_000
 BURST_LINES: Final = 1000
-LINES_A_SECOND: Final = 500
+LINES_A_SECOND: Final = 100
 LAST_LINES: Final = 20  # Of a flood, these are logged all the same.
 
 _READ_BYTES: Final = 64 << 10  # All that a pipe holds.

@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import count
 from typing import Final
@@ -17,7 +17,7 @@ from shoal.ipc.linux import pidfd_open, pidfd_send_signal
 from shoal.ipc.memory_socket import offer_channel, receive_packet, send_packet
 from shoal.ipc.messages import Frame, Grant, Reserve
 from shoal.ipc.names import remove_stray_names
-from shoal.ipc.runtime import peer_of
+from shoal.ipc.runtime import FRONTEND_SOCKET, peer_of
 from shoal.scheduler.core.events import Event, Exited, FrontendJoined, MemoryCalled, Peer, Received
 from shoal.scheduler.shell.reactor import Reactor
 
@@ -191,6 +191,7 @@ class Peers:
         self.connections: dict[Peer, Connection] = {}
         self.segments: dict[int, int] = {}  # Kept open, never mapped: a block outlives its writer.
         self._ids = count(-1, -1)
+        self._listeners: dict[socket.socket, bool] = {}  # Whether each is being watched.
 
     def emit(self, event: Event) -> None:
         self.handle(event, self.reactor.now_ns)
@@ -204,11 +205,17 @@ class Peers:
     ) -> None:
         self.connections[peer] = Process(peer, sock, pid, reap, self)
 
-    def accept_frontends(self, listener: socket.socket) -> None:
-        self._listen(listener, self._add_frontend)
+    def listen(self, listeners: Mapping[str, socket.socket]) -> None:
+        """Accept connections on the sockets of the runtime folder, which are given by name."""
+        for name, listener in listeners.items():
+            add = self._add_frontend if name == FRONTEND_SOCKET else self._add_operator
+            self._listen(listener, add)
 
-    def accept_operators(self, listener: socket.socket) -> None:
-        self._listen(listener, self._add_operator)
+    def stop_listening(self) -> None:
+        while self._listeners:
+            listener, is_watched = self._listeners.popitem()
+            if is_watched:
+                self.reactor.unwatch(listener.fileno())
 
     def close_segment(self, segment: int) -> None:
         if segment in self.segments:  # Unless its owner died before hearing of the grant.
@@ -225,13 +232,19 @@ class Peers:
     def _listen(
         self, listener: socket.socket, add: Callable[[Peer, socket.socket, int], None]
     ) -> None:
+        def watch() -> None:
+            if listener in self._listeners:
+                self._listeners[listener] = True
+                self.reactor.watch(listener.fileno(), accept)
+
         def accept() -> None:
             try:
                 sock, _ = listener.accept()
             except OSError as error:
                 logger.error("cannot accept a connection: %s", error)
                 self.reactor.unwatch(listener.fileno())  # Or it would be reported without end.
-                self.reactor.call_later(0.5, lambda: self.reactor.watch(listener.fileno(), accept))
+                self._listeners[listener] = False
+                self.reactor.call_later(0.5, watch)
                 return
             try:
                 pid, uid = peer_of(sock)
@@ -243,4 +256,5 @@ class Peers:
                 sock.close()
 
         listener.setblocking(False)
-        self.reactor.watch(listener.fileno(), accept)
+        self._listeners[listener] = False
+        watch()

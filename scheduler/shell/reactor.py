@@ -1,4 +1,9 @@
-"""The shell's event loop: epoll, a few timers, and signals as ordinary events."""
+"""The shell's event loop: epoll, a few timers, and signals as ordinary events.
+
+Its clock, which is also the core's, leaves out the time in which the loop stood still: because the
+process was stopped, its container or machine was frozen, or a turn took very long. Peers could not
+be heard or served in that time, so it must not count against them.
+"""
 
 import os
 import select
@@ -16,12 +21,17 @@ _Ready = list[tuple[int, int]]  # Descriptors, and their events.
 
 _EPOLL_STEP_NS: Final = 10**6
 _MAX_EVENTS: Final = 32  # So few fit in Python's own allocator. Others come in the next turn.
-_MAX_WAIT_S: Final = 60
+# A freeze can be told from a sleep only once it has outlasted that sleep.
+_MAX_WAIT_NS: Final = 500 * 10**6
+_MAX_LATENESS_NS: Final = 250 * 10**6  # A turn that begins later than this follows a stall.
+_STALL_COUNTS_NS: Final = 50 * 10**6  # So that time passes even if every turn is late.
 
 
 class Reactor:
     def __init__(self, busy_poll_ns: int = 0) -> None:
         self.now_ns = time.monotonic_ns()  # When this turn began.
+        self.on_resume: Callable[[int], None] = lambda stalled_ns: None
+        self._lag_ns = 0  # Behind the monotonic clock.
         self._busy_poll = BusyPoll(busy_poll_ns)
         self._epoll = select.epoll()
         self._handlers: dict[int, Handler] = {}
@@ -43,7 +53,8 @@ class Reactor:
         self._epoll.unregister(descriptor)
 
     def call_later(self, delay_s: float, callback: Callable[[], None]) -> None:
-        self._timers.append((time.monotonic_ns() + int(delay_s * 1e9), callback))
+        """The delay counts from the beginning of this turn."""
+        self._timers.append((self.now_ns + int(delay_s * 1e9), callback))
         self._timers.sort(key=lambda timer: timer[0])
 
     def post(self, callback: Callable[[], None]) -> None:
@@ -58,10 +69,17 @@ class Reactor:
     def turn(self, deadline_ns: int, may_poll: bool = False) -> None:
         """Wait for something to happen, at most until the deadline, and handle it."""
         timers = self._timers
-        if timers:
-            deadline_ns = min(deadline_ns, timers[0][0])
-        ready = self._poll_or_sleep(deadline_ns) if may_poll else self._sleep(deadline_ns)
-        self.now_ns = now_ns = time.monotonic_ns()
+        if timers and timers[0][0] < deadline_ns:
+            deadline_ns = timers[0][0]
+        if deadline_ns - self.now_ns > _MAX_WAIT_NS:
+            deadline_ns = self.now_ns + _MAX_WAIT_NS
+        wake_ns = deadline_ns + self._lag_ns
+        ready = self._poll_or_sleep(wake_ns) if may_poll else self._sleep(wake_ns)
+        now_ns = time.monotonic_ns() - self._lag_ns
+        if now_ns - deadline_ns > _MAX_LATENESS_NS and now_ns - self.now_ns > _MAX_LATENESS_NS:
+            now_ns = self._resume(now_ns)
+            ready = self._epoll.poll(0, _MAX_EVENTS)  # An interrupted wait reports nothing.
+        self.now_ns = now_ns
         self._stale.clear()
         for descriptor, _ in ready:
             if descriptor not in self._stale:
@@ -69,10 +87,17 @@ class Reactor:
         while timers and timers[0][0] <= now_ns:
             timers.pop(0)[1]()
 
+    def _resume(self, now_ns: int) -> int:
+        """Set the clock back to just after the last turn, when the stall may have begun."""
+        self.now_ns += _STALL_COUNTS_NS
+        stalled_ns = now_ns - self.now_ns
+        self._lag_ns += stalled_ns
+        self.on_resume(stalled_ns)
+        return self.now_ns
+
     def _sleep(self, deadline_ns: int) -> _Ready:
+        """Here and in `_poll_or_sleep`, the deadline is on the monotonic clock."""
         wait_ns = deadline_ns - time.monotonic_ns()
-        if wait_ns > _MAX_WAIT_S * 10**9:
-            return self._epoll.poll(_MAX_WAIT_S, _MAX_EVENTS)
         if wait_ns >= 2 * _EPOLL_STEP_NS:
             return self._epoll.poll((wait_ns - _EPOLL_STEP_NS) / 1e9, _MAX_EVENTS)
         # epoll rounds up to milliseconds, and a queue delay may be 100 µs.

@@ -2,12 +2,15 @@
 
 import gc
 import logging
+import os
 import signal
 import socket
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import assert_never
+
+from msgspec.structs import replace
 
 from shoal.config import logs
 from shoal.config.log_settings import LogSettings
@@ -23,6 +26,7 @@ from shoal.scheduler.core import events
 from shoal.scheduler.core.core import Core
 from shoal.scheduler.core.events import Effect, Event
 from shoal.scheduler.shell.agent_port import AgentPort, bind_agent_port
+from shoal.scheduler.shell.checkup import Checkup
 from shoal.scheduler.shell.children import Child, Children
 from shoal.scheduler.shell.gunicorn import GunicornChild
 from shoal.scheduler.shell.home import Home, occupy
@@ -35,6 +39,7 @@ from shoal.scheduler.shell.scanner import Scanner
 from shoal.scheduler.shell.service import Service
 from shoal.scheduler.shell.sizing import busy_poll_ns, limits_for, policy_for
 from shoal.scheduler.shell.stacks import stack_pipe
+from shoal.scheduler.shell.thread_variables import thread_variables
 from shoal.scheduler.store.store import ReleaseStore
 
 logger = logging.getLogger(__name__)
@@ -51,6 +56,8 @@ def run_scheduler(
     """Serve until stopped, with frontends on `listeners` if any. Returns the exit status."""
     limits, policy = limits_for(settings, max_instances), policy_for(settings)
     folder = runtime_folder(settings)
+    # Children must not work out the default again, for it changes when the user logs out.
+    settings = replace(settings, runtime_dir=str(folder.absolute()))
     share_one_heap()
     remove_stray_names()
     with (
@@ -89,8 +96,9 @@ class _Shell:
         self._peers = Peers(reactor, core.handle)
         self._releases = Releases(store, reactor.post, self._peers.emit)
         self._scanner = Scanner(settings, store, home.uploads, self._releases.deliver)
-        self._peers.accept_frontends(home.frontends)
-        self._peers.accept_operators(home.operators)
+        self._peers.listen(home.listeners)
+        Checkup(home, self._peers, reactor, core.unused_budget_bytes)
+        reactor.on_resume = lambda stalled_ns: self._peers.emit(events.Resumed(stalled_ns))
         self._gunicorn = None
         if listeners:
             self._gunicorn = GunicornChild(listeners, self._children, reactor, self._fail)
@@ -185,7 +193,14 @@ class _Shell:
                 digest = self._releases.environment_digest(spawn.environment)
                 with pinned_to(spawn.cores):
                     child = self._children.spawn(
-                        module, sockets, arguments, spawn.environment, spawn.devices, output, digest
+                        module,
+                        sockets,
+                        arguments,
+                        spawn.environment,
+                        spawn.devices,
+                        output,
+                        digest,
+                        thread_variables(spawn, os.environ),
                     )
                 self._outputs.started(peer, child.process.pid)
                 reap = partial(self._reap, peer, child)

@@ -7,8 +7,7 @@ import shutil
 import time
 from typing import Final
 
-import psutil
-
+from shoal.config.capacity import usable_cores, usable_memory_bytes
 from shoal.config.errors import ShoalError
 from shoal.config.metrics import metrics_config
 from shoal.config.settings import Settings
@@ -57,7 +56,7 @@ def limits_for(settings: Settings, max_instances: int | None = None) -> Limits:
         free_bytes = shutil.disk_usage("/dev/shm").free
     except OSError as error:
         raise ShoalError(f"cannot use /dev/shm: {error.strerror}") from error
-    budget_bytes = shm_budget_bytes(settings, free_bytes, psutil.virtual_memory().total)
+    budget_bytes = shm_budget_bytes(settings, free_bytes, usable_memory_bytes())
     return Limits(
         shm_budget_bytes=budget_bytes,
         queue_requests=settings.max_queue_size,
@@ -89,8 +88,8 @@ def policy_for(settings: Settings) -> ControlPolicy:
 
 
 def busy_poll_ns(settings: Settings) -> int:
-    """A single core is never idle while a request is under way, so polling could gain nothing."""
-    return settings.busy_poll_microseconds * 1000 if len(os.sched_getaffinity(0)) > 1 else 0
+    """With one core, or a quota of one, polling would only take time from the request."""
+    return settings.busy_poll_microseconds * 1000 if usable_cores() > 1 else 0
 
 
 def _mib(size_bytes: int) -> str:

@@ -7,7 +7,7 @@ from shoal.frontend.grpc.health import Health
 
 def test_a_watch_reports_each_change_and_ends_when_the_frontend_stops():
     catalog, link = Catalog(), SimpleNamespace(current=None)
-    session, health = SimpleNamespace(catalog=catalog), Health(link)
+    session, health = SimpleNamespace(catalog=catalog, stalled=False), Health(link)
 
     async def story():
         watch = health.Watch(None, None)
@@ -22,6 +22,10 @@ def test_a_watch_reports_each_change_and_ends_when_the_frontend_stops():
         catalog.ready = False
         await expect("NOT_SERVING")
         catalog.ready = True
+        await expect("SERVING")
+        session.stalled = True
+        await expect("NOT_SERVING")
+        session.stalled = False
         await expect("SERVING")
         health.stopping()
         await expect("NOT_SERVING")

@@ -99,9 +99,13 @@ def test_a_flood_of_lines_is_counted_and_left_out(server):
     assert log.count(">\n") <= BURST_LINES + (LINES_A_SECOND + LAST_LINES) * seconds
 
 
-def test_printed_lines_are_cut_too_but_none_is_left_out(server):
-    count = 5 * BURST_LINES
+def test_printed_lines_are_cut_and_counted_too(server):
+    count, started_s = 5 * BURST_LINES, time.monotonic()
     order = f"shout('>' * {MIB}, 1), shout('<', {count}), print('the end')"
     log = logged_by(server, order, "the end")
+    seconds = time.monotonic() - started_s
     assert max(map(len, re.findall(">+", log))) == MAX_LINE_BYTES
-    assert log.count("<\n") == count
+    left_out = sum(map(int, re.findall(r"\[(\d+) lines left out", log)))
+    written = log.count("] <\n") + log.count("] the end\n")
+    assert written + left_out == count + 1
+    assert written <= BURST_LINES + LINES_A_SECOND * seconds

@@ -1,6 +1,7 @@
 """Where a server's processes meet, and how the commands find it."""
 
 import os
+import shutil
 import socket
 import subprocess
 from contextlib import contextmanager
@@ -57,6 +58,51 @@ def test_a_folder_holds_one_scheduler(tmp_path):
         with pytest.raises(FolderInUseError), occupy(tmp_path / "run"):
             pass
         assert (tmp_path / "run" / runtime.CONTROL_SOCKET).is_socket()
+
+
+@pytest.mark.parametrize("lost", ["", runtime.CONTROL_SOCKET])
+def test_what_is_lost_is_made_again_with_its_lock(tmp_path, lost):
+    folder = tmp_path / "run"
+    with occupy(folder) as home:
+        assert not home.needs_repair()
+        (os.unlink if lost else shutil.rmtree)(folder / lost)
+        assert home.needs_repair()
+        home.repair()
+        assert not home.needs_repair()
+        runtime.connect(folder, runtime.CONTROL_SOCKET, 1).close()
+        with pytest.raises(FolderInUseError), occupy(folder):
+            pass
+
+
+def test_a_folder_that_another_server_has_taken_meanwhile_is_left_to_it(tmp_path):
+    folder = tmp_path / "run"
+    with occupy(folder) as home:
+        shutil.rmtree(folder)
+        with occupy(folder) as other:
+            home.repair()
+            assert (home.listeners, home.needs_repair(), other.needs_repair()) == ({}, True, False)
+        home.repair()
+        assert not home.needs_repair()
+
+
+def test_a_server_moves_when_its_session_folder_goes_for_good_and_returns_after_a_login(
+    tmp_path, monkeypatch
+):
+    session, lasting = tmp_path / "user" / "1000", tmp_path / "lasting"
+    session.mkdir(parents=True)
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(session))
+    monkeypatch.setattr(runtime, "_lasting_parent", lambda: lasting)
+    folder = runtime.default_parent() / "8000"
+    with occupy(folder) as home:
+        shutil.rmtree(session.parent)
+        home.repair()
+        assert (runtime.present_place(folder), home.needs_repair()) == (lasting / "8000", False)
+        runtime.connect(lasting / "8000", runtime.FRONTEND_SOCKET, 1).close()
+        session.mkdir(parents=True)
+        assert home.needs_repair()
+        home.repair()
+        runtime.connect(folder, runtime.FRONTEND_SOCKET, 1).close()
+        assert not (lasting / "8000").exists()
 
 
 def test_a_folder_that_others_can_write_to_is_refused(tmp_path):

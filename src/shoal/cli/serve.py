@@ -15,6 +15,7 @@ from shoal.cli.report import print_startup
 from shoal.config.errors import ShoalError
 from shoal.config.flag_help import help_text
 from shoal.config.flags import read_settings
+from shoal.config.flood_limits import limit_floods
 from shoal.config.logs import start_logging
 from shoal.config.restrictions import SECRET_VARIABLES
 from shoal.config.settings import Settings
@@ -68,7 +69,13 @@ def frontend(argv: Sequence[str]) -> int:
     notifier = take_notifier()
     accepting = [sock for name, sock in listeners.items() if not name.startswith(grpc_port.PORT)]
     handover = Handover(settings, notifier, passed, accepting) if notifier else None
-    run_frontends(settings, {name: sock.detach() for name, sock in listeners.items()}, handover)
+
+    def feed_watchdog() -> None:
+        if notifier and notifier.watchdog_s:
+            notifier.send("WATCHDOG=1")
+
+    descriptors = {name: sock.detach() for name, sock in listeners.items()}
+    run_frontends(settings, descriptors, feed_watchdog, handover)
     return 0
 
 
@@ -78,6 +85,7 @@ def _prepare(command: str, argv: Sequence[str]) -> Settings:
         sys.exit(0)
     settings, notices = read_settings(argv, os.environ)
     start_logging(settings, "frontend" if command == "frontend" else "scheduler")
+    limit_floods()
     require_exporter(settings)
     for variable in SECRET_VARIABLES:  # Workers would inherit them.
         os.environ.pop(variable, None)

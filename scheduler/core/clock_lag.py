@@ -1,0 +1,25 @@
+"""How far the core's clock is behind the machine's.
+
+The core's clock stops while the scheduler stands still, so that no deadline passes for that reason
+alone. A time that leaves the core as a time of day must have the stalls before it added back.
+"""
+
+from collections import deque
+from typing import Final
+
+_MAX_STALLS: Final = 256  # A time before all that are remembered is converted only roughly.
+
+
+class ClockLag:
+    def __init__(self) -> None:
+        self.total_ns = 0
+        self._stalls: deque[tuple[int, int]] = deque(maxlen=_MAX_STALLS)  # When, and how long.
+
+    def add(self, now_ns: int, stalled_ns: int) -> None:
+        self.total_ns += stalled_ns
+        self._stalls.append((now_ns, stalled_ns))
+
+    def monotonic_ns(self, core_ns: int) -> int:
+        """What the machine's monotonic clock read when the core's read `core_ns`."""
+        later_ns = sum(stalled_ns for at_ns, stalled_ns in self._stalls if at_ns > core_ns)
+        return core_ns + self.total_ns - later_ns

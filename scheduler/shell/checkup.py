@@ -1,0 +1,45 @@
+"""What the scheduler does once a second: a heartbeat, and a look at what it depends on."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Final
+
+from shoal.scheduler.core.events import CheckedUp
+from shoal.scheduler.shell.home import Home
+from shoal.scheduler.shell.peers import Peers
+from shoal.scheduler.shell.reactor import Reactor
+from shoal.scheduler.shell.sizing import MIN_BUDGET_BYTES
+
+INTERVAL_S: Final = 1.0
+
+
+class Checkup:
+    def __init__(
+        self, home: Home, peers: Peers, reactor: Reactor, unused_budget_bytes: Callable[[], int]
+    ) -> None:
+        self._home = home
+        self._peers = peers
+        self._reactor = reactor
+        self._unused_budget_bytes = unused_budget_bytes
+        reactor.call_later(INTERVAL_S, self._run)
+
+    def _run(self) -> None:
+        self._reactor.call_later(INTERVAL_S, self._run)
+        if self._home.needs_repair():
+            self._peers.stop_listening()
+            self._home.repair()
+            self._peers.listen(self._home.listeners)
+        self._peers.emit(CheckedUp(shared_memory_error(self._unused_budget_bytes())))
+
+
+def shared_memory_error(unused_budget_bytes: int, folder: str = "/dev/shm") -> str | None:
+    """Why no segment can be made, if none can. A budget that is used up is only overload."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            status = os.fstatvfs(file.fileno())
+    except OSError as error:
+        return f"cannot make a file in {folder}: {error.strerror}"
+    if status.f_bavail * status.f_frsize < min(MIN_BUDGET_BYTES, unused_budget_bytes):
+        return f"{folder} is full"
+    return None

@@ -16,6 +16,7 @@ from shoal.ipc.heap import reuse_large_buffers
 from shoal.ipc.messages import Load, Loaded, LoadFailed, LoggingChanged, Run, Stop
 from shoal.workers.adapter import Adapter
 from shoal.workers.executor import Executor
+from shoal.workers.exhaustion import ExhaustionCheck
 from shoal.workers.failures import explain_load_failure
 from shoal.workers.host import WorkerHost
 from shoal.workers.link import Link
@@ -23,6 +24,7 @@ from shoal.workers.loading import load_model
 from shoal.workers.origin import pass_origin_to_threads
 from shoal.workers.outputs import OutputWriter
 from shoal.workers.outside_paths import redirect_outside_paths
+from shoal.workers.poison import watch_for_exhaustion
 from shoal.workers.release_files import changed_file_reason, copy_before_writing
 from shoal.workers.warmup import warm_up
 
@@ -99,4 +101,6 @@ class _Worker:
             spec = msgspec.structs.replace(spec, has_ready_hook=True)
         spec = msgspec.structs.replace(spec, repeatable=backend.repeatable)
         gc.freeze()  # The model's modules are here to stay, and need not be traversed again.
+        on_gpu = bool(load.instance.devices)
+        watch_for_exhaustion(ExhaustionCheck(lambda: link.batches_ended, on_gpu))
         link.send(Loaded(spec))

@@ -1,11 +1,15 @@
-"""After a model's error: whether its CUDA context is lost, so that only a new process can serve."""
+"""After a model's error: whether only a new process can serve.
+
+That is so if its CUDA context is lost, or it has run out of descriptors, threads or memory.
+"""
 
 import re
 from collections.abc import Sequence
 from typing import Final
 
 from shoal.config.model import InstanceSpec
-from shoal.ipc.messages import Poisoned
+from shoal.ipc.messages import Poisoned, Resigned
+from shoal.workers.exhaustion import ExhaustionCheck
 
 # As CUDA words the sticky errors, and as its runtime and its driver name them.
 _STICKY_TEXT: Final = (
@@ -17,9 +21,20 @@ _STICKY_TEXT: Final = (
     r"|misaligned_?address|hardware_?stack|invalid_?(pc|address_?space)|(ecc|nvlink)_?uncorrectable)"
 )
 
+_exhaustion: ExhaustionCheck | None = None  # There is one for the process, once it has loaded.
 
-def poisoning(errors: Sequence[str], instance: InstanceSpec) -> Poisoned | None:
+
+def watch_for_exhaustion(check: ExhaustionCheck) -> None:
+    global _exhaustion
+    _exhaustion = check
+
+
+def poisoning(errors: Sequence[str], instance: InstanceSpec) -> Poisoned | Resigned | None:
     """It may wait for the GPU, so call it without the link's lock."""
+    # First, for the import needs a descriptor.
+    if _exhaustion is not None and (reason := _exhaustion.reason(errors)):
+        return Resigned(reason)
+
     from shoal.workers.cuda.driver import Driver  # Most workers never get here.
 
     driver = Driver.load(only_if_loaded=True)

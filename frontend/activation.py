@@ -76,6 +76,11 @@ def _compare(service: str, group: list[socket.socket], port: int, settings: Sett
     address = (service == "metrics" and settings.metrics_address) or settings.http_address
     for sock in group:
         real_address, real_port = sock.getsockname()[:2]
+        if real_address in _WILDCARDS and address not in _WILDCARDS:
+            raise ShoalError(
+                f"the settings keep {service} to {address}, but systemd's socket is open on every "
+                "address; `shoal systemd install` writes a shoal.socket that agrees with them"
+            )
         if port not in (0, real_port) or address not in (*_WILDCARDS, real_address):
             logger.warning(
                 "%s is served on %s port %d, from systemd, and not on %s port %d as the settings "

@@ -37,12 +37,10 @@ def reserve_grpc_port(settings: Settings) -> tuple[dict[str, socket.socket], Set
             held = _reserve(address, port, settings.reuse_grpc_port)
         except (OSError, ValueError, TypeError) as error:
             cause = getattr(error, "strerror", None) or error
-            problem = f"cannot listen on {address} port {port}: {cause}"
-            mend = "see --grpc-address, --grpc-port and --reuse-grpc-port"
-            if settings.grpc_port is not None or not settings.allow_http:
-                raise ShoalError(f"{problem}; {mend}") from error
-            logger.warning("serving without gRPC: %s; %s, or --allow-grpc=false", problem, mend)
-            settings = msgspec.structs.replace(settings, allow_grpc=False)
+            raise ShoalError(
+                f"cannot listen on {address} port {port}: {cause}; see --grpc-address, "
+                "--grpc-port and --reuse-grpc-port, or set --allow-grpc=false"
+            ) from error
     for warning in grpc_warnings(settings):
         logger.warning("%s", warning)
     if not held:

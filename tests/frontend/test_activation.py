@@ -59,6 +59,16 @@ def test_the_socket_of_a_service_that_is_off_serves_nothing_else(sockets):
     assert (listeners, sockets[1].fileno()) == ({"http": sockets[0]}, -1)
 
 
+def test_a_socket_that_is_open_to_more_than_the_settings_allow_is_refused(sockets):
+    class Everywhere(socket.socket):
+        def getsockname(self):
+            return "0.0.0.0", super().getsockname()[1]
+
+    with Everywhere(fileno=sockets[0].dup().detach()) as sock:
+        with pytest.raises(ShoalError, match=f"keep http to {HOST}"):
+            bind_listeners(LocalSettings(allow_metrics=False), [Passed("unit", sock)])
+
+
 def test_a_port_may_have_several_addresses(sockets):
     given = LocalSettings(http_port=0, allow_metrics=False)
     with socket.create_server(("127.0.0.2", port(sockets[0]))) as second:

@@ -54,12 +54,12 @@ def test_servers_that_both_say_so_share_a_port(reserve):
         assert reserve(grpc_port=port, reuse_grpc_port=True).grpc_port == port
 
 
-def test_a_default_port_that_is_taken_costs_only_grpc(reserve, monkeypatch, caplog):
+def test_a_default_port_that_is_taken_is_an_error(reserve, monkeypatch):
     with frontend() as stranger:
         monkeypatch.setattr(grpc_port, "DEFAULT_PORT", stranger.getsockname()[1])
-        assert reserve().allow_grpc is False
-        assert "serving without gRPC" in caplog.text
-        with pytest.raises(ShoalError, match="in use"):
-            reserve(allow_http=False)
-    assert reserve(agent_port=grpc_port.DEFAULT_PORT).allow_grpc is False
+        with pytest.raises(ShoalError, match=r"in use.*--allow-grpc=false"):
+            reserve()
+        assert reserve(allow_grpc=False).allow_grpc is False
+    with pytest.raises(ShoalError, match="it is the --agent-port"):
+        reserve(agent_port=grpc_port.DEFAULT_PORT)
     assert reserve().grpc_port == grpc_port.DEFAULT_PORT

@@ -372,7 +372,10 @@ class CatalogSeen(_Message):
 
 
 class Heartbeat(_Message):
-    """From the scheduler once a second. A frontend answers each with one of its own."""
+    """The scheduler sends one to each frontend every second, and a worker may send it one.
+
+    Whoever is asked answers with one of its own.
+    """
 
 
 # Commands, from a frontend, a model or the command line.

@@ -11,14 +11,16 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Final
 
 from shoal.ipc.arena import Arena
 from shoal.ipc.memory_socket import accept_channel
-from shoal.ipc.messages import Done, Forget, Frame, Hashing, Message, Resigned, Trim
+from shoal.ipc.messages import Done, Forget, Frame, Hashing, Heartbeat, Message, Resigned, Trim
 from shoal.ipc.segments import SharedMemory
 
 Order = Message | Callable[[], None]  # For the main thread.
+
+_PROMPT_S: Final = 0.25  # A scheduler that takes longer to answer has stood still.
 
 
 class Link:
@@ -34,6 +36,8 @@ class Link:
         # it gives is sent in place of that message, and the scheduler then ends this process.
         self.reason_to_resign: Callable[[], str | None] | None = None
         self.batches_ended = 0
+        self._unanswered_heartbeats = 0
+        self._answered = threading.Condition(self.lock)
         self._handlers: dict[type, Callable[[Any], None]] = {}
         self._orders: SimpleQueue[list[Order]] = SimpleQueue()
         self._listening = self._main_is_reading = self._has_listener = False
@@ -42,6 +46,7 @@ class Link:
         self.on(Trim, lambda trim: self.arena.trim(trim.urgent))
         self.on(Forget, lambda forget: self.memory.forget(forget.segment))
         self.on(Hashing, self._set_hashing)
+        self.on(Heartbeat, self._count_heartbeat)
         os.register_at_fork(after_in_child=self._disown)
 
     def on(self, kind: type, handler: Callable[[Any], None]) -> None:
@@ -91,6 +96,20 @@ class Link:
         self._listening = True
         if not self._main_is_reading:
             self._start_listener()
+
+    def outwait_stall(self) -> bool:
+        """Wait until the scheduler answers, without the lock. True if it was standing still."""
+        self.listen()
+        with self._answered:
+            self._unanswered_heartbeats += 1
+            self.send(Heartbeat())
+            if self._answered.wait_for(lambda: not self._unanswered_heartbeats, _PROMPT_S):
+                return False
+            return self._answered.wait_for(lambda: not self._unanswered_heartbeats)
+
+    def _count_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self._unanswered_heartbeats -= 1
+        self._answered.notify_all()
 
     def _resign_if_due(self) -> bool:
         assert self.reason_to_resign is not None

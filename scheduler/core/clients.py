@@ -55,6 +55,8 @@ class Requester:
             job.cancel()
         elif isinstance(message, messages.Credit) and (job := self.jobs.get(message.id)):
             job.credit(message.size_bytes)
+        elif isinstance(message, messages.Heartbeat):  # A worker's.
+            self._outbox.send(self._peer, message)
 
     def _turn_away(self, request: Infer | Call, failure: Failure) -> None:
         self._ledger.discard(request.inputs)

@@ -64,9 +64,9 @@ def test_a_socket_that_is_open_to_more_than_the_settings_allow_is_refused(socket
         def getsockname(self):
             return "0.0.0.0", super().getsockname()[1]
 
-    with Everywhere(fileno=sockets[0].dup().detach()) as sock:
-        with pytest.raises(ShoalError, match=f"keep http to {HOST}"):
-            bind_listeners(LocalSettings(allow_metrics=False), [Passed("unit", sock)])
+    sock = Everywhere(fileno=sockets[0].dup().detach())
+    with sock, pytest.raises(ShoalError, match=f"keep http to {HOST}"):
+        bind_listeners(LocalSettings(allow_metrics=False), [Passed("unit", sock)])
 
 
 def test_a_port_may_have_several_addresses(sockets):

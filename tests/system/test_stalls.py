@@ -19,6 +19,21 @@ pytestmark = pytest.mark.slow
 MIB = 1 << 20
 # `large` makes its reply only once the gate is open, and needs a new segment for it.
 ORDERS = "ORDERS['large'] = lambda gate: wait_at(gate) or 'x' * (1 << 20)\n"
+STREAMER = """
+import time, numpy as np, triton_python_backend_utils as pb
+from pathlib import Path
+class TritonPythonModel:
+    def execute(self, requests):
+        sender = requests[0].get_response_sender()
+        gate = Path(pb.get_input_tensor_by_name(requests[0], "order").as_numpy().item().decode())
+        for number in range(8):
+            text = np.array([["x" * (300 << 10)]], object)
+            sender.send(pb.InferenceResponse([pb.Tensor("report", text)]))
+            while not gate.exists():
+                gate.with_suffix(".begun").touch()
+                time.sleep(0.005)
+        sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
 HOOK = "TritonPythonModel.is_ready = lambda self: True\n"
 
 
@@ -26,8 +41,12 @@ HOOK = "TritonPythonModel.is_ready = lambda self: True\n"
 def server(tmp_path_factory):
     repository = Repository(tmp_path_factory.mktemp("stalls"))
     repository.add("m", option("execution_timeout_ms", 5000), ORDERS).add("hooked", code=HOOK)
+    repository.configure("streamer", "model_transaction_policy { decoupled: true }")
+    repository.write("streamer/1/model.py", STREAMER)
     (port,) = free_ports(1)
-    with Server(repository, f"--agent-port={port}", grpc=True) as server:
+    with Server(
+        repository, f"--agent-port={port}", "--http-read-timeout-secs=3", grpc=True
+    ) as server:
         server.repository, server.agent_port = repository, port
         yield server
 
@@ -47,6 +66,9 @@ def stopped(*processes):
 
 def test_a_stalled_scheduler_is_not_ready_and_costs_nothing_when_it_resumes(server):
     repository, family = server.repository, set(server.descendants())
+    gate = repository.desk / "scheduler"
+    stream = later(server.post, "/v2/models/streamer/generate_stream", {"order": str(gate)})
+    wait_for(lambda: gate.with_suffix(".begun").exists() or stream.done(), "the stream")
     held = running_order(server, repository, "m", "large scheduler")
     with (
         stopped(psutil.Process(server.pid)),
@@ -63,6 +85,7 @@ def test_a_stalled_scheduler_is_not_ready_and_costs_nothing_when_it_resumes(serv
         assert (refusal.status, refusal.error) == (503, "the scheduler is not responding")
         assert server.get("/v2/health/live").status == 200
         time.sleep(max(stopped_s + CALL_LIMIT_S + 1 - time.monotonic(), 0))
+    assert stream.result().body.count(b"x" * (300 << 10)) == 8
     assert len(report(held.result()).result) == MIB
     wait_for(server.ready, "readiness")
     before_ms = time.time() * 1000

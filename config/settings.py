@@ -4,12 +4,12 @@
 `http-port`, the variable `SHOAL_HTTP_PORT`, and their lines in `--help` and in docs/flags.md.
 """
 
-import os
 from typing import Annotated, Literal, get_args
 
 import msgspec
 
 from shoal.config.caching import CACHE_SETTING, CACHE_SIZE
+from shoal.config.capacity import usable_cores
 from shoal.config.errors import ShoalError
 from shoal.config.health import HEALTH_RULE
 from shoal.config.host_policies import HOST_POLICY
@@ -294,8 +294,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         int | None,
         Option(
             PORT,
-            "The port to serve gRPC on. 0 picks a free one. Unset, it is 8001, and if that is "
-            "taken the server warns and runs without gRPC.",
+            "The port to serve gRPC on. 0 picks a free one. Unset, it is 8001.",
         ),
     ] = None
     reuse_grpc_port: Annotated[
@@ -463,7 +462,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Option(
             size(),
             "How much of /dev/shm the whole server may use. 0 means four fifths of what is free "
-            "there at start, and at most a quarter of RAM.",
+            "there at start, and at most a quarter of RAM or of the cgroup's memory limit.",
             heading="Memory and queues",
         ),
     ] = 0
@@ -592,5 +591,5 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def frontend_count(self) -> int:
         """How many frontends to run: `frontends`, or a number that suits the usable cores."""
-        cores = len(os.sched_getaffinity(0))
+        cores = usable_cores()
         return self.frontends or max(1, min(_MAX_CHOSEN_FRONTENDS, cores // _CORES_PER_FRONTEND))

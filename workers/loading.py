@@ -1,13 +1,13 @@
 """From a model's files to a backend that is initialized."""
 
 import os
-from collections.abc import Sequence, Set
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from shoal.config.capacity import share_of_cores
 from shoal.config.errors import ConfigError
-from shoal.config.model import InstanceSpec, ModelSpec
+from shoal.config.model import ModelSpec
 from shoal.config.model_files import with_own_file
 from shoal.config.parameters import MAX_CONCURRENT_BATCHES, max_concurrent_batches, parameter_field
 from shoal.config.platforms import runs_engine
@@ -21,12 +21,13 @@ from shoal.workers.backends.interface import Host
 
 def load_model(load: Load, settings: Settings, host: Host) -> tuple[Backend, ModelSpec]:
     source = load.source
+    pinnings = [one.cores for one in source.instances]
     context = Context(
         model=source.name,
         version=load.version,
         directory=Path(source.directory),
         instance=load.instance,
-        cores=share_of_cores(os.sched_getaffinity(0), load.instance, source.instances),
+        cores=share_of_cores(os.sched_getaffinity(0), load.instance.cores, pinnings),
         settings=settings.backend_settings(source.backend),
         backend_file=source.backend_file,
         host=host,
@@ -48,11 +49,3 @@ def load_model(load: Load, settings: Settings, host: Host) -> tuple[Backend, Mod
     backend.verify(spec)
     backend.initialize(spec)
     return backend, spec
-
-
-def share_of_cores(usable: Set[int], own: InstanceSpec, instances: Sequence[InstanceSpec]) -> int:
-    """The cores that this process may use, divided among its model's instances that may too."""
-    sharing = sum(
-        one.cores in ((), own.cores) or not usable.isdisjoint(one.cores) for one in instances
-    )
-    return max(1, len(usable) // max(1, sharing))

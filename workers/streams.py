@@ -165,6 +165,9 @@ class OpenStream:
             if others_wait and self._unread_bytes < SHARED_WINDOW_BYTES:
                 return
             if waited_s >= (SHARED_WAIT_S if others_wait else self._streams.stall_limit_s):
+                if self._streams.link.outwait_stall():  # Then the reader is not to blame.
+                    waited_s = 0
+                    continue
                 message = f"the stream was ended because nothing of it was read for {waited_s:g} s"
                 logger.warning("%s", message)
                 self.fail(ShoalError(message, Code.CANCELLED))

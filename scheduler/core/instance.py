@@ -110,6 +110,7 @@ class Instance:
         self.peer = 0
         self.batch: Batch | None = None
         self._rescheduled_next = False
+        self._resignation: Failure | None = None  # For its batch, once it has exited.
         self._loaded_ns = NEVER
         self._deadline_ns = 0  # For leaving the present phase.
         if spec.devices:
@@ -267,7 +268,8 @@ class Instance:
             self._note_loss(f"the worker {how} while loading")
         elif phase in _SERVING:
             self._note_loss(f"the worker {how}", self.batch)
-        failure = Failure(f"the worker of {self.owner.label} {how}")
+        failure = self._resignation or Failure(f"the worker of {self.owner.label} {how}")
+        self._resignation = None
         self._lose_work(failure)
         self._services.limiter.release(self)
         self.caller.exited(how)
@@ -357,7 +359,9 @@ class Instance:
         label = f"{self.spec.name}/{owner.version}"
         uuids = tuple(device.uuid for device in self.spec.devices)
         environment, cores = self._source.environment, self.spec.cores
-        self._outbox.do(Spawn(self.peer, label, environment, uuids, cores, self.subject()))
+        self._outbox.do(
+            Spawn(self.peer, label, environment, uuids, cores, self.subject(), self._source)
+        )
         services.cache.worker_started(self.peer)
         self._outbox.send(self.peer, Load(self._source, owner.version, self.spec))
         self._enter(Phase.LOADING, self._source.options.load_timeout_ns)
@@ -453,8 +457,9 @@ class Instance:
             return
         if self.batch is not None:
             self.batch.blameless = True
+        self._resignation = Failure(f"{self.owner.label}: {reason}")
         self._give_up(reason)
-        self.streams.fail_all(Failure(f"{self.owner.label}: {reason}"))
+        self.streams.fail_all(self._resignation)
 
     def _give_up(self, reason: str, dump_stack: bool = False) -> None:
         self._kill(dump_stack)

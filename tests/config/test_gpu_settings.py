@@ -4,12 +4,12 @@ import os
 
 import pytest
 
+from shoal.config.capacity import share_of_cores
 from shoal.config.errors import ShoalError
 from shoal.config.flags import read_settings
 from shoal.config.host_policies import HostPolicy, host_policies, read_cores, write_cores
 from shoal.config.model import InstanceSpec
 from shoal.scheduler.shell.machine import gpu_rules, policy_cores
-from shoal.workers.loading import share_of_cores
 
 
 def rules_of(*flags):
@@ -108,4 +108,6 @@ def test_a_policy_comes_to_cores_that_the_server_may_use(tmp_path, policy, expec
 )
 def test_an_instance_shares_its_cores_only_with_those_that_may_use_them(usable, pinned, share):
     instances = [InstanceSpec(f"m_{n}", cores=tuple(cores)) for n, cores in enumerate(pinned)]
-    assert share_of_cores(set(usable), instances[0], instances) == share
+    assert (
+        share_of_cores(set(usable), instances[0].cores, [one.cores for one in instances]) == share
+    )

@@ -10,6 +10,7 @@ from typing import Final
 import msgspec
 
 from shoal.ipc.messages import DeviceProbed
+from shoal.ipc.stalls import RunningClock
 
 MAX_RUNNING: Final = 4  # Each takes a CUDA context, of several hundred megabytes.
 _VERDICT_BYTES: Final = 4096
@@ -21,7 +22,7 @@ class _Trial:
     def __init__(self, uuid: str, limit_s: float) -> None:
         self._uuid = uuid
         self._limit_s = limit_s
-        self._deadline_s = time.monotonic() + limit_s
+        self._clock = RunningClock()  # A freeze of the machine must not condemn the device.
         # It stays in the monitor's process group, and so ends with it.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "shoal.workers.monitor.trial"],
@@ -31,7 +32,7 @@ class _Trial:
 
     def result(self) -> DeviceProbed | None:
         status, pipe = self.process.poll(), self.process.stdout
-        if status is None and time.monotonic() < self._deadline_s:
+        if status is None and self._clock.elapsed_s() < self._limit_s:
             return None
         assert pipe is not None
         with pipe:

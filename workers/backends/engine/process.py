@@ -19,6 +19,7 @@ import psutil
 
 from shoal.config.errors import Code, ShoalError
 from shoal.ipc.linux import pidfd_open
+from shoal.ipc.stalls import RunningClock
 from shoal.workers.backends.engine.connection import health
 from shoal.workers.backends.engine.description import Launch
 from shoal.workers.backends.engine.output import Output
@@ -91,14 +92,15 @@ class EngineProcess:
         self._output.wait_for_end()
 
     def _watch(self) -> None:
-        answered_s = monotonic()
+        clock = RunningClock(HEALTH_INTERVAL_S + _CHECK_LIMIT_S)  # A freeze is no silence.
+        answered_s = 0.0
         while not self._stopping:
             self._judge(None, HEALTH_INTERVAL_S)
             status = health(self.address, _CHECK_LIMIT_S)
             self._judge(status, 0)
             if status is not None:
-                answered_s = monotonic()
-            elif monotonic() - answered_s > SILENCE_LIMIT_S:
+                answered_s = clock.elapsed_s()
+            elif clock.elapsed_s() - answered_s > SILENCE_LIMIT_S:
                 self._leave(f"has not answered its health check for {SILENCE_LIMIT_S:g} s")
 
     def _judge(self, status: int | None, patience_s: float) -> None:

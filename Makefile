@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 HTTP_PORT ?= 8000
-# Unset, gRPC takes 8001 if that is free.
+# Unset, gRPC takes 8001.
 GRPC_PORT ?=
 METRICS_PORT ?= 8002
 TRITON ?= .triton/tritonserver

@@ -36,3 +36,13 @@ class ConfigError(ShoalError):
         super().__init__(message)
         self.field = field
         self.mend = mend
+
+
+def shared_message(message: str, requests: int) -> str:
+    """For each client of a batch that raised. Only the exception's type is safe to pass on."""
+    kind, colon, _ = message.partition(": ")
+    named = f" ({kind})" if colon and kind.isidentifier() else ""
+    return (
+        f"the model failed on a batch of {requests} requests{named}, perhaps because of another; "
+        "the server's log has the cause"
+    )

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct, structs
 
+from shoal.config.errors import shared_message
 from shoal.config.log_records import Subject
+from shoal.config.logs import quote
 from shoal.config.model import ModelOptions, ModelSpec
 from shoal.ipc.messages import SEQUENCE_START, Carry, Details, Done, Failure, Infer
 from shoal.ipc.reports import Cause, Refusal, Statistics
@@ -37,6 +39,7 @@ class Batch(Struct):
     started_ns: int
     rescheduled: bool = False  # Whether all of its jobs have run before.
     blameless: bool = False  # Whether it was lost to a fault of its device.
+    slow: bool = False  # Whether it has run far beyond the usual time.
 
 
 class Dispatcher(ABC):
@@ -173,7 +176,10 @@ class Dispatcher(ABC):
         """The worker has acknowledged the batch."""
         self.active_ns = self._agenda.now_ns
         if done.raised and (first := done.replies[0]) and first.failure:
-            self._retry_or_fail(batch, first.failure)
+            failure = first.failure
+            if len(batch.jobs) > 1 and not self._may_retry():
+                failure = self._log_shared_failure(batch, failure)
+            self._retry_or_fail(batch, failure)
             return
         self.answers.finish_batch(batch.jobs, done.replies, batch.started_ns, done)
         rows, inputs = 0, []
@@ -195,6 +201,14 @@ class Dispatcher(ABC):
 
     def _may_retry(self) -> bool:
         return self.options.allows_retry(self.spec)
+
+    def _log_shared_failure(self, batch: Batch, failure: Failure) -> Failure:
+        """Return what to tell the clients. The message itself may quote one client's input."""
+        text = (
+            f"{self._label}: a batch of {len(batch.jobs)} requests failed: {quote(failure.message)}"
+        )
+        self._outbox.error(text, Subject(self.spec.name, self._statistics.version))
+        return Failure(shared_message(failure.message, len(batch.jobs)), failure.code)
 
     def _retry_or_fail(self, batch: Batch, failure: Failure) -> None:
         """Only the culprit should fail, so run each request again alone. Alone, none is rerun."""
@@ -225,8 +239,8 @@ class Dispatcher(ABC):
             return
         if not self._unbatched:
             text = (
-                f"{self._label}: a batch of {len(batch.jobs)} requests failed, so requests run "
-                f"singly until none has failed for {UNBATCHED_NS // SECOND_NS} s"
+                f"{self._label}: after a failed batch, requests run singly "
+                f"until none has failed for {UNBATCHED_NS // SECOND_NS} s"
             )
             self._outbox.warning(text, Subject(self.spec.name, self._statistics.version))
         self._suspend_batching()

@@ -150,6 +150,12 @@ class Kill(Struct):
     dump_stack: bool = False
 
 
+class LogStack(Struct):
+    """Of a worker that goes on running."""
+
+    peer: Peer
+
+
 class Scan(Struct):
     ticket: int
     names: tuple[str, ...] = ()
@@ -236,6 +242,7 @@ Effect = (
     | Spawn
     | SpawnMonitor
     | Kill
+    | LogStack
     | Scan
     | TakeSnapshot
     | OpenRelease

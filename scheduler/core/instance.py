@@ -35,10 +35,11 @@ from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
 from shoal.scheduler.core.caller import Caller
 from shoal.scheduler.core.crashes import CrashRecord
 from shoal.scheduler.core.dispatcher import Batch, Dispatcher
-from shoal.scheduler.core.events import Kill, Spawn
+from shoal.scheduler.core.events import Kill, LogStack, Spawn
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.probes import Probes
 from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.slow_batches import MIN_SLOW_NS, slow_after_ns, usual_ns
 from shoal.scheduler.core.streams import MAX_STREAMS, Streams
 
 _MAX_LOGGED_IDS: Final = 16
@@ -177,7 +178,12 @@ class Instance:
             self._rescheduled_next = not batch.rescheduled
         if self.streams.open:
             self.streams.resume(batch.jobs)
-        self._enter(Phase.BUSY, self.owner.source.options.execution_timeout_ns)
+        self.phase, limit_ns = Phase.BUSY, self.owner.source.options.execution_timeout_ns
+        now_ns = self._agenda.now_ns
+        self._deadline_ns = now_ns + limit_ns if limit_ns else NEVER
+        self._agenda.wake_at(
+            self, now_ns + (limit_ns if 0 < limit_ns < MIN_SLOW_NS else MIN_SLOW_NS)
+        )
         requests = []
         for job in batch.jobs:
             job.runner = self.streams
@@ -227,6 +233,11 @@ class Instance:
             batch.blameless = blameless
             for job in batch.jobs:
                 self._services.ledger.lend(self.peer, [*job.infer.inputs, *(job.infer.state or ())])
+        if (
+            self.request_caused_outage
+            and len(batch.jobs if batch else ()) + len(self.streams.open) > 1
+        ):
+            reason = "its CUDA context is lost"  # The rest may quote another client's input.
         code = Code.UNAVAILABLE if blameless else Code.INTERNAL
         self._lose_work(Failure(f"the worker of {self.owner.label} was stopped: {reason}", code))
         self.owner.instance_changed()
@@ -288,6 +299,8 @@ class Instance:
             self._stand_down()
         elif now_ns < self._deadline_ns:
             self._agenda.wake_at(self, self._deadline_ns)
+            if self.phase is Phase.BUSY and self.batch is not None and not self.batch.slow:
+                self._watch_batch(self.batch, now_ns)
         elif self.phase is Phase.VACANT:
             if self.has_loaded or self._services.load_slots.take(self):
                 self._start()
@@ -444,6 +457,21 @@ class Instance:
     def _stop(self) -> None:
         self._outbox.send(self.peer, Stop())
         self._enter(Phase.STOPPING, max(self._services.limits.exit_timeout_ns, SECOND_NS))
+
+    def _watch_batch(self, batch: Batch, now_ns: int) -> None:
+        usual = usual_ns(self.owner.statistics)
+        # A model that streams from `execute` is not stuck while its responses move.
+        streams = (self.streams.open.get(job.infer.ticket) for job in batch.jobs)
+        moved_ns = max([batch.started_ns, *(one.heard_ns for one in streams if one)])
+        if now_ns < (due_ns := moved_ns + slow_after_ns(usual)):
+            self._agenda.wake_at(self, due_ns)
+            return
+        batch.slow = True
+        text = f"{self._label}: a batch has run for {(now_ns - batch.started_ns) // SECOND_NS} s"
+        if usual is not None:
+            text += f", and they usually take {usual / SECOND_NS:.3g} s"
+        self._outbox.warning(text, self.subject(batch.jobs))
+        self._outbox.do(LogStack(self.peer))
 
     def _overran(self) -> None:
         assert self.batch is not None

@@ -38,7 +38,7 @@ from shoal.scheduler.shell.releases import Releases
 from shoal.scheduler.shell.scanner import Scanner
 from shoal.scheduler.shell.service import Service
 from shoal.scheduler.shell.sizing import busy_poll_ns, limits_for, policy_for
-from shoal.scheduler.shell.stacks import stack_pipe
+from shoal.scheduler.shell.stacks import Stacks
 from shoal.scheduler.shell.thread_variables import thread_variables
 from shoal.scheduler.store.store import ReleaseStore
 
@@ -94,6 +94,7 @@ class _Shell:
         self._outputs = Outputs(reactor)
         core.logging.flags = LogSettings.of(settings)
         self._peers = Peers(reactor, core.handle)
+        self._stacks = Stacks(reactor)
         self._releases = Releases(store, reactor.post, self._peers.emit)
         self._scanner = Scanner(settings, store, home.uploads, self._releases.deliver)
         self._peers.listen(home.listeners)
@@ -144,6 +145,8 @@ class _Shell:
             case events.Kill(peer, dump_stack):
                 if process := self._peers.process(peer):
                     process.kill(dump_stack)
+            case events.LogStack(peer):
+                self._stacks.request(peer)
             case events.Scan():
                 self._scanner.start(effect)
             case events.TakeSnapshot():
@@ -185,7 +188,7 @@ class _Shell:
         ours = child = None
         try:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            with theirs, stack_pipe(label, spawn.subject, self._reactor) as stacks:
+            with theirs, self._stacks.open(peer, label, spawn.subject) as stacks:
                 sockets = {"scheduler": theirs.fileno(), "stacks": stacks.fileno()}
                 sockets["log"] = logs.log_descriptor()
                 output = self._outputs.open(peer, label, spawn.subject)

@@ -1,15 +1,17 @@
-"""Brings the Python stack of a worker that has crashed or hung into the log.
+"""Brings the Python stack of a worker that has crashed, hung or slowed down into the log.
 
-The worker writes it from a signal handler, which can use a descriptor but not a logger.
+The worker may write it from a signal handler, which can use a descriptor but not a logger. A byte
+in the other direction asks a worker that is to live on for its stack.
 """
 
-import io
 import logging
-import os
+import socket
+from contextlib import suppress
 from typing import Final
 
 from shoal.config.log_records import Subject
 from shoal.config.logs import SUBJECT
+from shoal.scheduler.core.events import Peer
 from shoal.scheduler.shell.reactor import Reactor
 
 logger = logging.getLogger(__name__)
@@ -17,22 +19,36 @@ logger = logging.getLogger(__name__)
 _GATHER_S: Final = 0.05  # A stack comes a few bytes at a time.
 
 
-def stack_pipe(label: str, subject: Subject, reactor: Reactor) -> io.FileIO:
-    """Return the writing end of a pipe that is copied to the log until it is closed."""
-    reading, writing = os.pipe()
-    os.set_blocking(reading, False)
+class Stacks:
+    def __init__(self, reactor: Reactor) -> None:
+        self._reactor = reactor
+        self._sockets: dict[Peer, socket.socket] = {}
 
-    def on_readable() -> None:
-        reactor.unwatch(reading)
-        reactor.call_later(_GATHER_S, copy)
+    def open(self, peer: Peer, label: str, subject: Subject) -> socket.socket:
+        """Return the worker's end of a socket that is copied to the log until it is closed."""
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        self._sockets[peer] = ours
+        reactor = self._reactor
 
-    def copy() -> None:
-        if text := os.read(reading, 1 << 16).decode(errors="replace"):
-            stack = text.rstrip()
-            logger.error("the stack of worker %s:\n%s", label, stack, extra={SUBJECT: subject})
-            reactor.watch(reading, on_readable)
-        else:
-            os.close(reading)
+        def on_readable() -> None:
+            reactor.unwatch(ours.fileno())
+            reactor.call_later(_GATHER_S, copy)
 
-    reactor.watch(reading, on_readable)
-    return io.FileIO(writing, "w")
+        def copy() -> None:
+            text = ""
+            with suppress(ConnectionResetError):  # It exited with a request unread.
+                text = ours.recv(1 << 16).decode(errors="replace")
+            if text:
+                stack = text.rstrip()
+                logger.error("the stack of worker %s:\n%s", label, stack, extra={SUBJECT: subject})
+                reactor.watch(ours.fileno(), on_readable)
+            else:
+                self._sockets.pop(peer).close()
+
+        reactor.watch(ours.fileno(), on_readable)
+        return theirs
+
+    def request(self, peer: Peer) -> None:
+        with suppress(KeyError, OSError):  # It has just exited.
+            self._sockets[peer].send(b"?")

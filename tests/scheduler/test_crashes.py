@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from shoal.config.scheduling import Batching, QueuePolicy
-from shoal.ipc.messages import Cancel, Details, Done, Reply
+from shoal.ipc.messages import Cancel, Details, Done, Failure, Reply
 from shoal.ipc.reports import State
 from shoal.scheduler.core.crashes import CrashRecord
 from shoal.scheduler.core.dispatcher import UNBATCHED_NS
@@ -302,3 +302,12 @@ def test_lowering_the_count_keeps_a_healthy_instance_and_not_a_benched_one():
     assert rig.states == {2: "serving"}
     rig.reload(source(instances=2))
     assert [worker.load.instance.name for worker in rig.workers.values()] == ["m_1", "m_0"]
+
+
+def test_a_batch_that_raises_shows_no_client_what_may_be_anothers_input():
+    rig = batching(repeatable=False)
+    rig.send(2)
+    rig.tell(1, Done([Reply(n, [], 1, Failure("KeyError: 'secret'")) for n in (1, 2)], raised=True))
+    assert all("(KeyError)" in one.failure.message for one in rig.replies.values())
+    assert not any("secret" in one.failure.message for one in rig.replies.values())
+    assert any("secret" in log.text for log in rig.done(Log))

@@ -105,3 +105,16 @@ def test_stuck_models_leave_shared_memory_for_a_sound_one(tmp_path):
         wait_for(lambda: sum(call.done() for call in calls) >= 60 - 23, "the excess to be refused")
         assert {call.result().status for call in calls if call.done()} == {503}
         assert server.infer("sound", large).outputs == {"y": [1]}
+
+
+def test_a_batch_that_takes_far_too_long_is_logged_with_its_stack_and_finishes(tmp_path):
+    gate = tmp_path / "gate"
+    waiting = f"while x.item() and not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+    add_model(tmp_path / "models", "m", waiting)
+    with ThreadPoolExecutor() as pool, Server(tmp_path / "models") as server:
+        assert send(server, "m", 0).status == 200
+        slow = pool.submit(send, server, "m", 1)
+        server.wait_for_log("a batch has run for 5 s, and they usually take")
+        server.wait_for_log(r'model\.py", line \d+ in answer')
+        gate.touch()
+        assert slow.result().outputs == {"y": [1]}

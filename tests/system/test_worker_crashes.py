@@ -85,7 +85,7 @@ def test_queued_requests_wait_for_the_replacement(server):
 )
 def test_only_the_culprit_of_a_batch_fails(server, poison, cause):
     model = poison.split()[0]
-    deploy(server, model, FOURS)
+    deploy(server, model, FOURS + option("retry", "true"))
     *innocent, culprit = together(server, model, "index 0", "index 1", "index 2", poison)
     assert [report(reply).result for reply in innocent] == [10, 11, 12]
     assert culprit.status == 500
@@ -100,12 +100,13 @@ def test_a_lone_request_is_not_run_again(server):
     assert server.repository.batches("lone") == [["raise once"], [""]]
 
 
-def test_without_retries_a_batch_fails_whole_and_runs_once(server):
-    deploy(server, "effects", FOURS + option("retry", "false"))
-    for poison in ("raise no", "exit"):
-        replies = together(server, "effects", "", "", "", poison)
-        assert [reply.status for reply in replies] == [500] * 4
-    assert list(map(len, server.repository.batches("effects"))) == [4, 4]
+@pytest.mark.parametrize("poison", ["raise no", "exit"])
+def test_by_default_a_batch_fails_whole_and_runs_once_and_then_requests_run_singly(server, poison):
+    model = f"effects_{poison.split()[0]}"
+    deploy(server, model, FOURS)
+    for statuses in ([500] * 4, [200, 200, 200, 500]):
+        assert [reply.status for reply in together(server, model, "", "", "", poison)] == statuses
+    assert list(map(len, server.repository.batches(model))) == [4, 1, 1, 1, 1]
 
 
 def test_a_batch_that_overruns_fails_whole_and_its_stack_is_logged(server):
@@ -116,7 +117,7 @@ def test_a_batch_that_overruns_fails_whole_and_its_stack_is_logged(server):
         assert "longer than 500 ms (shoal.execution_timeout_ms)" in reply.error
     server.wait_for_log(r'stuck/1/model\.py", line \d+ in hang')
     assert victim not in {report(reply).pid for reply in together(server, "stuck", *[""] * 4)}
-    assert list(map(len, server.repository.batches("stuck"))) == [4, 4]
+    assert list(map(len, server.repository.batches("stuck"))) == [4, 1, 1, 1, 1]
 
 
 def test_a_run_of_poison_requests_leaves_the_model_ready(server):

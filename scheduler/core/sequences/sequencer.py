@@ -195,10 +195,10 @@ class Sequencer(Dispatcher):
         sequences = [self._batched[job] for job in batch.jobs]
         self._leave_batch(batch, done.rescheduled)
         super().complete(batch, done)
-        if done.raised and len(batch.jobs) > 1 and (first := done.replies[0]) and first.failure:
+        if done.raised and len(batch.jobs) > 1:
             for job, sequence in zip(batch.jobs, sequences, strict=True):
                 if job.answered:  # And not run again. Nobody knows if it has changed the state.
-                    self._cut_after(job, sequence, sequence.jobs.first, first.failure)
+                    self._cut_after(job, sequence, sequence.jobs.first, Failure("its batch failed"))
 
     def time_out(self, job: Job, failure: Failure) -> None:
         sequence = self._unanswered.get(job.infer.ticket)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
-from shoal.config.errors import Code, ConfigError, ShoalError
+from shoal.config.errors import Code, ConfigError, ShoalError, shared_message
 from shoal.config.model import Config, ModelSpec
 from shoal.config.parameters import MAX_CONCURRENT_BATCHES, max_concurrent_batches, parameter_field
 from shoal.config.scheduling import BatchInput
@@ -168,7 +168,10 @@ class PythonBackend(Backend):
             if not runtime.decoupled:
                 send_responses(returned, requests)
         except BaseException as error:
-            fail_unanswered(requests, as_failure(as_exception(error)).as_error())
+            failure = as_failure(as_exception(error))
+            if len(requests) > 1:
+                failure.message = shared_message(failure.message, len(requests))
+            fail_unanswered(requests, failure.as_error())
         finally:
             if self._places is not None:
                 self._places.release()

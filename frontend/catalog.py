@@ -1,6 +1,7 @@
 """This frontend's copy of what is being served."""
 
 from collections.abc import Callable
+from typing import Final
 
 from shoal.config.admission import Signature
 from shoal.config.errors import Code, ShoalError
@@ -9,6 +10,8 @@ from shoal.config.traffic import default_shares, take_turns
 from shoal.frontend.regions import Regions
 from shoal.ipc.messages import CatalogUpdate, ModelEntry, VersionEntry
 from shoal.ipc.traces import TraceRules
+
+_UNKNOWN: Final = "Request for unknown model"  # Triton's words, which clients look for.
 
 
 class Target:
@@ -75,7 +78,10 @@ class Catalog:
         if target := model.targets.get(version) or model.targets.get(_unpadded(version)):
             return target
         served = ", ".join(model.targets)
-        message = f"model {name!r} has no version {quote(version)}; it serves {served}"
+        message = (
+            f"{_UNKNOWN}: {name!r} version {quote(version)[1:-1]} is not found: "
+            f"the model has no version {quote(version)}; it serves {served}"
+        )
         raise ShoalError(message, Code.NOT_FOUND)
 
     def lingering(self, name: str, version: str) -> list[Target]:
@@ -96,7 +102,8 @@ class Catalog:
         if model is None and self._starting:  # A 404 would tell a client not to try again.
             raise ShoalError("the server is still starting", Code.UNAVAILABLE)
         if model is None:
-            raise ShoalError(f"unknown model {quote(name)}: it is not loaded", Code.NOT_FOUND)
+            message = f"{_UNKNOWN}: {quote(name)} is not found: it is not loaded"
+            raise ShoalError(message, Code.NOT_FOUND)
         if not model.targets:
             raise ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
         return model

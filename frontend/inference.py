@@ -137,8 +137,11 @@ class Inference:
 
     def forwarded(self, headers: Headers) -> dict[str, str]:
         """Those that `--http-header-forward-pattern` makes into parameters."""
-        pattern = self._forward_pattern
-        return forwarded_headers(headers, pattern, self._secret_headers) if pattern else {}
+        if (pattern := self._forward_pattern) is None:
+            return {}
+        # In HTTP, unlike gRPC, the spaces around a value are no part of it.
+        trimmed = ((name, value.strip(b" \t")) for name, value in headers)
+        return forwarded_headers(trimmed, pattern, self._secret_headers)
 
     def close(self) -> None:
         """The process is about to exit."""

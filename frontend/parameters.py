@@ -54,9 +54,17 @@ def forwarded_headers(
     for raw_name, raw_value in headers:
         name = raw_name.decode("latin-1")
         if pattern.search(name) and name.lower() not in secret:
-            value = raw_value.strip().decode(errors="replace")
+            value = _as_text(raw_value)
             forwarded[name] = f"{forwarded[name]}, {value}" if name in forwarded else value
     return forwarded
+
+
+def _as_text(value: bytes) -> str:
+    """What is not UTF-8 is read as Latin-1, HTTP's older encoding, which loses no byte."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
 
 
 def read_flag(

@@ -7,8 +7,10 @@ which also words the error.
 
 import codecs
 import json
+import math
 import re
-from typing import Annotated, Any, Final
+from collections.abc import Callable
+from typing import Annotated, Any, Final, NoReturn
 
 import msgspec
 import numpy as np
@@ -31,8 +33,20 @@ _STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_MARKS: Final = bytes(set(range(256)) - set(b'[{]}:"'))
 _INPUT_KEYS: Final = ("name", "datatype", "shape", "parameters")
 _TENSOR_PATH: Final = re.compile(r"\$\.(input|output)s\[(\d+)\]")
+_DIGITS_AS_ZEROS: Final = bytes.maketrans(b"123456789E", b"000000000e")
+_PADDING: Final = "\0 \t\r\n"  # A client in C may send its string's closing NUL.
 
-Parameters = dict[str, Any]
+Parameters = dict[str, Any] | tuple[()]  # PHP writes an empty map as `[]`.
+
+
+class HugeNumber:
+    """A number in JSON that no double can hold. It is kept so that an error can name its tensor."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
 
 
 class WireInput(Struct, gc=False):
@@ -68,22 +82,34 @@ def parse_request(text: bytes) -> WireRequest:
             if not text.isascii():
                 text.decode()  # msgspec does not check the fields that it passes over.
             return _decode_small(text)
-        return msgspec.convert(_outline(text), WireRequest)
+        return msgspec.convert(_outline(text.rstrip(b"\0")), WireRequest)
     except (msgspec.DecodeError, ShoalError, ValueError, RuntimeError, TypeError, KeyError):
         pass
-    document = parse_json(text)
+    document = parse_json(text, HugeNumber)
     try:
         return msgspec.convert(document, WireRequest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ShoalError(f"{_subject(document, str(error))} is malformed: {error}") from None
 
 
-def parse_json(text: bytes) -> Any:
-    """Any JSON value, with `NaN` and `Infinity`, in any encoding that JSON is saved in."""
+def _refuse_huge(text: str) -> NoReturn:
+    raise ShoalError(f"the request has the number {quote(text)}, which is too large for a double")
+
+
+def parse_json(text: bytes, on_huge: Callable[[str], object] = _refuse_huge) -> Any:
+    """Any JSON value, with `NaN` and `Infinity`, in any encoding that JSON is saved in.
+
+    `on_huge` is given the text of each number that no double can hold, and returns its stand-in.
+    """
+
+    def read_float(number: str) -> object:
+        return on_huge(number) if math.isinf(value := float(number)) else value
+
     try:
-        decoded = codecs.decode(text, json.detect_encoding(text))
-        _check_structure(decoded.encode())
-        return json.loads(decoded)
+        decoded = codecs.decode(text, json.detect_encoding(text)).rstrip(_PADDING)
+        text = decoded.encode()
+        _check_structure(text)
+        return json.loads(decoded, parse_float=read_float if _may_overflow(text) else None)
     except ValueError as error:
         raise ShoalError(f"the request's body is not valid JSON: {error}") from None
 
@@ -96,6 +122,12 @@ def materialize(value: Any) -> Any:
     if isinstance(value, simdjson.Array | simdjson.Object):
         return msgspec.json.decode(value.mini)
     return value
+
+
+def _may_overflow(text: bytes) -> bool:
+    """Whether a number may pass 1e308. Checking each in Python would triple the time to parse."""
+    digits = text.translate(_DIGITS_AS_ZEROS, b"+")
+    return b"0e000" in digits or b"0" * 200 in digits
 
 
 def _outline(text: bytes) -> dict[str, Any]:

@@ -11,7 +11,9 @@ from shoal.config.admission import Signature
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
 from shoal.config.model import ANY_SIZE, ModelSpec, Shape
-from shoal.frontend.codec.document import WireInput, parse_json
+from shoal.config.shapes import fits
+from shoal.frontend.codec.document import HugeNumber, WireInput, parse_json
+from shoal.frontend.codec.reply import trimmed
 from shoal.frontend.codec.request import DecodedRequest
 from shoal.frontend.codec.values import from_json, to_json
 from shoal.frontend.parameters import read_details
@@ -23,7 +25,7 @@ def decode_generate(
     body: bytes, forwarded: Mapping[str, str], spec: ModelSpec, signature: Signature
 ) -> DecodedRequest:
     """A key that names an input is that tensor, inside `parameters` too. Others are parameters."""
-    document = parse_json(body)
+    document = parse_json(body, HugeNumber)
     if not isinstance(document, dict):
         raise ShoalError("the request must be a JSON object")
     fields = list(document.items())
@@ -35,9 +37,13 @@ def decode_generate(
         if declared := signature.inputs.get(key):
             values = _flatten(value)
             shape = _shape(key, spec.client_shape(declared), len(values))
+            if values is not value and isinstance(value, list):
+                shape = _nested_shape(key, value, spec.client_shape(declared), shape)
             inputs.append(WireInput(key, declared.datatype, shape, values))
         elif key == "parameters" and outermost and isinstance(value, dict):
             fields += value.items()
+        elif key == "parameters" and outermost and value in (None, []):
+            continue  # An empty map, as Go and PHP write it.
         elif key == "id" and outermost:
             if not isinstance(value, str):
                 raise ShoalError(f"'id' must be a string, not {quote(value)}")
@@ -61,7 +67,7 @@ def encode_generate(model: str, request_id: str, reply: Reply, read: Reader) -> 
             document[tensor.name] = values
         else:  # One element is written without its brackets.
             document[tensor.name] = msgspec.Raw(msgspec.json.encode(values)[1:-1])
-    return msgspec.json.encode(document)
+    return trimmed(msgspec.json.encode(document))
 
 
 def _flatten(value: object) -> list[object]:
@@ -70,6 +76,23 @@ def _flatten(value: object) -> list[object]:
     if list not in map(type, value):
         return value
     return [leaf for item in value for leaf in _flatten(item)]
+
+
+def _nested_shape(name: str, value: list[object], dims: Shape, flat_shape: Shape) -> Shape:
+    """Nested arrays say where the rows end, so the flat shape may only add or drop sizes of 1."""
+    sizes: list[int] = []
+    level: list[Any] = [value]
+    while (kinds := set(map(type, level))) and list in kinds:
+        if len(kinds) > 1 or len(set(map(len, level))) > 1:
+            raise ShoalError(f"input {name!r} has arrays of different lengths or depths")
+        sizes.append(len(level[0]))
+        level = [item for items in level for item in items]
+    shape = (*[1] * (len(dims) - len(sizes)), *sizes)
+    if fits(shape, dims):
+        return shape
+    if [size for size in sizes if size != 1] != [size for size in flat_shape if size != 1]:
+        raise ShoalError(f"input {name!r} is nested as {sizes}, which does not fit {list(dims)}")
+    return flat_shape
 
 
 def _shape(name: str, dims: Shape, count: int) -> Shape:

@@ -14,6 +14,7 @@ from shoal.frontend.codec.values import Values, exactly, to_json
 from shoal.ipc.messages import Reply, Tensor
 
 BINARY: Final = "application/octet-stream"
+_TRIMMED_BYTES: Final = 4 << 20
 
 
 @final
@@ -29,6 +30,13 @@ class ReplyPlan(Struct, gc=False):
     request_id: str
     forms: dict[str, OutputForm] | None
     default_form: OutputForm
+
+    def in_order(self, outputs: list[Tensor]) -> list[Tensor]:
+        """In the order that the client listed them in, or else in the model's."""
+        if not self.forms or len(outputs) < 2:
+            return outputs
+        by_name = {tensor.name: tensor for tensor in outputs}
+        return [by_name[name] for name in self.forms if name in by_name]
 
 
 class _Output(Struct, omit_defaults=True, gc=False):
@@ -53,7 +61,7 @@ _encode: Final = msgspec.json.Encoder().encode
 def encode_reply(reply: Reply, plan: ReplyPlan, read: Callable[[Tensor], Buffer]) -> EncodedReply:
     outputs = []
     tail = []
-    for tensor in reply.outputs:
+    for tensor in plan.in_order(reply.outputs) if plan.forms else reply.outputs:
         name, datatype, shape, data = tensor.name, tensor.datatype, tensor.shape, read(tensor)
         form = plan.forms[name] if plan.forms else plan.default_form
         if form.classes:
@@ -71,4 +79,11 @@ def encode_reply(reply: Reply, plan: ReplyPlan, read: Callable[[Tensor], Buffer]
     text = _encode(
         _Document(plan.spec.name, f"{reply.version}", outputs, plan.request_id, parameters)
     )
-    return EncodedReply(b"".join([text, *tail]), len(text)) if tail else EncodedReply(text)
+    if tail:
+        return EncodedReply(b"".join([text, *tail]), len(text))
+    return EncodedReply(text if len(text) < _TRIMMED_BYTES else trimmed(text))
+
+
+def trimmed(text: bytes) -> bytes:
+    """msgspec's result keeps up to half as much again in spare room, which nothing would count."""
+    return text if len(text) < _TRIMMED_BYTES else bytes(memoryview(text))

@@ -83,11 +83,7 @@ def decode_request(
         details = read_details(wire.id or "", parameters or {}, forwarded)
         request.details, request.details_bytes = details
     if wire.outputs:
-        signature.check_outputs([output.name for output in wire.outputs])
-        default = request.default_form
-        request.outputs = {
-            one.name: output_form(one, default, signature, regions) for one in wire.outputs
-        }
+        request.outputs = output_forms(wire.outputs, request.default_form, signature, regions)
     return request
 
 
@@ -165,7 +161,21 @@ def _check_binary(
         check_content(tensor, content)
 
 
-def output_form(
+def output_forms(
+    outputs: list[WireOutput], default: OutputForm, signature: Signature, regions: Regions
+) -> dict[str, OutputForm]:
+    """In the client's order. An output that is named twice in the same way is sent once."""
+    forms: dict[str, OutputForm] = {}
+    for output in outputs:
+        if output.name not in signature.outputs:
+            signature.check_outputs([output.name])  # It words the error.
+        form = _output_form(output, default, signature, regions)
+        if (first := forms.setdefault(output.name, form)) is not form and first != form:
+            raise ShoalError(f"output {output.name!r} is asked for twice, in different forms")
+    return forms
+
+
+def _output_form(
     output: WireOutput, default: OutputForm, signature: Signature, regions: Regions
 ) -> OutputForm:
     if not (parameters := output.parameters):

@@ -5,6 +5,7 @@ import json
 import math
 from typing import Any, Final
 
+import ml_dtypes
 import msgspec
 import numpy as np
 import orjson
@@ -14,7 +15,7 @@ from shoal.config.datatypes import BYTES
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
 from shoal.config.model import Shape
-from shoal.frontend.codec.document import WireInput, materialize
+from shoal.frontend.codec.document import HugeNumber, WireInput, materialize
 from shoal.ipc.tensors import DTYPES, Array, join_bytes, split_bytes
 
 Values = list[Any] | msgspec.Raw
@@ -33,6 +34,7 @@ _SHORT_BYTES: Final = 512
 _TYPECODES: Final[dict[str, Any]] = {
     name: DTYPES[name].char for name in (*_INTEGERS, "FP32", "FP64")
 }
+_FP32_INFINITY, _FP32_MINUS_INFINITY = b"\0\0\x80\x7f", b"\0\0\x80\xff"
 _SIMDJSON_TYPES: Final[dict[str, tuple[Any, type]]] = {
     **dict.fromkeys(_INTEGERS, ("i", np.int64)),
     **dict.fromkeys(_FLOATS, ("d", np.float64)),
@@ -41,7 +43,10 @@ _SIMDJSON_TYPES: Final[dict[str, tuple[Any, type]]] = {
 
 
 def from_json(tensor: WireInput) -> bytes | memoryview:
-    """Return the binary form of the tensor's `data`, which may be nested in any way."""
+    """Return the binary form of the tensor's `data`, which may be nested in any way.
+
+    A float is rounded to the nearest that the datatype has. A number beyond its range is an error.
+    """
     values, datatype = tensor.data, tensor.datatype
     if type(values) is not list:
         if not isinstance(values, simdjson.Array):
@@ -49,13 +54,15 @@ def from_json(tensor: WireInput) -> bytes | memoryview:
         if (numbers := _read_numbers(values, datatype)) is not None:
             if len(numbers) != math.prod(tensor.shape):
                 raise _wrong_count(tensor, len(numbers))
-            return _narrow(numbers, datatype)
+            return _narrow(numbers, tensor)
         values = materialize(values)
     accepted, description = _ACCEPTED[datatype]
     if not accepted.issuperset(map(type, values)):
         values = _flatten(values, [])
         if not accepted.issuperset(map(type, values)):
             wrong = next(value for value in values if type(value) not in accepted)
+            if type(wrong) is HugeNumber:
+                raise _out_of_range(tensor, wrong)
             raise ShoalError(
                 f"input {tensor.name!r} is {datatype} and takes {description}, not {quote(wrong)}"
             )
@@ -63,12 +70,20 @@ def from_json(tensor: WireInput) -> bytes | memoryview:
         raise _wrong_count(tensor, len(values))
     try:
         if typecode := _TYPECODES.get(datatype):
-            return array.array(typecode, values).tobytes()
+            data = array.array(typecode, values).tobytes()
+            # `array` turns a float that is too large into infinity. NumPy, below, can tell which.
+            if typecode != "f" or (_FP32_INFINITY not in data and _FP32_MINUS_INFINITY not in data):
+                return data
         if datatype == BYTES:
             return join_bytes(values)
-        return _narrow(np.array(values, np.float64), datatype)
+        return _narrow(np.array(values, np.float64), tensor)
     except OverflowError:
-        raise _out_of_range(tensor, values) from None
+        least, most = _limits(datatype)
+        wrong = next(one for one in values if type(one) is int and not least <= one <= most)
+        if datatype in _FLOATS:
+            message = f"input {tensor.name!r} has an integer too large for {datatype}"
+            raise ShoalError(f"{message}: {quote(wrong)}") from None
+        raise _out_of_range(tensor, wrong) from None
     except UnicodeEncodeError:
         raise ShoalError(f"input {tensor.name!r} has a string that is not valid Unicode") from None
 
@@ -139,9 +154,14 @@ def _read_numbers(values: simdjson.Array, datatype: str) -> Array | None:
     return numbers
 
 
-def _narrow(numbers: Array, datatype: str) -> memoryview:
-    with np.errstate(over="ignore"):  # A float that is too large becomes infinite, as in Triton.
-        return numbers.astype(DTYPES[datatype], copy=False).view(np.uint8).data
+def _narrow(numbers: Array, tensor: WireInput) -> memoryview:
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrowed = numbers.astype(DTYPES[tensor.datatype], copy=False)
+        if tensor.datatype in _FLOATS and (infinite := np.isinf(narrowed)).any():
+            overflowed = infinite & np.isfinite(numbers)
+            if overflowed.any():
+                raise _out_of_range(tensor, float(numbers[overflowed.argmax()]))
+    return narrowed.view(np.uint8).data
 
 
 def _wrong_count(tensor: WireInput, count: int) -> ShoalError:
@@ -151,12 +171,18 @@ def _wrong_count(tensor: WireInput, count: int) -> ShoalError:
     )
 
 
-def _out_of_range(tensor: WireInput, values: list[Any]) -> ShoalError:
-    if tensor.datatype in _FLOATS:
-        return ShoalError(f"input {tensor.name!r} has an integer too large for {tensor.datatype}")
-    limits = np.iinfo(DTYPES[tensor.datatype])
-    wrong = next(value for value in values if not limits.min <= value <= limits.max)
+def _limits(datatype: str) -> tuple[float, float]:
+    if datatype in _FLOATS:
+        # NumPy's own `finfo` does not know BF16.
+        largest = float(ml_dtypes.finfo(DTYPES[datatype]).max)  # type: ignore[no-untyped-call]
+        return -largest, largest
+    limits = np.iinfo(DTYPES[datatype])
+    return limits.min, limits.max
+
+
+def _out_of_range(tensor: WireInput, value: object) -> ShoalError:
+    least, most = _limits(tensor.datatype)
     return ShoalError(
-        f"input {tensor.name!r} has the value {quote(wrong)}, "
-        f"but {tensor.datatype} holds {limits.min} to {limits.max}"
+        f"input {tensor.name!r} has the value {quote(value)}, "
+        f"but {tensor.datatype} holds {least} to {most}"
     )

@@ -15,7 +15,7 @@ from shoal.frontend.codec.request import (
     DecodedRequest,
     OutputForm,
     check_content,
-    output_form,
+    output_forms,
 )
 from shoal.frontend.grpc.calls import headers_of
 from shoal.frontend.grpc.contents import from_contents
@@ -67,11 +67,8 @@ class Decoder:
             details = read_details(message.id, _own_parameters(message), self._forwarded(headers))
             request.details, request.details_bytes = details
         if outputs := message.outputs[:]:
-            signature.check_outputs([one.name for one in outputs])
-            request.outputs = {
-                one.name: _form(one, target, regions) if one.parameters else _PLAIN
-                for one in outputs
-            }
+            asked = [_output(one) if one.parameters else WireOutput(one.name) for one in outputs]
+            request.outputs = output_forms(asked, _PLAIN, signature, regions)
         return request
 
     def _forwarded(self, headers: Headers) -> Mapping[str, str]:
@@ -157,9 +154,10 @@ def _read_contents(
         )
 
 
-def _form(output: Any, target: Target, regions: Regions) -> OutputForm:
+def _output(output: Any) -> WireOutput:
     parameters = _values(output.parameters)
     parameters.pop("binary_data", None)  # It is HTTP's.
     if parameters.get("classification") == 0:
-        raise ShoalError(f"parameter 'classification' of output {output.name!r} must be 1 or more")
-    return output_form(WireOutput(output.name, parameters), _PLAIN, target.signature, regions)
+        subject = f"parameter 'classification' of output {quote(output.name)}"
+        raise ShoalError(f"{subject} must be 1 or more")
+    return WireOutput(output.name, parameters)

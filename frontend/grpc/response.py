@@ -63,7 +63,7 @@ def _parts(reply: Reply, plan: ReplyPlan, read: Reader) -> tuple[list[Buffer], i
         parts += field_head(_ID, len(request_id)), request_id
     if reply.parameters:
         parts.append(_parameters(reply.parameters))
-    for tensor in reply.outputs:
+    for tensor in plan.in_order(reply.outputs):
         datatype, shape = tensor.datatype, tensor.shape
         data: Buffer = read(tensor)
         if plan.forms:

@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tritonclient.grpc import service_pb2 as pb
 
 from shoal.config.admission import MAX_BYTES_ELEMENTS, Signature
 from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.errors import ShoalError
 from shoal.config.model import ModelSpec, TensorSpec
 from shoal.frontend.codec.document import MAX_ARRAYS, MAX_DEPTH, MAX_FIELDS
+from shoal.frontend.codec.generate import decode_generate, encode_generate
 from shoal.frontend.codec.reply import ReplyPlan, encode_reply
 from shoal.frontend.codec.request import OutputForm, decode_request
+from shoal.frontend.grpc.response import encode_response
 from shoal.ipc.messages import Reply, Tensor
 from shoal.ipc.tensors import DTYPES, join_bytes
 from tests.frontend.wire import binary_input
@@ -257,3 +260,122 @@ def test_an_array_longer_than_simdjson_can_count_is_read_whole():
 def test_an_output_that_is_not_utf8_points_to_binary():
     with pytest.raises(ShoalError, match=r"output 'y' is not UTF-8.*'binary_data': true"):
         encode(BYTES, (1, 1), join_bytes([b"\xff"]))
+
+
+@every_parser
+@pytest.mark.parametrize(
+    ("datatype", "number", "shown"),
+    [
+        ("FP16", "70000", "70000"),
+        ("FP16", "-65520.0", "-65520"),
+        ("BF16", "3.4e38", "3.4e+38"),
+        ("BF16", "1e39", "1e+39"),
+        ("FP32", "1e39", "1e+39"),
+        ("FP32", "-3.5e38", "-3.5e+38"),
+        ("FP32", "1" + "0" * 39, "1e+39"),
+        ("FP32", "1e400", "1e400"),
+        ("FP64", "-1.8E+308", "-1.8E+308"),
+        ("FP64", "9" * 250 + "e99", "999"),
+        ("INT32", "1.5", "1.5"),
+        ("INT64", "1e400", "1e400"),
+        ("INT64", str(2**63), str(2**63)),
+        ("UINT64", "-1", "-1"),
+        ("UINT64", str(2**64), str(2**64)),
+        ("UINT8", "256", "256"),
+        ("BOOL", "2", "2"),
+    ],
+)
+def test_a_number_that_does_not_fit_is_refused_by_tensor_and_value(parser, datatype, number, shown):
+    data = f"[{'true' if datatype == 'BOOL' else 0},{number}]"
+    message = outcome(datatype, parser(body_of(datatype, (1, 2), data.encode())))
+    assert message.startswith("input 'x' ")
+    assert shown in message
+    spec = model(datatype)
+    with pytest.raises(ShoalError) as raised:
+        decode_generate(b'{"x":%s}' % data.encode(), {}, spec, Signature(spec))
+    assert raised.value.message == message
+
+
+@every_parser
+@pytest.mark.parametrize(
+    ("datatype", "largest"),
+    [("FP16", 65504), ("BF16", 3.39e38), ("FP32", 3.4028235e38), ("FP64", 1.7976931348623157e308)],
+)
+def test_the_largest_floats_and_named_infinities_are_taken(parser, datatype, largest):
+    for values in ([largest, -largest], [math.inf, -largest], [largest, -math.inf]):
+        body = parser(body_of(datatype, (1, 2), json.dumps(values).encode()))
+        read = np.frombuffer(decode(datatype, body).contents[0], DTYPES[datatype])
+        assert read.astype(float).tolist() == pytest.approx(values, rel=1e-3)
+
+
+def test_an_infinity_does_not_hide_a_number_that_is_too_large():
+    assert "1e+39" in outcome("FP32", body_of("FP32", (1, 2), b"[Infinity,1e39]"))
+
+
+@every_parser
+def test_a_parameter_that_no_double_holds_is_refused(parser):
+    body = body_of("FP32", (1, 1), b"[1]")[:-1] + b',"parameters":{"gain":1e999}}'
+    assert outcome("FP32", parser(body)).endswith("not 1e999")
+
+
+@every_parser
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b'"y"}]}', b'"y"}]}\0'),
+        (b'"y"}]}', b'"y"}]}\n\0\0'),
+        (b'"y"}]}', b'"y"}],"parameters":[]}'),
+        (b'"y"}', b'"y","parameters":[]}'),
+        (b'"data"', b'"parameters":[],"data"'),
+        (b'"data"', b'"parameters":null,"data"'),
+        (b'"y"}', b'"y"},{"name":"y"}'),
+    ],
+)
+def test_json_as_c_php_and_go_write_it_means_the_same(parser, old, new):
+    plain = body_of("INT32", (1, 1), b"[7]")[:-1] + b',"outputs":[{"name":"y"}]}'
+    assert outcome("INT32", parser(plain.replace(old, new))) == outcome("INT32", plain)
+
+
+def test_an_output_that_is_asked_for_in_two_forms_is_refused():
+    outputs = b',"outputs":[{"name":"y"},{"name":"y","parameters":{"classification":1}}]}'
+    message = outcome("INT32", body_of("INT32", (1, 1), b"[7]")[:-1] + outputs)
+    assert message == "output 'y' is asked for twice, in different forms"
+
+
+@pytest.mark.parametrize(("listed", "sent"), [("", "zxy"), ("xyz", "xyz"), ("ywzx", "yzx")])
+def test_outputs_keep_the_models_order_unless_the_client_lists_them(listed, sent):
+    reply = Reply(1, [Tensor(name, "UINT8", (1,), 0, 0, 1) for name in "zxy"], version=1)
+    plan = ReplyPlan(model("UINT8"), "", dict.fromkeys(listed, OutputForm()) or None, OutputForm())
+    document = json.loads(encode_reply(reply, plan, lambda _: b"\0").body)
+    assert [one["name"] for one in document["outputs"]] == list(sent)
+    response = pb.ModelInferResponse.FromString(encode_response(reply, plan, lambda _: b"\0"))
+    assert [one.name for one in response.outputs] == list(sent)
+    assert list(json.loads(encode_generate("m", "", reply, lambda _: b"\0")))[2:] == list("zxy")
+
+
+def generated_shape(dims, data):
+    spec = ModelSpec("m", "python", 8, (TensorSpec("x", "INT32", dims),), ())
+    return decode_generate(b'{"x":%s}' % data, {}, spec, Signature(spec)).inputs[0].shape
+
+
+@pytest.mark.parametrize(
+    ("dims", "data", "shape"),
+    [
+        ((-1,), b"[1,2,3,4]", (1, 4)),
+        ((-1,), b"[[1,2],[3,4]]", (2, 2)),
+        ((-1, -1), b"[[1,2],[3,4]]", (1, 2, 2)),
+        ((-1,), b"[[[1,2]]]", (1, 2)),
+        ((2,), b"[[1],[2]]", (1, 2)),
+    ],
+)
+def test_nested_arrays_keep_their_rows_on_generate(dims, data, shape):
+    assert generated_shape(dims, data) == shape
+
+
+@pytest.mark.parametrize(
+    ("dims", "data"),
+    [((-1,), b"[[1,2,3],[4]]"), ((-1,), b"[1,[2]]"), ((3,), b"[[1,2],[3,4],[5,6]]")],
+)
+def test_nested_arrays_are_not_cut_into_other_rows(dims, data):
+    with pytest.raises(ShoalError, match=r"input 'x' (has arrays of different|is nested as)"):
+        generated_shape(dims, data)

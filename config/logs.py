@@ -147,6 +147,15 @@ def write(level: int, message: str, fields: Fields, pid: int = 0, role: str = ""
         )
 
 
+def audit(action: str, client: str, outcome: str, fields: Fields | None = None) -> None:
+    """Record a call that changes the server, or tried to. No setting or flag turns this off.
+
+    `client` is an address, or the user at the control socket. `outcome` is a word such as `done`,
+    or `refused: ` or `failed: ` and the reason.
+    """
+    write(logging.INFO, f"audit: {action}: {outcome}", {"client": client, **(fields or {})})
+
+
 def _log_uncaught(
     kind: type[BaseException], error: BaseException | None, traceback: TracebackType | None
 ) -> None:

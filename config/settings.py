@@ -248,8 +248,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 75.0
     http_max_connections: Annotated[
         int,
-        Option(integer(1), "The most open connections for each frontend, and as many for gRPC."),
+        Option(
+            integer(1),
+            "The most open connections for each frontend, and as many for gRPC. A low limit on "
+            "open files lowers both.",
+        ),
     ] = 10_000
+    max_buffered_bytes: Annotated[
+        int,
+        Option(
+            size(),
+            "How much memory each frontend may use for unfinished uploads and unread replies, "
+            "together. 0 means 1 GiB, or four times `--http-max-input-size` if that is more.",
+        ),
+    ] = 0
 
     http_restricted_api: Annotated[
         tuple[str, ...],
@@ -262,6 +274,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             heading="Access",
         ),
     ] = ()
+    allow_remote_settings: Annotated[
+        bool,
+        Option(
+            BOOLEAN,
+            "Let any client change the log and trace settings. Otherwise that takes the secret of "
+            "the group `logging` or `trace`, or a connection over loopback with no proxy between.",
+        ),
+    ] = False
     http_use_ssl: Annotated[
         bool, Option(BOOLEAN, "Serve only TLS on the HTTP port. The metrics port stays plain.")
     ] = False

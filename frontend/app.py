@@ -7,14 +7,19 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Final
 
+import msgspec
+
 from shoal.config.errors import ShoalError
 from shoal.config.settings import Settings
 from shoal.frontend.credentials import Credentials, load_credentials
+from shoal.frontend.descriptors import connection_limits
 from shoal.frontend.inference import inference_for
 from shoal.frontend.link import Link
+from shoal.frontend.management.changes import Client
+from shoal.frontend.parameters import Headers
 from shoal.frontend.routes import inference_routes, metrics_routes
 from shoal.frontend.routes.exchange import EXCHANGE, SENT_HEADERS, Exchange
-from shoal.frontend.routes.guard import Guard
+from shoal.frontend.routes.guard import Guard, audit_refusal
 from shoal.frontend.statuses import error_reply
 from shoal.frontend.tls import ProtocolFactory, secured
 from shoal.frontend.uploads import Uploads, check_codings, check_head
@@ -35,7 +40,10 @@ _SKIPPED_DIGITS: Final = 4  # A refused body of under 10,000 bytes does not end 
 
 class Application:
     def __init__(self, settings: Settings, credentials: Credentials | None = None) -> None:
-        self.settings = settings
+        limits = connection_limits(settings)
+        self.settings = msgspec.structs.replace(settings, http_max_connections=limits.http)
+        self._max_grpc_connections = limits.grpc
+        self.http_connections = 0  # That are open. The metrics port's count too.
         self.link = Link(runtime_folder(settings), settings.allow_client_shm)
         self.inference = inference_for(settings, self.link)
         self.uploads = Uploads(settings, self.link.count_refusal)
@@ -57,13 +65,32 @@ class Application:
     def is_metrics_port(self, port: int) -> bool:
         return self.settings.allow_metrics and port == self.settings.metrics_port
 
+    def note_refusal(
+        self, method: str, path: str, peer: object, headers: Headers, error: Exception
+    ) -> None:
+        """For a request that no route will see, because of its head or its size."""
+        if method == "POST":
+            audit_refusal(self._api, path, Client.at(peer, headers), error)
+
     async def start(self) -> None:
         reuse_large_buffers()
         await self.link.start()
         if self.settings.allow_grpc:  # Which is true only once the port has been reserved.
+            from shoal.frontend.grpc.connections import GrpcConnections
             from shoal.frontend.grpc.server import GrpcServer
 
-            self.grpc = GrpcServer(self.settings, self._credentials, self.link, self.inference)
+            settings = self.settings
+            connections = GrpcConnections(
+                settings.grpc_port or 0, self._max_grpc_connections, lambda: self.http_connections
+            )
+            self.grpc = GrpcServer(
+                settings,
+                self._credentials,
+                self.link,
+                self.inference,
+                self.uploads.budget,
+                connections,
+            )
             await self.grpc.start()
         gc.freeze()  # What start-up made is here to stay, and need not be traversed again.
 
@@ -90,12 +117,14 @@ class Application:
             try:
                 self.guard.admit(scope["path"], scope["headers"])
             except ShoalError as error:
+                self._note_refusal_of(scope, error)
                 await _refuse(error, scope, receive, send, close=not _can_skip_body(scope))
                 return
         try:
             check_head(scope["raw_path"] + scope["query_string"], scope["headers"])
             body = await self._read_body(scope, receive)
         except Exception as error:
+            self._note_refusal_of(scope, error)
             await _refuse(error, scope, receive, send)
             return
         scope[EXCHANGE] = Exchange(body, scope.get(SENT_HEADERS) or scope["headers"], receive)
@@ -103,6 +132,11 @@ class Application:
         if scope["http_version"] == "1.0" and not streams_reply(scope["path"]):
             send = _confirming_keep_alive(scope, send)
         await app(scope, _body_is_in_the_exchange, send)
+
+    def _note_refusal_of(self, scope: Event, error: Exception) -> None:
+        self.note_refusal(
+            scope["method"], scope["path"], scope.get("client"), scope["headers"], error
+        )
 
     async def _read_body(self, scope: Event, receive: Receive) -> bytes:
         uploads = self.uploads

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
+from shoal.frontend.buffers import current_holding, no_room_error
 from shoal.frontend.session import LOST, Reader, Session
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.credit import Debt, cost_bytes
@@ -25,6 +26,8 @@ class ResponseStream:
         self._changed = asyncio.Event()
         self._debt = Debt()
         self._ended = False
+        self._holding = current_holding.get()
+        self._held_bytes = 0
 
     @property
     def has_more_now(self) -> bool:
@@ -38,12 +41,15 @@ class ResponseStream:
         if not self._arrived:
             return None
         result, size_bytes = self._arrived.popleft()
+        if type(result) is bytes:
+            self._release(len(result))
         self._repay(size_bytes)
         return result
 
     def cancel(self) -> None:
         self._session.cancel(self._id)
         self._arrived.clear()
+        self._release(self._held_bytes)
         self._ended = True
         self._changed.set()
 
@@ -57,12 +63,27 @@ class ResponseStream:
             self._repay(size_bytes)
         else:
             try:
-                self._arrived.append((self._encode(reply, self._session.memory.read), size_bytes))
+                self._keep(self._encode(reply, self._session.memory.read), size_bytes)
             except ChannelClosedError:
                 self._arrived.append((LOST.as_error(), 0))
                 raise
             except Exception as error:
                 self._arrived.append((error.with_traceback(None), size_bytes))
+
+    def _keep(self, data: bytes, credit_bytes: int) -> None:
+        if (holding := self._holding) is not None:
+            if not holding.has_room(len(data)):  # The stream ends here, so that it has no gap.
+                self._session.cancel(self._id)
+                self._ended = True
+                raise no_room_error()
+            holding.add(len(data))
+            self._held_bytes += len(data)
+        self._arrived.append((data, credit_bytes))
+
+    def _release(self, size_bytes: int) -> None:
+        if self._holding is not None:
+            self._held_bytes -= size_bytes
+            self._holding.remove(size_bytes)
 
     def _repay(self, size_bytes: int) -> None:
         if not self._ended and (due_bytes := self._debt.add(size_bytes)):

@@ -9,6 +9,7 @@ import numpy as np
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.settings import Settings
+from shoal.frontend.buffers import BufferBudget
 from shoal.frontend.session import Session
 from shoal.frontend.statuses import HttpError
 from shoal.ipc.arena import Block, MemoryFullError
@@ -18,7 +19,6 @@ from shoal.ipc.reports import Refusal
 MAX_HEAD_BYTES: Final = 32 << 10  # The request line and the headers together.
 MAX_HEADERS: Final = 128
 MAX_ARENA_BYTES: Final = 16 << 20  # Of unfinished bodies; the rest go to private memory.
-MIN_PRIVATE_BYTES: Final = 1 << 30
 
 _MALLOC_BYTES: Final = 4 << 20  # From here on NumPy asks for huge pages, which a trickle would pin.
 
@@ -29,11 +29,10 @@ class Uploads:
     def __init__(
         self, settings: Settings, on_refusal: Callable[[Refusal], None] = lambda refusal: None
     ) -> None:
-        self._on_refusal = on_refusal
         self.arena_bytes = 0
+        self.budget = BufferBudget(settings, on_refusal)
         self._received_bytes = 0
         self._max_body_bytes = settings.http_max_input_size
-        self._max_received_bytes = max(MIN_PRIVATE_BYTES, 4 * settings.http_max_input_size)
         self._timeout_s = settings.http_read_timeout_secs
 
     def check_size(self, size_bytes: int) -> None:
@@ -43,13 +42,12 @@ class Uploads:
 
     def charge(self, size_bytes: int) -> None:
         """Only bytes that have arrived count, so that declaring a large body reserves nothing."""
-        if self._received_bytes + size_bytes > self._max_received_bytes:
-            self._on_refusal(Refusal.UPLOADS)
-            raise ShoalError("too many large requests are arriving at once", Code.UNAVAILABLE)
+        self.budget.charge_upload(size_bytes)
         self._received_bytes += size_bytes
 
     def refund(self, size_bytes: int) -> None:
         self._received_bytes -= size_bytes
+        self.budget.used_bytes -= size_bytes
 
     def timeout_error(self) -> HttpError:
         limit = f"{self._timeout_s:g} s (--http-read-timeout-secs)"

@@ -7,9 +7,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any, Final
-from urllib.parse import unquote
 
 from shoal.config import logs
+from shoal.frontend.grpc.connections import peer_of
 from shoal.frontend.grpc.framing import InferRequest
 
 _MAX_FIELD_CHARS: Final = 1024
@@ -35,7 +35,7 @@ def logged(path: str, serve: _Serve) -> _Serve:
     async def serve_and_log(requests: Any, context: Any) -> Any:
         _current.set(record := _Record())
         started_ns = monotonic_ns()
-        client = unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+        client = peer_of(context)[0]
         status = "OK"
         try:
             response = await serve(requests, context)

@@ -17,13 +17,15 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from shoal.config.errors import Code, ShoalError
-from shoal.config.restrictions import ApiGroup
+from shoal.config.restrictions import GRPC, ApiGroup
 from shoal.config.settings import Settings
 from shoal.frontend.access import AccessRules
 from shoal.frontend.grpc.arrivals import Arrivals
 from shoal.frontend.grpc.call_log import count_request, count_response, logged
+from shoal.frontend.grpc.connections import peer_of
 from shoal.frontend.grpc.framing import parse_request
 from shoal.frontend.grpc.statuses import status_of
+from shoal.frontend.management.changes import Action, Audited, Client, SettingsPolicy
 
 Context = Any  # grpc.aio.ServicerContext, which has no annotations.
 Handler = Callable[[Any, Context], Any]
@@ -44,6 +46,18 @@ _CALLS: Final = {
 }
 # While anything is restricted, a call that is not here answers nobody.
 GROUPS: Final = {name: group for group, names in _CALLS.items() for name in names.split()}
+# The calls that change something.
+_ACTIONS: Final = {
+    "RepositoryModelLoad": Action.LOAD,
+    "RepositoryModelUnload": Action.UNLOAD,
+    "LogSettings": Action.LOG_SETTINGS,
+    "TraceSetting": Action.TRACE_SETTINGS,
+    "SystemSharedMemoryRegister": Action.REGISTER,
+    "SystemSharedMemoryUnregister": Action.UNREGISTER,
+    "CudaSharedMemoryRegister": Action.REGISTER,
+    "CudaSharedMemoryUnregister": Action.UNREGISTER,
+}
+_AUDITED_FIELDS: Final = {"model_name": "model", "name": "region", "key": "key"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +80,12 @@ def headers_of(context: Context) -> Iterator[tuple[bytes, bytes]]:
 
 
 class Calls:
-    def __init__(self, settings: Settings, access: AccessRules | None) -> None:
+    def __init__(
+        self, settings: Settings, access: AccessRules | None, running: set[Context]
+    ) -> None:
+        """`running` is kept as the set of calls that have begun and not ended."""
+        self._running = running
+        self._policy = SettingsPolicy(settings, GRPC)
         self._settings = settings
         self._access = access
         self._arrivals = Arrivals(settings.http_read_timeout_secs)
@@ -90,13 +109,18 @@ class Calls:
     def _served(self, method: Method, handler: Handler) -> Serve:
         access, group = self._access, GROUPS.get(method.name)
         single, read = not method.requests_stream, self._arrivals.read_only_request
+        action, running = _ACTIONS.get(method.name), self._running
 
         async def serve(requests: Any, context: Context) -> Any:
             self.begun += 1
+            running.add(context)
             try:
-                if access is not None:
-                    access.check(group, headers_of(context))
-                response = await handler(await read(context) if single else requests, context)
+                if action is not None:
+                    response = await self._change(action, group, handler, context)
+                else:
+                    if access is not None:
+                        access.check(group, headers_of(context))
+                    response = await handler(await read(context) if single else requests, context)
                 if self.held is not None:
                     await self.held.wait()
                 return response
@@ -104,6 +128,8 @@ class Calls:
                 raise
             except Exception as error:
                 status, message = status_of(error)
+            finally:
+                running.discard(context)
             if self.held is not None:
                 await self.held.wait()
             try:
@@ -112,6 +138,32 @@ class Calls:
                 raise asyncio.CancelledError from None
 
         return serve
+
+    async def _change(
+        self, action: Action, group: ApiGroup | None, handler: Handler, context: Context
+    ) -> Any:
+        """Serve a call that may change something, and log it."""
+        call = Audited(action, Client.at(peer_of(context), headers_of(context)))
+        try:
+            if self._access is not None:
+                self._access.check(group, headers_of(context))
+            request = await self._arrivals.read_only_request(context)
+        except Exception as error:
+            call.log_end(error)
+            raise
+        call.fields |= {ours: getattr(request, its, "") for its, ours in _AUDITED_FIELDS.items()}
+        with call:
+            if hasattr(request, "settings"):
+                self._policy.admit(call, _settings_in(request))
+            return await handler(request, context)
+
+
+def _settings_in(request: Any) -> dict[str, object]:
+    """Each value is a message with one field, or with none if it clears the setting."""
+    return {
+        key: next((value for _, value in one.ListFields()), None)
+        for key, one in request.settings.items()
+    }
 
 
 def _parser(method: Method) -> Callable[[bytes], Any]:

@@ -4,13 +4,15 @@ grpcio cancels a handler when its deadline passes or its client goes, and that c
 """
 
 import asyncio
-from typing import Any
+from typing import Any, Final
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.settings import Settings
+from shoal.frontend.buffers import no_room_error
 from shoal.frontend.catalog import Target
 from shoal.frontend.codec.reply import ReplyPlan
 from shoal.frontend.codec.request import DecodedRequest
+from shoal.frontend.grpc.connections import Hold
 from shoal.frontend.grpc.framing import InferRequest
 from shoal.frontend.grpc.request import Decoder, Metadata, read_version
 from shoal.frontend.grpc.response import encode_response
@@ -19,6 +21,8 @@ from shoal.frontend.inference import Inference
 from shoal.frontend.session import LOST, Session
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.messages import Reply
+
+_UNCOUNTED_BYTES: Final = 4096  # A response this small costs less than its call does.
 
 
 class _Call:
@@ -55,8 +59,9 @@ class _Call:
 
 
 class InferenceCalls:
-    def __init__(self, settings: Settings, inference: Inference) -> None:
+    def __init__(self, settings: Settings, inference: Inference, hold: Hold) -> None:
         self._inference = inference
+        self._hold = hold
         self._decoder = Decoder(settings)
         self._streams: set[Stream] = set()
         self._draining = False
@@ -80,11 +85,13 @@ class InferenceCalls:
                 raise result
             finally:
                 del call, result  # Or the traceback would keep the request alive, in a cycle.
+        if len(result) > _UNCOUNTED_BYTES:
+            self._count_until_sent(len(result), context)
         return result
 
     async def ModelStreamInfer(self, requests: Any, context: Any) -> None:
         """It reads and writes through `context`, so that neither waits for the other."""
-        stream = Stream(self._inference, self._decoder, context)
+        stream = Stream(self._inference, self._decoder, context, self._hold(context))
         self._streams.add(stream)
         if self._draining:
             stream.drain()
@@ -92,6 +99,16 @@ class InferenceCalls:
             await stream.run()
         finally:
             self._streams.remove(stream)
+
+    def _count_until_sent(self, size_bytes: int, context: Any) -> None:
+        """grpcio sends the response, and waits for the client to take it, in this same task."""
+        holding, task = self._hold(context), asyncio.current_task()
+        assert task is not None
+        if not holding.has_room(2 * size_bytes):
+            raise no_room_error()
+        holding.add(size_bytes)
+        holding.begin_write(size_bytes)
+        task.add_done_callback(lambda _: holding.close())
 
     def _start(self, request: InferRequest, headers: Metadata) -> _Call:
         message, raw = request.message, request.raw

@@ -5,13 +5,17 @@ This module may be imported before the fork, but nothing in it may be called unt
 """
 
 import asyncio
+import logging
+from functools import partial
 from typing import Final
 
 import grpc
 
 from shoal.config.settings import Settings
+from shoal.frontend.buffers import BufferBudget
 from shoal.frontend.credentials import Credentials, Pems
 from shoal.frontend.grpc.calls import Calls
+from shoal.frontend.grpc.connections import GrpcConnections, UnreadResponses
 from shoal.frontend.grpc.heap import trim_when_idle
 from shoal.frontend.grpc.services import Services
 from shoal.frontend.grpc.threads import starting_patient_threads
@@ -40,19 +44,29 @@ _LEVELS: Final = ("none", "low", "medium", "high")  # In the order of gRPC's num
 
 class GrpcServer:
     def __init__(
-        self, settings: Settings, credentials: Credentials, link: Link, inference: Inference
+        self,
+        settings: Settings,
+        credentials: Credentials,
+        link: Link,
+        inference: Inference,
+        budget: BufferBudget,
+        connections: GrpcConnections,
     ) -> None:
         self._settings = settings
         self._tls = credentials.grpc_tls
-        self._calls = Calls(settings, credentials.grpc_access)
-        self._services = Services(settings, link, inference)
-        count = min(settings.http_max_connections // _MIN_SHARE or 1, _MAX_LISTENERS)
-        options = list(_options(settings, count).items())
+        self._calls = Calls(settings, credentials.grpc_access, connections.calls)
+        self._services = Services(
+            settings, link, inference, partial(UnreadResponses, budget, connections)
+        )
+        count = min(connections.limit // _MIN_SHARE or 1, _MAX_LISTENERS)
+        options = list(_options(settings, connections.limit // count).items())
         share_one_heap()
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
         with starting_patient_threads():
             self._servers = [grpc.aio.server(options=options) for _ in range(count)]
         self._services.register(self._servers, self._calls)
         self._trimming = asyncio.create_task(trim_when_idle(lambda: self._calls.begun))
+        self._sweeping = asyncio.create_task(connections.close_idle_ones())
         self._stopping: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -79,6 +93,7 @@ class GrpcServer:
         loop, calls = asyncio.get_running_loop(), self._calls
         limit_s, started_s = self._settings.exit_timeout_secs, loop.time()
         self._trimming.cancel()
+        self._sweeping.cancel()
         calls.held = asyncio.Event()
         seen = 0
         while seen != calls.begun and loop.time() - started_s < min(_MAX_LULL_WAIT_S, limit_s / 4):
@@ -92,18 +107,23 @@ class GrpcServer:
         await stopped
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """grpcio logs a traceback whenever a connection ends in the middle of a response."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
 def _secured(pems: Pems) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials([(pems.key, pems.chain)], pems.roots, bool(pems.roots))
 
 
-def _options(settings: Settings, listeners: int) -> dict[str, int]:
+def _options(settings: Settings, max_connections: int) -> dict[str, int]:
     options = {
         "grpc.so_reuseport": 1,
         "grpc.max_receive_message_length": min(settings.http_max_input_size, _MAX_INT32),
         "grpc.max_send_message_length": -1,
         "grpc.max_metadata_size": MAX_HEAD_BYTES,
         "grpc.absolute_max_metadata_size": MAX_HEAD_BYTES,
-        "grpc.max_allowed_incoming_connections": settings.http_max_connections // listeners,
+        "grpc.max_allowed_incoming_connections": max_connections,
         "grpc.server_handshake_timeout_ms": int(HANDSHAKE_LIMIT_S * 1000),
         "grpc.server.max_pending_requests": MAX_WAITING_CALLS,
         "grpc.server.max_pending_requests_hard_limit": MAX_WAITING_CALLS,

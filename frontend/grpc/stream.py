@@ -12,9 +12,11 @@ import grpc
 from msgspec import Struct
 
 from shoal.config.errors import Code, ShoalError
+from shoal.frontend.buffers import NO_ROOM
 from shoal.frontend.catalog import Target
 from shoal.frontend.codec.reply import ReplyPlan
 from shoal.frontend.codec.request import DecodedRequest
+from shoal.frontend.grpc.connections import UnreadResponses
 from shoal.frontend.grpc.framing import InferRequest
 from shoal.frontend.grpc.request import Decoder, Metadata, read_version, wants_empty_final
 from shoal.frontend.grpc.response import encode_notice, encode_streamed
@@ -124,7 +126,9 @@ class _Request:
 
 
 class Stream:
-    def __init__(self, inference: Inference, decoder: Decoder, context: Any) -> None:
+    def __init__(
+        self, inference: Inference, decoder: Decoder, context: Any, holding: UnreadResponses
+    ) -> None:
         self._inference = inference
         self._decoder = decoder
         self._context = context
@@ -138,7 +142,9 @@ class Stream:
         self._room = asyncio.Event()
         self._reader = asyncio.create_task(self._read())
         self._reader.add_done_callback(self._read_all)
-        self._overrun = False
+        self._overrun: GrpcError | None = None
+        self._holding = holding
+        holding.on_drop = self._end_for_lack_of_room
 
     async def run(self) -> None:
         """However it ends, by an error or by being cancelled, its requests are cancelled too."""
@@ -147,6 +153,7 @@ class Stream:
         finally:
             self._reader.cancel()
             self._cancel_requests()
+            self._holding.close()
 
     def drain(self) -> None:
         """Answer the requests that have been read, and then end."""
@@ -154,6 +161,11 @@ class Stream:
 
     def put(self, response: _Response) -> None:
         request = response.request
+        if not self._holding.has_room(len(response.data)):
+            self._end_for_lack_of_room()
+        if self._overrun:
+            return
+        self._holding.add(len(response.data))
         self._held_bytes += len(response.data)
         if response.last:
             self._held_bytes -= request.size_bytes
@@ -166,9 +178,17 @@ class Stream:
                 ordered.popleft().waiting = None
                 self._ready.append(first)
         if self._held_bytes > MAX_BACKLOG_BYTES:
-            self._overrun = True
-            self._reader.cancel()
-            self._cancel_requests()
+            self._end(f"over {MAX_BACKLOG_BYTES} bytes of it were unread")
+        self._writable.set()
+
+    def _end_for_lack_of_room(self) -> None:
+        self._end(NO_ROOM)
+
+    def _end(self, reason: str) -> None:
+        message = f"the stream was ended because {reason}"
+        self._overrun = GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        self._reader.cancel()
+        self._cancel_requests()
         self._writable.set()
 
     async def _read(self) -> None:
@@ -214,12 +234,13 @@ class Stream:
             else:
                 self._reader.result()  # Raises what it could not read.
                 return
-        message = f"the stream was ended because over {MAX_BACKLOG_BYTES} bytes of it were unread"
-        raise GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        raise GrpcError(self._overrun.status, self._overrun.message)
 
     async def _write_one(self, response: _Response) -> None:
         if response.data:
+            self._holding.begin_write(len(response.data))
             await self._context.write(response.data)  # It waits for HTTP/2's flow control.
+            self._holding.end_write(len(response.data))
         self._held_bytes -= len(response.data)
         if response.last:
             self._open.discard(response.request)

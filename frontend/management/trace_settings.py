@@ -1,7 +1,6 @@
 """Triton's trace extension: reads and changes the trace settings of the server or of a model."""
 
 import re
-from collections.abc import Mapping
 from typing import Final
 
 from shoal.config.errors import Code, ShoalError
@@ -31,8 +30,10 @@ async def change_trace_settings(link: Link, command: SetTracing) -> dict[str, ob
     return describe(tracing)
 
 
-def changes_in(document: Mapping[str, object]) -> dict[str, int | None]:
+def changes_in(document: object) -> dict[str, int | None]:
     """By field of `TraceRule`. None clears one."""
+    if not isinstance(document, dict):
+        raise ShoalError("the request must be a JSON object of trace settings")
     if "trace_file" in document:
         raise ShoalError("trace_file cannot be changed over the network", Code.UNSUPPORTED)
     changes: dict[str, int | None] = {}

@@ -13,6 +13,7 @@ from msgspec import Struct
 from shoal.config.errors import ShoalError
 from shoal.frontend.codec.compression import decompress, is_compressed
 from shoal.frontend.codec.document import parse_json
+from shoal.frontend.management.changes import Client
 from shoal.frontend.statuses import JSON
 
 EXCHANGE: Final = "shoal.exchange"  # Keys of the ASGI scope.
@@ -41,6 +42,10 @@ def exchange_of(request: Request) -> Exchange:
     return exchange
 
 
+def client_of(request: Request) -> Client:
+    return Client.at(request.scope.get("client"), exchange_of(request).headers)
+
+
 async def read_body(request: Request, limit_bytes: int) -> bytes:
     """Take the body, decompressed. The exchange lets go of it, so a queued request holds none."""
     exchange = exchange_of(request)
@@ -51,9 +56,13 @@ async def read_body(request: Request, limit_bytes: int) -> bytes:
 
 
 def read_document(body: bytes, form: type[_Form]) -> _Form:
-    """The JSON of any request but inference. A blank body is an empty object."""
+    """The JSON of any request but inference.
+
+    A blank body is an empty object. So are `null` and `[]`, which Go and PHP write for one.
+    """
+    document = parse_json(body) if body.strip(b"\0 \t\r\n") else None
     try:
-        return msgspec.convert(parse_json(body if body.strip() else b"{}"), form)
+        return msgspec.convert({} if document in (None, []) else document, form)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ShoalError(f"the request is malformed: {error}") from None
 

@@ -35,4 +35,4 @@ class GenerateStream(_GenerateResource):
         self, request: Request, response: Response, model: str, version: str = ""
     ) -> None:
         reading = await self._start(request, model, version)
-        await reading.stream_to(response)
+        await reading.stream_with_errors_to(response)

@@ -8,6 +8,7 @@ from falcon.asgi import App
 from shoal.config.logs import quote
 from shoal.config.restrictions import ApiGroup
 from shoal.frontend.access import AccessRules
+from shoal.frontend.management.changes import Action, Audited, Client
 from shoal.frontend.statuses import HttpError
 
 _OF_A_MODEL: Final = {
@@ -48,6 +49,22 @@ GROUPS: Final = {
         for ending, group in _OF_A_MODEL.items()
     },
 }
+# By the last part of a template: what a POST to that route would change.
+_ACTIONS: Final = {
+    "load": Action.LOAD,
+    "unload": Action.UNLOAD,
+    "logging": Action.LOG_SETTINGS,
+    "setting": Action.TRACE_SETTINGS,
+    "register": Action.REGISTER,
+    "unregister": Action.UNREGISTER,
+}
+
+
+def audit_refusal(api: App[Any, Any], path: str, client: Client, error: Exception) -> None:
+    """For a POST that is refused before it reaches its route, which would have logged it."""
+    route = api._router.find(path)
+    if route and (action := _ACTIONS.get((route[3] or "").rpartition("/")[2])):
+        Audited(action, client, **route[2]).log_end(error)
 
 
 class Guard:

@@ -55,6 +55,22 @@ class Reading:
         except BaseException:
             self.close()
             raise
+        self._send_events(first, response)
+
+    async def stream_with_errors_to(self, response: Response) -> None:
+        """As Triton does it: a first response that is an error sets the status, and is an event."""
+        try:
+            first = await self.responses.take()
+        except BaseException:
+            self.close()
+            raise
+        if isinstance(first, Exception):
+            error = error_reply(first, self.path)
+            first, response.status = error.body, error.status
+            response.set_headers(error.headers)
+        self._send_events(first, response)
+
+    def _send_events(self, first: bytes | None, response: Response) -> None:
         response.content_type = _EVENT_STREAM
         response.set_header("Cache-Control", "no-cache")
         response.stream = _Events(first, self)

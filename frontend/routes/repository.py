@@ -1,7 +1,7 @@
 """Triton's model repository extension: index, load and unload."""
 
 import base64
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from falcon.asgi import Request, Response
 from msgspec import Struct
@@ -9,9 +9,17 @@ from msgspec import Struct
 from shoal.config.errors import ShoalError
 from shoal.config.logs import quote
 from shoal.config.settings import Settings
+from shoal.frontend.codec.document import Parameters
 from shoal.frontend.link import Link
+from shoal.frontend.management.changes import Action, Audited
 from shoal.frontend.management.repository import load, read_index, unload
-from shoal.frontend.routes.exchange import Resource, answer_json, read_body, read_document
+from shoal.frontend.routes.exchange import (
+    Resource,
+    answer_json,
+    client_of,
+    read_body,
+    read_document,
+)
 
 _Body = TypeVar("_Body")
 
@@ -21,7 +29,7 @@ class _IndexBody(Struct):
 
 
 class _ChangeBody(Struct):
-    parameters: dict[str, Any] = {}
+    parameters: Parameters | None = None
 
 
 class _RepositoryResource(Resource):
@@ -41,13 +49,16 @@ class Index(_RepositoryResource):
 
 class Load(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
-        parameters = (await self._read(request, _ChangeBody)).parameters
-        await load(self._link, model, parameters, _read_file)
+        with Audited(Action.LOAD, client_of(request), model=model):
+            parameters = (await self._read(request, _ChangeBody)).parameters or {}
+            await load(self._link, model, parameters, _read_file)
 
 
 class Unload(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
-        await unload(self._link, model, (await self._read(request, _ChangeBody)).parameters)
+        with Audited(Action.UNLOAD, client_of(request), model=model):
+            parameters = (await self._read(request, _ChangeBody)).parameters or {}
+            await unload(self._link, model, parameters)
 
 
 def _read_file(key: str, value: object) -> bytes:

@@ -9,7 +9,14 @@ from shoal.config.errors import ShoalError
 from shoal.config.settings import Settings
 from shoal.frontend import region_calls
 from shoal.frontend.link import Link
-from shoal.frontend.routes.exchange import Resource, answer_json, read_body, read_document
+from shoal.frontend.management.changes import Action, Audited
+from shoal.frontend.routes.exchange import (
+    Resource,
+    answer_json,
+    client_of,
+    read_body,
+    read_document,
+)
 
 
 class _RegisterBody(Struct):
@@ -46,8 +53,10 @@ class Register(Resource):
         self._link = link
 
     async def on_post(self, request: Request, response: Response, region: str = "") -> None:
-        body = read_document(await read_body(request, self._limit_bytes), _RegisterBody)
-        await region_calls.register(self._link, region, body.key, body.offset, body.byte_size)
+        with Audited(Action.REGISTER, client_of(request), region=region) as call:
+            body = read_document(await read_body(request, self._limit_bytes), _RegisterBody)
+            call.fields["key"] = body.key
+            await region_calls.register(self._link, region, body.key, body.offset, body.byte_size)
 
 
 class Unregister(Resource):
@@ -57,7 +66,8 @@ class Unregister(Resource):
     async def on_post(
         self, request: Request, response: Response, region: str | None = None
     ) -> None:
-        await region_calls.unregister(self._link, _name(region))
+        with Audited(Action.UNREGISTER, client_of(request), region=region or ""):
+            await region_calls.unregister(self._link, _name(region))
 
 
 class CudaStatus(Resource):
@@ -68,12 +78,14 @@ class CudaStatus(Resource):
 
 class CudaRegister(Resource):
     async def on_post(self, request: Request, response: Response, region: str = "") -> None:
-        region_calls.refuse_cuda(region)
+        with Audited(Action.REGISTER, client_of(request), region=region):
+            region_calls.refuse_cuda(region)
 
 
 class CudaUnregister(Resource):
     async def on_post(self, request: Request, response: Response, region: str = "") -> None:
-        """There is never one to unregister."""
+        with Audited(Action.UNREGISTER, client_of(request), region=region):
+            pass  # There is never one to unregister.
 
 
 def _name(region: str | None) -> str:

@@ -2,11 +2,18 @@
 
 from falcon.asgi import Request, Response
 
-from shoal.config.errors import ShoalError
+from shoal.config.restrictions import HTTP
 from shoal.config.settings import Settings
 from shoal.frontend.link import Link
+from shoal.frontend.management.changes import Action, Audited, SettingsPolicy
 from shoal.frontend.management.trace_settings import change_trace_settings, changes_in
-from shoal.frontend.routes.exchange import Resource, answer_json, read_body, read_document
+from shoal.frontend.routes.exchange import (
+    Resource,
+    answer_json,
+    client_of,
+    read_body,
+    read_document,
+)
 from shoal.ipc.messages import SetTracing
 
 
@@ -16,6 +23,7 @@ class TraceSettings(Resource):
     def __init__(self, settings: Settings, link: Link) -> None:
         self._limit_bytes = settings.http_max_input_size
         self._link = link
+        self._policy = SettingsPolicy(settings, HTTP)
 
     async def on_get(
         self, request: Request, response: Response, model: str = "", version: str = ""
@@ -25,15 +33,10 @@ class TraceSettings(Resource):
     async def on_post(
         self, request: Request, response: Response, model: str = "", version: str = ""
     ) -> None:
-        changes = read_changes(await read_body(request, self._limit_bytes))
-        await self._answer(response, SetTracing(model, changes))
+        with Audited(Action.TRACE_SETTINGS, client_of(request), model=model) as call:
+            document = read_document(await read_body(request, self._limit_bytes), object)
+            self._policy.admit(call, document)
+            await self._answer(response, SetTracing(model, changes_in(document)))
 
     async def _answer(self, response: Response, command: SetTracing) -> None:
         answer_json(response, await change_trace_settings(self._link, command))
-
-
-def read_changes(body: bytes) -> dict[str, int | None]:
-    document = read_document(body, object)
-    if not isinstance(document, dict):
-        raise ShoalError("the request must be a JSON object of trace settings")
-    return changes_in(document)

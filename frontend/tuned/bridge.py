@@ -9,9 +9,11 @@ import httptools
 
 from shoal.config.errors import ShoalError
 from shoal.frontend.app import Application, Event
+from shoal.frontend.buffers import Holding, current_holding
 from shoal.frontend.routes.exchange import SENT_HEADERS
 from shoal.frontend.statuses import error_reply
 from shoal.frontend.tuned.reader import HttpRequest
+from shoal.frontend.tuned.sockets import reset
 from shoal.frontend.uploads import Upload
 
 Headers = Iterable[tuple[bytes, bytes]]
@@ -21,6 +23,7 @@ class Responder(Protocol):
     """The connection, as a call sees it."""
 
     transport: asyncio.Transport
+    holding: Holding
 
     def respond(self, status: int, headers: Headers, body: bytes) -> None: ...
 
@@ -45,14 +48,17 @@ class AsgiCall:
         self._task.cancel()
 
     async def _run(self, app: Application, scope: Event) -> None:
+        current_holding.set(self._connection.holding)
         try:
             await app(scope, self._receive, self._send)
             start, body = self._start, b"".join(self._parts)
             status, headers = start["status"], start["headers"]
+        except asyncio.CancelledError:
+            return  # The task would keep the traceback, and so the reply, in a cycle.
         except Exception as error:
             reply = error_reply(error, scope["path"])
             if self._streaming:  # Too late for a status; the client must not take it for whole.
-                self._connection.transport.abort()
+                reset(self._connection.transport)
                 return
             status, headers, body = reply.status, reply.raw_headers(), reply.body
         if self._streaming:

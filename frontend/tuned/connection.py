@@ -8,6 +8,7 @@ from http import HTTPStatus
 from typing import Final, Protocol, cast
 
 from shoal.frontend.app import LINGER_S, Application
+from shoal.frontend.buffers import SMALL_BYTES, Holding, no_room_error
 from shoal.frontend.codec.compression import choose_encoding
 from shoal.frontend.codec.reply import BINARY, EncodedReply
 from shoal.frontend.codec.request import JSON_LENGTH
@@ -15,6 +16,7 @@ from shoal.frontend.statuses import JSON, error_reply
 from shoal.frontend.tuned.bridge import AsgiCall, Headers, path_of
 from shoal.frontend.tuned.guarded import GuardedReader
 from shoal.frontend.tuned.reader import JSON_LENGTH_FIELD, HttpRequest, RequestReader
+from shoal.frontend.tuned.sockets import UnreadReplies, has_failed, reset
 from shoal.frontend.uploads import Upload
 
 MAX_PIPELINED: Final = 16  # Reading pauses with this many requests waiting behind the first.
@@ -23,6 +25,9 @@ STOP_GRACE_S: Final = 0.25  # For a request that is already on its way when the 
 
 _JOINED_BYTES: Final = 16 << 10  # Up to here, one joined write is cheaper than a vectored one.
 _INFER_PATH: Final = re.compile(rb"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
+_VERSION: Final = b"HTTP/1.1 "  # How every reply begins.
+_FIRST_CHECK_S: Final = 0.002
+_LONGEST_CHECK_S: Final = 0.25
 _CLOSE: Final = b"Connection: close\r\n\r\n"
 _OK: Final = "HTTP/1.1 200 OK\r\nContent-Length: %d\r\nContent-Type: "
 _JSON_HEAD: Final = f"{_OK}{JSON}\r\n".encode()
@@ -58,6 +63,10 @@ class Connection(asyncio.BufferedProtocol):
         self._deaf = False  # No further request is read.
         self._finished = False  # No further reply is written.
         self._write_blocked = self._read_paused = self._advancing = False
+        self._streaming = False  # The present reply's head is written, and more is to come.
+        self._half_closed = False  # The client has shut down its sending side.
+        self._version_sent = False  # The start of the next reply has gone ahead of it.
+        self._unsent_bytes = 0  # What the transport's write buffer counts for in `holding`.
 
     @property
     def busy(self) -> bool:
@@ -70,6 +79,8 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         app = self._app
+        app.http_connections += 1
+        self.holding: Holding = UnreadReplies(app.uploads.budget, self.transport)
         self._serves_models = not app.is_metrics_port(transport.get_extra_info("sockname")[1])
         self._reader: RequestReader = (
             GuardedReader(app.uploads, app.link, self._arrived, app.guard)
@@ -90,8 +101,31 @@ class Connection(asyncio.BufferedProtocol):
             self._reader.received(nbytes)
         except Exception as error:
             self.refuse(error)
+        if self._reader.partial:
+            self._app.uploads.budget.uploaders.add(self)
         if self._waiting or self._reader.wants_continue:
             self._advance()
+
+    def eof_received(self) -> bool:
+        """Returns whether to stay open, for a client that may be waiting for its replies.
+
+        One that has hung up looks the same, until it is sent something and answers with a reset.
+        So it is sent a few bytes that the reply can begin or go on with, whatever that will be.
+        """
+        request = self._request
+        if self._finished or (request is None and not self._waiting):
+            return False
+        if request is not None and not self._streaming:
+            self._version_sent = True
+            self.transport.write(_VERSION)
+        elif request is not None:
+            if request.old_version:
+                return False
+            self.transport.write(b"0")  # A chunk's size may have a leading zero.
+        self._half_closed = self._deaf = True
+        self._reader.close()
+        asyncio.get_running_loop().call_soon(self._check_for_reset, _FIRST_CHECK_S)
+        return True
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deaf = self._finished = True
@@ -100,13 +134,18 @@ class Connection(asyncio.BufferedProtocol):
         self._request = self._call = None
         self._drop_waiting()
         self._reader.dispose()
+        self.holding.close()
+        self._app.uploads.budget.uploaders.discard(self)
+        self._app.http_connections -= 1
         self._host.closed(self)
 
     def pause_writing(self) -> None:
         self._write_blocked = True
+        self._count_unsent(self.transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
         self._write_blocked = False
+        self._uncount_unsent()
         self._since_s = self._host.clock_s
         if self._writable is not None and not self._writable.done():
             self._writable.set_result(None)
@@ -116,20 +155,29 @@ class Connection(asyncio.BufferedProtocol):
         """Answer what came before, then send the error and close."""
         self._deaf = True
         self._refused_target = self._reader.target
+        if (request := self._reader.unfinished) is not None:
+            self._note_refusal(request, error)
         self._reader.close()
         self._waiting.append(error)
         self._advance()
+
+    def refuse_upload(self, error: Exception) -> None:
+        """Give up the body that is arriving, if there is one, to make room for a reply."""
+        if self._reader.unfinished is not None and not self.busy:
+            self.refuse(error)
 
     def check_deadline(self, now_s: float) -> None:
         settings = self._app.settings
         waited_s = now_s - self._since_s
         if waited_s > SPILL_AFTER_S:
             self._reader.spill()
+        if self._unsent_bytes and not self.transport.get_write_buffer_size():
+            self._uncount_unsent()
         if self.busy and not self._write_blocked:
             return
         if self.transport.get_write_buffer_size():
             if waited_s > settings.http_read_timeout_secs:
-                self.transport.abort()
+                reset(self.transport)
         elif self._finished:
             if waited_s > (STOP_GRACE_S if self._host.stopping else LINGER_S):
                 self.transport.abort()
@@ -152,7 +200,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def respond(self, status: int, headers: Headers, body: bytes) -> None:
         """Answer the present request. The headers must give the length."""
-        self._send(_head(status, headers), body)
+        if status == HTTPStatus.OK and not self.holding.has_room(len(body)):
+            self._respond_with_error(no_room_error())
+        else:
+            self._send(_head(status, headers), body)
 
     def begin_stream(self, status: int, headers: Headers) -> None:
         request = self._request
@@ -162,6 +213,9 @@ class Connection(asyncio.BufferedProtocol):
             request.keep_alive = False
         else:
             head += b"Transfer-Encoding: chunked\r\n"
+        self._streaming = True
+        if self._version_sent:
+            head = self._without_version(head)
         if not self.transport.is_closing():
             self.transport.write(head + (b"\r\n" if request.keep_alive else _CLOSE))
 
@@ -170,17 +224,21 @@ class Connection(asyncio.BufferedProtocol):
         if self._request is not None and not self.transport.is_closing():
             self._since_s = self._host.clock_s
             chunked = not self._request.old_version
-            self.transport.write(b"%x\r\n%s\r\n" % (len(data), data) if chunked else data)
+            if len(data) > SMALL_BYTES:
+                framed = (b"%x\r\n" % len(data), data, b"\r\n")
+                self._write_large(framed if chunked else (data,), len(data))
+            else:
+                self.transport.write(b"%x\r\n%s\r\n" % (len(data), data) if chunked else data)
         if self._write_blocked:
             self._writable = asyncio.Future()
             await self._writable
 
     def end_stream(self) -> None:
-        request = self._request
+        request, self._streaming = self._request, False
         if request is not None and not self.transport.is_closing():
             if not request.old_version:
                 self.transport.write(b"0\r\n\r\n")
-            self._replied(request.keep_alive and not self._host.stopping)
+            self._replied(request.keep_alive and not self._host.stopping and not self._is_last())
 
     def _arrived(self, request: HttpRequest) -> None:
         if self._deaf:
@@ -227,6 +285,7 @@ class Connection(asyncio.BufferedProtocol):
     def _start(self, request: HttpRequest) -> None:
         self._request = request
         if request.refusal is not None:
+            self._note_refusal(request, request.refusal)
             self._respond_with_error(request.refusal)
             return
         fields = request.fields
@@ -264,6 +323,8 @@ class Connection(asyncio.BufferedProtocol):
     def _respond_with_inference(self, result: EncodedReply | Exception) -> None:
         if type(result) is not EncodedReply:
             self._respond_with_error(result)
+        elif len(result.body) > SMALL_BYTES and not self.holding.has_room(len(result.body)):
+            self._respond_with_error(no_room_error())
         elif result.json_length is None:
             self._send(_JSON_HEAD % len(result.body), result.body)
         else:
@@ -280,7 +341,9 @@ class Connection(asyncio.BufferedProtocol):
         transport, request = self.transport, self._request
         if transport.is_closing():
             return
-        last = self._host.stopping and not self._waiting
+        last = (self._host.stopping or self._half_closed) and not self._waiting
+        if self._version_sent:
+            head = self._without_version(head)
         if request is None or not request.keep_alive or last:
             keep_alive, head = False, head + _CLOSE
         else:
@@ -289,8 +352,44 @@ class Connection(asyncio.BufferedProtocol):
         if len(body) <= _JOINED_BYTES:
             transport.write(head + body)
         else:
-            transport.writelines((head, body))
+            self._write_large((head, body), len(body))
         self._replied(keep_alive)
+
+    def _write_large(self, pieces: tuple[bytes, ...], size_bytes: int) -> None:
+        """The transport keeps the whole of a body for as long as any of it is unsent."""
+        self.transport.writelines(pieces)
+        if size_bytes > SMALL_BYTES and self.transport.get_write_buffer_size():
+            self._count_unsent(size_bytes)
+
+    def _count_unsent(self, size_bytes: int) -> None:
+        if (more_bytes := size_bytes - self._unsent_bytes) > 0:
+            self._unsent_bytes = size_bytes
+            self.holding.add(more_bytes)
+
+    def _uncount_unsent(self) -> None:
+        self.holding.remove(self._unsent_bytes)
+        self._unsent_bytes = 0
+
+    def _is_last(self) -> bool:
+        return self._half_closed and not self._waiting
+
+    def _without_version(self, head: bytes) -> bytes:
+        self._version_sent = False
+        return head.removeprefix(_VERSION)
+
+    def _check_for_reset(self, delay_s: float) -> None:
+        """The event loop no longer reads the socket, and so would not notice."""
+        if self.transport.is_closing():
+            return
+        if has_failed(self.transport):
+            self.transport.abort()
+        else:
+            next_delay_s = min(2 * delay_s, _LONGEST_CHECK_S)
+            asyncio.get_running_loop().call_later(delay_s, self._check_for_reset, next_delay_s)
+
+    def _note_refusal(self, request: HttpRequest, error: Exception) -> None:
+        method, peer = request.method.decode("latin-1"), self.transport.get_extra_info("peername")
+        self._app.note_refusal(method, path_of(request.target), peer, request.headers, error)
 
     def _replied(self, keep_alive: bool) -> None:
         request = self._request
@@ -305,7 +404,8 @@ class Connection(asyncio.BufferedProtocol):
         self._deaf = self._finished = True
         self._reader.close()
         self._drop_waiting()
-        if linger and not self.transport.is_closing():  # The last write may have met a reset.
+        # The last write may have met a reset.
+        if linger and not self._half_closed and not self.transport.is_closing():
             self.transport.write_eof()
         else:
             self.transport.close()

@@ -9,11 +9,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from shoal.config.errors import ShoalError
 from shoal.config.metrics import MetricsConfig
 from shoal.config.settings import Settings
+from shoal.frontend.buffers import DEFAULT_BYTES
 from shoal.frontend.metrics import scraper
 from shoal.frontend.metrics.models import add_version
 from shoal.frontend.metrics.server import add_cache
 from shoal.frontend.metrics.text import Exposition
-from shoal.frontend.uploads import MIN_PRIVATE_BYTES, Uploads
+from shoal.frontend.uploads import Uploads
 from shoal.ipc.messages import Answer
 from shoal.ipc.reports import CacheUsage, Cause, ComputeTimes, Statistics
 from shoal.ipc.scrapes import Page, VersionReport
@@ -183,7 +184,7 @@ def test_a_scrape_gives_up_on_a_silent_scheduler_and_the_next_one_works(monkeypa
 def test_an_upload_without_room_is_counted():
     counted = []
     uploads = Uploads(Settings(), counted.append)
-    uploads.charge(MIN_PRIVATE_BYTES)
+    uploads.charge(DEFAULT_BYTES)
     with pytest.raises(ShoalError, match="too many large requests"):
         uploads.charge(1)
     assert counted == ["uploads"]

@@ -9,6 +9,7 @@ import pytest
 from shoal.config.errors import Code, ShoalError
 from shoal.config.settings import Settings
 from shoal.frontend import uploads as limits
+from shoal.frontend.buffers import DEFAULT_BYTES
 from shoal.frontend.statuses import HttpError
 from shoal.frontend.tuned.reader import RequestReader
 from shoal.frontend.uploads import MAX_ARENA_BYTES, Upload, Uploads
@@ -69,7 +70,7 @@ class Rig:
 
     def assert_holds_nothing(self):
         assert (len(self.arena), self.uploads.arena_bytes) == (0, 0)
-        self.uploads.charge(limits.MIN_PRIVATE_BYTES)
+        self.uploads.charge(DEFAULT_BYTES)
         with pytest.raises(ShoalError):
             self.uploads.charge(1)
 
@@ -155,14 +156,14 @@ def test_a_binary_tail_lands_aligned(json_length):
 
 def test_a_body_that_overdraws_the_account_is_refused_and_refunded():
     rig = Rig()
-    rig.uploads.charge(limits.MIN_PRIVATE_BYTES - 10)
+    rig.uploads.charge(DEFAULT_BYTES - 10)
     request = post("/", bytes(100), f"{JSON_LENGTH}: 2")
     rig.feed(request[:-95])
     with pytest.raises(ShoalError) as caught:
         rig.feed(request[-95:])
     assert caught.value.code is Code.UNAVAILABLE
     rig.reader.close()
-    rig.uploads.refund(limits.MIN_PRIVATE_BYTES - 10)
+    rig.uploads.refund(DEFAULT_BYTES - 10)
     rig.assert_holds_nothing()
 
 

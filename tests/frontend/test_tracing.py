@@ -7,8 +7,8 @@ import pytest
 
 from shoal.config.errors import ShoalError
 from shoal.config.tracing import TraceRule, Tracing
-from shoal.frontend.management.trace_settings import describe
-from shoal.frontend.routes.trace_settings import read_changes
+from shoal.frontend.management.trace_settings import changes_in, describe
+from shoal.frontend.routes.exchange import read_document
 from shoal.frontend.tracing.sampling import Sampler, parent_in
 from shoal.ipc.traces import TraceContext
 
@@ -86,19 +86,21 @@ def test_span_ids_wrap_round_and_are_never_zero():
     ],
 )
 def test_an_update_is_read(body, changes):
-    assert read_changes(body.encode()) == changes
+    assert changes_in(read_document(body.encode(), object)) == changes
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_an_update_is_read_however_its_file_was_saved(encoding):
-    assert read_changes('{"trace_rate": "5"}\r\n'.encode(encoding)) == {"rate": 5}
+    assert changes_in(read_document('{"trace_rate": "5"}\r\n'.encode(encoding), object)) == {
+        "rate": 5
+    }
 
 
 @pytest.mark.parametrize(
     ("body", "complaint"),
     [
         ("{", "not valid JSON"),
-        ("[]", "JSON object"),
+        ("[1]", "JSON object"),
         ("[" * 101 + "]" * 101, "nested more than"),
         ('{"trace_file": null}', "over the network"),
         ('{"trace_level": "OFF"}', "trace_level"),
@@ -112,7 +114,7 @@ def test_an_update_is_read_however_its_file_was_saved(encoding):
 )
 def test_a_bad_update_is_refused(body, complaint):
     with pytest.raises(ShoalError, match=complaint):
-        read_changes(body.encode())
+        changes_in(read_document(body.encode(), object))
 
 
 def test_what_is_read_back_has_the_file_but_no_password():

@@ -97,6 +97,7 @@ class Host:
     def assert_holds_nothing(self):
         uploads = self.app.uploads
         assert (uploads.arena_bytes, uploads._received_bytes, self.app.active) == (0, 0, 0)
+        assert uploads.budget.used_bytes == 0
         assert (len(self.session.arena), self.session.callers) == (0, {})
 
 

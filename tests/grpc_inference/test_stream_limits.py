@@ -8,9 +8,12 @@ from grpc import StatusCode
 
 from shoal.config.errors import ShoalError
 from shoal.config.model import ModelSpec
+from shoal.config.settings import Settings
+from shoal.frontend.buffers import BufferBudget
 from shoal.frontend.codec.reply import ReplyPlan
 from shoal.frontend.codec.request import OutputForm
 from shoal.frontend.grpc import stream as module
+from shoal.frontend.grpc.connections import UnreadResponses
 from shoal.frontend.grpc.framing import parse_request
 from shoal.frontend.grpc.statuses import status_of
 from shoal.ipc.messages import Reply, Tensor
@@ -23,8 +26,9 @@ class Surroundings:
     def __init__(self):
         self.callers, self.cancelled, self.written = [], [], []
         self.memory = SimpleNamespace(read=lambda tensor: bytes(tensor.size_bytes))
+        self.budget = BufferBudget(Settings(), lambda refusal: None)
         self.cancel = self.cancelled.append
-        self.stream = module.Stream(self, None, self)
+        self.stream = module.Stream(self, None, self, UnreadResponses(self.budget, None, self))
         self.running = asyncio.create_task(self.stream.run())
 
     def invocation_metadata(self):
@@ -86,5 +90,6 @@ def test_too_great_a_backlog_ends_the_stream_and_cancels_its_requests():
         world.answer(3, 5000)
         assert await world.status() == StatusCode.RESOURCE_EXHAUSTED
         assert (world.written, world.cancelled) == ([], [1])
+        assert world.budget.used_bytes == 0
 
     asyncio.run(scenario())

@@ -9,9 +9,10 @@ from contextlib import ExitStack
 import pytest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
+from shoal.frontend.buffers import DEFAULT_BYTES
 from shoal.frontend.grpc.stream import MAX_REQUESTS
 from shoal.frontend.session import MAX_BACKLOG_BYTES
-from shoal.frontend.uploads import MAX_HEAD_BYTES, MIN_PRIVATE_BYTES
+from shoal.frontend.uploads import MAX_HEAD_BYTES
 from tests.frontend.models import Gate
 from tests.frontend.wire import LIVE, Client, head, post, post_binary
 from tests.grpc_inference.models import gated as grpc_request
@@ -114,8 +115,8 @@ def test_connections_beyond_the_limit_push_out_those_with_unfinished_heads(serve
 
 def test_unfinished_bodies_share_one_budget(server, connect):
     almost = head(GATED, f"Content-Length: {BODY_BYTES}") + bytes(BODY_BYTES - 1)
-    room = MIN_PRIVATE_BYTES // BODY_BYTES
-    with within(server, MIN_PRIVATE_BYTES + BODY_BYTES):
+    room = DEFAULT_BYTES // BODY_BYTES
+    with within(server, DEFAULT_BYTES + BODY_BYTES):
         clients = [connect(almost) for _ in range(room + 4)]
         refusal = clients[-1].reply()
         for client in clients:

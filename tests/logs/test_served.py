@@ -77,7 +77,7 @@ def test_the_access_log_has_no_secrets(server):
         ({"log_info": 0}, 400, "log_info"),
         ({"log_verbose_level": True}, 400, "log_verbose_level"),
         ({"log_verbose_level": 2**64}, 400, "log_verbose_level"),
-        ([], 400, "object"),
+        ([1], 400, "object"),
     ],
 )
 def test_a_bad_change_changes_nothing(server, body, status, cause):

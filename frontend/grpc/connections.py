@@ -1,0 +1,176 @@
+"""Ends gRPC connections that hold what others need: a descriptor, or the memory of a response.
+
+grpcio lets a server neither list its connections nor close one, and frees a response that it has
+been given only when the client takes it or the connection ends. So the sockets are looked up among
+this process's descriptors, and shut down. To grpcio, that is a client that has gone.
+"""
+
+import asyncio
+import errno
+import os
+import socket
+import stat
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from time import monotonic
+from typing import Any, Final
+from urllib.parse import unquote
+
+from shoal.frontend.buffers import STALLED_AFTER_S, BufferBudget, Holding
+from shoal.frontend.tcp import activity_of
+
+IDLE_AFTER_S: Final = 0.5  # Without a call or a byte.
+MAX_WRITE_S: Final = 10.0  # After this, a client's other traffic is no sign that it is reading.
+
+_SWEEP_S: Final = 0.25
+_SWEEPING_SHARE: Final = 0.05  # Of the frontend's time, at most.
+_FREE_DIVISOR: Final = 8  # An eighth of the limit is kept free for new connections.
+_DESCRIPTORS: Final = "/proc/self/fd"
+
+Peer = tuple[str, int]
+
+
+def peer_of(context: Any) -> Peer:
+    """The address and port of a call's client. grpcio gives `ipv6:%5B::1%5D:5000` or the like."""
+    host, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
+    return _plain(host.strip("[]")), int(port) if port.isdigit() else 0
+
+
+class GrpcConnections:
+    def __init__(self, port: int, limit: int, http_connections: Callable[[], int]) -> None:
+        self.limit = limit
+        self.calls: set[Any] = set()  # The contexts of those that are running.
+        self._port = port
+        self._http_connections = http_connections
+        self._descriptors: dict[Peer, int] = {}  # As last seen. grpcio may have closed any since.
+        self._searched_s = 0.0
+
+    async def close_idle_ones(self) -> None:
+        """For ever. grpcio refuses newcomers at its limit, health checks too, so stay below it."""
+        most = max(self.limit - max(self.limit // _FREE_DIVISOR, 1), 1)
+        while True:
+            started_s = monotonic()
+            with suppress(OSError):  # No descriptor is free to look with.
+                if len(os.listdir(_DESCRIPTORS)) - self._http_connections() > most:  # noqa: PTH208
+                    self._search()
+                    self._close_idlest(len(self._descriptors) - most)
+            await asyncio.sleep(max(_SWEEP_S, (monotonic() - started_s) / _SWEEPING_SHARE))
+
+    def since_sent_s(self, peer: Peer) -> float | None:
+        """For how long this client has been sent nothing, or None if that cannot be told."""
+        with suppress(OSError), self._socket_of(peer) as sock:
+            return activity_of(sock).since_sent_s
+        return None
+
+    def close(self, peer: Peer) -> None:
+        with suppress(OSError), self._socket_of(peer) as sock:
+            sock.shutdown(socket.SHUT_RDWR)
+
+    def _close_idlest(self, count: int) -> None:
+        if count <= 0:
+            return
+        idle = []
+        for peer in self._descriptors.keys() - set(map(peer_of, self.calls)):
+            with suppress(OSError), self._socket_of(peer) as sock:
+                activity = activity_of(sock)
+                idle.append((min(activity.since_sent_s, activity.since_received_s), peer))
+        for idle_s, peer in sorted(idle, reverse=True)[:count]:
+            if idle_s >= IDLE_AFTER_S:
+                self.close(peer)
+
+    def _search(self) -> None:
+        found = {}
+        for descriptor in map(int, os.listdir(_DESCRIPTORS)):  # noqa: PTH208
+            with suppress(OSError), _copy_of(descriptor) as sock:
+                if (peer := self._client_of(sock)) is not None:
+                    found[peer] = descriptor
+        self._descriptors, self._searched_s = found, monotonic()
+
+    def _socket_of(self, peer: Peer) -> socket.socket:
+        """A copy of it, to be closed. Raises `OSError` if the client has gone."""
+        with suppress(OSError):
+            return self._known_socket_of(peer)
+        if monotonic() - self._searched_s > STALLED_AFTER_S:  # A newer one has not yet stalled.
+            self._search()
+        return self._known_socket_of(peer)
+
+    def _known_socket_of(self, peer: Peer) -> socket.socket:
+        """The copy is checked, since gRPC's threads may close a descriptor and use it again."""
+        with ExitStack() as on_failure:
+            sock = on_failure.enter_context(_copy_of(self._descriptors.get(peer, -1)))
+            if self._client_of(sock) != peer:
+                raise ConnectionError
+            on_failure.pop_all()
+        return sock
+
+    def _client_of(self, sock: socket.socket) -> Peer | None:
+        if sock.family not in (socket.AF_INET, socket.AF_INET6):
+            return None
+        if sock.getsockname()[1] != self._port:
+            return None
+        host, port = sock.getpeername()[:2]
+        return _plain(host), port
+
+
+class UnreadResponses(Holding):
+    """Those of one call. The one that is being written counts twice, since grpcio copies it."""
+
+    def __init__(self, budget: BufferBudget, connections: GrpcConnections, context: Any) -> None:
+        super().__init__(budget)
+        self.on_drop: Callable[[], None] | None = None  # Frees those that grpcio does not have.
+        self._connections = connections
+        self._context = context
+        self._writing = False
+        self._since_s = 0.0  # When it last got further, or began to hold something.
+
+    def add(self, size_bytes: int) -> None:
+        if not self._size_bytes:
+            self._since_s = monotonic()
+        super().add(size_bytes)
+
+    def begin_write(self, size_bytes: int) -> None:
+        """For a response that has been added."""
+        self._writing, self._since_s = True, monotonic()
+        self.add(size_bytes)
+
+    def end_write(self, size_bytes: int) -> None:
+        self._writing, self._since_s = False, monotonic()
+        self.remove(2 * size_bytes)
+
+    def waited_s(self) -> float:
+        waited_s = monotonic() - self._since_s
+        if self._writing and STALLED_AFTER_S <= waited_s < MAX_WRITE_S:
+            since_sent_s = self._connections.since_sent_s(peer_of(self._context))
+            return waited_s if since_sent_s is None else min(waited_s, since_sent_s)
+        return waited_s
+
+    def drop(self) -> None:
+        if self._writing:
+            self._connections.close(peer_of(self._context))
+        if self.on_drop is not None:
+            self.on_drop()
+
+    def close(self) -> None:
+        super().close()
+        self.on_drop = None  # It would keep the stream alive, in a cycle.
+
+
+Hold = Callable[[Any], UnreadResponses]  # Makes one for a call's context.
+
+
+def _copy_of(descriptor: int) -> socket.socket:
+    """Raises `OSError` unless it is a socket."""
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):  # Closing a file's copy drops its locks.
+        raise OSError(errno.ENOTSOCK, os.strerror(errno.ENOTSOCK))
+    copy = os.dup(descriptor)
+    try:
+        return socket.socket(fileno=copy)
+    except OSError:
+        os.close(copy)
+        raise
+
+
+def _plain(host: str) -> str:
+    """As both grpcio and a socket would give it: with no zone, and IPv4 not mapped to IPv6."""
+    host = host.partition("%")[0]
+    return host.removeprefix("::ffff:") if "." in host else host

@@ -1,0 +1,123 @@
+"""Calls that change the server, over HTTP or gRPC: who may change settings, and the audit log."""
+
+import ipaddress
+from enum import StrEnum
+from types import TracebackType
+from typing import Final, Self
+
+from msgspec import Struct
+
+from shoal.config import logs
+from shoal.config.errors import ShoalError
+from shoal.config.restrictions import GRPC, ApiGroup, Wire, parse_restrictions
+from shoal.config.settings import Settings
+from shoal.frontend.access import RestrictedError
+from shoal.frontend.parameters import Headers
+
+# A proxy names its client in one of these. They are logged, but never believed.
+_CLIENT_HEADERS: Final = (b"x-forwarded-for", b"forwarded", b"x-real-ip")
+# Other signs that a call began elsewhere. A browser adds `Origin` to what a web page sends.
+_RELAY_HEADERS: Final = (b"via", b"origin")
+_RELAY_PREFIXES: Final = (b"x-forwarded-", b"x-envoy-")
+
+
+class Action(StrEnum):
+    LOAD = "load model"
+    UNLOAD = "unload model"
+    LOG_SETTINGS = "change log settings"
+    TRACE_SETTINGS = "change trace settings"
+    REGISTER = "register shared memory"
+    UNREGISTER = "unregister shared memory"
+
+
+_SETTINGS_GROUPS: Final = {
+    Action.LOG_SETTINGS: ApiGroup.LOGGING,
+    Action.TRACE_SETTINGS: ApiGroup.TRACE,
+}
+
+
+class Client(Struct, frozen=True):
+    address: str
+    forwarded_for: str  # Whom a proxy says that it calls for.
+    is_local: bool  # It came over loopback, with no sign of a proxy.
+
+    @classmethod
+    def at(cls, peer: object, headers: Headers) -> Self:
+        """`peer` is the host and port of the connection's other end, if they are known."""
+        address = str(peer[0]) if isinstance(peer, tuple | list) else "unknown"
+        fields = [(name.lower(), value) for name, value in headers]
+        named = [value for name, value in fields if name in _CLIENT_HEADERS]
+        relayed = bool(named) or any(
+            name in _RELAY_HEADERS or name.startswith(_RELAY_PREFIXES) for name, _ in fields
+        )
+        forwarded_for = b", ".join(named).decode("latin-1")
+        return cls(address, forwarded_for, _is_loopback(address) and not relayed)
+
+
+class Audited:
+    """Logs how the call inside its `with` ends. A load may take minutes, so its start is too."""
+
+    def __init__(self, action: Action, client: Client, **fields: str) -> None:
+        self.action = action
+        self.client = client
+        self.fields = fields
+        self.only_reads = False
+
+    def __enter__(self) -> Self:
+        if self.action is Action.LOAD:
+            self._log("started")
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not self.only_reads:
+            self.log_end(error)
+
+    def log_end(self, error: BaseException | None) -> None:
+        if error is None:
+            self._log("done")
+        elif isinstance(error, RestrictedError):
+            self._log(f"refused: {error.message}")
+        elif isinstance(error, Exception):
+            self._log(f"failed: {error.message if isinstance(error, ShoalError) else repr(error)}")
+        else:  # The task was cancelled.
+            self._log("abandoned: the client did not wait, and the change may still be made")
+
+    def _log(self, outcome: str) -> None:
+        fields = {"forwarded_for": self.client.forwarded_for, **self.fields}
+        given = {name: value for name, value in fields.items() if value}
+        logs.audit(self.action, self.client.address, outcome, given)
+
+
+class SettingsPolicy:
+    """Who may change the log and trace settings, over one protocol."""
+
+    def __init__(self, settings: Settings, wire: Wire) -> None:
+        texts = settings.grpc_restricted_protocol if wire is GRPC else settings.http_restricted_api
+        restrictions = parse_restrictions(texts, wire)
+        # A call of one of these groups gets this far only with the secret.
+        self._restricted = {group for one in restrictions for group in one.groups}
+        self._open_to_all = settings.allow_remote_settings
+        self._flag = wire.flag
+
+    def admit(self, call: Audited, changes: object) -> None:
+        """Raises `RestrictedError` unless the client may make them. Anybody may make none."""
+        if changes == {}:
+            call.only_reads = True
+            return
+        call.fields["settings"] = logs.quote(changes)
+        group = _SETTINGS_GROUPS[call.action]
+        if not (call.client.is_local or self._open_to_all or group in self._restricted):
+            raise RestrictedError(
+                f"to {call.action} from another machine, or through a proxy, the server needs a "
+                f"secret for the group '{group}' ({self._flag}), or --allow-remote-settings=true"
+            )
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        parsed = ipaddress.ip_address(address)
+    except ValueError:
+        return False
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback

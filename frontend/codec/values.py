@@ -34,7 +34,7 @@ _SHORT_BYTES: Final = 512
 _TYPECODES: Final[dict[str, Any]] = {
     name: DTYPES[name].char for name in (*_INTEGERS, "FP32", "FP64")
 }
-_FP32_INFINITY, _FP32_MINUS_INFINITY = b"\0\0\x80\x7f", b"\0\0\x80\xff"
+_FP32_INF, _FP32_MINUS_INF = b"\0\0\x80\x7f", b"\0\0\x80\xff"
 _SIMDJSON_TYPES: Final[dict[str, tuple[Any, type]]] = {
     **dict.fromkeys(_INTEGERS, ("i", np.int64)),
     **dict.fromkeys(_FLOATS, ("d", np.float64)),
@@ -72,7 +72,7 @@ def from_json(tensor: WireInput) -> bytes | memoryview:
         if typecode := _TYPECODES.get(datatype):
             data = array.array(typecode, values).tobytes()
             # `array` turns a float that is too large into infinity. NumPy, below, can tell which.
-            if typecode != "f" or (_FP32_INFINITY not in data and _FP32_MINUS_INFINITY not in data):
+            if typecode != "f" or data.find(_FP32_INF) == data.find(_FP32_MINUS_INF) == -1:
                 return data
         if datatype == BYTES:
             return join_bytes(values)

@@ -31,7 +31,7 @@ from shoal.ipc.messages import Credit, Reply
 MAX_REQUESTS: Final = 1024  # From when one is read until its last response is written.
 MAX_HELD_BYTES: Final = 128 << 20  # Of unanswered requests and unwritten responses.
 # Only a decoupled model waits for its reader, so the requests in flight can pass the limit above.
-MAX_BACKLOG_BYTES: Final = 2 << 30  # Beyond this, the stream is ended.
+# Their responses are bounded by the frontend's budget, in `frontend/buffers.py`.
 
 _STRICT: Final = (b"triton_grpc_error", b"true")
 
@@ -142,7 +142,7 @@ class Stream:
         self._room = asyncio.Event()
         self._reader = asyncio.create_task(self._read())
         self._reader.add_done_callback(self._read_all)
-        self._overrun: GrpcError | None = None
+        self._overrun = False
         self._holding = holding
         holding.on_drop = self._end_for_lack_of_room
 
@@ -177,16 +177,10 @@ class Stream:
             while ordered and (first := ordered[0].waiting) is not None:
                 ordered.popleft().waiting = None
                 self._ready.append(first)
-        if self._held_bytes > MAX_BACKLOG_BYTES:
-            self._end(f"over {MAX_BACKLOG_BYTES} bytes of it were unread")
         self._writable.set()
 
     def _end_for_lack_of_room(self) -> None:
-        self._end(NO_ROOM)
-
-    def _end(self, reason: str) -> None:
-        message = f"the stream was ended because {reason}"
-        self._overrun = GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        self._overrun = True
         self._reader.cancel()
         self._cancel_requests()
         self._writable.set()
@@ -234,7 +228,7 @@ class Stream:
             else:
                 self._reader.result()  # Raises what it could not read.
                 return
-        raise GrpcError(self._overrun.status, self._overrun.message)
+        raise GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the stream was ended: {NO_ROOM}")
 
     async def _write_one(self, response: _Response) -> None:
         if response.data:

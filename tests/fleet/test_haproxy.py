@@ -93,7 +93,7 @@ def test_the_manuals_lines_for_mutual_tls_and_a_restricted_health_check_work(tmp
     lines = "".join(re.findall(r"(?m)^(?:http-check send|default-server ssl) .*\n", manual))
     lines = lines.replace("/etc/haproxy/shoal-ca.pem", str(certificates.root))
     lines = lines.replace("/etc/haproxy/shoal-client.pem", str(certificates.client))
-    flags = "--http-restricted-api=health,logging:admin-key=SECRET", *certificates.flags(True)
+    flags = "--http-restricted-api=health,statistics:admin-key=SECRET", *certificates.flags(True)
     with ExitStack() as stack:
         fleet = Fleet(tmp_path, stack, flags, lines)
         wait_for(lambda: {fleet.view()[name]["check_code"] for name in "ab"} == {"200"}, "checks")
@@ -102,7 +102,7 @@ def test_the_manuals_lines_for_mutual_tls_and_a_restricted_health_check_work(tmp
             fleet.servers["a"].process.terminate()
             assert fleet.servers["a"].process.wait(LIMIT_S) == 0
         with fleet.connect() as connection:
-            connection.request("GET", "/v2/logging")
+            connection.request("GET", "/v2/models/stats")
             assert connection.getresponse().status == 403
 
 

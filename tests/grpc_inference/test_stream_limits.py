@@ -26,7 +26,7 @@ class Surroundings:
     def __init__(self):
         self.callers, self.cancelled, self.written = [], [], []
         self.memory = SimpleNamespace(read=lambda tensor: bytes(tensor.size_bytes))
-        self.budget = BufferBudget(Settings(), lambda refusal: None)
+        self.budget = BufferBudget(Settings(max_buffered_bytes=100_000), lambda refusal: None)
         self.cancel = self.cancelled.append
         self.stream = module.Stream(self, None, self, UnreadResponses(self.budget, None, self))
         self.running = asyncio.create_task(self.stream.run())
@@ -61,7 +61,6 @@ class Surroundings:
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     monkeypatch.setattr(module, "MAX_HELD_BYTES", 3000)
-    monkeypatch.setattr(module, "MAX_BACKLOG_BYTES", 10_000)
 
 
 def test_reading_pauses_until_bytes_are_answered_and_a_drain_answers_the_rest():
@@ -86,8 +85,8 @@ def test_too_great_a_backlog_ends_the_stream_and_cancels_its_requests():
     async def scenario():
         world = Surroundings()
         await world.settle()
-        world.answer(2, 5000)
-        world.answer(3, 5000)
+        world.answer(2, 100_000)
+        world.answer(3, 100_000)
         assert await world.status() == StatusCode.RESOURCE_EXHAUSTED
         assert (world.written, world.cancelled) == ([], [1])
         assert world.budget.used_bytes == 0

@@ -8,8 +8,9 @@ import pytest
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
+from shoal.frontend.buffers import DEFAULT_BYTES
 from shoal.frontend.grpc.response import MAX_RESPONSE_BYTES
-from shoal.frontend.grpc.stream import MAX_BACKLOG_BYTES, MAX_HELD_BYTES, MAX_REQUESTS
+from shoal.frontend.grpc.stream import MAX_HELD_BYTES, MAX_REQUESTS
 from shoal.frontend.openai.plain_text import MAX_WHOLE_BYTES
 from shoal.ipc.credit import WINDOW_BYTES
 from shoal.scheduler.core.streams import MAX_STREAMS
@@ -133,17 +134,17 @@ def test_a_grpc_stream_is_read_up_to_its_limit_and_then_answered_in_full(server,
 @pytest.mark.gigabytes
 def test_a_grpc_stream_with_too_much_unwritten_is_ended(server):
     size_bytes = 16 * MIB
-    count = MAX_BACKLOG_BYTES // size_bytes + 20
+    count = DEFAULT_BYTES // size_bytes + 20
     orders = [request("spender", f"wait_while('paused') or zeros('zeros', {size_bytes})")] * count
     (paused := server.folder / "paused").touch()
-    memory_bytes = MAX_BACKLOG_BYTES + count * size_bytes  # It also maps what it has yet to copy.
+    memory_bytes = DEFAULT_BYTES + count * size_bytes  # It also maps what it has yet to copy.
     with within(server, memory_bytes), Gate(server), stub(server) as own:
         # The first is never answered, and the others' responses must wait for it.
         call = own.ModelStreamInfer(iter([gated("", 1), *orders]), timeout=LIMIT_S)
         wait_until_queued(server, "spender", count - 1)  # Responses would pause the reading.
         paused.unlink()
         assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-    assert f"over {MAX_BACKLOG_BYTES} bytes of it were unread" in call.details()
+    assert "--max-buffered-bytes" in call.details()
 
 
 @pytest.mark.gigabytes

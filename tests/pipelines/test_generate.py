@@ -85,7 +85,9 @@ def test_an_error_before_the_first_event_has_its_own_status(server, route):
         request.get_response_sender().send(pb_utils.InferenceResponse(error=error), FINAL)
 
     reply = server.post(f"/v2/models/talker/{route}", {"x": 0, **cast({"talker": refuse})})
-    assert (reply.status, reply.error) == (503, "busy")
+    body = b'{"error":"busy"}'
+    expected = b"data: %s\n\n" % body if route == "generate_stream" else body
+    assert (reply.status, reply.headers["Retry-After"], reply.body) == (503, "1", expected)
     assert server.post(f"/v2/models/nobody/{route}", {"x": 0}).status == 404
     assert server.get(f"/v2/models/talker/{route}").status == 405
 

@@ -12,9 +12,11 @@ import grpc
 from msgspec import Struct
 
 from shoal.config.errors import Code, ShoalError
+from shoal.frontend.buffers import NO_ROOM
 from shoal.frontend.catalog import Target
 from shoal.frontend.codec.reply import ReplyPlan
 from shoal.frontend.codec.request import DecodedRequest
+from shoal.frontend.grpc.connections import UnreadResponses
 from shoal.frontend.grpc.framing import InferRequest
 from shoal.frontend.grpc.request import Decoder, Metadata, read_version, wants_empty_final
 from shoal.frontend.grpc.response import encode_notice, encode_streamed
@@ -29,7 +31,7 @@ from shoal.ipc.messages import Credit, Reply
 MAX_REQUESTS: Final = 1024  # From when one is read until its last response is written.
 MAX_HELD_BYTES: Final = 128 << 20  # Of unanswered requests and unwritten responses.
 # Only a decoupled model waits for its reader, so the requests in flight can pass the limit above.
-MAX_BACKLOG_BYTES: Final = 2 << 30  # Beyond this, the stream is ended.
+# Their responses are bounded by the frontend's budget, in `frontend/buffers.py`.
 
 _STRICT: Final = (b"triton_grpc_error", b"true")
 
@@ -124,7 +126,9 @@ class _Request:
 
 
 class Stream:
-    def __init__(self, inference: Inference, decoder: Decoder, context: Any) -> None:
+    def __init__(
+        self, inference: Inference, decoder: Decoder, context: Any, holding: UnreadResponses
+    ) -> None:
         self._inference = inference
         self._decoder = decoder
         self._context = context
@@ -139,6 +143,8 @@ class Stream:
         self._reader = asyncio.create_task(self._read())
         self._reader.add_done_callback(self._read_all)
         self._overrun = False
+        self._holding = holding
+        holding.on_drop = self._end_for_lack_of_room
 
     async def run(self) -> None:
         """However it ends, by an error or by being cancelled, its requests are cancelled too."""
@@ -147,6 +153,7 @@ class Stream:
         finally:
             self._reader.cancel()
             self._cancel_requests()
+            self._holding.close()
 
     def drain(self) -> None:
         """Answer the requests that have been read, and then end."""
@@ -154,6 +161,11 @@ class Stream:
 
     def put(self, response: _Response) -> None:
         request = response.request
+        if not self._holding.has_room(len(response.data)):
+            self._end_for_lack_of_room()
+        if self._overrun:
+            return
+        self._holding.add(len(response.data))
         self._held_bytes += len(response.data)
         if response.last:
             self._held_bytes -= request.size_bytes
@@ -165,10 +177,12 @@ class Stream:
             while ordered and (first := ordered[0].waiting) is not None:
                 ordered.popleft().waiting = None
                 self._ready.append(first)
-        if self._held_bytes > MAX_BACKLOG_BYTES:
-            self._overrun = True
-            self._reader.cancel()
-            self._cancel_requests()
+        self._writable.set()
+
+    def _end_for_lack_of_room(self) -> None:
+        self._overrun = True
+        self._reader.cancel()
+        self._cancel_requests()
         self._writable.set()
 
     async def _read(self) -> None:
@@ -214,12 +228,13 @@ class Stream:
             else:
                 self._reader.result()  # Raises what it could not read.
                 return
-        message = f"the stream was ended because over {MAX_BACKLOG_BYTES} bytes of it were unread"
-        raise GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+        raise GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the stream was ended: {NO_ROOM}")
 
     async def _write_one(self, response: _Response) -> None:
         if response.data:
+            self._holding.begin_write(len(response.data))
             await self._context.write(response.data)  # It waits for HTTP/2's flow control.
+            self._holding.end_write(len(response.data))
         self._held_bytes -= len(response.data)
         if response.last:
             self._open.discard(response.request)

@@ -259,7 +259,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Option(
             size(),
             "How much memory each frontend may use for unfinished uploads and unread replies, "
-            "together. 0 means 1 GiB, or four times `--http-max-input-size` if that is more.",
+            "together. 0 means 1 GiB or its share of a quarter of the usable memory, whichever is "
+            "less, and at least four times `--http-max-input-size`.",
         ),
     ] = 0
 

@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from operator import attrgetter, itemgetter
 from typing import Final, Protocol
 
+from shoal.config.capacity import usable_memory_bytes
 from shoal.config.errors import Code, ShoalError
 from shoal.config.settings import Settings
 from shoal.ipc.reports import Refusal
@@ -33,7 +34,8 @@ class Uploader(Protocol):
 
 class BufferBudget:
     def __init__(self, settings: Settings, on_refusal: Callable[[Refusal], None]) -> None:
-        usual_bytes = max(DEFAULT_BYTES, 4 * settings.http_max_input_size)
+        share_bytes = usable_memory_bytes() // (4 * settings.frontend_count())
+        usual_bytes = max(min(DEFAULT_BYTES, share_bytes), 4 * settings.http_max_input_size)
         self.limit_bytes = settings.max_buffered_bytes or usual_bytes
         self.used_bytes = 0
         self.holdings: set[Holding] = set()  # Those that are not empty.

@@ -30,7 +30,14 @@ from shoal.frontend.uploads import Upload
 from shoal.ipc.arena import MemoryFullError
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.digests import digest_of
-from shoal.ipc.messages import SEQUENCE_START, Infer, Refused, Reply
+from shoal.ipc.messages import (
+    MAX_SEQUENCE_ID_CHARACTERS,
+    SEQUENCE_START,
+    Infer,
+    Refused,
+    Reply,
+    StepLost,
+)
 
 Respond = Callable[[EncodedReply | Exception], None]
 Submit = Callable[[Infer, int], None]  # Sends a traced request, for this version of its model.
@@ -38,6 +45,7 @@ Decode = Callable[[Target, Session], DecodedRequest]
 CallerT = TypeVar("CallerT", bound=Caller)
 
 _USUAL_DETAILS_BYTES: Final = 4096
+_REASON_CHARACTERS: Final = 300  # The scheduler keeps one for each sequence that was cut.
 
 
 class Call:
@@ -135,6 +143,15 @@ class Inference:
 
         return self.begin(model, version, headers, decode, _generated)
 
+    def cut_sequence(
+        self, model: str, version: str, sequence_id: int | str, error: Exception
+    ) -> None:
+        """For a request that `begin` refused, if the next may have been sent without waiting."""
+        with suppress(ShoalError):  # Without a scheduler or the model, there is no sequence.
+            session = self._link.session()
+            session.catalog.choose(model, version)
+            _cut_sequence(session, model, version, sequence_id, error)
+
     def forwarded(self, headers: Headers) -> dict[str, str]:
         """Those that `--http-header-forward-pattern` makes into parameters."""
         if (pattern := self._forward_pattern) is None:
@@ -210,6 +227,15 @@ def _reply_plan(request: DecodedRequest, target: Target) -> ReplyPlan:
     return ReplyPlan(target.spec, request_id, request.outputs, request.default_form)
 
 
+def _cut_sequence(
+    session: Session, model: str, version: str, sequence_id: int | str, error: Exception
+) -> None:
+    if sequence_id and len(str(sequence_id)) <= MAX_SEQUENCE_ID_CHARACTERS:
+        reason = error.message if isinstance(error, ShoalError) else "the frontend failed"
+        named = int(version) if version else None
+        session.send(StepLost(model, named, sequence_id, reason[:_REASON_CHARACTERS]))
+
+
 def _continues(request: DecodedRequest) -> bool:
     details = request.details
     return bool(details and details.correlation_id and not details.flags & SEQUENCE_START)
@@ -233,8 +259,10 @@ def _submit(
             inputs, size_bytes = gather_in(request, request.windows, session)
         else:
             inputs, size_bytes = copy_in(request, session)
-    except MemoryFullError:
+    except MemoryFullError as error:
         session.send(Refused(target.generation))
+        if request.details is not None:
+            _cut_sequence(session, target.spec.name, version, request.details.correlation_id, error)
         raise
     infer = Infer(
         next(session.ids),

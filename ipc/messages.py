@@ -30,6 +30,7 @@ MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request
 SMALL_BYTES: Final = 64 << 10
 SEQUENCE_START: Final = 1  # The bits of `Details.flags`.
 SEQUENCE_END: Final = 2
+MAX_SEQUENCE_ID_CHARACTERS: Final = 1024
 
 Parameter = bool | int | float | str
 
@@ -156,6 +157,15 @@ class Refused(_Message):
 
     generation: int  # 0 if it did not get as far as choosing one.
     refusal: Refusal = Refusal.MEMORY
+
+
+class StepLost(_Message):
+    """The frontend refused a request of a sequence, so no later one may run on its state."""
+
+    model: str
+    version: int | None  # If the client named one.
+    sequence_id: int | str
+    reason: str
 
 
 class Reply(_Message):
@@ -563,6 +573,7 @@ Message = (
     | Cancel
     | Credit
     | Refused
+    | StepLost
     | Reply
     | Compare
     | Compared

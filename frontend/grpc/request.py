@@ -89,6 +89,14 @@ def wants_empty_final(message: Any) -> bool:
     return _EMPTY_FINAL in parameters and bool(parameters[_EMPTY_FINAL].bool_param)
 
 
+def sequence_id_of(message: Any) -> int | str:
+    """Even of a request that is malformed. 0 if it has none."""
+    if "sequence_id" not in message.parameters:
+        return 0
+    given = message.parameters["sequence_id"]
+    return str(given.string_param) or int(given.int64_param or given.uint64_param) % (1 << 64)
+
+
 def _own_parameters(message: Any) -> dict[str, object]:
     """As HTTP would have them."""
     parameters = _values(message.parameters)

@@ -18,7 +18,13 @@ from shoal.frontend.codec.reply import ReplyPlan
 from shoal.frontend.codec.request import DecodedRequest
 from shoal.frontend.grpc.connections import UnreadResponses
 from shoal.frontend.grpc.framing import InferRequest
-from shoal.frontend.grpc.request import Decoder, Metadata, read_version, wants_empty_final
+from shoal.frontend.grpc.request import (
+    Decoder,
+    Metadata,
+    read_version,
+    sequence_id_of,
+    wants_empty_final,
+)
 from shoal.frontend.grpc.response import encode_notice, encode_streamed
 from shoal.frontend.grpc.statuses import GrpcError, status_of
 from shoal.frontend.inference import Inference
@@ -74,7 +80,11 @@ class _Request:
                 self.size_bytes += sum(window.size_bytes for window in request.windows.values())
             return request
 
-        inference.begin(self._model, self._version, headers, decode, self._submitted)
+        try:
+            inference.begin(self._model, self._version, headers, decode, self._submitted)
+        except Exception as error:
+            inference.cut_sequence(self._model, self._version, sequence_id_of(message), error)
+            raise
         if self.decoupled:
             self._debt = Debt()
             self._empty_final = wants_empty_final(message)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import signal
 from contextlib import suppress
 from operator import attrgetter
@@ -73,9 +72,7 @@ class _Host:
         self.clock_s = asyncio.get_running_loop().time()
         self._connections: dict[Connection, None] = {}  # Oldest first.
         self.acceptor = Acceptor(seat, self._connections)
-        # Segments need descriptors too.
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._max_connections = min(app.settings.http_max_connections, descriptors * 3 // 4)
+        self._max_connections = app.settings.http_max_connections
 
     def opened(self, connection: Connection) -> None:
         """At the limit, the client that has kept us waiting longest makes way for the new one."""

@@ -117,6 +117,8 @@ class Frontend(Requester):
                     entrance.count_refusal()
                 else:
                     self._services.refusals[message.refusal] += 1
+            elif isinstance(message, messages.StepLost):
+                self._diversions.cut(message, self._services.step_order)
             elif isinstance(message, messages.Traced):
                 self._receive_traced(message)
             elif isinstance(message, messages.Compared):

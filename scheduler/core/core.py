@@ -14,6 +14,7 @@ from shoal.ipc.rollouts import RolloutReport
 from shoal.scheduler.core import events
 from shoal.scheduler.core.agenda import SECOND_NS
 from shoal.scheduler.core.agent import Agent
+from shoal.scheduler.core.audit import describe_change, describe_outcome
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.census import describe_instances
 from shoal.scheduler.core.clients import Frontend
@@ -109,6 +110,7 @@ class Core:
                 self._resumed(now_ns, stalled_ns)
             case events.ReloadSignalled():
                 services.outbox.info("reloading the repository")
+                services.outbox.do(events.Audit("reload", "started", {}, None))
                 self._control.reload((), self._scrapes.counting_reload(self._log_reload))
             case events.StopSignalled(drain):
                 self._shutdown.signalled(drain)
@@ -163,7 +165,15 @@ class Core:
     def _ask(self, peer: Peer, ask: Ask) -> None:
         control = self._control
 
+        from_frontend = isinstance(self.services.peers.get(peer), Frontend)
+        audited = None if from_frontend else describe_change(ask.command)
+
+        def audit(outcome: str) -> None:
+            if audited is not None:
+                self.services.outbox.do(events.Audit(audited[0], outcome, audited[1], peer))
+
         def send(answer: Answer) -> None:
+            audit(describe_outcome(answer.failure, answer.outcomes))
             self.services.outbox.send(peer, answer)
 
         def send_outcomes(result: list[Outcome] | Failure) -> None:
@@ -184,6 +194,7 @@ class Core:
             else:
                 send(Answer(ask.id, rollout=result))
 
+        audit("started")
         match ask.command:
             case messages.GetStatistics(custom_metrics, instances):
                 answer = Answer(ask.id, statistics=self._statistics())

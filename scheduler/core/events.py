@@ -150,6 +150,15 @@ class Kill(Struct):
     dump_stack: bool = False
 
 
+class Audit(Struct):
+    """A record that no log setting turns off."""
+
+    action: str
+    outcome: str
+    fields: dict[str, str]
+    peer: Peer | None  # An operator or a worker. None for a signal.
+
+
 class LogStack(Struct):
     """Of a worker that goes on running."""
 
@@ -243,6 +252,7 @@ Effect = (
     | SpawnMonitor
     | Kill
     | LogStack
+    | Audit
     | Scan
     | TakeSnapshot
     | OpenRelease

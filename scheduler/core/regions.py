@@ -28,7 +28,8 @@ class RegionList:
         catalog, failure = self._catalog, None
         subject = f"shared memory region {quote(region.name)}"
         if region.name in catalog.regions:
-            failure = Failure(f"{subject} is already registered", Code.ALREADY_EXISTS)
+            message = f"{subject} already in manager: it is already registered"  # Triton's words.
+            failure = Failure(message, Code.ALREADY_EXISTS)
         elif len(catalog.regions) >= MAX_REGIONS:
             message = f"cannot register {subject}: the limit is {MAX_REGIONS}; unregister some"
             failure = Failure(message, Code.INVALID_ARG)

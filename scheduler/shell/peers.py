@@ -32,8 +32,9 @@ Handle = Callable[[Event, int], None]  # Takes an event and the time.
 class Connection:
     """A channel to a peer that holds no memory."""
 
-    def __init__(self, peer: Peer, channel: Channel, peers: "Peers") -> None:
+    def __init__(self, peer: Peer, channel: Channel, pid: int, peers: "Peers") -> None:
         self.peer = peer
+        self.pid = pid
         self._peers = peers
         self._reactor = peers.reactor
         self._channel: Channel | None = channel
@@ -95,12 +96,11 @@ class Process(Connection):
     ) -> None:
         self._pidfd: int | None = pidfd_open(pid)
         try:
-            super().__init__(peer, offer_channel(sock), peers)
+            super().__init__(peer, offer_channel(sock), pid, peers)
         except (ChannelClosedError, OSError):
             os.close(self._pidfd)
             raise
         self._memory: socket.socket | None = sock
-        self.pid = pid
         self._reap = reap
         self._offered: int | None = None  # The descriptor that came with a `Reserve`.
         self._reactor.watch(self._pidfd, self._on_exit)
@@ -226,7 +226,7 @@ class Peers:
         self.emit(FrontendJoined(peer))
 
     def _add_operator(self, peer: Peer, sock: socket.socket, pid: int) -> None:
-        self.connections[peer] = Connection(peer, offer_channel(sock), self)
+        self.connections[peer] = Connection(peer, offer_channel(sock), pid, self)
         sock.close()
 
     def _listen(

@@ -145,6 +145,8 @@ class _Shell:
             case events.Kill(peer, dump_stack):
                 if process := self._peers.process(peer):
                     process.kill(dump_stack)
+            case events.Audit(action, outcome, fields, asker):
+                logs.audit(action, self._client_name(asker), outcome, fields)
             case events.LogStack(peer):
                 self._stacks.request(peer)
             case events.Scan():
@@ -182,6 +184,13 @@ class _Shell:
                 self._running = False
             case _:
                 assert_never(effect)
+
+    def _client_name(self, peer: events.Peer | None) -> str:
+        if peer is None:
+            return "signal"
+        kind = "worker" if peer > 0 else "command"
+        connection = self._peers.connections.get(peer)
+        return f"{kind}:{connection.pid}" if connection else kind
 
     def _spawn(self, module: str, spawn: events.Spawn) -> None:
         peer, label = spawn.peer, spawn.label

@@ -8,8 +8,8 @@ import pytest
 
 from shoal.frontend.region_calls import MAX_NAME_LENGTH
 from shoal.frontend.region_files import MAX_KEY_BYTES
+from shoal.ipc.messages import MAX_SEQUENCE_ID_CHARACTERS
 from shoal.ipc.regions import MAX_REGIONS
-from shoal.scheduler.core.sequences.register import MAX_ID_CHARACTERS
 from tests.limits.capped import FULL_SIZE, MIB, capped_server, spend, within
 from tests.support.regions import shm_path_fixture
 from tests.support.server import HOST, LIMIT_S, wait_for
@@ -117,10 +117,10 @@ def test_the_state_of_sequences_takes_an_eighth_of_the_budget(server):
 def test_the_id_of_a_sequence_may_be_as_long_as_its_limit(server):
     whole = {"sequence_start": True, "sequence_end": True}
     with within(server, 0):
-        assert keep(server, "\N{FISH}" * MAX_ID_CHARACTERS, 1, **whole).status == 200
-        refusal = keep(server, "a" * (MAX_ID_CHARACTERS + 1), 1, **whole)
+        assert keep(server, "\N{FISH}" * MAX_SEQUENCE_ID_CHARACTERS, 1, **whole).status == 200
+        refusal = keep(server, "a" * (MAX_SEQUENCE_ID_CHARACTERS + 1), 1, **whole)
     assert refusal.status == 400
-    assert f"{MAX_ID_CHARACTERS} characters at most" in refusal.error
+    assert f"{MAX_SEQUENCE_ID_CHARACTERS} characters at most" in refusal.error
 
 
 def is_hit(server, key, size_bytes):

@@ -68,12 +68,12 @@ def test_the_key(first, second, hits):
     assert (rig.ran(**first), rig.ran(**second)) == ("m", "" if hits else "m")
 
 
-def test_a_hit_has_its_own_id_and_order_of_outputs_and_the_parameters_of_the_first():
+def test_a_hit_has_its_own_id_and_the_models_order_of_outputs_and_parameters():
     rig = cached_rig()
     rig.post(outputs=["y", "w"])
     rig.work(parameters={"p": 1})
     rig.post(outputs=["w", "y"])
-    assert rig.replies[2] == replace(rig.replies[1], id=2, outputs=rig.replies[1].outputs[::-1])
+    assert rig.replies[2] == replace(rig.replies[1], id=2)  # A frontend puts them as listed.
     assert rig.wait_for_frees() == [1, 2]
 
 

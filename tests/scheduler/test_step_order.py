@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from shoal.config.model import StepSpec
 from shoal.config.scheduling import Batching, QueuePolicy
+from shoal.ipc.messages import StepLost
 from tests.scheduler.models import SECOND, ensemble, source, spec, step, tensor
 from tests.scheduler.pipeline_rig import decoupled
 from tests.scheduler.rig import FRONTEND
@@ -189,3 +190,17 @@ def test_an_ensembles_response_names_the_sequence():
     rig.run_stateful()
     expected = {"sequence_id": 7, "sequence_start": True, "sequence_end": False}
     assert rig.replies[1].parameters == expected
+
+
+def test_a_step_that_a_frontend_refuses_during_a_stop_first_reload_cuts_after_the_earlier_ones():
+    options = {"stop_first": True}
+    rig = Rig(FIRST, model(options=options), *SHAPES["chain"])
+    rig.holding = {"loads"}
+    rig.reload(model(versions={1: "new"}, options=options))
+    rig.send_words("<a")
+    rig.tell(FRONTEND, StepLost("e", None, "a", "it is malformed"))
+    rig.send_words("a")
+    rig.load()
+    rig.end("first", 1)
+    rig.end("first", 2)
+    assert rig.run_stateful() == [1] and "it is malformed" in rig.error(2)

@@ -131,7 +131,7 @@ def test_report_16_a_region_is_never_in_use_once_the_reply_has_arrived(client, f
 @pytest.mark.parametrize(
     ("name", "body", "cause"),
     [
-        ("r", {"byte_size": 8}, "already registered"),
+        ("r", {"byte_size": 8}, "already in manager: it is already registered"),
         ("s", {"byte_size": 65}, "has only 64"),
         ("s", {"byte_size": 8, "offset": 57}, "has only 64"),
         ("s", {"byte_size": 2**64 - 8, "offset": 16}, "has only 64"),

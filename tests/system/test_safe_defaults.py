@@ -1,6 +1,8 @@
 """With default settings, nothing runs twice or out of order, and one model spares the others."""
 
 import queue
+import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -118,3 +120,17 @@ def test_a_batch_that_takes_far_too_long_is_logged_with_its_stack_and_finishes(t
         server.wait_for_log(r'model\.py", line \d+ in answer')
         gate.touch()
         assert slow.result().outputs == {"y": [1]}
+
+
+def test_commands_and_signals_are_audited_though_the_log_is_off(tmp_path):
+    add_model(tmp_path, "m")
+    with Server(tmp_path) as server:
+        assert server.post("/v2/logging", {"log_info": False, "log_warning": False}).status == 200
+        assert server.command("status").returncode == 0
+        assert server.command("drain").returncode == 0
+        assert server.command("rollback", "absent").returncode == 1
+        server.process.send_signal(signal.SIGHUP)
+        server.wait_for_log(r"client=signal\] audit: reload: started")
+        assert re.search(r"client=command:\d+\] audit: drain: done", server.log)
+        assert re.search(r"model=absent\] audit: roll back: failed", server.log)
+        assert server.log.count("client=command") == 4

@@ -52,7 +52,7 @@ class Binding:
         if key not in self._plans:
             if len(self._plans) == _MAX_PLANS:
                 self._plans.clear()
-            wanted = key or [tensor.name for tensor in self._spec.outputs]
+            wanted = [one.name for one in self._spec.outputs if not key or one.name in key]
             self._plans[key] = plan_for(self._spec, self.decoupled, wanted)
         return self._plans[key]
 

@@ -112,7 +112,7 @@ class DirectFlow(Flow):
             outputs += tensors.for_response(chosen, produced.batched, self._shared.spec)
             parameters |= produced.parameters or {}
         if len(plan.edges) > 1:
-            tensors.sort_as_asked(outputs, self.job.infer.outputs, self._shared.spec)
+            tensors.sort_as_declared(outputs, self._shared.spec)
         self._finish(outputs, parameters)
 
     def _let_go(self) -> None:

@@ -150,7 +150,7 @@ class GraphFlow(Flow):
             outputs += tensors.for_response(parcel.tensors, parcel.batched, self._shared.spec)
             parameters |= parcel.parameters or {}
         if len(parcels) > 1:
-            tensors.sort_as_asked(outputs, self.job.infer.outputs, self._shared.spec)
+            tensors.sort_as_declared(outputs, self._shared.spec)
         if node.plan.streamed:
             reply = self._reply(outputs, parameters, final=False)
             self._unread_bytes += cost_bytes(reply)

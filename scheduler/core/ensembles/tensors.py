@@ -66,6 +66,7 @@ def for_response(tensors: list[Tensor], batched: bool, spec: ModelSpec) -> list[
     return outputs
 
 
-def sort_as_asked(outputs: list[Tensor], asked: Sequence[str] | None, spec: ModelSpec) -> None:
-    order = asked or [tensor.name for tensor in spec.outputs]
+def sort_as_declared(outputs: list[Tensor], spec: ModelSpec) -> None:
+    """The frontend puts them in the client's order, if the client lists them."""
+    order = [tensor.name for tensor in spec.outputs]
     outputs.sort(key=lambda tensor: order.index(tensor.name))

@@ -39,8 +39,8 @@ class Caching(Gate):
         choices = self._choices(job)
         if choices is not None and (key := _key(infer, wanted, choices)):
             if kept := self._shelf.get(key, with_digests=infer.hashes_outputs):
-                outputs = sorted(kept.outputs, key=lambda tensor: wanted.index(tensor.name))
-                site.answers.hit(job, Reply(infer.id, outputs, kept.version, None, kept.parameters))
+                reply = Reply(infer.id, list(kept.outputs), kept.version, None, kept.parameters)
+                site.answers.hit(job, reply)
                 site.services.ledger.discard(infer.inputs)
                 return
             site.answers.count_miss(job)

@@ -71,8 +71,7 @@ def why_not_repeatable(name: str, services: Services) -> str | None:
             spec, options = generation.spec, source.options
             if spec.sequences or spec.decoupled:
                 return f"model {one!r} has sequences or streams, which cannot be repeated"
-            safe = options.retry and (spec.repeatable or options.retry_asked)
-            if isinstance(generation, Pool) and not safe:
+            if isinstance(generation, Pool) and not options.allows_retry(spec):
                 advice = 'if it has none, give it the parameter shoal.retry: "true"'
                 return f"model {one!r} may have side effects, so it is not safe to repeat; {advice}"
     return None

@@ -7,11 +7,11 @@ on. So before those workers stop, such requests are held here, and those that ha
 from collections.abc import Collection
 from typing import Final
 
-from shoal.ipc.messages import Failure
+from shoal.ipc.messages import Failure, StepLost
 from shoal.ipc.reports import Cause, Refusal
 from shoal.scheduler.core.agenda import MILLISECOND_NS
 from shoal.scheduler.core.answers import CANCELLED, Answers, cannot_take
-from shoal.scheduler.core.dispatcher import EXPIRED
+from shoal.scheduler.core.dispatcher import EXPIRED, QUEUE_FULL
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.sequences.sequence import SequenceId, id_of, starts
@@ -29,10 +29,12 @@ class WaitingRoom:
         self._services = services
         self._jobs: dict[Job, Generation] = {}
         self._size_bytes = 0
-        self._sequences: set[SequenceId] = set()
+        self._sequences: dict[SequenceId, list[Job]] = {}  # Those that started here, in order.
+        self._lost_after: dict[Job, Failure] = {}  # Why the next of its sequence did not run.
         self._timeouts = Timeouts(self)
         self._open = False
         services.diversions.active.insert(0, self)
+        services.diversions.holders.append(self)
 
     @property
     def quiet(self) -> bool:
@@ -56,11 +58,12 @@ class WaitingRoom:
             self._jobs and size_bytes > limits.queue_bytes
         ):
             reason = "too many requests are waiting for a reload (shoal.reload: stop_first)"
-            self._fail(job, generation, cannot_take(generation.label, reason), Refusal.QUEUE_FULL)
+            failure = cannot_take(generation.label, f"{QUEUE_FULL}: {reason}")
+            self._fail(job, generation, failure, Refusal.QUEUE_FULL)
             return True
         job.queue, self._jobs[job], self._size_bytes = self, generation, size_bytes
         if sequence:
-            self._sequences.add(sequence)
+            self._sequences.setdefault(sequence, []).append(job)
         if job.infer.details and job.infer.details.timeout_us:
             self._timeouts.add(job, job.timeout_ns)
             self._services.agenda.wake_at(self, job.timeout_ns)
@@ -69,6 +72,13 @@ class WaitingRoom:
     def cancel(self, job: Job) -> None:
         self._fail(job, self._remove(job), CANCELLED, Cause.OTHER)
 
+    def cut_later(self, lost: StepLost) -> bool:
+        jobs = self._sequences.get(lost.sequence_id)
+        if not jobs or self._jobs[jobs[-1]].source.name != lost.model:
+            return False
+        self._lost_after[jobs[-1]] = Failure(lost.reason)
+        return True
+
     def open(self) -> None:
         """Let the requests in at the end of this turn, when the new routes are in force."""
         self._open = True
@@ -76,6 +86,7 @@ class WaitingRoom:
 
     def close(self) -> None:
         self._services.diversions.active.remove(self)
+        self._services.diversions.holders.remove(self)
 
     def advance(self, now_ns: int) -> None:
         while job := self._timeouts.take(now_ns):
@@ -87,8 +98,11 @@ class WaitingRoom:
         elif self._jobs and self._services.tables.changing:
             self._services.agenda.wake_last(self)
         else:
+            self._sequences.clear()
             for job in list(self._jobs):
-                self._let_in(job, self._remove(job))
+                self._let_in(job, generation := self._remove(job))
+                if lost := self._lost_after.pop(job, None):
+                    self._cut(job, generation, lost)
 
     def _let_in(self, job: Job, generation: Generation) -> None:
         services = self._services
@@ -122,3 +136,14 @@ class WaitingRoom:
     ) -> None:
         Answers(generation.statistics, self._services).fail(job, failure, cause)
         self._services.ledger.release(job.infer.inputs)
+        # Its sequence ends here. Earlier requests of it that are still waiting go first.
+        jobs = self._sequences.get(id_of(job.infer), [])
+        place = jobs.index(job) if job in jobs else len(jobs)
+        del jobs[place : place + 1]
+        if place:
+            self._lost_after[jobs[place - 1]] = failure
+        else:
+            self._cut(job, generation, failure)
+
+    def _cut(self, job: Job, generation: Generation, failure: Failure) -> None:
+        self._services.step_order.cut_for(job, generation.source.name, generation.version, failure)

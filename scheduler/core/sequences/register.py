@@ -15,7 +15,7 @@ from shoal.config.logs import quote
 from shoal.config.model import ModelSpec
 from shoal.config.scheduling import Signal
 from shoal.config.traffic import take_turns
-from shoal.ipc.messages import Failure, Infer
+from shoal.ipc.messages import MAX_SEQUENCE_ID_CHARACTERS, Failure, Infer
 from shoal.scheduler.core.directory import Directory
 from shoal.scheduler.core.sequences.sequence import Sequence, SequenceId, id_of
 
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from shoal.scheduler.core.pool import Pool
     from shoal.scheduler.core.sequences.sequencer import Sequencer
 
-MAX_ID_CHARACTERS: Final = 1024
 _MAX_ENDINGS: Final = 16_384  # Beyond this, a client is told only that its sequence is not open.
 
 
@@ -138,8 +137,8 @@ def check_id(infer: Infer, spec: ModelSpec) -> None:
     if id_is_text(spec) not in (None, is_text):
         wanted = "an integer" if is_text else "a string"
         raise ShoalError(f"{model} needs {wanted} as its sequence_id, not {quote(sequence_id)}")
-    if isinstance(sequence_id, str) and len(sequence_id) > MAX_ID_CHARACTERS:
-        raise ShoalError(f"a sequence_id may have {MAX_ID_CHARACTERS} characters at most")
+    if isinstance(sequence_id, str) and len(sequence_id) > MAX_SEQUENCE_ID_CHARACTERS:
+        raise ShoalError(f"a sequence_id may have {MAX_SEQUENCE_ID_CHARACTERS} characters at most")
 
 
 def check_distinct(sequence_id: SequenceId, live: Iterable[SequenceId], spec: ModelSpec) -> None:

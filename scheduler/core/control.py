@@ -1,6 +1,7 @@
 """Turns start-up, reloads and the repository API into orders for models."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Final
 
 from shoal.config.errors import Code
@@ -8,7 +9,7 @@ from shoal.config.logs import quote
 from shoal.config.model import BrokenModel, Override
 from shoal.ipc.history import NO_RELEASE, Action, History
 from shoal.ipc.messages import Failure, LoadModel, UnloadModel
-from shoal.ipc.reports import IndexEntry, Outcome, Statistics
+from shoal.ipc.reports import Change, IndexEntry, Outcome, Statistics
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.events import Reloading, Scan, Scanned, Started
 from shoal.scheduler.core.lifecycle import Model
@@ -16,10 +17,13 @@ from shoal.scheduler.core.limits import ControlPolicy
 from shoal.scheduler.core.pool import Pool
 from shoal.scheduler.core.releases.canaries import Canaries
 from shoal.scheduler.core.releases.history import ReleaseHistory
+from shoal.scheduler.core.releases.load_errors import in_tritons_words, unreadable
 from shoal.scheduler.core.releases.orders import Order, Report
 from shoal.scheduler.core.releases.retention import Retention
 from shoal.scheduler.core.releases.staging import Staging
 from shoal.scheduler.core.releases.switches import Switches
+from shoal.scheduler.core.releases.tied_changes import TiedChanges
+from shoal.scheduler.core.releases.turns import TOO_MANY, ControlRequest, Turns
 from shoal.scheduler.core.routing.sequence_routes import SequenceRoutes
 from shoal.scheduler.core.scans import MAX_WAITING_SCANS, Scans
 from shoal.scheduler.core.services import Services
@@ -45,6 +49,8 @@ class Control:
         self.on_change: Callable[[], None] = lambda: None
         self._sequence_routes = SequenceRoutes(services)
         self._canaries = Canaries(services)
+        self._tied = TiedChanges(services, self.history)
+        self._turns = Turns(services)
         self._policy = policy
         self._reloads = 0  # Under way.
         self._services = services
@@ -79,11 +85,13 @@ class Control:
     def reload(self, names: Sequence[str], finish: Finish) -> None:
         """With no names, all: the whole repository or, in explicit mode, the loaded models."""
         explicit = self._policy.mode == "explicit"
+        newly_tied: list[str] = []
 
         def plan(ticket: int) -> Scan:
             if not (explicit or names):
                 return Scan(ticket, everything=True)
-            return Scan(ticket, self._with_held(names or self.wanted()), False, self._overrides())
+            chosen = [*names, *self._tied.to_scan(names), *newly_tied] if names else self.wanted()
+            return Scan(ticket, self._with_held(chosen), False, self._overrides())
 
         def scanned(scan: Scan, result: Scanned) -> None:
             wanted = self.wanted()
@@ -96,10 +104,15 @@ class Control:
                     )
                     finished(Failure(f"model {quote(name)} is not {place}", Code.NOT_FOUND))
                     return
-            found = [one.name for one in result.models]
-            self.apply(
-                [*found, *(wanted if scan.everything else ())], result, finished, scan.overrides
-            )
+            if not names:
+                found = [*(one.name for one in result.models), *(wanted if scan.everything else ())]
+                self.apply(found, result, finished, scan.overrides)
+            elif more := self._tied.unscanned(names, scan, result):
+                newly_tied.extend(more)
+                self._scan(plan, scanned, finished)
+            else:
+                named, tied = self._tied.divide(self._with_held(names), result)
+                self.apply(named, result, finished, scan.overrides, tied=tied)
 
         def finished(result: list[Outcome] | Failure) -> None:
             self._reloads -= 1
@@ -113,21 +126,28 @@ class Control:
     def load(
         self, command: LoadModel, finish: Finish, asked_by: str = "", others: Sequence[str] = ()
     ) -> None:
-        """`others` are loaded from the repository in the same change."""
-        name = command.name
+        """`others` are loaded from the repository in the same change.
+
+        `asked_by` is the model whose code asks. A change that is under way may be waiting for that
+        very code, so its request waits for no turn, and takes no tied model along.
+        """
+        name, names = command.name, [command.name, *others]
         if command.files and not self._policy.allow_upload:
             reason = "uploading model files runs their code, so it needs --allow-model-upload=true"
             finish(Failure(reason, Code.INVALID_ARG))
             return
+        takes_tied = not (asked_by or command.files)
+        newly_tied: list[str] = []
 
         def plan(ticket: int) -> Scan:
-            overrides = self._overrides()  # All of them: it may be an ensemble, with steps.
+            # What an earlier load gave these models ends. An ensemble's steps keep theirs.
+            overrides = {one: given for one, given in self._overrides().items() if one not in names}
             if command.config_json:
-                directory = overrides[name].directory if name in overrides else ""
-                overrides[name] = Override(command.config_json, directory)
-            # An upload is stored for the one model that its scan names.
-            names = (name,) if command.files else self._with_held([name, *others])
-            return Scan(ticket, names, False, overrides, command.files)
+                overrides[name] = Override(command.config_json)
+            if command.files:  # An upload is stored for the one model that its scan names.
+                return Scan(ticket, (name,), False, overrides, command.files)
+            tied = [*self._tied.to_scan(names), *newly_tied] if takes_tied else []
+            return Scan(ticket, self._with_held([*names, *tied]), False, overrides)
 
         def scanned(scan: Scan, result: Scanned) -> None:
             overrides = scan.overrides
@@ -135,35 +155,73 @@ class Control:
                 overrides = overrides | {
                     name: Override(command.config_json, result.upload_directory)
                 }
-            for one in (name, *others):
+            for one in names:
                 known = one in self.models or self.history.hold_on(one)
                 if not (one in result.listing or known or result.upload_directory):
-                    reason = f"cannot load model {quote(one)}: it is not in the repository"
-                    finish(Failure(reason, Code.INVALID_ARG))
+                    fail(Failure(unreadable(one, "it is not in the repository"), Code.INVALID_ARG))
                     return
-            for one in (name, *others):
-                self._model(one).named = True
-                self._services.cache.invalidate(one)  # Even if its files are as they were.
-            self.apply([one.name for one in result.models], result, finish, overrides, asked_by)
+            named, tied = self._tied.divide(self._with_held(names), result)
+            if takes_tied and (more := self._tied.unscanned(names, scan, result)):
+                newly_tied.extend(more)
+                self._turns.wait(request, named)
+            elif asked_by or self._turns.take(request, named):
+                for one in names:
+                    self._model(one).named = True
+                    self._services.cache.invalidate(one)  # Even if its files are as they were.
+                unread = {one.name for one in result.models if isinstance(one, BrokenModel)}
+                self.apply(named, result, partial(loaded, unread), overrides, asked_by, tied)
 
+        def loaded(unread: set[str], result: list[Outcome] | Failure) -> None:
+            if isinstance(result, list):
+                result = [in_tritons_words(outcome, unread) for outcome in result]
+            finish(result)
+
+        def fail(failure: Failure) -> None:
+            self._turns.leave(request)
+            finish(failure)
+
+        def scan_failed(failure: Failure) -> None:
+            fail(Failure(unreadable(name, failure.message), failure.code))
+
+        size_bytes = sum(map(len, command.files.values()))
+        begin = partial(self._scan, plan, scanned, scan_failed, size_bytes)
+        request = ControlRequest(name, begin, fail, size_bytes)
         if self._explicit(finish):
-            self._scan(plan, scanned, finish, sum(map(len, command.files.values())))
+            begin()
 
-    def unload(self, command: UnloadModel, finish: Finish) -> None:
-        def in_turn(scan: Scan, result: Scanned) -> None:  # Even if the repository is unreadable.
+    def unload(self, command: UnloadModel, finish: Finish, asked_by: str = "") -> None:
+        """A client's unload waits for a load that is under way. An operator's cancels it.
+
+        So does one from the code of the model `asked_by`, which that load may be waiting for.
+        """
+
+        def begin() -> None:
+            if self._has_room(fail):
+                self.scans.request(Scan, scanned)
+
+        def scanned(scan: Scan, result: Scanned) -> None:  # Even if the repository is unreadable.
             names = [command.name] if command.name in self.models else []
+            names = self._with_steps(names) if command.dependents else names
+            if command.by_operator:
+                self._turns.cancel_for(command.name)
+            elif not (asked_by or self._turns.take(request, [command.name, *names])):
+                return
             has_left = not result.error and command.name not in result.listing
             if has_left and self._held_as_absent(command.name):
                 self.history.drop_hold(command.name)  # Or a restart would bring it back.
-            names = self._with_steps(names) if command.dependents else names
             report = gather(len(names), finish)
             orders = [Order(name, None, None, report, action=Action.UNLOAD) for name in names]
             self.staging.add(orders, self._carry_out, whole=True)
 
+        def fail(failure: Failure) -> None:
+            self._turns.leave(request)
+            finish(failure)
+
+        request = ControlRequest(command.name, begin, fail, is_load=False)
         # In other modes, nothing else could remove a model that only a rollback keeps.
         only_way = command.by_operator and self._held_as_absent(command.name)
-        if (only_way or self._explicit(finish)) and self._has_room(finish):
-            self.scans.request(Scan, in_turn)
+        if only_way or self._explicit(finish):
+            begin()
 
     def index(self, finish: Callable[[list[IndexEntry] | Failure], None]) -> None:
         def scanned(scan: Scan, result: Scanned) -> None:
@@ -178,6 +236,7 @@ class Control:
     def close(self) -> None:
         """The server is stopping: nothing more is loaded."""
         self.closed = True
+        self._turns.fail_all(Failure(STOPPING, Code.UNAVAILABLE))
         self.staging.snapshots.fail_all(STOPPING)
 
     def statistics(self) -> list[Statistics]:
@@ -193,10 +252,21 @@ class Control:
         finish: Finish,
         overrides: dict[str, Override] | None = None,
         asked_by: str = "",
+        tied: Sequence[str] = (),
     ) -> None:
-        """Make these models what the scan found them to be."""
-        names = list(dict.fromkeys(names))
-        orders = self.orders_for(names, result, gather(len(names), finish), overrides)
+        """Make these models what the scan found them to be, with those of `tied` that follow."""
+        named = dict.fromkeys(names)
+
+        def finished(result: list[Outcome] | Failure) -> None:
+            if isinstance(result, list):
+                result = [o for o in result if o.model in named or o.change is not Change.UNCHANGED]
+            finish(result)
+
+        def carry_out_needed(orders: list[Order]) -> None:
+            self._carry_out(self._tied.needed(named, orders))
+
+        report = gather(len(named) + len(tied), finished)
+        orders = self.orders_for([*named, *tied], result, report, overrides)
         found = {one.name: one for one in result.models}
         for order in orders:
             order.asked_by = asked_by
@@ -204,7 +274,7 @@ class Control:
             missing = order.source is None and not self._held_as_absent(order.name)
             if missing and self._policy.mode == "explicit" and order.name in found:
                 order.source = found[order.name]
-        self.staging.add(orders, self._carry_out)
+        self.staging.add(orders, carry_out_needed if tied else self._carry_out, whole=bool(tied))
 
     def orders_for(
         self,
@@ -299,13 +369,16 @@ class Control:
 
     def _explicit(self, finish: Finish) -> bool:
         if self._policy.mode != "explicit":
-            reason = "loading or unloading one model needs --model-control-mode=explicit"
+            reason = (  # Clients match on the first part, which is Triton's.
+                "explicit model load / unload is not allowed if polling is enabled, or in mode "
+                "none: it needs --model-control-mode=explicit"
+            )
             finish(Failure(reason, Code.UNAVAILABLE))
         return self._policy.mode == "explicit"
 
     def _has_room(self, finish: Callable[[Failure], None]) -> bool:
         if full := self.scans.full or len(self.staging) >= MAX_WAITING_SCANS:
-            finish(Failure("too many repository requests are waiting", Code.UNAVAILABLE))
+            finish(TOO_MANY)
         return not full
 
     def _model(self, name: str) -> Model:
@@ -317,6 +390,7 @@ class Control:
         self._canaries.model_changed(model)
         self._sequence_routes.model_changed(model)
         self.retention.review()
+        self._turns.review()
         self.on_change()
 
     def _note_caller(self, name: str) -> None:

@@ -29,6 +29,7 @@ from shoal.scheduler.core.services import Services
 if TYPE_CHECKING:
     from shoal.scheduler.core.releases.switch import Switch
 
+MAX_UNLOADED_VERSIONS = 100  # That the index lists from earlier changes of one model.
 _UNLOADED = "unloaded"
 
 
@@ -315,7 +316,10 @@ class Model:
         for generation in old:
             generation.last_table = self._services.tables.current
         if change is not Change.UNCHANGED:
-            self._absent = {one.version: _UNLOADED for one in old if one.version not in new}
+            earlier = [version for version, why in self._absent.items() if why == _UNLOADED]
+            gone = [one for one in earlier[-MAX_UNLOADED_VERSIONS:] if one not in new]
+            gone += [one.version for one in old if one.version not in new]
+            self._absent = dict.fromkeys(gone, _UNLOADED)
             detail = f": serving version {', '.join(map(str, new))}" if new else ""
             detail += f" of release {self.release}" if self.release else ""
             self._services.outbox.info(f"model {self.name!r} {change}{detail}", Subject(self.name))

@@ -223,11 +223,11 @@ def test_explicit_mode_loads_reloads_and_unloads_only_what_is_named():
     assert rig.catalog.ready
 
 
-def test_an_unload_cancels_a_load():
+def test_an_operators_unload_cancels_a_load():
     rig = Rig(source(), source("n"), policy=EXPLICIT)
     rig.holding = {"loads"}
     rig.ask(LoadModel("n"))
-    rig.ask(UnloadModel("n"))
+    rig.ask(UnloadModel("n", by_operator=True))
     assert "cancelled" in rig.answers[1].outcomes[0].reason
     assert rig.states == {1: "serving"}
 

@@ -34,12 +34,20 @@ def removed(rig):
     return [effect.directory for effect in rig.done(RemoveUpload)]
 
 
-def test_an_override_lasts_through_reloads_until_the_model_is_unloaded(rig):
+def test_an_override_lasts_through_reloads_until_the_next_load(rig):
     rig.ask(LoadModel("m", '{"max_batch_size": 4}'))
     rig.reload()
     assert rig.done(Scan)[-1].overrides == {"m": Override('{"max_batch_size": 4}')}
-    rig.ask(UnloadModel("m"))
     rig.ask(LoadModel("m"))
+    assert rig.done(Scan)[-1].overrides == {}
+    rig.reload()
+    assert rig.done(Scan)[-1].overrides == {}
+
+
+def test_an_override_ends_when_the_model_is_unloaded(rig):
+    rig.ask(LoadModel("m", '{"max_batch_size": 4}'))
+    rig.ask(UnloadModel("m"))
+    rig.reload()
     assert rig.done(Scan)[-1].overrides == {}
 
 

@@ -151,7 +151,8 @@ def test_a_load_that_dies_or_raises_fails_with_its_cause(server, statement, caus
     server.repository.add("stillborn", code=on_initialize(statement))
     reply = load(server, "stillborn")
     assert reply.status == 400
-    assert re.fullmatch(f"cannot load model 'stillborn' version 1: {cause}", reply.error)
+    start = "load failed for model 'stillborn': version 1 failed to load"
+    assert re.fullmatch(f"{start}: {cause}", reply.error)
     assert send(server, "stillborn").status == 404
     assert server.ready()
     wait_for(lambda: not server.workers(), "the worker to exit")

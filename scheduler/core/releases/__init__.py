@@ -3,7 +3,8 @@
 A release is a model's files and configuration at one moment, named by a hash of their content.
 The release store (`shoal.scheduler.store`) makes and keeps them. A change goes this way:
 
-1. A scan of the repository becomes an `Order` for each model.
+1. A scan of the repository becomes an `Order` for each model. `TiedChanges` adds the models
+   that must change with those named, and `Turns` keeps loads and unloads of one model in order.
 2. `Staging` waits for their `Snapshots`, and puts a held release in place of the repository's
    where a rollback is in force.
 3. `Switches` divides the orders into groups of tied models. Each group is a `Switch`, which loads

@@ -85,12 +85,12 @@ def test_an_ensemble_that_has_never_loaded_does_not_block_its_steps_for_ever():
     assert outcomes(rig) == {"a": "updated", "m": "failed"}
 
 
-def test_an_unload_cancels_the_whole_switch():
+def test_an_operators_unload_cancels_the_whole_switch():
     rig = chain(policy=ControlPolicy(mode="explicit", startup_models=("*",)))
     rig.holding = {"loads"}
     rig.repository |= {one.name: one for one in updates(*"ab")}
     rig.ask(LoadModel("m"))
-    rig.ask(UnloadModel("b"))
+    rig.ask(UnloadModel("b", by_operator=True))
     assert (rig.serving("a"), set(rig.states.values())) == ([1], {"serving"})
 
 

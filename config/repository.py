@@ -4,12 +4,20 @@ This leads to protobuf and Triton's schemas, so only the scheduler and the CLI i
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
+
+from msgspec import Struct
 
 from shoal.config.errors import Code, ShoalError
 from shoal.config.model import BrokenModel, ModelSource, Override
+from shoal.config.model_folders import skipped_folders, why_not_a_model
 from shoal.config.source import read_source
+
+
+class Contents(Struct, frozen=True):
+    roots: dict[str, int]  # The models, sorted, each with the index of the first root that has it.
+    skipped: dict[Path, str]  # The folders that are plainly not models, each with the reason.
 
 
 class Repository:
@@ -36,21 +44,29 @@ class Repository:
 
     def names(self) -> list[str]:
         """The models of all roots, sorted. Raises `ShoalError` if a root cannot be listed."""
-        return list(self.roots_by_model())
+        return list(self.contents().roots)
 
-    def roots_by_model(self) -> dict[str, int]:
-        """As `names`, each with the index of the first root that has it."""
+    def contents(self, known: Container[str] = ()) -> Contents:
+        """Raises `ShoalError` if a root cannot be listed.
+
+        A folder whose name is in `known` is a model even if it is empty.
+        """
         found: dict[str, int] = {}
+        skipped: dict[Path, str] = {}
         for root, index in self._roots.items():
             try:
-                for path in filter(_is_model, root.iterdir()):
-                    # A name that is not UTF-8 cannot be sent anywhere. `read` will not find it.
-                    found.setdefault(os.fsencode(path.name).decode(errors="replace"), index)
+                reasons = skipped_folders(folders := sorted(filter(_is_folder, root.iterdir())))
             except OSError as error:
                 name = self._written[index].name
                 message = f"cannot read the model repository {name}: {error.strerror}"
                 raise ShoalError(message, Code.UNAVAILABLE) from None
-        return dict(sorted(found.items()))
+            for path in folders:
+                if path in reasons and path.name not in known:
+                    skipped[self._written[index] / path.name] = reasons[path]
+                else:
+                    # A name that is not UTF-8 cannot be sent anywhere. `read` will not find it.
+                    found.setdefault(os.fsencode(path.name).decode(errors="replace"), index)
+        return Contents(dict(sorted(found.items())), skipped)
 
     def as_written(self, root: Path) -> Path:
         """The path that was given for a resolved root. Any other folder stands for itself."""
@@ -64,7 +80,9 @@ class Repository:
         if override and override.directory:
             upload = Path(override.directory)
             return Path(os.path.realpath(upload.parent), upload.name)
-        directories = [root / name for root in self._roots if _is_model(root / name)]
+        directories = [root / name for root in self._roots if _is_folder(root / name)]
+        if len(directories) > 1:
+            directories = [one for one in directories if not why_not_a_model(one)] or directories
         if not directories:
             return BrokenModel(name, f"there is no model called {name!r} in the repository")
         if len(directories) > 1:
@@ -88,6 +106,6 @@ class Repository:
         )
 
 
-def _is_model(path: Path) -> bool:
+def _is_folder(path: Path) -> bool:
     # Unlike `Path.is_dir`, this is false for every error, such as a name that is too long.
     return not path.name.startswith(".") and os.path.isdir(path)  # noqa: PTH112

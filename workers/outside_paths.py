@@ -1,9 +1,12 @@
 """Sends a model's file operations outside its own folder to the real file system.
 
-The folders above a model's working folder are stand-ins, with a link for each entry of the real
+The folders above a model's working folder are stand-ins, with links to the entries of the real
 ones. Links are enough to read what was there at the last scan. But a file that a model created in a
-stand-in would be lost with it, and one that appeared in the real folder since would not be seen. So
-Python's file functions are given the real path, and the link follows, for native code.
+stand-in would reach the real folder only later, and one that appeared there since would not be
+seen. So Python's file functions are given the real path, and the link follows, for native code.
+
+In a large folder, the release store makes only some of the links. Native code cannot be watched, so
+the rest are made as soon as the model loads a library or starts a program.
 """
 
 import builtins
@@ -14,9 +17,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import update_wrapper
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 from shoal.config.model import FolderAbove
+from shoal.ipc.sibling_links import add_links, pool_of
 
 # Functions of `os` that act on an entry of a folder, and their leading parameters that are paths.
 # Those that only follow a link, such as `chmod`, need no help.
@@ -26,7 +30,23 @@ _ON_ENTRIES: Final = {
     **dict.fromkeys(("rename", "replace", "link"), ("src", "dst")),
     "symlink": ("", "dst"),
 }
-_AUDITED: Final = frozenset(("open", "sqlite3.connect", "os.remove"))
+# Audit events whose first argument is a path that may be created, or one that must exist.
+_CREATING: Final = ("open", "sqlite3.connect", "os.remove")
+_FOLLOWING: Final = frozenset(
+    (
+        *("os.chdir", "os.chmod", "os.chown", "os.truncate", "os.utime", "os.listdir"),
+        *("os.getxattr", "os.listxattr", "os.removexattr", "os.setxattr"),
+    )
+)
+_NATIVE: Final = frozenset(
+    (
+        *("import", "ctypes.dlopen", "ctypes.dlsym"),
+        *("subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.fork"),
+    )
+)
+_AUDITED: Final = frozenset((*_CREATING, *_FOLLOWING, *_NATIVE))
+# Their native code opens files only through Python, or raises an audit event first.
+_WATCHED_PACKAGES: Final = (sys.stdlib_module_names - {"_ssl", "_dbm", "_gdbm"}) | {"numpy"}
 _RELATIVE_TO: Final = ("dir_fd", "src_dir_fd", "dst_dir_fd")
 
 _lstat, _listdir, _symlink, _unlink = os.lstat, os.listdir, os.symlink, os.unlink
@@ -46,6 +66,7 @@ def redirect_outside_paths(folders: Sequence[FolderAbove]) -> None:
     for module in (builtins, io):
         vars(module)["open"] = redirected_open
     sys.addaudithook(above.audit)
+    sys.path_hooks.insert(0, above.before_searching)
 
 
 def _replace_in_os(function: "_Redirected") -> None:
@@ -63,6 +84,7 @@ class _FoldersAbove:
             for one in folders
         }
         self._top = min(self._folders, key=len)
+        self._has_linked_all = False
 
     def outside(self, path: object) -> tuple[str, str, str] | None:
         """If `path` leaves the release: the link that it passes, its target, and the real path."""
@@ -78,14 +100,37 @@ class _FoldersAbove:
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """For what passes the wrappers by: `io.FileIO`, SQLite, and functions imported earlier."""
-        if event not in _AUDITED or not (found := self.outside(arguments[0])):
+        if event not in _AUDITED:  # This runs for every event in the process, even `id()`.
             return
+        if event in _NATIVE:
+            if not self._has_linked_all and _runs_native_code(event, arguments):
+                self._link_all()
+        elif found := self.outside(arguments[0]):
+            self._before_using(found, event, arguments)
+
+    def before_searching(self, entry: str) -> NoReturn:
+        """A hook for each new entry of `sys.path`, because imports pass the wrappers by too."""
+        if found := self.outside(entry):
+            _update_link(*found[:2])
+        self.refresh(entry)
+        raise ImportError  # The next hook deals with it.
+
+    def _link_all(self) -> None:
+        self._has_linked_all = True
+        for place, (original, own) in self._folders.items():
+            with suppress(OSError):
+                missing = set(_listdir(original)).difference(_listdir(place), own)
+                add_links(missing, place, original, pool_of(self._top, original))
+
+    def _before_using(
+        self, found: tuple[str, str, str], event: str, arguments: tuple[Any, ...]
+    ) -> None:
         link, target, real = found
         with suppress(OSError, ValueError):  # The operation itself will report these.
             if event == "os.remove":
                 if real == target and arguments[1] in (None, -1):
                     _unlink(target)
-            elif event == "open" and (not arguments[2] & os.O_CREAT or arguments[2] & os.O_EXCL):
+            elif event in _FOLLOWING or (event == "open" and not _may_create(arguments[2])):
                 _update_link(link, target)
             else:
                 _symlink(target, link)  # Even if it dangles: the file is then created through it.
@@ -130,6 +175,18 @@ class _FoldersAbove:
                 break
             names, came_back = names[steps:], came_back or steps > 1
         return place, names, came_back
+
+
+def _may_create(flags: int) -> bool:
+    """Through a link, which `O_EXCL` does not follow."""
+    return bool(flags & os.O_CREAT and not flags & os.O_EXCL)
+
+
+def _runs_native_code(event: str, arguments: tuple[Any, ...]) -> bool:
+    """Only the import of an extension module names a file."""
+    if event != "import":
+        return True
+    return arguments[1] is not None and arguments[0].partition(".")[0] not in _WATCHED_PACKAGES
 
 
 def _steps_to_return(folder: str, names: list[str]) -> int:

@@ -52,8 +52,8 @@ def copy_before_writing(source: ModelSource) -> None:
     """From now on, when Python code is about to change a shared file, it gets a private copy.
 
     File modes will not do: root ignores them, and any other user would be refused a write that
-    works in the repository. Native code and child processes raise no audit events, so they are
-    not covered.
+    works in the repository. Native code and child processes raise no audit events. The release
+    store protects other releases from them: see `shoal.scheduler.store.sharing`.
     """
     if source.files.shared:
         sys.addaudithook(_CopyOnWrite(source).audit)
@@ -142,7 +142,9 @@ def _replace_with_copy(path: str, keep_content: bool) -> None:
     try:
         if keep_content:
             shutil.copyfile(path, copy)
-        os.chmod(copy, stat.S_IMODE(os.stat(path).st_mode) | stat.S_IWUSR)
+        status = os.stat(path)
+        os.chmod(copy, stat.S_IMODE(status.st_mode) | stat.S_IWUSR)
+        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))  # A new time means a write.
         os.rename(copy, path)
     except BaseException:
         os.unlink(copy)

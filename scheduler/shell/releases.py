@@ -16,6 +16,8 @@ from shoal.scheduler.store.store import ReleaseStore
 logger = logging.getLogger(__name__)
 
 FLUSH_LIMIT_S: Final = 10.0  # For saving the history at exit.
+WRITE_BACK_INTERVAL_S: Final = 1.0  # Or longer, so that it takes next to no processor time:
+_PLACES_PER_S: Final = 500  # It looks at this many files and folders a second, at most.
 
 _Order = TypeVar("_Order")
 _Collection = tuple[events.Retain, list[WorkingFolder]]  # With the leases that it ends.
@@ -45,7 +47,9 @@ class Releases:
         self._delivered: list[WorkingFolder] = []
         self._next_collection: _Collection | None = None
         self._environment_digests: dict[str, tuple[str, str]] = {}  # With the source's directory.
+        self._closed = threading.Event()
         threading.Thread(target=store.tidy, daemon=True).start()
+        threading.Thread(target=self._keep_writing_back, daemon=True).start()
 
     def deliver(self, event: Event, leased: Iterable[WorkingFolder] = ()) -> None:
         """From any thread: give the core an event that has the sources of these folders."""
@@ -76,11 +80,20 @@ class Releases:
         return self._environment_digests.get(path, ("", ""))[0]
 
     def close(self) -> None:
+        self._closed.set()
         self._jobs.stop()
         if self._saver.wait(FLUSH_LIMIT_S) and self._unsaved is not None:
             self._saver.submit(self._unsaved)
         if not self._saver.wait(FLUSH_LIMIT_S) or self._unsaved is not None:
             logger.error("the latest changes to the history of releases could not be saved")
+
+    def _keep_writing_back(self) -> None:
+        places = 0
+        while not self._closed.wait(max(WRITE_BACK_INTERVAL_S, places / _PLACES_PER_S)):
+            try:
+                places = self._store.write_back()
+            except Exception:
+                logger.exception("the release store failed")
 
     def _submit(self, ticket: int, model: str, work: Callable[[Progress], Result]) -> None:
         def report(done_bytes: int, total_bytes: int) -> None:

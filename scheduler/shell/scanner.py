@@ -32,6 +32,7 @@ class Scanner:
         self._releases = store
         self._uploads = uploads
         self._post = post
+        self._skipped: set[Path] = set()  # By the last scan.
 
     def start(self, scan: Scan) -> None:
         threading.Thread(target=self.run, args=(scan,), daemon=True).start()
@@ -55,8 +56,14 @@ class Scanner:
         # Imported here: the protobuf schemas take a quarter of a second that Gunicorn can use.
         from shoal.config.repository import Repository
 
+        if scan.everything or scan.names:  # A model's next release must find what it has written.
+            self._releases.write_back(at_once=True)
         repository = Repository(self._settings.model_repository)
-        roots = repository.roots_by_model()
+        # A running model whose folder was emptied has failed to load, and goes on serving. And a
+        # load's `config` can make a model of an empty folder.
+        contents = repository.contents(known={*self._releases.running_models(), *scan.overrides})
+        self._announce(contents.skipped)
+        roots = contents.roots
         overrides, upload = scan.overrides, ""
         if scan.files:
             (name,) = scan.names
@@ -83,6 +90,12 @@ class Scanner:
                     names.append(used)
         self._releases.finish_scan({*roots, *overrides})
         return Scanned(scan.ticket, tuple(roots), tuple(models), upload, roots=roots)
+
+    def _announce(self, skipped: dict[Path, str]) -> None:
+        new = [path for path in skipped if path not in self._skipped]
+        self._skipped = set(skipped)
+        for path in new:
+            logger.info("skipping the folder %r: %s", str(path), skipped[path])
 
     def _store(self, name: str, files: dict[str, bytes]) -> Path:
         """Write uploaded files into a new private folder, and nowhere else."""

@@ -12,9 +12,13 @@ nothing that is done to the repository changes an answer before a reload.
    where equal files are kept once, and checks that none changed meanwhile. The result is a
    `manifest`, which has all that is needed to run the release again without the repository.
 3. `mirror` builds from the manifest the *working folder* that workers run in, and `siblings` makes
-   the paths that leave the model's folder lead back to the real file system.
+   the paths that leave the model's folder lead back to the real file system. `sharing` says
+   which large files it may link to, and which it must copy.
 4. `inventory` knows which releases and working folders exist, and removes those that the
    scheduler's core no longer needs or that the budget has no room for.
+
+`write_back` takes what a model writes outside its own folder to the real file system: `outside`
+finds it, and `moving` has the file operations.
 
 `location` chooses the store's folder, `layout` defines what is in it, `history` keeps the core's
 record of what has served, and `stale` removes the stores of servers that are long gone.

@@ -16,6 +16,7 @@ from shoal.scheduler.store.layout import NO_ROOM, Area, StoreFolder, remove
 from shoal.scheduler.store.listing import Stamp
 from shoal.scheduler.store.manifest import Manifest
 from shoal.scheduler.store.objects import Objects
+from shoal.scheduler.store.outside import Outside
 from shoal.scheduler.store.siblings import Ancestor
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class WorkingFolder(Struct, eq=False):
     source: ModelSource
     pins: dict[str, Stamp]
     ancestors: list[Ancestor]
+    outside: Outside | None  # None for a model that is only data, and writes nothing.
     # How often its source has been handed out without the core having said since what it keeps.
     leases: int = 1
 
@@ -140,7 +142,7 @@ class Inventory:
                 self._drop(spare.pop())
             return shortage(size_bytes) <= 0
 
-    def collect(self, retain: Retain, returned: Iterable[WorkingFolder]) -> list[Path]:
+    def collect(self, retain: Retain, returned: Iterable[WorkingFolder]) -> list[WorkingFolder]:
         """End these leases, and drop what is not needed. Returns the folders left to remove."""
         with self.lock:
             self._retain = retain
@@ -150,7 +152,7 @@ class Inventory:
             for working in self.working_folders():
                 if not working.leases and working.source.directory not in retain.directories:
                     self._working[working.key].remove(working)
-                    doomed.append(working.area.set_aside(working.path))
+                    doomed.append(working)
             self._working = {key: folders for key, folders in self._working.items() if folders}
 
             spare, history = self._evictable(sparing_awaited=True), set(retain.history)

@@ -6,6 +6,7 @@
     history.json              what has served, and the rollbacks in force
     objects/SHA256            the content of one file
     releases/MODEL/ID.json    the manifest of one release
+    kept/                     what models wrote that could not be put where they meant it
     run/                      working folders
     tmp/                      whatever is being written or removed
 
@@ -79,6 +80,7 @@ class StoreFolder(Area):
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         super().__init__(path.resolve())
         self.releases = self.path / "releases"
+        self.kept = self.path / "kept"
         self.history = self.path / "history.json"
         self.owner = self.path / "owner.json"
         self._lock = self._take()
@@ -170,14 +172,14 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def remove(path: Path, keep_going: Callable[[], bool] = lambda: True) -> None:
+def remove(path: Path | str, keep_going: Callable[[], bool] = lambda: True) -> None:
     """Remove a file or a tree, as far as possible, without following any link.
 
     Unlike `shutil.rmtree`, it can be stopped, and it removes folders that a model made read-only.
     """
     try:
-        if not stat.S_ISDIR(path.lstat().st_mode):
-            path.unlink()
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
+            os.unlink(path)
             return
     except OSError:
         return

@@ -9,7 +9,7 @@ import hashlib
 import os
 import stat
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -92,7 +92,10 @@ def is_within(path: str, folder: str) -> bool:
 
 
 class Walker:
-    """Adds files to one `Tree`. `excluded` are the store's own folders."""
+    """Adds files to one `Tree`.
+
+    `excluded` are the store's own folders, and what the model has written through its links.
+    """
 
     def __init__(
         self,
@@ -105,7 +108,7 @@ class Walker:
         self.tree = Tree()
         self.bytecode: list[str] = []
         self._top = real_directory
-        self._excluded = tuple(excluded)
+        self._excluded = frozenset(excluded)
         self._environment = environment  # The real path of its folder, if it is one.
         self._max_files = max_files
         self._count = 0
@@ -148,7 +151,9 @@ class Walker:
     ) -> None:
         self._tick()
         status = os.lstat(path)
-        if stat.S_ISLNK(status.st_mode):
+        if path in self._excluded:
+            self.tree.exits[path] = path
+        elif stat.S_ISLNK(status.st_mode):
             target = os.path.realpath(path)
             if note := self._reason_to_stop(path, target):
                 # A link to a file that the model has yet to write must stay in its own folder.
@@ -166,8 +171,6 @@ class Walker:
         elif not stat.S_ISDIR(status.st_mode):
             self.tree.exits[path] = path
             view[name] = "unreadable"
-        elif path in self._excluded:
-            self.tree.exits[path] = path
         elif path in entered:
             view[name] = f"same as {entered[path]}"
         else:
@@ -195,7 +198,7 @@ class Walker:
             return "dangling"
         if target != self._top and is_within(self._top, target):
             return "ancestor"
-        if any(is_within(target, folder) for folder in self._excluded):
+        if not self._excluded.isdisjoint(_with_parents(target)):
             return "store"
         if not is_within(target, self._top) and (
             target == self._environment or self._is_in_environment(link)
@@ -260,6 +263,12 @@ def list_model(
         bytecode=walker.bytecode,
         stamp=_stamp(walker.tree, views, deciding),
     )
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
 
 
 def _last_step(path: str) -> str:

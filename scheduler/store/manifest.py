@@ -6,6 +6,7 @@ store's format.
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 
 import msgspec
@@ -46,6 +47,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     def pins(self) -> dict[str, Stamp]:
         return {path: one.stamp for path, one in self.files.items() if one.pinned and one.stamp}
+
+    def may_write(self) -> bool:
+        """Whether it has code of its own. The installed backends never change a model's files."""
+        names = map(os.path.basename, [*self.files, *self.links])
+        return self.needs_siblings and any(".py" in name or ".so" in name for name in names)
 
     def encode(self) -> bytes:
         # msgspec's own JSON cannot hold a file's name that is not UTF-8.

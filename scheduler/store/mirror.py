@@ -6,41 +6,60 @@ give what they gave in the repository, under one prefix.
 """
 
 import os
+import re
 from itertools import count
 from pathlib import Path
+from typing import Final
 
 from msgspec import Struct
 
 from shoal.config.errors import ShoalError
 from shoal.ipc.linux import clone_file
+from shoal.ipc.sibling_links import pool_of
 from shoal.scheduler.store.layout import NO_ROOM, Area, remove
 from shoal.scheduler.store.listing import is_within
-from shoal.scheduler.store.manifest import Manifest, StoredFile
+from shoal.scheduler.store.manifest import Manifest
 from shoal.scheduler.store.objects import SMALL_BYTES, Objects
+from shoal.scheduler.store.outside import File, Folder, Outside, version_of
 from shoal.scheduler.store.progress import Progress
+from shoal.scheduler.store.sharing import NoRoomForCopyError, Sharing
 from shoal.scheduler.store.siblings import Ancestor, Siblings
+
+_CHUNK_BYTES: Final = 16 << 20
 
 
 class Mirror(Struct):
     path: Path
     area: Area
+    may_write: bool
     shared: list[str] = []  # The files that are not its own copies.
     ancestors: list[Ancestor] = []
+    outside: Outside | None = None
 
     def place_of(self, original: str) -> str:
         return f"{self.path}{original}"
 
 
 def build_mirror(
-    manifest: Manifest, objects: Objects, area: Area, siblings: Siblings, progress: Progress
+    manifest: Manifest,
+    objects: Objects,
+    area: Area,
+    siblings: Siblings,
+    sharing: Sharing,
+    progress: Progress,
 ) -> Mirror:
-    """Raises `OSError`, or `ShoalError` for a damaged object. Then nothing is left behind."""
-    mirror = Mirror(_new_folder(manifest, area), area)
+    """Raises `OSError`, or `ShoalError` for a file that it cannot have. Nothing is then left."""
+    mirror = Mirror(_new_folder(manifest, area), area, manifest.may_write())
+    sharing.release(mirror.path)  # One with this name may have been deleted from outside.
     try:
-        _fill(mirror, manifest, objects, progress)
+        _fill(mirror, manifest, objects, sharing, progress)
         if manifest.needs_siblings:
             siblings.link(mirror.ancestors)
+            mirror.outside = _outside(mirror, manifest)
+            mirror.outside.writes(mirror.path)  # There are none yet, but it notes the links.
+            mirror.outside.save(mirror.path)
     except BaseException:
+        sharing.release(mirror.path)
         remove(mirror.path)
         raise
     return mirror
@@ -48,8 +67,7 @@ def build_mirror(
 
 def shown_path(path: str, manifest: Manifest) -> str:
     """A file's name for a message. Clients may read it, so it is never absolute."""
-    directory = f"{manifest.real_repository.rstrip('/')}/{manifest.model}"
-    top = manifest.links.get(directory, directory)
+    top = _own_folder(manifest)
     return os.path.relpath(path, top) if is_within(path, top) else os.path.basename(path)
 
 
@@ -65,7 +83,9 @@ def _new_folder(manifest: Manifest, area: Area) -> Path:
     return path
 
 
-def _fill(mirror: Mirror, manifest: Manifest, objects: Objects, progress: Progress) -> None:
+def _fill(
+    mirror: Mirror, manifest: Manifest, objects: Objects, sharing: Sharing, progress: Progress
+) -> None:
     links = dict(manifest.links)
     if manifest.repository != manifest.real_repository:
         links[manifest.repository] = manifest.real_repository
@@ -77,11 +97,12 @@ def _fill(mirror: Mirror, manifest: Manifest, objects: Objects, progress: Progre
             os.mkdir(place)
         if folder not in complete and manifest.needs_siblings:
             original = _as_written(folder, manifest)
-            mirror.ancestors.append(Ancestor(place, original, frozenset(entries[folder])))
+            pool = pool_of(str(mirror.path), original)
+            mirror.ancestors.append(Ancestor(place, original, entries[folder], pool))
 
-    for path, file in manifest.files.items():
+    for path in manifest.files:
         progress.advance()
-        if not _place_file(path, file, mirror, objects):
+        if not _place_file(path, manifest, mirror, objects, sharing, progress):
             shown = shown_path(path, manifest)
             raise ShoalError(f"the stored copy of {shown} is missing or damaged")
     # What has files of the release inside it is a folder by now, with links to its other entries.
@@ -90,6 +111,34 @@ def _fill(mirror: Mirror, manifest: Manifest, objects: Objects, progress: Progre
     for path in manifest.exits.keys() - entries.keys() - links.keys() - complete:
         if path not in manifest.files:
             os.symlink(_as_written(manifest.exits[path], manifest), mirror.place_of(path))
+
+
+def _outside(mirror: Mirror, manifest: Manifest) -> Outside:
+    """A version folder is the model's own even if it is a link, as the model's folder itself is."""
+    top = _own_folder(manifest)
+    versions = (path for path in manifest.links if re.fullmatch(f"{re.escape(top)}/[0-9]+", path))
+    linked = (manifest.links[path] for path in versions)
+    own = [top, *(path for path in linked if not is_within(path, top))]
+    # The file system's clock, which may be a tick behind the system's.
+    outside = Outside(manifest.model, own, built_ns=mirror.path.stat().st_mtime_ns)
+    for ancestor in mirror.ancestors:
+        path = ancestor.path.removeprefix(str(mirror.path))
+        outside.folders[path] = Folder(ancestor.original, ancestor.own, is_linked=False)
+    for path in manifest.folders:
+        if not any(is_within(path, folder) for folder in own):
+            names = set(os.listdir(mirror.place_of(path)))
+            outside.folders[path] = Folder(_as_written(path, manifest), names, is_linked=True)
+    for path, file in manifest.files.items():
+        if not any(is_within(path, folder) for folder in own):
+            copy = version_of(os.stat(mirror.place_of(path)))
+            real = file.size_bytes, file.mtime_ns
+            outside.files[path] = File(_as_written(path, manifest), copy, real)
+    return outside
+
+
+def _own_folder(manifest: Manifest) -> str:
+    directory = f"{manifest.real_repository.rstrip('/')}/{manifest.model}"
+    return manifest.links.get(directory, directory)
 
 
 def _entries(paths: list[str]) -> dict[str, set[str]]:
@@ -117,9 +166,16 @@ def _as_written(path: str, manifest: Manifest) -> str:
     return path
 
 
-def _place_file(path: str, file: StoredFile, mirror: Mirror, objects: Objects) -> bool:
+def _place_file(
+    path: str,
+    manifest: Manifest,
+    mirror: Mirror,
+    objects: Objects,
+    sharing: Sharing,
+    progress: Progress,
+) -> bool:
     """False if its object is damaged."""
-    place = mirror.place_of(path)
+    file, place = manifest.files[path], mirror.place_of(path)
     if file.pinned:
         os.symlink(path, place)
         mirror.shared.append(place)
@@ -130,10 +186,19 @@ def _place_file(path: str, file: StoredFile, mirror: Mirror, objects: Objects) -
         Path(place).write_bytes(content)
     elif not objects.is_intact(file.digest, file.size_bytes):
         return False
-    elif not _clone(objects.path(file.digest), place):
-        _share(objects.path(file.digest), place)
-        mirror.shared.append(place)
-        return True
+    elif not _clone(stored := objects.path(file.digest), place):
+        if sharing.claim(stored, mirror.path, mirror.may_write):
+            _share(stored, place)
+            mirror.shared.append(place)
+            return True
+        if mirror.area is objects.spare or not objects.disk_has_room(file.size_bytes):
+            raise NoRoomForCopyError(
+                f"the release store has no room for a second copy of {shown_path(path, manifest)}, "
+                "which a server that runs as root needs; free some disk space"
+            )
+        _copy(stored, place, file.size_bytes, progress)
+        if not objects.is_intact(file.digest, file.size_bytes):  # The other release wrote to it.
+            return False
     os.chmod(place, 0o755 if file.executable else 0o644)
     os.utime(place, ns=(file.mtime_ns, file.mtime_ns))  # An environment's bytecode goes by this.
     return True
@@ -145,6 +210,13 @@ def _clone(stored: Path, place: str) -> bool:
             return True
     os.unlink(place)
     return False
+
+
+def _copy(stored: Path, place: str, size_bytes: int, progress: Progress) -> None:
+    progress.begin(size_bytes, files=1)
+    with stored.open("rb") as original, open(place, "xb") as copy:
+        while sent_bytes := os.sendfile(copy.fileno(), original.fileno(), None, _CHUNK_BYTES):
+            progress.advance(sent_bytes)
 
 
 def _share(stored: Path, place: str) -> None:

@@ -134,9 +134,11 @@ class Objects:
 
     def shortage_bytes(self, size_bytes: int) -> int:
         """How much must go before this much more fits. 0 or less if it fits now."""
-        disk = os.statvfs(self.main.path)
-        free_bytes = disk.f_bavail * disk.f_frsize - self._reserve_bytes - self._claimed_bytes
-        return max(self.over_budget_bytes(size_bytes), size_bytes - free_bytes)
+        return max(self.over_budget_bytes(size_bytes), size_bytes - self._free_bytes())
+
+    def disk_has_room(self, size_bytes: int) -> bool:
+        """For a file that the budget does not count."""
+        return size_bytes <= self._free_bytes()
 
     def claim(self, size_bytes: int) -> bool:
         """Set room aside for a copy, if there is enough. Call `unclaim` when the copy ends."""
@@ -149,6 +151,10 @@ class Objects:
     def unclaim(self, size_bytes: int) -> None:
         with self.lock:
             self._claimed_bytes -= size_bytes
+
+    def _free_bytes(self) -> int:
+        disk = os.statvfs(self.main.path)
+        return disk.f_bavail * disk.f_frsize - self._reserve_bytes - self._claimed_bytes
 
     def _index(self, digest: str, found: _Object) -> None:
         self._objects[digest] = found

@@ -28,13 +28,13 @@ def time_to_settle_ns(files: Mapping[str, Stamp]) -> int:
         ctime_ns = files[path].ctime_ns
         age_ns = max(now_ns - ctime_ns, 0)
         quiet_ns = TICK_NS if ctime_ns % 10**9 else COARSE_TICK_NS
-        if max(age_ns, quiet_ns) < OPEN_FILE_NS and _is_open_for_writing(path):
+        if max(age_ns, quiet_ns) < OPEN_FILE_NS and is_open_for_writing(path):
             quiet_ns = OPEN_FILE_NS
         longest_ns = max(longest_ns, quiet_ns - age_ns)
     return longest_ns
 
 
-def _is_open_for_writing(path: str) -> bool:
+def is_open_for_writing(path: str) -> bool:
     """The kernel refuses a read lease on such a file. False if it will not say."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)

@@ -29,6 +29,7 @@ from shoal.scheduler.store.listing import (
 )
 from shoal.scheduler.store.manifest import Manifest, StoredFile, name_release
 from shoal.scheduler.store.mentions import find_mentions
+from shoal.scheduler.store.objects import SMALL_BYTES
 from shoal.scheduler.store.progress import Progress
 from shoal.scheduler.store.settling import COARSE_TICK_NS, time_to_settle_ns
 
@@ -59,9 +60,18 @@ class Snapshot(Struct, frozen=True):
     scope: Scope
     listing: Listing
 
+    def with_large_files_pinned(self) -> Manifest:
+        files, listing = dict(self.manifest.files), self.listing
+        for path, stamp in listing.tree.files.items():
+            if stamp.size_bytes > SMALL_BYTES:
+                files[path] = replace(files[path], pinned=True, stamp=stamp)
+        _pin_onnx_beside_pinned(listing, files)
+        _, contents = name_release(listing.views, files, self.manifest.config_json)
+        return replace(self.manifest, files=files, contents=contents)
+
 
 class SnapshotTaker:
-    """Takes one snapshot. `excluded` are the store's own folders."""
+    """Takes one snapshot. `excluded` are as for `listing.Walker`."""
 
     def __init__(
         self, settings: Settings, intake: Intake, excluded: Sequence[str], progress: Progress

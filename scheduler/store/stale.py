@@ -56,7 +56,9 @@ def _remove_if_stale(store: Path) -> None:
 def _is_stale(store: Path) -> bool:
     owner = read_owner(store)
     unused_s = time.time() - (store / "owner.json" if owner else store).stat().st_mtime
-    if unused_s < ORPHANED_LIMIT_S:
+    # What a model wrote may be there, and nowhere else.
+    has_writes = any(store.glob("kept/*"))
+    if unused_s < ORPHANED_LIMIT_S or has_writes:
         return False
     if owner and not any(map(os.path.lexists, owner.repositories)):
         return True

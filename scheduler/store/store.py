@@ -27,10 +27,13 @@ from shoal.scheduler.store.location import take_store
 from shoal.scheduler.store.manifest import Manifest
 from shoal.scheduler.store.mirror import Mirror, build_mirror, shown_path
 from shoal.scheduler.store.objects import Objects
+from shoal.scheduler.store.outside import Outside
 from shoal.scheduler.store.progress import Progress
+from shoal.scheduler.store.sharing import NoRoomForCopyError, Sharing
 from shoal.scheduler.store.siblings import Siblings
 from shoal.scheduler.store.snapshot import SnapshotTaker
 from shoal.scheduler.store.stale import remove_stale_stores
+from shoal.scheduler.store.write_back import WriteBack
 
 logger = logging.getLogger(__name__)
 
@@ -62,10 +65,11 @@ class ReleaseStore:
         self._spare = Area(runtime_folder.resolve() / "shoal-overflow")
         self._others = location.parent
         self._excluded = [os.path.realpath(self._others or folder.path), str(self._spare.path)]
-        self._siblings = {area: Siblings(area) for area in (folder, self._spare)}
+        self._siblings = Siblings()
+        self._sharing = Sharing()
+        self._write_back = WriteBack(folder.kept)
         self._last: dict[str, _LastSnapshot] = {}
         self._repositories: dict[str, str] = {}  # From where one led to how the flag gave it.
-        self._scan_lock = threading.Lock()  # A scan that the core gave up on may still be running.
         self._restore_lock = threading.Lock()
         try:
             self._leftovers = self._set_leftovers_aside()
@@ -86,6 +90,9 @@ class ReleaseStore:
 
     def close(self) -> None:
         """Call once no worker is left."""
+        for working in self._inventory.working_folders():
+            self._write_back.after_stopping(working.path, working.outside)
+        self._finish_leftover_writes()  # Of those that were on their way out.
         deadline_s = time.monotonic() + CLEAN_UP_LIMIT_S
         remove(self._spare.path)
         with suppress(OSError):
@@ -107,7 +114,8 @@ class ReleaseStore:
         if isinstance(source, BrokenModel):
             return source
         try:
-            listing = list_model(drafts.scope_of(source, override, self._settings), self._excluded)
+            scope = drafts.scope_of(source, override, self._settings)
+            listing = list_model(scope, self._excluded_from(name))
         except (ShoalError, OSError) as error:
             return _broken(name, error)
         with self._inventory.lock:
@@ -118,16 +126,29 @@ class ReleaseStore:
                 del self._repositories[next(iter(self._repositories))]
         return drafts.as_draft(source, listing)
 
+    def running_models(self) -> set[str]:
+        return {working.source.name for working in self._inventory.working_folders()}
+
     def finish_scan(self, existing: Collection[str]) -> None:
         """Forget the models that are gone, and let working folders see new siblings."""
         with self._inventory.lock:
             self._inventory.awaited.intersection_update(existing)
         folders = self._inventory.working_folders()
-        with self._scan_lock:
-            for area, siblings in self._siblings.items():
-                siblings.refresh(
-                    ancestor for one in folders if one.area is area for ancestor in one.ancestors
-                )
+        self._siblings.models = frozenset(existing)
+        self._siblings.refresh(ancestor for one in folders for ancestor in one.ancestors)
+
+    def write_back(self, at_once: bool = False) -> int:
+        """Copy what running models have written outside their folders to the real file system.
+
+        With `at_once`, also what they wrote a moment ago. Returns how many places it looked at.
+        """
+        count = 0
+        for working in self._inventory.working_folders():
+            if outside := working.outside:
+                if not self._write_back.while_running(working.path, outside, at_once):
+                    break
+                count += len(outside.folders) + len(outside.files)
+        return count
 
     def take_snapshot(
         self, draft: ModelSource, override: Override | None, progress: Progress
@@ -167,8 +188,10 @@ class ReleaseStore:
 
     def collect(self, retain: Retain, returned: Iterable[WorkingFolder]) -> frozenset[Key]:
         """End these leases, remove what is not needed, and say which releases can be opened."""
-        for path in self._inventory.collect(retain, returned):
-            remove(path)
+        for working in self._inventory.collect(retain, returned):
+            self._sharing.release(working.path)
+            self._write_back.after_stopping(working.path, working.outside)
+            remove(working.area.set_aside(working.path))
         with self._inventory.lock:
             running = {working.key for working in self._inventory.working_folders()}
             self._last = {
@@ -190,7 +213,7 @@ class ReleaseStore:
         if last is None or (last.scope.directory, last.override) != (directory, override):
             return None
         try:
-            listing = list_model(last.scope, self._excluded)
+            listing = list_model(last.scope, self._excluded_from(name))
         except (ShoalError, OSError):
             return None
         if (listing.stamp, listing.version_names) != (last.stamp, last.version_names):
@@ -204,13 +227,17 @@ class ReleaseStore:
         real_repository = os.path.dirname(draft.directory)
         repository = self._repositories.get(real_repository, real_repository)
         with closing(Intake(self._inventory, progress)) as intake:
-            taker = SnapshotTaker(self._settings, intake, self._excluded, progress)
+            taker = SnapshotTaker(self._settings, intake, self._excluded_from(draft.name), progress)
             snapshot = taker.take(draft, override, repository)
             if isinstance(snapshot, BrokenModel):
                 return snapshot
             manifest, listing = snapshot.manifest, snapshot.listing
             working = self._inventory.lease((draft.name, manifest.release), manifest.pins())
-            result = working or self._build(manifest, progress)
+            try:
+                result = working or self._build(manifest, progress)
+            except NoRoomForCopyError:
+                manifest = snapshot.with_large_files_pinned()
+                result = self._build(manifest, progress)
             if isinstance(result, WorkingFolder):
                 with self._inventory.lock:
                     # Even for a known release: its new stamps spare the next start some reading.
@@ -230,16 +257,21 @@ class ReleaseStore:
         mirror = self._mirror(manifest, progress)
         source = drafts.read_in_mirror(manifest, mirror, self._settings)
         if isinstance(source, BrokenModel):
+            self._sharing.release(mirror.path)
             remove(mirror.path)
             return source
-        working = WorkingFolder(mirror.path, mirror.area, source, manifest.pins(), mirror.ancestors)
+        working = WorkingFolder(
+            mirror.path, mirror.area, source, manifest.pins(), mirror.ancestors, mirror.outside
+        )
         self._inventory.add_working_folder(working)
         return working
 
     def _mirror(self, manifest: Manifest, progress: Progress) -> Mirror:
         def build(area: Area) -> Mirror:
             area.create()
-            return build_mirror(manifest, self._objects, area, self._siblings[area], progress)
+            return build_mirror(
+                manifest, self._objects, area, self._siblings, self._sharing, progress
+            )
 
         try:
             return build(self.folder)
@@ -259,6 +291,7 @@ class ReleaseStore:
     def _set_leftovers_aside(self) -> list[Path]:
         """Partial copies go at once, because their room is needed. Folders are left for `tidy`."""
         folder = self.folder
+        self._finish_leftover_writes()
         remove(self._spare.path)
         for path in list(folder.tmp.iterdir()):
             if not path.is_dir():
@@ -267,6 +300,14 @@ class ReleaseStore:
             if folder.set_aside(path) == path:
                 remove(path)
         return list(folder.tmp.iterdir())
+
+    def _finish_leftover_writes(self) -> None:
+        for area in (self.folder, self._spare):
+            for root in list(area.run.glob("*")):
+                self._write_back.after_stopping(root, Outside.read(root))
+
+    def _excluded_from(self, model: str) -> list[str]:
+        return [*self._excluded, *self._write_back.outputs_of(model)]
 
     def _mark_as_used(self) -> None:
         with suppress(OSError):

@@ -51,7 +51,7 @@ def model(tmp_path):
 
 def test_names_are_the_visible_folders_of_all_roots(tmp_path):
     for folder in ("one/b", "one/.git", "two/a", "two/b"):
-        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "1").mkdir(parents=True)
     (tmp_path / "one/README").touch()
     repository = Repository([str(tmp_path / "one"), str(tmp_path / "two")])
     assert repository.names() == ["a", "b"]

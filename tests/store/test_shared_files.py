@@ -45,8 +45,8 @@ def start_worker(source, code):
 @budgets
 def test_a_write_goes_to_a_private_copy(rig, budget_bytes):
     rig.flags = {"release_budget": budget_bytes}
-    for name in WRITES:
-        rig.write(f"1/{name}", large("a"))
+    for name in WRITES:  # Equal files would be copies from the start, as root.
+        rig.write(f"1/{name}", large("a") + name.encode())
     link(rig.root / "m/1/alias", "linked")
     source = rig.load()
     folder = folder_of(source) / "1"
@@ -57,11 +57,12 @@ def test_a_write_goes_to_a_private_copy(rig, budget_bytes):
         "read"
     ]
     content = {name: (folder / name).read_bytes() for name in WRITES}
-    assert content["appended"] == content["linked"] == content["moved"] == large("a") + b"x"
+    for name in ("appended", "linked", "moved"):
+        assert content[name] == large("a") + name.encode() + b"x"
     assert (content["replaced"], content["cut"], content["patched"][:2]) == (b"x", b"a", b"xa")
     assert rig.scan() is source
     rig.retain(held=[source])
-    assert (folder_of(rig.open(source)) / "1/appended").read_bytes() == large("a")
+    assert (folder_of(rig.open(source)) / "1/appended").read_bytes() == large("a") + b"appended"
 
 
 def test_workers_of_one_release_write_to_the_same_copy(rig):

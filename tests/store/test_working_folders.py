@@ -38,7 +38,7 @@ def test_small_files_are_private_and_large_ones_are_stored_once(rig):
     (folder_of(first) / "1/model.py").write_text("# Changed.")
     write(folder_of(first) / "requests.log")
     assert (folder_of(second) / "1/model.py").read_text() == ""
-    assert (folder_of(first) / "1/weights").samefile(folder_of(second) / "1/weights")
+    assert rig.large_objects() == "a"
     assert first.files.shared == (bytes(folder_of(first) / "1/weights"),)
     assert rig.scan() is first
     assert not (rig.root / "m/requests.log").exists()
@@ -182,8 +182,10 @@ def test_a_files_name_need_not_be_utf_8(rig, budget_bytes):
 
 def test_the_links_to_siblings_are_bounded_and_share_their_inodes(rig, monkeypatch):
     monkeypatch.setattr(siblings, "MAX_SIBLINGS", 4)
-    for name in "abcdefn":
+    for name in "ABn":
         rig.write("1/model.py", "", name)
+    for name in "abcdef":
+        write(rig.root / name)
     first, second = (folder_of(rig.load(name=name)).parent for name in "mn")
     assert sorted(path.name for path in first.iterdir()) == [*"abcdm"]
     assert (first / "a").lstat().st_ino == (second / "a").lstat().st_ino

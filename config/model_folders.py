@@ -1,0 +1,73 @@
+"""Tells a repository's models from the other folders that end up beside them.
+
+A folder is skipped only if nothing in it suggests a model. One that has a mistake, such as a
+misspelt configuration or a model file with no version folder, is a model, so its load fails and
+names the mistake. So is one that cannot be read.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Final
+
+# Made by file systems, storage appliances, archivers and Python.
+_SYSTEM_FOLDERS: Final = frozenset(
+    (
+        *("lost+found", "System Volume Information", "$RECYCLE.BIN", "__MACOSX", "__pycache__"),
+        *("@eaDir", "@Recycle", "@Recently-Snapshot", "#recycle", "#snapshot", "~snapshot"),
+    )
+)
+_CONFIG: Final = re.compile(r".*\.pbtxt.*|config\.(pb|proto).*", re.IGNORECASE)
+_MODEL_FILE: Final = re.compile(
+    r"model\.(py|pt|pt2|xml|json|savedmodel|graphdef)|.*\.(onnx|plan)", re.IGNORECASE
+)
+_VERSION: Final = re.compile(r"(v|version)?[-_ ]?[0-9]+(\.[0-9]+)*", re.IGNORECASE)
+_MAX_ENTRIES: Final = 10_000  # That are looked at in one folder.
+
+
+def skipped_folders(folders: Sequence[Path]) -> dict[Path, str]:
+    """Those of one repository's folders that are not models, each with the reason."""
+    reasons = {folder: reason for folder in folders if (reason := why_not_a_model(folder))}
+    if len(reasons) < len(folders):
+        return reasons
+    # With models only further down, the repository's path is wrong, and must not pass for empty.
+    return {folder: reason for folder, reason in reasons.items() if not _holds_models(folder)}
+
+
+def why_not_a_model(folder: Path) -> str | None:
+    if folder.name in _SYSTEM_FOLDERS:
+        return "it is a system folder, and not a model"
+    if os.path.lexists(folder / "config.pbtxt"):
+        return None
+    try:
+        if any(_suggests_a_model(folder, name) for name in _names_in(folder)):
+            return None
+    except OSError:
+        return None
+    return "it has no config.pbtxt and no version folder, so it is not a model"
+
+
+def _suggests_a_model(folder: Path, name: str) -> bool:
+    if _VERSION.fullmatch(name):
+        return (folder / name).is_symlink() or (folder / name).is_dir()
+    if name == "configs":
+        with suppress(NotADirectoryError, FileNotFoundError):
+            return any(map(_CONFIG.fullmatch, _names_in(folder / name)))
+    return bool(_CONFIG.fullmatch(name) or _MODEL_FILE.fullmatch(name))
+
+
+def _holds_models(folder: Path) -> bool:
+    if folder.name in _SYSTEM_FOLDERS:
+        return False
+    with suppress(OSError):
+        inner = (folder / name for name in _names_in(folder) if not name.startswith("."))
+        return any(path.is_dir() and why_not_a_model(path) is None for path in inner)
+    return False
+
+
+def _names_in(folder: Path) -> list[str]:
+    with os.scandir(folder) as entries:
+        return [entry.name for entry in islice(entries, _MAX_ENTRIES)]

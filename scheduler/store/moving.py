@@ -1,0 +1,86 @@
+"""Puts a file or a folder from a working folder in its real place, and loses no version of it.
+
+Nobody sees half a copy. Each function raises `OSError`, and then leaves the original where it was.
+"""
+
+import errno
+import filecmp
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Final
+
+from shoal.scheduler.store.layout import remove
+
+TEMPORARY_PREFIX: Final = ".shoal-"
+
+
+def move(path: str, real: str, replace: bool, on_conflict: Callable[[str, str], None]) -> None:
+    """Folders are merged. Unless told to `replace` another file, put this one beside it.
+
+    `on_conflict` is then called with the name that it wanted, and the one that it got.
+    """
+    if not os.path.lexists(real):
+        _put(path, real)
+    elif _is_folder(path) and os.path.isdir(real):
+        for name in os.listdir(path):
+            move(f"{path}/{name}", f"{real}/{name}", False, on_conflict)
+    elif _is_equal(path, real):
+        return
+    elif replace and not (_is_folder(path) or os.path.isdir(real)):
+        _put(path, real)
+    else:
+        folder, name = os.path.split(real)
+        _put(path, other := f"{folder}/{name[:50]}.shoal-{secrets.token_hex(4)}")
+        on_conflict(real, other)
+
+
+def _put(path: str, real: str) -> None:
+    # A file with other names may be the store's own, so it is copied.
+    if not os.path.lexists(real) and (_is_folder(path) or os.lstat(path).st_nlink == 1):
+        try:
+            os.rename(path, real)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+        else:
+            return
+    copy_into_place(path, real)
+
+
+def copy_into_place(path: str, real: str) -> None:
+    """A file that is replaced passes on its mode and its owner."""
+    temporary = f"{os.path.dirname(real)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
+    try:
+        if _is_folder(path):
+            shutil.copytree(path, temporary, symlinks=True, copy_function=_copy_file)
+        else:
+            _copy_file(path, temporary)
+        if os.path.isfile(real) and not os.path.islink(temporary):
+            replaced = os.stat(real)
+            with suppress(OSError):
+                os.chmod(temporary, stat.S_IMODE(replaced.st_mode))
+                os.chown(temporary, replaced.st_uid, replaced.st_gid)
+        os.rename(temporary, real)
+    except OSError:
+        remove(temporary)
+        raise
+
+
+def _copy_file(path: str, copy: str) -> None:
+    """A socket or a pipe holds no data, and is left out."""
+    if os.path.islink(path) or os.path.isfile(path):
+        shutil.copy2(path, copy, follow_symlinks=False)
+
+
+def _is_equal(path: str, real: str) -> bool:
+    if os.path.islink(path):
+        return os.path.islink(real) and os.readlink(path) == os.readlink(real)
+    return filecmp.cmp(path, real, shallow=False)
+
+
+def _is_folder(path: str) -> bool:
+    return stat.S_ISDIR(os.lstat(path).st_mode)

@@ -1,0 +1,201 @@
+"""What a model writes in its working folder that was meant for the real file system.
+
+This process has no worker's wrappers, so its writes land where native code's would.
+"""
+
+import errno
+import os
+import shutil
+
+import pytest
+
+from shoal.scheduler.store import moving, write_back
+from tests.store.rig import folder_of, large, link, write
+
+
+def texts(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
+
+
+def append(path, text):
+    with path.open("a") as file:
+        file.write(text)
+
+
+def kill(rig):
+    """The next use of the store finds what a killed server left."""
+    rig.store.folder.unlock()
+    rig._store, rig.leased = None, []
+    assert rig.store
+
+
+ENDINGS = {
+    "a scan": lambda rig: rig.scan(),
+    "an unload": lambda rig: rig.retain(),
+    "an exit": lambda rig: rig.stop(),
+    "a kill": kill,
+}
+every_ending = pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
+
+
+@pytest.fixture
+def data(rig):
+    """A folder elsewhere, which the model reaches through a link."""
+    write(rig.top / "data/log", "first")
+    link(rig.root / "m/data", rig.top / "data")
+    return rig.top / "data"
+
+
+@every_ending
+@pytest.mark.parametrize("other_disk", [False, True])
+def test_new_entries_above_the_model_reach_the_real_folders(rig, ending, other_disk, monkeypatch):
+    def rename(source, target, original=os.rename):
+        if str(source).startswith(str(rig.path)) != str(target).startswith(str(rig.path)):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        original(source, target)
+
+    if other_disk:
+        monkeypatch.setattr(os, "rename", rename)
+    folder = folder_of(rig.load())
+    write(folder / "../result", "result")
+    write(folder / "../../out/deep" / os.fsdecode(b"caf\xe9"), "deep")
+    ending(rig)
+    assert (rig.root / "result").read_text() == "result"
+    assert list(texts(rig.top / "out").values()) == ["deep"]
+
+
+@every_ending
+def test_writes_through_links_reach_their_targets(rig, data, ending):
+    link(rig.root / "m/1/state", write(rig.top / "state", "old"))
+    folder = folder_of(rig.load())
+    append(folder / "data/log", ", second")
+    write(folder / "data/more/new", "new")
+    write(folder / "1/state", "new")
+    ending(rig)
+    assert texts(data) == {"log": "first, second", "more/new": "new"}
+    assert (rig.top / "state").read_text() == "new"
+
+
+@every_ending
+def test_a_file_that_is_renamed_over_a_link_replaces_the_real_one(rig, ending):
+    write(rig.root / "state", "old").chmod(0o640)
+    above = folder_of(rig.load()).parent
+    write(above / "state.tmp", "new").rename(above / "state")
+    ending(rig)
+    assert texts(rig.root) == {"state": "new", "m/1/model.py": ""}
+    assert (rig.root / "state").stat().st_mode & 0o777 == 0o640
+
+
+@every_ending
+def test_a_rotated_log_keeps_both_parts(rig, ending):
+    write(rig.root / "log", "old")
+    above = folder_of(rig.load()).parent
+    (above / "log").rename(above / "log.1")
+    write(above / "log", "new")
+    ending(rig)
+    assert texts(rig.root) == {"log": "new", "log.1": "old", "m/1/model.py": ""}
+
+
+def test_a_file_that_stays_open_is_followed_to_its_end(rig):
+    with (folder_of(rig.load()) / "../log").open("a", buffering=1) as log:
+        for lines in ("a\n", "a\nb\n"):
+            log.write(lines[-2:])
+            rig.scan()
+            assert (rig.root / "log").read_text() == lines
+        log.write("c\n")
+    rig.retain()
+    assert texts(rig.root) == {"log": "a\nb\nc\n", "m/1/model.py": ""}
+
+
+def test_what_two_writers_wrote_is_both_kept(rig, data, caplog):
+    folder = folder_of(rig.load())
+    append(folder / "data/log", ", the model's")
+    append(data / "log", ", another's")
+    rig.scan()
+    rig.retain()
+    found = texts(data)
+    assert found.pop("log") == "first, another's"
+    ((name, text),) = found.items()
+    assert (text, name in caplog.text) == ("first, the model's", True)
+
+
+def test_an_untouched_copy_never_replaces_a_newer_file(rig, data):
+    write(data / "weights", large("a"))
+    rig.load()
+    write(data / "log", "newer")
+    (data / "weights").unlink()
+    rig.stop()
+    assert texts(data) == {"log": "newer"}
+
+
+def test_what_cannot_be_put_in_its_place_is_kept_in_the_store(rig, data, caplog):
+    write(folder_of(rig.load()) / "data/new", "new")
+    shutil.rmtree(data)
+    rig.stop()
+    ((name, text),) = texts(rig.path / "kept").items()
+    assert (text, name in caplog.text) == ("new", True)
+
+
+def test_a_copy_that_fails_leaves_the_real_file_whole(rig, data, monkeypatch):
+    def copy_half(path, copy):
+        with open(copy, "w") as file:  # noqa: PTH123
+            file.write("ha")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    append(folder_of(rig.load()) / "data/log", ", second")
+    monkeypatch.setattr(moving, "_copy_file", copy_half)
+    rig.stop()
+    assert texts(data) == {"log": "first"}
+    assert list(texts(rig.path / "kept").values()) == ["first, second"]
+
+
+def test_temporary_files_do_not_stay_behind(rig, data, monkeypatch):
+    monkeypatch.setattr(write_back, "REMOVAL_DELAY_S", 0)
+    folder = folder_of(rig.load())
+    write(folder / "data/scratch/part", "part")
+    rig.scan()
+    assert "scratch/part" in texts(data)
+    shutil.rmtree(folder / "data/scratch")
+    rig.scan()
+    assert [path.name for path in data.iterdir()] == ["log"]
+
+
+def test_deleting_the_store_removes_nothing_that_a_model_wrote(rig, data, monkeypatch):
+    monkeypatch.setattr(write_back, "REMOVAL_DELAY_S", 0)
+    write(folder_of(rig.load()) / "data/new", "new")
+    rig.scan()
+    shutil.rmtree(rig.path)
+    rig.scan()
+    rig.stop()
+    assert texts(data) == {"log": "first", "new": "new"}
+
+
+def test_a_models_own_output_is_no_reason_to_reload_it(rig, data):
+    source = rig.load()
+    write(folder_of(source) / "data/cache/part", "part")
+    assert rig.scan() is source
+
+    append(folder_of(source) / "data/log", ", second")
+    source = rig.load()  # Once, since the log has left the release.
+    rig.retain(source)
+    append(folder_of(source) / "data/log", ", third")
+    assert rig.scan() is source
+    assert texts(data) == {"log": "first, second, third", "cache/part": "part"}
+
+    write(data / "next", "deployed").rename(data / "log")
+    assert rig.scan().draft
+
+
+def test_writes_to_its_own_folder_stay_out_of_the_repository_and_are_reported(rig, caplog):
+    write(rig.top / "build/model.py")
+    link(rig.root / "m/2", rig.top / "build")
+    folder = folder_of(rig.load())
+    for name in ("notes", "2/cache", "2/__pycache__/model.pyc"):
+        write(folder / name)
+    rig.stop()
+    assert (list(texts(rig.top / "build")), list(texts(rig.root))) == (
+        ["model.py"],
+        ["m/1/model.py"],
+    )
+    assert "model 'm' wrote 'notes', 'cache' in its own folder" in caplog.text

@@ -35,7 +35,9 @@ class Directory:
         """The error for a request to a model that serves no version."""
         if name in self.models and self.models[name].loading:
             return ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
-        return ShoalError(f"unknown model {quote(name)}: it is not loaded", Code.NOT_FOUND)
+        # Clients match on the first part, which is Triton's.
+        message = f"Request for unknown model: {quote(name)} is not found: it is not loaded"
+        return ShoalError(message, Code.NOT_FOUND)
 
     def watch(self, name: str, actor: Actor) -> None:
         self._watchers.setdefault(name, {})[actor] = None

@@ -59,8 +59,10 @@ def copy_into_place(path: str, real: str) -> None:
             shutil.copytree(path, temporary, symlinks=True, copy_function=_copy_file)
         else:
             _copy_file(path, temporary)
-        if os.path.isfile(real) and not os.path.islink(temporary):
+        if os.path.isfile(real) and stat.S_ISREG(os.lstat(temporary).st_mode):
             replaced = os.stat(real)
+            with open(temporary, "rb") as file:  # Or a power cut could lose both versions.
+                os.fsync(file.fileno())
             with suppress(OSError):
                 os.chmod(temporary, stat.S_IMODE(replaced.st_mode))
                 os.chown(temporary, replaced.st_uid, replaced.st_gid)

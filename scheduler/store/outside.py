@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from shoal.scheduler.store.moving import TEMPORARY_PREFIX, copy_into_place
-from shoal.scheduler.store.settling import COARSE_TICK_NS, is_open_for_writing
+from shoal.scheduler.store.settling import COARSE_TICK_NS, TICK_NS, is_open_for_writing
 
 RECORD: Final = f"{TEMPORARY_PREFIX}outside.json"
 _MAX_OWN_ENTRIES: Final = 2_000  # That are looked at to find a model's writes to its own folder.
@@ -85,15 +85,20 @@ class Outside(Struct):
                     found.append(Write(path, file.original, is_as_copied(file), file.is_linked))
         return found
 
-    def note_copied(self, write: Write, status: os.stat_result, is_new: bool) -> None:
-        """`status` is from before the copy. `is_new` if nothing was in the real place."""
+    def note_copied(
+        self, write: Write, status: os.stat_result, copied_ns: int, is_new: bool
+    ) -> None:
+        """`status` and `copied_ns` are from before the copy. `is_new` if it replaced nothing."""
         parent, name = os.path.split(write.path)
         is_new = is_new or write.path in self.new
         if stat.S_ISDIR(status.st_mode):
             self.folders[write.path] = Folder(write.real, set(), write.is_linked and not is_new)
         else:
             real = version_of(os.lstat(write.real))
-            self.files[write.path] = File(write.real, version_of(status), real, write.is_linked)
+            # A further write within the same tick of the clock would not show, so assume one.
+            tick_ns = TICK_NS if status.st_mtime_ns % 10**9 else COARSE_TICK_NS
+            copy = version_of(status) if copied_ns - status.st_ctime_ns > tick_ns else (-1, -1)
+            self.files[write.path] = File(write.real, copy, real, write.is_linked)
         if parent in self.folders:
             self.folders[parent].own.add(name)
         if is_new:
@@ -140,6 +145,12 @@ def is_as_copied(file: File) -> bool:
     return False
 
 
+def _is_newer(path: str, real: str) -> bool:
+    with suppress(OSError):
+        return os.lstat(path).st_ctime_ns >= os.lstat(real).st_mtime_ns
+    return False
+
+
 def _is_link_to(path: str, real: str) -> bool:
     """As a pinned file is."""
     return os.path.islink(path) and os.path.realpath(path) == os.path.realpath(real)
@@ -161,8 +172,8 @@ def _new_entries(place: str, path: str, folder: Folder) -> list[Write]:
         old_name = target.removeprefix(prefix) if target.startswith(prefix) else ""
         if old_name in folder.followed and old_name not in links and os.path.isfile(target):
             copy_into_place(os.path.realpath(target), f"{place}/{name}")
-        within = os.path.join(path, name)
-        found.append(Write(within, prefix + name, name in folder.followed, folder.is_linked))
+        replaces = name in folder.followed and _is_newer(f"{place}/{name}", prefix + name)
+        found.append(Write(os.path.join(path, name), prefix + name, replaces, folder.is_linked))
     folder.clean_mtime_ns = mtime_ns if is_settled and not found else 0
     return found
 

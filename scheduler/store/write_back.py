@@ -90,7 +90,8 @@ class WriteBack:
 
     def _copy(self, path: str, write: Write, outside: Outside, at_once: bool) -> None:
         status, is_new = os.lstat(path), not os.path.lexists(write.real)
-        is_fresh = not at_once and 0 <= time.time_ns() - status.st_ctime_ns < QUIET_NS
+        now_ns = time.time_ns()
+        is_fresh = not at_once and 0 <= now_ns - status.st_ctime_ns < QUIET_NS
         if is_fresh or (is_new and len(outside.new) >= MAX_OUTPUTS):
             return
         if stat.S_ISDIR(status.st_mode):
@@ -101,7 +102,7 @@ class WriteBack:
             copy_into_place(path, write.real)
         else:
             return
-        outside.note_copied(write, status, is_new)
+        outside.note_copied(write, status, now_ns, is_new)
         if is_new or not stat.S_ISDIR(status.st_mode):
             self._note(write.real, write, outside)
 

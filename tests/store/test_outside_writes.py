@@ -120,6 +120,17 @@ def test_what_two_writers_wrote_is_both_kept(rig, data, caplog):
     assert (text, name in caplog.text) == ("first, the model's", True)
 
 
+def test_a_restart_does_not_undo_what_was_written_while_the_server_was_dead(rig):
+    write(rig.root / "state", "old")
+    above = folder_of(rig.load()).parent
+    write(above / "state.tmp", "the model's").rename(above / "state")
+    later_ns = (above / "state").stat().st_ctime_ns + 1
+    os.utime(write(rig.root / "state", "an operator's"), ns=(later_ns, later_ns))
+    kill(rig)
+    assert (rig.root / "state").read_text() == "an operator's"
+    assert "the model's" in texts(rig.root).values()
+
+
 def test_an_untouched_copy_never_replaces_a_newer_file(rig, data):
     write(data / "weights", large("a"))
     rig.load()

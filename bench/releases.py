@@ -135,13 +135,13 @@ def measure_many(folder: Path, count: int, backend: str) -> None:
     store = ReleaseStore(settings, folder / "run")
 
     def load_all() -> None:
-        for name in names:
-            found = store.scan(name, root / name, root, None)
+        scanned = [store.scan(name, root / name, root, None) for name in names]
+        store.finish_scan(names)  # Before any snapshot, as in the server.
+        for found in scanned:
             if getattr(found, "draft", False):
                 found = store.take_snapshot(found, None, Progress())
             if not isinstance(found, WorkingFolder):
                 raise BenchmarkError(found.reason)
-        store.finish_scan(names)
 
     print(f"\n| {count:,} tiny `{backend}` models in one repository | Seconds |\n|---|--:|")
     print(f"| Scan, snapshots and working folders | {timed(load_all):.2f} |")

@@ -225,7 +225,8 @@ class Core:
             case messages.LoadModels(names):
                 control.load(messages.LoadModel(names[0]), send_outcomes, others=names[1:])
             case messages.UnloadModel():
-                control.unload(ask.command, send_outcomes)
+                asker = self._generation_of(peer)
+                control.unload(ask.command, send_outcomes, asker.source.name if asker else "")
             case messages.CheckReady():
                 asker = self._generation_of(peer)
                 ReadinessCheck(

@@ -27,7 +27,9 @@ class Directory:
             return list(model.default_shares())[-1]
         if version not in model.serving:
             served = ", ".join(map(str, model.serving))
-            message = f"model {name!r} has no version {version}; it serves {served}"
+            message = (
+                f"Request for unknown model: {name!r} has no version {version}; it serves {served}"
+            )
             raise ShoalError(message, Code.NOT_FOUND)
         return model.serving[version]
 

@@ -82,6 +82,13 @@ def test_every_model_of_a_repository_is_reported_with_a_path_that_opens(check):
     assert output.endswith("ok: models/good\n1 passed, 1 failed\n")
 
 
+def test_a_folder_that_is_no_model_is_skipped_with_a_notice(check):
+    python_model("")
+    Path("models/lost+found").mkdir()
+    notice = "skipped: models/lost+found: it is a system folder, and not a model"
+    assert check("models") == (0, f"{notice}\nok: models/m\n")
+
+
 def test_one_model_is_checked_by_its_folder(check, monkeypatch):
     python_model('name: "m"')
     assert check("models/m/") == (0, "ok: models/m\n")

@@ -59,7 +59,7 @@ def _check(arguments: argparse.Namespace) -> list[Findings]:
         not arguments.disable_auto_complete_config,
         arguments.backend_directory or "",
     )
-    found = check_paths(map(Path, arguments.paths), options)
+    found = _without_skipped(check_paths(map(Path, arguments.paths), options))
     for findings in found:
         _show(_lines(findings))
     return found
@@ -77,7 +77,7 @@ def _check_and_load(arguments: argparse.Namespace) -> list[Findings]:
         not settings.disable_auto_complete_config,
         settings.backend_directory,
     )
-    found = check_paths(map(Path, paths), options)
+    found = _without_skipped(check_paths(map(Path, paths), options))
     checker = LoadChecker(settings, found, wait_s)
     # Ensembles come last, so that a step that fails is not loaded a second time.
     for number, findings in enumerate(sorted(found, key=lambda one: bool(one.steps)), 1):
@@ -91,6 +91,12 @@ def _check_and_load(arguments: argparse.Namespace) -> list[Findings]:
         _show(_lines(findings))
         _show(_load_lines(result))
     return found
+
+
+def _without_skipped(found: list[Findings]) -> list[Findings]:
+    """Print the folders that are not models, and return the rest."""
+    _show(escaped(f"skipped: {one.subject}: {one.skipped}") for one in found if one.skipped)
+    return [one for one in found if not one.skipped]
 
 
 def _server_flags(arguments: argparse.Namespace) -> Iterator[str]:

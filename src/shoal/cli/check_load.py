@@ -159,7 +159,8 @@ class _Loader:
 
     def _unload(self, name: str) -> None:
         """Return once its workers have exited, so that their memory is free."""
-        ask(self._settings, UnloadModel(name, dependents=True), ANSWER_LIMIT_S)
+        unload = UnloadModel(name, dependents=True, by_operator=True)  # It cancels the load.
+        ask(self._settings, unload, ANSWER_LIMIT_S)
         deadline_s = time.monotonic() + ANSWER_LIMIT_S
         while self._instances(name):
             if time.monotonic() > deadline_s:

@@ -43,6 +43,7 @@ class Findings(Struct):
     errors: list[str] = []
     warnings: list[str] = []
     notes: list[str] = []  # What could not be checked.
+    skipped: str = ""  # Why a folder of a repository is not taken for a model.
     name: str = ""  # Of a model.
     in_repository: bool = False
     origin: ConfigText = ConfigText()
@@ -73,8 +74,10 @@ def _check(path: Path, options: ReadingOptions) -> Iterator[Findings]:
             yield _check_file(path)
         elif _is_model(path):
             yield _check_model(path, options)
-        elif names := Repository([str(path)]).names():
-            for name in names:
+        elif (contents := Repository([str(path)]).contents()).roots:
+            for folder, reason in contents.skipped.items():
+                yield Findings(path / folder.name, skipped=reason)
+            for name in contents.roots:
                 yield replace(_check_model(path / name, options), in_repository=True)
         else:
             layout = "a repository holds MODEL/config.pbtxt and MODEL/VERSION/FILE"

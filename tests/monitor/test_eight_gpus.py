@@ -31,7 +31,7 @@ def gpus(tmp_path_factory):
 def server(gpus, tmp_path_factory):
     repository = write_tenants(
         tmp_path_factory.mktemp("models"),
-        wide="instance_group { kind: KIND_GPU }",
+        wide="instance_group { kind: KIND_GPU }" + parameter("shoal.retry", "true"),
         lone="instance_group { kind: KIND_GPU gpus: 2 }",
     )
     flags = "--metrics-interval-ms=250", "--gpu-probe-secs=0.2"

@@ -145,7 +145,7 @@ class TritonPythonModel:
         trace = {b"named": request.trace(), b"detached": pb_utils.InferenceTrace()}.get(order)
         call = pb_utils.InferenceRequest(
             model_name="leaf", inputs=[text("INPUT0", uuid.uuid4().hex)],
-            requested_output_names=["OUTPUT0"], trace=trace)
+            requested_output_names=["OUTPUT0"], **({"trace": trace} if trace else {}))
         assert not call.exec().has_error()
         return [pb_utils.InferenceResponse([text("OUTPUT0", str(request.trace().get_context()))])]
 """

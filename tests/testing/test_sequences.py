@@ -84,7 +84,7 @@ def test_a_sequence_keeps_its_slot_and_a_third_has_none(load):
     [
         ([[[1]]], [], "give a sequence_id"),
         ([[[1]]], ["a"], "are integers"),
-        ([[[1], [2]]], [1], "batch size 1, not 2"),
+        ([[[1], [2]]], [1], "batch size 1, and input 'x' has 2"),
         ([[[1]], [[2]]], [1, 1], "at most one request of each sequence"),
     ],
 )

@@ -139,8 +139,8 @@ class Backend(ABC):
     # Whether `shoal check` may construct the backend and call `complete` and `verify`: true if
     # they only read the model's files, and run none of its code.
     inspectable: ClassVar[bool] = False
-    # Whether its answers depend on its inputs alone, so that running a request twice does no harm.
-    # On a GPU, such a backend's worker is sent its next batch while one runs.
+    # Whether it has no side effects, so that the requests of a failed batch may be run again. On a
+    # GPU, such a backend's worker is also sent its next batch while one runs, unless it streams.
     repeatable: ClassVar[bool] = False
     # Whether an output that has no `reshape` comes without the axes that its `dims` fix at 1.
     squeezes_outputs: ClassVar[bool] = False

@@ -203,13 +203,16 @@ class QueueDispatcher(Dispatcher):
 
     def _choose_sending(self) -> None:
         wanted, spec = self.options.send_ahead, self.spec
-        if wanted is False or self._backlog.ranked:  # Once sent, it could not yield to a priority.
+        if (
+            wanted is False
+            or self._backlog.ranked
+            or (not wanted and (spec.decoupled or spec.iterative))
+        ):  # Once sent, it could not yield to a priority.
             self._ahead_below_ns = 0
         elif wanted or (spec.repeatable and any(one.spec.devices for one in self.crew)):
             self._ahead_below_ns = NEVER
         else:  # With one instance, no other can come to idle while the batch is held.
-            suits = len(self.crew) == 1 and not (spec.decoupled or spec.iterative)
-            self._ahead_below_ns = _SHORT_BATCH_NS if suits else 0
+            self._ahead_below_ns = _SHORT_BATCH_NS if len(self.crew) == 1 else 0
 
     def _send_ahead(self, now_ns: int) -> None:
         """Only a full batch goes, since any other might yet grow."""

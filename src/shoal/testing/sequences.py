@@ -66,8 +66,6 @@ class LiveSequences:
     def _check(self, request: Request, rules: Sequences) -> None:
         if not request.correlation_id:
             raise ShoalError(f"{self._model} runs sequences: give a sequence_id other than 0")
-        if request.rows != 1:
-            raise ShoalError(f"a request of a sequence has batch size 1, not {request.rows}")
         for control in rules.controls:
             is_text = control.datatype == BYTES
             if control.signal is Signal.ID and is_text != isinstance(request.correlation_id, str):

@@ -30,6 +30,7 @@ _LOAD_MARGIN_S: Final = 5.0
 
 class EngineBackend(Backend):
     inspectable = True
+    repeatable = True
     describe: ClassVar[type[Engine]]
 
     def __init__(self, context: Context, config: Config) -> None:

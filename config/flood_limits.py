@@ -139,6 +139,11 @@ def admits_lines(source: str, level: int, text: str, obeys_switches: bool = True
     return _lines.admits((source, level), level, text, count, cost, obeys_switches)
 
 
+def report_left_out() -> None:
+    """At once, for a process that is about to be killed."""
+    _lines.report()
+
+
 def limit_floods(of_lines: bool = False) -> None:
     """Call after `start_logging`. Tracebacks are limited, and in a worker all other records too."""
     for handler in logging.getLogger("shoal").handlers:

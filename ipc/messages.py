@@ -233,6 +233,12 @@ class Done(_Message):
     continues: bool = False  # Whether the worker has gone on to the batch that was sent ahead.
 
 
+class FailedLate(_Message):
+    """A batch that went on after its `Done` has raised. Its requests' failures follow."""
+
+    requests: int
+
+
 class Poisoned(_Message):
     """In place of `Done`, or at any time: the worker's CUDA context is lost, and it must go."""
 
@@ -583,6 +589,7 @@ Message = (
     | Respond
     | Carry
     | Done
+    | FailedLate
     | Poisoned
     | Resigned
     | Load

@@ -5,12 +5,12 @@ import faulthandler
 import os
 import socket
 import sys
-import threading
 from contextlib import suppress
 
 from shoal.config.logs import start_logging
 from shoal.ipc.lifeline import STACK_DUMP_SIGNAL, inherit
 from shoal.workers.prints import capture_prints
+from shoal.workers.stacks import serve_stacks
 from shoal.workers.startup import python_path, shoal_own_devices
 
 
@@ -29,8 +29,7 @@ def main() -> None:
     if shoal_own_devices.install():
         os.environ["PYTHONPATH"] = python_path(os.environ)  # For the model's child processes.
 
-    stacks = (inheritance.sockets["stacks"],)
-    threading.Thread(target=_write_stacks, args=stacks, name="shoal stacks", daemon=True).start()
+    serve_stacks(inheritance.sockets["stacks"])
 
     from shoal.workers.loop import run_worker  # Slow, so only once the lifeline is armed.
 
@@ -38,17 +37,6 @@ def main() -> None:
         inheritance.settings, socket.socket(fileno=inheritance.sockets["scheduler"])
     )
     _exit_without_joining(status)
-
-
-def _write_stacks(descriptor: int) -> None:
-    """Whenever the scheduler asks.
-
-    The signal is only for a worker that is about to be killed: it interrupts system calls, and its
-    handler can crash on the frames of a thread that is running. This holds the GIL.
-    """
-    with suppress(OSError):
-        while os.read(descriptor, 64):
-            faulthandler.dump_traceback(descriptor)
 
 
 def _exit_without_joining(status: int) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 
 import msgspec
 
+from shoal.config.flood_limits import report_left_out
 from shoal.config.log_records import Subject
 from shoal.config.logs import change_logging, set_subject
 from shoal.config.settings import Settings
@@ -90,6 +91,7 @@ class _Worker:
             adapter = Adapter(spec, backend.context.directory)
             warm_up(backend, spec, adapter, host.local_streams)
         except Exception as error:
+            report_left_out()
             link.send(LoadFailed(explain_load_failure(error, load.source)))
             return  # The scheduler ends this process.
         if spec.decoupled:

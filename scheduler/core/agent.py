@@ -82,7 +82,7 @@ class Agent:
             # One that sleeps, or is waking, has lost nothing. One that a reload adds is not due.
             crew = [one for one in pool.instances if one.has_loaded and not one.retiring]
             down = sum(not one.working and bool(one.last_loss or one.bar) for one in crew)
-            down += sum(one.working and one.batch is not None and one.batch.slow for one in crew)
+            down += sum(one.working and one.watch.is_slow for one in crew)
             lost += size if pool.paused else min(size, down)
         return 1 - lost / wanted if wanted else 1.0
 

@@ -39,7 +39,6 @@ class Batch(Struct):
     started_ns: int
     rescheduled: bool = False  # Whether all of its jobs have run before.
     blameless: bool = False  # Whether it was lost to a fault of its device.
-    slow: bool = False  # Whether it has run far beyond the usual time.
 
 
 class Dispatcher(ABC):
@@ -226,16 +225,16 @@ class Dispatcher(ABC):
         if retried:
             text = f"{self._label}: running {retried} requests again, singly"
             self._outbox.warning(text, Subject(self.spec.name, self._statistics.version))
-        else:
-            self._isolate_culprit(batch)
+        elif not batch.blameless:
+            self.isolate_culprit(len(batch.jobs))
         self._agenda.wake(self)
 
-    def _isolate_culprit(self, batch: Batch) -> None:
+    def isolate_culprit(self, requests: int) -> None:
         """A batch has failed as a whole. Its clients will try again, so keep their requests apart.
 
         A request that fails alone meanwhile prolongs that, since it too may be sent again.
         """
-        if batch.blameless or not (self._unbatched or len(batch.jobs) > 1):
+        if not (self._unbatched or requests > 1):
             return
         if not self._unbatched:
             text = (

@@ -16,6 +16,7 @@ from shoal.ipc.messages import (
     Carry,
     Declare,
     Done,
+    FailedLate,
     Failure,
     Load,
     Loaded,
@@ -35,11 +36,11 @@ from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
 from shoal.scheduler.core.caller import Caller
 from shoal.scheduler.core.crashes import CrashRecord
 from shoal.scheduler.core.dispatcher import Batch, Dispatcher
-from shoal.scheduler.core.events import Kill, LogStack, Spawn
+from shoal.scheduler.core.events import Kill, Spawn
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.probes import Probes
 from shoal.scheduler.core.services import Services
-from shoal.scheduler.core.slow_batches import MIN_SLOW_NS, slow_after_ns, usual_ns
+from shoal.scheduler.core.slow_batches import BatchWatch
 from shoal.scheduler.core.streams import MAX_STREAMS, Streams
 
 _MAX_LOGGED_IDS: Final = 16
@@ -101,13 +102,14 @@ class Instance:
         self.tally = owner.statistics.tallies.setdefault(spec.name, Tally())
         self._first_source = source  # The owner takes it on only if the load succeeds.
         self.streams = Streams(self, services)
+        self.watch = BatchWatch(self, services)
         self.caller = Caller(0, services, owner.id)
         self.probes = Probes(services.outbox)
         self.owner = owner
         self._services = services
         self._agenda = services.agenda
         self._outbox = services.outbox
-        self._label = f"instance {spec.name!r} of {owner.label}"
+        self.label = f"instance {spec.name!r} of {owner.label}"
         self.peer = 0
         self.batch: Batch | None = None
         self._rescheduled_next = False
@@ -178,12 +180,9 @@ class Instance:
             self._rescheduled_next = not batch.rescheduled
         if self.streams.open:
             self.streams.resume(batch.jobs)
-        self.phase, limit_ns = Phase.BUSY, self.owner.source.options.execution_timeout_ns
-        now_ns = self._agenda.now_ns
-        self._deadline_ns = now_ns + limit_ns if limit_ns else NEVER
-        self._agenda.wake_at(
-            self, now_ns + (limit_ns if 0 < limit_ns < MIN_SLOW_NS else MIN_SLOW_NS)
-        )
+        self._enter(Phase.BUSY, self.owner.source.options.execution_timeout_ns)
+        if not self.watch.is_on:
+            self.watch.start()
         requests = []
         for job in batch.jobs:
             job.runner = self.streams
@@ -284,7 +283,7 @@ class Instance:
         self._lose_work(failure)
         self._services.limiter.release(self)
         self.caller.exited(how)
-        self.probes.answered(failure.message)
+        self.probes.answered("")  # A model stays ready while its worker is replaced.
         if self.retiring or not self.has_loaded:
             self._vanish()
         else:
@@ -299,8 +298,6 @@ class Instance:
             self._stand_down()
         elif now_ns < self._deadline_ns:
             self._agenda.wake_at(self, self._deadline_ns)
-            if self.phase is Phase.BUSY and self.batch is not None and not self.batch.slow:
-                self._watch_batch(self.batch, now_ns)
         elif self.phase is Phase.VACANT:
             if self.has_loaded or self._services.load_slots.take(self):
                 self._start()
@@ -311,7 +308,7 @@ class Instance:
         elif self.phase is Phase.BUSY:
             self._overran()
         elif self.phase is Phase.STOPPING:
-            text = f"{self._label} did not finalize within --exit-timeout-secs"
+            text = f"{self.label} did not finalize within --exit-timeout-secs"
             self._outbox.warning(text, self.subject())
             self._kill(dump_stack=True)
 
@@ -326,6 +323,8 @@ class Instance:
                 is_engine = source.backend in ENGINES and not source.backend_file
                 answer = self._services.metrics.declare(source.name, version, message, is_engine)
                 self._outbox.send(self.peer, answer)
+            case FailedLate():
+                self.owner.dispatcher.isolate_culprit(message.requests)
             case Warn():
                 self.owner.warn_once(message)
             case Probed():
@@ -384,7 +383,7 @@ class Instance:
             self._give_up(objection)
             return
         if self.has_loaded:
-            self._outbox.info(f"{self._label} is back", self.subject())
+            self._outbox.info(f"{self.label} is back", self.subject())
         self.has_loaded = True
         self.crashes.benched, self.outage = False, ""
         self._loaded_ns = self._agenda.now_ns
@@ -458,21 +457,6 @@ class Instance:
         self._outbox.send(self.peer, Stop())
         self._enter(Phase.STOPPING, max(self._services.limits.exit_timeout_ns, SECOND_NS))
 
-    def _watch_batch(self, batch: Batch, now_ns: int) -> None:
-        usual = usual_ns(self.owner.statistics)
-        # A model that streams from `execute` is not stuck while its responses move.
-        streams = (self.streams.open.get(job.infer.ticket) for job in batch.jobs)
-        moved_ns = max([batch.started_ns, *(one.heard_ns for one in streams if one)])
-        if now_ns < (due_ns := moved_ns + slow_after_ns(usual)):
-            self._agenda.wake_at(self, due_ns)
-            return
-        batch.slow = True
-        text = f"{self._label}: a batch has run for {(now_ns - batch.started_ns) // SECOND_NS} s"
-        if usual is not None:
-            text += f", and they usually take {usual / SECOND_NS:.3g} s"
-        self._outbox.warning(text, self.subject(batch.jobs))
-        self._outbox.do(LogStack(self.peer))
-
     def _overran(self) -> None:
         assert self.batch is not None
         limit_ms = self.owner.source.options.execution_timeout_ns // MILLISECOND_NS
@@ -514,7 +498,7 @@ class Instance:
         excused = excused or batch is not None or bool(self.streams.open)
         delay_ns = self.crashes.lost(now_ns - self._loaded_ns, excused)
         self._deadline_ns = now_ns + delay_ns
-        text = f"{self._label}: {reason}"
+        text = f"{self.label}: {reason}"
         if batch is not None:
             labels = [job.label for job in batch.jobs[:_MAX_LOGGED_IDS]]
             text += f"; it was running {len(batch.jobs)} request(s): {', '.join(labels)}"
@@ -531,6 +515,7 @@ class Instance:
         self.phase = Phase.GONE
         self._deadline_ns = NEVER
         self._agenda.cancel(self)
+        self.watch.stop()
         self._services.limiter.forget(self)
         self._services.devices.forget(self)
         self._services.load_slots.leave(self)

@@ -2,7 +2,9 @@
 
 A waiting request holds shared memory and, usually, a connection. Each queue has its own limits, but
 a few full queues would use up both. So all queues also share one limit. Beyond it, the queue with
-the largest and oldest backlog refuses its newest requests. A queue that moves is left alone.
+the largest and oldest backlog refuses its newest requests.
+
+A running batch cannot give its inputs back. When long batches hold many, the queues get less.
 """
 
 from typing import Final, Protocol
@@ -39,12 +41,22 @@ class QueueSpace:
         self.requests = 0
         self.size_bytes = 0
         self.max_requests = 2 * limits.queue_requests
-        self.max_bytes = max(limits.queue_bytes, limits.input_budget_bytes // 2)
+        self.max_bytes = self._usual_max_bytes = max(
+            limits.queue_bytes, limits.input_budget_bytes // 2
+        )
+        self._running_bytes = 0
         self._agenda = agenda
 
     def allow(self, requests: int) -> None:
         """A model's configuration asks for a queue of this length."""
         self.max_requests = max(self.max_requests, 2 * requests)
+
+    def count_running(self, more_bytes: int) -> None:
+        """The inputs that long batches hold have grown by this much, or shrunk."""
+        self._running_bytes += more_bytes
+        excess_bytes = max(0, self._running_bytes - self._usual_max_bytes // 2)
+        self.max_bytes = max(0, self._usual_max_bytes - excess_bytes)
+        self.check()
 
     def check(self) -> None:
         if self.size_bytes > self.max_bytes or self.requests > self.max_requests:
@@ -60,7 +72,7 @@ class QueueSpace:
                 for one, usage in usages.items()
                 if now_ns - usage.oldest_ns >= PATIENCE_NS
             }
-            if not any(weights.values()):
+            if max(weights.values(), default=0) <= 0:
                 due = (usage.oldest_ns + PATIENCE_NS for usage in usages.values())
                 self._agenda.wake_at(self, min((at for at in due if at > now_ns), default=NEVER))
                 return

@@ -120,10 +120,13 @@ class Process(Connection):
 
     def kill(self, dump_stack: bool = False) -> None:
         if dump_stack:
-            self._signal(STACK_DUMP_SIGNAL)
+            self.signal_for_stack()
             self._reactor.call_later(_STACK_DUMP_S, self.kill)
         else:
             self._signal(signal.SIGKILL)
+
+    def signal_for_stack(self) -> None:
+        self._signal(STACK_DUMP_SIGNAL)
 
     def _signal(self, number: int) -> None:
         if self._pidfd is not None:

@@ -148,7 +148,8 @@ class _Shell:
             case events.Audit(action, outcome, fields, asker):
                 logs.audit(action, self._client_name(asker), outcome, fields)
             case events.LogStack(peer):
-                self._stacks.request(peer)
+                if process := self._peers.process(peer):
+                    self._stacks.request(peer, process.signal_for_stack)
             case events.Scan():
                 self._scanner.start(effect)
             case events.TakeSnapshot():

@@ -6,6 +6,7 @@ in the other direction asks a worker that is to live on for its stack.
 
 import logging
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
@@ -17,12 +18,14 @@ from shoal.scheduler.shell.reactor import Reactor
 logger = logging.getLogger(__name__)
 
 _GATHER_S: Final = 0.05  # A stack comes a few bytes at a time.
+_ANSWER_S: Final = 1.5
 
 
 class Stacks:
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
         self._sockets: dict[Peer, socket.socket] = {}
+        self._awaited: set[Peer] = set()
 
     def open(self, peer: Peer, label: str, subject: Subject) -> socket.socket:
         """Return the worker's end of a socket that is copied to the log until it is closed."""
@@ -36,6 +39,7 @@ class Stacks:
             reactor.call_later(_GATHER_S, copy)
 
         def copy() -> None:
+            self._awaited.discard(peer)
             text = ""
             with suppress(ConnectionResetError):  # It exited with a request unread.
                 text = ours.recv(1 << 16).decode(errors="replace")
@@ -49,6 +53,15 @@ class Stacks:
         reactor.watch(ours.fileno(), on_readable)
         return theirs
 
-    def request(self, peer: Peer) -> None:
+    def request(self, peer: Peer, send_signal: Callable[[], None]) -> None:
+        """A worker that does not answer has native code holding the GIL, so a signal is safe."""
+
+        def insist() -> None:
+            if peer in self._awaited:
+                self._awaited.remove(peer)
+                send_signal()
+
         with suppress(KeyError, OSError):  # It has just exited.
             self._sockets[peer].send(b"?")
+            self._awaited.add(peer)
+            self._reactor.call_later(_ANSWER_S, insist)

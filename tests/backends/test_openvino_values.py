@@ -136,3 +136,11 @@ def test_a_variable_carries_nothing_from_one_request_to_the_next(write):
     model = openvino.Model([ops.result(total)], [ops.assign(total, "total")], [x], "sum")
     with Model(write(model)) as served:
         assert [served.infer({"x": [5]})["y"].tolist() for _ in range(2)] == [[5], [5]]
+    sequenced = "max_batch_size: 0 sequence_batching { %s }"
+    with Model(write(model, sequenced % "")) as served:
+        steps = [
+            served.infer({"x": [5]}, sequence_id=1, sequence_start=n % 2 == 0) for n in range(4)
+        ]
+    assert [one["y"].item() for one in steps] == [5, 10, 5, 10]
+    with pytest.raises(ShoalError, match="2 sequences would share"):
+        Model(write(model, sequenced % "oldest { max_candidate_sequences: 2 }"))

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from shoal.config.scheduling import Batching, QueuePolicy
-from shoal.ipc.messages import Cancel, Details, Done, Failure, Reply
+from shoal.ipc.messages import Cancel, Details, Done, FailedLate, Failure, Reply
 from shoal.ipc.reports import State
 from shoal.scheduler.core.crashes import CrashRecord
 from shoal.scheduler.core.dispatcher import UNBATCHED_NS
@@ -311,3 +311,10 @@ def test_a_batch_that_raises_shows_no_client_what_may_be_anothers_input():
     assert all("(KeyError)" in one.failure.message for one in rig.replies.values())
     assert not any("secret" in one.failure.message for one in rig.replies.values())
     assert any("secret" in log.text for log in rig.done(Log))
+
+
+def test_requests_run_singly_after_a_batch_that_overlapped_has_failed():
+    rig = batching(repeatable=False)
+    rig.tell(1, FailedLate(3))
+    rig.send(2)
+    assert rig.batches == [[1]]

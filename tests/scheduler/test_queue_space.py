@@ -25,7 +25,8 @@ def waiting(rig):
 def test_stuck_queues_together_stay_within_the_limits_and_refuse_their_newest(size_bytes, left):
     rig = stuck_models()
     for name in STUCK:
-        rig.send(10, model=name, size_bytes=size_bytes)
+        rig.send(model=name)  # It runs.
+        rig.send(9, model=name, size_bytes=size_bytes)
     assert rig.results == {}, "a queue was judged before it had had time to move"
     rig.wait(PATIENCE_NS)
     assert waiting(rig) == (left, left * size_bytes)
@@ -36,7 +37,8 @@ def test_stuck_queues_together_stay_within_the_limits_and_refuse_their_newest(si
 def test_a_sound_model_queues_at_the_cost_of_the_stuck_ones():
     rig = stuck_models()
     for name in STUCK:
-        rig.send(3, model=name, size_bytes=10_000)
+        rig.send(model=name)
+        rig.send(2, model=name, size_bytes=10_000)
     rig.wait(60 * PATIENCE_NS)
     last = rig.send(5, model="sound", size_bytes=20_000)
     rig.wait(2 * PATIENCE_NS)
@@ -76,3 +78,23 @@ def test_what_an_ensemble_keeps_for_a_later_step_counts_too():
     rig.wait(PATIENCE_NS)
     assert rig.results == dict.fromkeys([4, 5, 6], "UNAVAILABLE")
     rig.assert_nothing_is_left()
+
+
+def test_what_long_batches_hold_leaves_the_queues_less():
+    rig = stuck_models()
+    for name in "ab":
+        rig.send(model=name, size_bytes=60_000)
+        rig.send(4, model=name, size_bytes=10_000)
+    rig.wait(2 * PATIENCE_NS)
+    assert waiting(rig) == (3, 30_000)
+    rig.finish_all()
+    rig.wait(PATIENCE_NS)
+    assert rig.core.services.queue_space.max_bytes == 100_000
+
+
+def test_a_tensor_that_waits_for_two_branches_counts_once():
+    branches = ensemble("e", step("a"), step("b", y="z"), outputs=[tensor("y"), tensor("z")])
+    rig = SequenceRig(source("a"), source("b"), branches, **LIMITS)
+    rig.send(9, model="e", size_bytes=10_000, x=10_000)
+    rig.wait(2 * PATIENCE_NS)
+    assert rig.results == {}

@@ -17,10 +17,20 @@ def test_its_stack_is_logged_once_and_it_runs_on(usual_ns, slow_s, timeout_ns):
         rig.finish(infer_ns=usual_ns)
     rig.wait(SECOND)
     rig.send()
-    rig.wait(slow_s * SECOND - 1)
+    rig.wait(slow_s * SECOND - MS)
     assert rig.done(LogStack) == []
     rig.wait(600 * SECOND)
     assert (rig.done(LogStack), rig.done(Kill)) == ([LogStack(1)], [])
+
+
+def test_a_batch_that_overlaps_others_is_watched_too():
+    rig = PipelineRig(source())
+    rig.send()
+    rig.finish()
+    rig.send()
+    rig.defer()
+    rig.wait(6 * SECOND)
+    assert rig.done(LogStack) == [LogStack(1)]
 
 
 def test_a_stream_that_moves_is_not_slow():

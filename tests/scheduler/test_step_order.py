@@ -83,13 +83,25 @@ def test_without_a_stateful_step_an_id_holds_nothing_back():
 
 
 @any_shape
-@pytest.mark.parametrize(
-    "lose", [lambda rig: rig.end("first", 2, fails=True), lambda rig: rig.cancel(2)]
-)
-def test_after_a_lost_step_earlier_ones_run_and_later_ones_do_not(ensembles, lose):
+def test_a_cancel_on_the_way_cancels_the_later_requests(ensembles):
     rig = Rig(FIRST, model(), *ensembles)
     rig.send_words("<a a a")
-    lose(rig)
+    rig.cancel(2)
+    rig.end("first", 1)
+    assert rig.run_stateful() == [1]
+    assert rig.results == {1: "ok", 2: "CANCELLED", 3: "CANCELLED"}
+    rig.finish_all()
+    rig.send_words("a")
+    rig.end("first", 4)
+    assert rig.run_stateful() == [] and "a request of it did not run" in rig.error(4)
+    rig.assert_nothing_is_left()
+
+
+@any_shape
+def test_after_a_lost_step_earlier_ones_run_and_later_ones_do_not(ensembles):
+    rig = Rig(FIRST, model(), *ensembles)
+    rig.send_words("<a a a")
+    rig.end("first", 2, fails=True)
     rig.end("first", 3)
     rig.end("first", 1)
     assert rig.run_stateful() == [1]
@@ -129,8 +141,9 @@ def test_a_full_queue_on_the_way_ends_the_sequence(full):
     rig.assert_nothing_is_left()
 
 
-def test_a_step_that_calls_a_stateful_model_takes_one_request_of_a_sequence_at_a_time():
-    rig = Rig(source("caller", instances=2, calls=("m",)), model(), ensemble("e", step("caller")))
+@pytest.mark.parametrize("mentions", [("m",), ()], ids=["by name", "by a computed name"])
+def test_a_step_that_calls_a_stateful_model_takes_one_request_of_a_sequence_at_a_time(mentions):
+    rig = Rig(source("caller", instances=2, calls=mentions), model(), ensemble("e", step("caller")))
     rig.send_words("<a a")
     assert list(rig.at("caller")) == [1]
     rig.end("caller", 1)

@@ -93,8 +93,8 @@ def test_a_response_has_the_values_of_the_moment_when_it_was_made(server, throug
 
 
 @pytest.mark.parametrize("size", [1, LARGE])
-def test_so_has_a_request_to_another_model(server, size):
-    assert ask(server, "m", 1, size, "calls") == [1 + 101]
+def test_as_in_triton_a_request_to_another_model_has_the_values_of_its_exec(server, size):
+    assert ask(server, "m", 1, size, "calls") == [201 + 201]
 
 
 def test_a_large_response_that_is_kept_and_returned_again_stays_the_same(server):

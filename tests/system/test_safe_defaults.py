@@ -16,6 +16,11 @@ pytestmark = pytest.mark.slow
 
 SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 60000000 oldest {} }"
 FULL_BATCHES = "dynamic_batching { max_queue_delay_microseconds: 20000000 }"
+WAITING = """
+    async def execute(self, requests):
+        await __import__("asyncio").sleep(99 * requests[0].inputs()[0].as_numpy().item())
+        return [self.answer(request) for request in requests]
+"""
 STUCK = ("stuck_a", "stuck_b", "stuck_c")
 
 
@@ -134,3 +139,16 @@ def test_commands_and_signals_are_audited_though_the_log_is_off(tmp_path):
         assert re.search(r"client=command:\d+\] audit: drain: done", server.log)
         assert re.search(r"model=absent\] audit: roll back: failed", server.log)
         assert server.log.count("client=command") == 4
+
+
+def test_the_stack_shows_a_task_that_waits_and_native_code_that_holds_the_gil(tmp_path):
+    add_model(tmp_path, "native", "x.item() and __import__('ctypes').PyDLL(None).sleep(99)")
+    add_model(tmp_path, "waiting")
+    with (tmp_path / "waiting/1/model.py").open("a") as source:
+        source.write(WAITING)
+    with ThreadPoolExecutor() as pool, Server(tmp_path) as server:
+        for model in "native", "waiting":
+            assert send(server, model, 0).status == 200
+            pool.submit(send, server, model, 1)
+        server.wait_for_log(r'native/1/model\.py", line \d+ in answer')
+        server.wait_for_log(r'waiting/1/model\.py", line \d+ in execute')

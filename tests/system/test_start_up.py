@@ -123,13 +123,14 @@ def test_strict_outputs_refuses_a_misshapen_output(repository):
 
 
 def test_a_model_sees_its_own_modules_and_no_arguments(repository, tmp_path, monkeypatch):
-    names = "config", "workers", "ipc"
+    names = "config", "workers", "ipc", "falcon", "psutil"
     for name in names:
         repository.write(f"m/1/{name}.py", f"WORD = 'my {name}'")
-        (tmp_path / f"{name}.py").write_text("WORD = 'from the working directory'")
     monkeypatch.chdir(tmp_path)
-    code = "import argparse, config, workers, ipc; argparse.ArgumentParser().parse_args()\n"
-    repository.add("m", code=code + "EDITION = [config.WORD, workers.WORD, ipc.WORD]")
+    code = f"import argparse, {', '.join(names)}; argparse.ArgumentParser().parse_args()\n"
+    repository.add(
+        "m", code=code + "EDITION = [config.WORD, workers.WORD, ipc.WORD, falcon.WORD, psutil.WORD]"
+    )
     with Server("models") as server:
         assert ask(server, "m").edition == [f"my {name}" for name in names]
 

@@ -3,11 +3,12 @@
 import asyncio
 import textwrap
 from concurrent.futures import Future
+from itertools import chain
 
 import numpy as np
 import pytest
 
-from shoal.ipc.messages import Done, Respond, Run
+from shoal.ipc.messages import Done, FailedLate, Respond, Run
 from shoal.testing import Model, ShoalError
 from shoal.workers import pb_utils as pb
 from shoal.workers.backends.interface import Response
@@ -52,7 +53,8 @@ def test_batches_overlap_up_to_the_limit(gated, start_worker, tmp_path):
     assert (type(respond), type(done)) == (Respond, Done)
     assert (respond.ticket, rig.read(respond.reply.outputs)) == (last.ticket, {"y": [[6]]})
     (tmp_path / "13").touch()
-    respond = rig.receive()
+    notice, respond = rig.receive(), rig.receive()
+    assert notice == FailedLate(1)
     assert (respond.ticket, respond.reply.final) == (unlucky.ticket, True)
     assert respond.reply.failure.message == "AssertionError: unlucky"
     (tmp_path / "1").touch()
@@ -103,7 +105,8 @@ def test_sys_exit_in_a_coroutine_spares_the_loop(python_model, start_worker, whe
 
     def reply(x):
         *sent, done = rig.run(rig.infer({"x": [[x]]}))
-        return done.replies[0] or (sent[0] if sent else rig.receive()).reply
+        messages = chain(sent, iter(rig.receive, None))
+        return done.replies[0] or next(one for one in messages if one != FailedLate(1)).reply
 
     assert "SystemExit('bad input')" in reply(-1).failure.message
     assert rig.read(reply(5).outputs) == {"y": [[5]]}

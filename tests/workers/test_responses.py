@@ -173,6 +173,29 @@ def test_the_whole_batchs_array_reaches_no_client(python_model, y, values):
             assert [UNDIVIDED in one for one in results] == [value > 0 for value in values]
 
 
+@pytest.mark.filterwarnings("ignore:output 'y' is")
+@pytest.mark.parametrize(
+    ("dims", "y"),
+    [
+        ("-1", "np.pad(whole, ((0, 8 - len(whole)), (0, 0)))"),
+        ("-1", "np.pad(whole, ((0, int(len(whole) == 3)), (0, 0)))"),
+        ("-1", "whole[None]"),
+        ("1", "whole.T"),
+        ("2", "np.repeat(whole, 2)"),
+    ],
+)
+def test_nor_does_it_padded_wrapped_or_flattened(python_model, dims, y):
+    config = SIGNATURE.replace(
+        '"y" data_type: TYPE_INT64 dims: -1', f'"y" data_type: TYPE_INT64 dims: {dims}'
+    )
+    with Model(python_model(config, JOINING % y)) as model:
+        model.infer({"x": [[1]]})
+        for values in (1, 2, 3), (1, 2, 3, 4):
+            assert all(
+                "other requests' results" in one for one in ys(model.infer_batch(batch(*values)))
+            )
+
+
 def test_nor_does_it_when_only_one_client_asks_for_it(python_model, start_worker):
     body = """
     def execute(self, requests):
@@ -188,18 +211,21 @@ def test_nor_does_it_when_only_one_client_asks_for_it(python_model, start_worker
     assert [rig.read(one.outputs) for one in others] == [{"z": [[1]]}, {"z": [[2]]}]
 
 
-def test_nor_does_it_through_senders(python_model, start_worker):
+@pytest.mark.parametrize("others", [0, 1], ids=["all joined", "one left out"])
+def test_nor_does_it_through_senders(python_model, start_worker, others):
     body = """
     def execute(self, requests):
-        whole = np.concatenate([given(request)["x"] for request in requests])
+        whole = np.concatenate([given(request)["x"] for request in requests[:3]])
         for request in requests:
             request.get_response_sender().send(answer(y=whole))
             request.get_response_sender().send(flags=1)
     """
     rig = start_worker(python_model(SIGNATURE + DECOUPLED, body))
-    messages = rig.run(*[rig.infer({"x": [[n]]}) for n in range(3)])
+    messages = rig.run(*[rig.infer({"x": [[n]]}) for n in range(3 + others)])
     replies = [one.reply for one in messages if isinstance(one, Respond)]
-    assert [(UNDIVIDED in one.failure.message, one.final) for one in replies] == [(True, True)] * 3
+    assert [(UNDIVIDED in one.failure.message, one.final) for one in replies] == [(True, True)] * (
+        3 + others
+    )
 
 
 @pytest.mark.filterwarnings("ignore:output 'y' is")

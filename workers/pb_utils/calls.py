@@ -42,6 +42,7 @@ class ResponseIterator(Iterator[InferenceResponse]):
             self._position += 1
             return self._kept[self._position - 1]
         if (result := self._upcoming().result()) is None:
+            self._has_looped = True
             raise StopIteration
         self._asked = None
         response = from_result(result)

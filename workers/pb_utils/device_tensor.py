@@ -41,7 +41,7 @@ class DeviceTensor(Tensor):
 
     _array = property(_on_host)
 
-    def _snapshot(self, is_output: bool) -> Tensor:
+    def _snapshot(self) -> Tensor:
         return unchecked_tensor(self._name, self._on_host())
 
     def shape(self) -> list[int]:

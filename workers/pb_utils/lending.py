@@ -46,12 +46,12 @@ class _LentTensor(Tensor):
 
     _on_host = as_numpy
 
-    def _snapshot(self, is_output: bool) -> Tensor:
+    def _snapshot(self) -> Tensor:
         if self._is_view:
             with self._lender.lock:
                 if self._is_view:  # Nothing can change these values, so they need no copy.
                     return self._lender.lend(self._name, self._array)
-        return super()._snapshot(is_output)
+        return super()._snapshot()
 
 
 class Lender:

@@ -100,10 +100,7 @@ class InferenceRequest:
         trace: InferenceTrace = _NO_TRACE,
         parameters: Parameters | None = None,
     ) -> None:
-        """`inputs`, `requested_output_names` and `model_name` are required.
-
-        As a response does, it holds the values that its tensors have now.
-        """
+        """`inputs`, `requested_output_names` and `model_name` are required."""
         if inputs is None:
             raise wrong_type("inputs", "a list of Tensors", inputs)
         if requested_output_names is None or isinstance(requested_output_names, str):
@@ -122,7 +119,7 @@ class InferenceRequest:
                 raise not_a_tensor("each input", tensor)
             if tensor._name in self._inputs:
                 raise TritonModelException(f"input {tensor._name!r} is given twice")
-            self._inputs[tensor._name] = tensor._snapshot(False)
+            self._inputs[tensor._name] = tensor
         self._output_names: Sequence[str] = [
             as_name(name, "an output's name") for name in requested_output_names
         ]

@@ -34,7 +34,7 @@ class InferenceResponse:
         for tensor in given:
             if not isinstance(tensor, Tensor):
                 raise not_a_tensor("each of output_tensors", tensor)
-            self._tensors.append(tensor._snapshot(True))
+            self._tensors.append(tensor._snapshot())
         if error is not None and not isinstance(error, TritonError):
             raise wrong_type("error", "a TritonError", error)
         self._error = error

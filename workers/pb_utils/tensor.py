@@ -66,12 +66,12 @@ class Tensor:
 
     _on_host = as_numpy  # The values to send: unlike `as_numpy`, it works on a GPU's tensor too.
 
-    def _snapshot(self, is_output: bool) -> "Tensor":
+    def _snapshot(self) -> "Tensor":
         """The present values, in a tensor that no later write to this one's memory changes."""
         array = self._array
         if array.dtype.hasobject:
             return unchecked_tensor(self._name, _frozen_objects(array))
-        if array.nbytes >= MIN_BYTES and is_output and (lender := runtime.lender) is not None:
+        if array.nbytes >= MIN_BYTES and (lender := runtime.lender) is not None:
             return lender.stage(self._name, array) or unchecked_tensor(self._name, array.copy())
         snapshot = _new(Tensor)  # `unchecked_tensor`, without the cost of calling it.
         snapshot._name = self._name

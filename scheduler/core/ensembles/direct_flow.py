@@ -53,7 +53,7 @@ class DirectFlow(Flow):
             produced = _Produced(reply.outputs, target.batched, reply.parameters, plan.readers)
             self._produced[plan.step] = produced
             if self._keeps_tensors:
-                self._count_kept(reply)
+                self._count_kept(job, reply)
         else:
             self._blame(plan, target, reply.failure)
         self._agenda.wake(self)
@@ -94,6 +94,8 @@ class DirectFlow(Flow):
             inputs += chosen
         job = self._step_job(plan, target, inputs)
         self._running[job] = plan, target
+        if self._keeps_tensors:
+            self._count_sent(job)
         target.submit(job)
         for edge in plan.edges:  # After the step has its own holds.
             produced = self._produced[edge.producer]

@@ -124,8 +124,13 @@ class Flow(ABC):
             infer.hashes_outputs = True
         return self.job.child(infer, self, self._agenda.now_ns)
 
-    def _count_kept(self, reply: Reply) -> None:
-        self._shared.kept.add(self, sum([tensor.size_bytes for tensor in reply.outputs]))
+    def _count_sent(self, step: Job) -> None:
+        """Until the step is answered, its own queue counts its inputs."""
+        self._shared.kept.add(self, -step.infer.size_bytes)
+
+    def _count_kept(self, step: Job, reply: Reply) -> None:
+        size_bytes = step.infer.size_bytes + sum([tensor.size_bytes for tensor in reply.outputs])
+        self._shared.kept.add(self, size_bytes)
 
     def _reply(self, outputs: list[Tensor], parameters: dict[str, Parameter], final: bool) -> Reply:
         """As in Triton, every response of an ensemble names its request's sequence."""

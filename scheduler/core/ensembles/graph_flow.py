@@ -63,7 +63,7 @@ class GraphFlow(Flow):
             self._ledger.hold(reply.outputs)
             firing.replies.append(reply)
             if not firing.node.plan.streamed:  # A stream is bounded by its credit.
-                self._count_kept(reply)
+                self._count_kept(job, reply)
             self._agenda.wake(self)
         else:
             self._ledger.discard(reply.outputs)
@@ -136,6 +136,8 @@ class GraphFlow(Flow):
             self.awaited_slots.append(slots[step])
             return False
         self._firings[job] = node.start(job)
+        if not node.plan.streamed:
+            self._count_sent(job)
         target.submit(job)
         return True
 

@@ -26,7 +26,10 @@ class KeptTensors:
         self._size_bytes = 0
 
     def add(self, keeper: Keeper, size_bytes: int) -> None:
-        """They count until the request ends, though some may be freed sooner."""
+        """They count until the request ends, though some may be freed sooner.
+
+        A negative size offsets those that the queues of its steps count too.
+        """
         self._bytes_by_keeper[keeper] = self._bytes_by_keeper.get(keeper, 0) + size_bytes
         self._size_bytes += size_bytes
         self._space.size_bytes += size_bytes

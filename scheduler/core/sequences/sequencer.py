@@ -211,7 +211,8 @@ class Sequencer(Dispatcher):
         self._leave_batch(batch, ())
         for job in batch.jobs:
             self._end(job, failure, Cause.BACKEND)
-        self._isolate_culprit(batch)
+        if not batch.blameless:
+            self.isolate_culprit(len(batch.jobs))
 
     def advance(self, now_ns: int) -> None:
         self.roster.advance(now_ns)  # First, since no request is too late for a free slot.

@@ -14,6 +14,7 @@ does not, and there the next request waits for the answer.
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -70,6 +71,8 @@ class OrderedRequest:
         for place in self.places.pop(step):
             place.steps.remove(step)
             place.failure = place.failure or failure
+            if failure is not None and self.job.cancelled:
+                self._order.cancel_behind(place)
             self._order.move_up(place.key)
 
 
@@ -89,7 +92,7 @@ class StepOrder:
 
     def keeps_state(self, name: str) -> bool:
         """Whether a request to this model may reach one with sequences."""
-        return bool(self._stateful(name))
+        return bool(self._stateful(name)) or self._may_call_stateful(name)
 
     def join(self, request: OrderedRequest, needed: Collection[int]) -> None:
         """Give a request that has just arrived its places, for the steps that it needs."""
@@ -143,6 +146,18 @@ class StepOrder:
         assert request is not None, "a place without a request leaves as soon as it is first"
         return request
 
+    def cancel_behind(self, place: _Place) -> None:
+        """As in a model's own queue, a cancel takes the later requests with it, up to a start."""
+        line = self._lines[place.key]
+        for later in islice(line, line.index(place) + 1, None):
+            if (
+                later.request is None
+                or later.request.job.cancelled
+                or starts(later.request.job.infer)
+            ):
+                return
+            later.request.job.cancel()
+
     def move_up(self, key: _LineKey) -> None:
         line, (name, sequence_id, model) = self._lines[key], key
         while line and not line[0].steps:
@@ -165,13 +180,21 @@ class StepOrder:
             own = stateful[step.model]
             others = {one for name in stateful if name != step.model for one in stateful[name]}
             keeps_order = step.model in own or self._steps_of(step.model, step.version)
-            if own and not (keeps_order and others.isdisjoint(own)):
-                models = [(one, step.version if one == step.model else None) for one in own]
+            has_state = own or self._may_call_stateful(step.model)
+            models: list[_Model] = [(step.model, step.version)]
+            if has_state and not (keeps_order and others.isdisjoint(own)):
+                models += [(one, None) for one in own if one != step.model]
                 rules[index] = _Rule(models, until_answered=True)
             # A stream that had overtaken an earlier one could block its model while it waits.
-            elif own or index in streaming:
-                rules[index] = _Rule([(step.model, step.version)], until_answered=False)
+            elif has_state or index in streaming:
+                rules[index] = _Rule(models, until_answered=False)
         return rules
+
+    def _may_call_stateful(self, name: str) -> bool:
+        """Code may work out its callee's name, which is then not known before the first call."""
+        return self._ties.may_call(name) and any(
+            one.keeps_state for one in self._registers.values()
+        )
 
     def _stateful(self, name: str) -> list[str]:
         """The models with sequences that a request to this one may reach, itself included."""

@@ -8,10 +8,11 @@ from typing import Any, Final
 from shoal.config.defaults import BATCHING_IS_OFF
 from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import Config, ModelSpec
+from shoal.ipc.messages import SEQUENCE_START
 from shoal.ipc.tensors import DTYPES, Array
 from shoal.workers.backends.casts import checked_cast
 from shoal.workers.backends.completion import complete_config
-from shoal.workers.backends.interface import Context
+from shoal.workers.backends.interface import Context, Request, Response
 from shoal.workers.backends.joined import JoinedBackend
 from shoal.workers.backends.joining import Tensors
 from shoal.workers.backends.openvino.graph import Graph, declares_batch
@@ -99,7 +100,17 @@ class OpenVinoBackend(JoinedBackend):
             raise ShoalError(f"{problem}: {cause_of(error)}") from None
         self._request = compiled.create_infer_request()
         # Variables would carry one client's data to the next, unless they are a sequence's state.
-        self._resets_state = bool(self._request.query_state()) and not spec.sequences
+        has_variables = bool(self._request.query_state())
+        self._resets_state = has_variables and not spec.sequences
+        # A model that is told when each sequence starts manages its variables itself.
+        sequences = spec.sequences if has_variables else None
+        self._resets_at_start = sequences is not None and not sequences.controls
+        if self._resets_at_start and sequences is not None and sequences.slots > 1:
+            raise ConfigError(
+                f"{sequences.slots} sequences would share the model's one set of variables",
+                ("sequence_batching",),
+                "give each instance one slot, with max_batch_size or max_candidate_sequences",
+            )
         self._fixed_rows = graph.fixed_rows
         # The order of the signature is that of the model's ports.
         self._inputs = {
@@ -114,6 +125,11 @@ class OpenVinoBackend(JoinedBackend):
             if each.datatype and (own := graph.output_datatypes[index])
         }
         del self._graph, self._model  # The compiled model has weights of its own.
+
+    def execute(self, requests: Sequence[Request]) -> Sequence[Response]:
+        if self._resets_at_start and requests[0].flags & SEQUENCE_START:
+            self._request.reset_state()
+        return super().execute(requests)
 
     def run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
         try:

@@ -17,6 +17,7 @@ from shoal.config.errors import Code, ConfigError, ShoalError, shared_message
 from shoal.config.model import Config, ModelSpec
 from shoal.config.parameters import MAX_CONCURRENT_BATCHES, max_concurrent_batches, parameter_field
 from shoal.config.scheduling import BatchInput
+from shoal.ipc.messages import FailedLate
 from shoal.workers.backends.batch_inputs import with_shares
 from shoal.workers.backends.interface import Backend, Context, Later, Request, Result
 from shoal.workers.backends.python.loading import import_model_class, locating_errors
@@ -169,6 +170,8 @@ class PythonBackend(Backend):
                 send_responses(returned, requests)
         except BaseException as error:
             failure = as_failure(as_exception(error))
+            if self._streams is not None:
+                self._streams.link.send(FailedLate(len(requests)))
             if len(requests) > 1:
                 failure.message = shared_message(failure.message, len(requests))
             fail_unanswered(requests, failure.as_error())

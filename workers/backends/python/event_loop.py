@@ -6,9 +6,15 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import islice
+from types import CoroutineType
+from typing import Final
 
 from shoal.config.errors import Code, ShoalError
 from shoal.workers.forks import exit_if_forked
+from shoal.workers.stacks import further_stacks
+
+_MAX_DESCRIBED_TASKS: Final = 16
 
 
 class EventLoopThread:
@@ -23,6 +29,7 @@ class EventLoopThread:
         self._tasks: set[Future[None]] = set()  # The loop itself refers to them only weakly.
         self.thread = threading.Thread(target=self._run, name="event loop", daemon=True)
         self.thread.start()
+        further_stacks.append(self._describe_tasks)
 
     def start(self, call: Awaitable[object], on_end: Callable[[Future[object]], None]) -> None:
         """Let `call` run on the loop, beside others. `on_end` gets its outcome, on the loop."""
@@ -38,8 +45,23 @@ class EventLoopThread:
 
     def stop(self) -> None:
         """Have the thread cancel what still runs, close the loop and end."""
+        further_stacks.remove(self._describe_tasks)
         self._loop.call_soon_threadsafe(self._loop.stop)
         asyncio.set_event_loop(None)
+
+    def _describe_tasks(self) -> str:
+        """Where each task waits. No thread's stack shows that."""
+        lines = []
+        for task in islice(asyncio.all_tasks(self._loop), _MAX_DESCRIBED_TASKS):
+            lines.append("\nTask (most recent call last):")
+            awaited: object = task.get_coro()
+            while isinstance(awaited, CoroutineType) and (frame := awaited.cr_frame):
+                code = frame.f_code
+                lines.append(
+                    f'  File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}'
+                )
+                awaited = awaited.cr_await
+        return "\n".join(lines)
 
     def _run(self) -> None:
         pid = os.getpid()

@@ -11,7 +11,12 @@ from pathlib import Path
 from typing import Any, Final
 
 # What a worker has imported and Triton has not. A model may have its own module of such a name.
-_WORKERS_PACKAGES: Final = ("shoal", "msgspec", "posix_ipc", "ml_dtypes")
+_WORKERS_PACKAGES: Final = ("shoal", "msgspec", "posix_ipc", "ml_dtypes", "psutil")
+# The same goes for these, which are installed only because other parts of Shoal need them.
+_SERVERS_PACKAGES: Final = (
+    *("falcon", "grpc", "grpc_health", "gunicorn", "httptools", "orjson", "pynvml", "rich"),
+    *("simdjson", "tritonclient", "uvloop"),
+)
 # The parts of a Python model's worker that are otherwise imported only when they are first needed.
 _LATE_MODULES: Final = (
     "shoal.workers.backends.python.event_loop",
@@ -24,8 +29,9 @@ def prepare_imports(model_name: str, model_folders: Sequence[Path]) -> None:
     """Call it once, before importing the model, whose top-level module is `model_name`."""
     first = _working_folder()
     folders = [str(folder) for folder in (*first, *model_folders)]
-    own = {name: folders for name in _WORKERS_PACKAGES if _has_own(name, folders)}
-    if own:
+    names = (*_WORKERS_PACKAGES, *_SERVERS_PACKAGES)
+    own = {name: folders for name in names if _has_own(name, folders)}
+    if not own.keys().isdisjoint(_WORKERS_PACKAGES):
         _set_aside(own)
     # The working folder may hold another model's `1/model.py`, which must not be taken for this.
     if first:

@@ -94,7 +94,7 @@ def wait_until_pending(server, model, count):
 def test_a_request_is_refused_when_its_time_is_up_and_never_runs(server, send):
     with held(send, "impatient"):
         reply = play(server, "impatient", impatient=tell)
-        assert (reply.status, "timeout expired" in reply.error) == (503, True)
+        assert (reply.status, "Request timeout expired" in reply.error) == (503, True)
     assert play(server, "impatient").status == 200
     assert not noted("ran")
 

@@ -135,6 +135,15 @@ def test_a_running_request_that_the_model_gives_up_after_a_cancel_cuts_its_seque
     assert (rig.batches, rig.results[2]) == ([[1]], "CANCELLED")
 
 
+@pytest.mark.parametrize(("raised", "result"), [(True, BAD), (False, "ok")])
+def test_a_sequence_outlasts_an_error_that_the_model_returns_but_no_exception(raised, result):
+    rig = SequenceRig(model())
+    rig.say("<a a")
+    rig.finish(raised=raised, failing={1})
+    rig.finish_all()
+    assert rig.results == {1: "INTERNAL", 2: result}
+
+
 def test_after_a_batch_of_sequences_fails_their_new_starts_run_singly():
     rig = SequenceRig(model())
     rig.say("<a <b")

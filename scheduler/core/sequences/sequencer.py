@@ -195,10 +195,12 @@ class Sequencer(Dispatcher):
         sequences = [self._batched[job] for job in batch.jobs]
         self._leave_batch(batch, done.rescheduled)
         super().complete(batch, done)
-        if done.raised and len(batch.jobs) > 1:
+        if done.raised:
             for job, sequence in zip(batch.jobs, sequences, strict=True):
                 if job.answered:  # And not run again. Nobody knows if it has changed the state.
-                    self._cut_after(job, sequence, sequence.jobs.first, Failure("its batch failed"))
+                    self._cut_after(
+                        job, sequence, sequence.jobs.first, Failure("the model raised an exception")
+                    )
 
     def time_out(self, job: Job, failure: Failure) -> None:
         sequence = self._unanswered.get(job.infer.ticket)
@@ -284,7 +286,7 @@ class Sequencer(Dispatcher):
             self.roster.mark(sequence)
 
     def _answered(self, job: Job, failure: Failure | None) -> None:
-        """A request that the model fails has had the model's own answer, and its sequence goes on.
+        """After an error that the model returns, it knows its state, and the sequence goes on.
 
         One that was given up, or whose response found no memory, is lost.
         """

@@ -327,3 +327,8 @@ def test_a_cancelled_stream_leaves_no_state_and_so_cuts_its_sequence():
     rig.cancel(1)
     rig.respond(first, size_bytes=0, final=True)
     assert (rig.batches, rig.results[2]) == ([[1]], "CANCELLED")
+
+
+def test_a_missing_start_is_refused_in_tritons_words():
+    rig = SequenceRig(model())
+    assert "must specify the START flag" in rig.error(rig.say("a"))

@@ -24,6 +24,12 @@ _CONFIG: Final = re.compile(r".*\.pbtxt.*|config\.(pb|proto).*", re.IGNORECASE)
 _MODEL_FILE: Final = re.compile(
     r"model\.(py|pt|pt2|xml|json|savedmodel|graphdef)|.*\.(onnx|plan)", re.IGNORECASE
 )
+# Also under a wrong name, or in a format that needs a configuration or a conversion.
+_IN_A_VERSION: Final = re.compile(
+    r"model(\..*)?|(xgboost|checkpoint)\.(json|ubj|model|tl)|saved_model\.pb"
+    r"|.*\.(py|onnx|plan|engine|trt|pt|pt2|pth|savedmodel|graphdef|safetensors|gguf|tflite|keras)",
+    re.IGNORECASE,
+)
 _VERSION: Final = re.compile(r"(v|version)?[-_ ]?[0-9]+(\.[0-9]+)*", re.IGNORECASE)
 _MAX_ENTRIES: Final = 10_000  # That are looked at in one folder.
 
@@ -47,16 +53,26 @@ def why_not_a_model(folder: Path) -> str | None:
             return None
     except OSError:
         return None
-    return "it has no config.pbtxt and no version folder, so it is not a model"
+    return "it has no config.pbtxt and no version folder with a model file, so it is not a model"
 
 
 def _suggests_a_model(folder: Path, name: str) -> bool:
     if _VERSION.fullmatch(name):
-        return (folder / name).is_symlink() or (folder / name).is_dir()
+        return _could_be_a_version(folder / name)
     if name == "configs":
         with suppress(NotADirectoryError, FileNotFoundError):
             return any(map(_CONFIG.fullmatch, _names_in(folder / name)))
     return bool(_CONFIG.fullmatch(name) or _MODEL_FILE.fullmatch(name))
+
+
+def _could_be_a_version(path: Path) -> bool:
+    """A number alone says little: logs and results are often filed by year, date or run."""
+    if not path.is_dir():
+        return path.is_symlink()  # It dangles, or leads to a model's file.
+    names = [name for name in _names_in(path) if not name.startswith(".")]
+    if not names:
+        return path.name == "1"  # The model's file is still to come.
+    return any(_IN_A_VERSION.fullmatch(name) or _CONFIG.fullmatch(name) for name in names)
 
 
 def _holds_models(folder: Path) -> bool:

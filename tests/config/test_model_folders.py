@@ -19,6 +19,7 @@ def contents(root, *files, known=()):
     [
         *("lost+found/", "lost+found/12/model.py", "__pycache__/a.pyc", "@eaDir/config.pbtxt/"),
         *("empty/", "common/util.py", "docs/images/1", "x/configs/a.yaml", "old/m/config.pbtxt"),
+        *("logs/2026/", "logs/2026/a.log", "logs/2026/12/a.log", "runs/1/out.json", "docs/v2/a.md"),
     ],
 )
 def test_a_folder_that_is_plainly_no_model_is_skipped(tmp_path, file):
@@ -31,6 +32,7 @@ def test_a_folder_that_is_plainly_no_model_is_skipped(tmp_path, file):
     [
         *("config.pbtxt", "config.pbtx", "Config.pbtxt", "config.pbtxt.txt", "configs/a.pbtxt"),
         *("1/", "01/model.py", "v1/model.py", "1.0/model.py", "model.py", "resnet.onnx"),
+        *("2/net.onnx", "2/Model.PY", "2/model.savedmodel/", "2/xgboost.json", "2/config.pbtxt"),
     ],
 )
 def test_a_model_with_a_mistake_is_not_skipped(tmp_path, file):

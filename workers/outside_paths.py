@@ -18,9 +18,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import update_wrapper
 from typing import Any, Final, NoReturn
+from urllib.parse import unquote, urlsplit
 
 from shoal.config.model import FolderAbove
-from shoal.ipc.sibling_links import add_links, pool_of
+from shoal.ipc.sibling_links import add_links, note_write, pool_of
 
 # Functions of `os` that act on an entry of a folder, and their leading parameters that are paths.
 # Those that only follow a link, such as `chmod`, need no help.
@@ -107,6 +108,8 @@ class _FoldersAbove:
                 self._link_all()
         elif found := self.outside(arguments[0]):
             self._before_using(found, event, arguments)
+        elif _writes(event, arguments) and isinstance(arguments[0], str | bytes | os.PathLike):
+            note_write(_path_in(event, os.fsdecode(arguments[0])))
 
     def before_searching(self, entry: str) -> NoReturn:
         """A hook for each new entry of `sys.path`, because imports pass the wrappers by too."""
@@ -175,6 +178,17 @@ class _FoldersAbove:
                 break
             names, came_back = names[steps:], came_back or steps > 1
         return place, names, came_back
+
+
+def _writes(event: str, arguments: tuple[Any, ...]) -> bool:
+    if event == "open":
+        return bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    return event in ("sqlite3.connect", "os.truncate")
+
+
+def _path_in(event: str, name: str) -> str:
+    is_address = event == "sqlite3.connect" and name.startswith("file:")
+    return unquote(urlsplit(name).path) if is_address else name
 
 
 def _may_create(flags: int) -> bool:

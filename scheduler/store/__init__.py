@@ -18,7 +18,7 @@ nothing that is done to the repository changes an answer before a reload.
    scheduler's core no longer needs or that the budget has no room for.
 
 `write_back` takes what a model writes outside its own folder to the real file system: `outside`
-finds it, and `moving` has the file operations.
+finds it, `moving` has the file operations, and `outputs` keeps it out of the next release.
 
 `location` chooses the store's folder, `layout` defines what is in it, `history` keeps the core's
 record of what has served, and `stale` removes the stores of servers that are long gone.

@@ -27,6 +27,7 @@ from typing import Final
 from shoal.config.errors import ShoalError
 
 FORMAT: Final = 1
+TEMPORARY_PREFIX: Final = ".shoal-"  # Of the store's own files among those of a model.
 NO_ROOM: Final = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # What a folder may hold and still count as empty: it is a new volume, or its creation was cut off.

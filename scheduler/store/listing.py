@@ -9,7 +9,7 @@ import hashlib
 import os
 import stat
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -18,6 +18,7 @@ from msgspec import Struct
 from shoal.config.errors import ShoalError
 from shoal.config.files import config_file
 from shoal.config.versions import is_shared, is_version
+from shoal.scheduler.store.layout import TEMPORARY_PREFIX
 
 MAX_FILES = 500_000  # Folders and links count too.
 
@@ -83,6 +84,15 @@ class Listing(Struct):
     stamp: str  # Stays the same for exactly as long as the files that count stand still.
 
 
+class Excluded(Struct, frozen=True):
+    """What is no part of a model, even if its links lead there."""
+
+    folders: Sequence[str]  # The store's own.
+    is_output: Callable[[str], bool]  # See `outputs`.
+    # Outputs to list all the same, with these stamps, so as to compare with an earlier listing.
+    earlier: Mapping[str, Stamp] = {}
+
+
 class TooManyFilesError(ShoalError):
     pass
 
@@ -92,15 +102,12 @@ def is_within(path: str, folder: str) -> bool:
 
 
 class Walker:
-    """Adds files to one `Tree`.
-
-    `excluded` are the store's own folders, and what the model has written through its links.
-    """
+    """Adds files to one `Tree`."""
 
     def __init__(
         self,
         real_directory: str,
-        excluded: Iterable[str],
+        excluded: Excluded,
         max_files: int,
         tick: Callable[[], None],
         environment: str = "",
@@ -108,7 +115,8 @@ class Walker:
         self.tree = Tree()
         self.bytecode: list[str] = []
         self._top = real_directory
-        self._excluded = frozenset(excluded)
+        self._excluded = excluded
+        self._stores = frozenset(excluded.folders)
         self._environment = environment  # The real path of its folder, if it is one.
         self._max_files = max_files
         self._count = 0
@@ -151,8 +159,13 @@ class Walker:
     ) -> None:
         self._tick()
         status = os.lstat(path)
-        if path in self._excluded:
+        if path in self._stores:
             self.tree.exits[path] = path
+        elif not stat.S_ISDIR(status.st_mode) and self._excluded.is_output(path):
+            if stamp := self._excluded.earlier.get(path):
+                view[name], self.tree.files[path] = path, stamp
+            else:
+                self.tree.exits[path] = path
         elif stat.S_ISLNK(status.st_mode):
             target = os.path.realpath(path)
             if note := self._reason_to_stop(path, target):
@@ -184,6 +197,8 @@ class Walker:
                 self._count += 1
                 if self._count > self._max_files:
                     raise TooManyFilesError(f"it has over {self._max_files:,} files")
+                if _is_temporary(entry.name):
+                    continue
                 # Bytecode goes by its source's size and time, so it could hide a change.
                 if entry.name != "__pycache__":
                     names.append(entry.name)
@@ -198,7 +213,7 @@ class Walker:
             return "dangling"
         if target != self._top and is_within(self._top, target):
             return "ancestor"
-        if not self._excluded.isdisjoint(_with_parents(target)):
+        if not self._stores.isdisjoint(with_parents(target)):
             return "store"
         if not is_within(target, self._top) and (
             target == self._environment or self._is_in_environment(link)
@@ -212,7 +227,7 @@ class Walker:
 
 
 def list_model(
-    scope: Scope, excluded: Iterable[str], tick: Callable[[], None] = lambda: None
+    scope: Scope, excluded: Excluded, tick: Callable[[], None] = lambda: None
 ) -> Listing:
     """Raises `OSError` if the model's folder cannot be read, and `TooManyFilesError`."""
     top = os.path.realpath(scope.directory)
@@ -265,10 +280,15 @@ def list_model(
     )
 
 
-def _with_parents(path: str) -> Iterator[str]:
+def with_parents(path: str) -> Iterator[str]:
     while path:
         yield path
         path = path.rpartition("/")[0]
+
+
+def _is_temporary(name: str) -> bool:
+    """Whether it is a copy that `moving` has not finished."""
+    return name.startswith(TEMPORARY_PREFIX) and len(name) == len(TEMPORARY_PREFIX) + 16
 
 
 def _last_step(path: str) -> str:

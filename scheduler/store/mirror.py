@@ -7,6 +7,7 @@ give what they gave in the repository, under one prefix.
 
 import os
 import re
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Final
@@ -15,12 +16,12 @@ from msgspec import Struct
 
 from shoal.config.errors import ShoalError
 from shoal.ipc.linux import clone_file
-from shoal.ipc.sibling_links import pool_of
+from shoal.ipc.sibling_links import pool_of, watch_link
 from shoal.scheduler.store.layout import NO_ROOM, Area, remove
 from shoal.scheduler.store.listing import is_within
 from shoal.scheduler.store.manifest import Manifest
 from shoal.scheduler.store.objects import SMALL_BYTES, Objects
-from shoal.scheduler.store.outside import File, Folder, Outside, version_of
+from shoal.scheduler.store.outside import NO_VERSION, File, Folder, Outside, digest_of, version_of
 from shoal.scheduler.store.progress import Progress
 from shoal.scheduler.store.sharing import NoRoomForCopyError, Sharing
 from shoal.scheduler.store.siblings import Ancestor, Siblings
@@ -121,18 +122,41 @@ def _outside(mirror: Mirror, manifest: Manifest) -> Outside:
     own = [top, *(path for path in linked if not is_within(path, top))]
     # The file system's clock, which may be a tick behind the system's.
     outside = Outside(manifest.model, own, built_ns=mirror.path.stat().st_mtime_ns)
+
+    def is_outside(path: str) -> bool:
+        return not any(is_within(path, folder) for folder in own)
+
     for ancestor in mirror.ancestors:
         path = ancestor.path.removeprefix(str(mirror.path))
-        outside.folders[path] = Folder(ancestor.original, ancestor.own, is_linked=False)
-    for path in manifest.folders:
-        if not any(is_within(path, folder) for folder in own):
-            names = set(os.listdir(mirror.place_of(path)))
-            outside.folders[path] = Folder(_as_written(path, manifest), names, is_linked=True)
-    for path, file in manifest.files.items():
-        if not any(is_within(path, folder) for folder in own):
-            copy = version_of(os.stat(mirror.place_of(path)))
+        outside.folders[path] = Folder(ancestor.original, ancestor.own)
+    copied = set(filter(is_outside, manifest.folders))
+    for path in sorted(copied):
+        names = set(os.listdir(mirror.place_of(path)))
+        outside.folders[path] = Folder(_as_written(path, manifest), names)
+
+    for path in filter(is_outside, {*copied, *manifest.files, *manifest.links, *manifest.exits}):
+        (parent, name), original = os.path.split(path), _as_written(path, manifest)
+        place, file = mirror.place_of(path), manifest.files.get(path)
+        if parent not in copied:
+            if path in manifest.links:  # It is on the way to the model's folder.
+                continue
+            outside.targets[path] = original
+        if path in outside.folders:
+            continue
+        if file:
             real = file.size_bytes, file.mtime_ns
-            outside.files[path] = File(_as_written(path, manifest), copy, real)
+            digest = digest_of(place) if os.path.islink(place) else file.digest
+        elif os.readlink(place) == original:
+            outside.folders[parent].links[name] = True
+            outside.outputs.append(path)
+            watch_link(place)
+            continue
+        else:
+            real, digest = NO_VERSION, digest_of(place)
+            with suppress(OSError):
+                real = version_of(os.lstat(original)) if os.path.islink(original) else real
+        status = os.lstat(place)
+        outside.files[path] = File(original, real, digest, version_of(status), status.st_ino)
     return outside
 
 

@@ -11,31 +11,32 @@ import shutil
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Final
 
-from shoal.scheduler.store.layout import remove
-
-TEMPORARY_PREFIX: Final = ".shoal-"
+from shoal.scheduler.store.layout import TEMPORARY_PREFIX, remove
 
 
-def move(path: str, real: str, replace: bool, on_conflict: Callable[[str, str], None]) -> None:
+def move(path: str, real: str, replace: bool, on_moved: Callable[[str, str], None]) -> None:
     """Folders are merged. Unless told to `replace` another file, put this one beside it.
 
-    `on_conflict` is then called with the name that it wanted, and the one that it got.
+    For each entry that it puts somewhere, `on_moved` gets the name wanted and the name given.
     """
-    if not os.path.lexists(real):
-        _put(path, real)
-    elif _is_folder(path) and os.path.isdir(real):
-        for name in os.listdir(path):
-            move(f"{path}/{name}", f"{real}/{name}", False, on_conflict)
-    elif _is_equal(path, real):
-        return
-    elif replace and not (_is_folder(path) or os.path.isdir(real)):
-        _put(path, real)
-    else:
-        folder, name = os.path.split(real)
-        _put(path, other := f"{folder}/{name[:50]}.shoal-{secrets.token_hex(4)}")
-        on_conflict(real, other)
+    given = real
+    if os.path.lexists(real):
+        if _is_folder(path) and os.path.isdir(real):
+            for name in os.listdir(path):
+                move(f"{path}/{name}", f"{real}/{name}", False, on_moved)
+            return
+        if _is_equal(path, real):
+            return
+        if not replace or _is_folder(path) or (os.path.isdir(real) and not os.path.islink(path)):
+            given = name_beside(real)
+    _put(path, given)
+    on_moved(real, given)
+
+
+def name_beside(real: str) -> str:
+    folder, name = os.path.split(real)
+    return f"{folder}/{name[:50]}.shoal-{secrets.token_hex(4)}"
 
 
 def _put(path: str, real: str) -> None:
@@ -51,8 +52,11 @@ def _put(path: str, real: str) -> None:
     copy_into_place(path, real)
 
 
-def copy_into_place(path: str, real: str) -> None:
-    """A file that is replaced passes on its mode and its owner."""
+def copy_into_place(path: str, real: str, confirm: Callable[[str], bool] = lambda _: True) -> bool:
+    """A file that is replaced passes on its mode and its owner.
+
+    `confirm` gets the finished copy just before it is renamed. If it declines, this returns False.
+    """
     temporary = f"{os.path.dirname(real)}/{TEMPORARY_PREFIX}{secrets.token_hex(8)}"
     try:
         if _is_folder(path):
@@ -66,10 +70,12 @@ def copy_into_place(path: str, real: str) -> None:
             with suppress(OSError):
                 os.chmod(temporary, stat.S_IMODE(replaced.st_mode))
                 os.chown(temporary, replaced.st_uid, replaced.st_gid)
+        if not confirm(temporary):
+            return False
         os.rename(temporary, real)
-    except OSError:
+        return True
+    finally:
         remove(temporary)
-        raise
 
 
 def _copy_file(path: str, copy: str) -> None:

@@ -49,10 +49,14 @@ class Siblings:
         """Fill the ancestors of a new working folder. Raises `OSError`."""
         with self._lock:
             for ancestor in ancestors:
-                self._update(ancestor, self._list(ancestor.original))
+                self._add_links(ancestor, self._list(ancestor.original))
 
-    def refresh(self, ancestors: Iterable[Ancestor]) -> None:
-        """Follow the entries that have come and gone. These must be all the ancestors in use."""
+    def refresh(self, ancestors: Iterable[Ancestor]) -> bool:
+        """Follow the entries that have come and gone. These must be all the ancestors in use.
+
+        Returns whether a link was removed.
+        """
+        has_removed = False
         listings: dict[str, frozenset[str] | None] = {}
         pools = set()
         with self._lock:
@@ -61,11 +65,13 @@ class Siblings:
                 if ancestor.original not in listings:
                     listings[ancestor.original] = self._list(ancestor.original)
                 with suppress(OSError):  # The next scan tries again.
-                    self._update(ancestor, listings[ancestor.original])
+                    has_removed |= self._remove_links(ancestor, listings[ancestor.original])
+                    self._add_links(ancestor, listings[ancestor.original])
             self._listings = {path: names for path, names in listings.items() if names}
             unused, self._pools = self._pools - pools, pools
         for pool in unused:
             remove(pool)
+        return has_removed
 
     def _list(self, folder: str) -> frozenset[str] | None:
         try:
@@ -77,15 +83,20 @@ class Siblings:
             self._listings[folder] = names
         return self._listings[folder]
 
-    def _update(self, ancestor: Ancestor, names: frozenset[str] | None) -> None:
+    def _remove_links(self, ancestor: Ancestor, names: frozenset[str] | None) -> bool:
         if names is None or names is ancestor.listed:
-            return
-        prefix = ancestor.original.rstrip("/")
-        for name in ancestor.listed - names - ancestor.own:
+            return False
+        prefix, gone = ancestor.original.rstrip("/"), ancestor.listed - names - ancestor.own
+        for name in gone:
             for link in (f"{ancestor.path}/{name}", f"{ancestor.pool}/{name}"):
                 with suppress(OSError):  # The model may have put a file of its own there.
                     if os.readlink(link) == f"{prefix}/{name}":
                         os.unlink(link)
+        return bool(gone)
+
+    def _add_links(self, ancestor: Ancestor, names: frozenset[str] | None) -> None:
+        if names is None or names is ancestor.listed:
+            return
         new = names - ancestor.listed - ancestor.own
         if len(new) > MAX_SIBLINGS:
             new = frozenset(heapq.nsmallest(MAX_SIBLINGS, new - self.models))

@@ -6,7 +6,6 @@ listed again, and only an attempt whose two listings agree makes a release.
 
 import os
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
@@ -19,6 +18,7 @@ from shoal.config.settings import Settings
 from shoal.scheduler.store.drafts import read_in_repository, scope_of
 from shoal.scheduler.store.intake import FileChangedError, Intake
 from shoal.scheduler.store.listing import (
+    Excluded,
     Listing,
     Scope,
     TooManyFilesError,
@@ -71,10 +71,10 @@ class Snapshot(Struct, frozen=True):
 
 
 class SnapshotTaker:
-    """Takes one snapshot. `excluded` are as for `listing.Walker`."""
+    """Takes one snapshot."""
 
     def __init__(
-        self, settings: Settings, intake: Intake, excluded: Sequence[str], progress: Progress
+        self, settings: Settings, intake: Intake, excluded: Excluded, progress: Progress
     ) -> None:
         self._settings = settings
         self._intake = intake

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -22,11 +23,19 @@ from shoal.scheduler.store.history import read_history, write_history
 from shoal.scheduler.store.intake import Intake
 from shoal.scheduler.store.inventory import Inventory, Key, WorkingFolder, changed_pin
 from shoal.scheduler.store.layout import NO_ROOM, Area, remove
-from shoal.scheduler.store.listing import Scope, TooManyFilesError, list_model
+from shoal.scheduler.store.listing import (
+    Excluded,
+    Scope,
+    Stamp,
+    TooManyFilesError,
+    is_within,
+    list_model,
+)
 from shoal.scheduler.store.location import take_store
 from shoal.scheduler.store.manifest import Manifest
 from shoal.scheduler.store.mirror import Mirror, build_mirror, shown_path
 from shoal.scheduler.store.objects import Objects
+from shoal.scheduler.store.outputs import Outputs
 from shoal.scheduler.store.outside import Outside
 from shoal.scheduler.store.progress import Progress
 from shoal.scheduler.store.sharing import NoRoomForCopyError, Sharing
@@ -49,6 +58,7 @@ class _LastSnapshot(Struct, frozen=True):
     stamp: str
     version_names: tuple[str, ...]
     release: str
+    linked: dict[str, Stamp]  # Its files outside the model's folder, which may become outputs.
 
 
 class ReleaseStore:
@@ -67,7 +77,8 @@ class ReleaseStore:
         self._excluded = [os.path.realpath(self._others or folder.path), str(self._spare.path)]
         self._siblings = Siblings()
         self._sharing = Sharing()
-        self._write_back = WriteBack(folder.kept)
+        self._outputs = Outputs()
+        self._write_back = WriteBack(folder.kept, self._outputs)
         self._last: dict[str, _LastSnapshot] = {}
         self._repositories: dict[str, str] = {}  # From where one led to how the flag gave it.
         self._restore_lock = threading.Lock()
@@ -135,7 +146,8 @@ class ReleaseStore:
             self._inventory.awaited.intersection_update(existing)
         folders = self._inventory.working_folders()
         self._siblings.models = frozenset(existing)
-        self._siblings.refresh(ancestor for one in folders for ancestor in one.ancestors)
+        if self._siblings.refresh(ancestor for one in folders for ancestor in one.ancestors):
+            self.write_back()  # It must see that a link has gone, before its name is used again.
 
     def write_back(self, at_once: bool = False) -> int:
         """Copy what running models have written outside their folders to the real file system.
@@ -213,7 +225,7 @@ class ReleaseStore:
         if last is None or (last.scope.directory, last.override) != (directory, override):
             return None
         try:
-            listing = list_model(last.scope, self._excluded_from(name))
+            listing = list_model(last.scope, self._excluded_from(name, last.linked))
         except (ShoalError, OSError):
             return None
         if (listing.stamp, listing.version_names) != (last.stamp, last.version_names):
@@ -248,6 +260,11 @@ class ReleaseStore:
                         listing.stamp,
                         listing.version_names,
                         manifest.release,
+                        {
+                            path: stamp
+                            for path, stamp in listing.tree.files.items()
+                            if not is_within(path, listing.real_directory)
+                        },
                     )
             return result
 
@@ -263,6 +280,8 @@ class ReleaseStore:
         working = WorkingFolder(
             mirror.path, mirror.area, source, manifest.pins(), mirror.ancestors, mirror.outside
         )
+        if mirror.outside:
+            self._outputs.add_links(mirror.path, mirror.outside.outputs)
         self._inventory.add_working_folder(working)
         return working
 
@@ -306,8 +325,8 @@ class ReleaseStore:
             for root in list(area.run.glob("*")):
                 self._write_back.after_stopping(root, Outside.read(root))
 
-    def _excluded_from(self, model: str) -> list[str]:
-        return [*self._excluded, *self._write_back.outputs_of(model)]
+    def _excluded_from(self, model: str, earlier: dict[str, Stamp] | None = None) -> Excluded:
+        return Excluded(self._excluded, partial(self._outputs.is_output, model), earlier or {})
 
     def _mark_as_used(self) -> None:
         with suppress(OSError):

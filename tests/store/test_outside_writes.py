@@ -4,12 +4,15 @@ This process has no worker's wrappers, so its writes land where native code's wo
 """
 
 import errno
+import mmap
 import os
 import shutil
 
 import pytest
 
-from shoal.scheduler.store import moving, write_back
+from shoal.ipc.sibling_links import note_write
+from shoal.scheduler.store import mirror, moving, write_back
+from shoal.scheduler.store.outside import Outside
 from tests.store.rig import folder_of, large, link, write
 
 
@@ -21,6 +24,17 @@ def texts(folder):
 def append(path, text):
     with path.open("a") as file:
         file.write(text)
+
+
+def save(path, text):
+    write(path.with_suffix(".tmp"), text).rename(path)
+
+
+def reload(rig):
+    """Starts another release, and stops the last."""
+    append(rig.root / "m/1/model.py", "#")
+    rig.retain(source := rig.load())
+    return source
 
 
 def kill(rig):
@@ -188,8 +202,7 @@ def test_a_models_own_output_is_no_reason_to_reload_it(rig, data):
     assert rig.scan() is source
 
     append(folder_of(source) / "data/log", ", second")
-    source = rig.load()  # Once, since the log has left the release.
-    rig.retain(source)
+    assert rig.scan() is source
     append(folder_of(source) / "data/log", ", third")
     assert rig.scan() is source
     assert texts(data) == {"log": "first, second, third", "cache/part": "part"}
@@ -210,3 +223,168 @@ def test_writes_to_its_own_folder_stay_out_of_the_repository_and_are_reported(ri
         ["m/1/model.py"],
     )
     assert "model 'm' wrote 'notes', 'cache' in its own folder" in caplog.text
+
+
+@every_ending
+@pytest.mark.parametrize("name", ["data/log", "data/new", "data/deep/new", "../../state"])
+def test_a_save_by_renaming_works_after_every_reload(rig, data, ending, name):
+    link(rig.root / "m/1/state", write(rig.top / "state", "old"))
+    for text in "123":
+        save(folder_of(reload(rig)) / name, text)
+    ending(rig)
+    assert (rig.root / "m" / name).read_text() == "3"
+    assert not [*data.rglob("*.shoal-*"), *rig.top.glob("*.shoal-*")]
+
+
+@every_ending
+@pytest.mark.parametrize("scans_midway", [False, True])
+def test_a_log_is_rotated_whole_across_reloads(rig, data, ending, scans_midway):
+    for count in range(1, 5):
+        logs = folder_of(reload(rig)) / "data"
+        for number in reversed(range(count)):
+            (logs / (f"log.{number}" if number else "log")).rename(logs / f"log.{number + 1}")
+        if scans_midway:
+            rig.scan()
+        write(logs / "log", str(count))
+    ending(rig)
+    assert texts(data) == {"log": "4", "log.1": "3", "log.2": "2", "log.3": "1", "log.4": "first"}
+    assert not any(path.is_symlink() for path in data.iterdir())
+
+
+@every_ending
+def test_a_folder_of_outputs_can_be_set_aside_after_a_reload(rig, data, ending):
+    write(folder_of(rig.load()) / "data/last/state", "1")
+    folder = folder_of(reload(rig)) / "data"
+    (folder / "last").rename(folder / "previous")
+    write(folder / "last/state", "2")
+    ending(rig)
+    assert texts(data) == {"log": "first", "previous/state": "1", "last/state": "2"}
+
+
+@every_ending
+def test_a_link_in_a_linked_folder_can_be_swapped(rig, data, ending):
+    link(data / "latest", "log")
+    folder = folder_of(rig.load()) / "data"
+    link(folder / "latest", write(folder / "new", "new"))
+    ending(rig)
+    assert (data / "latest").resolve() == data / "new"
+
+
+def test_the_later_of_two_releases_saves_gets_the_name(rig, data):
+    old = folder_of(rig.load())
+    append(rig.root / "m/1/model.py", "#")
+    new = rig.load()
+    os.utime(write(old / "data/log", "the old one's"), (1, 1))
+    save(folder_of(new) / "data/log", "the new one's")
+    rig.retain(new)
+    assert rig.scan() is new
+    found = texts(data)
+    assert (found.pop("log"), *found.values()) == ("the new one's", "the old one's")
+
+
+@every_ending
+def test_writes_to_a_mapping_are_not_lost(rig, data, ending):
+    with (folder_of(rig.load()) / "data/log").open("r+b") as file:
+        mapping = mmap.mmap(file.fileno(), 0)
+    with mapping:
+        for text in (b"again", b"final"):
+            rig.scan()
+            mapping[:] = text
+        ending(rig)
+    assert texts(data) == {"log": "final"}
+
+
+def test_a_write_that_keeps_the_size_and_the_time_is_found_at_the_end(rig, data):
+    path = folder_of(rig.load()) / "data/log"
+    mtime_ns = path.stat().st_mtime_ns
+    os.utime(write(path, "other"), ns=(mtime_ns, mtime_ns))
+    rig.stop()
+    assert texts(data) == {"log": "other"}
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_large_file_that_is_only_linked_is_no_write(rig, data, pinned, monkeypatch):
+    monkeypatch.setattr(mirror, "_share", os.symlink)
+    rig.flags = {"release_budget": int(pinned)}
+    before = write(data / "weights", large("a")).stat()
+    assert (folder_of(rig.load()) / "data/weights").is_symlink()
+    rig.stop()
+    assert (data / "weights").lstat().st_ino == before.st_ino
+    assert sorted(os.listdir(data)) == ["log", "weights"]  # noqa: PTH208
+
+
+@pytest.mark.parametrize("reloads", [0, 1])
+@pytest.mark.parametrize("name", ["cache/table", "cache/other"])
+def test_an_operators_write_among_the_outputs_counts(rig, data, reloads, name):
+    write(folder_of(source := rig.load()) / "data/cache/table", "the model's")
+    source = reload(rig) if reloads else source
+    assert rig.scan() is source
+    write(data / name, "deployed")
+    deployed = rig.load()
+    assert deployed.files.release != source.files.release
+    assert (folder_of(deployed) / "data" / name).read_text() == "deployed"
+
+
+def test_a_write_straight_to_an_earlier_output_is_no_reason_to_reload(rig, data):
+    append(folder_of(rig.load()) / "data/log", ", second")
+    for _ in range(2):
+        source = reload(rig)
+        note_write(str(log := folder_of(source) / "data/log"))  # As a worker does.
+        append(log, ", more")
+        write(data / "log-wal", "as SQLite would")
+        assert rig.scan() is source
+    assert (data / "log").read_text() == "first, second, more, more"
+
+
+def test_models_that_share_a_folder_of_logs_do_not_reload_each_other(rig, data):
+    rig.write("1/model.py", "", "n")
+    link(rig.root / "n/data", data)
+    sources = {name: rig.load(name=name) for name in "mn"}
+    for _ in range(2):
+        for name, source in sources.items():
+            append(folder_of(source) / f"data/{name}.log", "line")
+        assert all(rig.scan(name) is source for name, source in sources.items())
+
+
+def test_what_one_model_writes_is_a_change_for_one_that_only_reads(rig, data):
+    rig.write("1/model.py", "", "n")
+    link(rig.root / "n/data", data)
+    rig.load(name="n")
+    write(folder_of(rig.load()) / "data/log", "published")
+    assert rig.scan("n").draft
+
+
+@pytest.mark.parametrize("name", ["log", "new"])
+@pytest.mark.parametrize("is_saved", [True, False], ids=["after the record", "before it"])
+def test_a_restart_after_a_kill_finds_the_latest_state(rig, data, name, is_saved, monkeypatch):
+    path = folder_of(rig.load()) / "data" / name
+    if not is_saved:
+        monkeypatch.setattr(Outside, "save", lambda self, root: None)
+    write(path, "1")
+    rig.scan()
+    write(path, "22")
+    kill(rig)
+    assert texts(data) == {"log": "first", name: "22"}
+
+
+def test_a_file_that_the_server_may_not_write_is_not_replaced(rig, data, monkeypatch, caplog):
+    write(folder_of(rig.load()) / "data/log", "oops")
+    monkeypatch.setattr(write_back, "_is_writable", lambda path: False)  # No mode stops root.
+    rig.scan()
+    rig.stop()
+    assert texts(data) == {"log": "first"}
+    assert list(texts(rig.path / "kept").values()) == ["oops"]
+    assert "Permission denied" in caplog.text
+
+
+def test_a_file_that_a_user_has_made_again_is_not_replaced(rig):
+    write(rig.root / "results", "first")
+    above = folder_of(rig.load()).parent
+    (rig.root / "results").unlink()
+    rig.scan()
+    write(rig.root / "results", "the user's")
+    append(above / "results", "the model's")
+    rig.scan()
+    rig.stop()
+    assert (rig.root / "results").read_text() == "the user's"
+    assert "the model's" in texts(rig.root).values()

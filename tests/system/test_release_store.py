@@ -164,11 +164,39 @@ def test_sigkill_in_mid_snapshot_loses_nothing_and_leaves_nothing(tmp_path):
     with Server(root, f"--release-dir={store}") as server:
         assert value(server) == "b"
         assert set((store / "objects").iterdir()) == objects
-        wait_for(lambda: len(list((store / "tmp").iterdir())) == 1)  # Its own pool of links.
+        # Only the pools of links stay, one for each folder above the model.
+        wait_for(lambda: all(path.name.startswith("links-") for path in (store / "tmp").iterdir()))
         assert len(list((store / "run").iterdir())) == 1
         succeed(server, "rollback", "m")
         assert value(server) == "a"
     assert [*(store / "tmp").iterdir(), *(store / "run").iterdir()] == []
+
+
+@pytest.mark.slow
+def test_a_model_that_writes_through_a_link_is_restarted_only_by_a_deployment(tmp_path):
+    root, log = tmp_path / "models", write(tmp_path / "data/log", "0")
+    table = tmp_path / "data/table"
+    weights = add_model(root, "a")
+    link(root / "m/1/data", log.parent)
+    data = "os.path.dirname(weights) + '/data/"
+    with Server(root) as server:
+        value(server, f"open({data}table', 'w').write('made')")
+        for letter in "bc":  # The second round writes straight to the real file.
+            pid = value(server, "os.getpid()")
+            for _ in range(2):
+                value(server, f"open({data}log', 'a').write('.')")
+                succeed(server, "reload")
+            assert value(server, "os.getpid()") == pid
+            write(weights, letter)
+            succeed(server, "reload")
+        pid = value(server, "os.getpid()")
+        write(table, "deployed")
+        succeed(server, "reload")
+        assert value(server, "os.getpid()") != pid
+    assert {path.name: path.read_text() for path in log.parent.iterdir()} == {
+        "log": "0....",
+        "table": "deployed",
+    }
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import gc
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
@@ -24,6 +25,7 @@ from shoal.frontend.statuses import error_reply
 from shoal.frontend.tls import ProtocolFactory, secured
 from shoal.frontend.uploads import Uploads, check_codings, check_head
 from shoal.ipc.heap import reuse_large_buffers
+from shoal.ipc.reports import Refusal
 from shoal.ipc.runtime import runtime_folder
 
 if TYPE_CHECKING:
@@ -81,7 +83,10 @@ class Application:
 
             settings = self.settings
             connections = GrpcConnections(
-                settings.grpc_port or 0, self._max_grpc_connections, lambda: self.http_connections
+                settings.grpc_port or 0,
+                self._max_grpc_connections,
+                lambda: self.http_connections,
+                partial(self.link.count_refusal, Refusal.CONNECTIONS),
             )
             self.grpc = GrpcServer(
                 settings,

@@ -59,6 +59,10 @@ class Call:
         self._plan = plan
         self._respond = respond
 
+    @property
+    def model(self) -> str:
+        return self._plan.spec.name
+
     def cancel(self) -> None:
         self._session.cancel(self._id)
 

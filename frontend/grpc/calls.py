@@ -22,7 +22,7 @@ from shoal.config.settings import Settings
 from shoal.frontend.access import AccessRules
 from shoal.frontend.grpc.arrivals import Arrivals
 from shoal.frontend.grpc.call_log import count_request, count_response, logged
-from shoal.frontend.grpc.connections import peer_of
+from shoal.frontend.grpc.connections import Running, peer_of
 from shoal.frontend.grpc.framing import parse_request
 from shoal.frontend.grpc.statuses import status_of
 from shoal.frontend.management.changes import Action, Audited, Client, SettingsPolicy
@@ -80,10 +80,8 @@ def headers_of(context: Context) -> Iterator[tuple[bytes, bytes]]:
 
 
 class Calls:
-    def __init__(
-        self, settings: Settings, access: AccessRules | None, running: set[Context]
-    ) -> None:
-        """`running` is kept as the set of calls that have begun and not ended."""
+    def __init__(self, settings: Settings, access: AccessRules | None, running: Running) -> None:
+        """`running` is kept up to date with the calls that have begun and not ended."""
         self._running = running
         self._policy = SettingsPolicy(settings, GRPC)
         self._settings = settings
@@ -110,10 +108,11 @@ class Calls:
         access, group = self._access, GROUPS.get(method.name)
         single, read = not method.requests_stream, self._arrivals.read_only_request
         action, running = _ACTIONS.get(method.name), self._running
+        waits_for = () if method.responses_stream else (method.name,)
 
         async def serve(requests: Any, context: Context) -> Any:
             self.begun += 1
-            running.add(context)
+            running[context] = waits_for
             try:
                 if action is not None:
                     response = await self._change(action, group, handler, context)
@@ -129,7 +128,7 @@ class Calls:
             except Exception as error:
                 status, message = status_of(error)
             finally:
-                running.discard(context)
+                del running[context]
             if self.held is not None:
                 await self.held.wait()
             try:

@@ -10,24 +10,32 @@ import errno
 import os
 import socket
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from itertools import chain, islice
 from time import monotonic
 from typing import Any, Final
 from urllib.parse import unquote
 
+from shoal.frontend.backlog import most_backlogged
 from shoal.frontend.buffers import STALLED_AFTER_S, BufferBudget, Holding
 from shoal.frontend.tcp import activity_of
 
-IDLE_AFTER_S: Final = 0.5  # Without a call or a byte.
+IDLE_AFTER_S: Final = 0.5  # Without a byte.
+FLOODED_IDLE_AFTER_S: Final = 0.02  # While connections with no call have all but filled the port.
 MAX_WRITE_S: Final = 10.0  # After this, a client's other traffic is no sign that it is reading.
 
-_SWEEP_S: Final = 0.25
+_MIN_SWEEP_S: Final = 0.02
+_MAX_SWEEP_S: Final = 0.25
+_CONNECTIONS_PER_S: Final = 20_000  # A burst fills a low limit sooner, so that is swept more often.
 _SWEEPING_SHARE: Final = 0.05  # Of the frontend's time, at most.
 _FREE_DIVISOR: Final = 8  # An eighth of the limit is kept free for new connections.
 _DESCRIPTORS: Final = "/proc/self/fd"
 
 Peer = tuple[str, int]
+# What each running call waits for, by its context: models, or else the name of its method.
+# A stream with no request in flight waits for nothing.
+Running = dict[Any, Iterable[str]]
 
 
 def peer_of(context: Any) -> Peer:
@@ -37,24 +45,36 @@ def peer_of(context: Any) -> Peer:
 
 
 class GrpcConnections:
-    def __init__(self, port: int, limit: int, http_connections: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        port: int,
+        limit: int,
+        http_connections: Callable[[], int],
+        on_refusal: Callable[[], None],
+    ) -> None:
         self.limit = limit
-        self.calls: set[Any] = set()  # The contexts of those that are running.
+        self.calls: Running = {}
         self._port = port
+        self._most = max(limit - max(limit // _FREE_DIVISOR, 1), 1)
         self._http_connections = http_connections
+        self._on_refusal = on_refusal
         self._descriptors: dict[Peer, int] = {}  # As last seen. grpcio may have closed any since.
         self._searched_s = 0.0
 
-    async def close_idle_ones(self) -> None:
+    async def keep_room(self) -> None:
         """For ever. grpcio refuses newcomers at its limit, health checks too, so stay below it."""
-        most = max(self.limit - max(self.limit // _FREE_DIVISOR, 1), 1)
+        period_s = min(max(self.limit / _CONNECTIONS_PER_S, _MIN_SWEEP_S), _MAX_SWEEP_S)
+        last_count = 0
         while True:
             started_s = monotonic()
             with suppress(OSError):  # No descriptor is free to look with.
-                if len(os.listdir(_DESCRIPTORS)) - self._http_connections() > most:  # noqa: PTH208
+                count = len(os.listdir(_DESCRIPTORS)) - self._http_connections()  # noqa: PTH208
+                changed, last_count = count != last_count, count
+                due = started_s - self._searched_s >= _MAX_SWEEP_S
+                if count > self._most and (changed or due or len(self._descriptors) > self._most):
                     self._search()
-                    self._close_idlest(len(self._descriptors) - most)
-            await asyncio.sleep(max(_SWEEP_S, (monotonic() - started_s) / _SWEEPING_SHARE))
+                    self._close_excess()
+            await asyncio.sleep(max(period_s, (monotonic() - started_s) / _SWEEPING_SHARE))
 
     def since_sent_s(self, peer: Peer) -> float | None:
         """For how long this client has been sent nothing, or None if that cannot be told."""
@@ -66,17 +86,47 @@ class GrpcConnections:
         with suppress(OSError), self._socket_of(peer) as sock:
             sock.shutdown(socket.SHUT_RDWR)
 
-    def _close_idlest(self, count: int) -> None:
+    def _close_excess(self) -> None:
+        """Those with no call go first, then those with idle streams, then those of a backlog.
+
+        A later kind loses none for the sake of an earlier kind that is only too new to be closed.
+        """
+        excess = len(self._descriptors) - self._most
+        if excess <= 0:
+            return
+        awaited: dict[Peer, set[str]] = {}  # In the order of each connection's oldest call.
+        for context, models in self.calls.items():
+            if (peer := peer_of(context)) in self._descriptors:
+                awaited.setdefault(peer, set()).update(models)
+        unused = self._descriptors.keys() - awaited.keys()
+        flooded = 2 * excess > self.limit - self._most and len(unused) > 2 * excess
+        self._close_idlest(unused, excess, FLOODED_IDLE_AFTER_S if flooded else IDLE_AFTER_S)
+        busy = {peer: models for peer, models in awaited.items() if models}
+        self._close_idlest(awaited.keys() - busy.keys(), len(awaited) - self._most, IDLE_AFTER_S)
+        self._close_backlogged(busy, len(busy) - self._most)
+
+    def _close_idlest(self, peers: Iterable[Peer], count: int, idle_after_s: float) -> None:
         if count <= 0:
             return
         idle = []
-        for peer in self._descriptors.keys() - set(map(peer_of, self.calls)):
+        for peer in peers:
             with suppress(OSError), self._socket_of(peer) as sock:
                 activity = activity_of(sock)
                 idle.append((min(activity.since_sent_s, activity.since_received_s), peer))
         for idle_s, peer in sorted(idle, reverse=True)[:count]:
-            if idle_s >= IDLE_AFTER_S:
+            if idle_s >= idle_after_s:
                 self.close(peer)
+
+    def _close_backlogged(self, busy: dict[Peer, set[str]], count: int) -> None:
+        """The newest, and first those that wait for no other model. grpcio cancels their calls."""
+        if count <= 0 or (found := most_backlogged(chain.from_iterable(busy.values()))) is None:
+            return
+        backlog = [peer for peer in reversed(busy) if found[0] in busy[peer]]
+        backlog.sort(key=lambda peer: len(busy[peer]))
+        unanswered = (peer for peer in backlog if (self.since_sent_s(peer) or 0) >= IDLE_AFTER_S)
+        for peer in islice(unanswered, count):
+            self._on_refusal()
+            self.close(peer)
 
     def _search(self) -> None:
         found = {}

@@ -12,7 +12,7 @@ from shoal.frontend.buffers import no_room_error
 from shoal.frontend.catalog import Target
 from shoal.frontend.codec.reply import ReplyPlan
 from shoal.frontend.codec.request import DecodedRequest
-from shoal.frontend.grpc.connections import Hold
+from shoal.frontend.grpc.connections import Hold, Running
 from shoal.frontend.grpc.framing import InferRequest
 from shoal.frontend.grpc.request import Decoder, Metadata, read_version
 from shoal.frontend.grpc.response import encode_response
@@ -59,9 +59,12 @@ class _Call:
 
 
 class InferenceCalls:
-    def __init__(self, settings: Settings, inference: Inference, hold: Hold) -> None:
+    def __init__(
+        self, settings: Settings, inference: Inference, hold: Hold, running: Running
+    ) -> None:
         self._inference = inference
         self._hold = hold
+        self._running = running
         self._decoder = Decoder(settings)
         self._streams: set[Stream] = set()
         self._draining = False
@@ -74,6 +77,7 @@ class InferenceCalls:
 
     async def ModelInfer(self, request: InferRequest, context: Any) -> bytes:
         call = self._start(request, Metadata(context))
+        self._running[context] = (request.message.model_name,)
         request.release()
         try:
             result = await call.outcome
@@ -93,6 +97,7 @@ class InferenceCalls:
         """It reads and writes through `context`, so that neither waits for the other."""
         stream = Stream(self._inference, self._decoder, context, self._hold(context))
         self._streams.add(stream)
+        self._running[context] = stream
         if self._draining:
             stream.drain()
         try:

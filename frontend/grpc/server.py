@@ -56,7 +56,11 @@ class GrpcServer:
         self._tls = credentials.grpc_tls
         self._calls = Calls(settings, credentials.grpc_access, connections.calls)
         self._services = Services(
-            settings, link, inference, partial(UnreadResponses, budget, connections)
+            settings,
+            link,
+            inference,
+            partial(UnreadResponses, budget, connections),
+            connections.calls,
         )
         count = min(connections.limit // _MIN_SHARE or 1, _MAX_LISTENERS)
         options = list(_options(settings, connections.limit // count).items())
@@ -66,7 +70,7 @@ class GrpcServer:
             self._servers = [grpc.aio.server(options=options) for _ in range(count)]
         self._services.register(self._servers, self._calls)
         self._trimming = asyncio.create_task(trim_when_idle(lambda: self._calls.begun))
-        self._sweeping = asyncio.create_task(connections.close_idle_ones())
+        self._sweeping = asyncio.create_task(connections.keep_room())
         self._stopping: asyncio.Task[None] | None = None
 
     async def start(self) -> None:

@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2
 
 from shoal.config.settings import Settings
 from shoal.frontend.grpc.calls import Calls, Method
-from shoal.frontend.grpc.connections import Hold
+from shoal.frontend.grpc.connections import Hold, Running
 from shoal.frontend.grpc.health import Health
 from shoal.frontend.grpc.inference import InferenceCalls
 from shoal.frontend.grpc.management import Management
@@ -19,14 +19,16 @@ from shoal.frontend.inference import Inference
 from shoal.frontend.link import Link
 
 
-def _handlers(settings: Settings, link: Link, inference: Inference, hold: Hold) -> list[object]:
+def _handlers(
+    settings: Settings, link: Link, inference: Inference, hold: Hold, running: Running
+) -> list[object]:
     """Each has async methods that are named after calls; `calls.py` says what they are given.
 
     One may also have `def stopping(self)`, which is called when the frontend begins to stop, to
     end the streams that would otherwise stay open.
     """
     return [
-        InferenceCalls(settings, inference, hold),
+        InferenceCalls(settings, inference, hold, running),
         Management(settings, link),
         SharedMemory(link),
         Health(link),
@@ -42,8 +44,10 @@ def _schemas() -> list[Any]:
 
 
 class Services:
-    def __init__(self, settings: Settings, link: Link, inference: Inference, hold: Hold) -> None:
-        self._handlers = _handlers(settings, link, inference, hold)
+    def __init__(
+        self, settings: Settings, link: Link, inference: Inference, hold: Hold, running: Running
+    ) -> None:
+        self._handlers = _handlers(settings, link, inference, hold, running)
 
     def register(self, servers: list[grpc.aio.Server], calls: Calls) -> None:
         for schema in _schemas():

@@ -6,6 +6,7 @@ those are. A decoupled model's leave as they come, and wait for nothing else.
 
 import asyncio
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, Final
 
 import grpc
@@ -54,15 +55,15 @@ class _Request:
     """A request of the stream, from when it is read until its last response is written."""
 
     __slots__ = (
-        "_debt", "_empty_final", "_id", "_model", "_plan", "_session", "_stream", "_version",
-        "decoupled", "name", "size_bytes", "waiting",
+        "_debt", "_empty_final", "_id", "_plan", "_session", "_stream", "_version",
+        "decoupled", "model", "name", "size_bytes", "waiting",
     )  # fmt: skip
 
     def __init__(self, stream: "Stream", size_bytes: int) -> None:
         self._stream = stream
         self._id = 0  # Set only while the scheduler has it.
         self.size_bytes = size_bytes
-        self.name = ""
+        self.name = self.model = ""
         self.decoupled = False
         self.waiting: _Response | None = None  # For those before it.
 
@@ -70,7 +71,7 @@ class _Request:
         self, given: InferRequest, inference: Inference, decoder: Decoder, headers: Metadata
     ) -> None:
         message, raw = given.message, given.raw
-        self.name, self._model = message.id, message.model_name
+        self.name, self.model = message.id, message.model_name
         self._version = read_version(message.model_version)
 
         def decode(target: Target, session: Session) -> DecodedRequest:
@@ -81,9 +82,9 @@ class _Request:
             return request
 
         try:
-            inference.begin(self._model, self._version, headers, decode, self._submitted)
+            inference.begin(self.model, self._version, headers, decode, self._submitted)
         except Exception as error:
-            inference.cut_sequence(self._model, self._version, sequence_id_of(message), error)
+            inference.cut_sequence(self.model, self._version, sequence_id_of(message), error)
             raise
         if self.decoupled:
             self._debt = Debt()
@@ -132,7 +133,7 @@ class _Request:
         self._stream.put(_Response(self, data, last, credit_bytes, fatal))
 
     def _notice(self, final: bool, error: str = "") -> bytes:
-        return encode_notice(self.name, self._model, self._version, final, error)
+        return encode_notice(self.name, self.model, self._version, final, error)
 
 
 class Stream:
@@ -155,6 +156,10 @@ class Stream:
         self._overrun = False
         self._holding = holding
         holding.on_drop = self._end_for_lack_of_room
+
+    def __iter__(self) -> Iterator[str]:
+        """The model of each request that has not been answered in full."""
+        return (request.model for request in self._open)
 
     async def run(self) -> None:
         """However it ends, by an error or by being cancelled, its requests are cancelled too."""

@@ -18,6 +18,7 @@ from shoal.frontend.statuses import JSON
 
 EXCHANGE: Final = "shoal.exchange"  # Keys of the ASGI scope.
 SENT_HEADERS: Final = "shoal.sent_headers"
+NAMED_MODEL: Final = "shoal.model"  # In the scope, once a route has found one in the body.
 
 _Form = TypeVar("_Form")
 

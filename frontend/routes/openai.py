@@ -15,7 +15,13 @@ from shoal.frontend.openai.calls import Calls
 from shoal.frontend.openai.completions import Completion
 from shoal.frontend.openai.embeddings import Embeddings
 from shoal.frontend.openai.fields import Fields, read_chat, read_completion, read_embedding
-from shoal.frontend.routes.exchange import Resource, answer_json, exchange_of, read_body
+from shoal.frontend.routes.exchange import (
+    NAMED_MODEL,
+    Resource,
+    answer_json,
+    exchange_of,
+    read_body,
+)
 from shoal.frontend.routes.reading import Reading, Responses
 from shoal.frontend.statuses import JSON
 
@@ -59,7 +65,7 @@ class _Infer(Resource):
 
     async def on_post(self, request: Request, response: Response) -> None:
         fields = self._read(await read_body(request, self._limit_bytes))
-        model = fields["model"]
+        model = request.scope[NAMED_MODEL] = fields["model"]
         calls = Calls(self._inference, model, exchange_of(request).headers)
         reading = Reading(self._start(calls, fields), request)
         if fields.get("stream"):

@@ -1,8 +1,9 @@
 """Runs one request, already read in full, through the ASGI application."""
 
 import asyncio
+import re
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Final, Protocol
 from urllib.parse import unquote_to_bytes
 
 import httptools
@@ -10,13 +11,15 @@ import httptools
 from shoal.config.errors import ShoalError
 from shoal.frontend.app import Application, Event
 from shoal.frontend.buffers import Holding, current_holding
-from shoal.frontend.routes.exchange import SENT_HEADERS
+from shoal.frontend.routes.exchange import EXCHANGE, NAMED_MODEL, SENT_HEADERS
 from shoal.frontend.statuses import error_reply
 from shoal.frontend.tuned.reader import HttpRequest
 from shoal.frontend.tuned.sockets import reset
 from shoal.frontend.uploads import Upload
 
 Headers = Iterable[tuple[bytes, bytes]]
+
+_MODEL_PATH: Final = re.compile(r"/v2/(?:repository/)?models/([^/]+)")
 
 
 class Responder(Protocol):
@@ -42,7 +45,15 @@ class AsgiCall:
         self._start: Event = {}
         self._parts: list[bytes] = []
         self._streaming = False
-        self._task = asyncio.create_task(self._run(app, _scope(request, connection.transport)))
+        self._scope = _scope(request, connection.transport)
+        self._task = asyncio.create_task(self._run(app, self._scope))
+
+    @property
+    def model(self) -> str:
+        """The one that the request is about, or else its path."""
+        path: str = self._scope["path"]
+        match = _MODEL_PATH.match(path)
+        return match[1] if match else self._scope.get(NAMED_MODEL, path)
 
     def cancel(self) -> None:
         self._task.cancel()
@@ -61,6 +72,8 @@ class AsgiCall:
                 reset(self._connection.transport)
                 return
             status, headers, body = reply.status, reply.raw_headers(), reply.body
+        finally:
+            scope.pop(EXCHANGE, None)  # It refers to this call, which would make a cycle.
         if self._streaming:
             self._connection.end_stream()
         else:

@@ -46,7 +46,10 @@ class Host(Protocol):
     def closed(self, connection: "Connection") -> None: ...
 
 
-class _Cancellable(Protocol):
+class _Call(Protocol):
+    @property
+    def model(self) -> str: ...
+
     def cancel(self) -> None: ...
 
 
@@ -56,7 +59,7 @@ class Connection(asyncio.BufferedProtocol):
         self._app = host.app
         self._waiting: deque[HttpRequest | Exception] = deque()
         self._request: HttpRequest | None = None  # The one being answered.
-        self._call: _Cancellable | None = None
+        self._call: _Call | None = None
         self._since_s = host.clock_s  # When the present wait for the client began.
         self._writable: asyncio.Future[None] | None = None  # While a stream waits for room.
         self._refused_target = b""
@@ -75,6 +78,15 @@ class Connection(asyncio.BufferedProtocol):
     @property
     def waiting_since_s(self) -> float:
         return self._since_s
+
+    @property
+    def model(self) -> str:
+        """The one that the present request waits for."""
+        return "" if self._call is None else self._call.model
+
+    @property
+    def streaming(self) -> bool:
+        return self._streaming
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -165,6 +177,18 @@ class Connection(asyncio.BufferedProtocol):
         """Give up the body that is arriving, if there is one, to make room for a reply."""
         if self._reader.unfinished is not None and not self.busy:
             self.refuse(error)
+
+    def give_way(self, error: Exception) -> None:
+        """Cancel the present request, answer it with this error if that is possible, and close."""
+        assert self._request is not None
+        if self._call is not None:
+            self._call.cancel()
+        if self._streaming or self.transport.get_write_buffer_size():
+            reset(self.transport)
+        else:
+            self._request.keep_alive = False
+            self._respond_with_error(error)
+            self.transport.close()
 
     def check_deadline(self, now_s: float) -> None:
         settings = self._app.settings

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import suppress
-from operator import attrgetter
+from functools import partial
 from typing import Final
 
 import uvloop
@@ -16,6 +16,7 @@ from shoal.frontend.handover import Handover
 from shoal.frontend.tuned.acceptor import Acceptor
 from shoal.frontend.tuned.connection import STOP_GRACE_S, Connection
 from shoal.frontend.tuned.logged_connection import LoggedConnection
+from shoal.frontend.tuned.room import TOO_MANY, make_room
 from shoal.frontend.tuned.tally import Seat
 from shoal.ipc.reports import Refusal
 
@@ -75,17 +76,12 @@ class _Host:
         self._max_connections = app.settings.http_max_connections
 
     def opened(self, connection: Connection) -> None:
-        """At the limit, the client that has kept us waiting longest makes way for the new one."""
+        refused = partial(self.app.link.count_refusal, Refusal.CONNECTIONS)
         while len(self._connections) >= self._max_connections:
-            unanswered = (one for one in self._connections if not one.busy)
-            slowest = min(unanswered, key=attrgetter("waiting_since_s"), default=None)
-            if slowest is None:
-                message = "too many connections (--http-max-connections)"
-                self.app.link.count_refusal(Refusal.CONNECTIONS)
-                connection.refuse(ShoalError(message, Code.UNAVAILABLE))
+            if not make_room(self._connections, self.clock_s, refused):
+                refused()
+                connection.refuse(ShoalError(TOO_MANY, Code.UNAVAILABLE))
                 break
-            del self._connections[slowest]
-            slowest.transport.abort()
         self._connections[connection] = None
 
     def closed(self, connection: Connection) -> None:

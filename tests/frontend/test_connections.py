@@ -45,18 +45,35 @@ def test_an_old_connection_in_use_outlives_a_newer_silent_one(server, connect):
     assert old.reply().status == 200
 
 
-def test_while_every_connection_is_being_answered_all_newcomers_are_refused(server, connect):
+def test_while_every_connection_waits_for_a_model_the_newest_makes_way(server, connect):
     with Gate(server) as gate:
         # Each is known to be accepted, and its second request follows the first without a gap.
-        busy = [connect(LIVE + GATED) for _ in range(LIMIT)]
-        assert [client.reply().status for client in busy] == [200] * LIMIT
+        busy = []
+        for _ in range(LIMIT):
+            busy.append(connect(LIVE + GATED))
+            assert busy[-1].reply().status == 200
         wait_for(lambda: gate.calls, "the first request to run")
-        for _ in range(3):
-            reply = connect(LIVE).reply()
-            assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
-            assert reply.error == "too many connections (--http-max-connections)"
-    assert [client.reply().status for client in busy] == [200] * LIMIT
-    assert server.metrics()['shoal_server_refusals_total{cause="connections"}'] == 3
+        assert connect(LIVE).reply().status == 200
+        reply = busy.pop().reply()
+        assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+        assert reply.error.startswith("too many connections (--http-max-connections)")
+    assert [client.reply().status for client in busy] == [200] * (LIMIT - 1)
+    assert server.metrics()['shoal_server_refusals_total{cause="connections"}'] == 1
+
+
+@pytest.mark.slow
+def test_a_newcomer_is_refused_if_no_model_has_a_backlog(tmp_path):
+    with (
+        serving(tmp_path, "shoal", ["gated"], "--http-max-connections=1") as server,
+        Gate(server) as gate,
+        Client(server, GATED) as busy,
+    ):
+        wait_for(lambda: gate.calls, "the request to run")
+        reply = exchange(server, LIVE)
+        assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+        assert reply.error == "too many connections (--http-max-connections)"
+        gate.open()
+        assert busy.reply().status == 200
 
 
 def test_a_client_that_does_not_read_its_reply_is_dropped(server, connect):

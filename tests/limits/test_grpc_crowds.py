@@ -34,11 +34,14 @@ def is_accepted(connection):
     return accepted
 
 
-def test_connections_beyond_the_limit_are_refused_until_others_close(server):
+def test_connections_stay_within_the_limit(server):
     attempts = range(CONNECTIONS * 5 // 4)  # Enough to fill every listener's share.
     with within(server, CONNECTIONS * 32_000), ExitStack() as crowd:
         accepted = sum(is_accepted(crowd.enter_context(connect(server))) for _ in attempts)
-    assert accepted == CONNECTIONS
+        (frontend,) = server.frontends()
+        kept = [one for one in frontend.net_connections() if one.laddr.port == server.grpc_port]
+        assert sum(one.status == "ESTABLISHED" for one in kept) <= CONNECTIONS
+    assert accepted >= CONNECTIONS  # More, if the first were idle for long enough to make way.
     wait_for(lambda: answers(server.grpc_url), "room for a connection")
 
 

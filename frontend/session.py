@@ -28,6 +28,7 @@ from shoal.ipc.messages import (
 )
 from shoal.ipc.pieces import blocks_of
 from shoal.ipc.reports import Refusal
+from shoal.ipc.segment_check import allocation_error
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ class Session:
         self.ids = count(1)
         self.open = True
         self.stalled = False  # Whether the scheduler is silent. Requests wait for it meanwhile.
+        self.allocation_error: str | None = None  # Why this frontend can make no segment.
         self.on_trace: Callable[[messages.Timed | messages.Counted], None] = lambda message: None
         self._arena = Arena(self.memory)
         self._on_lost = on_lost
@@ -171,11 +173,20 @@ class Session:
                 self._resolve(Answer(request, Failure(STALLED, Code.UNAVAILABLE)))
 
     def _answer_heartbeat(self) -> None:
+        self._check_allocation()
         self.send(messages.Heartbeat())
         if self.stalled:
             self.stalled = False
             self.memory.expect_stall(False)
             logger.info("the scheduler responds again")
+
+    def _check_allocation(self) -> None:
+        error = allocation_error()
+        if error is not None and error != self.allocation_error:
+            logger.error("%s; this frontend is not ready until that has passed", error)
+        elif error is None and self.allocation_error is not None:
+            logger.info("this frontend can allocate shared memory again")
+        self.allocation_error = error
 
     def _flush_soon(self) -> None:
         self._flush_scheduled = True

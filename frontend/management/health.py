@@ -9,7 +9,7 @@ from shoal.ipc.messages import CheckReady
 
 def is_server_ready(link: Link) -> bool:
     session = link.current
-    if session is None or session.stalled:
+    if session is None or session.stalled or session.allocation_error is not None:
         return False
     return session.catalog.accepting and session.catalog.ready
 

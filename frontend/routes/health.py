@@ -25,6 +25,8 @@ class Ready(Resource):
             raise ShoalError(STALLED, Code.UNAVAILABLE)
         if not session.catalog.ready:
             raise HttpError(400, "the server is not ready")
+        if session.allocation_error is not None:
+            raise HttpError(400, f"the server is not ready: {session.allocation_error}")
         response.content_type = None
 
 

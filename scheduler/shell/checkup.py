@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Final
 
+from shoal.ipc.segment_check import FOLDER, allocation_error
 from shoal.scheduler.core.events import CheckedUp
 from shoal.scheduler.shell.home import Home
 from shoal.scheduler.shell.peers import Peers
@@ -33,7 +34,7 @@ class Checkup:
         self._peers.emit(CheckedUp(shared_memory_error(self._unused_budget_bytes())))
 
 
-def shared_memory_error(unused_budget_bytes: int, folder: str = "/dev/shm") -> str | None:
+def shared_memory_error(unused_budget_bytes: int, folder: str = FOLDER) -> str | None:
     """Why no segment can be made, if none can. A budget that is used up is only overload."""
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
@@ -42,4 +43,4 @@ def shared_memory_error(unused_budget_bytes: int, folder: str = "/dev/shm") -> s
         return f"cannot make a file in {folder}: {error.strerror}"
     if status.f_bavail * status.f_frsize < min(MIN_BUDGET_BYTES, unused_budget_bytes):
         return f"{folder} is full"
-    return None
+    return allocation_error(folder)

@@ -7,7 +7,10 @@ from shoal.frontend.grpc.health import Health
 
 def test_a_watch_reports_each_change_and_ends_when_the_frontend_stops():
     catalog, link = Catalog(), SimpleNamespace(current=None)
-    session, health = SimpleNamespace(catalog=catalog, stalled=False), Health(link)
+    session, health = (
+        SimpleNamespace(catalog=catalog, stalled=False, allocation_error=None),
+        Health(link),
+    )
 
     async def story():
         watch = health.Watch(None, None)

@@ -7,9 +7,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from shoal.config.flood_limits import BURST_LINES, BURST_TRACEBACKS
+from shoal.ipc.blocks import MIN_SEGMENT_BYTES
 from shoal.workers.exhaustion import MAX_BATCHES_IN_A_ROW
 from tests.support.server import Server, wait_for
 from tests.system import probes
@@ -50,7 +52,19 @@ ORDERS |= {
     "threads": threads,
     "absurd": lambda: bytearray(1 << 50),
     "crowd": lambda: [open(os.devnull) for _ in range(1000)],
+    "few": lambda: KEPT.append([open(os.devnull) for _ in range(3)]),
+    "little": lambda: KEPT.append(bytes(40 << 20)),
+    "much": lambda: KEPT.append(bytes(300 << 20)),
 }
+
+def hidden(order, words=None):
+    try:
+        ORDERS[order]()
+    except Exception as error:
+        raise pb_utils.TritonModelException(words or str(error)) from None
+
+ORDERS["reworded"] = lambda order: hidden(order, "it failed")
+ORDERS["quoted"] = hidden
 """
 
 
@@ -63,6 +77,47 @@ def test_a_worker_that_has_run_out_is_replaced(server, resource):
     assert re.search(f"has run out of (file )?{resource}$", failure.error)
     assert ask(server, "m", resource).pid != first
     assert server.ready() and server.ready("m")
+
+
+@pytest.mark.parametrize(
+    ("order", "resource"),
+    [
+        ("reworded few", "file descriptors"),
+        ("reworded little", "memory"),
+        ("reworded threads", "threads"),
+        ("quoted much", "memory"),
+    ],
+)
+def test_a_worker_is_replaced_though_its_model_hides_the_error(server, order, resource):
+    deploy(server, "m", code=GREEDY)
+    first = ask(server, "m").pid
+    replies = (send(server, "m", order) for _ in range(60))
+    failure = next(reply for reply in replies if reply.status != 200)
+    assert failure.error.endswith(f"has run out of {resource}")
+    assert ask(server, "m", order).pid != first
+
+
+def test_a_worker_that_holds_much_and_returns_errors_is_kept(server):
+    deploy(server, "m", code=GREEDY)
+    first = ask(server, "m").pid
+    for order in ("memory", "descriptors") * 2:  # Each is now at three fifths of its limit.
+        ask(server, "m", order)
+    for _ in range(2 * MAX_BATCHES_IN_A_ROW):
+        assert send(server, "m", "raise a bad input").error == "ValueError: a bad input"
+    assert ask(server, "m").pid == first
+
+
+@pytest.mark.parametrize("limited", ["frontend", "scheduler"])
+def test_a_server_is_not_ready_while_it_can_make_no_segment(repository, limited):
+    with Server(repository.add("m")) as server:  # The limit holds for its log too, so a new one.
+        process = server.frontends()[0] if limited == "frontend" else psutil.Process(server.pid)
+        limits = process.rlimit(psutil.RLIMIT_FSIZE)
+        process.rlimit(psutil.RLIMIT_FSIZE, (MIN_SEGMENT_BYTES - 1, limits[1]))
+        try:
+            wait_for(lambda: not server.ready(), "unreadiness")
+        finally:
+            process.rlimit(psutil.RLIMIT_FSIZE, limits)
+        wait_for(server.ready, "readiness")
 
 
 def test_a_request_that_asks_for_too_much_only_fails_itself(server):

@@ -59,6 +59,7 @@ def scheduler(argv: Sequence[str]) -> NoReturn:
 
 def frontend(argv: Sequence[str]) -> int:
     from shoal.frontend.server import run_frontends  # The scheduler has no use for these imports.
+    from shoal.frontend.supervisor import Supervisor
 
     settings = _prepare("frontend", argv)
     passed = take_sockets()
@@ -74,8 +75,9 @@ def frontend(argv: Sequence[str]) -> int:
         if notifier and notifier.watchdog_s:
             notifier.send("WATCHDOG=1")
 
+    heartbeat = feed_watchdog if notifier else Supervisor(listeners.values()).fork_arbiter()
     descriptors = {name: sock.detach() for name, sock in listeners.items()}
-    run_frontends(settings, descriptors, feed_watchdog, handover)
+    run_frontends(settings, descriptors, heartbeat, handover)
     return 0
 
 

@@ -174,7 +174,7 @@ class Session:
 
     def _answer_heartbeat(self) -> None:
         self._check_allocation()
-        self.send(messages.Heartbeat())
+        self.send(messages.Heartbeat(self.allocation_error))
         if self.stalled:
             self.stalled = False
             self.memory.expect_stall(False)

@@ -24,7 +24,7 @@ from shoal.ipc.rollouts import OutputDifference, RolloutPlan, RolloutReport
 from shoal.ipc.scrapes import Bookmark, Page
 from shoal.ipc.traces import Timing, TraceContext, TraceRules
 
-PROTOCOL: Final = 12  # Raise it with any change to this module or to a struct that it carries.
+PROTOCOL: Final = 13  # Raise it with any change to this module or to a struct that it carries.
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
 # A frontend sends a larger request at once under any load, so its coming alone says nothing.
 SMALL_BYTES: Final = 64 << 10
@@ -392,6 +392,8 @@ class Heartbeat(_Message):
 
     Whoever is asked answers with one of its own.
     """
+
+    allocation_error: str | None = None  # In a frontend's: why it can make no segment.
 
 
 # Commands, from a frontend, a model or the command line.

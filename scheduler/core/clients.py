@@ -73,6 +73,7 @@ class Frontend(Requester):
         lag: ClockLag,
     ) -> None:
         super().__init__(peer, services)
+        self.allocation_error: str | None = None  # Why it can make no segment.
         self._tracing = tracing
         self._lag = lag
         self._unanswered_heartbeats = 0
@@ -125,6 +126,7 @@ class Frontend(Requester):
                 self._comparisons.pop(message.id)(message)
             elif isinstance(message, messages.Heartbeat):
                 self._unanswered_heartbeats = 0
+                self.allocation_error = message.allocation_error
             elif isinstance(message, messages.CatalogSeen):
                 self._catalog.seen(self._peer, message.epoch)
             else:

@@ -15,10 +15,13 @@ class Vitals:
         self._memory_error: str | None = None
 
     def checked_up(self, event: CheckedUp) -> None:
+        error = event.shared_memory_error
         for frontend in self._frontends():
             frontend.send_heartbeat()
-        if event.shared_memory_error != self._memory_error:
-            self._set_memory_error(event.shared_memory_error)
+            if error is None and frontend.allocation_error is not None:
+                error = f"a frontend {frontend.allocation_error}"
+        if error != self._memory_error:
+            self._set_memory_error(error)
 
     def resumed(self) -> None:
         """The next heartbeat is late by the stall, and the frontends should not wait for it."""

@@ -35,6 +35,14 @@ def test_the_server_drains_while_shared_memory_cannot_be_had():
         assert core.agent.reply() == f"up {state} 100%\n"
 
 
+def test_the_server_drains_while_a_frontend_can_make_no_segment():
+    core = Rig(source(), policy=AGENT).core
+    for error, state in [("cannot allocate", "drain"), (None, "ready")]:
+        core.handle(events.Received(FRONTEND, Frame([Heartbeat(error)], [])), 0)
+        core.handle(events.CheckedUp(), 0)
+        assert core.agent.reply() == f"up {state} 100%\n"
+
+
 def test_a_folder_in_which_no_file_can_be_made_is_an_error(tmp_path):
     assert shared_memory_error(1, str(tmp_path)) is None
     assert "No such file" in shared_memory_error(1, str(tmp_path / "gone"))

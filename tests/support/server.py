@@ -100,6 +100,7 @@ class Server:
         self._scratch = tempfile.TemporaryDirectory(prefix="shoal-test-")
         self._await_ready = ready
         self._listens = command != "scheduler"
+        self._notifies = "NOTIFY_SOCKET" in (env or {})
         self._seen = set()
         self.runtime_dir = Path(folder or Path(self._scratch.name, "run"))
         self.log_path = Path(self._scratch.name, "log")
@@ -230,7 +231,9 @@ class Server:
 
     def frontends(self):
         if "frontend" in self.process.args:
-            return self.descendants()
+            supervised = not self._notifies  # Then the main process's child is the arbiter.
+            arbiters = psutil.Process(self.pid).children() if supervised else []
+            return [one for one in self.descendants() if one not in arbiters]
         return [one for one in self._running("shoal.frontend") if one.ppid() != self.pid]
 
     def shared_bytes(self):

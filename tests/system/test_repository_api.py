@@ -79,11 +79,11 @@ def test_the_index_says_why_a_load_failed(server):
         assert str(server.repository.root) not in reason
 
 
-def test_unloading_cancels_a_load(server):
+def test_the_unload_command_cancels_a_load_that_hangs(server):
     server.repository.add("unwanted", code=on_initialize("hang()"))
     loading = later(load, server, "unwanted")
     wait_for(lambda: server.repository.pids("unwanted"), "the load to begin")
-    unload(server, "unwanted")
+    assert server.command("unload", "unwanted").returncode == 0
     assert "cancelled" in loading.result().error
     wait_for(lambda: not server.workers(), "the worker to exit")
 

@@ -26,6 +26,7 @@ slow = pytest.mark.slow
 
 
 @every_mode
+@pytest.mark.slow
 def test_a_rollback_takes_tied_models_along_and_lasts_until_the_files_change(tmp_path, mode):
     root = write(tmp_path / "models", pair(1) | model("other"))
     with serving(root, mode) as server:

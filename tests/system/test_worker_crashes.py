@@ -129,6 +129,7 @@ def test_a_run_of_poison_requests_leaves_the_model_ready(server):
     assert ask(server, "poisoned", "echo well").result == "well"
 
 
+@pytest.mark.slow
 def test_a_model_that_keeps_crashing_is_unavailable_until_it_recovers(server):
     deploy(server, "flaky", code=on_initialize("(DESK / 'flaky').exists() and os._exit(7)"))
     server.repository.open("flaky")

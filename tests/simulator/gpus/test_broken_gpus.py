@@ -1,5 +1,7 @@
 """The checks' own test: break one rule at a time, and see the harm reported."""
 
+import pytest
+
 from shoal.scheduler.core.gpus.devices import Devices
 from shoal.scheduler.core.instance import Instance
 from shoal.scheduler.core.queues.ahead import BatchesAhead
@@ -27,6 +29,7 @@ def test_a_quarantine_that_no_probe_ends_is_caught(monkeypatch):
     assert_caught("stayed out after the faults had stopped", faulty, 2, GpuWorld)
 
 
+@pytest.mark.slow
 def test_a_recall_that_frees_requests_with_side_effects_at_once_is_caught(monkeypatch):
     recall = BatchesAhead._recall
 

@@ -27,6 +27,7 @@ def assert_caught(harm, climate, first_seed=0, world_kind=PolicyWorld):
             simulate(seed, climate, world_kind)
 
 
+@pytest.mark.slow
 def test_a_cache_that_a_callees_reload_leaves_alone_is_caught(monkeypatch):
     monkeypatch.setattr(Cache, "note_use", lambda cache, user, used: None)
     assert_caught("an answer of an older generation", fair, first_seed=47)

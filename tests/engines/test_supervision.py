@@ -16,6 +16,8 @@ from tests.support.engines import FakeEngines, asking, events, generate, texts
 from tests.support.gpus import FakeGpus
 from tests.support.server import Server, alive, wait_for
 
+pytestmark = pytest.mark.slow
+
 EXPLICIT = "--model-control-mode=explicit"
 
 
@@ -85,7 +87,6 @@ def test_a_killed_transformers_engine_leaves_no_semaphore_and_takes_nobody_elses
     assert Path(f"/dev/shm/sem.{others._semlock.name[1:]}").exists()
 
 
-@pytest.mark.slow
 def test_a_crash_leaves_no_scratch_folder_and_takes_no_other_engines(engines, scratch):
     engines.add("steady", "transformers")
     engines.add("m", "transformers")

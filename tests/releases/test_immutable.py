@@ -23,6 +23,8 @@ from tests.support.configs import parameter
 from tests.support.engines import FakeEngines, generate
 from tests.support.server import Server, wait_for
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 
 

@@ -23,6 +23,8 @@ from tests.support.configs import parameter
 from tests.support.server import tensor, wait_for
 from tests.system.probes import later
 
+pytestmark = pytest.mark.slow
+
 slow = pytest.mark.slow
 either_way = pytest.mark.parametrize(
     "config", ["", pytest.param(STOP_FIRST, marks=slow)], ids=["start_first", "stop_first"]

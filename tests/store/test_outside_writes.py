@@ -15,6 +15,8 @@ from shoal.scheduler.store import mirror, moving, write_back
 from shoal.scheduler.store.outside import Outside
 from tests.store.rig import folder_of, large, link, write
 
+pytestmark = pytest.mark.slow
+
 
 def texts(folder):
     files = (path for path in folder.rglob("*") if path.is_file())

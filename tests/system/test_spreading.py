@@ -9,6 +9,8 @@ from tests.frontend.wire import LIVE, Client
 from tests.support.server import Server, wait_for
 from tests.system import probes
 
+pytestmark = pytest.mark.slow
+
 FRONTENDS = 3
 
 repository = probes.repository

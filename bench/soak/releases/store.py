@@ -9,7 +9,8 @@ def excess_at_rest(store: Path, serving: Iterable[str]) -> str:
     """There may be no temporary file, and one working folder for each model that serves."""
     try:
         temporary = sorted((store / "tmp").iterdir())
-        if pool := next(filter(_is_pool_of_links, temporary), None):
+        # The repository is beside the store, so as many folders lie above its models.
+        for pool in list(filter(_is_pool_of_links, temporary))[: len(store.resolve().parts)]:
             temporary.remove(pool)
     except FileNotFoundError as error:  # It may have been removed just now.
         return f"cannot list the release store's temporary files: {error}"
@@ -27,5 +28,5 @@ def left_after_stop(store: Path) -> list[Path]:
 
 
 def _is_pool_of_links(path: Path) -> bool:
-    """A running server keeps one folder of symbolic links, which its working folders share."""
+    """A running server keeps a folder of symbolic links for each folder above its models."""
     return path.is_dir() and all(entry.is_symlink() for entry in path.iterdir())

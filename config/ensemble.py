@@ -3,7 +3,7 @@
 The scheduler's core imports this, so it must not lead to protobuf or NumPy.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -36,7 +36,9 @@ class _End(msgspec.Struct, frozen=True):
 def check_step(spec: ModelSpec, index: int, model: ModelSpec) -> None:
     """Raise `ConfigError` unless `model` can be this step, whatever the other steps are."""
     _check_mapping(spec, index, model)
-    _check_ends([*_own_ends(spec), *_step_ends(spec, index, model)])
+    ends = list(_step_ends(spec, index, model))
+    # Only the tensors that it maps: this runs in the scheduler for each of up to 1,000 steps.
+    _check_ends([*_own_ends(spec, {end.tensor for end in ends}), *ends])
 
 
 def check_links(spec: ModelSpec, models: Sequence[ModelSpec | None]) -> None:
@@ -136,10 +138,12 @@ def _check_names(
         raise ConfigError(f"{model.name!r} has no {side} {key!r}", field, mend)
 
 
-def _own_ends(spec: ModelSpec) -> Iterator[_End]:
+def _own_ends(spec: ModelSpec, only: Container[str] | None = None) -> Iterator[_End]:
     """The ensemble's inputs and outputs as its steps see them, which is after any reshape."""
     for side, tensors in (("input", spec.inputs), ("output", spec.outputs)):
         for index, tensor in enumerate(tensors):
+            if only is not None and tensor.name not in only:
+                continue
             yield _End(
                 tensor=tensor.name,
                 described=f"the ensemble's {side}",

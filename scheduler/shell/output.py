@@ -11,13 +11,12 @@ from collections import deque
 from typing import Final
 
 from shoal.config import logs
+from shoal.config.flood_limits import BURST_LINES, LINES_A_SECOND
 from shoal.config.log_records import Subject
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.shell.reactor import Reactor
 
 MAX_LINE_BYTES: Final = 16_000
-BURST_LINES: Final = 1000
-LINES_A_SECOND: Final = 100
 LAST_LINES: Final = 20  # Of a flood, these are logged all the same.
 
 _READ_BYTES: Final = 64 << 10  # All that a pipe holds.

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.configs import parameter
 from tests.support.server import Server, ending, tensor, wait_for
+from tests.support.small_models import chain_config
 from tests.system.probes import later
 
 CRASH = -99  # Every model's worker dies of this input.
@@ -66,13 +67,7 @@ def model(name, body="pass", init="pass", config="", version=1, rows=4):
 
 
 def ensemble(name, *steps, version=-1, config="", rows=4):
-    names = ["x", *(f"t{index}" for index in range(1, len(steps))), "y"]
-    text = "".join(
-        f'step {{ model_name: "{step}" model_version: {version} '
-        f'input_map {{ key: "x" value: "{source}" }} output_map {{ key: "y" value: "{target}" }} }}'
-        for step, source, target in zip(steps, names, names[1:], strict=False)
-    )
-    config = f'platform: "ensemble"\n{signature(rows)}{config} ensemble_scheduling {{ {text} }}'
+    config = chain_config(steps, signature(rows) + config, version)
     return {f"{name}/config.pbtxt": config, f"{name}/1/.keep": ""}
 
 

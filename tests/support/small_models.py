@@ -39,15 +39,19 @@ def add_model(root, name, body="pass", config=None, files=None):
     write_model(root / name, config, {"1/model.py": source, **(files or {})})
 
 
-def add_chain(root, name, *models, config=None):
-    links = ["x", *(f"link{index}" for index in range(1, len(models))), "y"]
+def chain_config(models, fields, version=-1):
+    """Of an ensemble that passes `x` through these models in turn. `fields` has its tensors."""
+    links = ["x", *(f"t{index}" for index in range(1, len(models))), "y"]
     steps = "".join(
-        f'step {{ model_name: "{model}" model_version: -1 '
-        f'input_map {{ key: "x" value: "{x}" }} output_map {{ key: "y" value: "{y}" }} }}\n'
+        f'step {{ model_name: "{model}" model_version: {version} '
+        f'input_map {{ key: "x" value: "{x}" }} output_map {{ key: "y" value: "{y}" }} }}'
         for model, x, y in zip(models, links, links[1:], strict=False)
     )
-    config = f'platform: "ensemble"\n{config or signature()}ensemble_scheduling {{\n{steps}}}'
-    write_model(root / name, config, {})
+    return f'platform: "ensemble"\n{fields} ensemble_scheduling {{ {steps} }}'
+
+
+def add_chain(root, name, *models, config=None):
+    write_model(root / name, chain_config(models, config or signature()), {})
 
 
 def send(server, model, value, **fields):

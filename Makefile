@@ -55,32 +55,32 @@ test-downloads: $(EXAMPLES_INSTALLED)
 
 # Needs haproxy, prometheus, promtool, rsync, curl and systemd, and root for the namespaces that systemd boots in.
 test-fleet: $(DEV_INSTALLED)
-	$(BIN)/pytest -m fleet tests/fleet
+	$(BIN)/pytest -m fleet tests/system/fleet
 
 test-perf-analyzer: $(DEV_INSTALLED) $(PERF_ANALYZER)
-	PERF_ANALYZER=$(abspath $(PERF_ANALYZER)) $(BIN)/pytest -m perf_analyzer tests/perf_analyzer
+	PERF_ANALYZER=$(abspath $(PERF_ANALYZER)) $(BIN)/pytest -m perf_analyzer tests/system/perf_analyzer
 
 test-torch: $(TORCH_VENV)/.shoal-installed
 	$(TORCH_VENV)/bin/pytest -m "torch and not gpu"
 
 # Only what is imported gets compiled, and it is kept: TensorFlow is imported three times.
 test-backends: $(BACKENDS_VENV)/.shoal-installed
-	PYTHONDONTWRITEBYTECODE= $(BACKENDS_VENV)/bin/pytest -m backends tests/backends tests/contract
+	PYTHONDONTWRITEBYTECODE= $(BACKENDS_VENV)/bin/pytest -m backends tests/workers/backends/extras tests/workers/backends/contract
 
 test-llm: $(TORCH_VENV)/.shoal-installed
-	$(TORCH_VENV)/bin/pytest -m llm tests/llm
+	$(TORCH_VENV)/bin/pytest -m llm tests/system/llm
 
 test-gpu-wheel: $(GPU_WHEEL_VENV)/.shoal-installed
 	$(GPU_WHEEL_VENV)/bin/pytest -m "gpu_wheel and not gpu"
 
 test-lean: $(VENV)-lean-10/.shoal-installed $(VENV)-lean-11/.shoal-installed
-	$(VENV)-lean-10/bin/pytest -m lean tests/lean
-	$(VENV)-lean-11/bin/pytest -m lean tests/lean
+	$(VENV)-lean-10/bin/pytest -m lean tests/hardware/tensorrt_bindings
+	$(VENV)-lean-11/bin/pytest -m lean tests/hardware/tensorrt_bindings
 
 # The libraries are several gigabytes. Without a GPU, the tests need none of them to say why they skip.
 test-gpu:
-	@if $(HAS_GPU); then $(MAKE) $(GPU_VENV)/.shoal-installed && $(GPU_VENV)/bin/pytest -m gpu tests/gpu; \
-	else $(MAKE) $(DEV_INSTALLED) && $(BIN)/pytest -m gpu tests/gpu; fi
+	@if $(HAS_GPU); then $(MAKE) $(GPU_VENV)/.shoal-installed && $(GPU_VENV)/bin/pytest -m gpu tests/hardware/gpu; \
+	else $(MAKE) $(DEV_INSTALLED) && $(BIN)/pytest -m gpu tests/hardware/gpu; fi
 
 test-all: test test-backends test-slow test-downloads test-fleet test-perf-analyzer test-torch test-llm test-gpu-wheel test-lean test-gpu
 

@@ -35,7 +35,7 @@ for module in pkgutil.walk_packages(shoal.__path__, "shoal."):
         except ModuleNotFoundError as error:
             if error.name not in EXTRAS or not module.name.startswith(EXTRAS[error.name]):
                 raise
-assert pb_utils is sys.modules["shoal.workers.pb_utils"]
+assert pb_utils is sys.modules["shoal.workers.backends.python.pb_utils"]
 for package in ("shoal", "triton_python_backend_utils"):
     assert (Path(shoal.__file__).parents[1] / package / "py.typed").is_file(), package
 

@@ -9,9 +9,13 @@ from time import thread_time_ns
 from bench.server import BenchmarkError
 from shoal.config.model import ANY_SIZE, InstanceSpec, ModelSource, ModelSpec, TensorSpec
 from shoal.config.scheduling import Batching, QueuePolicy
-from shoal.ipc import messages
-from shoal.ipc.blocks import OFFSET_BITS
-from shoal.ipc.messages import Details, Done, Frame, Infer, Message, Reply, Tensor
+from shoal.ipc.messages.batches import BatchDone, RecallNext, RunBatch, RunNext
+from shoal.ipc.messages.catalog import CatalogSeen, CatalogUpdate
+from shoal.ipc.messages.frame import Frame, Message
+from shoal.ipc.messages.inference import Infer, Reply, RequestDetails, TensorRef
+from shoal.ipc.messages.memory import ReserveSegment
+from shoal.ipc.messages.workers import Loaded, LoadInstance
+from shoal.ipc.shm.blocks import OFFSET_BITS
 from shoal.scheduler.core import events
 from shoal.scheduler.core.core import Core
 from shoal.scheduler.core.limits import ControlPolicy, Limits
@@ -104,7 +108,7 @@ class Driver:
             timeout_us = int(random.uniform(1, 2) * FAR_S * 10**6) if setting.deadlines else 0
             details = None
             if priority or timeout_us:
-                details = Details(priority=priority, timeout_us=timeout_us)
+                details = RequestDetails(priority=priority, timeout_us=timeout_us)
             inputs = [self._tensor("x", length, FRONTEND, id)]
             requests.append(Infer(id, generation, 1, length, inputs, details=details))
         read, self._read = self._read, []
@@ -120,17 +124,17 @@ class Driver:
         self._tally.batches += 1
         if following := self._ahead.pop(worker, None):
             self._running[worker] = following
-        self._tell(worker, Done(replies, infer_ns=TURN_NS, continues=bool(following)))
+        self._tell(worker, BatchDone(replies, infer_ns=TURN_NS, continues=bool(following)))
 
-    def _tensor(self, name: str, length: int, owner: events.Peer, id: int) -> Tensor:
+    def _tensor(self, name: str, length: int, owner: events.Peer, id: int) -> TensorRef:
         block = self._segments[owner] << OFFSET_BITS | id
-        return Tensor(name, "UINT8", (1, length), block, 0, length, length)
+        return TensorRef(name, "UINT8", (1, length), block, 0, length, length)
 
     def _tell(self, peer: events.Peer, message: Message) -> None:
         self._events.append(events.Received(peer, Frame([message], [])))
 
     def _reserve(self, peer: events.Peer) -> None:
-        self._events.append(events.MemoryCalled(peer, messages.Reserve(1 << OFFSET_BITS)))
+        self._events.append(events.MemoryCalled(peer, ReserveSegment(1 << OFFSET_BITS)))
 
     def _settle(self) -> None:
         while self._events:
@@ -182,21 +186,21 @@ class Driver:
                     raise BenchmarkError(f"a request failed: {message.failure.message}")
                 self._tally.requests += 1
                 self._read.append(message.outputs[0].block)
-            case messages.Run(requests):
+            case RunBatch(requests):
                 self._running[peer] = requests
-            case messages.Ahead(_, requests):
+            case RunNext(_, requests):
                 self._ahead[peer] = requests
-            case messages.Recall():
+            case RecallNext():
                 self._ahead.pop(peer, None)
-            case messages.Load(source):
+            case LoadInstance(source):
                 self._workers[source.name] = peer
-                self._tell(peer, messages.Loaded(self._spec))
+                self._tell(peer, Loaded(self._spec))
                 self._reserve(peer)
-            case messages.CatalogUpdate(epoch):
+            case CatalogUpdate(epoch):
                 for name, entry in message.models.items():
                     if entry.versions:
                         self._generations[name] = entry.versions[-1].generation
-                self._tell(peer, messages.CatalogSeen(epoch))
+                self._tell(peer, CatalogSeen(epoch))
 
 
 def _source(name: str) -> ModelSource:

@@ -20,7 +20,7 @@ from contextlib import closing
 from pathlib import Path
 
 from bench.server import HOST, SHOAL, BenchmarkError, Server, exit_status
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
 from shoal.scheduler.store.inventory import WorkingFolder
 from shoal.scheduler.store.progress import Progress
 from shoal.scheduler.store.store import ReleaseStore

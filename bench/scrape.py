@@ -16,13 +16,13 @@ from types import SimpleNamespace
 
 import msgspec
 
-from shoal.config.metrics import metrics_config
 from shoal.config.scheduling import Batching
-from shoal.config.settings import Settings
+from shoal.config.server.metrics import metrics_config
+from shoal.config.server.settings import Settings
 from shoal.frontend.metrics.scraper import Scraper
-from shoal.ipc.messages import Answer
-from tests.scheduler.models import MS, source, spec
-from tests.scheduler.rig import Rig
+from shoal.ipc.messages.commands import MetricsReply
+from tests.support.core.rig import Rig
+from tests.support.core.sources import MS, source, spec
 
 SCRAPES = 30
 
@@ -32,7 +32,7 @@ class TimingLink:
         self.steps_ms = {"scheduler": [], "frontend": []}
         self.session = lambda: SimpleNamespace(catalog=rig.catalog)
         self._rig = rig
-        self._decode = msgspec.msgpack.Decoder(Answer).decode
+        self._decode = msgspec.msgpack.Decoder(MetricsReply).decode
         self._since_ns = time.thread_time_ns()
 
     def lap(self, whose):

@@ -24,7 +24,7 @@ class Device(Struct, frozen=True):
     profile: str = ""  # Of a slice: such as "1g.10gb".
 
 
-class Inventory(Struct, frozen=True):
+class DeviceInventory(Struct, frozen=True):
     devices: tuple[Device, ...] = ()  # Each GPU, followed by its slices.
     visible: tuple[Device, ...] = ()  # In the order in which `gpus` counts them.
     problem: str = ""  # Why there are none, if NVML could not say.
@@ -36,7 +36,7 @@ class Inventory(Struct, frozen=True):
         return [device]
 
 
-class Action(StrEnum):
+class FaultAction(StrEnum):
     """What is done about a device's fault."""
 
     LOG = "log"
@@ -50,12 +50,16 @@ class GpuRules(Struct, frozen=True, kw_only=True):
     cpu_fallback: bool = False
     min_capability: float = 0
     host_policies: dict[str, tuple[int, ...]] = {}  # The cores of each.
-    actions: dict[str, Action] = {}  # By kind of fault. "xid" is for any Xid that is not listed.
+    actions: dict[
+        str, FaultAction
+    ] = {}  # By kind of fault. "xid" is for any Xid that is not listed.
     probe_ns: int = 30 * 10**9  # From a quarantine to its first probe; 0 is never.
     patience_ns: int = 15 * 10**9  # For one word from the monitor.
 
-    def action_for(self, kind: str) -> Action:
-        return self.actions.get(kind) or self.actions.get(kind.rstrip("0123456789"), Action.LOG)
+    def action_for(self, kind: str) -> FaultAction:
+        return self.actions.get(kind) or self.actions.get(
+            kind.rstrip("0123456789"), FaultAction.LOG
+        )
 
 
 def names_slice(profile: str) -> bool:

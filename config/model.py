@@ -10,7 +10,14 @@ from typing import Any
 from msgspec import Struct, structs
 
 from shoal.config.devices import Device
-from shoal.config.scheduling import Batching, BatchInput, BatchOutput, Claim, Padding, Sequences
+from shoal.config.scheduling import (
+    Batching,
+    BatchInput,
+    BatchOutput,
+    Padding,
+    ResourceClaim,
+    Sequences,
+)
 
 Config = dict[str, Any]
 """A model configuration in the JSON form that Triton shows to clients and to Python models."""
@@ -95,7 +102,7 @@ class InstanceSpec(Struct, frozen=True):
 
     name: str
     kind: str = "CPU"  # As Python models see it in `model_instance_kind`.
-    claim: Claim = Claim()
+    claim: ResourceClaim = ResourceClaim()
     devices: tuple[Device, ...] = ()  # All that it sees: one, unless its kind is MODEL.
     ordinal: int = 0  # Its GPU's number in `gpus`. Inside the worker, that GPU is device 0.
     cores: tuple[int, ...] = ()  # The CPUs that it is pinned to, if it is.
@@ -112,14 +119,14 @@ class SliceChoice(Struct, frozen=True):
         return self.name.startswith("MIG-")
 
 
-class Wish(Struct, frozen=True):
+class PlacementRequest(Struct, frozen=True):
     """Where one instance group asks to run. The scheduler places it: see `config.placement`."""
 
     kind: str  # As it was written, without KIND_.
     slices: tuple[SliceChoice, ...] = ()
     exclusive: bool = False
     profiles: tuple[str, ...] = ()
-    obstacle: str = ""  # Why its backend, as installed, can use no GPU.
+    no_gpu_reason: str = ""  # Why its backend, as installed, can use no GPU.
 
 
 class ModelOptions(Struct, frozen=True):
@@ -192,7 +199,9 @@ class ModelSource(Struct, frozen=True):
     uses: tuple[str, ...] = ()  # The models that an ensemble's steps name, each once.
     environment: str = ""  # The folder or archive of the Python environment that it runs in.
     backend_file: str = ""  # The code of its backend, if that is one in `--backend-directory`.
-    wishes: tuple[Wish, ...] = ()  # One for each group. Until placed, `instances` have no devices.
+    placement_requests: tuple[
+        PlacementRequest, ...
+    ] = ()  # One for each group. Until placed, `instances` have no devices.
     # A draft's paths lead into the repository. No worker may run it until it has a snapshot.
     draft: bool = False
     files: ReleaseFiles = ReleaseFiles()

@@ -27,7 +27,7 @@ class Batching(Struct, frozen=True):
         return priority if 0 < priority <= self.levels else self.default_level
 
 
-class Signal(StrEnum):
+class ControlKind(StrEnum):
     """What a control input tells the model."""
 
     START = "CONTROL_SEQUENCE_START"
@@ -36,14 +36,14 @@ class Signal(StrEnum):
     ID = "CONTROL_SEQUENCE_CORRID"
 
 
-class Control(Struct, frozen=True):
+class ControlSpec(Struct, frozen=True):
     name: str
-    signal: Signal
+    signal: ControlKind
     datatype: str
     false_true: tuple[bool | int | float, ...] = ()  # Two values, or none for the id.
 
 
-class State(Struct, frozen=True):
+class StateSpec(Struct, frozen=True):
     """A tensor that one request of a sequence gives as an output, and the next gets as an input."""
 
     input_name: str
@@ -60,8 +60,8 @@ class Sequences(Struct, frozen=True):
     direct: bool
     slots: int  # How many sequences one instance holds at a time.
     idle_ns: int
-    controls: tuple[Control, ...] = ()
-    states: tuple[State, ...] = ()
+    controls: tuple[ControlSpec, ...] = ()
+    states: tuple[StateSpec, ...] = ()
 
 
 class BatchInput(Struct, frozen=True):
@@ -95,7 +95,7 @@ class Resource(Struct, frozen=True):
     is_global: bool = False  # Otherwise each device has its own.
 
 
-class Claim(Struct, frozen=True):
+class ResourceClaim(Struct, frozen=True):
     """What the rate limiter must grant an instance for it to run a batch."""
 
     resources: tuple[Resource, ...] = ()  # Each name once, and no count of 0.

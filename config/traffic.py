@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 
 class _Version(Protocol):
     @property
-    def trouble(self) -> str: ...
+    def unavailable_reason(self) -> str: ...
 
 
 _V = TypeVar("_V", bound=_Version)
@@ -24,7 +24,9 @@ def default_shares(
         versions[one]: weight for one, weight in sorted(traffic) if weight and one in versions
     }
     # A canary that keeps crashing gets no share while another version can serve.
-    healthy = {version: weight for version, weight in weights.items() if not version.trouble}
+    healthy = {
+        version: weight for version, weight in weights.items() if not version.unavailable_reason
+    }
     return healthy or weights or ({versions[max(versions)]: 1} if versions else {})
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from shoal.ipc.lifeline import HEARTBEAT_PIPE, inherit
 
 if __name__ == "__main__":
@@ -16,7 +16,9 @@ if __name__ == "__main__":
         with suppress(OSError):  # It is full if the scheduler has long stood still.
             os.write(pipe, b"\0")
 
-    from shoal.frontend.server import run_frontends  # Slow, so only once the lifeline is armed.
+    from shoal.frontend.process.server import (
+        run_frontends,  # Slow, so only once the lifeline is armed.
+    )
 
     try:
         run_frontends(inheritance.settings, inheritance.sockets, heartbeat, scheduler=os.getppid())

@@ -7,7 +7,7 @@ from time import monotonic_ns
 from typing import Any, Final
 from urllib.parse import unquote
 
-from shoal.config import logs
+from shoal.log import logs
 
 HUNG_UP: Final = 499  # As nginx has it: the client went before the reply began.
 

@@ -14,10 +14,10 @@ from contextvars import ContextVar
 from operator import attrgetter, itemgetter
 from typing import Final, Protocol
 
-from shoal.config.capacity import usable_memory_bytes
-from shoal.config.errors import Code, ShoalError
-from shoal.config.settings import Settings
-from shoal.ipc.reports import Refusal
+from shoal.config.server.capacity import usable_memory_bytes
+from shoal.config.server.settings import Settings
+from shoal.errors import Code, ShoalError
+from shoal.ipc.reports.models import Refusal
 
 DEFAULT_BYTES: Final = 1 << 30
 SMALL_BYTES: Final = 64 << 10  # A reply up to this size is never refused.

@@ -6,9 +6,14 @@ from typing import Final
 
 import msgspec
 
-from shoal.config.errors import ShoalError
-from shoal.config.logs import quote
-from shoal.ipc.messages import MAX_DETAILS_BYTES, SEQUENCE_END, SEQUENCE_START, Details, Parameter
+from shoal.errors import ShoalError, quote
+from shoal.ipc.messages.inference import (
+    MAX_DETAILS_BYTES,
+    SEQUENCE_END,
+    SEQUENCE_START,
+    Parameter,
+    RequestDetails,
+)
 
 Headers = Iterable[tuple[bytes, bytes]]
 
@@ -19,14 +24,14 @@ _RESERVED_PREFIX: Final = "triton_"
 
 def read_details(
     request_id: str, parameters: Mapping[str, object], forwarded: Mapping[str, str]
-) -> tuple[Details, int]:
+) -> tuple[RequestDetails, int]:
     """Return the details, and their size in a message."""
     custom = {key: _custom(key, item) for key, item in parameters.items() if key not in _RESERVED}
     for name, value in forwarded.items():
         if name not in _RESERVED and not name.startswith(_RESERVED_PREFIX):
             custom[name] = value
     sequence_id = parameters.get("sequence_id")
-    details = Details(
+    details = RequestDetails(
         request_id,
         custom or None,
         sequence_id if isinstance(sequence_id, str) else read_count(parameters, "sequence_id"),

@@ -6,8 +6,8 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import Code, ShoalError
-from shoal.frontend.access import RestrictedError
+from shoal.errors import Code, ShoalError
+from shoal.frontend.security.access import RestrictedError
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import Final
 
 import msgspec
 
-from shoal.ipc.messages import Frame
+from shoal.ipc.messages.frame import Frame
 
 MAX_FRAME_BYTES: Final = 1 << 30  # Also the most that may wait for a peer that does not read.
 _READ_BYTES: Final = 64 << 10  # What a pipe holds.

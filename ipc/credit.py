@@ -6,7 +6,7 @@ reader slows its own stream, and no process holds more of it than that.
 
 from typing import Final
 
-from shoal.ipc.messages import Reply
+from shoal.ipc.messages.inference import Reply
 
 WINDOW_BYTES: Final = 1 << 20
 _OVERHEAD_BYTES: Final = 512  # What an empty response counts for.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
 
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
 from shoal.ipc.runtime import runtime_folder
 
 _IN_MEMORY: Final = ("tmpfs", "ramfs")

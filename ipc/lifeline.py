@@ -9,7 +9,7 @@ from typing import Final
 
 import msgspec
 
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
 
 INHERITANCE_VARIABLE: Final = "_SHOAL_INHERITANCE"
 # Among Gunicorn's descriptors: a pipe to which its arbiter writes while its loop turns.

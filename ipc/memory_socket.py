@@ -14,13 +14,13 @@ from typing import Final
 import msgspec
 
 from shoal.ipc.channel import Channel, ChannelClosedError
-from shoal.ipc.messages import PROTOCOL, Grant, MemoryCall
+from shoal.ipc.messages.memory import MemoryCall, SegmentGrant
+from shoal.ipc.messages.version import protocol_version
 
 CALL_LIMIT_S: Final = 10.0
 _PACKET_BYTES: Final = 1024
-_GREETING: Final = struct.pack("<5sI", b"shoal", PROTOCOL)
 
-_decoder: Final = msgspec.msgpack.Decoder(MemoryCall | Grant)
+_decoder: Final = msgspec.msgpack.Decoder(MemoryCall | SegmentGrant)
 
 
 def offer_channel(sock: socket.socket) -> Channel:
@@ -33,7 +33,7 @@ def offer_channel(sock: socket.socket) -> Channel:
         theirs.callback(os.close, their_writing)
         ours.callback(os.close, reading)
         sock.setblocking(False)
-        _send(sock, _GREETING, [their_reading, their_writing])
+        _send(sock, _greeting(), [their_reading, their_writing])
         ours.pop_all()
     channel = Channel(reading, writing)
     channel.unblock()
@@ -43,20 +43,24 @@ def offer_channel(sock: socket.socket) -> Channel:
 def accept_channel(sock: socket.socket) -> Channel:
     sock.settimeout(CALL_LIMIT_S)
     greeting, descriptors = _receive(sock)
-    if greeting != _GREETING or len(descriptors) != 2:
+    if greeting != _greeting() or len(descriptors) != 2:
         for descriptor in descriptors:
             os.close(descriptor)
         raise ChannelClosedError("the scheduler runs another release of Shoal; restart both")
     return Channel(*descriptors)
 
 
+def _greeting() -> bytes:
+    return struct.pack("<5sI", b"shoal", protocol_version())
+
+
 def send_packet(
-    sock: socket.socket, message: MemoryCall | Grant, descriptor: int | None = None
+    sock: socket.socket, message: MemoryCall | SegmentGrant, descriptor: int | None = None
 ) -> None:
     _send(sock, msgspec.msgpack.encode(message), [] if descriptor is None else [descriptor])
 
 
-def receive_packet(sock: socket.socket) -> tuple[MemoryCall | Grant, int | None]:
+def receive_packet(sock: socket.socket) -> tuple[MemoryCall | SegmentGrant, int | None]:
     """Raises `BlockingIOError` if the socket does not block and nothing has arrived."""
     data, descriptors = _receive(sock)
     try:

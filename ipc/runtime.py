@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
-from shoal.config.errors import ShoalError
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
 
 FRONTEND_SOCKET: Final = "frontends.sock"
 CONTROL_SOCKET: Final = "control.sock"

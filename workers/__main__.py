@@ -7,10 +7,10 @@ import socket
 import sys
 from contextlib import suppress
 
-from shoal.config.logs import start_logging
 from shoal.ipc.lifeline import STACK_DUMP_SIGNAL, inherit
-from shoal.workers.prints import capture_prints
-from shoal.workers.stacks import serve_stacks
+from shoal.log.logs import start_logging
+from shoal.workers.process.prints import capture_prints
+from shoal.workers.process.stacks import serve_stacks
 from shoal.workers.startup import python_path, shoal_own_devices
 
 

@@ -9,20 +9,31 @@ from contextlib import suppress
 from itertools import count
 from typing import Final, NoReturn
 
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc import messages
+from shoal.errors import Code, ShoalError
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.messages import Answer, Ask, Command, Declare, Probe, Probed, Resigned
-from shoal.ipc.metrics import Family
-from shoal.ipc.reports import Change
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import (
+    Answer,
+    Ask,
+    ChangeReply,
+    CheckReady,
+    Command,
+    FamilyReply,
+    LoadModel,
+    ReplyT,
+    UnloadModel,
+)
+from shoal.ipc.messages.workers import CallIsReady, DeclareMetric, IsReadyResult, RestartRequested
+from shoal.ipc.reports.metrics import Family
+from shoal.ipc.reports.models import Change
 from shoal.workers.backends.interface import Call, Request, Response, Stream
-from shoal.workers.calls import Calls, log_missing_callee
-from shoal.workers.failures import as_failure
 from shoal.workers.link import Link
-from shoal.workers.local_stream import LocalStream
 from shoal.workers.meters import Meters
-from shoal.workers.outputs import sendable
-from shoal.workers.streams import Streams
+from shoal.workers.outputs.writer import sendable
+from shoal.workers.process.failures import as_failure
+from shoal.workers.streaming.calls import Calls, log_missing_callee
+from shoal.workers.streaming.local_stream import LocalStream
+from shoal.workers.streaming.streams import Streams
 
 METRICS_INTERVAL_S: Final = 0.25  # For updates that no response carries along.
 
@@ -59,23 +70,26 @@ class WorkerHost:
     def load_model(self, name: str, config_json: str, files: dict[str, bytes]) -> None:
         if files and not config_json:
             raise ShoalError("a load with files needs a config too")
-        command = sendable(messages.LoadModel(name, config_json), messages.LoadModel, "the load")
+        command = sendable(LoadModel(name, config_json), LoadModel, "the load")
         command.files = {sendable(path, str, "a path"): bytes(data) for path, data in files.items()}
         self._change(command)
 
     def unload_model(self, name: str, dependents: bool) -> None:
-        command = messages.UnloadModel(name, dependents)
-        self._change(sendable(command, messages.UnloadModel, "the unload"))
+        command = UnloadModel(name, dependents)
+        self._change(sendable(command, UnloadModel, "the unload"))
 
     def is_model_ready(self, name: str, version: int | None) -> bool:
-        command = sendable(messages.CheckReady(name, version), messages.CheckReady, "the question")
-        ready = self._ask(command).failure is None
-        if not ready:
+        _refuse_fork(self._pid)
+        command = sendable(CheckReady(name, version), CheckReady, "the question")
+        try:
+            self._ask(command)
+        except ShoalError:
             log_missing_callee(name)
-        return ready
+            return False
+        return True
 
     def resign(self, reason: str) -> NoReturn:
-        self._link.send(Resigned(reason))
+        self._link.send(RestartRequested(reason))
         while True:  # The scheduler ends this process, once it has read that.
             time.sleep(60)
 
@@ -87,16 +101,15 @@ class WorkerHost:
                 objection = "" if check() else "its is_ready returned False"
             except Exception as error:
                 objection = as_failure(error).message
-            self._link.send(Probed(objection))
+            self._link.send(IsReadyResult(objection))
 
-        self._link.on(Probe, lambda probe: threading.Thread(target=answer, daemon=True).start())
+        self._link.on(
+            CallIsReady, lambda probe: threading.Thread(target=answer, daemon=True).start()
+        )
         self._link.listen()
 
-    def _change(self, command: Command) -> None:
-        answer = self._ask(command)
-        if answer.failure is not None:
-            raise answer.failure.as_error()
-        for outcome in answer.outcomes:
+    def _change(self, command: Command[ChangeReply]) -> None:
+        for outcome in self._ask(command).outcomes:
             if outcome.change is Change.FAILED:
                 raise ShoalError(outcome.reason)
 
@@ -105,10 +118,13 @@ class WorkerHost:
         with self._link.lock:
             if self._flusher.ident is None:
                 self._flusher.start()
-        answer = self._exchange(Declare(next(self._ids), sendable(family, Family, "the metric")))
-        if answer.failure is not None:
-            raise answer.failure.as_error()
-        return answer.metrics[0]
+        answer = self._exchange(
+            DeclareMetric(next(self._ids), sendable(family, Family, "the metric"))
+        )
+        if isinstance(answer.result, Failure):
+            raise answer.result.as_error()
+        assert isinstance(answer.result, FamilyReply)
+        return answer.result.family
 
     def _keep_flushing(self) -> None:
         with suppress(ChannelClosedError):  # The main thread reports it.
@@ -116,11 +132,11 @@ class WorkerHost:
                 time.sleep(METRICS_INTERVAL_S)
                 self.meters.flush()
 
-    def _ask(self, command: Command) -> Answer:
+    def _ask(self, command: Command[ReplyT]) -> ReplyT:
         _refuse_fork(self._pid)
-        return self._exchange(Ask(next(self._ids), command))
+        return command.unwrap(self._exchange(Ask.of(next(self._ids), command)).result)
 
-    def _exchange(self, ask: Ask | Declare) -> Answer:
+    def _exchange(self, ask: Ask | DeclareMetric) -> Answer:
         """The scheduler answers every command, within the limits on scans and loads."""
         self._link.listen()
         answer: Future[Answer] = Future()

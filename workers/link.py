@@ -13,10 +13,14 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, Final
 
-from shoal.ipc.arena import Arena
 from shoal.ipc.memory_socket import accept_channel
-from shoal.ipc.messages import Done, Forget, Frame, Hashing, Heartbeat, Message, Resigned, Trim
-from shoal.ipc.segments import SharedMemory
+from shoal.ipc.messages.batches import BatchDone
+from shoal.ipc.messages.catalog import Heartbeat
+from shoal.ipc.messages.frame import Frame, Message
+from shoal.ipc.messages.memory import ForgetSegment, TrimArena
+from shoal.ipc.messages.workers import HashSettings, RestartRequested
+from shoal.ipc.shm.arena import Arena
+from shoal.ipc.shm.segments import SharedMemory
 
 Order = Message | Callable[[], None]  # For the main thread.
 
@@ -31,7 +35,7 @@ class Link:
         self.memory = SharedMemory(sock)
         self.arena = Arena(self.memory)
         self.lock = threading.RLock()  # Over the arena, writing, and whatever handlers change.
-        self.hashing = Hashing(b"", frozenset())  # The latest that the scheduler has sent.
+        self.hashing = HashSettings(b"", frozenset())  # The latest that the scheduler has sent.
         # Asked before every message, for a model whose files could change under it. A reason that
         # it gives is sent in place of that message, and the scheduler then ends this process.
         self.reason_to_resign: Callable[[], str | None] | None = None
@@ -43,9 +47,9 @@ class Link:
         self._listening = self._main_is_reading = self._has_listener = False
         self._readable = select.poll()
         self._readable.register(self._channel.reading, select.POLLIN)
-        self.on(Trim, lambda trim: self.arena.trim(trim.urgent))
-        self.on(Forget, lambda forget: self.memory.forget(forget.segment))
-        self.on(Hashing, self._set_hashing)
+        self.on(TrimArena, lambda trim: self.arena.trim(trim.urgent))
+        self.on(ForgetSegment, lambda forget: self.memory.forget(forget.segment))
+        self.on(HashSettings, self._set_hashing)
         self.on(Heartbeat, self._count_heartbeat)
         os.register_at_fork(after_in_child=self._disown)
 
@@ -55,13 +59,13 @@ class Link:
 
     def send(self, message: Message) -> None:
         with self.lock:
-            self.batches_ended += type(message) is Done
+            self.batches_ended += type(message) is BatchDone
             if self.reason_to_resign is None or not self._resign_if_due():
                 self._channel.send(Frame([message], []))
 
     def send_together(self, messages: list[Message]) -> None:
         with self.lock:
-            self.batches_ended += type(messages[-1]) is Done
+            self.batches_ended += type(messages[-1]) is BatchDone
             if self.reason_to_resign is None or not self._resign_if_due():
                 self._channel.send(Frame(messages, []))
 
@@ -116,10 +120,10 @@ class Link:
         if (reason := self.reason_to_resign()) is None:
             return False
         self.reason_to_resign = lambda: reason  # Even if the file comes back.
-        self._channel.send(Frame([Resigned(reason)], []))
+        self._channel.send(Frame([RestartRequested(reason)], []))
         return True
 
-    def _set_hashing(self, hashing: Hashing) -> None:
+    def _set_hashing(self, hashing: HashSettings) -> None:
         self.hashing = hashing
 
     def _disown(self) -> None:

@@ -5,21 +5,25 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shoal.config.capacity import share_of_cores
-from shoal.config.errors import ConfigError
 from shoal.config.model import ModelSpec
-from shoal.config.model_files import with_own_file
-from shoal.config.parameters import MAX_CONCURRENT_BATCHES, max_concurrent_batches, parameter_field
-from shoal.config.platforms import runs_engine
-from shoal.config.settings import Settings
-from shoal.config.spec import build_spec
+from shoal.config.repository.model_files import with_own_file
+from shoal.config.sections.parameters import (
+    MAX_CONCURRENT_BATCHES,
+    max_concurrent_batches,
+    parameter_field,
+)
+from shoal.config.sections.platforms import runs_engine
+from shoal.config.sections.spec import build_spec
+from shoal.config.server.capacity import share_of_cores
+from shoal.config.server.settings import Settings
+from shoal.errors import ConfigError
 from shoal.ipc.environment_folder import environment_folder
-from shoal.ipc.messages import Load
+from shoal.ipc.messages.workers import LoadInstance
 from shoal.workers.backends import Backend, Context, backend_for
 from shoal.workers.backends.interface import Host
 
 
-def load_model(load: Load, settings: Settings, host: Host) -> tuple[Backend, ModelSpec]:
+def load_model(load: LoadInstance, settings: Settings, host: Host) -> tuple[Backend, ModelSpec]:
     source = load.source
     pinnings = [one.cores for one in source.instances]
     context = Context(

@@ -8,26 +8,27 @@ from functools import partial
 
 import msgspec
 
-from shoal.config.flood_limits import report_left_out
-from shoal.config.log_records import Subject
-from shoal.config.logs import change_logging, set_subject
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.heap import reuse_large_buffers
-from shoal.ipc.messages import Load, Loaded, LoadFailed, LoggingChanged, Run, Stop
-from shoal.workers.adapter import Adapter
-from shoal.workers.executor import Executor
-from shoal.workers.exhaustion import ExhaustionCheck
-from shoal.workers.failures import explain_load_failure
+from shoal.ipc.messages.batches import RunBatch
+from shoal.ipc.messages.workers import Loaded, LoadFailed, LoadInstance, LoggingChanged, StopWorker
+from shoal.linux.heap import reuse_large_buffers
+from shoal.log.flood_limits import report_left_out
+from shoal.log.logs import change_logging, set_subject
+from shoal.log.records import Subject
+from shoal.workers.execution.adapter import Adapter
+from shoal.workers.execution.executor import Executor
+from shoal.workers.execution.warmup import warm_up
 from shoal.workers.host import WorkerHost
 from shoal.workers.link import Link
 from shoal.workers.loading import load_model
-from shoal.workers.origin import pass_origin_to_threads
-from shoal.workers.outputs import OutputWriter
-from shoal.workers.outside_paths import redirect_outside_paths
-from shoal.workers.poison import watch_for_exhaustion
-from shoal.workers.release_files import changed_file_reason, copy_before_writing
-from shoal.workers.warmup import warm_up
+from shoal.workers.outputs.writer import OutputWriter
+from shoal.workers.process.exhaustion import ExhaustionCheck
+from shoal.workers.process.failures import explain_load_failure
+from shoal.workers.process.fatal_errors import watch_for_exhaustion
+from shoal.workers.process.outside_paths import redirect_outside_paths
+from shoal.workers.process.release_files import changed_file_reason, copy_before_writing
+from shoal.workers.streaming.origin import pass_origin_to_threads
 
 logger = logging.getLogger(__name__)
 
@@ -58,19 +59,19 @@ class _Worker:
     def run(self) -> int:
         while True:
             for order in self._link.orders():
-                if isinstance(order, Run):
+                if isinstance(order, RunBatch):
                     assert self._executor is not None
                     self._executor.run(order.requests)
-                elif isinstance(order, Load):
+                elif isinstance(order, LoadInstance):
                     self._load(order)
-                elif isinstance(order, Stop):
+                elif isinstance(order, StopWorker):
                     assert self._executor is not None
                     self._executor.finalize()
                     return 0
                 elif callable(order):
                     order()
 
-    def _load(self, load: Load) -> None:
+    def _load(self, load: LoadInstance) -> None:
         link, settings = self._link, self._settings
         host = WorkerHost(link, settings.http_read_timeout_secs)
 

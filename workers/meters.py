@@ -9,14 +9,14 @@ from bisect import bisect_left
 from collections.abc import Callable
 from typing import Protocol
 
-from shoal.ipc.messages import Measure
-from shoal.ipc.metrics import Family, Labels, Series, Update
+from shoal.ipc.messages.workers import UpdateMetrics
+from shoal.ipc.reports.metrics import Family, Labels, MetricUpdate, Series
 
 
 class Wire(Protocol):
     lock: threading.RLock
 
-    def send(self, message: Measure) -> None: ...
+    def send(self, message: UpdateMetrics) -> None: ...
 
 
 class Meters:
@@ -30,7 +30,7 @@ class Meters:
         self._declare = declare
         self._families: dict[tuple[str, int], Family] = {}
         self._meters: dict[tuple[str, Labels, tuple[float, ...]], Meter] = {}
-        self._unsent: dict[tuple[str, Labels], Update] = {}
+        self._unsent: dict[tuple[str, Labels], MetricUpdate] = {}
 
     def family(self, family: Family) -> Family:
         """Declare a family that has no series. Only the first time asks the scheduler."""
@@ -51,7 +51,7 @@ class Meters:
         if self._unsent and os.getpid() == self._pid:  # A model's fork has the parent's, too.
             with self._wire.lock:
                 updates, self._unsent = self._unsent, {}
-                self._wire.send(Measure(list(updates.values())))
+                self._wire.send(UpdateMetrics(list(updates.values())))
 
     def _look_up(self, family: Family, series: Series) -> Series:
         asked = Family(family.name, family.kind, family.description, [series])
@@ -90,6 +90,6 @@ class Meter:
         self._meters.flush()
         return self._meters._look_up(self._family, self._series).value
 
-    def _update(self) -> Update:
+    def _update(self) -> MetricUpdate:
         unsent = self._meters._unsent
-        return unsent.get(self._key) or unsent.setdefault(self._key, Update(*self._key))
+        return unsent.get(self._key) or unsent.setdefault(self._key, MetricUpdate(*self._key))

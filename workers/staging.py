@@ -9,8 +9,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from shoal.ipc.arena import Block, MemoryFullError
-from shoal.ipc.tensors import Array
+from shoal.ipc.shm.arena import Block, MemoryFullError
+from shoal.ipc.shm.tensors import Array
 from shoal.workers.link import Link
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 from shoal.frontend.grpc.statuses import GrpcError
 
 

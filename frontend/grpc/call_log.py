@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any, Final
 
-from shoal.config import logs
 from shoal.frontend.grpc.connections import peer_of
 from shoal.frontend.grpc.framing import InferRequest
+from shoal.log import logs
 
 _MAX_FIELD_CHARS: Final = 1024
 

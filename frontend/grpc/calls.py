@@ -16,16 +16,16 @@ from typing import Any, Final
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.restrictions import GRPC, ApiGroup
-from shoal.config.settings import Settings
-from shoal.frontend.access import AccessRules
+from shoal.config.server.restrictions import GRPC, ApiGroup
+from shoal.config.server.settings import Settings
+from shoal.errors import Code, ShoalError
 from shoal.frontend.grpc.arrivals import Arrivals
 from shoal.frontend.grpc.call_log import count_request, count_response, logged
 from shoal.frontend.grpc.connections import Running, peer_of
 from shoal.frontend.grpc.framing import parse_request
 from shoal.frontend.grpc.statuses import status_of
 from shoal.frontend.management.changes import Action, Audited, Client, SettingsPolicy
+from shoal.frontend.security.access import AccessRules
 
 Context = Any  # grpc.aio.ServicerContext, which has no annotations.
 Handler = Callable[[Any, Context], Any]

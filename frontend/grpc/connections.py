@@ -17,9 +17,9 @@ from time import monotonic
 from typing import Any, Final
 from urllib.parse import unquote
 
-from shoal.frontend.backlog import most_backlogged
 from shoal.frontend.buffers import STALLED_AFTER_S, BufferBudget, Holding
-from shoal.frontend.tcp import activity_of
+from shoal.frontend.sockets.backlog import most_backlogged
+from shoal.frontend.sockets.tcp import activity_of
 
 IDLE_AFTER_S: Final = 0.5  # Without a byte.
 FLOODED_IDLE_AFTER_S: Final = 0.02  # While connections with no call have all but filled the port.

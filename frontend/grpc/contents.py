@@ -6,10 +6,10 @@ from typing import Any, Final
 import numpy as np
 
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import ShoalError
-from shoal.frontend.codec.document import WireInput
-from shoal.frontend.codec.request import Buffer
-from shoal.ipc.tensors import DTYPES, join_bytes
+from shoal.errors import ShoalError
+from shoal.frontend.inference.codec.document import WireInput
+from shoal.frontend.inference.codec.request import Buffer
+from shoal.ipc.shm.tensors import DTYPES, join_bytes
 
 _FIELDS: Final = {
     "BOOL": "bool_contents",

@@ -9,9 +9,9 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 from tritonclient.grpc import service_pb2 as pb
 
-from shoal.config.errors import ShoalError
-from shoal.frontend.codec.document import MAX_FIELDS
-from shoal.frontend.codec.request import Buffer
+from shoal.errors import ShoalError
+from shoal.frontend.inference.codec.document import MAX_FIELDS
+from shoal.frontend.inference.codec.request import Buffer
 
 _SMALL_BYTES: Final = 16 << 10  # Below this, the copies cost less than the walk.
 _VARINT, _DELIMITED = 0, 2

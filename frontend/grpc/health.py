@@ -9,8 +9,8 @@ from typing import Any, Final
 
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
-from shoal.frontend.link import Link
 from shoal.frontend.management.health import is_server_ready
+from shoal.frontend.scheduler_client.link import Link
 
 _WATCH_INTERVAL_S: Final = 0.1
 

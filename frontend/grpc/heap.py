@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Final
 
-from shoal.ipc.heap import trim_heap
+from shoal.linux.heap import trim_heap
 
 _IDLE_S: Final = 2.0  # As for a segment.
 

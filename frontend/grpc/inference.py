@@ -6,21 +6,21 @@ grpcio cancels a handler when its deadline passes or its client goes, and that c
 import asyncio
 from typing import Any, Final
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
+from shoal.errors import Code, ShoalError
 from shoal.frontend.buffers import no_room_error
-from shoal.frontend.catalog import Target
-from shoal.frontend.codec.reply import ReplyPlan
-from shoal.frontend.codec.request import DecodedRequest
 from shoal.frontend.grpc.connections import Hold, Running
 from shoal.frontend.grpc.framing import InferRequest
 from shoal.frontend.grpc.request import Decoder, Metadata, read_version
 from shoal.frontend.grpc.response import encode_response
 from shoal.frontend.grpc.stream import Stream
-from shoal.frontend.inference import Inference
-from shoal.frontend.session import LOST, Session
+from shoal.frontend.inference.codec.reply import ReplyPlan
+from shoal.frontend.inference.codec.request import DecodedRequest
+from shoal.frontend.inference.service import Inference
+from shoal.frontend.scheduler_client.catalog import Target
+from shoal.frontend.scheduler_client.session import LOST, Session
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.messages import Reply
+from shoal.ipc.messages.inference import Reply
 
 _UNCOUNTED_BYTES: Final = 4096  # A response this small costs less than its call does.
 

@@ -6,18 +6,17 @@ from typing import Any
 from google.protobuf import json_format
 from tritonclient.grpc import service_pb2 as pb
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.logs import quote
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
+from shoal.errors import Code, ShoalError, quote
 from shoal.frontend.grpc.request import read_version
-from shoal.frontend.link import Link
 from shoal.frontend.management import repository
 from shoal.frontend.management.health import is_server_ready, why_not_ready
 from shoal.frontend.management.log_settings import change_log_settings
 from shoal.frontend.management.metadata import describe_model, describe_server
 from shoal.frontend.management.statistics import check_choice, read_statistics
 from shoal.frontend.management.trace_settings import change_trace_settings, changes_in
-from shoal.ipc.messages import SetTracing
+from shoal.frontend.scheduler_client.link import Link
+from shoal.ipc.messages.commands import SetTracing
 
 _LOG_FIELDS: Mapping[type, str] = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 

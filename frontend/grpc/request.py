@@ -3,25 +3,24 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
-from shoal.config.errors import ShoalError
-from shoal.config.logs import quote
-from shoal.config.options import header_pattern
-from shoal.config.restrictions import GRPC, parse_restrictions
-from shoal.config.settings import Settings
-from shoal.frontend.catalog import Target
-from shoal.frontend.codec.document import MAX_FIELDS, WireInput, WireOutput
-from shoal.frontend.codec.request import (
+from shoal.config.server.options import header_pattern
+from shoal.config.server.restrictions import GRPC, parse_restrictions
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError, quote
+from shoal.frontend.client_shm.regions import REGION, Regions
+from shoal.frontend.grpc.calls import headers_of
+from shoal.frontend.grpc.contents import from_contents
+from shoal.frontend.inference.codec.document import MAX_FIELDS, WireInput, WireOutput
+from shoal.frontend.inference.codec.request import (
     Buffer,
     DecodedRequest,
     OutputForm,
     check_content,
     output_forms,
 )
-from shoal.frontend.grpc.calls import headers_of
-from shoal.frontend.grpc.contents import from_contents
 from shoal.frontend.parameters import Headers, forwarded_headers, read_details, read_flag
-from shoal.frontend.regions import REGION, Regions
-from shoal.frontend.session import Session
+from shoal.frontend.scheduler_client.catalog import Target
+from shoal.frontend.scheduler_client.session import Session
 
 _EMPTY_FINAL: Final = "triton_enable_empty_final_response"
 _SECRET_PREFIX: Final = b"triton-grpc-protocol-"

@@ -10,14 +10,14 @@ from typing import Final
 from tritonclient.grpc import service_pb2 as pb
 
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import ShoalError
 from shoal.config.model import Shape
-from shoal.frontend.codec.classification import classify
-from shoal.frontend.codec.reply import ReplyPlan
-from shoal.frontend.codec.request import Buffer
+from shoal.errors import ShoalError
 from shoal.frontend.grpc.framing import field_head
-from shoal.frontend.session import Reader
-from shoal.ipc.messages import Parameter, Reply
+from shoal.frontend.inference.codec.classification import classify
+from shoal.frontend.inference.codec.reply import ReplyPlan
+from shoal.frontend.inference.codec.request import Buffer
+from shoal.frontend.scheduler_client.session import Reader
+from shoal.ipc.messages.inference import Parameter, Reply
 
 MAX_RESPONSE_BYTES: Final = 2**31 - 1024  # protobuf's limit, less a stream's wrapping.
 

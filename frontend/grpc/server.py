@@ -11,20 +11,20 @@ from typing import Final
 
 import grpc
 
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
 from shoal.frontend.buffers import BufferBudget
-from shoal.frontend.credentials import Credentials, Pems
 from shoal.frontend.grpc.calls import Calls
 from shoal.frontend.grpc.connections import GrpcConnections, UnreadResponses
 from shoal.frontend.grpc.heap import trim_when_idle
 from shoal.frontend.grpc.services import Services
 from shoal.frontend.grpc.threads import starting_patient_threads
-from shoal.frontend.grpc_port import endpoint
-from shoal.frontend.inference import Inference
-from shoal.frontend.link import Link
-from shoal.frontend.tls import HANDSHAKE_LIMIT_S
-from shoal.frontend.uploads import MAX_HEAD_BYTES
-from shoal.ipc.heap import share_one_heap
+from shoal.frontend.inference.service import Inference
+from shoal.frontend.inference.uploads import MAX_HEAD_BYTES
+from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.security.credentials import Credentials, Pems
+from shoal.frontend.security.tls import HANDSHAKE_LIMIT_S
+from shoal.frontend.sockets.grpc_port import endpoint
+from shoal.linux.heap import share_one_heap
 
 # Calls that have arrived but that Python has not yet seen. gRPC's own limit, of 1000, would
 # cancel part of a burst that the queues have room for.

@@ -8,15 +8,15 @@ from google.protobuf import descriptor_pb2, message_factory
 from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2
 
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
 from shoal.frontend.grpc.calls import Calls, Method
 from shoal.frontend.grpc.connections import Hold, Running
 from shoal.frontend.grpc.health import Health
 from shoal.frontend.grpc.inference import InferenceCalls
 from shoal.frontend.grpc.management import Management
 from shoal.frontend.grpc.shared_memory import SharedMemory
-from shoal.frontend.inference import Inference
-from shoal.frontend.link import Link
+from shoal.frontend.inference.service import Inference
+from shoal.frontend.scheduler_client.link import Link
 
 
 def _handlers(

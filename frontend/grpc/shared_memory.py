@@ -4,8 +4,8 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2 as pb
 
-from shoal.frontend import region_calls
-from shoal.frontend.link import Link
+from shoal.frontend.management import shared_memory
+from shoal.frontend.scheduler_client.link import Link
 
 
 class SharedMemory:
@@ -14,7 +14,7 @@ class SharedMemory:
 
     async def SystemSharedMemoryStatus(self, request: Any, context: Any) -> Any:
         response = pb.SystemSharedMemoryStatusResponse()
-        for region in region_calls.status(self._link, request.name):
+        for region in shared_memory.status(self._link, request.name):
             entry = response.regions[region.name]
             entry.name, entry.key = region.name, region.key
             entry.offset, entry.byte_size = region.offset, region.size_bytes
@@ -22,19 +22,19 @@ class SharedMemory:
 
     async def SystemSharedMemoryRegister(self, request: Any, context: Any) -> Any:
         name, key = request.name, request.key
-        await region_calls.register(self._link, name, key, request.offset, request.byte_size)
+        await shared_memory.register(self._link, name, key, request.offset, request.byte_size)
         return pb.SystemSharedMemoryRegisterResponse()
 
     async def SystemSharedMemoryUnregister(self, request: Any, context: Any) -> Any:
-        await region_calls.unregister(self._link, request.name)
+        await shared_memory.unregister(self._link, request.name)
         return pb.SystemSharedMemoryUnregisterResponse()
 
     async def CudaSharedMemoryStatus(self, request: Any, context: Any) -> Any:
-        region_calls.check_cuda_status(request.name)
+        shared_memory.check_cuda_status(request.name)
         return pb.CudaSharedMemoryStatusResponse()
 
     async def CudaSharedMemoryRegister(self, request: Any, context: Any) -> Any:
-        region_calls.refuse_cuda(request.name)
+        shared_memory.refuse_cuda(request.name)
 
     async def CudaSharedMemoryUnregister(self, request: Any, context: Any) -> Any:
         return pb.CudaSharedMemoryUnregisterResponse()

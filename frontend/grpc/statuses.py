@@ -5,8 +5,8 @@ from typing import Final
 
 from grpc import StatusCode
 
-from shoal.config.errors import Code, ShoalError
-from shoal.frontend.access import RestrictedError
+from shoal.errors import Code, ShoalError
+from shoal.frontend.security.access import RestrictedError
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,8 @@ from typing import Any, Final
 import grpc
 from msgspec import Struct
 
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 from shoal.frontend.buffers import NO_ROOM
-from shoal.frontend.catalog import Target
-from shoal.frontend.codec.reply import ReplyPlan
-from shoal.frontend.codec.request import DecodedRequest
 from shoal.frontend.grpc.connections import UnreadResponses
 from shoal.frontend.grpc.framing import InferRequest
 from shoal.frontend.grpc.request import (
@@ -28,11 +25,14 @@ from shoal.frontend.grpc.request import (
 )
 from shoal.frontend.grpc.response import encode_notice, encode_streamed
 from shoal.frontend.grpc.statuses import GrpcError, status_of
-from shoal.frontend.inference import Inference
-from shoal.frontend.session import LOST, Session
+from shoal.frontend.inference.codec.reply import ReplyPlan
+from shoal.frontend.inference.codec.request import DecodedRequest
+from shoal.frontend.inference.service import Inference
+from shoal.frontend.scheduler_client.catalog import Target
+from shoal.frontend.scheduler_client.session import LOST, Session
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.credit import Debt, cost_bytes
-from shoal.ipc.messages import Credit, Reply
+from shoal.ipc.messages.inference import Reply, StreamCredit
 
 # At either of these, nothing more is read until some has been answered. The client then waits.
 MAX_REQUESTS: Final = 1024  # From when one is read until its last response is written.
@@ -97,7 +97,7 @@ class _Request:
 
     def repay(self, size_bytes: int) -> None:
         if self._id and self.decoupled and (due_bytes := self._debt.add(size_bytes)):
-            self._session.send(Credit(self._id, due_bytes))
+            self._session.send(StreamCredit(self._id, due_bytes))
 
     def on_reply(self, reply: Reply) -> None:
         if reply.final:

@@ -7,12 +7,12 @@ from typing import Final, Self
 
 from msgspec import Struct
 
-from shoal.config import logs
-from shoal.config.errors import ShoalError
-from shoal.config.restrictions import GRPC, ApiGroup, Wire, parse_restrictions
-from shoal.config.settings import Settings
-from shoal.frontend.access import RestrictedError
+from shoal.config.server.restrictions import GRPC, ApiGroup, ClientProtocol, parse_restrictions
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError, quote
 from shoal.frontend.parameters import Headers
+from shoal.frontend.security.access import RestrictedError
+from shoal.log import logs
 
 # A proxy names its client in one of these. They are logged, but never believed.
 _CLIENT_HEADERS: Final = (b"x-forwarded-for", b"forwarded", b"x-real-ip")
@@ -93,7 +93,7 @@ class Audited:
 class SettingsPolicy:
     """Who may change the log and trace settings, over one protocol."""
 
-    def __init__(self, settings: Settings, wire: Wire) -> None:
+    def __init__(self, settings: Settings, wire: ClientProtocol) -> None:
         texts = settings.grpc_restricted_protocol if wire is GRPC else settings.http_restricted_api
         restrictions = parse_restrictions(texts, wire)
         # A call of one of these groups gets this far only with the secret.
@@ -106,7 +106,7 @@ class SettingsPolicy:
         if changes == {}:
             call.only_reads = True
             return
-        call.fields["settings"] = logs.quote(changes)
+        call.fields["settings"] = quote(changes)
         group = _SETTINGS_GROUPS[call.action]
         if not (call.client.is_local or self._open_to_all or group in self._restricted):
             raise RestrictedError(

@@ -1,10 +1,10 @@
 """Whether the server and its models are ready."""
 
-from shoal.config.errors import ShoalError
-from shoal.frontend.link import Link
-from shoal.frontend.segment_calls import STALLED
-from shoal.frontend.session import Session
-from shoal.ipc.messages import CheckReady
+from shoal.errors import ShoalError
+from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.segment_calls import STALLED
+from shoal.frontend.scheduler_client.session import Session
+from shoal.ipc.messages.commands import CheckReady
 
 
 def is_server_ready(link: Link) -> bool:
@@ -22,10 +22,11 @@ async def why_not_ready(session: Session, model: str, version: str) -> str | Non
         return error.message
     if session.stalled:
         return f"model {model!r} is not ready: {STALLED}"
-    if target.trouble:
-        return f"model {model!r} is not ready: {target.trouble}"
+    if target.unavailable_reason:
+        return f"model {model!r} is not ready: {target.unavailable_reason}"
     if target.spec.has_ready_hook:
-        answer = await session.ask(CheckReady(model, target.version))
-        if answer.failure is not None:
-            return answer.failure.message
+        try:
+            await session.ask(CheckReady(model, target.version))
+        except ShoalError as error:
+            return error.message
     return None

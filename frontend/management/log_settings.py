@@ -2,10 +2,10 @@
 
 import msgspec
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.log_settings import LogChange
-from shoal.frontend.link import Link
-from shoal.ipc.messages import ChangeLogging
+from shoal.errors import Code, ShoalError
+from shoal.frontend.scheduler_client.link import Link
+from shoal.ipc.messages.commands import ChangeLogging
+from shoal.log.settings import LogChange
 
 
 async def change_log_settings(link: Link, document: object) -> dict[str, object]:

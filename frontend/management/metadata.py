@@ -4,8 +4,8 @@ from typing import Final
 
 import shoal
 from shoal.config.model import ModelSpec, TensorSpec
-from shoal.config.settings import Settings
-from shoal.frontend.catalog import Catalog
+from shoal.config.server.settings import Settings
+from shoal.frontend.scheduler_client.catalog import Catalog
 
 EXTENSIONS: Final = (
     "binary_tensor_data",

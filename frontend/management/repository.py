@@ -3,12 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Final
 
-from shoal.config.errors import ShoalError
-from shoal.config.logs import quote
-from shoal.frontend.link import Link
+from shoal.errors import ShoalError, quote
 from shoal.frontend.parameters import read_flag
-from shoal.ipc.messages import GetIndex, LoadModel, UnloadModel
-from shoal.ipc.reports import Change, IndexEntry, State
+from shoal.frontend.scheduler_client.link import Link
+from shoal.ipc.messages.commands import GetIndex, LoadModel, UnloadModel
+from shoal.ipc.reports.models import Change, IndexEntry, ModelState
 
 MAX_UPLOADED_FILES: Final = 10_000
 _FILE_PREFIX: Final = "file:"
@@ -19,7 +18,7 @@ FileReader = Callable[[str, object], bytes]
 
 async def read_index(link: Link, only_ready: bool) -> list[dict[str, str]]:
     index = (await link.ask(GetIndex())).index
-    return [_render(entry) for entry in index if entry.state is State.READY or not only_ready]
+    return [_render(entry) for entry in index if entry.state is ModelState.READY or not only_ready]
 
 
 async def load(

@@ -3,11 +3,11 @@
 import time
 from typing import Final
 
-from shoal.config.errors import ShoalError
-from shoal.frontend.catalog import Catalog
-from shoal.frontend.link import Link
-from shoal.ipc import reports
-from shoal.ipc.messages import GetStatistics
+from shoal.errors import ShoalError
+from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.frontend.scheduler_client.link import Link
+from shoal.ipc.messages.commands import GetStatistics
+from shoal.ipc.reports import models
 
 _EPOCH_OFFSET_NS: Final = time.time_ns() - time.monotonic_ns()
 
@@ -32,7 +32,7 @@ async def read_statistics(link: Link, model: str, version: str) -> list[dict[str
     ]
 
 
-def _render(statistics: reports.Statistics) -> dict[str, object]:
+def _render(statistics: models.Statistics) -> dict[str, object]:
     successes = statistics.succeeded
     last_ns = statistics.last_request_ns
     return {
@@ -58,7 +58,7 @@ def _render(statistics: reports.Statistics) -> dict[str, object]:
     }
 
 
-def _compute(times: reports.ComputeTimes) -> dict[str, object]:
+def _compute(times: models.ComputeTimes) -> dict[str, object]:
     return {
         "compute_input": _duration(times.count, times.input_ns),
         "compute_infer": _duration(times.count, times.infer_ns),

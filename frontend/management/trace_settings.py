@@ -3,11 +3,10 @@
 import re
 from typing import Final
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.logs import quote
-from shoal.config.tracing import LEVELS, TRITON, Tracing
-from shoal.frontend.link import Link
-from shoal.ipc.messages import SetTracing
+from shoal.config.server.tracing import LEVELS, TRITON, Tracing
+from shoal.errors import Code, ShoalError, quote
+from shoal.frontend.scheduler_client.link import Link
+from shoal.ipc.messages.commands import SetTracing
 
 _LARGEST: Final = 2**31 - 1
 # By key in the document: the field of `TraceRule`, and its least value.
@@ -26,7 +25,6 @@ async def change_trace_settings(link: Link, command: SetTracing) -> dict[str, ob
         if error.code is Code.NOT_FOUND:  # As in Triton, it is an invalid argument here.
             raise ShoalError(error.message) from None
         raise
-    assert tracing is not None
     return describe(tracing)
 
 

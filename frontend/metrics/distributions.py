@@ -7,10 +7,10 @@ from itertools import accumulate
 from operator import add, itemgetter
 from typing import Final
 
-from shoal.config.metrics import FIRST_RESPONSE, MetricsConfig
+from shoal.config.server.metrics import FIRST_RESPONSE, MetricsConfig
 from shoal.frontend.metrics.text import Exposition, Metric, number
-from shoal.ipc.histograms import BOUNDS_NS, quantile_ns
-from shoal.ipc.reports import Latencies, Statistics, Summary
+from shoal.ipc.reports.histograms import BOUNDS_NS, quantile_ns
+from shoal.ipc.reports.models import Latencies, Statistics, SummaryKind
 
 # Each bucket is a series for Prometheus to store, so only these of the scheduler's are shown.
 _SHOWN_NS: Final = (
@@ -30,38 +30,38 @@ _BATCH: Final = Metric("shoal_batch_size", "histogram", "Rows in each batch")
 _FIRST: Final = Metric(FIRST_RESPONSE, "histogram", "Time from queueing to the first response")
 
 # Each one's name and description, and how to read its count and its sum in nanoseconds.
-_SUMMARIES: Final[dict[Summary, tuple[str, str, Callable[[Statistics], tuple[int, int]]]]] = {
-    Summary.REQUEST: (
+_SUMMARIES: Final[dict[SummaryKind, tuple[str, str, Callable[[Statistics], tuple[int, int]]]]] = {
+    SummaryKind.REQUEST: (
         "nv_inference_request_summary_us",
         "Time from queueing to reply",
         lambda s: (s.succeeded, s.request_ns),
     ),
-    Summary.QUEUE: (
+    SummaryKind.QUEUE: (
         "nv_inference_queue_summary_us",
         "Time in the queue",
         lambda s: (s.successes.count, s.queue_ns),
     ),
-    Summary.INPUT: (
+    SummaryKind.INPUT: (
         "nv_inference_compute_input_summary_us",
         "Time reading inputs",
         lambda s: (s.successes.count, s.successes.input_ns),
     ),
-    Summary.INFER: (
+    SummaryKind.INFER: (
         "nv_inference_compute_infer_summary_us",
         "Time in the model",
         lambda s: (s.successes.count, s.successes.infer_ns),
     ),
-    Summary.OUTPUT: (
+    SummaryKind.OUTPUT: (
         "nv_inference_compute_output_summary_us",
         "Time writing outputs",
         lambda s: (s.successes.count, s.successes.output_ns),
     ),
-    Summary.CACHE_HIT: (
+    SummaryKind.CACHE_HIT: (
         "nv_cache_hit_summary_per_model",
         "Microseconds hashing hits",
         lambda s: (s.cache_hits, s.cache_hit_ns),
     ),
-    Summary.CACHE_MISS: (
+    SummaryKind.CACHE_MISS: (
         "nv_cache_miss_summary_per_model",
         "Microseconds hashing misses",
         lambda s: (s.cache_misses, s.cache_miss_ns),
@@ -91,7 +91,7 @@ def add_distributions(
         exposition.add_histogram(_FIRST, labels, bounds, totals, latencies.first_response_ns / 1e6)
     if latencies.present:
         for summary, (name, description, read) in _SUMMARIES.items():
-            if latencies.cached or summary not in (Summary.CACHE_HIT, Summary.CACHE_MISS):
+            if latencies.cached or summary not in (SummaryKind.CACHE_HIT, SummaryKind.CACHE_MISS):
                 count, total_ns = read(statistics)
                 quantiles = _quantiles_us(latencies, summary, config.summary_quantiles)
                 metric = Metric(name, "summary", description)
@@ -99,7 +99,7 @@ def add_distributions(
 
 
 def _quantiles_us(
-    latencies: Latencies, summary: Summary, quantiles: tuple[float, ...]
+    latencies: Latencies, summary: SummaryKind, quantiles: tuple[float, ...]
 ) -> dict[float, float]:
     counts = list(map(add, latencies.previous[summary], latencies.present[summary]))
     if not any(counts):

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Final
 
-from shoal.ipc.devices import GpuReport, Reading
-from shoal.ipc.metrics import Family, Labels, MetricKind, Series
+from shoal.ipc.reports.devices import DeviceReading, GpuReport
+from shoal.ipc.reports.metrics import Family, Labels, MetricKind, Series
 
-_READINGS: Final[dict[str, tuple[str, Callable[[Reading], float | None]]]] = {
+_READINGS: Final[dict[str, tuple[str, Callable[[DeviceReading], float | None]]]] = {
     "nv_gpu_utilization": ("Share of time with a kernel running", lambda r: r.utilization),
     "nv_gpu_memory_total_bytes": ("Size of the memory", lambda r: r.memory_total_bytes),
     "nv_gpu_memory_used_bytes": ("Memory in use", lambda r: r.memory_used_bytes),

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Final
 
-from shoal.config.metrics import MetricsConfig
+from shoal.config.server.metrics import MetricsConfig
 from shoal.frontend.metrics.distributions import add_distributions
 from shoal.frontend.metrics.text import Exposition, Metric, label_text
-from shoal.ipc.reports import MODEL_REFUSALS, Statistics
-from shoal.ipc.scrapes import Reloads, VersionReport
+from shoal.ipc.reports.models import MODEL_REFUSALS, Statistics
+from shoal.ipc.reports.scrapes import ReloadCounts, VersionMetrics
 
 _Readings = dict[str, tuple[str, Callable[[Statistics], int]]]
 
@@ -69,7 +69,7 @@ _RELOADS: Final = Metric(
 )
 
 
-def add_version(exposition: Exposition, report: VersionReport, config: MetricsConfig) -> None:
+def add_version(exposition: Exposition, report: VersionMetrics, config: MetricsConfig) -> None:
     statistics, add = report.statistics, exposition.add
     tags = f"{label_text(report.tags)}," if report.tags else ""
     model, version = label_text((("model", statistics.model),)), f'version="{statistics.version}"'
@@ -95,7 +95,7 @@ def add_version(exposition: Exposition, report: VersionReport, config: MetricsCo
     add_distributions(exposition, labels, statistics, config)
 
 
-def add_reloads(exposition: Exposition, model: str, reloads: Reloads) -> None:
+def add_reloads(exposition: Exposition, model: str, reloads: ReloadCounts) -> None:
     labels = label_text((("model", model),))
     exposition.add(_RELOADS, f'{labels},outcome="succeeded"', reloads.succeeded)
     exposition.add(_RELOADS, f'{labels},outcome="failed"', reloads.failed)

@@ -8,8 +8,8 @@ import psutil
 from msgspec import Struct
 
 from shoal.frontend.metrics.text import Exposition, Metric, label_text
-from shoal.ipc.metrics import Labels
-from shoal.ipc.scrapes import VersionReport
+from shoal.ipc.reports.metrics import Labels
+from shoal.ipc.reports.scrapes import VersionMetrics
 
 _UTILIZATION: Final = Metric("nv_cpu_utilization", "gauge", "Share of all cores' time in use")
 _TOTAL: Final = Metric("nv_cpu_memory_total_bytes", "gauge", "Size of the machine's memory")
@@ -26,7 +26,7 @@ class Post(Struct):
     pids: list[int] = []
 
 
-def posts_of(report: VersionReport) -> Iterable[Post]:
+def posts_of(report: VersionMetrics) -> Iterable[Post]:
     statistics = report.statistics
     posts: dict[str, Post] = {}
     for instance in report.instances:
@@ -34,7 +34,7 @@ def posts_of(report: VersionReport) -> Iterable[Post]:
             # Not `instance`, which is Prometheus's own label for the server.
             own = ("model", instance.model), ("model_instance", instance.name)
             labels = (*report.tags, *own, ("version", str(instance.version)))
-            ended_cpu_ns = statistics.tallies[instance.name].ended_cpu_ns
+            ended_cpu_ns = statistics.instance_counts[instance.name].ended_cpu_ns
             post = posts[instance.name] = Post(labels, ended_cpu_ns)
         if instance.worker:
             post.pids.append(instance.pid)

@@ -4,17 +4,17 @@ import asyncio
 from contextlib import suppress
 from typing import Final
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.metrics import metrics_config
-from shoal.config.settings import Settings
-from shoal.frontend.link import Link
+from shoal.config.server.metrics import metrics_config
+from shoal.config.server.settings import Settings
+from shoal.errors import Code, ShoalError
 from shoal.frontend.metrics.gpus import gpu_families
 from shoal.frontend.metrics.models import add_reloads, add_version
 from shoal.frontend.metrics.processes import Machine, Post, add_workers, posts_of
 from shoal.frontend.metrics.server import add_server
 from shoal.frontend.metrics.text import Exposition
-from shoal.ipc.messages import GetMetrics
-from shoal.ipc.scrapes import Bookmark, Page
+from shoal.frontend.scheduler_client.link import Link
+from shoal.ipc.messages.commands import GetMetrics
+from shoal.ipc.reports.scrapes import MetricsPage, PageCursor
 
 LIMIT_S: Final = 8  # Within the 10 s that Prometheus allows by default.
 
@@ -52,16 +52,15 @@ class Scraper:
     async def _add_pages(self, exposition: Exposition) -> list[Post]:
         """The loop serves requests while each page is on its way."""
         posts: list[Post] = []
-        start: Bookmark | None = Bookmark()
+        start: PageCursor | None = PageCursor()
         while start is not None:
             page = (await self._link.ask(GetMetrics(start))).page
-            assert page is not None
             self._add_page(exposition, page)
             posts += [post for version in page.versions for post in posts_of(version)]
             start = page.following
         return posts
 
-    def _add_page(self, exposition: Exposition, page: Page) -> None:
+    def _add_page(self, exposition: Exposition, page: MetricsPage) -> None:
         for version in page.versions:
             add_version(exposition, version, self._config)
         for model, reloads in page.reloads.items():

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Final
 
 from shoal.frontend.metrics.text import Exposition, Metric
-from shoal.ipc.reports import SERVER_REFUSALS, CacheUsage
-from shoal.ipc.scrapes import ServerReport
+from shoal.ipc.reports.models import SERVER_REFUSALS, CacheUsage
+from shoal.ipc.reports.scrapes import ServerMetrics
 
-_GAUGES: Final[dict[str, tuple[str, Callable[[ServerReport], float]]]] = {
+_GAUGES: Final[dict[str, tuple[str, Callable[[ServerMetrics], float]]]] = {
     "shoal_uptime_seconds": ("Time since the scheduler started", lambda s: s.uptime_ns / 1e9),
     "shoal_frontends": ("Frontends connected to the scheduler", lambda s: s.frontends),
     "shoal_shared_memory_used_bytes": ("Size of all segments", lambda s: s.shared_bytes),
@@ -32,7 +32,7 @@ _REFUSALS: Final = Metric(
 )
 
 
-def add_server(exposition: Exposition, server: ServerReport, ready: bool) -> None:
+def add_server(exposition: Exposition, server: ServerMetrics, ready: bool) -> None:
     exposition.add(_READY, "", int(ready))
     for name, (description, read) in _GAUGES.items():
         exposition.add(Metric(name, "gauge", description), "", read(server))

@@ -10,7 +10,7 @@ from typing import Final, Literal
 
 from msgspec import Struct
 
-from shoal.ipc.metrics import Family, Labels, MetricKind
+from shoal.ipc.reports.metrics import Family, Labels, MetricKind
 
 _HELP_ESCAPES: Final = {ord("\\"): r"\\", ord("\n"): r"\n"}
 _LABEL_ESCAPES: Final = _HELP_ESCAPES | {ord('"'): r"\""}

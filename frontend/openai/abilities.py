@@ -5,9 +5,9 @@ from typing import Final
 from msgspec import Struct
 
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ANY_SIZE, ModelSpec, TensorSpec
-from shoal.frontend.catalog import Catalog
+from shoal.errors import Code, ShoalError
+from shoal.frontend.scheduler_client.catalog import Catalog
 
 OPENAI_REQUEST: Final = "openai_request"
 OPENAI_RESPONSE: Final = "openai_response"

@@ -7,18 +7,18 @@ from typing import Protocol
 import msgspec
 
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 from shoal.frontend.access_log import note_model
-from shoal.frontend.catalog import Target
-from shoal.frontend.codec.generate import decode_generate
-from shoal.frontend.codec.reply import ReplyPlan
-from shoal.frontend.codec.request import DecodedRequest, OutputForm
-from shoal.frontend.inference import Inference
+from shoal.frontend.inference.codec.generate import decode_generate
+from shoal.frontend.inference.codec.reply import ReplyPlan
+from shoal.frontend.inference.codec.request import DecodedRequest, OutputForm
+from shoal.frontend.inference.service import Inference
 from shoal.frontend.parameters import Headers, read_details
-from shoal.frontend.response_stream import ResponseStream
-from shoal.frontend.session import Reader, Session
-from shoal.ipc.messages import Reply
-from shoal.ipc.tensors import read_array, split_bytes
+from shoal.frontend.scheduler_client.catalog import Target
+from shoal.frontend.scheduler_client.response_stream import ResponseStream
+from shoal.frontend.scheduler_client.session import Reader, Session
+from shoal.ipc.messages.inference import Reply
+from shoal.ipc.shm.tensors import read_array, split_bytes
 
 
 class Translation(Protocol):

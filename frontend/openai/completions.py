@@ -5,16 +5,16 @@ from typing import Final
 
 import msgspec
 
-from shoal.config.errors import Code, ShoalError
-from shoal.frontend.catalog import Target
+from shoal.errors import Code, ShoalError
 from shoal.frontend.openai import abilities
 from shoal.frontend.openai.abilities import OPENAI_REQUEST, OPENAI_RESPONSE, TEXT_INPUT, TEXT_OUTPUT
 from shoal.frontend.openai.calls import Calls, flat_request, read_text
 from shoal.frontend.openai.fields import Fields
 from shoal.frontend.openai.plain_text import PlainText
-from shoal.frontend.session import Reader
+from shoal.frontend.scheduler_client.catalog import Target
+from shoal.frontend.scheduler_client.session import Reader
 from shoal.frontend.statuses import FieldError
-from shoal.ipc.messages import Reply
+from shoal.ipc.messages.inference import Reply
 
 _DONE: Final = b"[DONE]"
 

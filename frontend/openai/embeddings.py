@@ -9,19 +9,19 @@ import msgspec
 import numpy as np
 
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import Code, ShoalError
-from shoal.frontend.catalog import Target
-from shoal.frontend.codec.document import WireInput
-from shoal.frontend.codec.request import DecodedRequest, OutputForm
-from shoal.frontend.codec.values import to_json
+from shoal.errors import Code, ShoalError
+from shoal.frontend.inference.codec.document import WireInput
+from shoal.frontend.inference.codec.request import DecodedRequest, OutputForm
+from shoal.frontend.inference.codec.values import to_json
 from shoal.frontend.openai.abilities import INPUT_TOKENS, counts_tokens, embedder_of
 from shoal.frontend.openai.calls import Calls, read_count
 from shoal.frontend.openai.fields import Fields
-from shoal.frontend.response_stream import ResponseStream
-from shoal.frontend.session import Reader
+from shoal.frontend.scheduler_client.catalog import Target
+from shoal.frontend.scheduler_client.response_stream import ResponseStream
+from shoal.frontend.scheduler_client.session import Reader
 from shoal.frontend.statuses import FieldError
-from shoal.ipc.messages import Reply
-from shoal.ipc.tensors import Array, join_bytes, read_array
+from shoal.ipc.messages.inference import Reply
+from shoal.ipc.shm.tensors import Array, join_bytes, read_array
 
 # Enough to keep several instances busy, and too few for one long list to fill a model's queue.
 MAX_BATCHES_AT_ONCE: Final = 4

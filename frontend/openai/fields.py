@@ -10,9 +10,8 @@ from typing import Annotated, Any, Final, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from shoal.config.errors import ShoalError
-from shoal.config.logs import quote
-from shoal.frontend.codec.document import parse_json
+from shoal.errors import ShoalError, quote
+from shoal.frontend.inference.codec.document import parse_json
 from shoal.frontend.statuses import FieldError
 
 MAX_TEXTS: Final = 2048  # To embed at once. It is OpenAI's limit too, so its clients keep to it.

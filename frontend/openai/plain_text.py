@@ -10,9 +10,7 @@ from typing import Final
 
 import msgspec
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.logs import quote
-from shoal.frontend.catalog import Target
+from shoal.errors import Code, ShoalError, quote
 from shoal.frontend.openai.abilities import (
     INPUT_TOKENS,
     OUTPUT_TOKENS,
@@ -22,9 +20,10 @@ from shoal.frontend.openai.abilities import (
 )
 from shoal.frontend.openai.calls import flat_request, read_count, read_text
 from shoal.frontend.openai.fields import Fields
-from shoal.frontend.session import Reader
+from shoal.frontend.scheduler_client.catalog import Target
+from shoal.frontend.scheduler_client.session import Reader
 from shoal.frontend.statuses import FieldError
-from shoal.ipc.messages import Reply
+from shoal.ipc.messages.inference import Reply
 
 MAX_WHOLE_BYTES: Final = 16 << 20  # Of a completion that is not streamed, and so must be kept.
 

@@ -14,10 +14,10 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 import shoal
-from shoal.config.tracing import Tracing
+from shoal.config.server.tracing import Tracing
 from shoal.frontend.tracing.sampling import read_state
 from shoal.frontend.tracing.spans import Span
-from shoal.ipc.traces import TraceContext
+from shoal.ipc.reports.traces import TraceContext
 
 logger = logging.getLogger(__name__)
 

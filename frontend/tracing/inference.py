@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from shoal.config.settings import Settings
-from shoal.config.tracing import Tracing
-from shoal.frontend.codec.reply import ReplyPlan
-from shoal.frontend.codec.request import Buffer
-from shoal.frontend.inference import Call, CallerT, Decode, Inference, Respond, Submit
-from shoal.frontend.link import Link
+from shoal.config.server.settings import Settings
+from shoal.config.server.tracing import Tracing
+from shoal.frontend.inference.codec.reply import ReplyPlan
+from shoal.frontend.inference.codec.request import Buffer
+from shoal.frontend.inference.service import Call, CallerT, Decode, Inference, Respond, Submit
+from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.parameters import Headers
-from shoal.frontend.session import Session
+from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.session import Session
 from shoal.frontend.tracing.tracer import Tracer
-from shoal.frontend.uploads import Upload
 
 
 class TracingInference(Inference):

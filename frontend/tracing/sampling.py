@@ -7,7 +7,7 @@ from msgspec import Struct
 from opentelemetry.trace import TraceState
 
 from shoal.frontend.parameters import Headers
-from shoal.ipc.traces import TraceRules
+from shoal.ipc.reports.traces import TraceRules
 
 _TRACEPARENT: Final = re.compile(
     rb"([0-9a-f]{2})-([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})(-.*)?"

@@ -4,7 +4,7 @@ from random import randrange
 
 from msgspec import Struct
 
-from shoal.ipc.traces import Attempt, Timing
+from shoal.ipc.reports.traces import Attempt, Timing
 
 Attributes = dict[str, str | int | bool]
 

@@ -4,17 +4,17 @@ from random import randbytes
 from time import monotonic_ns, time_ns
 from typing import Final
 
-from shoal.config.errors import ShoalError
-from shoal.config.tracing import Tracing
-from shoal.frontend.codec.reply import EncodedReply
-from shoal.frontend.inference import Respond
+from shoal.config.server.tracing import Tracing
+from shoal.errors import ShoalError
+from shoal.frontend.inference.codec.reply import EncodedReply
+from shoal.frontend.inference.service import Respond
 from shoal.frontend.parameters import Headers
-from shoal.frontend.session import Caller, Session
+from shoal.frontend.scheduler_client.session import Caller, Session
 from shoal.frontend.tracing.export import Exporter
 from shoal.frontend.tracing.sampling import Sample, Sampler
 from shoal.frontend.tracing.spans import Span, identity, new_span_id, spans_of
-from shoal.ipc.messages import Counted, Infer, Reply, Timed, Traced
-from shoal.ipc.traces import TraceContext
+from shoal.ipc.messages.inference import Infer, JobTimed, Reply, TracedInfer, TraceGranted
+from shoal.ipc.reports.traces import TraceContext
 
 MAX_TEXT: Final = 1024  # Characters of a client's text or of an error.
 
@@ -35,8 +35,8 @@ class Tracer:
             self.uncounted.clear()
         return Root(self, session, model, sample)
 
-    def _receive(self, message: Timed | Counted) -> None:
-        if isinstance(message, Timed):
+    def _receive(self, message: JobTimed | TraceGranted) -> None:
+        if isinstance(message, JobTimed):
             self.exporter.add(message.timing.context, spans_of(message.timing))
         elif (root := self.uncounted.pop(message.id, None)) and message.granted:
             root.grant()
@@ -70,7 +70,9 @@ class Root:
         self._request = infer.id
         if not self._granted:
             self._tracer.uncounted[infer.id] = self
-        self._session.send(Traced(infer, self._context, None if self._granted else self._model))
+        self._session.send(
+            TracedInfer(infer, self._context, None if self._granted else self._model)
+        )
 
     def watch(self, caller: Caller) -> None:
         self._caller = caller

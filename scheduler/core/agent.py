@@ -49,7 +49,7 @@ class Agent:
         """Always the whole state: HAProxy keeps any part that a reply leaves out."""
         if not self._vitals.responsive_share():
             return f"down drain {self.weight()}%\n"
-        return f"up {'drain' if self._catalog.obstacles() else 'ready'} {self.weight()}%\n"
+        return f"up {'drain' if self._catalog.unready_reasons() else 'ready'} {self.weight()}%\n"
 
     def weight(self) -> int:
         health = self._health() * self._vitals.responsive_share()

@@ -3,10 +3,19 @@
 from bisect import bisect_left
 from typing import Final
 
-from shoal.config.errors import Code
-from shoal.ipc.histograms import BOUNDS_NS
-from shoal.ipc.messages import Done, Failure, Reply
-from shoal.ipc.reports import Cause, ComputeTimes, Latencies, Refusal, Statistics, Summary
+from shoal.errors import Code
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchDone
+from shoal.ipc.messages.inference import Reply
+from shoal.ipc.reports.histograms import BOUNDS_NS
+from shoal.ipc.reports.models import (
+    ComputeTimes,
+    FailureCause,
+    Latencies,
+    Refusal,
+    Statistics,
+    SummaryKind,
+)
 from shoal.scheduler.core import latencies
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.services import Services
@@ -25,7 +34,12 @@ class Answers:
         self._ledger = services.ledger
 
     def finish(
-        self, job: Job, reply: Reply, started_ns: int, times: Done, failed: Cause | None = None
+        self,
+        job: Job,
+        reply: Reply,
+        started_ns: int,
+        times: BatchDone,
+        failed: FailureCause | None = None,
     ) -> None:
         """`failed` counts it as a failure whatever its last reply says."""
         self.finish_batch([job], [reply], started_ns, times, failed)
@@ -35,8 +49,8 @@ class Answers:
         jobs: list[Job],
         replies: list[Reply | None],
         started_ns: int,
-        times: Done,
-        failed: Cause | None = None,
+        times: BatchDone,
+        failed: FailureCause | None = None,
     ) -> None:
         """Jobs that arrived in one turn took the same time, and so are counted together."""
         statistics = self._statistics
@@ -54,7 +68,7 @@ class Answers:
             if job.piece:  # Its request is counted once, as a whole.
                 continue
             if failed is not None or reply.failure is not None:
-                self._count_failure(job, failed or Cause.BACKEND)
+                self._count_failure(job, failed or FailureCause.BACKEND)
                 continue
             if successes and job.arrived_ns != arrived_ns:
                 self._count_successes(successes, arrived_ns, started_ns, times)
@@ -72,9 +86,9 @@ class Answers:
         if (optional := self._statistics.latencies) is not None:
             latencies.observe_first_response(optional, self._agenda.now_ns - job.arrived_ns)
 
-    def fail(self, job: Job, failure: Failure, cause: Cause | Refusal) -> None:
+    def fail(self, job: Job, failure: Failure, cause: FailureCause | Refusal) -> None:
         if isinstance(cause, Refusal):
-            job.refusal, cause = cause, Cause.REJECTED
+            job.refusal, cause = cause, FailureCause.REJECTED
         self.finish(job, Reply(job.infer.id, [], failure=failure), 0, UNRUN, cause)
 
     def cut_short(self, jobs: list[Job], started_ns: int, failure: Failure) -> None:
@@ -99,23 +113,25 @@ class Answers:
             now_ns, hit_ns = self._agenda.now_ns, job.infer.hashing_ns
             latencies.observe_first_response(optional, hit_ns)
             latencies.observe(
-                optional, now_ns, (Summary.REQUEST, hit_ns), (Summary.CACHE_HIT, hit_ns)
+                optional, now_ns, (SummaryKind.REQUEST, hit_ns), (SummaryKind.CACHE_HIT, hit_ns)
             )
 
     def count_miss(self, job: Job) -> None:
         self._statistics.cache_misses += 1
         self._statistics.cache_miss_ns += job.infer.hashing_ns
         if (optional := self._statistics.latencies) is not None:
-            miss = Summary.CACHE_MISS, job.infer.hashing_ns
+            miss = SummaryKind.CACHE_MISS, job.infer.hashing_ns
             latencies.observe(optional, self._agenda.now_ns, miss)
 
-    def count_batch(self, rows: int, times: Done) -> None:
+    def count_batch(self, rows: int, times: BatchDone) -> None:
         total = self._statistics.batches.get(rows)
         if total is None:
             total = self._statistics.batches[rows] = ComputeTimes()
         _add(total, times, 1)
 
-    def _count_successes(self, count: int, arrived_ns: int, started_ns: int, times: Done) -> None:
+    def _count_successes(
+        self, count: int, arrived_ns: int, started_ns: int, times: BatchDone
+    ) -> None:
         statistics = self._statistics
         total_ns, queue_ns = self._agenda.now_ns - arrived_ns, started_ns - arrived_ns
         statistics.request_ns += count * total_ns
@@ -124,29 +140,29 @@ class Answers:
         statistics.queue_times[bisect_left(BOUNDS_NS, queue_ns)] += count
         _add(statistics.successes, times, count)
 
-    def _count_failure(self, job: Job, cause: Cause) -> None:
+    def _count_failure(self, job: Job, cause: FailureCause) -> None:
         statistics = self._statistics
         statistics.failure_ns += self._agenda.now_ns - job.arrived_ns
         if job.cancelled:
-            statistics.failures[Cause.CANCELED] += 1
+            statistics.failures[FailureCause.CANCELED] += 1
         elif job.refusal is not None:
             statistics.count_refusal(job.refusal)
         else:
             statistics.failures[cause] += 1
-            statistics.unpinned_failures += cause is Cause.BACKEND and not job.infer.pinned
+            statistics.unpinned_failures += cause is FailureCause.BACKEND and not job.infer.pinned
 
-    def _observe(self, optional: Latencies, job: Job, queue_ns: int, times: Done) -> None:
+    def _observe(self, optional: Latencies, job: Job, queue_ns: int, times: BatchDone) -> None:
         if not job.timed:
             self.count_first_response(job)
         now_ns = self._agenda.now_ns
         latencies.observe(
             optional,
             now_ns,
-            (Summary.REQUEST, now_ns - job.arrived_ns),
-            (Summary.QUEUE, queue_ns),
-            (Summary.INPUT, times.input_ns),
-            (Summary.INFER, times.infer_ns),
-            (Summary.OUTPUT, times.output_ns),
+            (SummaryKind.REQUEST, now_ns - job.arrived_ns),
+            (SummaryKind.QUEUE, queue_ns),
+            (SummaryKind.INPUT, times.input_ns),
+            (SummaryKind.INFER, times.infer_ns),
+            (SummaryKind.OUTPUT, times.output_ns),
         )
 
 
@@ -154,12 +170,12 @@ def cannot_take(label: str, reason: str) -> Failure:
     return Failure(f"{label} cannot take the request: {reason}", Code.UNAVAILABLE)
 
 
-def spent(duration_ns: int) -> Done:
+def spent(duration_ns: int) -> BatchDone:
     """The times of work that was not one batch in one worker."""
-    return Done([], infer_ns=duration_ns)
+    return BatchDone([], infer_ns=duration_ns)
 
 
-def _add(total: ComputeTimes, times: Done, count: int) -> None:
+def _add(total: ComputeTimes, times: BatchDone, count: int) -> None:
     total.count += count
     total.input_ns += count * times.input_ns
     total.infer_ns += count * times.infer_ns

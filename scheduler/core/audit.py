@@ -3,35 +3,48 @@
 A frontend writes those of its clients itself, since only it knows their addresses.
 """
 
-from shoal.ipc import messages
-from shoal.ipc.messages import Command, Failure
-from shoal.ipc.reports import Change, Outcome
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import (
+    AnyCommand,
+    ChangeReply,
+    CommandReply,
+    GetGpus,
+    LoadModel,
+    LoadModels,
+    Reload,
+    Rollback,
+    SetDraining,
+    StartRollout,
+    UnloadModel,
+)
+from shoal.ipc.reports.models import Change
 
 
-def describe_change(command: Command) -> tuple[str, dict[str, str]] | None:
+def describe_change(command: AnyCommand) -> tuple[str, dict[str, str]] | None:
     """The action and its fields, or None if the command only reads."""
     match command:
-        case messages.LoadModel(name):
+        case LoadModel(name):
             return "load model", {"model": name}
-        case messages.LoadModels(names):
+        case LoadModels(names):
             return "load model", {"model": ",".join(names)}
-        case messages.UnloadModel(name):
+        case UnloadModel(name):
             return "unload model", {"model": name}
-        case messages.Reload(names):
+        case Reload(names):
             return "reload", {"model": ",".join(names)} if names else {}
-        case messages.Rollback(name):
+        case Rollback(name):
             return "roll back", {"model": name}
-        case messages.StartRollout(name):
+        case StartRollout(name):
             return "start rollout", {"model": name}
-        case messages.SetDraining(draining):
+        case SetDraining(draining):
             return "drain" if draining else "undrain", {}
-        case messages.GetGpus(restore) if restore:
+        case GetGpus(restore) if restore:
             return "restore GPU", {"gpu": restore}
     return None
 
 
-def describe_outcome(failure: Failure | None, outcomes: list[Outcome]) -> str:
-    if failure is not None:
-        return f"failed: {failure.message}"
+def describe_outcome(result: CommandReply | Failure) -> str:
+    if isinstance(result, Failure):
+        return f"failed: {result.message}"
+    outcomes = result.outcomes if isinstance(result, ChangeReply) else []
     failed = [one.model for one in outcomes if one.change is Change.FAILED]
     return f"failed: for {', '.join(failed)}" if failed else "done"

@@ -11,10 +11,11 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
-from shoal.ipc.blocks import OFFSET_BITS
-from shoal.ipc.messages import Hashing, Reply
-from shoal.ipc.pieces import parts_of
-from shoal.ipc.reports import CacheUsage
+from shoal.ipc.messages.inference import Reply
+from shoal.ipc.messages.workers import HashSettings
+from shoal.ipc.reports.models import CacheUsage
+from shoal.ipc.shm.blocks import OFFSET_BITS
+from shoal.ipc.shm.pieces import parts_of
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.core.ledger import Ledger
 from shoal.scheduler.core.limits import Limits
@@ -152,7 +153,7 @@ class Cache:
     def worker_started(self, peer: Peer) -> None:
         if self.budget_bytes:
             self._workers[peer] = None
-            self._outbox.send(peer, Hashing(self._secret, self._hashed))
+            self._outbox.send(peer, HashSettings(self._secret, self._hashed))
 
     def peer_exited(self, peer: Peer, segments: set[int]) -> None:
         """Nobody can use the rest of its segments, so no entry may keep one open."""
@@ -165,7 +166,7 @@ class Cache:
         if hashed != (model in self._hashed):
             self._hashed ^= {model}
             for peer in self._workers:
-                self._outbox.send(peer, Hashing(self._secret, self._hashed))
+                self._outbox.send(peer, HashSettings(self._secret, self._hashed))
 
     def _limit_spread(self) -> None:
         """When traffic moves to other workers, a few entries in use would keep each arena whole.

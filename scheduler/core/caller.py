@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from shoal.config.errors import ShoalError
-from shoal.ipc.messages import Call, Cancel, Failure, Infer, Message, Reply
+from shoal.errors import ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.frame import Message
+from shoal.ipc.messages.inference import Cancel, Infer, ModelCall, Reply
 from shoal.scheduler.core.answers import CANCELLED
 from shoal.scheduler.core.clients import Requester
 from shoal.scheduler.core.events import Peer
@@ -29,9 +31,9 @@ class Caller(Requester):
         self._generation: Generation = services.tables.generations[generation]
         self._model = self._generation.source.name
         self._directory = services.directory
-        self._waiting: dict[int, tuple[Call, Job | None]] = {}  # These hold their inputs.
+        self._waiting: dict[int, tuple[ModelCall, Job | None]] = {}  # These hold their inputs.
 
-    def call(self, call: Call, parent: Job | None) -> None:
+    def call(self, call: ModelCall, parent: Job | None) -> None:
         """`parent` is a job of the batch that the call is made for, if there is one."""
         self._services.ties.note_call(self._model, call.model)
         switch = self._directory.models[self._model].switch_awaited_by(self._generation)
@@ -49,7 +51,7 @@ class Caller(Requester):
             target = self._admit(call, job, route)
         except ShoalError as error:
             self._services.cache.note_refusal(self._model)
-            self._turn_away(call, Failure(error.message, error.code))
+            self._turn_away(call, Failure.of(error))
             return
         self.jobs[call.id] = job
         if call.details.trace is not None:
@@ -86,13 +88,13 @@ class Caller(Requester):
             self._stop_waiting(call)
         super().exited(how)
 
-    def _stop_waiting(self, call: Call) -> None:
+    def _stop_waiting(self, call: ModelCall) -> None:
         del self._waiting[call.id]
         self._ledger.release(call.inputs)
         if all(other.model != call.model for other, _ in self._waiting.values()):
             self._directory.unwatch(call.model, self)
 
-    def _job_for(self, call: Call, parent: Job | None) -> Job:
+    def _job_for(self, call: ModelCall, parent: Job | None) -> Job:
         size_bytes = sum(tensor.size_bytes for tensor in call.inputs)
         outputs, pinned = call.outputs or None, call.version is not None
         infer = Infer(call.id, 0, 0, size_bytes, call.inputs, outputs, call.details, pinned)
@@ -103,7 +105,7 @@ class Caller(Requester):
         self._tables.bind(job, self._generation)
         return job
 
-    def _admit(self, call: Call, job: Job, route: Route | None) -> Target:
+    def _admit(self, call: ModelCall, job: Job, route: Route | None) -> Target:
         """Check the call against the generation that it goes to. Raises `ShoalError`."""
         if route is None:
             raise self._directory.absence(call.model)

@@ -6,10 +6,10 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.log_settings import LogChange
-from shoal.ipc.messages import CatalogUpdate, ModelEntry
-from shoal.ipc.regions import Region
-from shoal.ipc.traces import TraceRules
+from shoal.ipc.messages.catalog import CatalogUpdate, ModelEntry
+from shoal.ipc.reports.regions import Region
+from shoal.ipc.reports.traces import TraceRules
+from shoal.log.settings import LogChange
 from shoal.scheduler.core.agenda import SECOND_NS
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.core.services import Services
@@ -86,7 +86,7 @@ class Catalog:
     def frontends(self) -> int:
         return len(self._seen)
 
-    def obstacles(self) -> list[str]:
+    def unready_reasons(self) -> list[str]:
         """Why the server is not ready. Without a frontend, nothing would say that it is."""
         found = sorted(self._hindrances)
         if self._strict and "starting" not in found:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Final
 
-from shoal.ipc.reports import InstanceReport, InstanceState
+from shoal.ipc.reports.models import InstanceReport, InstanceState
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.instance import Instance, Phase
 

@@ -5,10 +5,27 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from shoal.config.errors import Code
-from shoal.ipc import messages
-from shoal.ipc.messages import Call, Compared, Failure, Infer, Message, Reply, Tensor
-from shoal.ipc.reports import Refusal
+from shoal.errors import Code
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.catalog import CatalogSeen, Heartbeat
+from shoal.ipc.messages.commands import Ask
+from shoal.ipc.messages.frame import Message
+from shoal.ipc.messages.inference import (
+    SMALL_BYTES,
+    Cancel,
+    CompareOutputs,
+    Infer,
+    ModelCall,
+    OutputsCompared,
+    Refused,
+    Reply,
+    SequenceRequestLost,
+    StreamCredit,
+    TensorRef,
+    TracedInfer,
+    TraceGranted,
+)
+from shoal.ipc.reports.models import Refusal
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.clock_lag import ClockLag
 from shoal.scheduler.core.events import Peer
@@ -49,16 +66,16 @@ class Requester:
             job.cancel()
 
     def _receive_other(self, message: Message) -> None:
-        if isinstance(message, messages.Ask):
+        if isinstance(message, Ask):
             self._services.on_ask(self._peer, message)
-        elif isinstance(message, messages.Cancel) and (job := self.jobs.get(message.id)):
+        elif isinstance(message, Cancel) and (job := self.jobs.get(message.id)):
             job.cancel()
-        elif isinstance(message, messages.Credit) and (job := self.jobs.get(message.id)):
+        elif isinstance(message, StreamCredit) and (job := self.jobs.get(message.id)):
             job.credit(message.size_bytes)
-        elif isinstance(message, messages.Heartbeat):  # A worker's.
+        elif isinstance(message, Heartbeat):  # A worker's.
             self._outbox.send(self._peer, message)
 
-    def _turn_away(self, request: Infer | Call, failure: Failure) -> None:
+    def _turn_away(self, request: Infer | ModelCall, failure: Failure) -> None:
         self._ledger.discard(request.inputs)
         self._outbox.send(self._peer, Reply(request.id, [], failure=failure))
 
@@ -80,7 +97,7 @@ class Frontend(Requester):
         self._entrances = services.entrances
         self._diversions = services.diversions
         self._catalog = catalog
-        self._comparisons: dict[int, Callable[[Compared | None], None]] = {}
+        self._comparisons: dict[int, Callable[[OutputsCompared | None], None]] = {}
         catalog.join(peer)
 
     @property
@@ -94,13 +111,13 @@ class Frontend(Requester):
 
     def send_heartbeat(self, counted: bool = True) -> None:
         self._unanswered_heartbeats += counted
-        self._outbox.send(self._peer, messages.Heartbeat())
+        self._outbox.send(self._peer, Heartbeat())
 
     def receive(self, received: list[Message]) -> None:
         single = len(received) == 1
         for message in received:
             if isinstance(message, Infer):
-                alone = single and message.size_bytes <= messages.SMALL_BYTES
+                alone = single and message.size_bytes <= SMALL_BYTES
                 self._services.lightly_loaded = alone and not self.jobs
                 if entrance := self._entrances.get(message.generation):
                     job = Job(message, self, self._agenda.now_ns, self._tables.current)
@@ -113,21 +130,21 @@ class Frontend(Requester):
                     failure = Failure("the model has been unloaded or replaced", Code.UNAVAILABLE)
                     self._services.refusals[Refusal.UNAVAILABLE] += 1
                     self._turn_away(message, failure)
-            elif isinstance(message, messages.Refused):
+            elif isinstance(message, Refused):
                 if entrance := self._entrances.get(message.generation):
                     entrance.count_refusal()
                 else:
                     self._services.refusals[message.refusal] += 1
-            elif isinstance(message, messages.StepLost):
+            elif isinstance(message, SequenceRequestLost):
                 self._diversions.cut(message, self._services.step_order)
-            elif isinstance(message, messages.Traced):
+            elif isinstance(message, TracedInfer):
                 self._receive_traced(message)
-            elif isinstance(message, messages.Compared):
+            elif isinstance(message, OutputsCompared):
                 self._comparisons.pop(message.id)(message)
-            elif isinstance(message, messages.Heartbeat):
+            elif isinstance(message, Heartbeat):
                 self._unanswered_heartbeats = 0
                 self.allocation_error = message.allocation_error
-            elif isinstance(message, messages.CatalogSeen):
+            elif isinstance(message, CatalogSeen):
                 self._catalog.seen(self._peer, message.epoch)
             else:
                 self._receive_other(message)
@@ -139,7 +156,10 @@ class Frontend(Requester):
             self._comparisons.popitem()[1](None)
 
     def compare(
-        self, old: list[Tensor], new: list[Tensor], then: Callable[[Compared | None], None]
+        self,
+        old: list[TensorRef],
+        new: list[TensorRef],
+        then: Callable[[OutputsCompared | None], None],
     ) -> None:
         """Have it compare two replies' outputs, which the scheduler cannot read.
 
@@ -151,13 +171,13 @@ class Frontend(Requester):
         number = next(self._services.tickets)
         self._comparisons[number] = then
         self._ledger.lend(self._peer, [*old, *new])
-        self._outbox.send(self._peer, messages.Compare(number, old, new))
+        self._outbox.send(self._peer, CompareOutputs(number, old, new))
 
-    def _receive_traced(self, message: messages.Traced) -> None:
+    def _receive_traced(self, message: TracedInfer) -> None:
         infer, granted = message.infer, True
         if message.counted_for is not None:
             granted = self._tracing.take_one(message.counted_for)
-            self._outbox.send(self._peer, messages.Counted(infer.id, granted))
+            self._outbox.send(self._peer, TraceGranted(infer.id, granted))
         if granted and infer.generation in self._entrances:
             job = self.jobs[infer.id] = Job(infer, self, self._agenda.now_ns, self._tables.current)
             self._services.lightly_loaded = False  # A traced request never counts as alone.

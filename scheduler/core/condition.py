@@ -18,13 +18,13 @@ class Condition(Struct):
 
 
 def describe_condition(services: Services, catalog: Catalog) -> Condition:
-    condition = Condition(draining="draining" in catalog.obstacles())
+    condition = Condition(draining="draining" in catalog.unready_reasons())
     for name, model in services.directory.models.items():
         if model.loading:
             condition.loading.append(name)
         elif model.behind or (model.required and not model.serving):
             condition.failed.append(name)
-        if any(generation.trouble for generation in model.serving.values()):
+        if any(generation.unavailable_reason for generation in model.serving.values()):
             condition.troubled.append(name)
         elif model.serving:
             condition.ready.append(name)

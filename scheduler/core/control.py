@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Final
 
-from shoal.config.errors import Code
-from shoal.config.logs import quote
 from shoal.config.model import BrokenModel, Override
-from shoal.ipc.history import NO_RELEASE, Action, History
-from shoal.ipc.messages import Failure, LoadModel, UnloadModel
-from shoal.ipc.reports import Change, IndexEntry, Outcome, Statistics
+from shoal.errors import Code, quote
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import LoadModel, UnloadModel
+from shoal.ipc.reports.history import NO_RELEASE, History, HistoryAction
+from shoal.ipc.reports.models import Change, IndexEntry, Outcome, Statistics
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.events import Reloading, Scan, Scanned, Started
 from shoal.scheduler.core.lifecycle import Model
@@ -210,7 +210,9 @@ class Control:
             if has_left and self._held_as_absent(command.name):
                 self.history.drop_hold(command.name)  # Or a restart would bring it back.
             report = gather(len(names), finish)
-            orders = [Order(name, None, None, report, action=Action.UNLOAD) for name in names]
+            orders = [
+                Order(name, None, None, report, action=HistoryAction.UNLOAD) for name in names
+            ]
             self.staging.add(orders, self._carry_out, whole=True)
 
         def fail(failure: Failure) -> None:

@@ -5,12 +5,47 @@ from typing import Final, assert_never
 
 from msgspec.structs import replace
 
-from shoal.config.errors import ShoalError
-from shoal.ipc import messages
-from shoal.ipc.history import History
-from shoal.ipc.messages import Answer, Ask, Failure, Open, Reserve
-from shoal.ipc.reports import Change, IndexEntry, Outcome, Statistics
-from shoal.ipc.rollouts import RolloutReport
+from shoal.errors import ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import (
+    Answer,
+    Ask,
+    ChangeLogging,
+    ChangeReply,
+    CheckReady,
+    CommandReply,
+    EmptyReply,
+    GetGpus,
+    GetHistory,
+    GetIndex,
+    GetMetrics,
+    GetRollout,
+    GetStatistics,
+    GetStatus,
+    GpusReply,
+    HistoryReply,
+    IndexReply,
+    LoadModel,
+    LoadModels,
+    LoggingReply,
+    MetricsReply,
+    RegisterRegion,
+    Reload,
+    Rollback,
+    RolloutReply,
+    SetDraining,
+    SetTracing,
+    StartRollout,
+    StatisticsReply,
+    StatusReply,
+    UnloadModel,
+    UnregisterRegion,
+)
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, RetireSegment
+from shoal.ipc.reports.history import History
+from shoal.ipc.reports.models import Change, IndexEntry, Outcome, Statistics
+from shoal.ipc.reports.rollouts import RolloutReport
 from shoal.scheduler.core import events
 from shoal.scheduler.core.agenda import SECOND_NS
 from shoal.scheduler.core.agent import Agent
@@ -79,13 +114,13 @@ class Core:
                 services.peers[peer] = Frontend(
                     peer, services, self._catalog, self._tracing, self._lag
                 )
-            case events.MemoryCalled(peer, Reserve(size_bytes)):
+            case events.MemoryCalled(peer, ReserveSegment(size_bytes)):
                 for_inputs = isinstance(services.peers[peer], Frontend)
                 services.segments.reserve(peer, size_bytes, for_inputs)
-            case events.MemoryCalled(peer, Open(segment)):
+            case events.MemoryCalled(peer, OpenSegment(segment)):
                 services.segments.open(peer, segment)
             case events.MemoryCalled(peer, call):
-                assert isinstance(call, messages.Retire)
+                assert isinstance(call, RetireSegment)
                 services.segments.close(call.segment)
             case events.Exited(peer, how):
                 self._scrapes.count_exit(services.peers[peer], event.cpu_ns)
@@ -152,7 +187,7 @@ class Core:
             for one in self._control.statistics()
         ]
 
-    def _received(self, peer: Peer, frame: messages.Frame) -> None:
+    def _received(self, peer: Peer, frame: Frame) -> None:
         if frame.released:
             self.services.ledger.acknowledge(peer, frame.released)
         if correspondent := self.services.peers.get(peer):
@@ -172,99 +207,82 @@ class Core:
             if audited is not None:
                 self.services.outbox.do(events.Audit(audited[0], outcome, audited[1], peer))
 
-        def send(answer: Answer) -> None:
-            audit(describe_outcome(answer.failure, answer.outcomes))
-            self.services.outbox.send(peer, answer)
+        def send(result: CommandReply | Failure) -> None:
+            audit(describe_outcome(result))
+            self.services.outbox.send(peer, Answer(ask.id, result))
 
         def send_outcomes(result: list[Outcome] | Failure) -> None:
-            if isinstance(result, Failure):
-                send(Answer(ask.id, result))
-            else:
-                send(Answer(ask.id, outcomes=result))
+            send(result if isinstance(result, Failure) else ChangeReply(result))
 
         def send_index(result: list[IndexEntry] | Failure) -> None:
-            if isinstance(result, Failure):
-                send(Answer(ask.id, result))
-            else:
-                send(Answer(ask.id, index=result))
+            send(result if isinstance(result, Failure) else IndexReply(result))
 
         def send_rollout(result: RolloutReport | Failure) -> None:
-            if isinstance(result, Failure):
-                send(Answer(ask.id, result))
-            else:
-                send(Answer(ask.id, rollout=result))
+            send(result if isinstance(result, Failure) else RolloutReply(result))
+
+        def send_done(failure: Failure | None = None) -> None:
+            send(failure or EmptyReply())
 
         audit("started")
         match ask.command:
-            case messages.GetStatistics(custom_metrics, instances):
-                answer = Answer(ask.id, statistics=self._statistics())
-                if custom_metrics:
-                    answer.metrics = self.services.metrics.snapshot()
-                    answer.cache = self.services.cache.usage()
-                    answer.gpus = self.services.devices.report()
-                if ask.command.overview:
-                    answer.overview = describe_server(
-                        self.services, self._catalog, control, self.agent
-                    )
-                    if not self._vitals.responsive_share():
-                        answer.overview.obstacles.append("no frontend is responding")
-                if instances:
-                    for _, model in sorted(control.models.items()):
-                        answer.instances += describe_instances(model.generations())
-                    self.services.outbox.do(events.FillInPids(answer.instances))
-                send(answer)
-            case messages.GetMetrics(start):
-                send(Answer(ask.id, page=self._scrapes.page(start)))
-            case messages.GetGpus(restore):
-                send(_or_failure(ask, lambda: self._gpus(ask.id, restore)))
-            case messages.GetIndex():
+            case GetStatistics():
+                send(StatisticsReply(self._statistics()))
+            case GetStatus():
+                overview = describe_server(self.services, self._catalog, control, self.agent)
+                if not self._vitals.responsive_share():
+                    overview.unready_reasons.append("no frontend is responding")
+                models = [model for _, model in sorted(control.models.items())]
+                instances = describe_instances(
+                    one for model in models for one in model.generations()
+                )
+                self.services.outbox.do(events.FillInPids(instances))
+                send(StatusReply(self._statistics(), instances, overview))
+            case GetMetrics(start):
+                send(MetricsReply(self._scrapes.page(start)))
+            case GetGpus(restore):
+                send(_or_failure(lambda: self._gpus(restore)))
+            case GetIndex():
                 control.index(send_index)
-            case messages.LoadModel():
+            case LoadModel():
                 asker = self._generation_of(peer)
                 control.load(ask.command, send_outcomes, asker.source.name if asker else "")
-            case messages.LoadModels(names):
-                control.load(messages.LoadModel(names[0]), send_outcomes, others=names[1:])
-            case messages.UnloadModel():
+            case LoadModels(names):
+                control.load(LoadModel(names[0]), send_outcomes, others=names[1:])
+            case UnloadModel():
                 asker = self._generation_of(peer)
                 control.unload(ask.command, send_outcomes, asker.source.name if asker else "")
-            case messages.CheckReady():
+            case CheckReady():
                 asker = self._generation_of(peer)
-                ReadinessCheck(
-                    ask.command, asker, self.services, lambda why: send(Answer(ask.id, why))
-                )
-            case messages.Reload(names):
+                ReadinessCheck(ask.command, asker, self.services, send_done)
+            case Reload(names):
                 control.reload(names, self._scrapes.counting_reload(send_outcomes))
-            case messages.Rollback():
+            case Rollback():
                 self._releases.roll_back(ask.command, send_outcomes)
-            case messages.StartRollout():
+            case StartRollout():
                 self._releases.start_rollout(ask.command, send_rollout)
-            case messages.GetHistory(name):
-                send(_or_failure(ask, lambda: Answer(ask.id, history=self._releases.history(name))))
-            case messages.GetRollout(name):
-                send(
-                    _or_failure(
-                        ask, lambda: Answer(ask.id, rollout=self._releases.rollout_of(name))
-                    )
-                )
-            case messages.ChangeLogging(change):
-                self.logging.change(change, lambda now: send(Answer(ask.id, logging=now)))
-            case messages.SetTracing():
-                self._tracing.answer(ask.id, ask.command, send)
-            case messages.RegisterRegion(region):
-                self._regions.register(region, lambda failure: send(Answer(ask.id, failure)))
-            case messages.UnregisterRegion(name):
-                self._regions.unregister(name, lambda failure: send(Answer(ask.id, failure)))
-            case messages.SetDraining(draining):
+            case GetHistory(name):
+                send(_or_failure(lambda: HistoryReply(self._releases.history(name))))
+            case GetRollout(name):
+                send(_or_failure(lambda: RolloutReply(self._releases.rollout_of(name))))
+            case ChangeLogging(change):
+                self.logging.change(change, lambda now: send(LoggingReply(now)))
+            case SetTracing():
+                self._tracing.answer(ask.command, send)
+            case RegisterRegion(region):
+                self._regions.register(region, send_done)
+            case UnregisterRegion(name):
+                self._regions.unregister(name, send_done)
+            case SetDraining(draining):
                 self.services.outbox.info("draining" if draining else "no longer draining")
                 self._catalog.hinder("draining", draining)
-                self._catalog.when_seen(lambda: send(Answer(ask.id)))
+                self._catalog.when_seen(send_done)
             case _:
                 assert_never(ask.command)
 
-    def _gpus(self, ask: int, restore: str) -> Answer:
+    def _gpus(self, restore: str) -> GpusReply:
         if restore:
             self.services.devices.restore(restore)
-        return Answer(ask, gpus=self.services.devices.report())
+        return GpusReply(self.services.devices.report())
 
     def _generation_of(self, peer: Peer) -> Generation | None:
         """If the peer is a worker."""
@@ -282,8 +300,8 @@ class Core:
         self.services.outbox.info(f"the reload has finished: {summary or 'no models'}")
 
 
-def _or_failure(ask: Ask, answer: Callable[[], Answer]) -> Answer:
+def _or_failure(answer: Callable[[], CommandReply]) -> CommandReply | Failure:
     try:
         return answer()
     except ShoalError as error:
-        return Answer(ask.id, Failure(error.message, error.code))
+        return Failure.of(error)

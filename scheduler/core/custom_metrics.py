@@ -13,10 +13,8 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.logs import quote
-from shoal.ipc.messages import Answer, Declare, Failure
-from shoal.ipc.metrics import Family, Labels, MetricKind, Series, Update
+from shoal.errors import ShoalError, quote
+from shoal.ipc.reports.metrics import Family, Labels, MetricKind, MetricUpdate, Series
 
 MAX_FAMILIES: Final = 1000  # For each model version.
 MAX_SAMPLES: Final = 20_000  # For each model version. A sample is one line of a scrape.
@@ -45,12 +43,12 @@ class CustomMetrics:
         self._series: dict[str, dict[Labels, Series]] = {}
         self._holdings: dict[str, dict[int, _Holding]] = {}  # By model and version.
 
-    def declare(self, model: str, version: int, declare: Declare, is_own: bool = False) -> Answer:
-        """Answer with the family and the series as they stand. The first to declare one wins.
+    def declare(self, model: str, version: int, asked: Family, is_own: bool = False) -> Family:
+        """Return the family and the series as they stand. The first to declare one wins.
 
         `is_own` is for a worker that runs only the server's code, and may use its prefixes.
+        Raises `ShoalError` if the declaration is invalid or over a limit.
         """
-        asked = declare.family
         holding = self._holdings.setdefault(model, {}).setdefault(version, _Holding())
         try:
             if not is_own:
@@ -59,10 +57,10 @@ class CustomMetrics:
             series = [self._hold_series(asked, one, holding) for one in asked.series]
         except ShoalError as error:
             message = f"metric {quote(asked.name)} {error.message}"
-            return Answer(declare.id, Failure(message, Code.INVALID_ARG))
-        return Answer(declare.id, metrics=[self._family_with(asked.name, series)])
+            raise ShoalError(message) from None
+        return self._family_with(asked.name, series)
 
-    def update(self, updates: list[Update]) -> None:
+    def update(self, updates: list[MetricUpdate]) -> None:
         for update in updates:
             if series := self._series.get(update.name, {}).get(update.labels):
                 series.value = update.amount if update.replaces else series.value + update.amount

@@ -10,9 +10,9 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import Code
-from shoal.config.log_records import NO_SUBJECT, Subject
-from shoal.ipc.messages import Failure
+from shoal.errors import Code
+from shoal.ipc.messages.base import Failure
+from shoal.log.records import NO_SUBJECT, Subject
 from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS
 from shoal.scheduler.core.ensembles.flow import Flow
 from shoal.scheduler.core.ensembles.slots import Slots
@@ -108,16 +108,16 @@ class Deadlocks:
         return _Wait(list(crew) if occupied else [], either=True)
 
     def _withdraw(self, job: Job, pool: Pool) -> None:
-        mend = "give the model more instances"
+        hint = "give the model more instances"
         if any(one.blocked for one in pool.instances):
-            mend = "do not let a model claim the rate limiter's resources that its callees need"
-        failure = self._failure(f"every instance of {pool.label}", mend, pool.subject)
+            hint = "do not let a model claim the rate limiter's resources that its callees need"
+        failure = self._failure(f"every instance of {pool.label}", hint, pool.subject)
         pool.dispatcher.withdraw(job, failure)
 
-    def _failure(self, subject: str, mend: str, about: Subject = NO_SUBJECT) -> Failure:
+    def _failure(self, subject: str, hint: str, about: Subject = NO_SUBJECT) -> Failure:
         message = (
             f"deadlock: {subject} is waiting, through calls between models, for this call to it; "
-            f"break the cycle, or {mend}"
+            f"break the cycle, or {hint}"
         )
         self._outbox.error(message, about)
         return Failure(message, Code.INTERNAL)

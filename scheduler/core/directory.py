@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.logs import quote
+from shoal.errors import Code, ShoalError, quote
 from shoal.scheduler.core.agenda import Actor, Agenda
 
 if TYPE_CHECKING:

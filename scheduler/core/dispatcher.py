@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct, structs
 
-from shoal.config.errors import shared_message
-from shoal.config.log_records import Subject
-from shoal.config.logs import quote
 from shoal.config.model import ModelOptions, ModelSpec
-from shoal.ipc.messages import SEQUENCE_START, Carry, Details, Done, Failure, Infer
-from shoal.ipc.reports import Cause, Refusal, Statistics
+from shoal.errors import quote, shared_message
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchDone, SequenceState
+from shoal.ipc.messages.inference import SEQUENCE_START, Infer, RequestDetails
+from shoal.ipc.reports.models import FailureCause, Refusal, Statistics
+from shoal.log.records import Subject
 from shoal.scheduler.core.agenda import SECOND_NS, Alarm
 from shoal.scheduler.core.answers import CANCELLED, Answers, cannot_take
 from shoal.scheduler.core.job import Job
@@ -51,7 +52,7 @@ class Dispatcher(ABC):
         self.crew: dict[Instance, None] = {}  # Those whose workers have loaded, until they exit.
         self.idle: deque[Instance] = deque()
         self.options = ModelOptions()
-        self.trouble = ""  # While this is set, requests are refused with it.
+        self.unavailable_reason = ""  # While this is set, requests are refused with it.
         self.on_advance: Callable[[], None] | None = None
         self.bind: Callable[[Job], None] | None = None  # Set if its model makes calls.
         self.answers = Answers(statistics, services)
@@ -88,7 +89,7 @@ class Dispatcher(ABC):
 
     @abstractmethod
     def withdraw(
-        self, job: Job, failure: Failure, cause: Cause | Refusal = Cause.OTHER
+        self, job: Job, failure: Failure, cause: FailureCause | Refusal = FailureCause.OTHER
     ) -> None: ...
 
     @abstractmethod
@@ -154,7 +155,7 @@ class Dispatcher(ABC):
         """The instance that a waiting job's sequence is bound to."""
         return None
 
-    def carry(self, message: Carry) -> None:
+    def carry(self, message: SequenceState) -> None:
         self._ledger.discard(message.state)
 
     def cancel(self, job: Job) -> None:
@@ -171,7 +172,7 @@ class Dispatcher(ABC):
         self._hurried = True
         self._agenda.wake(self)
 
-    def complete(self, batch: Batch, done: Done) -> None:
+    def complete(self, batch: Batch, done: BatchDone) -> None:
         """The worker has acknowledged the batch."""
         self.active_ns = self._agenda.now_ns
         if done.raised and (first := done.replies[0]) and first.failure:
@@ -192,11 +193,11 @@ class Dispatcher(ABC):
         """Answer now, though the worker has not let go of the inputs."""
         self.answers.cut_short(batch.jobs, batch.started_ns, failure)
         for job in batch.jobs:
-            self.answers.fail(job, failure, Cause.BACKEND)
+            self.answers.fail(job, failure, FailureCause.BACKEND)
 
     def time_out(self, job: Job, failure: Failure) -> None:
         """Answer a stream that stands still, though the model may yet be working on it."""
-        self.answers.fail(job, failure, Cause.BACKEND)
+        self.answers.fail(job, failure, FailureCause.BACKEND)
 
     def _may_retry(self) -> bool:
         return self.options.allows_retry(self.spec)
@@ -221,7 +222,7 @@ class Dispatcher(ABC):
                 job.suspect, job.runner = True, None
                 self._requeue(job)
             else:
-                self._end(job, failure, Cause.BACKEND)
+                self._end(job, failure, FailureCause.BACKEND)
         if retried:
             text = f"{self._label}: running {retried} requests again, singly"
             self._outbox.warning(text, Subject(self.spec.name, self._statistics.version))
@@ -257,13 +258,13 @@ class Dispatcher(ABC):
     def _refusal(self, reason: str) -> Failure:
         return cannot_take(self._label, reason)
 
-    def _end(self, job: Job, failure: Failure, cause: Cause | Refusal) -> None:
+    def _end(self, job: Job, failure: Failure, cause: FailureCause | Refusal) -> None:
         self.answers.fail(job, failure, cause)
         self._ledger.release(job.infer.inputs)
 
 
 def start_iterating(infer: Infer, spare_id: int | str) -> None:
     """Give a request an id by which an iterative model knows it again when it is rescheduled."""
-    details = infer.details or Details()
+    details = infer.details or RequestDetails()
     sequence = details.correlation_id or spare_id
     infer.details = structs.replace(details, correlation_id=sequence, flags=SEQUENCE_START)

@@ -6,12 +6,13 @@ from 1 upwards; the shell numbers the peers that connect from -1 downwards.
 
 from msgspec import Struct
 
-from shoal.config.log_records import NO_SUBJECT, Subject
-from shoal.config.log_settings import LogChange
 from shoal.config.model import BrokenModel, ModelSource, Override
-from shoal.ipc.history import History
-from shoal.ipc.messages import Frame, Grant, MemoryCall
-from shoal.ipc.reports import InstanceReport, Outcome
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.memory import MemoryCall, SegmentGrant
+from shoal.ipc.reports.history import History
+from shoal.ipc.reports.models import InstanceReport, Outcome
+from shoal.log.records import NO_SUBJECT, Subject
+from shoal.log.settings import LogChange
 
 Peer = int
 
@@ -124,7 +125,7 @@ class Granted(Struct):
     """Answers the peer's `Reserve` or `Open`."""
 
     peer: Peer
-    grant: Grant
+    grant: SegmentGrant
 
 
 class CloseSegment(Struct):

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from shoal.config.admission import Signature
-from shoal.config.log_records import Subject
 from shoal.config.model import ModelSource, ModelSpec
-from shoal.config.spec import refresh_spec
-from shoal.ipc.messages import VersionEntry, Warn
-from shoal.ipc.reports import Statistics
+from shoal.config.request_checks import RequestChecker
+from shoal.config.sections.spec import refresh_spec
+from shoal.ipc.messages.catalog import VersionEntry
+from shoal.ipc.messages.workers import WorkerWarning
+from shoal.ipc.reports.models import Statistics
+from shoal.log.records import Subject
 from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS, Alarm
 from shoal.scheduler.core.instance import Instance
 from shoal.scheduler.core.job import Job, RouteTable
@@ -67,8 +68,8 @@ class Generation(ABC):
         return self._spec
 
     @cached_property
-    def signature(self) -> Signature:
-        return Signature(self.spec)
+    def signature(self) -> RequestChecker:
+        return RequestChecker(self.spec)
 
     @property
     def gone(self) -> bool:
@@ -76,13 +77,13 @@ class Generation(ABC):
 
     @property
     @abstractmethod
-    def trouble(self) -> str:
+    def unavailable_reason(self) -> str:
         """Why it cannot serve at present."""
 
     @property
     def healthy(self) -> bool:
         """Whether the server can be ready with it as it is."""
-        return not self.trouble
+        return not self.unavailable_reason
 
     @property
     @abstractmethod
@@ -103,7 +104,7 @@ class Generation(ABC):
         """Only once it is `prepared`."""
 
     def entry(self) -> VersionEntry:
-        return VersionEntry(self.version, self.id, self.spec, self.trouble, self.hashed)
+        return VersionEntry(self.version, self.id, self.spec, self.unavailable_reason, self.hashed)
 
     def staff(self, source: ModelSource) -> list[Instance]:
         """Return the instances that `source` asks for, starting only those that are missing."""
@@ -119,7 +120,9 @@ class Generation(ABC):
         self.source = source.with_files_of(self.source)
         self._spec = refresh_spec(self.spec, source)
         if self.spec.cached and not self._services.cache.budget_bytes:
-            self.warn_once(Warn("cache", "its response_cache has no effect without --cache-config"))
+            self.warn_once(
+                WorkerWarning("cache", "its response_cache has no effect without --cache-config")
+            )
 
     def pause(self) -> None:
         """Stop the workers to make room for others. Requests wait."""
@@ -163,7 +166,7 @@ class Generation(ABC):
         if self._successor is not None:
             self.review()
 
-    def warn_once(self, warning: Warn) -> None:
+    def warn_once(self, warning: WorkerWarning) -> None:
         if warning.topic not in self._warned:
             self._warned.add(warning.topic)
             self._services.outbox.warning(f"{self.label}: {warning.text}", self.subject)

@@ -7,31 +7,34 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Final, Protocol
 
-from shoal.config.errors import Code
-from shoal.config.log_records import Subject
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
-from shoal.config.platforms import ENGINES
-from shoal.ipc.messages import (
-    Call,
-    Carry,
-    Declare,
-    Done,
-    FailedLate,
-    Failure,
-    Load,
+from shoal.config.sections.platforms import ENGINES
+from shoal.errors import Code, ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import (
+    BatchDone,
+    BatchFailedLate,
+    RunBatch,
+    SequenceState,
+    StreamedReply,
+)
+from shoal.ipc.messages.commands import Answer, FamilyReply
+from shoal.ipc.messages.frame import Message
+from shoal.ipc.messages.inference import ModelCall
+from shoal.ipc.messages.workers import (
+    CudaContextLost,
+    DeclareMetric,
+    IsReadyResult,
     Loaded,
     LoadFailed,
-    Measure,
-    Message,
-    Poisoned,
-    Probed,
-    Resigned,
-    Respond,
-    Run,
-    Stop,
-    Warn,
+    LoadInstance,
+    RestartRequested,
+    StopWorker,
+    UpdateMetrics,
+    WorkerWarning,
 )
-from shoal.ipc.reports import Statistics, Tally
+from shoal.ipc.reports.models import InstanceCounts, Statistics
+from shoal.log.records import Subject
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
 from shoal.scheduler.core.caller import Caller
 from shoal.scheduler.core.crashes import CrashRecord
@@ -80,7 +83,7 @@ class Owner(Protocol):
 
     def instance_changed(self) -> None: ...
 
-    def warn_once(self, warning: Warn) -> None: ...
+    def warn_once(self, warning: WorkerWarning) -> None: ...
 
 
 class Instance:
@@ -99,7 +102,7 @@ class Instance:
         self.batches = 0  # How many this worker has begun.
         self.holds_next = False  # Whether it has been sent a batch ahead.
         self.crashes = CrashRecord()
-        self.tally = owner.statistics.tallies.setdefault(spec.name, Tally())
+        self.tally = owner.statistics.instance_counts.setdefault(spec.name, InstanceCounts())
         self._first_source = source  # The owner takes it on only if the load succeeds.
         self.streams = Streams(self, services)
         self.watch = BatchWatch(self, services)
@@ -189,7 +192,7 @@ class Instance:
             self.tally.rows += job.infer.rows
             requests.append(job.infer)
         if not started:
-            self._outbox.send(self.peer, Run(requests))
+            self._outbox.send(self.peer, RunBatch(requests))
 
     def streams_changed(self) -> None:
         """Outside a batch: a stream has ended, or a rescheduled request can go on."""
@@ -263,9 +266,9 @@ class Instance:
 
     def receive(self, messages: list[Message]) -> None:
         for message in messages:
-            if isinstance(message, Done):
+            if isinstance(message, BatchDone):
                 self._done(message)
-            elif isinstance(message, Respond):
+            elif isinstance(message, StreamedReply):
                 self.streams.respond(message)
             else:
                 self._receive_other(message)
@@ -314,20 +317,27 @@ class Instance:
 
     def _receive_other(self, message: Message) -> None:
         match message:
-            case Carry():
+            case SequenceState():
                 self.owner.dispatcher.carry(message)
-            case Measure():
+            case UpdateMetrics():
                 self._services.metrics.update(message.updates)
-            case Declare():
+            case DeclareMetric():
                 source, version = self._source, self.owner.version
                 is_engine = source.backend in ENGINES and not source.backend_file
-                answer = self._services.metrics.declare(source.name, version, message, is_engine)
-                self._outbox.send(self.peer, answer)
-            case FailedLate():
+                result: FamilyReply | Failure
+                try:
+                    metrics = self._services.metrics
+                    result = FamilyReply(
+                        metrics.declare(source.name, version, message.family, is_engine)
+                    )
+                except ShoalError as error:
+                    result = Failure.of(error)
+                self._outbox.send(self.peer, Answer(message.id, result))
+            case BatchFailedLate():
                 self.owner.dispatcher.isolate_culprit(message.requests)
-            case Warn():
+            case WorkerWarning():
                 self.owner.warn_once(message)
-            case Probed():
+            case IsReadyResult():
                 self.probes.answered(message.objection)
             case Loaded() | LoadFailed() if self.phase is not Phase.LOADING:
                 pass  # It was given up on meanwhile.
@@ -335,21 +345,21 @@ class Instance:
                 self._loaded(message.spec)
             case LoadFailed():
                 self._give_up(message.reason)
-            case Poisoned():
+            case CudaContextLost():
                 self.poisoned_ns = self._agenda.now_ns
                 self.evict(message.reason, blameless=False)
-            case Resigned():
+            case RestartRequested():
                 self._resigned(message.reason)
-            case Call() if self.phase is Phase.KILLED:
+            case ModelCall() if self.phase is Phase.KILLED:
                 pass  # Its inputs may have come from a faulty device.
             case _:  # The model speaks as a client.
                 self._services.load_slots.leave(self)  # It may be waiting for another to load.
-                if isinstance(message, Call):
+                if isinstance(message, ModelCall):
                     self.caller.call(message, self._parent_of(message))
                 else:
                     self.caller.receive(message)
 
-    def _parent_of(self, call: Call) -> Job | None:
+    def _parent_of(self, call: ModelCall) -> Job | None:
         """The first job of the batch that a call is made for. All its jobs have the same routes."""
         running = self.batch.jobs[0] if self.batch else None
         if running is not None and (call.blocking or call.origin == running.infer.ticket):
@@ -375,7 +385,7 @@ class Instance:
             Spawn(self.peer, label, environment, uuids, cores, self.subject(), self._source)
         )
         services.cache.worker_started(self.peer)
-        self._outbox.send(self.peer, Load(self._source, owner.version, self.spec))
+        self._outbox.send(self.peer, LoadInstance(self._source, owner.version, self.spec))
         self._enter(Phase.LOADING, self._source.options.load_timeout_ns)
 
     def _loaded(self, spec: ModelSpec) -> None:
@@ -392,7 +402,7 @@ class Instance:
         self._rest()
         self.owner.instance_changed()
 
-    def _done(self, done: Done) -> None:
+    def _done(self, done: BatchDone) -> None:
         batch = self.batch
         if batch is None or len(done.replies) != len(batch.jobs):
             if self.phase is not Phase.KILLED:
@@ -454,7 +464,7 @@ class Instance:
             self.owner.dispatcher.abandon(self.batch, failure)
 
     def _stop(self) -> None:
-        self._outbox.send(self.peer, Stop())
+        self._outbox.send(self.peer, StopWorker())
         self._enter(Phase.STOPPING, max(self._services.limits.exit_timeout_ns, SECOND_NS))
 
     def _overran(self) -> None:

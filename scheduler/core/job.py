@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Final, Protocol
 
 from msgspec import Struct
 
-from shoal.config.logs import quote
-from shoal.ipc.messages import Infer, Reply
-from shoal.ipc.reports import Refusal
+from shoal.errors import quote
+from shoal.ipc.messages.inference import Infer, Reply
+from shoal.ipc.reports.models import Refusal
 from shoal.scheduler.core.agenda import NEVER
 from shoal.scheduler.core.spans import Span
 

@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from typing import Final
 
-from shoal.config.metrics import MetricsConfig, first_response_bounds_ms
 from shoal.config.model import Config
-from shoal.ipc import histograms
-from shoal.ipc.reports import Latencies, Statistics, Summary
+from shoal.config.server.metrics import MetricsConfig, first_response_bounds_ms
+from shoal.ipc.reports import histograms
+from shoal.ipc.reports.models import Latencies, Statistics, SummaryKind
 from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS
 
 WINDOW_NS: Final = 30 * SECOND_NS  # Quantiles are of the present window and the one before.
@@ -34,7 +34,7 @@ def observe_first_response(latencies: Latencies, duration_ns: int) -> None:
         latencies.first_response_ns += duration_ns
 
 
-def observe(latencies: Latencies, now_ns: int, *durations: tuple[Summary, int]) -> None:
+def observe(latencies: Latencies, now_ns: int, *durations: tuple[SummaryKind, int]) -> None:
     if latencies.present:
         slide(latencies, now_ns)
         for summary, duration_ns in durations:
@@ -50,4 +50,4 @@ def slide(latencies: Latencies, now_ns: int) -> None:
 
 
 def _empty_window() -> list[list[int]]:
-    return [histograms.empty() for _ in Summary]
+    return [histograms.empty() for _ in SummaryKind]

@@ -11,9 +11,9 @@ last hold ends.
 from collections import defaultdict
 from collections.abc import Iterable
 
-from shoal.ipc.blocks import OFFSET_BITS
-from shoal.ipc.messages import Piece, Tensor
-from shoal.ipc.pieces import blocks_of
+from shoal.ipc.messages.inference import TensorPiece, TensorRef
+from shoal.ipc.shm.blocks import OFFSET_BITS
+from shoal.ipc.shm.pieces import blocks_of
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.segments import Segments
@@ -32,7 +32,7 @@ class Ledger:
         """The number of blocks held."""
         return len(self._holds)
 
-    def hold(self, tensors: Iterable[Tensor | Piece]) -> None:
+    def hold(self, tensors: Iterable[TensorRef | TensorPiece]) -> None:
         holds = self._holds
         for tensor in tensors:
             block = tensor.block
@@ -42,18 +42,18 @@ class Ledger:
                 holds[block] = 1
                 self._records[block >> OFFSET_BITS].held_blocks += 1
             else:
-                assert isinstance(tensor, Tensor) and tensor.pieces is not None
+                assert isinstance(tensor, TensorRef) and tensor.pieces is not None
                 self.hold(tensor.pieces)
 
-    def release(self, tensors: Iterable[Tensor]) -> None:
+    def release(self, tensors: Iterable[TensorRef]) -> None:
         self._drop(blocks_of(tensors))
 
-    def discard(self, tensors: list[Tensor]) -> None:
+    def discard(self, tensors: list[TensorRef]) -> None:
         """Free what was published but will never be read."""
         self.hold(tensors)
         self.release(tensors)
 
-    def lend(self, peer: Peer, tensors: list[Tensor]) -> None:
+    def lend(self, peer: Peer, tensors: list[TensorRef]) -> None:
         """Hold the tensors until `peer` acknowledges them, or exits."""
         self.hold(tensors)
         loans = self._loans[peer]

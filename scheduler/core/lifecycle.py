@@ -8,13 +8,13 @@ no request needs them.
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from shoal.config.log_records import Subject
 from shoal.config.model import ENSEMBLE, BrokenModel, ModelSource, Override
 from shoal.config.traffic import default_shares
-from shoal.ipc.history import NO_RELEASE
-from shoal.ipc.messages import ModelEntry
-from shoal.ipc.reports import Change, IndexEntry, Outcome, State, Statistics
-from shoal.ipc.scrapes import Reloads
+from shoal.ipc.messages.catalog import ModelEntry
+from shoal.ipc.reports.history import NO_RELEASE
+from shoal.ipc.reports.models import Change, IndexEntry, ModelState, Outcome, Statistics
+from shoal.ipc.reports.scrapes import ReloadCounts
+from shoal.log.records import Subject
 from shoal.scheduler.core import latencies
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.ensembles.ensemble import Ensemble
@@ -45,7 +45,7 @@ class Model:
         self.pending: PendingLoad | None = None
         self.switch: Switch | None = None  # The one that it is part of, until that ends.
         self.demoted: Mapping[int, str] = {}  # Why each of these versions has lost its share.
-        self.reloads = Reloads()  # The attempts to change it while it served.
+        self.reloads = ReloadCounts()  # The attempts to change it while it served.
         self.named = False  # Asked for by name, and not only as a step of an ensemble.
         self.required = False  # Asked for at start-up: the server is not ready without it.
         # What the repository held when it was last asked to load, whether or not that loaded.
@@ -104,7 +104,9 @@ class Model:
         """`shoal.traffic`, without the demoted versions unless no other can serve."""
         written = self.source.options.traffic if self.source else ()
         rest = tuple((one, weight) for one, weight in written if one not in self.demoted)
-        usable = any(one in self.serving and not self.serving[one].trouble for one, _ in rest)
+        usable = any(
+            one in self.serving and not self.serving[one].unavailable_reason for one, _ in rest
+        )
         return rest if usable else written
 
     def default_shares(self) -> dict[Generation, int]:
@@ -273,17 +275,20 @@ class Model:
         self._on_change(self)
 
     def index(self) -> list[IndexEntry]:
-        states: dict[int | None, tuple[State, str]] = {
-            version: (State.UNAVAILABLE, reason) for version, reason in self._absent.items()
+        states: dict[int | None, tuple[ModelState, str]] = {
+            version: (ModelState.UNAVAILABLE, reason) for version, reason in self._absent.items()
         }
         for generation in self._leaving:
             if self._absent.get(generation.version) == _UNLOADED:
-                states[generation.version] = State.UNLOADING, ""
+                states[generation.version] = ModelState.UNLOADING, ""
         if coming := self.coming():
-            states |= dict.fromkeys(coming.fingerprints, (State.LOADING, ""))
+            states |= dict.fromkeys(coming.fingerprints, (ModelState.LOADING, ""))
         for version, generation in self.serving.items():
-            trouble = generation.trouble
-            states[version] = (State.UNAVAILABLE if trouble else State.READY), trouble
+            unavailable_reason = generation.unavailable_reason
+            states[version] = (
+                (ModelState.UNAVAILABLE if unavailable_reason else ModelState.READY),
+                unavailable_reason,
+            )
         if self.serving or coming:
             states.pop(None, None)
         return [

@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from shoal.config.devices import GpuRules
-from shoal.config.metrics import MetricsConfig
-from shoal.config.tracing import Tracing
+from shoal.config.server.metrics import MetricsConfig
+from shoal.config.server.tracing import Tracing
 from shoal.scheduler.core.agenda import SECOND_NS
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from shoal.config.log_settings import LogChange, LogSettings
-from shoal.ipc.messages import LoggingChanged
+from shoal.ipc.messages.workers import LoggingChanged
+from shoal.log.settings import LogChange, LogSettings
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.events import ApplyLogging
 from shoal.scheduler.core.services import Services

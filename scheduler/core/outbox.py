@@ -4,8 +4,8 @@ import logging
 from collections import defaultdict
 from typing import Final
 
-from shoal.config.log_records import NO_SUBJECT, Subject
-from shoal.ipc.messages import Frame, Message
+from shoal.ipc.messages.frame import Frame, Message
+from shoal.log.records import NO_SUBJECT, Subject
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER
 from shoal.scheduler.core.events import Effect, Log, Peer, Send
 

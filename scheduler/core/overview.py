@@ -1,6 +1,12 @@
 """Describes the server and each model version as they stand, for `shoal status`."""
 
-from shoal.ipc.overview import HoldReport, LoadFailure, Overview, VersionReport, VersionState
+from shoal.ipc.reports.overview import (
+    HoldReport,
+    LoadFailure,
+    Overview,
+    VersionState,
+    VersionStatus,
+)
 from shoal.scheduler.core.agent import Agent
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.control import Control
@@ -18,7 +24,7 @@ def describe_server(
     holds = control.history.holds()
     return Overview(
         services.agenda.now_ns,
-        catalog.obstacles(),
+        catalog.unready_reasons(),
         catalog.frontends,
         agent.weight() if agent else None,
         [report for model in models for report in _versions(model)],
@@ -47,7 +53,7 @@ def traffic_shares(model: Model) -> dict[Generation, float]:
     return shares
 
 
-def _versions(model: Model) -> list[VersionReport]:
+def _versions(model: Model) -> list[VersionStatus]:
     coming = model.coming()
     generations = {one.version: one for one in reversed(model.generations())}
     sources = {version: generation.source for version, generation in generations.items()}
@@ -63,7 +69,7 @@ def _versions(model: Model) -> list[VersionReport]:
             state = VersionState.CANDIDATE if on_trial else VersionState.LOADING
         elif serving is None:
             state = VersionState.UNLOADING
-        elif serving.trouble:
+        elif serving.unavailable_reason:
             barred = serving.instances and all(one.bar for one in serving.instances)
             state = VersionState.QUARANTINED if barred else VersionState.UNAVAILABLE
         elif is_coming and not on_trial:
@@ -73,12 +79,12 @@ def _versions(model: Model) -> list[VersionReport]:
         else:
             state = VersionState.READY
         reports.append(
-            VersionReport(
+            VersionStatus(
                 model.name,
                 version,
                 state,
                 source.backend,
-                serving.trouble if serving else "",
+                serving.unavailable_reason if serving else "",
                 source.files.release,
                 shares.get(generations[version], 0) if version in generations else 0,
                 model.demoted.get(version, "") if serving else "",

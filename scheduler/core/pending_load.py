@@ -17,7 +17,7 @@ class PendingLoad:
             version: generation
             for version, generation in serving.items()
             if generation.source.fingerprints[version] == source.fingerprints.get(version)
-            and not generation.trouble
+            and not generation.unavailable_reason
             and not generation.paused
         }
         self.replaced = [old for version, old in serving.items() if version not in self.kept]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
-from shoal.ipc.reports import Statistics
+from shoal.ipc.reports.models import Statistics
 from shoal.scheduler.core.dispatcher import Dispatcher
 from shoal.scheduler.core.gates.entrance import Gates
 from shoal.scheduler.core.gates.gate import Site
@@ -41,21 +41,23 @@ class Pool(Generation):
         return self._dispatcher
 
     @property
-    def trouble(self) -> str:
+    def unavailable_reason(self) -> str:
         """During an outage it is not ready, though its requests wait for the new workers."""
         if self._dispatcher is None:
             return ""
         crew = [one for one in self.instances if not one.retiring]
         outages = [] if any(one.working for one in crew) else [one.outage for one in crew]
-        return self._dispatcher.trouble or next(filter(None, outages), "")
+        return self._dispatcher.unavailable_reason or next(filter(None, outages), "")
 
     @property
     def healthy(self) -> bool:
         """A request that costs a worker its CUDA context must not make the server unready."""
-        if self._dispatcher is None or not self.trouble:
+        if self._dispatcher is None or not self.unavailable_reason:
             return True
         recovering = (one for one in self.instances if one.outage and not one.retiring)
-        return not self._dispatcher.trouble and any(one.request_caused_outage for one in recovering)
+        return not self._dispatcher.unavailable_reason and any(
+            one.request_caused_outage for one in recovering
+        )
 
     @property
     def pending(self) -> int:
@@ -125,7 +127,7 @@ class Pool(Generation):
     def abort(self, reason: str) -> None:
         self.closed = True
         if self._dispatcher is not None:
-            self._dispatcher.trouble = reason
+            self._dispatcher.unavailable_reason = reason
             self._dispatcher.refuse_all(reason)
         for instance in list(self.instances):
             instance.abort(reason)
@@ -176,8 +178,8 @@ class Pool(Generation):
             self._judge_health(dispatcher)
         stopped = self.paused or (self._cut_off and all(one.retiring for one in self.instances))
         stranded = self._successor and stopped and not dispatcher.has_sequences
-        if (dispatcher.trouble or stranded or self.closed) and dispatcher.pending:
-            dispatcher.refuse_all(dispatcher.trouble or "it has been replaced")
+        if (dispatcher.unavailable_reason or stranded or self.closed) and dispatcher.pending:
+            dispatcher.refuse_all(dispatcher.unavailable_reason or "it has been replaced")
         if self._sleep.asleep and dispatcher.pending and not self.paused:
             self._services.agenda.wake(self._sleep)
         pinned = self.pins and not self._cut_off
@@ -185,7 +187,7 @@ class Pool(Generation):
             self._services.agenda.wake_last(self._services.tables)  # They kept its routes.
         if self._successor and not self.closed and not (pinned or self._busy()):
             self.closed = True
-            dispatcher.trouble = "it has been unloaded"
+            dispatcher.unavailable_reason = "it has been unloaded"
             self.keep_only(())
             self._on_change()
 
@@ -219,13 +221,15 @@ class Pool(Generation):
 
     def _judge_health(self, dispatcher: Dispatcher) -> None:
         crew = [one for one in self.instances if one.has_loaded and not one.retiring]
-        trouble = ""
+        unavailable_reason = ""
         if crew and all(instance.bar or instance.crashes.benched for instance in crew):
             failing = f"its workers keep failing, and will be tried again: {crew[0].last_loss}"
-            trouble = crew[0].bar or failing
-        if trouble and not dispatcher.trouble:
-            self._services.outbox.error(f"{self.label} is unavailable: {trouble}", self.subject)
-        dispatcher.trouble = trouble
+            unavailable_reason = crew[0].bar or failing
+        if unavailable_reason and not dispatcher.unavailable_reason:
+            self._services.outbox.error(
+                f"{self.label} is unavailable: {unavailable_reason}", self.subject
+            )
+        dispatcher.unavailable_reason = unavailable_reason
 
     def _heir_of(self, job: Job) -> Dispatcher | None:
         has_begun = job.nested or job.suspect  # So it keeps the releases that it began with.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Final
 
-from shoal.ipc.messages import Probe
+from shoal.ipc.messages.workers import CallIsReady
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.core.outbox import Outbox
 
@@ -22,7 +22,7 @@ class Probes:
             answer("its is_ready has not returned")
             return
         if not self._waiting:
-            self._outbox.send(worker, Probe())
+            self._outbox.send(worker, CallIsReady())
         self._waiting.append(answer)
 
     def answered(self, objection: str) -> None:

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from shoal.config.model import InstanceSpec
-from shoal.config.scheduling import Claim, Resource
+from shoal.config.scheduling import Resource, ResourceClaim
 from shoal.scheduler.core.agenda import Agenda
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class RateLimiter:
         self._chosen: Instance | None = None
         self._count = 0  # Of the instance that ran last, before it did.
 
-    def enrol(self, instance: "Instance", claim: Claim) -> str:
+    def enrol(self, instance: "Instance", claim: ResourceClaim) -> str:
         """Return why the instance could never run, if so."""
         for resource in claim.resources:
             if objection := self._objection(instance, resource):

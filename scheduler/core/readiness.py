@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Final
 
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc.messages import CheckReady, Failure
+from shoal.errors import Code, ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import CheckReady
 from shoal.scheduler.core.agenda import SECOND_NS
 from shoal.scheduler.core.directory import Directory
 from shoal.scheduler.core.generation import Generation
@@ -33,13 +34,13 @@ class ReadinessCheck:
         except ShoalError as error:
             self._heard(error.message)
             return
-        if generation.spec.has_ready_hook and not generation.trouble:
+        if generation.spec.has_ready_hook and not generation.unavailable_reason:
             self._agenda.wake_at(self, self._agenda.now_ns + PROBE_LIMIT_NS)
             for instance in generation.instances:
                 if instance.working:
                     self._awaited += 1
                     instance.probes.ask(instance.peer, self._heard)
-        self._heard(generation.trouble)
+        self._heard(generation.unavailable_reason)
 
     def advance(self, now_ns: int) -> None:
         self._heard(f"its is_ready took longer than {PROBE_LIMIT_NS // SECOND_NS} s")

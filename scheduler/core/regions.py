@@ -5,10 +5,9 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from shoal.config.errors import Code
-from shoal.config.logs import quote
-from shoal.ipc.messages import Failure
-from shoal.ipc.regions import MAX_REGIONS, Region
+from shoal.errors import Code, quote
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.reports.regions import MAX_REGIONS, Region
 from shoal.scheduler.core.catalog import Catalog
 
 Finish = Callable[[Failure | None], None]

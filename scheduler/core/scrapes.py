@@ -3,11 +3,18 @@
 from bisect import bisect_left
 from typing import Final
 
-from shoal.config.metrics import tag_labels
 from shoal.config.model import ModelSpec
-from shoal.ipc.messages import Failure
-from shoal.ipc.reports import Change, Outcome
-from shoal.ipc.scrapes import Bookmark, Page, Part, Reloads, ServerReport, VersionReport
+from shoal.config.server.metrics import tag_labels
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.reports.models import Change, Outcome
+from shoal.ipc.reports.scrapes import (
+    MetricsPage,
+    PageCursor,
+    PageSection,
+    ReloadCounts,
+    ServerMetrics,
+    VersionMetrics,
+)
 from shoal.scheduler.core import latencies
 from shoal.scheduler.core.census import describe_instances
 from shoal.scheduler.core.clients import Frontend
@@ -33,7 +40,7 @@ class Scrapes:
         self._services = services
         self._started_ns = 0
         self._frontend_exits = 0
-        self._reloads = Reloads()
+        self._reloads = ReloadCounts()
         services.agenda.wake(self)
 
     def advance(self, now_ns: int) -> None:
@@ -58,20 +65,24 @@ class Scrapes:
 
         return counted
 
-    def page(self, start: Bookmark) -> Page:
-        if start.part is Part.MODELS:
+    def page(self, start: PageCursor) -> MetricsPage:
+        if start.part is PageSection.MODELS:
             page = self._models(start)
             instances = [one for version in page.versions for one in version.instances]
             self._services.outbox.do(FillInPids(instances))
             return page
         metrics = self._services.metrics
-        if start.part is Part.SERVER:
-            return Page(None if metrics.empty else Bookmark(Part.CUSTOM), server=self._server())
+        if start.part is PageSection.SERVER:
+            return MetricsPage(
+                None if metrics.empty else PageCursor(PageSection.CUSTOM), server=self._server()
+            )
         families, rest = metrics.excerpt(start.name, start.position, _CUSTOM_PAGE_SAMPLES)
-        return Page(Bookmark(Part.CUSTOM, *rest) if rest else None, families=families)
+        return MetricsPage(
+            PageCursor(PageSection.CUSTOM, *rest) if rest else None, families=families
+        )
 
-    def _models(self, start: Bookmark) -> Page:
-        page, lines = Page(Bookmark(Part.SERVER)), 0
+    def _models(self, start: PageCursor) -> MetricsPage:
+        page, lines = MetricsPage(PageCursor(PageSection.SERVER)), 0
         models = self._services.directory.models
         names = sorted(models)
         for name in names[bisect_left(names, start.name) :]:
@@ -84,7 +95,7 @@ class Scrapes:
                     continue
                 if lines >= PAGE_LINES:
                     begun = resumed or name in page.reloads
-                    page.following = Bookmark(Part.MODELS, name, version if begun else 0)
+                    page.following = PageCursor(PageSection.MODELS, name, version if begun else 0)
                     return page
                 if not resumed:
                     page.reloads[name] = model.reloads
@@ -93,16 +104,16 @@ class Scrapes:
                 lines += _lines(report)
         return page
 
-    def _version(self, model: Model, serving: Generation, share: float) -> VersionReport:
+    def _version(self, model: Model, serving: Generation, share: float) -> VersionMetrics:
         same = [one for one in model.generations() if one.statistics is serving.statistics]
         statistics = serving.statistics
         statistics.pending = sum([one.pending for one in same])
         if statistics.latencies is not None:
             latencies.slide(statistics.latencies, self._services.agenda.now_ns)
-        return VersionReport(
+        return VersionMetrics(
             statistics,
             tag_labels(serving.source.config),
-            not serving.trouble,
+            not serving.unavailable_reason,
             _queue_limit(serving.spec, self._services.limits.queue_requests),
             sum([one.working for one in serving.instances]),
             sum([not one.retiring for one in serving.instances]),
@@ -112,9 +123,9 @@ class Scrapes:
             serving.version in model.demoted,
         )
 
-    def _server(self) -> ServerReport:
+    def _server(self) -> ServerMetrics:
         services = self._services
-        return ServerReport(
+        return ServerMetrics(
             services.agenda.now_ns - self._started_ns,
             sum([isinstance(peer, Frontend) for peer in services.peers.values()]),
             self._frontend_exits,
@@ -127,7 +138,7 @@ class Scrapes:
         )
 
 
-def _lines(report: VersionReport) -> int:
+def _lines(report: VersionMetrics) -> int:
     statistics = report.statistics
     lines = _VERSION_LINES + _INSTANCE_LINES * len(report.instances) + len(statistics.batches)
     if (optional := statistics.latencies) is not None:

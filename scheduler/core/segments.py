@@ -7,8 +7,8 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.ipc.blocks import MIN_SEGMENT_BYTES
-from shoal.ipc.messages import Forget, Grant, Trim
+from shoal.ipc.messages.memory import ForgetSegment, SegmentGrant, TrimArena
+from shoal.ipc.shm.blocks import MIN_SEGMENT_BYTES
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS, Agenda
 from shoal.scheduler.core.events import CloseSegment, Granted, Peer
 from shoal.scheduler.core.limits import Limits
@@ -41,7 +41,7 @@ class Segments:
 
     def reserve(self, peer: Peer, size_bytes: int, for_inputs: bool) -> None:
         if refusal := self._refusal(size_bytes, for_inputs):
-            self._outbox.do(Granted(peer, Grant(0, refusal)))
+            self._outbox.do(Granted(peer, SegmentGrant(0, refusal)))
             if self._agenda.now_ns >= self._urgent_trim_ns:
                 self._urgent_trim_ns = self._agenda.now_ns + _URGENT_TRIM_INTERVAL_NS
                 if self._could_fit(size_bytes, for_inputs):
@@ -51,13 +51,13 @@ class Segments:
         segment = next(self._ids)
         record = self.records[segment] = SegmentRecord(peer, size_bytes, for_inputs)
         self._charge(record, size_bytes)
-        self._outbox.do(Granted(peer, Grant(segment)))
+        self._outbox.do(Granted(peer, SegmentGrant(segment)))
         self._trim_ns = min(self._trim_ns, self._agenda.now_ns + TRIM_INTERVAL_NS)
         self._agenda.wake_at(self, self._trim_ns)
 
     def open(self, peer: Peer, segment: int) -> None:
         self.records[segment].readers[peer] = None
-        self._outbox.do(Granted(peer, Grant(segment)))
+        self._outbox.do(Granted(peer, SegmentGrant(segment)))
 
     def close(self, segment: int) -> None:
         record = self.records.pop(segment)
@@ -65,7 +65,7 @@ class Segments:
         self._charge(record, -record.size_bytes)
         self._outbox.do(CloseSegment(segment))
         for reader in record.readers:
-            self._outbox.send(reader, Forget(segment))
+            self._outbox.send(reader, ForgetSegment(segment))
 
     def owned_by(self, peer: Peer) -> set[int]:
         return {segment for segment, record in self.records.items() if record.owner == peer}
@@ -111,5 +111,5 @@ class Segments:
                 sizes[record.owner] += record.size_bytes
         grown = [owner for owner, size_bytes in sizes.items() if size_bytes > MIN_SEGMENT_BYTES]
         for owner in grown:
-            self._outbox.send(owner, Trim(urgent))
+            self._outbox.send(owner, TrimArena(urgent))
         return bool(grown)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from itertools import count
 from typing import TYPE_CHECKING, Protocol
 
-from shoal.ipc.messages import Ask, Message
-from shoal.ipc.reports import Refusal
+from shoal.ipc.messages.commands import Ask
+from shoal.ipc.messages.frame import Message
+from shoal.ipc.reports.models import Refusal
 from shoal.scheduler.core.agenda import Agenda
 from shoal.scheduler.core.cache import Cache
 from shoal.scheduler.core.custom_metrics import CustomMetrics

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Final
 
-from shoal.ipc.reports import Statistics
+from shoal.ipc.reports.models import Statistics
 from shoal.scheduler.core.agenda import SECOND_NS
 from shoal.scheduler.core.events import LogStack
 from shoal.scheduler.core.job import Job

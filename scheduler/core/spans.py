@@ -4,16 +4,20 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec.structs import replace
 
-from shoal.ipc.messages import Details, Done, Failure, Reply, Timed
-from shoal.ipc.reports import Statistics
-from shoal.ipc.traces import Attempt, Role, Timing, TraceContext
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchDone
+from shoal.ipc.messages.inference import JobTimed, Reply, RequestDetails
+from shoal.ipc.reports.models import Statistics
+from shoal.ipc.reports.traces import Attempt, Role, Timing, TraceContext
 
 if TYPE_CHECKING:
     from shoal.scheduler.core.job import Job
     from shoal.scheduler.core.services import Services
 
 MAX_TEXT: Final = 1024  # Characters of a request's id or of an error.
-UNRUN: Final = Done([])  # The times of a job that the scheduler fails. Whoever ran it calls `ran`.
+UNRUN: Final = BatchDone(
+    []
+)  # The times of a job that the scheduler fails. Whoever ran it calls `ran`.
 
 
 class Span:
@@ -25,7 +29,7 @@ class Span:
         self._role = role
         self._services = services
         self._attempts: list[Attempt] = []
-        job.infer.details = replace(job.infer.details or Details(), trace=self._context)
+        job.infer.details = replace(job.infer.details or RequestDetails(), trace=self._context)
 
     def child(self, job: "Job") -> "Span":
         return Span(job, self._context, "step", self._services)
@@ -36,7 +40,7 @@ class Span:
         started_ns: int,
         requests: int,
         failure: Failure | None,
-        times: Done | None = None,
+        times: BatchDone | None = None,
     ) -> None:
         """Note the job's stay in a worker, which ends now. An ensemble's job has none."""
         if job.answered or (instance := getattr(job.runner, "instance", None)) is None:
@@ -54,7 +58,7 @@ class Span:
         owner: Statistics,
         reply: Reply,
         started_ns: int,
-        times: Done,
+        times: BatchDone,
         failed: bool,
     ) -> None:
         """The arguments are those of `Answers.finish`."""
@@ -88,4 +92,4 @@ class Span:
             cache_hit,
             error[:MAX_TEXT],
         )
-        services.outbox.send(context.frontend, Timed(timing))
+        services.outbox.send(context.frontend, JobTimed(timing))

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct, structs
 
-from shoal.config.errors import Code
+from shoal.errors import Code
 from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
-from shoal.ipc.messages import SEQUENCE_START, Cancel, Credit, Done, Failure, Respond
-from shoal.ipc.reports import Cause
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchDone, StreamedReply
+from shoal.ipc.messages.inference import SEQUENCE_START, Cancel, StreamCredit
+from shoal.ipc.reports.models import FailureCause
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER, SECOND_NS
 from shoal.scheduler.core.answers import CANCELLED, spent
 from shoal.scheduler.core.dispatcher import Batch
@@ -66,11 +68,11 @@ class Streams:
         if stream := self.open.get(job.infer.ticket):
             stream.unread_bytes -= size_bytes
             self._moved(stream)
-            self._outbox.send(self.instance.peer, Credit(job.infer.ticket, size_bytes))
+            self._outbox.send(self.instance.peer, StreamCredit(job.infer.ticket, size_bytes))
             if job.infer.ticket in self._rescheduled:
                 self.instance.streams_changed()
 
-    def respond(self, message: Respond) -> None:
+    def respond(self, message: StreamedReply) -> None:
         reply = message.reply
         stream = self.open.get(message.ticket) or self._open_in_batch(message.ticket)
         if stream is None or message.ticket in self._rescheduled:
@@ -81,7 +83,7 @@ class Streams:
         stream.failed |= reply.failure is not None
         if reply.final:
             del self.open[message.ticket]
-            failed = Cause.BACKEND if stream.failed or job.cancelled else None
+            failed = FailureCause.BACKEND if stream.failed or job.cancelled else None
             answers = self.instance.owner.dispatcher.answers
             answers.finish(job, reply, stream.started_ns, spent(now_ns - stream.started_ns), failed)
             self.instance.streams_changed()
@@ -94,7 +96,7 @@ class Streams:
                 self.instance.owner.dispatcher.answers.count_first_response(job)
             job.client.deliver(job, reply)
 
-    def batch_done(self, batch: Batch, done: Done) -> None:
+    def batch_done(self, batch: Batch, done: BatchDone) -> None:
         """Take over what the batch leaves unanswered. Call before its inputs are released."""
         for job, reply in zip(batch.jobs, done.replies, strict=True):
             ticket = job.infer.ticket
@@ -187,7 +189,7 @@ class Streams:
         job = stream.job
         del self.open[job.infer.ticket]
         _cut_short(stream, failure)
-        self.instance.owner.dispatcher.answers.fail(job, failure, Cause.BACKEND)
+        self.instance.owner.dispatcher.answers.fail(job, failure, FailureCause.BACKEND)
         if self._rescheduled.pop(job.infer.ticket, None):
             self._ledger.release(job.infer.inputs)
 

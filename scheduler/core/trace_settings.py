@@ -5,10 +5,17 @@ from typing import Final
 
 from msgspec.structs import asdict, replace
 
-from shoal.config.errors import ShoalError
-from shoal.config.tracing import ONLY_OPENTELEMETRY, OPENTELEMETRY, TRITON, TraceRule, Tracing
-from shoal.ipc.messages import Answer, Failure, SetTracing
-from shoal.ipc.traces import TraceRules
+from shoal.config.server.tracing import (
+    ONLY_OPENTELEMETRY,
+    OPENTELEMETRY,
+    TRITON,
+    TraceRule,
+    Tracing,
+)
+from shoal.errors import ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import SetTracing, TracingReply
+from shoal.ipc.reports.traces import TraceRules
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.services import Services
 
@@ -26,16 +33,16 @@ class TraceSettings:
         self._catalog = catalog
         self._publish()
 
-    def answer(self, ask: int, command: SetTracing, send: Callable[[Answer], None]) -> None:
+    def answer(self, command: SetTracing, send: Callable[[TracingReply | Failure], None]) -> None:
         try:
             if command.model:
                 self._services.directory.find(command.model, None)
             if command.changes:
                 self._change(command.model, command.changes)
         except ShoalError as error:
-            send(Answer(ask, Failure(error.message, error.code)))
+            send(Failure.of(error))
             return
-        answer = Answer(ask, tracing=self._of(command.model))
+        answer = TracingReply(self._of(command.model))
         if command.changes:
             self._catalog.when_seen(lambda: send(answer))
         else:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-from shoal.config.settings import Settings
-from shoal.ipc.ports import listen
+from shoal.config.server.settings import Settings
+from shoal.linux.ports import listen
 from shoal.scheduler.shell.reactor import Reactor
 
 logger = logging.getLogger(__name__)

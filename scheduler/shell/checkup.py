@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Final
 
-from shoal.ipc.segment_check import FOLDER, allocation_error
+from shoal.ipc.shm.segment_check import FOLDER, allocation_error
 from shoal.scheduler.core.events import CheckedUp
 from shoal.scheduler.shell.home import Home
 from shoal.scheduler.shell.peers import Peers

@@ -20,9 +20,9 @@ from typing import Final
 import msgspec
 import psutil
 
-from shoal.config.log_settings import LogChange
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
 from shoal.ipc.lifeline import INHERITANCE_VARIABLE, Inheritance
+from shoal.log.settings import LogChange
 from shoal.scheduler.shell import sweeper
 
 _MARK_VARIABLE: Final = "_SHOAL_CHILD"

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Final
 
 from shoal.ipc.lifeline import HEARTBEAT_PIPE
-from shoal.ipc.linux import pidfd_open
-from shoal.ipc.stalls import StallDetector
+from shoal.linux.stalls import StallDetector
+from shoal.linux.syscalls import pidfd_open
 from shoal.scheduler.shell.children import Child, Children
 from shoal.scheduler.shell.reactor import Reactor
 

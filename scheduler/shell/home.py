@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from shoal.ipc import runtime
 
 logger = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Final
 
 from shoal.config.devices import GpuRules
-from shoal.config.errors import ShoalError
-from shoal.config.health import actions
-from shoal.config.host_policies import HostPolicy, host_policies, read_cores, write_cores
-from shoal.config.settings import Settings
+from shoal.config.server.gpu_faults import actions
+from shoal.config.server.host_policies import HostPolicy, host_policies, read_cores, write_cores
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
 
 _NVML: Final = "libnvidia-ml.so.1"
 _NUMA_NODES: Final = Path("/sys/devices/system/node")

@@ -10,9 +10,9 @@ import os
 from collections import deque
 from typing import Final
 
-from shoal.config import logs
-from shoal.config.flood_limits import BURST_LINES, LINES_A_SECOND
-from shoal.config.log_records import Subject
+from shoal.log import logs
+from shoal.log.flood_limits import BURST_LINES, LINES_A_SECOND
+from shoal.log.records import Subject
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.shell.reactor import Reactor
 

@@ -13,11 +13,12 @@ import psutil
 
 from shoal.ipc.channel import Channel, ChannelClosedError
 from shoal.ipc.lifeline import STACK_DUMP_SIGNAL
-from shoal.ipc.linux import pidfd_open, pidfd_send_signal
 from shoal.ipc.memory_socket import offer_channel, receive_packet, send_packet
-from shoal.ipc.messages import Frame, Grant, Reserve
-from shoal.ipc.names import remove_stray_names
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.memory import ReserveSegment, SegmentGrant
 from shoal.ipc.runtime import FRONTEND_SOCKET, peer_of
+from shoal.ipc.shm.names import remove_stray_names
+from shoal.linux.syscalls import pidfd_open, pidfd_send_signal
 from shoal.scheduler.core.events import Event, Exited, FrontendJoined, MemoryCalled, Peer, Received
 from shoal.scheduler.shell.reactor import Reactor
 
@@ -102,11 +103,11 @@ class Process(Connection):
             raise
         self._memory: socket.socket | None = sock
         self._reap = reap
-        self._offered: int | None = None  # The descriptor that came with a `Reserve`.
+        self._offered: int | None = None  # The descriptor that came with a `ReserveSegment`.
         self._reactor.watch(self._pidfd, self._on_exit)
         self._reactor.watch(sock.fileno(), self._on_memory_call)
 
-    def grant(self, grant: Grant) -> None:
+    def grant(self, grant: SegmentGrant) -> None:
         segments = self._peers.segments
         offered, self._offered = self._offered, None
         if offered is None:
@@ -142,15 +143,15 @@ class Process(Connection):
         except ChannelClosedError:
             self._disconnect()
             return
-        assert not isinstance(call, Grant)
-        if isinstance(call, Reserve):
+        assert not isinstance(call, SegmentGrant)
+        if isinstance(call, ReserveSegment):
             if descriptor is None:
-                self._answer(Grant(0, "the scheduler has run out of file descriptors"))
+                self._answer(SegmentGrant(0, "the scheduler has run out of file descriptors"))
                 return
             self._offered = descriptor
         self._peers.emit(MemoryCalled(self.peer, call))
 
-    def _answer(self, grant: Grant, descriptor: int | None = None) -> None:
+    def _answer(self, grant: SegmentGrant, descriptor: int | None = None) -> None:
         if self._memory is not None:
             try:
                 send_packet(self._memory, grant, descriptor)

@@ -7,10 +7,9 @@ import threading
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from shoal.config.errors import ShoalError
-from shoal.config.logs import quote
 from shoal.config.model import BrokenModel, ModelSource, Override
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError, quote
 from shoal.scheduler.core.events import Scan, Scanned
 from shoal.scheduler.store.inventory import WorkingFolder
 from shoal.scheduler.store.store import ReleaseStore
@@ -54,7 +53,7 @@ class Scanner:
 
     def _scan(self, scan: Scan, leased: list[WorkingFolder]) -> Scanned:
         # Imported here: the protobuf schemas take a quarter of a second that Gunicorn can use.
-        from shoal.config.repository import Repository
+        from shoal.config.repository.scan import Repository
 
         if scan.everything or scan.names:  # A model's next release must find what it has written.
             self._releases.write_back(at_once=True)

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Final
 
-from shoal.config.settings import Settings
-from shoal.ipc.systemd import Notifier, extension
+from shoal.config.server.settings import Settings
+from shoal.linux.systemd import Notifier, extension
 from shoal.scheduler.core.condition import Condition
 from shoal.scheduler.shell.reactor import Reactor
 

@@ -12,16 +12,16 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from shoal.config import logs
-from shoal.config.log_settings import LogSettings
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.environment_folder import clearing_environments
-from shoal.ipc.heap import share_one_heap
-from shoal.ipc.names import remove_stray_names
-from shoal.ipc.reports import Change, Outcome
+from shoal.ipc.reports.models import Change, Outcome
 from shoal.ipc.runtime import runtime_folder
-from shoal.ipc.systemd import take_notifier
+from shoal.ipc.shm.names import remove_stray_names
+from shoal.linux.heap import share_one_heap
+from shoal.linux.systemd import take_notifier
+from shoal.log import logs
+from shoal.log.settings import LogSettings
 from shoal.scheduler.core import events
 from shoal.scheduler.core.core import Core
 from shoal.scheduler.core.events import Effect, Event
@@ -141,7 +141,7 @@ class _Shell:
             case events.Spawn():
                 self._spawn("shoal.workers", effect)
             case events.SpawnMonitor(peer):
-                self._spawn("shoal.workers.monitor", events.Spawn(peer, "monitor"))
+                self._spawn("shoal.workers.gpu_monitor", events.Spawn(peer, "monitor"))
             case events.Kill(peer, dump_stack):
                 if process := self._peers.process(peer):
                     process.kill(dump_stack)

@@ -7,11 +7,11 @@ import shutil
 import time
 from typing import Final
 
-from shoal.config.capacity import usable_cores, usable_memory_bytes
-from shoal.config.errors import ShoalError
-from shoal.config.metrics import metrics_config
-from shoal.config.settings import Settings
-from shoal.config.tracing import tracing_of
+from shoal.config.server.capacity import usable_cores, usable_memory_bytes
+from shoal.config.server.metrics import metrics_config
+from shoal.config.server.settings import Settings
+from shoal.config.server.tracing import tracing_of
+from shoal.errors import ShoalError
 from shoal.scheduler.core.limits import ControlPolicy, Limits
 from shoal.scheduler.shell.machine import gpu_rules
 
@@ -28,14 +28,14 @@ def shm_budget_bytes(settings: Settings, free_bytes: int, ram_bytes: int) -> int
             f"{_mib(free_bytes)} free: lower the budget or {_ENLARGE}"
         )
     budget_bytes = settings.shm_budget or min(free_bytes * 4 // 5, ram_bytes // 4)
-    mend = "raise --shm-budget" if settings.shm_budget else _ENLARGE
+    hint = "raise --shm-budget" if settings.shm_budget else _ENLARGE
     if budget_bytes < MIN_BUDGET_BYTES:
-        raise ShoalError(f"Shoal needs {_mib(MIN_BUDGET_BYTES)} of shared memory: {mend}")
+        raise ShoalError(f"Shoal needs {_mib(MIN_BUDGET_BYTES)} of shared memory: {hint}")
     if budget_bytes // 2 < settings.http_max_input_size:
         logger.warning(
             "the shared-memory budget is %s, so requests with more than %s of tensors will be "
             "refused; for larger ones, %s",
-            *(_mib(budget_bytes), _mib(budget_bytes // 2), mend),
+            *(_mib(budget_bytes), _mib(budget_bytes // 2), hint),
         )
     return budget_bytes
 

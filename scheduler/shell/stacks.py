@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Final
 
-from shoal.config.log_records import Subject
-from shoal.config.logs import SUBJECT
+from shoal.log.logs import SUBJECT
+from shoal.log.records import Subject
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.shell.reactor import Reactor
 

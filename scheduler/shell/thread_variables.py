@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Final
 
-from shoal.config.capacity import share_of_cores
+from shoal.config.server.capacity import share_of_cores
 from shoal.scheduler.core.events import Spawn
 
 _OPENMP: Final = "OMP_NUM_THREADS"

@@ -24,5 +24,6 @@ finds it, `moving` has the file operations, and `outputs` keeps it out of the ne
 record of what has served, and `stale` removes the stores of servers that are long gone.
 
 A file that there is no room for is *pinned*: the working folder links to it in the repository, and
-workers stop answering if it changes. `shoal.workers.release_files` is the workers' side of that.
+workers stop answering if it changes. `shoal.workers.process.release_files` is the
+workers' side of that.
 """

@@ -14,11 +14,11 @@ from shoal.config.model import (
     PinnedFile,
     ReleaseFiles,
 )
-from shoal.config.model_files import model_filenames
-from shoal.config.overrides import vetted
-from shoal.config.platforms import PYTHON_RUNTIME, runs_python
-from shoal.config.runtimes import environment_path
-from shoal.config.settings import Settings
+from shoal.config.repository.model_files import model_filenames
+from shoal.config.repository.overrides import vetted
+from shoal.config.repository.runtimes import environment_path
+from shoal.config.sections.platforms import PYTHON_RUNTIME, runs_python
+from shoal.config.server.settings import Settings
 from shoal.scheduler.store.listing import Listing, Scope, Stamp
 from shoal.scheduler.store.manifest import Manifest, hash_of
 from shoal.scheduler.store.mentions import find_mentions
@@ -144,7 +144,7 @@ def _read(
     settings: Settings,
 ) -> ModelSource | BrokenModel:
     # Imported here: the protobuf schemas take a quarter of a second that Gunicorn can use.
-    from shoal.config.source import read_source
+    from shoal.config.repository.source import read_source
 
     return read_source(
         name,

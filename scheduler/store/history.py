@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from shoal.ipc.history import History
+from shoal.ipc.reports.history import History
 from shoal.scheduler.store.layout import StoreFolder
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from io import FileIO
 from pathlib import Path
 from typing import BinaryIO, Final
 
-from shoal.ipc.linux import clone_file
+from shoal.linux.syscalls import clone_file
 from shoal.scheduler.store.inventory import Inventory
 from shoal.scheduler.store.layout import NO_ROOM, Area
 from shoal.scheduler.store.listing import Stamp, Tree

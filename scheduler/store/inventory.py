@@ -9,8 +9,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
 from shoal.config.model import ModelSource
+from shoal.errors import ShoalError
 from shoal.scheduler.core.events import Retain
 from shoal.scheduler.store.layout import NO_ROOM, Area, StoreFolder, remove
 from shoal.scheduler.store.listing import Stamp

@@ -24,7 +24,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 
 FORMAT: Final = 1
 TEMPORARY_PREFIX: Final = ".shoal-"  # Of the store's own files among those of a model.

@@ -15,9 +15,9 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
-from shoal.config.files import config_file
-from shoal.config.versions import is_shared, is_version
+from shoal.config.pbtxt.files import config_file
+from shoal.config.repository.versions import is_shared, is_version
+from shoal.errors import ShoalError
 from shoal.scheduler.store.layout import TEMPORARY_PREFIX
 
 MAX_FILES = 500_000  # Folders and links count too.

@@ -12,8 +12,8 @@ from typing import Final
 
 import msgspec
 
-from shoal.config.errors import ShoalError
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
 from shoal.scheduler.store.layout import StoreFolder, StoreInUseError, remove
 
 logger = logging.getLogger(__name__)

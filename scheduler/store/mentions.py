@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Final
 
 from shoal.config.model import Config
-from shoal.config.platforms import runs_python
+from shoal.config.sections.platforms import runs_python
 from shoal.scheduler.store.listing import Listing, is_within
 
 MAX_FILES: Final = 256  # The shallowest.

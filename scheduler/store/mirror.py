@@ -14,9 +14,9 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
-from shoal.ipc.linux import clone_file
+from shoal.errors import ShoalError
 from shoal.ipc.sibling_links import pool_of, watch_link
+from shoal.linux.syscalls import clone_file
 from shoal.scheduler.store.layout import NO_ROOM, Area, remove
 from shoal.scheduler.store.listing import is_within
 from shoal.scheduler.store.manifest import Manifest

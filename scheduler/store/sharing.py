@@ -10,7 +10,7 @@ import threading
 from collections import defaultdict
 from pathlib import Path
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 
 
 class NoRoomForCopyError(ShoalError):

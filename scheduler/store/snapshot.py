@@ -12,9 +12,9 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shoal.config.errors import ShoalError
 from shoal.config.model import ENSEMBLE, BrokenModel, ModelSource, Override
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
 from shoal.scheduler.store.drafts import read_in_repository, scope_of
 from shoal.scheduler.store.intake import FileChangedError, Intake
 from shoal.scheduler.store.listing import (

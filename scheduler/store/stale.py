@@ -14,7 +14,7 @@ from typing import Final
 
 import msgspec
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from shoal.scheduler.store.history import decode_history
 from shoal.scheduler.store.layout import check_format, lock_store, remove
 from shoal.scheduler.store.location import read_owner

@@ -12,11 +12,11 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
 from shoal.config.model import BrokenModel, ModelSource, Override
-from shoal.config.settings import Settings
-from shoal.ipc.heap import trim_heap
-from shoal.ipc.history import History
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
+from shoal.ipc.reports.history import History
+from shoal.linux.heap import trim_heap
 from shoal.scheduler.core.events import Retain
 from shoal.scheduler.store import drafts
 from shoal.scheduler.store.history import read_history, write_history

@@ -6,9 +6,10 @@ import pytest
 from onnx import helper
 
 from shoal.cli.check import run
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
+from tests.support.paths import ROOT
 
-PUBLIC_CONFIGS = Path(__file__).resolve().parents[3] / "shared" / "configs"
+PUBLIC_CONFIGS = ROOT.parent / "shared" / "configs"
 
 PLAIN_MODEL = "raise SystemExit('ran')\nclass TritonPythonModel:\n    pass\n"
 

@@ -15,12 +15,12 @@ import psutil
 import pytest
 
 from shoal.cli.check import run
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from tests.cli.test_check import onnx_model, signature, write
 from tests.support.configs import parameter
 from tests.support.engines import FakeEngines
 from tests.support.server import LIMIT_S, SHOAL, Server, alive, tensor, wait_for
-from tests.workers.test_environments import make_environment, pack
+from tests.workers.environments.test_environments import make_environment, pack
 
 slow = pytest.mark.slow
 

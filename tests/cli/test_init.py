@@ -11,7 +11,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from shoal.cli import check, init
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 from tests.support.backends import Instance, isolated_imports
 
 COLOR_MODEL = files("shoal.cli") / "starter/color/1/model.onnx"

@@ -1,7 +1,7 @@
 """The table of a start or a reload, which goes to terminals and to the journal."""
 
 from shoal.cli.report import print_outcomes
-from shoal.ipc.reports import Change, Outcome
+from shoal.ipc.reports.models import Change, Outcome
 
 
 def test_a_name_or_a_reason_cannot_give_the_terminal_an_order(capsys):

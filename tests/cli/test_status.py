@@ -10,17 +10,17 @@ from shoal.cli.board import board
 from shoal.cli.figures import compare
 from shoal.cli.main import main
 from shoal.cli.top import Window
-from shoal.config.errors import ShoalError
 from shoal.config.model import BrokenModel
-from shoal.ipc.messages import GetStatistics, SetDraining
-from tests.scheduler.gpu_rig import GpuRig, on_gpus
-from tests.scheduler.models import MS, SECOND, ensemble, source, step
-from tests.scheduler.rig import Rig
+from shoal.errors import ShoalError
+from shoal.ipc.messages.commands import GetStatus, SetDraining
+from tests.support.core.gpu_rig import GpuRig, on_gpus
+from tests.support.core.rig import Rig
+from tests.support.core.sources import MS, SECOND, ensemble, source, step
 
 
 def sample(rig):
     """A copy, as it would be after the socket."""
-    answer = rig.ask(GetStatistics(instances=True, overview=True))
+    answer = rig.ask(GetStatus())
     return msgspec.msgpack.decode(msgspec.msgpack.encode(answer), type=type(answer))
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from shoal.cli.main import main
 from shoal.cli.systemd import out_of_reach, unit_text
-from shoal.config.errors import ShoalError
-from shoal.config.flags import read_settings
-from shoal.config.settings import Settings
+from shoal.config.server.flags import read_settings
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
 
 
 def install(root, *flags):

@@ -2,17 +2,16 @@
 
 import re
 import tomllib
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from shoal.config.flags import file_options
-from shoal.config.support import IGNORED, REFUSED
-from shoal.config.triton_flags import UNSUPPORTED
+from shoal.config.sections.support import IGNORED, REFUSED
+from shoal.config.server.flags import file_options
+from shoal.config.server.triton_flags import UNSUPPORTED
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 # A new setting goes here or, if Triton has it too, on the page.
 NOT_TRITONS = """
     access-log agent-address agent-port allow-model-upload busy-poll-microseconds cpu-fallback

@@ -9,15 +9,15 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from shoal.config.errors import ShoalError
-from shoal.config.settings import Settings
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
 from shoal.frontend.buffers import SMALL_BYTES, BufferBudget, Holding
 from tests.frontend.sized import generate_request, grpc_request, infer_request, write_sized_models
-from tests.frontend.wire import Client, exchange, head
-from tests.support import http2
-from tests.support.grpc_calls import SERVICE, channel, infer
+from tests.support.clients import http2
+from tests.support.clients.grpc_calls import SERVICE, channel, infer
+from tests.support.clients.wire import Client, exchange, head
 from tests.support.server import HOST, Server, wait_for
-from tests.system.probes import later
+from tests.support.servers.probes import later
 
 MIB = 1 << 20
 BUDGET, REPLY, CROWD = 64 * MIB, 12 * MIB, 24

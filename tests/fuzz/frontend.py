@@ -4,20 +4,13 @@ import asyncio
 from itertools import count
 from types import SimpleNamespace
 
-from shoal.config.errors import Code
-from shoal.frontend.app import Application
-from shoal.frontend.catalog import Catalog
-from shoal.frontend.tuned.connection import Connection
-from shoal.ipc.arena import Arena, Segment
-from shoal.ipc.messages import (
-    Answer,
-    CatalogUpdate,
-    Failure,
-    ModelEntry,
-    Reply,
-    Tensor,
-    VersionEntry,
-)
+from shoal.errors import Code, ShoalError
+from shoal.frontend.http.app import Application
+from shoal.frontend.http.worker.connection import Connection
+from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.ipc.messages.catalog import CatalogUpdate, ModelEntry, VersionEntry
+from shoal.ipc.messages.inference import Reply, TensorRef
+from shoal.ipc.shm.arena import Arena, Segment
 from tests.fuzz.models import ECHO
 
 
@@ -54,7 +47,7 @@ class EchoSession:
         pass
 
     async def ask(self, command):
-        return Answer(0, Failure("this scheduler takes no commands", Code.UNAVAILABLE))
+        raise ShoalError("this scheduler takes no commands", Code.UNAVAILABLE)
 
     def _new_segment(self, size_bytes):
         return Segment(next(self.ids), memoryview(bytearray(size_bytes)))
@@ -68,7 +61,7 @@ class EchoSession:
 
     def _answer(self, infer):
         outputs = [
-            Tensor(
+            TensorRef(
                 f"out_{one.name}", one.datatype, one.shape, one.block, one.offset, one.size_bytes
             )
             for one in infer.inputs

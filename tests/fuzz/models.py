@@ -6,12 +6,13 @@ import struct
 import msgspec
 
 from shoal.config.datatypes import BYTES, DATATYPES
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ModelSpec, TensorSpec
 from shoal.config.shapes import fits
-from shoal.frontend.catalog import Target
+from shoal.errors import Code, ShoalError
+from shoal.frontend.scheduler_client.catalog import Target
 from shoal.frontend.statuses import error_reply
-from shoal.ipc.messages import Details, VersionEntry
+from shoal.ipc.messages.catalog import VersionEntry
+from shoal.ipc.messages.inference import RequestDetails
 
 
 def target(name, inputs, outputs, max_batch_size=0, **fields):
@@ -74,4 +75,4 @@ def assert_fit_for_a_worker(request, model):
     assert set(request.outputs or ()) <= set(model.signature.outputs)
     if request.details:
         packed = msgspec.msgpack.encode(request.details)
-        assert repr(msgspec.msgpack.decode(packed, type=Details)) == repr(request.details)
+        assert repr(msgspec.msgpack.decode(packed, type=RequestDetails)) == repr(request.details)

@@ -3,7 +3,16 @@
 import gzip
 import re
 
-from tests.frontend.wire import ECHO, JSON_LENGTH, LIVE, chunked, head, integers, post, post_binary
+from tests.support.clients.wire import (
+    ECHO,
+    JSON_LENGTH,
+    LIVE,
+    chunked,
+    head,
+    integers,
+    post,
+    post_binary,
+)
 
 MAX_BODY_BYTES = 600
 

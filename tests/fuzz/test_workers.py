@@ -4,10 +4,10 @@ from itertools import islice, product
 
 import pytest
 
-from tests.frontend.wire import ECHO, JSON_LENGTH, LIVE, Client, head, integers, post
 from tests.fuzz import streams
 from tests.fuzz.mutation import mutants
 from tests.fuzz.workers import answers, both_servers, compare
+from tests.support.clients.wire import ECHO, JSON_LENGTH, LIVE, Client, head, integers, post
 
 pytestmark = pytest.mark.slow
 

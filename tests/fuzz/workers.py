@@ -7,10 +7,10 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from tests.frontend.models import WORKERS, serving
 from tests.fuzz import streams
 from tests.fuzz.mutation import mutants
 from tests.support.server import HOST
+from tests.support.servers.frontend_models import WORKERS, serving
 
 # It completes any body or line that is unfinished, and is then refused: so nothing has to wait.
 _ENDING = bytes(2 * streams.MAX_BODY_BYTES) + b"\r\n\r\n\0\r\n\r\n"

@@ -9,7 +9,10 @@ import pytest
 
 from shoal.ipc import channel as channel_module
 from shoal.ipc.channel import MAX_FRAME_BYTES, Channel, ChannelClosedError
-from shoal.ipc.messages import Ask, Cancel, Frame, LoadFailed, LoadModel
+from shoal.ipc.messages.commands import Ask, LoadModel
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.inference import Cancel
+from shoal.ipc.messages.workers import LoadFailed
 
 
 @pytest.fixture

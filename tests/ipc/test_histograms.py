@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 import pytest
 
-from shoal.ipc.histograms import BOUNDS_NS, empty, quantile_ns, since
+from shoal.ipc.reports.histograms import BOUNDS_NS, empty, quantile_ns, since
 
 
 def counted(*durations_ns):

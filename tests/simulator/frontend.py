@@ -2,30 +2,28 @@
 
 from itertools import count
 
-from shoal.config.errors import Code, ShoalError
-from shoal.frontend.catalog import Catalog
-from shoal.ipc.arena import MemoryFullError
+from shoal.errors import Code, ShoalError
+from shoal.frontend.scheduler_client.catalog import Catalog
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.messages import (
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.catalog import CatalogSeen, CatalogUpdate
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.inference import (
     Cancel,
-    CatalogSeen,
-    CatalogUpdate,
-    Compare,
-    Compared,
-    Details,
-    Failure,
-    Forget,
-    Frame,
+    CompareOutputs,
     Infer,
+    OutputsCompared,
     Refused,
     Reply,
-    Trim,
+    RequestDetails,
 )
-from shoal.ipc.pieces import blocks_of
-from tests.scheduler.models import MS, US
+from shoal.ipc.messages.memory import ForgetSegment, TrimArena
+from shoal.ipc.shm.arena import MemoryFullError
+from shoal.ipc.shm.pieces import blocks_of
 from tests.simulator.memory import Memory
 from tests.simulator.process import Process
 from tests.simulator.timeline import require
+from tests.support.core.sources import MS, US
 
 LOST = Failure("the scheduler is not running", Code.UNAVAILABLE)
 
@@ -92,7 +90,7 @@ class Session:
             inputs = self._write(request, target, shapes)
         except MemoryFullError as error:
             self.send(Refused(target.generation))
-            self.world.requests.fail(request, Failure(error.message, error.code))
+            self.world.requests.fail(request, Failure.of(error))
             return
         except ChannelClosedError:
             self.world.requests.fail(request, LOST)
@@ -117,7 +115,7 @@ class Session:
     def _details(self, request):
         impatient = self.world.weather.tight_limits and self._timeline.chance(0.3)
         timeout_us = self._timeline.duration(100, 100_000) if impatient else 0
-        return Details(str(request.number), timeout_us=timeout_us)
+        return RequestDetails(str(request.number), timeout_us=timeout_us)
 
     def _submitted(self, request, infer):
         timeline, weather = self._timeline, self.world.weather
@@ -182,14 +180,14 @@ class Session:
             case CatalogUpdate(epoch):
                 self._learn(message)
                 self.send(CatalogSeen(epoch))
-            case Compare(number, old, new):
+            case CompareOutputs(number, old, new):
                 for tensor in (*old, *new):
                     self.memory.read(tensor)  # Which checks that its block has not been reused.
                 self._frame.released += blocks_of([*old, *new])
-                self.send(Compared(number, []))
-            case Trim(urgent):
+                self.send(OutputsCompared(number, []))
+            case TrimArena(urgent):
                 self.memory.arena.trim(urgent)
-            case Forget(segment):
+            case ForgetSegment(segment):
                 self.memory.forget(segment)
 
     def _learn(self, update):

@@ -5,9 +5,10 @@ moment that they could read it. So a block that is freed too early is caught eve
 happens to be allocated there in time.
 """
 
-from shoal.ipc.arena import Arena, MemoryFullError, Segment
-from shoal.ipc.blocks import OFFSET_BITS, OFFSET_MASK, aligned
-from shoal.ipc.messages import Open, Reserve, Retire, Tensor
+from shoal.ipc.messages.inference import TensorRef
+from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, RetireSegment
+from shoal.ipc.shm.arena import Arena, MemoryFullError, Segment
+from shoal.ipc.shm.blocks import OFFSET_BITS, OFFSET_MASK, aligned
 from tests.simulator.timeline import require
 
 _MAX_STAMP_BYTES = 24
@@ -32,7 +33,7 @@ class Memory:
         """Put a tensor of each name and shape into one block, and return their references."""
         tensors, end = [], 0
         for name, (rows, length) in shapes.items():
-            tensors.append(Tensor(name, "UINT8", (rows, length), 0, aligned(end), rows * length))
+            tensors.append(TensorRef(name, "UINT8", (rows, length), 0, aligned(end), rows * length))
             end = aligned(end) + rows * length
         block = self.arena.allocate(end)
         self.written[block.id] = block.view
@@ -69,7 +70,7 @@ class Memory:
     def _bytes(self, tensor):
         segment = tensor.block >> OFFSET_BITS
         if segment not in self.mapped:
-            self.connection.call(Open(segment))
+            self.connection.call(OpenSegment(segment))
             self.mapped[segment] = self.connection.scheduler.segments[segment]
         start = (tensor.block & OFFSET_MASK) + tensor.offset
         return self.mapped[segment][start : start + tensor.size_bytes]
@@ -77,14 +78,14 @@ class Memory:
     # The arena's `SegmentSource`.
 
     def create(self, size_bytes):
-        grant = self.connection.call(Reserve(size_bytes))
+        grant = self.connection.call(ReserveSegment(size_bytes))
         if grant.refusal:
             raise MemoryFullError(grant.refusal)
         if self._world.timeline.chance(self._world.weather.full_device):
-            self.connection.call(Retire(grant.segment))
+            self.connection.call(RetireSegment(grant.segment))
             raise MemoryFullError("shared memory is full: no room in /dev/shm")
         return Segment(grant.segment, memoryview(self.connection.scheduler.segments[grant.segment]))
 
     def retire(self, segment):
         segment.view[:] = bytes(len(segment.view))
-        self.connection.call(Retire(segment.id))
+        self.connection.call(RetireSegment(segment.id))

@@ -1,6 +1,6 @@
 """What simulated frontends and workers share: how they die."""
 
-from tests.scheduler.models import MS, US
+from tests.support.core.sources import MS, US
 
 
 class Process:

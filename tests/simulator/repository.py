@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from shoal.config.model import BrokenModel
 from shoal.config.scheduling import Batching, QueuePolicy
 from shoal.scheduler.core.events import Scanned
-from tests.scheduler.models import MS, SECOND, source, spec, tensor
+from tests.support.core.sources import MS, SECOND, source, spec, tensor
 
 LOAD_DEFECTS = ("raises", "dies", "hangs", "is late")
 _MAX_VERSIONS = 2
@@ -67,7 +67,7 @@ class Folder:
     def break_config(self):
         self.readable = False
 
-    def mend(self):
+    def hint(self):
         self.readable = True
         for version, fingerprint in self.versions.items():
             if defect_of(fingerprint):
@@ -95,7 +95,7 @@ class Folder:
         self.ever_removed = True
 
     EDITS = (
-        *(add_version, change_files, change_instances, mend) * 3,
+        *(add_version, change_files, change_instances, hint) * 3,
         break_files,
         break_config,
         change_batching,

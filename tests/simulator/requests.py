@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from shoal.config.errors import Code
+from shoal.errors import Code
 from shoal.scheduler.core.dispatcher import MAX_EVICTIONS
 from tests.simulator.timeline import require
 

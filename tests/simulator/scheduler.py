@@ -3,12 +3,14 @@
 from itertools import count
 
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.messages import Answer, Ask, Frame, Reserve
+from shoal.ipc.messages.commands import Answer, Ask
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.memory import ReserveSegment
 from shoal.scheduler.core import events
 from shoal.scheduler.core.agenda import NEVER
 from shoal.scheduler.core.core import Core
-from tests.scheduler.models import MS, US
 from tests.simulator.timeline import Pipe, require
+from tests.support.core.sources import MS, US
 
 
 class Connection:
@@ -30,7 +32,7 @@ class Connection:
         self.grant = None
         scheduler.emit(events.MemoryCalled(self.peer, call))
         scheduler.turn()
-        if isinstance(call, Reserve) and not self.grant.refusal:
+        if isinstance(call, ReserveSegment) and not self.grant.refusal:
             scheduler.add_segment(self.grant.segment, call.size_bytes)
         return self.grant
 
@@ -123,7 +125,7 @@ class Scheduler:
                 self.connections[peer].inbound.send(frame)
             case events.Send(peer, Frame([Answer() as answer])):
                 require(peer in self.unanswered, "a command was answered twice")
-                self.unanswered.pop(peer)(answer)
+                self.unanswered.pop(peer)(answer.result)
             case events.Granted(peer, grant):
                 self.connections[peer].grant = grant
             case events.CloseSegment(segment):

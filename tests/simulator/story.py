@@ -5,13 +5,14 @@ Some checks cannot wait for the end of an act, and are made by the process that 
 
 from collections import Counter
 
-from shoal.ipc.blocks import MIN_SEGMENT_BYTES
-from shoal.ipc.messages import Reload
-from shoal.ipc.reports import Change
-from tests.scheduler.models import MS, SECOND, US
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import Reload
+from shoal.ipc.reports.models import Change
+from shoal.ipc.shm.blocks import MIN_SEGMENT_BYTES
 from tests.simulator.timeline import require
 from tests.simulator.weather import Weather
 from tests.simulator.world import World
+from tests.support.core.sources import MS, SECOND, US
 
 _BURSTS = 30
 _PATIENCE_NS = 100 * SECOND  # Longer than an instance is ever benched.
@@ -71,7 +72,7 @@ def _suffer(world):
 def recover(world):
     """Stop the faults and mend the files. The server must then come to match the repository."""
     world.weather = Weather()
-    world.mend()
+    world.hint()
     world.timeline.run_for(2 * SECOND)  # For the loads and kills that were under way.
     answers = []
     if world.policy.mode == "explicit":
@@ -82,8 +83,10 @@ def recover(world):
         world.scheduler.ask(Reload(), answers.append)
     expect(world, lambda: not world.scheduler.unanswered, "a command was never answered")
     for answer in answers:
-        changes = [outcome.change for outcome in answer.outcomes]
-        require(not answer.failure and Change.FAILED not in changes, f"a reload failed: {answer}")
+        failed = isinstance(answer, Failure) or any(
+            one.change is Change.FAILED for one in answer.outcomes
+        )
+        require(not failed, f"a reload failed: {answer}")
     expect(world, lambda: _all_answered(world), "a request was never answered")
     expect(world, lambda: _matches_repository(world), "the workers do not match the repository")
 

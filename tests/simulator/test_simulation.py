@@ -4,11 +4,11 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 from tests.simulator.seeds import seed_ranges
 from tests.simulator.story import simulate
 from tests.simulator.weather import poison, reloads, storm
+from tests.support.paths import ROOT
 
 
 @seed_ranges(100)
@@ -48,7 +48,7 @@ def test_a_seed_replays_exactly_even_in_another_interpreter():
     )
     replayed = subprocess.check_output(
         [sys.executable, "-c", script],
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         env=os.environ | {"PYTHONHASHSEED": "1"},
         text=True,
     )

@@ -7,8 +7,8 @@ from itertools import count
 
 import msgspec
 
-from shoal.ipc.messages import Frame
-from tests.scheduler.models import MS, US
+from shoal.ipc.messages.frame import Frame
+from tests.support.core.sources import MS, US
 
 _MAX_STEPS = 500_000
 _encode = msgspec.msgpack.Encoder().encode

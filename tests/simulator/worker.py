@@ -2,28 +2,26 @@
 
 from collections import deque
 
-from shoal.ipc.arena import MemoryFullError
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.messages import (
-    Done,
-    Failure,
-    Forget,
-    Frame,
-    Load,
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchDone, RunBatch
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.inference import Reply
+from shoal.ipc.messages.memory import ForgetSegment, TrimArena
+from shoal.ipc.messages.workers import (
     Loaded,
     LoadFailed,
-    Reply,
-    Resigned,
-    Run,
-    Stop,
-    Trim,
+    LoadInstance,
+    RestartRequested,
+    StopWorker,
 )
-from tests.scheduler.models import MS, US, spec_of
+from shoal.ipc.shm.arena import MemoryFullError
 from tests.simulator.memory import Memory
 from tests.simulator.process import Process
 from tests.simulator.repository import LOAD_DEFECTS, defect_of
 from tests.simulator.requests import Poison
 from tests.simulator.timeline import require
+from tests.support.core.sources import MS, US, spec_of
 
 
 class Worker(Process):
@@ -58,7 +56,7 @@ class Worker(Process):
         """From one of its threads. The others go on until it is killed."""
         self._resigned = True
         self._excuse_batch()
-        self._carry_on(lambda: self._send(Resigned("its engine exited")))
+        self._carry_on(lambda: self._send(RestartRequested("its engine exited")))
 
     def exit(self, how):
         batch, self.batch = self.batch, []
@@ -78,15 +76,15 @@ class Worker(Process):
             match self._inbox.popleft():
                 case int(block):
                     self.memory.free(block)
-                case Trim(urgent):
+                case TrimArena(urgent):
                     self.memory.arena.trim(urgent)
-                case Forget(segment):
+                case ForgetSegment(segment):
                     self.memory.forget(segment)
-                case Load() as load:
+                case LoadInstance() as load:
                     self._load(load)
-                case Run(batch):
+                case RunBatch(batch):
                     self._run(batch)
-                case Stop():
+                case StopWorker():
                     self._finalize()
 
     def _work(self, duration_ns, then):
@@ -156,7 +154,7 @@ class Worker(Process):
         ]
         batch, self.batch = self.batch, []
         self._check_inputs(batch)
-        self._send(Done(replies, raised))
+        self._send(BatchDone(replies, raised))
 
     def _reply(self, infer):
         request, version = self.world.requests.behind(infer), self.load.version
@@ -165,7 +163,7 @@ class Worker(Process):
         try:
             outputs = self.memory.write(request.output_stamp(version), request.output_shapes)
         except MemoryFullError as error:
-            return Reply(infer.id, [], version, Failure(error.message, error.code))
+            return Reply(infer.id, [], version, Failure.of(error))
         return Reply(infer.id, outputs, version)
 
     def _check_batch(self, batch):

@@ -1,9 +1,8 @@
 """One simulated server: its processes, and all that clients, operators and fate can do to it."""
 
-from shoal.ipc.messages import GetIndex, LoadModel, Reload, UnloadModel
+from shoal.ipc.messages.commands import GetIndex, LoadModel, Reload, UnloadModel
 from shoal.scheduler.core.events import ReloadSignalled, StopSignalled
 from shoal.scheduler.core.limits import ControlPolicy, Limits
-from tests.scheduler.models import MS, SECOND
 from tests.simulator.frontend import Frontend, Session
 from tests.simulator.repository import Repository
 from tests.simulator.requests import Requests
@@ -11,6 +10,7 @@ from tests.simulator.scheduler import Scheduler
 from tests.simulator.store import Store
 from tests.simulator.timeline import Timeline
 from tests.simulator.worker import Worker
+from tests.support.core.sources import MS, SECOND
 
 _LENGTHS = (0, 24, 24, 24, 24, 24, 700, 700, 9_000, 30_000)
 
@@ -137,9 +137,9 @@ class World:
     def interrupt(self):
         self.stop(drain=False)
 
-    def mend(self):
+    def hint(self):
         for folder in self.repository.folders.values():
-            folder.mend()
+            folder.hint()
 
     def let_go(self):
         """Have the server give up all that it keeps on purpose, so that what is left is a leak."""

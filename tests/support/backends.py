@@ -9,9 +9,9 @@ import onnx
 import onnx.parser
 
 from shoal.config.model import BrokenModel
-from shoal.config.placement import off_server
-from shoal.config.source import read_source
-from shoal.config.spec import build_spec
+from shoal.config.placement.assign import off_server
+from shoal.config.repository.source import read_source
+from shoal.config.sections.spec import build_spec
 from shoal.workers.backends import Context, Request, find_backend
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from shoal.config.defaults import with_defaults
-from shoal.config.errors import ConfigError
-from shoal.config.pbtxt import parse_text
-from shoal.config.spec import build_spec
+from shoal.config.pbtxt.defaults import with_defaults
+from shoal.config.pbtxt.parse import parse_text
+from shoal.config.sections.spec import build_spec
+from shoal.errors import ConfigError
 
 
 def config_of(text):
@@ -19,7 +19,7 @@ def spec_of(text):
 def fault_of(text):
     with pytest.raises(ConfigError) as caught:
         spec_of(text)
-    assert caught.value.mend
+    assert caught.value.hint
     return caught.value
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.support.configs import parameter
 from tests.support.server import HOST, LIMIT_S, wait_for
 
-FAKE = Path(__file__).parents[1] / "fakes" / "engine.py"
+FAKE = Path(__file__).parent / "fakes" / "engine.py"
 
 
 class FakeEngines:

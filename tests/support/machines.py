@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from shoal.config.devices import Device, GpuRules, Inventory, visible_among
-from shoal.config.source import read_source
+from shoal.config.devices import Device, DeviceInventory, GpuRules, visible_among
+from shoal.config.repository.source import read_source
 from tests.support.configs import parameter
 
 SMALL, LARGE = "1g.10gb", "3g.40gb"
@@ -35,7 +35,7 @@ def sliced(index, **profiles):
 
 def machine(devices, problem="", **rules):
     rules = GpuRules(**{"monitored": bool(devices or problem), "min_capability": 6} | rules)
-    return Inventory(tuple(devices), visible_among(devices, rules.visible), problem), rules
+    return DeviceInventory(tuple(devices), visible_among(devices, rules.visible), problem), rules
 
 
 def group(text):

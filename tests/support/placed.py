@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from shoal.config.devices import Device
 from shoal.config.model import InstanceSpec
-from shoal.config.source import read_source
-from shoal.config.spec import build_spec
+from shoal.config.repository.source import read_source
+from shoal.config.sections.spec import build_spec
 from shoal.workers.backends import Context, find_backend
 from tests.support.backends import Instance
 

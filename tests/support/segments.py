@@ -8,8 +8,8 @@ from itertools import count
 
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.memory_socket import receive_packet, send_packet
-from shoal.ipc.messages import Grant, Open, Reserve, Retire
-from shoal.ipc.segments import SharedMemory
+from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, RetireSegment, SegmentGrant
+from shoal.ipc.shm.segments import SharedMemory
 
 
 def packet_sockets():
@@ -44,14 +44,14 @@ class Keeper:
         with sock, suppress(ChannelClosedError):
             while True:
                 match receive_packet(sock):
-                    case Reserve(), descriptor if self.refusal:
+                    case ReserveSegment(), descriptor if self.refusal:
                         os.close(descriptor)
-                        send_packet(sock, Grant(0, self.refusal))
-                    case Reserve(), descriptor:
+                        send_packet(sock, SegmentGrant(0, self.refusal))
+                    case ReserveSegment(), descriptor:
                         segment = next(self._ids)
                         self.descriptors[segment] = descriptor
-                        send_packet(sock, Grant(segment))
-                    case Open(segment), _:
-                        send_packet(sock, Grant(segment), self.descriptors[segment])
-                    case Retire(segment), _:
+                        send_packet(sock, SegmentGrant(segment))
+                    case OpenSegment(segment), _:
+                        send_packet(sock, SegmentGrant(segment), self.descriptors[segment])
+                    case RetireSegment(segment), _:
                         self.retired.append(segment)

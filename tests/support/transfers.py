@@ -6,11 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from shoal.ipc import segments
-from shoal.ipc.blocks import OFFSET_BITS
 from shoal.ipc.memory_socket import receive_packet, send_packet
-from shoal.ipc.messages import Grant, Open, Reserve, Tensor
-from shoal.ipc.tensors import read_array
+from shoal.ipc.messages.inference import TensorRef
+from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, SegmentGrant
+from shoal.ipc.shm import segments
+from shoal.ipc.shm.blocks import OFFSET_BITS
+from shoal.ipc.shm.tensors import read_array
 
 FP32 = np.dtype(np.float32)
 
@@ -24,11 +25,11 @@ def shared_memory():
     def serve():
         while theirs.recv(1, socket.MSG_PEEK):
             call, descriptor = receive_packet(theirs)
-            if isinstance(call, Reserve):
+            if isinstance(call, ReserveSegment):
                 descriptors.append(descriptor)
-                send_packet(theirs, Grant(len(descriptors)))
-            elif isinstance(call, Open):
-                send_packet(theirs, Grant(call.segment), descriptors[call.segment - 1])
+                send_packet(theirs, SegmentGrant(len(descriptors)))
+            elif isinstance(call, OpenSegment):
+                send_packet(theirs, SegmentGrant(call.segment), descriptors[call.segment - 1])
 
     thread = threading.Thread(target=serve)
     thread.start()
@@ -46,7 +47,7 @@ def shared(memory, *arrays):
     segment, offset, views = memory.create(1 << 16), 1, []
     for array in arrays:
         segment.view[offset : offset + array.nbytes] = array.tobytes()
-        tensor = Tensor("", "FP32", array.shape, segment.id << OFFSET_BITS, offset, array.nbytes)
+        tensor = TensorRef("", "FP32", array.shape, segment.id << OFFSET_BITS, offset, array.nbytes)
         views.append(read_array(memory.read(tensor), "FP32", array.shape))
         offset += array.nbytes + 3
     return segment, views

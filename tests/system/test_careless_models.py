@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import tritonclient.http as http
 
-from shoal.workers.pb_utils.copy_on_write import MIN_BYTES
+from shoal.workers.backends.python.pb_utils.copy_on_write import MIN_BYTES
 from tests.support.server import Server, wait_for
-from tests.system.probes import EXPLICIT, Repository, later, load, unload
+from tests.support.servers.probes import EXPLICIT, Repository, later, load, unload
 
 pytestmark = pytest.mark.slow
 

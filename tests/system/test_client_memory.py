@@ -10,9 +10,9 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException, shared_memory
 
-from tests.frontend.models import Gate, serving
-from tests.support.regions import shm_path_fixture
+from tests.support.clients.regions import shm_path_fixture
 from tests.support.server import Server, alive, tensor, wait_for
+from tests.support.servers.frontend_models import Gate, serving
 
 SYSTEM, CUDA = "/v2/systemsharedmemory", "/v2/cudasharedmemory"
 

@@ -1,4 +1,4 @@
-"""gRPC's share in a server's life. tests/fleet/test_grpc.py has the slower cases."""
+"""gRPC's share in a server's life. tests/system/fleet/test_grpc.py has the slower cases."""
 
 import os
 from contextlib import ExitStack, closing
@@ -6,10 +6,10 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.grpc_calls import ask, channel, load, order, outcome, wait_for_more
+from tests.support.clients.grpc_calls import ask, channel, load, order, outcome, wait_for_more
 from tests.support.server import LIMIT_S, Server, wait_for
-from tests.system import probes
-from tests.system.probes import later
+from tests.support.servers import probes
+from tests.support.servers.probes import later
 
 repository = probes.repository
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from shoal.workers.pb_utils.copy_on_write import MIN_BYTES
-from tests.frontend.wire import exchange, post_binary
+from shoal.workers.backends.python.pb_utils.copy_on_write import MIN_BYTES
+from tests.support.clients.wire import exchange, post_binary
 from tests.support.server import Server
-from tests.system.probes import EXPLICIT, Repository, load
+from tests.support.servers.probes import EXPLICIT, Repository, load
 
 SIZE = MIN_BYTES + 100
 SOURCE = (Path(__file__).parent / "models/habits.py").read_text()

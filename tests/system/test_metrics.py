@@ -3,7 +3,7 @@
 import psutil
 
 from tests.support.server import Server, wait_for
-from tests.system.probes import SECOND_EDITION, Repository, ask, send
+from tests.support.servers.probes import SECOND_EDITION, Repository, ask, send
 
 M = 'model="m",version="1"'
 WORKER = 'model="m",model_instance="m_0",version="1"'

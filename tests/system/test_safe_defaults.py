@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import tritonclient.grpc as grpc
 
+from tests.support.model_files.small_models import CRASH, add_chain, add_model, send, signature
 from tests.support.server import LIMIT_S, Server, tensor, wait_for
-from tests.support.small_models import CRASH, add_chain, add_model, send, signature
 
 pytestmark = pytest.mark.slow
 

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.frontend.wire import LIVE, Client
+from tests.support.clients.wire import LIVE, Client
 from tests.support.server import Server, wait_for
-from tests.system import probes
+from tests.support.servers import probes
 
 pytestmark = pytest.mark.slow
 

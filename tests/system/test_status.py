@@ -4,18 +4,18 @@ import json
 import re
 import socket
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 
-from shoal.config.errors import ShoalError
-from shoal.config.flags import read_settings
+from shoal.config.server.flags import read_settings
+from shoal.errors import ShoalError
 from shoal.scheduler.shell.agent_port import MAX_CONNECTIONS
-from tests.support.agent import agent_reply, free_ports
+from tests.support.clients.agent import agent_reply, free_ports
+from tests.support.paths import ROOT
 from tests.support.server import HOST, Server, wait_for
-from tests.system.probes import Repository, ask, send
+from tests.support.servers.probes import Repository, ask, send
 
-PAGE = Path(__file__).parents[2] / "docs" / "status.md"
+PAGE = ROOT / "docs" / "status.md"
 LENIENT = "--exit-on-error=false", "--strict-readiness=false"
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.otlp import CLIENT_SPAN, Receiver, infer, new_trace, tree, write_models
+from tests.support.clients.otlp import CLIENT_SPAN, Receiver, infer, new_trace, tree, write_models
 from tests.support.server import HOST, Server, wait_for
 
 RAN = "compute queue"

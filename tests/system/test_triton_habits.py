@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from tests.support.server import Server, tensor, wait_for
-from tests.system.probes import Repository, later, option
+from tests.support.servers.probes import Repository, later, option
 
 pytestmark = pytest.mark.slow
 

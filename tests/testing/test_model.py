@@ -62,7 +62,10 @@ def ys(results):
 
 
 def test_the_api_can_be_imported_by_its_own_name_before_anything_else():
-    code = "import triton_python_backend_utils as a, shoal.workers.pb_utils as b; assert a is b"
+    code = (
+        "import triton_python_backend_utils as a, shoal.workers.backends.python.pb_utils as b; "
+        "assert a is b"
+    )
     subprocess.run([sys.executable, "-P", "-c", code], check=True)
 
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from shoal.workers.backends.python import imports
-from shoal.workers.pb_utils.runtime import runtime
+from shoal.workers.backends.python.pb_utils.runtime import runtime
 from tests.support.backends import isolated_imports, write_model
 from tests.workers.worker_rig import WorkerRig
 

@@ -10,28 +10,20 @@ from itertools import count
 import numpy as np
 
 from shoal.config.model import BrokenModel
-from shoal.config.settings import Settings
-from shoal.config.source import read_source
-from shoal.ipc.arena import Arena
+from shoal.config.repository.source import read_source
+from shoal.config.server.settings import Settings
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.memory_socket import offer_channel, receive_packet, send_packet
-from shoal.ipc.messages import (
-    Details,
-    Done,
-    Frame,
-    Grant,
-    Infer,
-    Load,
-    Loaded,
-    Open,
-    Reserve,
-    Run,
-    Stop,
-)
-from shoal.ipc.segments import SharedMemory
-from shoal.ipc.tensors import read_array
+from shoal.ipc.messages.batches import BatchDone, RunBatch
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.inference import Infer, RequestDetails
+from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, SegmentGrant
+from shoal.ipc.messages.workers import Loaded, LoadInstance, StopWorker
+from shoal.ipc.shm.arena import Arena
+from shoal.ipc.shm.segments import SharedMemory
+from shoal.ipc.shm.tensors import read_array
 from shoal.workers.loop import _Worker
-from shoal.workers.outputs import write_tensors
+from shoal.workers.outputs.writer import write_tensors
 
 LIMIT_S = 10
 
@@ -55,12 +47,12 @@ class WorkerRig:
         self._arena = Arena(self._memory)
         source = read_source(directory.name, directory, shown_as=directory)
         assert not isinstance(source, BrokenModel), source.reason
-        self.send(*first_messages, Load(source, 1, source.instances[0]))
+        self.send(*first_messages, LoadInstance(source, 1, source.instances[0]))
         loaded = self.receive()
         assert isinstance(loaded, Loaded), loaded
 
     def close(self):
-        self.send(Stop())
+        self.send(StopWorker())
         self._threads[1].join()
         self._channel.close()
         self._memory.close()
@@ -80,7 +72,7 @@ class WorkerRig:
 
     def infer(self, inputs, sequence=0, flags=0, **fields):
         ticket = next(self._tickets)
-        details = Details(correlation_id=sequence, flags=flags) if sequence else None
+        details = RequestDetails(correlation_id=sequence, flags=flags) if sequence else None
         tensors = self.write(**inputs)
         return Infer(
             ticket, 1, tensors[0].shape[0], 0, tensors, details=details, ticket=ticket, **fields
@@ -99,9 +91,9 @@ class WorkerRig:
 
     def run(self, *batch):
         """All that the worker says up to the end of the batch."""
-        self.send(Run(list(batch)))
+        self.send(RunBatch(list(batch)))
         messages = [self.receive()]
-        while not isinstance(messages[-1], Done):
+        while not isinstance(messages[-1], BatchDone):
             messages.append(self.receive())
         return messages
 
@@ -109,11 +101,11 @@ class WorkerRig:
         with sock, suppress(ChannelClosedError):
             while True:
                 match receive_packet(sock):
-                    case Reserve(), descriptor:
+                    case ReserveSegment(), descriptor:
                         self._descriptors.append(descriptor)
-                        send_packet(sock, Grant(len(self._descriptors), self.refusal))
-                    case Open(segment), _:
-                        send_packet(sock, Grant(segment), self._descriptors[segment - 1])
+                        send_packet(sock, SegmentGrant(len(self._descriptors), self.refusal))
+                    case OpenSegment(segment), _:
+                        send_packet(sock, SegmentGrant(segment), self._descriptors[segment - 1])
 
 
 def _started(function, *arguments):

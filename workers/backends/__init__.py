@@ -2,9 +2,9 @@
 
 from importlib.metadata import entry_points
 
-from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import Config, InstanceSpec, ModelSource, ModelSpec, TensorSpec
-from shoal.config.runtimes import BACKEND_ENTRY_POINTS
+from shoal.config.repository.runtimes import BACKEND_ENTRY_POINTS
+from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.interface import (
     Backend,
     Call,
@@ -51,8 +51,8 @@ def backend_for(source: ModelSource) -> type[Backend]:
 def find_backend(name: str) -> type[Backend]:
     installed = entry_points(group=BACKEND_ENTRY_POINTS)
     if name not in installed.names:
-        mend = f"use one of the installed backends: {', '.join(sorted(installed.names))}"
-        mend += f"; or give --backend-directory a folder that holds {name}/model.py"
-        raise ConfigError(f"there is no backend called {name!r}", ("backend",), mend)
+        hint = f"use one of the installed backends: {', '.join(sorted(installed.names))}"
+        hint += f"; or give --backend-directory a folder that holds {name}/model.py"
+        raise ConfigError(f"there is no backend called {name!r}", ("backend",), hint)
     backend: type[Backend] = installed[name].load()
     return backend

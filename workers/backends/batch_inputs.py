@@ -6,9 +6,9 @@ from typing import Any, Final
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.scheduling import BatchInput
-from shoal.ipc.tensors import DTYPES, Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.casts import checked_cast
 
 _EXACT_IN_FP32: Final = 2**24

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc.tensors import Array, datatype_of
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import Array, datatype_of
 
 
 def checked_cast(array: Array, dtype: np.dtype[Any], subject: str, code: Code) -> Array:

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from typing import Final
 
 from shoal.config.datatypes import DATATYPES
-from shoal.config.defaults import BATCHING_IS_OFF
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config
+from shoal.config.pbtxt.defaults import BATCHING_IS_OFF
+from shoal.errors import ConfigError
 from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.supplied import supplied_inputs
 
@@ -84,7 +84,7 @@ def _list_outputs(
     for name, reason in omitted.items():
         if not names:
             message = f"the model has no output that can be served, not even {name!r}: {reason}"
-            raise ConfigError(message, mend="export the model with a plain tensor there")
+            raise ConfigError(message, hint="export the model with a plain tensor there")
         _log.warning("output %r is not served: %s", name, reason)
     return [{"name": name} for name in [name for name in names if name not in states] or names]
 

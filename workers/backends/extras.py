@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 
 
 def import_extra(module: str, extra: str) -> Any:
@@ -11,7 +11,7 @@ def import_extra(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:  # OSError is for a shared library that it needs.
         if isinstance(error, ModuleNotFoundError) and error.name == module:
-            mend = f"install Shoal's extra `{extra}`: pip install '/path/to/shoal[{extra}]'"
-            raise ShoalError(f"{module} is not installed; {mend}", Code.UNAVAILABLE) from None
+            hint = f"install Shoal's extra `{extra}`: pip install '/path/to/shoal[{extra}]'"
+            raise ShoalError(f"{module} is not installed; {hint}", Code.UNAVAILABLE) from None
         message = f"{module} is installed, but cannot be imported: {error}"
         raise ShoalError(message, Code.UNAVAILABLE) from None

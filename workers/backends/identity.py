@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec, TensorSpec
-from shoal.ipc.tensors import DTYPES, Array
+from shoal.errors import ConfigError
+from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.interface import Backend, Context, Request, Response
 from shoal.workers.backends.joining import model_dims
 
@@ -31,9 +31,9 @@ class IdentityBackend(Backend):
         sources = _sources(spec)
         for index, output in enumerate(spec.outputs):
             if (source := sources.get(output.name)) is None:
-                mend = "the identity backend returns INPUT0 as OUTPUT0, and so on"
+                hint = "the identity backend returns INPUT0 as OUTPUT0, and so on"
                 message = f"the output {output.name!r} has no input to copy"
-                raise ConfigError(message, ("output", index, "name"), mend)
+                raise ConfigError(message, ("output", index, "name"), hint)
             if (source.datatype, model_dims(source)) != (output.datatype, model_dims(output)):
                 raise ConfigError(
                     f"{output.name!r} is {output.datatype} {list(model_dims(output))}, "

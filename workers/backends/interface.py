@@ -9,10 +9,10 @@ from typing import ClassVar, NoReturn, Protocol, final
 
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
 from shoal.config.model import Config, InstanceSpec, ModelSpec, ReleaseFiles
-from shoal.ipc.tensors import Array
-from shoal.ipc.traces import TraceContext
+from shoal.errors import ShoalError
+from shoal.ipc.reports.traces import TraceContext
+from shoal.ipc.shm.tensors import Array
 from shoal.workers.meters import Meters
 
 Parameter = bool | int | float | str

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ANY_SIZE, ModelSpec, Shape, TensorSpec
-from shoal.ipc.tensors import Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import Array
 from shoal.workers.backends.batch_inputs import source_arrays, with_shares
 from shoal.workers.backends.interface import Request, Response
 

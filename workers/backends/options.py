@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Final, TypeVar
 
-from shoal.config.errors import ShoalError
 from shoal.config.model import Config
-from shoal.config.parameters import SWITCHES, read_parameter
+from shoal.config.sections.parameters import SWITCHES, read_parameter
+from shoal.errors import ShoalError
 from shoal.workers.backends.interface import Context
 
 _T = TypeVar("_T")
@@ -47,8 +47,8 @@ def read_setting(context: Context, key: str, parse: Callable[[str], _T], default
         return default
     try:
         return parse(text.strip())
-    except ValueError as mend:
-        raise ShoalError(f"--backend-config: {key} cannot be {text!r}; {mend}") from None
+    except ValueError as hint:
+        raise ShoalError(f"--backend-config: {key} cannot be {text!r}; {hint}") from None
 
 
 def default_max_batch_size(context: Context) -> int:

@@ -6,8 +6,8 @@
 
 from msgspec import Struct
 
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Shape
+from shoal.errors import ConfigError
 
 
 class ModelTensor(Struct, frozen=True):
@@ -25,7 +25,7 @@ class ModelTensor(Struct, frozen=True):
         if not self.datatype:
             raise ConfigError(
                 f"the model's {self.name!r} is a {self.native_type}, which Shoal cannot serve",
-                mend="export the model with a plain tensor there",
+                hint="export the model with a plain tensor there",
             )
         return self.datatype
 

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from shoal.config.datatypes import DATATYPES
-from shoal.config.diagnostics import did_you_mean
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape
-from shoal.config.outline import FieldPath
+from shoal.config.pbtxt.outline import FieldPath
+from shoal.errors import ConfigError, did_you_mean
 from shoal.workers.backends.signature import ModelSignature, ModelTensor
 
 
@@ -21,8 +20,8 @@ class _Supplied(Struct, frozen=True):
     path: FieldPath
     is_output: bool = False
 
-    def error(self, problem: str, mend: str) -> ConfigError:
-        return ConfigError(f"{self.role} {self.name!r} {problem}", self.path, mend)
+    def error(self, problem: str, hint: str) -> ConfigError:
+        return ConfigError(f"{self.role} {self.name!r} {problem}", self.path, hint)
 
 
 def supplied_inputs(config: Config) -> dict[str, FieldPath]:
@@ -46,8 +45,8 @@ def verify_supplied(spec: ModelSpec, signature: ModelSignature) -> set[str]:
         if supplied.name not in tensors:
             kind = "outputs" if supplied.is_output else "inputs"
             names = ", ".join(repr(one.name) for one in tensors.values() if not one.is_initializer)
-            mend = did_you_mean(supplied.name, tensors) or f"use one of its {kind}: {names}"
-            raise supplied.error("is not in the model", mend)
+            hint = did_you_mean(supplied.name, tensors) or f"use one of its {kind}: {names}"
+            raise supplied.error("is not in the model", hint)
         _check_datatype(supplied, tensors[supplied.name])
         _check_shape(supplied, tensors[supplied.name], spec.max_batch_size)
     return set(paths)
@@ -92,8 +91,8 @@ def _check_shape(supplied: _Supplied, tensor: ModelTensor, max_batch_size: int) 
     )
     if not agrees:
         problem = f"has the shape {list(supplied.shape)}, but the model has {list(tensor.shape)}"
-        mend = "export the model with that shape"
+        hint = "export the model with that shape"
         if supplied.role.startswith("state"):
-            mend = "give the state the model's dims"
-            mend += ", without the batch dimension" if max_batch_size else ""
-        raise supplied.error(problem, mend)
+            hint = "give the state the model's dims"
+            hint += ", without the batch dimension" if max_batch_size else ""
+        raise supplied.error(problem, hint)

@@ -5,9 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from shoal.config.datatypes import DATATYPES
-from shoal.config.diagnostics import did_you_mean
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, ModelSpec, Shape, TensorSpec
+from shoal.errors import ConfigError, did_you_mean
 from shoal.workers.backends.joining import model_dims
 from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.supplied import verify_supplied
@@ -24,9 +23,9 @@ class _Entry(Struct, frozen=True):
     def shape_field(self) -> str:
         return "dims" if self.spec.reshape is None else "reshape"
 
-    def error(self, problem: str, field: str, mend: str) -> ConfigError:
+    def error(self, problem: str, field: str, hint: str) -> ConfigError:
         message = f"{self.kind} {self.spec.name!r} {problem}"
-        return ConfigError(message, (self.kind, self.index, field), mend)
+        return ConfigError(message, (self.kind, self.index, field), hint)
 
 
 def verify_spec(spec: ModelSpec, signature: ModelSignature) -> None:
@@ -61,21 +60,21 @@ def _find(entry: _Entry, tensors: dict[str, ModelTensor]) -> ModelTensor:
     if tensor := tensors.get(entry.spec.name):
         return tensor
     names = ", ".join(repr(each.name) for each in tensors.values() if not each.is_initializer)
-    mend = did_you_mean(entry.spec.name, tensors) or f"use one of its {entry.kind}s: {names}"
-    raise entry.error("is not in the model", "name", mend)
+    hint = did_you_mean(entry.spec.name, tensors) or f"use one of its {entry.kind}s: {names}"
+    raise entry.error("is not in the model", "name", hint)
 
 
 def _check_optional(entry: _Entry, tensor: ModelTensor) -> None:
     if entry.spec.optional and not tensor.optional:
-        mend = "remove `optional`, or give the input an initializer in the model"
-        raise entry.error("is optional, but the model always needs it", "optional", mend)
+        hint = "remove `optional`, or give the input an initializer in the model"
+        raise entry.error("is optional, but the model always needs it", "optional", hint)
 
 
 def _check_ragged(entry: _Entry, tensor: ModelTensor) -> None:
     if tensor.shape != (ANY_SIZE,):
         problem = f"is ragged, so it comes flattened, but the model has {list(tensor.shape)}"
-        mend = "export the model with one variable axis there, or remove allow_ragged_batch"
-        raise entry.error(problem, "allow_ragged_batch", mend)
+        hint = "export the model with one variable axis there, or remove allow_ragged_batch"
+        raise entry.error(problem, "allow_ragged_batch", hint)
 
 
 def _check_every_input_is_fed(
@@ -112,25 +111,25 @@ def _check_shape(entry: _Entry, tensor: ModelTensor, max_batch_size: int) -> Non
         return  # That is how a configuration writes a scalar.
 
     field = entry.shape_field
-    mend = f"write {_written(field, shape, bool(max_batch_size))}"
+    hint = f"write {_written(field, shape, bool(max_batch_size))}"
     if max_batch_size and len(dims) == len(tensor.shape):
         problem = (
             f"repeats the batch dimension as axis 0 of {field} {list(dims)}: max_batch_size "
             f"already adds that axis, and the model's whole shape is {list(tensor.shape)}"
         )
-        raise entry.error(problem, field, f"{mend}, or set max_batch_size: 0")
+        raise entry.error(problem, field, f"{hint}, or set max_batch_size: 0")
     if len(dims) != len(shape):
         after_batch = " after the batch dimension" if max_batch_size else ""
         problem = f"has {field} {list(dims)}, but the model has {list(shape)}{after_batch}"
         if not max_batch_size and tensor.can_batch and len(dims) == len(shape) - 1:
-            mend = f"set max_batch_size above 0, or {mend}"
-        raise entry.error(problem, field, mend)
+            hint = f"set max_batch_size above 0, or {hint}"
+        raise entry.error(problem, field, hint)
     for axis, (dim, size) in enumerate(zip(dims, shape, strict=True)):
         # To promise less about an output is harmless. To accept more as an input is not.
         is_loose_output = entry.kind == "output" and dim == ANY_SIZE
         if size not in (dim, ANY_SIZE) and not is_loose_output:
             problem = f"has {dim} on axis {axis} of {field}, but the model fixes it at {size}"
-            raise entry.error(problem, field, mend)
+            raise entry.error(problem, field, hint)
 
 
 def _check_can_batch(entry: _Entry, tensor: ModelTensor, max_batch_size: int) -> None:

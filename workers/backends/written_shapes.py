@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config, Shape
+from shoal.errors import ConfigError
 
 Side = Literal["input", "output"]
 

@@ -18,8 +18,8 @@ from typing import Final
 
 import numpy as np
 
-from shoal.ipc.segments import SegmentMapping
-from shoal.ipc.tensors import Array
+from shoal.ipc.shm.segments import SegmentMapping
+from shoal.ipc.shm.tensors import Array
 
 _log: Final = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import Any, Final
 import numpy as np
 from msgspec import Struct
 
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc.tensors import Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import Array
 from shoal.workers.cuda.driver import LIBRARY, Driver, DriverError
 
 # About what the bus carries in the time that it takes to start a copy. A tensor with gaps is read

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Final, Literal
 
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 
 Priority = Literal["default", "min", "max"]
 

@@ -20,9 +20,9 @@ from typing import Any, Final
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import Shape
-from shoal.ipc.tensors import Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import Array
 from shoal.workers.cuda.pinning import Pins
 from shoal.workers.cuda.runtime import Cuda, CudaError, Priority
 

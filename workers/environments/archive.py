@@ -14,8 +14,7 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Final
 
-from shoal.config.errors import ShoalError
-from shoal.config.logs import quote
+from shoal.errors import ShoalError, quote
 from shoal.workers.environments.headers import BoundedMember, members
 
 MAX_MEMBERS: Final = 1_000_000

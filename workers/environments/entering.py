@@ -16,10 +16,11 @@ from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.environment_folder import environment_folder
 from shoal.ipc.lifeline import INHERITANCE_VARIABLE, Inheritance
 from shoal.ipc.memory_socket import accept_channel
-from shoal.ipc.messages import Frame, LoadFailed
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.workers import LoadFailed
 from shoal.workers.environments.interpreter import Interpreter
 from shoal.workers.environments.store import is_unpacked, unpacked
-from shoal.workers.failures import as_failure
+from shoal.workers.process.failures import as_failure
 
 
 def enter_environment(inheritance: Inheritance) -> NoReturn:

@@ -8,7 +8,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, Final, Self
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 
 MAX_HEADER_BYTES: Final = 2**20  # Of one member: its names, attributes and map of holes.
 

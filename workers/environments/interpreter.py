@@ -14,7 +14,7 @@ from typing import Final
 
 import msgspec
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from shoal.workers.environments import bootstrap
 
 logger = logging.getLogger(__name__)

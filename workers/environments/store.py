@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from shoal.workers.environments.archive import extract
 
 logger = logging.getLogger(__name__)
@@ -54,14 +54,14 @@ def unpacked(archive: Path, folder: Path, digest: str = "") -> Path:
 
 
 def make_private(folder: Path) -> None:
-    mend = "name another with --environment-dir"
+    hint = "name another with --environment-dir"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise ShoalError(f"cannot make a folder to unpack it ({error.strerror}); {mend}") from None
+        raise ShoalError(f"cannot make a folder to unpack it ({error.strerror}); {hint}") from None
     status = folder.lstat()
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-        raise ShoalError(f"the folder to unpack it in is not private to this user; {mend}")
+        raise ShoalError(f"the folder to unpack it in is not private to this user; {hint}")
 
 
 def _unpack(file: BinaryIO, entry: Path) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
-from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
+from shoal.errors import ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
 from shoal.scheduler.core.answers import CANCELLED
 from shoal.scheduler.core.ensembles import tensors
 from shoal.scheduler.core.ensembles.binding import Binding
@@ -21,7 +22,7 @@ from shoal.scheduler.core.routing.route import Target
 class _Produced(Struct, gc=False):
     """One node's outputs, held until the last node that reads them has fired."""
 
-    tensors: list[Tensor]
+    tensors: list[TensorRef]
     batched: bool
     parameters: dict[str, Parameter] | None
     readers: int
@@ -82,10 +83,10 @@ class DirectFlow(Flow):
             else:
                 self._run(plan, target)
         except ShoalError as error:
-            self._blame(plan, target, Failure(error.message, error.code))
+            self._blame(plan, target, Failure.of(error))
 
     def _run(self, plan: NodePlan, target: Target) -> None:
-        inputs: list[Tensor] = []
+        inputs: list[TensorRef] = []
         for edge in plan.edges:
             produced = self._produced[edge.producer]
             chosen = tensors.renamed(produced.tensors, edge.names)
@@ -104,7 +105,7 @@ class DirectFlow(Flow):
                 self._ledger.release(self._produced.pop(edge.producer).tensors)
 
     def _respond(self, plan: NodePlan) -> None:
-        outputs: list[Tensor] = []
+        outputs: list[TensorRef] = []
         parameters: dict[str, Parameter] = {}
         for edge in plan.edges:
             produced = self._produced[edge.producer]

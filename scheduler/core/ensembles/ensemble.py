@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct
 
-from shoal.config import ensemble as checks
-from shoal.config.diagnostics import explain
-from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import ModelSource, ModelSpec
-from shoal.config.spec import build_spec, refresh_spec
-from shoal.ipc.messages import Failure
-from shoal.ipc.reports import Cause, Refusal, Statistics
+from shoal.config.pbtxt.diagnostics import explain
+from shoal.config.sections import ensemble as checks
+from shoal.config.sections.spec import build_spec, refresh_spec
+from shoal.errors import Code, ConfigError, ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.reports.models import FailureCause, Refusal, Statistics
 from shoal.scheduler.core.answers import Answers, cannot_take
 from shoal.scheduler.core.dispatcher import QUEUE_FULL
 from shoal.scheduler.core.ensembles.binding import Binding, Choices, same_choices
@@ -83,7 +83,7 @@ class Ensemble(Generation):
         self._shared = Shared(self.label, spec, version, answers, slots, services, {}, kept)
 
     @property
-    def trouble(self) -> str:
+    def unavailable_reason(self) -> str:
         return self._trouble
 
     @property
@@ -215,7 +215,10 @@ class Ensemble(Generation):
             self._spec = refresh_spec(spec, self.source)
         assert self.binding is not None
         steps = (target.generation for target in self.binding.targets())
-        self._trouble = next((f"{one.label}: {one.trouble}" for one in steps if one.trouble), "")
+        self._trouble = next(
+            (f"{one.label}: {one.unavailable_reason}" for one in steps if one.unavailable_reason),
+            "",
+        )
 
     def _new_binding(self, choices: Choices) -> Binding:
         spec = self._shared.spec
@@ -259,7 +262,7 @@ class Ensemble(Generation):
         try:
             check_for(origin.signature, start.origin.decoupled, infer, self.spec)
         except ShoalError as error:
-            self._turn_away(job, Failure(error.message, error.code), Cause.OTHER)
+            self._turn_away(job, Failure.of(error), FailureCause.OTHER)
         else:
             infer.generation, job.table = origin.id, start.job.table
             start.origin.submit(job)
@@ -270,7 +273,7 @@ class Ensemble(Generation):
         refusal = Refusal.UNAVAILABLE if self._trouble or self.closed else Refusal.QUEUE_FULL
         self._turn_away(job, cannot_take(self.label, self._trouble or in_flight), refusal)
 
-    def _turn_away(self, job: Job, failure: Failure, cause: Cause | Refusal) -> None:
+    def _turn_away(self, job: Job, failure: Failure, cause: FailureCause | Refusal) -> None:
         self.statistics.last_request_ns = job.arrived_ns
         self._services.ledger.discard(job.infer.inputs)
         self._shared.answers.fail(job, failure, cause)
@@ -297,7 +300,9 @@ class Ensemble(Generation):
             choices.append({route.versions[one]: weight for one, weight in weights.items()})
             for target in choices[-1]:
                 if isinstance(inner := target.generation, Ensemble) and target.inner is None:
-                    raise ConfigError(f"{inner.label}: {inner.trouble}", _model_field(index))
+                    raise ConfigError(
+                        f"{inner.label}: {inner.unavailable_reason}", _model_field(index)
+                    )
         return choices
 
     def _absent(self, index: int, name: str) -> ConfigError:

@@ -6,19 +6,19 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ModelSpec
-from shoal.ipc.messages import (
+from shoal.errors import Code, ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.inference import (
     SEQUENCE_END,
     SEQUENCE_START,
-    Details,
-    Failure,
     Infer,
     Parameter,
     Reply,
-    Tensor,
+    RequestDetails,
+    TensorRef,
 )
-from shoal.ipc.reports import Cause, Refusal
+from shoal.ipc.reports.models import FailureCause, Refusal
 from shoal.scheduler.core.answers import Answers, spent
 from shoal.scheduler.core.ensembles.binding import Binding
 from shoal.scheduler.core.ensembles.kept_tensors import KeptTensors
@@ -30,7 +30,7 @@ from shoal.scheduler.core.routing.route import Target
 from shoal.scheduler.core.services import Services
 
 
-def _sequence_parameters(details: Details) -> dict[str, Parameter]:
+def _sequence_parameters(details: RequestDetails) -> dict[str, Parameter]:
     return {
         "sequence_id": details.correlation_id,
         "sequence_start": bool(details.flags & SEQUENCE_START),
@@ -38,7 +38,7 @@ def _sequence_parameters(details: Details) -> dict[str, Parameter]:
     }
 
 
-_NO_SEQUENCE: Final = _sequence_parameters(Details())
+_NO_SEQUENCE: Final = _sequence_parameters(RequestDetails())
 
 
 class Shared(Struct):
@@ -106,7 +106,7 @@ class Flow(ABC):
         self._failure = failure
         self._finish([], None)
 
-    def _step_job(self, plan: NodePlan, target: Target, inputs: list[Tensor]) -> Job:
+    def _step_job(self, plan: NodePlan, target: Target, inputs: list[TensorRef]) -> Job:
         """Raises `ShoalError` if the inputs do not suit the step's model."""
         generation = target.generation
         try:
@@ -132,7 +132,9 @@ class Flow(ABC):
         size_bytes = step.infer.size_bytes + sum([tensor.size_bytes for tensor in reply.outputs])
         self._shared.kept.add(self, size_bytes)
 
-    def _reply(self, outputs: list[Tensor], parameters: dict[str, Parameter], final: bool) -> Reply:
+    def _reply(
+        self, outputs: list[TensorRef], parameters: dict[str, Parameter], final: bool
+    ) -> Reply:
         """As in Triton, every response of an ensemble names its request's sequence."""
         infer, sequence = self.job.infer, _NO_SEQUENCE
         if details := infer.details:
@@ -146,7 +148,7 @@ class Flow(ABC):
             where += f", step {plan.step + 1} ({target.generation.label})"
         self._failure = self._failure or Failure(f"{where}: {failure.message}", failure.code)
 
-    def _finish(self, outputs: list[Tensor], parameters: dict[str, Parameter] | None) -> None:
+    def _finish(self, outputs: list[TensorRef], parameters: dict[str, Parameter] | None) -> None:
         job, shared = self.job, self._shared
         if job.answered:
             return
@@ -160,7 +162,9 @@ class Flow(ABC):
             shared.answers.count_batch(job.infer.rows, times)
         else:
             refused = self._failure.code is Code.UNAVAILABLE
-            shared.answers.fail(job, self._failure, Refusal.STEP if refused else Cause.BACKEND)
+            shared.answers.fail(
+                job, self._failure, Refusal.STEP if refused else FailureCause.BACKEND
+            )
         self._let_go()
         job.runner = None
         del shared.flows[self]
@@ -169,7 +173,7 @@ class Flow(ABC):
         self._binding.release()
 
 
-def missing_output(given: list[Tensor], names: Names) -> ShoalError:
+def missing_output(given: list[TensorRef], names: Names) -> ShoalError:
     present = {tensor.name for tensor in given}
     missing = next(name for _, name in names if name not in present)
     return ShoalError(f"no step returned output {missing!r}", Code.INTERNAL)

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from typing import Final
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
-from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
 from shoal.scheduler.core.answers import CANCELLED
 from shoal.scheduler.core.ensembles import nodes, tensors
 from shoal.scheduler.core.ensembles.binding import Binding
@@ -117,7 +118,7 @@ class GraphFlow(Flow):
         try:
             fired = self._run(node, target, parcels) if target else self._respond(node, parcels)
         except ShoalError as error:
-            self._fail(node, Failure(error.message, error.code))
+            self._fail(node, Failure.of(error))
             return True
         if fired:
             node.fired()
@@ -144,7 +145,7 @@ class GraphFlow(Flow):
     def _respond(self, node: Node, parcels: list[Parcel]) -> bool:
         if self._unread_bytes >= WINDOW_BYTES:
             return False
-        outputs: list[Tensor] = []
+        outputs: list[TensorRef] = []
         parameters: dict[str, Parameter] = {}
         for edge, parcel in zip(node.edges, parcels, strict=True):
             if len(parcel.tensors) < len(edge.names) and not node.plan.streamed:

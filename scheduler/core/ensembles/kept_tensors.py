@@ -6,7 +6,7 @@ step's queue counts them. In any other ensemble it also keeps tensors for later 
 
 from typing import Protocol
 
-from shoal.ipc.messages import Failure
+from shoal.ipc.messages.base import Failure
 from shoal.scheduler.core.answers import cannot_take
 from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.queue_space import CROWDED, QueueSpace, Usage

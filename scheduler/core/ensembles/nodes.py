@@ -14,7 +14,8 @@ from typing import Final
 from msgspec import Struct
 
 from shoal.ipc.credit import cost_bytes
-from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
 from shoal.scheduler.core.ensembles import tensors
 from shoal.scheduler.core.ensembles.binding import Binding
 from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, NodePlan
@@ -56,7 +57,7 @@ class _Receipt(Struct):
 
 
 class Parcel(Struct):
-    tensors: list[Tensor]  # Under the consumer's names.
+    tensors: list[TensorRef]  # Under the consumer's names.
     batched: bool  # Whether the producer batches.
     parameters: dict[str, Parameter] | None = None
     receipt: _Receipt | None = None

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from shoal.config.model import ModelSpec
 from shoal.config.shapes import fits, rebatch, reshape, unsqueezed
-from shoal.ipc.messages import Tensor
+from shoal.ipc.messages.inference import TensorRef
 from shoal.scheduler.core.generation import Generation
 
 
-def from_request(inputs: list[Tensor], spec: ModelSpec) -> list[Tensor]:
+def from_request(inputs: list[TensorRef], spec: ModelSpec) -> list[TensorRef]:
     for declared in spec.inputs:
         if (target := declared.reshape) is not None:
             inputs = [
@@ -22,7 +22,7 @@ def from_request(inputs: list[Tensor], spec: ModelSpec) -> list[Tensor]:
     return inputs
 
 
-def renamed(tensors: list[Tensor], names: Sequence[tuple[str, str]]) -> list[Tensor]:
+def renamed(tensors: list[TensorRef], names: Sequence[tuple[str, str]]) -> list[TensorRef]:
     """Those that are named and present. An optional input may be absent."""
     chosen = []
     for old, new in names:
@@ -32,7 +32,7 @@ def renamed(tensors: list[Tensor], names: Sequence[tuple[str, str]]) -> list[Ten
     return chosen
 
 
-def for_step(tensors: list[Tensor], batched: bool, step: Generation) -> list[Tensor]:
+def for_step(tensors: list[TensorRef], batched: bool, step: Generation) -> list[TensorRef]:
     if batched == (step.spec.max_batch_size > 0):
         return tensors
     declared = step.signature.inputs
@@ -44,13 +44,13 @@ def for_step(tensors: list[Tensor], batched: bool, step: Generation) -> list[Ten
     ]
 
 
-def with_unit_axes(tensors: list[Tensor], step: Generation) -> list[Tensor]:
+def with_unit_axes(tensors: list[TensorRef], step: Generation) -> list[TensorRef]:
     """A forest's outputs come without their axes of size 1, which the next step may declare."""
     shapes = {one.name: step.spec.client_shape(one) for one in step.spec.inputs}
     return [replace(one, shape=unsqueezed(one.shape, shapes.get(one.name, ()))) for one in tensors]
 
 
-def for_response(tensors: list[Tensor], batched: bool, spec: ModelSpec) -> list[Tensor]:
+def for_response(tensors: list[TensorRef], batched: bool, spec: ModelSpec) -> list[TensorRef]:
     outputs = []
     for one in tensors:
         for declared in spec.outputs:
@@ -66,7 +66,7 @@ def for_response(tensors: list[Tensor], batched: bool, spec: ModelSpec) -> list[
     return outputs
 
 
-def sort_as_declared(outputs: list[Tensor], spec: ModelSpec) -> None:
+def sort_as_declared(outputs: list[TensorRef], spec: ModelSpec) -> None:
     """The frontend puts them in the client's order, if the client lists them."""
     order = [tensor.name for tensor in spec.outputs]
     outputs.sort(key=lambda tensor: order.index(tensor.name))

@@ -6,7 +6,7 @@ from hashlib import sha256
 import msgspec
 from msgspec import Struct
 
-from shoal.ipc.messages import Infer, Reply
+from shoal.ipc.messages.inference import Infer, Reply
 from shoal.scheduler.core.cache import Shelf
 from shoal.scheduler.core.gates.gate import Gate, Site
 from shoal.scheduler.core.job import Client, Entrance, Job

@@ -5,10 +5,10 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import Code
+from shoal.errors import Code
 from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
-from shoal.ipc.messages import Reply
-from shoal.ipc.reports import Refusal
+from shoal.ipc.messages.inference import Reply
+from shoal.ipc.reports.models import Refusal
 from shoal.scheduler.core.answers import cannot_take
 from shoal.scheduler.core.gates.gate import Gate, Site
 from shoal.scheduler.core.job import Client, Entrance, Job

@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc import pieces
-from shoal.ipc.messages import Failure, Parameter, Reply, Tensor
-from shoal.ipc.reports import Cause, Refusal
+from shoal.errors import Code, ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
+from shoal.ipc.reports.models import FailureCause, Refusal
+from shoal.ipc.shm import pieces
 from shoal.scheduler.core.answers import CANCELLED, spent
 from shoal.scheduler.core.gates.gate import Gate, Site
 from shoal.scheduler.core.instance import Owner
@@ -130,8 +131,8 @@ class Split:
                 raise self._failure.as_error()
             answers.finish(job, self._joined(), job.arrived_ns, spent(now_ns - job.arrived_ns))
         except ShoalError as error:
-            cause = self._refusal if error.code is Code.UNAVAILABLE else Cause.BACKEND
-            answers.fail(job, Failure(error.message, error.code), cause)
+            cause = self._refusal if error.code is Code.UNAVAILABLE else FailureCause.BACKEND
+            answers.fail(job, Failure.of(error), cause)
         job.runner = None
         self._ledger.release(job.infer.inputs)
         self._drop_replies()
@@ -142,7 +143,7 @@ class Split:
     def _joined(self) -> Reply:
         """Raises `ShoalError` unless each piece gave the same outputs, with one row for each."""
         replies = [self._replies[number + 1] for number in range(len(self._starts))]
-        parts: dict[str, list[Tensor]] = {}
+        parts: dict[str, list[TensorRef]] = {}
         parameters: dict[str, Parameter] = {}
         for start, reply in zip(self._starts, replies, strict=True):
             parameters |= reply.parameters or {}

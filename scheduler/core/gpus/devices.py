@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct
 
-from shoal.config.devices import Action, Device, Inventory, visible_among
-from shoal.config.errors import Code, ShoalError
-from shoal.config.logs import quote
-from shoal.ipc.devices import DeviceReport, GpuReport, Pin, Reading
-from shoal.ipc.messages import DeviceProbed, Fault, Surveyed
+from shoal.config.devices import Device, DeviceInventory, FaultAction, visible_among
+from shoal.errors import Code, ShoalError, quote
+from shoal.ipc.messages.gpu_monitor import DeviceFault, DeviceProbed, DevicesListed
+from shoal.ipc.reports.devices import DeviceReading, DeviceReport, GpuReport, PinnedInstance
 from shoal.scheduler.core.agenda import NEVER, SECOND_NS
 from shoal.scheduler.core.gpus.inquest import Inquest
 from shoal.scheduler.core.gpus.monitor import Monitor
@@ -43,19 +42,19 @@ class Devices:
         self._agenda = services.agenda
         self._outbox = services.outbox
         self._devices: dict[str, Device] = {}
-        self._readings: dict[str, Reading] = {}
+        self._readings: dict[str, DeviceReading] = {}
         self._instances: dict[Instance, None] = {}
         self._quarantines: dict[str, _Quarantine] = {}
         self._returns: dict[str, tuple[int, int]] = {}  # When each last did, and its interval then.
         self._faults: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     @property
-    def inventory(self) -> Inventory:
+    def inventory(self) -> DeviceInventory:
         devices = tuple(self._devices.values())
         problem = self.monitor.problem
         if self._rules.monitored and not (problem or devices or self.monitor.answering):
             problem = "NVML has not answered"
-        return Inventory(devices, visible_among(devices, self._rules.visible), problem)
+        return DeviceInventory(devices, visible_among(devices, self._rules.visible), problem)
 
     def enrol(self, instance: "Instance") -> None:
         self._instances[instance] = None
@@ -73,7 +72,7 @@ class Devices:
                 return f"the MIG layout has changed, and {device.uuid} is gone: reload the models"
         return ""
 
-    def surveyed(self, survey: Surveyed) -> None:
+    def surveyed(self, survey: DevicesListed) -> None:
         self._readings = survey.readings
         devices = {device.uuid: device for device in survey.devices}
         if devices == self._devices:
@@ -88,14 +87,14 @@ class Devices:
                 del records[uuid]
         self._review()
 
-    def fault(self, fault: Fault) -> None:
+    def fault(self, fault: DeviceFault) -> None:
         if fault.uuid not in self._devices:
             return
         self._faults[fault.uuid][fault.kind] += 1
         action, text = self._rules.action_for(fault.kind), f"{fault.uuid}: {fault.text}"
-        if action is Action.QUARANTINE:
+        if action is FaultAction.QUARANTINE:
             self._quarantine(fault.uuid, fault.text)
-        elif action is Action.RESTART:
+        elif action is FaultAction.RESTART:
             self._restart(fault, text)
         elif (times := self._faults[fault.uuid][fault.kind]).bit_count() == 1:  # Storms are common.
             self._outbox.warning(text if times == 1 else f"{text} ({times} times so far)")
@@ -110,7 +109,7 @@ class Devices:
         quarantine = self._quarantines.get(result.uuid)
         if quarantine is None:
             if result.objection and result.conclusive:
-                self.fault(Fault(result.uuid, "probe", f"a probe failed: {result.objection}"))
+                self.fault(DeviceFault(result.uuid, "probe", f"a probe failed: {result.objection}"))
         elif result.objection:
             self._outbox.warning(f"{result.uuid} stays in quarantine: {result.objection}")
         elif quarantine.probing:
@@ -136,18 +135,20 @@ class Devices:
         inventory = self.inventory
         ordinals = {device.uuid: index for index, device in enumerate(inventory.visible)}
         readings = {} if inventory.problem else self._readings
-        pins: defaultdict[str, list[Pin]] = defaultdict(list)
+        pins: defaultdict[str, list[PinnedInstance]] = defaultdict(list)
         # By name, and not by whose snapshot was ready first.
         for instance in sorted(self._instances, key=lambda one: one.owner.source.name):
             spec, owner = instance.spec, instance.owner
-            pin = Pin(owner.source.name, owner.version, spec.name, instance.working, spec.exclusive)
+            pin = PinnedInstance(
+                owner.source.name, owner.version, spec.name, instance.working, spec.exclusive
+            )
             for device in spec.devices:
                 pins[device.uuid].append(pin)
         devices = [
             DeviceReport(
                 device,
                 ordinals.get(uuid, ordinals.get(device.parent)),
-                readings.get(uuid, Reading()),
+                readings.get(uuid, DeviceReading()),
                 self._quarantine_of(device),
                 dict(self._faults.get(uuid, {})),
                 pins[uuid],
@@ -163,7 +164,7 @@ class Devices:
                 self.monitor.probe(uuid)
             self._agenda.wake_at(self, quarantine.probe_ns)
 
-    def _restart(self, fault: Fault, text: str) -> None:
+    def _restart(self, fault: DeviceFault, text: str) -> None:
         instances, is_xid = self._pinned_to(fault.uuid), fault.kind.startswith("xid")
         if is_xid and any(one.poisoned_ns + ECHO_NS >= self._agenda.now_ns for one in instances):
             return

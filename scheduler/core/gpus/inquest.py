@@ -7,7 +7,8 @@ dies, the Xid was its own and the others carry on. If none does, none is believe
 
 from typing import TYPE_CHECKING, Final
 
-from shoal.ipc.messages import Message, Poisoned
+from shoal.ipc.messages.frame import Message
+from shoal.ipc.messages.workers import CudaContextLost
 from shoal.scheduler.core.agenda import MILLISECOND_NS
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class Witness:
 
     def receive(self, messages: list[Message]) -> None:
         self.withheld += messages
-        if any(isinstance(message, Poisoned) for message in messages):
+        if any(isinstance(message, CudaContextLost) for message in messages):
             self._inquest.close(explained=True)
 
     def exited(self, how: str) -> None:

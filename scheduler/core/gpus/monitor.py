@@ -4,7 +4,14 @@ from collections.abc import Callable
 from itertools import count
 from typing import TYPE_CHECKING, Final
 
-from shoal.ipc.messages import DeviceProbed, Fault, Message, ProbeDevice, Survey, Surveyed
+from shoal.ipc.messages.frame import Message
+from shoal.ipc.messages.gpu_monitor import (
+    DeviceFault,
+    DeviceProbed,
+    DevicesListed,
+    ListDevices,
+    ProbeDevice,
+)
 from shoal.scheduler.core.agenda import NEVER, SECOND_NS
 from shoal.scheduler.core.events import Kill, SpawnMonitor
 
@@ -47,7 +54,7 @@ class Monitor:
         ticket = next(self._tickets)
         limit_ns = RESURVEY_LIMIT_NS if self._heard_once or self.problem else self._patience_ns
         self._waiting[ticket] = self._agenda.now_ns + limit_ns, then
-        self._outbox.send(self._peer, Survey(ticket))
+        self._outbox.send(self._peer, ListDevices(ticket))
         self._agenda.wake(self)
 
     def probe(self, uuid: str) -> None:
@@ -56,9 +63,9 @@ class Monitor:
 
     def receive(self, messages: list[Message]) -> None:
         for message in messages:
-            if isinstance(message, Surveyed):
+            if isinstance(message, DevicesListed):
                 self._surveyed(message)
-            elif isinstance(message, Fault):
+            elif isinstance(message, DeviceFault):
                 self._devices.fault(message)
             elif isinstance(message, DeviceProbed):
                 self._devices.probed(message)
@@ -81,14 +88,14 @@ class Monitor:
             self._services.peers[self._peer] = self
             self._deadline_ns = now_ns + self._patience_ns
             self._outbox.do(SpawnMonitor(self._peer))
-            self._outbox.send(self._peer, Survey(0, list(self._devices.inventory.devices)))
+            self._outbox.send(self._peer, ListDevices(0, list(self._devices.inventory.devices)))
         for ticket, (deadline_ns, _) in list(self._waiting.items()):
             if now_ns >= deadline_ns or not self.answering:
                 self._waiting.pop(ticket)[1]()
         deadlines = [deadline_ns for deadline_ns, _ in self._waiting.values()]
         self._agenda.wake_at(self, min([self._deadline_ns, *deadlines]))
 
-    def _surveyed(self, survey: Surveyed) -> None:
+    def _surveyed(self, survey: DevicesListed) -> None:
         if not self.answering:
             return
         self._heard_once = True

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from shoal.config.devices import GpuRules, Inventory
-from shoal.config.diagnostics import explain
-from shoal.config.errors import ConfigError
+from shoal.config.devices import DeviceInventory, GpuRules
 from shoal.config.model import BrokenModel, ModelSource
-from shoal.config.placement import Neighbours, place, reserves_slices, uuids_of
+from shoal.config.pbtxt.diagnostics import explain
+from shoal.config.placement.assign import Neighbours, place, reserves_slices, uuids_of
+from shoal.errors import ConfigError
 from shoal.scheduler.core.services import Services
 
 Found = ModelSource | BrokenModel
@@ -20,7 +20,10 @@ def placed(found: Sequence[Found], services: Services) -> list[tuple[Found, Foun
 
 
 def place_all(
-    found: Sequence[Found], before: Mapping[str, ModelSource], inventory: Inventory, rules: GpuRules
+    found: Sequence[Found],
+    before: Mapping[str, ModelSource],
+    inventory: DeviceInventory,
+    rules: GpuRules,
 ) -> dict[str, Found]:
     """`before` is every model as it is placed now. Those that reserve slices choose first."""
     sources = sorted((one for one in found if isinstance(one, ModelSource)), key=_turn)
@@ -30,7 +33,8 @@ def place_all(
     yielding = {
         one.name
         for one in sources
-        if (old := before.get(one.name)) and not (reserves_slices(old) and old.wishes == one.wishes)
+        if (old := before.get(one.name))
+        and not (reserves_slices(old) and old.placement_requests == one.placement_requests)
     }
     while True:
         results = _round(sources, before, yielding, inventory, rules)
@@ -56,11 +60,13 @@ def _round(
     sources: Sequence[ModelSource],
     before: Mapping[str, ModelSource],
     yielding: set[str],
-    inventory: Inventory,
+    inventory: DeviceInventory,
     rules: GpuRules,
 ) -> dict[str, Found]:
     settled = {name: source for name, source in before.items() if name not in yielding}
-    named = {choice.name for one in sources for wish in one.wishes for choice in wish.slices}
+    named = {
+        choice.name for one in sources for wish in one.placement_requests for choice in wish.slices
+    }
     vacated = {uuid for name in yielding for uuid in uuids_of(before[name])}
     results: dict[str, Found] = {}
     for one in sources:
@@ -79,6 +85,6 @@ def _round(
 
 def _turn(source: ModelSource) -> tuple[bool, bool]:
     """Whoever asks for every slice of a profile gets those that the others leave."""
-    choices = [choice for wish in source.wishes for choice in wish.slices]
+    choices = [choice for wish in source.placement_requests for choice in wish.slices]
     takes_all = any(not (choice.count or choice.is_uuid) for choice in choices)
     return not reserves_slices(source), takes_all or not choices

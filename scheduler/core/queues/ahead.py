@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from shoal.ipc.messages import Ahead, Recall
-from shoal.ipc.pieces import blocks_of
+from shoal.ipc.messages.batches import RecallNext, RunNext
+from shoal.ipc.shm.pieces import blocks_of
 from shoal.scheduler.core.job import Job, Queue
 from shoal.scheduler.core.queues.backlog import Backlog
 from shoal.scheduler.core.services import Services
@@ -47,7 +47,7 @@ class BatchesAhead:
         for job in jobs:
             self.staged[job] = sent
             self._ledger.lend(instance.peer, job.infer.inputs)
-        self._outbox.send(instance.peer, Ahead(instance.batches, [job.infer for job in jobs]))
+        self._outbox.send(instance.peer, RunNext(instance.batches, [job.infer for job in jobs]))
 
     def recall(self, job: Job) -> None:
         """Call it before the job leaves the queue."""
@@ -102,7 +102,7 @@ class BatchesAhead:
     def _recall(self, sent: _Sent) -> None:
         if not sent.recalled:
             sent.recalled = True
-            self._outbox.send(sent.instance.peer, Recall())
+            self._outbox.send(sent.instance.peer, RecallNext())
             if self._repeatable:
                 self._unstage(sent, sent.jobs)
 

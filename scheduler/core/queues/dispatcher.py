@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Final
 
 from shoal.config.model import ModelOptions, ModelSpec
 from shoal.config.scheduling import QueuePolicy
-from shoal.ipc.messages import Done, Failure
-from shoal.ipc.reports import Cause, Refusal, Statistics
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchDone
+from shoal.ipc.reports.models import FailureCause, Refusal, Statistics
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER
 from shoal.scheduler.core.dispatcher import EXPIRED, Batch, Dispatcher, start_iterating
 from shoal.scheduler.core.job import Job
@@ -64,7 +65,7 @@ class QueueDispatcher(Dispatcher):
         super().left(instance, failure)
         for job in self._ahead.forget(instance):
             if not self._may_retry():
-                self.withdraw(job, failure, Cause.BACKEND)
+                self.withdraw(job, failure, FailureCause.BACKEND)
         self._agenda.wake(self)
 
     def submit(self, job: Job, alone: bool = False) -> None:
@@ -75,7 +76,9 @@ class QueueDispatcher(Dispatcher):
         self._statistics.last_request_ns = job.arrived_ns
         backlog, idle = self._backlog, self.idle
         # Under light load there is nothing to wait for or to batch with, so skip the queue.
-        at_once = alone and idle and not (self._waits_to_fill or backlog.count or self.trouble)
+        at_once = (
+            alone and idle and not (self._waits_to_fill or backlog.count or self.unavailable_reason)
+        )
         if at_once and idle[0].claim is None:
             if self.bind is not None:
                 self.bind(job)
@@ -90,9 +93,11 @@ class QueueDispatcher(Dispatcher):
             self.bind(job)
         policy = backlog.place(job)
         exempt = job.admitted or job.suspect  # Admitted with its first piece, or before it ran.
-        refusal = self.trouble or (not exempt and backlog.refusal(job, policy))
-        if refusal and (refusal := self.trouble or self._make_room(job, policy)):
-            self.refuse(job, refusal, Refusal.UNAVAILABLE if self.trouble else Refusal.QUEUE_FULL)
+        refusal = self.unavailable_reason or (not exempt and backlog.refusal(job, policy))
+        if refusal and (refusal := self.unavailable_reason or self._make_room(job, policy)):
+            self.refuse(
+                job, refusal, Refusal.UNAVAILABLE if self.unavailable_reason else Refusal.QUEUE_FULL
+            )
             return
         backlog.add(job)
         self._agenda.wake(self)
@@ -104,7 +109,9 @@ class QueueDispatcher(Dispatcher):
             if job.deadline_ns != NEVER:
                 self._refuse_if_hopeless(job)
 
-    def withdraw(self, job: Job, failure: Failure, cause: Cause | Refusal = Cause.OTHER) -> None:
+    def withdraw(
+        self, job: Job, failure: Failure, cause: FailureCause | Refusal = FailureCause.OTHER
+    ) -> None:
         self._ahead.recall(job)
         self._backlog.remove([job])
         self._end(job, failure, cause)
@@ -113,7 +120,10 @@ class QueueDispatcher(Dispatcher):
     def refuse_all(self, reason: str) -> None:
         self._ahead.recall_all()
         # With no trouble, those that a worker still holds may yet run or be handed over.
-        for job in [*(self._ahead.staged if self.trouble else ()), *self._backlog.jobs()]:
+        for job in [
+            *(self._ahead.staged if self.unavailable_reason else ()),
+            *self._backlog.jobs(),
+        ]:
             self._turn_out(job, reason, Refusal.UNAVAILABLE)
 
     def usage(self) -> Usage | None:
@@ -172,7 +182,7 @@ class QueueDispatcher(Dispatcher):
         self._agenda.wake(self)
         return self._batch_of(instance, jobs, self._agenda.now_ns) if jobs else None
 
-    def complete(self, batch: Batch, done: Done) -> None:
+    def complete(self, batch: Batch, done: BatchDone) -> None:
         duration_ns = self._last_batch_ns = self._agenda.now_ns - batch.started_ns
         if (forecast := self._backlog.forecast) is not None:
             forecast.ended(batch.jobs, None if done.raised else duration_ns)

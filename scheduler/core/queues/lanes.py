@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import Final
 
 from shoal.config.model import ANY_SIZE, ModelSpec
-from shoal.ipc.reports import Statistics
+from shoal.ipc.reports.models import Statistics
 from shoal.scheduler.core.job import Job
 
 _NARROWEST_BUCKET: Final = 8

@@ -8,7 +8,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.log_records import Subject
+from shoal.log.records import Subject
 from shoal.scheduler.core.agenda import MILLISECOND_NS
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.lifecycle import Model
@@ -111,7 +111,9 @@ class Canaries:
         for other in self._split:
             if other is not model and other.name in tied and _traffic(other) == _traffic(model):
                 for one in _sharing(other):
-                    if one.trouble or (one in self._watches and self._watches[one].demotion):
+                    if one.unavailable_reason or (
+                        one in self._watches and self._watches[one].demotion
+                    ):
                         demoted[one.version] = (
                             f"it goes together with {one.label}, which is failing"
                         )

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.logs import quote
 from shoal.config.model import BrokenModel, ModelSource
-from shoal.ipc.history import Action, HistoryReport
-from shoal.ipc.messages import Failure, Rollback, StartRollout
-from shoal.ipc.reports import Change, Outcome
-from shoal.ipc.rollouts import RolloutReport
+from shoal.errors import Code, ShoalError, quote
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import Rollback, StartRollout
+from shoal.ipc.reports.history import HistoryAction, HistoryReport
+from shoal.ipc.reports.models import Change, Outcome
+from shoal.ipc.reports.rollouts import RolloutReport
 from shoal.scheduler.core.control import STOPPING, Control, Finish, gather
 from shoal.scheduler.core.events import Scan, Scanned
 from shoal.scheduler.core.releases import trial
@@ -49,7 +49,7 @@ class ReleaseCommands:
         try:
             plan = self._history.plan_rollback(name, command.release)
         except ShoalError as error:
-            finish(Failure(error.message, error.code))
+            finish(Failure.of(error))
             return
 
         # Newer files of a tied model must not come in by themselves, at the next reload.
@@ -68,7 +68,7 @@ class ReleaseCommands:
                 staying, result, lambda outcome: None, scan.overrides
             )
             for order in orders:
-                order.action, order.rewind = Action.ROLLBACK, (plan | staying)[order.name]
+                order.action, order.rewind = HistoryAction.ROLLBACK, (plan | staying)[order.name]
                 if result.error:  # A rollback needs no repository. Take it to be as it last was.
                     order.scanned = self._models[order.name].last_tried
                     order.in_repository = release_of(order.scanned)
@@ -114,14 +114,14 @@ class ReleaseCommands:
             names = [one.name for one in result.models]
             orders = self._control.orders_for(names, result, lambda outcome: None, scan.overrides)
             for order in orders:
-                order.action = Action.ROLLOUT
+                order.action = HistoryAction.ROLLOUT
             self._control.staging.add(orders, staged, whole=True)
 
         def staged(orders: list[Order]) -> None:
             try:
                 finish(self._begin_rollout(command, orders).report())
             except ShoalError as error:
-                finish(Failure(error.message, error.code))
+                finish(Failure.of(error))
 
         self._control.scan_models(tied, scanned, finish)
 

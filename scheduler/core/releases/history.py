@@ -10,10 +10,16 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from shoal.config.errors import Code, ShoalError
-from shoal.config.logs import quote
 from shoal.config.model import ModelSource
-from shoal.ipc.history import NO_RELEASE, Action, History, HistoryEntry, Hold, ModelHistory
+from shoal.errors import Code, ShoalError, quote
+from shoal.ipc.reports.history import (
+    NO_RELEASE,
+    History,
+    HistoryAction,
+    HistoryEntry,
+    ModelHistory,
+    RollbackHold,
+)
 from shoal.scheduler.core.agenda import NEVER, SECOND_NS
 from shoal.scheduler.core.events import HistorySaved, SaveHistory
 from shoal.scheduler.core.releases.orders import Order, Rewind, release_of
@@ -24,7 +30,7 @@ MAX_KEPT_RELEASES: Final = 10  # For each model, if the store has room.
 MAX_UNLOADED_MODELS: Final = 1024  # Whose history is kept.
 SAVE_LIMIT_NS: Final = 10 * SECOND_NS  # After this, or this long after a failure, it saves again.
 
-_STACKED: Final = (Action.LOAD, Action.UNLOAD, Action.ROLLOUT)
+_STACKED: Final = (HistoryAction.LOAD, HistoryAction.UNLOAD, HistoryAction.ROLLOUT)
 _NO_HISTORY: Final = ModelHistory()
 
 
@@ -53,10 +59,10 @@ class ReleaseHistory:
             raise ShoalError(message, Code.NOT_FOUND)
         return self.of(name)
 
-    def hold_on(self, name: str) -> Hold | None:
+    def hold_on(self, name: str) -> RollbackHold | None:
         return self.of(name).hold
 
-    def holds(self) -> dict[str, Hold]:
+    def holds(self) -> dict[str, RollbackHold]:
         return {name: one.hold for name, one in self.models.items() if one.hold}
 
     def held_together(self, names: Collection[str]) -> list[list[str]]:
@@ -97,11 +103,15 @@ class ReleaseHistory:
             entries = self.of(name).entries
             undone = [replace(one, undone=True) if one.switch >= start else one for one in entries]
             self._change(name, entries=tuple(undone))
-            self.append(order, number, Action.ROLLBACK)
+            self.append(order, number, HistoryAction.ROLLBACK)
         elif release != self.latest_release(name):
-            action = Action.ROLLOUT if order.action is Action.ROLLOUT else Action.LOAD
+            action = (
+                HistoryAction.ROLLOUT
+                if order.action is HistoryAction.ROLLOUT
+                else HistoryAction.LOAD
+            )
             note = "by a rollback" if order.rewind else ""
-            self.append(order, number, action if release else Action.UNLOAD, note)
+            self.append(order, number, action if release else HistoryAction.UNLOAD, note)
         for other in order.companions:
             # Even if it fails to load, a rollback must take it along.
             entries, coming = self.of(other.name).entries, release_of(other.source)
@@ -109,10 +119,10 @@ class ReleaseHistory:
                 other.name
             )
             if is_new and entries and entries[-1].switch < number:
-                self.append(other, number, Action.LOAD)
+                self.append(other, number, HistoryAction.LOAD)
         self.set_hold(name, order.hold)
 
-    def append(self, order: Order, number: int, action: Action, note: str = "") -> None:
+    def append(self, order: Order, number: int, action: HistoryAction, note: str = "") -> None:
         source = order.source if isinstance(order.source, ModelSource) else None
         entry = HistoryEntry(
             number,
@@ -126,7 +136,7 @@ class ReleaseHistory:
         self._change(order.name, entries=_trimmed([*self.of(order.name).entries, entry]))
         self._forget_oldest()
 
-    def set_hold(self, name: str, hold: Hold | None) -> None:
+    def set_hold(self, name: str, hold: RollbackHold | None) -> None:
         """Those that were held with it follow: they are freed too, or join the new hold."""
         if hold == self.hold_on(name):
             return

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from shoal.config.logs import quote
-from shoal.ipc.reports import Change, Outcome
+from shoal.errors import quote
+from shoal.ipc.reports.models import Change, Outcome
 
 
 def unreadable(name: str, cause: str) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from shoal.config.model import BrokenModel, ModelSource, Override
-from shoal.ipc.history import NO_RELEASE, UNREADABLE, Action, Hold
-from shoal.ipc.reports import Outcome
+from shoal.ipc.reports.history import NO_RELEASE, UNREADABLE, HistoryAction, RollbackHold
+from shoal.ipc.reports.models import Outcome
 
 Found = ModelSource | BrokenModel
 Report = Callable[[Outcome], None]
@@ -25,12 +25,12 @@ class Order(Struct, eq=False):
     source: Found | None  # What is to serve, which starts as the same. None unloads.
     report: Report
     override: Override | None = None
-    action: Action = Action.LOAD
+    action: HistoryAction = HistoryAction.LOAD
     rewind: Rewind | None = None
     asked_by: str = ""  # The model whose code asked for it, if one did.
     # The rest is filled in on its way.
     in_repository: str | None = None  # The release that `scanned` turned out to be.
-    hold: Hold | None = None  # The one that is in force once it has been carried out.
+    hold: RollbackHold | None = None  # The one that is in force once it has been carried out.
     unplaced: Found | None = None  # `source`, before its devices were chosen.
     number: int = 0  # Of its switch, in the history.
     companions: "list[Order]" = []  # First loads with its number, which do not wait for it.

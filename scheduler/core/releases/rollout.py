@@ -10,12 +10,12 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
-from shoal.config.log_records import Subject
 from shoal.config.traffic import pick
-from shoal.ipc.history import Action, Hold
-from shoal.ipc.messages import Reply
-from shoal.ipc.rollouts import ReleaseChange, RolloutPlan, RolloutReport, RolloutState
+from shoal.errors import ShoalError
+from shoal.ipc.messages.inference import Reply
+from shoal.ipc.reports.history import HistoryAction, RollbackHold
+from shoal.ipc.reports.rollouts import ReleaseChange, RolloutPlan, RolloutReport, RolloutState
+from shoal.log.records import Subject
 from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.job import Client, Job, RouteTable
@@ -96,7 +96,7 @@ class Rollout:
         for change in [] if plan.shadow else self._releases:
             if change.old:
                 number = switch.order_of(change.model).number
-                history.set_hold(change.model, Hold(change.old, (change.new,), number))
+                history.set_hold(change.model, RollbackHold(change.old, (change.new,), number))
         services.diversions.active.append(self)
 
     @property
@@ -150,7 +150,7 @@ class Rollout:
         if not self.plan.shadow:
             for member in self._switch.members.values():
                 order = member.order
-                self._history.append(order, order.number, Action.ABANDONED_ROLLOUT, reason)
+                self._history.append(order, order.number, HistoryAction.ABANDONED_ROLLOUT, reason)
         self._switch.end_trial(self._end(RolloutState.ROLLED_BACK))
         text = f"the rollout of model {self._name!r} has gone back to the old release: {reason}"
         self._services.outbox.error(text, Subject(self._name))
@@ -255,9 +255,9 @@ class Rollout:
         """Raises `ShoalError` with the reason for going back."""
         plan, lasted_ns = self.plan, now_ns - self._step_began_ns
         candidates = self._candidates()
-        if troubled := next((one for one in candidates if one.trouble), None):
+        if troubled := next((one for one in candidates if one.unavailable_reason), None):
             raise ShoalError(
-                f"{troubled.label} of the new release is unavailable: {troubled.trouble}"
+                f"{troubled.label} of the new release is unavailable: {troubled.unavailable_reason}"
             )
         if self._shadow is not None:
             answered, doubtful = self._shadow.finished - self._shadowed_before, False

@@ -5,8 +5,8 @@ from typing import Final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shoal.ipc.messages import Compared, Reply
-from shoal.ipc.rollouts import OutputDifference, OutputReport, ShadowReport
+from shoal.ipc.messages.inference import OutputsCompared, Reply
+from shoal.ipc.reports.rollouts import OutputDifference, OutputReport, ShadowReport
 from shoal.scheduler.core.clients import Frontend
 from shoal.scheduler.core.job import Client, Job, RouteTable
 from shoal.scheduler.core.services import Services
@@ -104,7 +104,7 @@ class Shadow:
         ]
         return ShadowReport(self._compared, self._different, outputs)
 
-    def _finish(self, pair: _Pair, compared: Compared | None) -> None:
+    def _finish(self, pair: _Pair, compared: OutputsCompared | None) -> None:
         del self._pairs[pair]
         self.finished += 1
         if compared is not None:

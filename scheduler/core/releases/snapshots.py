@@ -6,9 +6,9 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.log_records import Subject
 from shoal.config.model import BrokenModel, ModelSource, Override
-from shoal.ipc.overview import SnapshotReport
+from shoal.ipc.reports.overview import SnapshotReport
+from shoal.log.records import Subject
 from shoal.scheduler.core.agenda import SECOND_NS, Agenda
 from shoal.scheduler.core.events import OpenRelease, SnapshotProgress, SnapshotReady, TakeSnapshot
 from shoal.scheduler.core.outbox import Outbox

@@ -10,9 +10,9 @@ from functools import partial
 from msgspec import Struct
 
 from shoal.config.model import ModelSource
-from shoal.config.placement import needs_inventory
-from shoal.ipc.history import NO_RELEASE, Action, Hold
-from shoal.ipc.reports import Change
+from shoal.config.placement.assign import needs_inventory
+from shoal.ipc.reports.history import NO_RELEASE, HistoryAction, RollbackHold
+from shoal.ipc.reports.models import Change
 from shoal.scheduler.core.releases.history import ReleaseHistory
 from shoal.scheduler.core.releases.orders import Found, Order, release_of
 from shoal.scheduler.core.releases.snapshots import Snapshots
@@ -80,7 +80,7 @@ class Staging:
         by_name = {order.name: order for order in orders}
         sources = [one.source for one in orders if isinstance(one.source, ModelSource)]
         together = self._history.held_together(by_name)
-        if any(wish.slices for source in sources for wish in source.wishes):
+        if any(wish.slices for source in sources for wish in source.placement_requests):
             # Who gets which MIG slice must not depend on whose files were read first.
             together.append([one.name for one in orders if _needs_gpus(one)])
         changing = [one.name for one in orders if self._may_change(one)]
@@ -128,9 +128,9 @@ class Staging:
         for order, hold in holds.items():
             if order.rewind is not None:
                 self._substitute(group, order, order.rewind.release)
-            elif order.action is Action.UNLOAD:
+            elif order.action is HistoryAction.UNLOAD:
                 order.hold = hold
-            elif order.action is Action.LOAD and hold and hold.switch not in ended:
+            elif order.action is HistoryAction.LOAD and hold and hold.switch not in ended:
                 order.hold = hold
                 self._substitute(group, order, hold.release)
 
@@ -139,7 +139,7 @@ class Staging:
 
         One that finds a further change to these or to tied models ends it, and loads them all.
         """
-        loads = [order for order in group.orders if order.action is Action.LOAD]
+        loads = [order for order in group.orders if order.action is HistoryAction.LOAD]
         for switch in dict.fromkeys(self._models[order.name].switch for order in loads):
             if switch is None or switch.rollout is None:
                 continue
@@ -154,9 +154,9 @@ class Staging:
                     reason = f"model {order.name!r} is in a rollout, which goes on"
                     order.report(self._models[order.name].outcome(Change.UNCHANGED, reason))
 
-    def _ends(self, hold: Hold, order: Order) -> bool:
+    def _ends(self, hold: RollbackHold, order: Order) -> bool:
         model = self._models[order.name]
-        if order.action is not Action.LOAD:
+        if order.action is not HistoryAction.LOAD:
             return False
         if model.switch is not None and model.switch.rollout is not None:
             return True  # The rollout is about to give way to this load.
@@ -168,7 +168,7 @@ class Staging:
         model = self._models[order.name]
         return order.scanned != model.last_tried and order.in_repository != model.release
 
-    def _hold_on(self, name: str) -> Hold | None:
+    def _hold_on(self, name: str) -> RollbackHold | None:
         """A rollback that is still loading counts too."""
         switch = self._models[name].switch
         return (switch and switch.order_of(name).hold) or self._history.hold_on(name)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from shoal.config.model import ModelSource
-from shoal.ipc.reports import Change
+from shoal.ipc.reports.models import Change
 from shoal.scheduler.core.agenda import NEVER
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.job import RouteTable

@@ -1,8 +1,8 @@
 """Divides orders that are ready into switches, so that tied models change together."""
 
 from shoal.config.model import BrokenModel, ModelSource
-from shoal.ipc.history import NO_RELEASE, UNREADABLE, Action, Hold
-from shoal.ipc.reports import Change
+from shoal.ipc.reports.history import NO_RELEASE, UNREADABLE, HistoryAction, RollbackHold
+from shoal.ipc.reports.models import Change
 from shoal.scheduler.core.catalog import Catalog
 from shoal.scheduler.core.gpus.placing import placed
 from shoal.scheduler.core.releases.history import ReleaseHistory
@@ -48,7 +48,9 @@ class Switches:
                 # What it leaves may come again: with a lost mount, or a load's `config`.
                 if model.override or order.in_repository in (NO_RELEASE, UNREADABLE):
                     unwanted.add(model.release or order.in_repository)
-                order.hold = Hold(release, tuple(sorted(unwanted - {release})), order.number)
+                order.hold = RollbackHold(
+                    release, tuple(sorted(unwanted - {release})), order.number
+                )
         self._begin(orders)
 
     def new_switch(self) -> Switch:
@@ -64,7 +66,7 @@ class Switches:
         """Whether tied models must wait for it. An operator's unload waits for nothing."""
         model = self._models[order.name]
         differs = order.source != model.source or model.switch is not None
-        return differs and order.action is not Action.UNLOAD
+        return differs and order.action is not HistoryAction.UNLOAD
 
     def groups(self, orders: list[Order], together: list[list[str]]) -> list[list[Order]]:
         by_name = {order.name: order for order in orders}
@@ -111,7 +113,7 @@ class Switches:
         for order in orders:
             if (earlier := self._models[order.name].switch) is None:
                 continue
-            if order.action is Action.UNLOAD:
+            if order.action is HistoryAction.UNLOAD:
                 earlier.cancel(f"model {order.name!r} was unloaded")
             elif earlier.rollout is not None:
                 earlier.cancel(f"model {order.name!r} was changed again")

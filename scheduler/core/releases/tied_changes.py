@@ -8,7 +8,7 @@ models are scanned with the named ones, and those that turn out not to be needed
 from collections.abc import Collection, Iterable
 
 from shoal.config.model import ModelSource
-from shoal.ipc.reports import Change
+from shoal.ipc.reports.models import Change
 from shoal.scheduler.core.events import Scan, Scanned
 from shoal.scheduler.core.releases.history import ReleaseHistory
 from shoal.scheduler.core.releases.orders import Found, Order, release_of

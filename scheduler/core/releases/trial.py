@@ -1,6 +1,6 @@
 """What a rollout may try, and the routes by which a request tries it."""
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from shoal.scheduler.core.ensembles.ensemble import Ensemble
 from shoal.scheduler.core.job import RouteTable
 from shoal.scheduler.core.lifecycle import Model

@@ -10,8 +10,8 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import Code
-from shoal.ipc.messages import Failure
+from shoal.errors import Code
+from shoal.ipc.messages.base import Failure
 from shoal.scheduler.core.scans import MAX_WAITING_SCANS, MAX_WAITING_UPLOAD_BYTES
 from shoal.scheduler.core.services import Services
 

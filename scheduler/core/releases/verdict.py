@@ -6,8 +6,8 @@ from typing import Final
 
 from msgspec import Struct, field
 
-from shoal.ipc import histograms
-from shoal.ipc.rollouts import SideReport
+from shoal.ipc.reports import histograms
+from shoal.ipc.reports.rollouts import SideReport
 from shoal.scheduler.core.agenda import MILLISECOND_NS
 
 MIN_ERRORS: Final = 5

@@ -7,8 +7,9 @@ on. So before those workers stop, such requests are held here, and those that ha
 from collections.abc import Collection
 from typing import Final
 
-from shoal.ipc.messages import Failure, StepLost
-from shoal.ipc.reports import Cause, Refusal
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.inference import SequenceRequestLost
+from shoal.ipc.reports.models import FailureCause, Refusal
 from shoal.scheduler.core.agenda import MILLISECOND_NS
 from shoal.scheduler.core.answers import CANCELLED, Answers, cannot_take
 from shoal.scheduler.core.dispatcher import EXPIRED, QUEUE_FULL
@@ -70,9 +71,9 @@ class WaitingRoom:
         return True
 
     def cancel(self, job: Job) -> None:
-        self._fail(job, self._remove(job), CANCELLED, Cause.OTHER)
+        self._fail(job, self._remove(job), CANCELLED, FailureCause.OTHER)
 
-    def cut_later(self, lost: StepLost) -> bool:
+    def cut_later(self, lost: SequenceRequestLost) -> bool:
         jobs = self._sequences.get(lost.sequence_id)
         if not jobs or self._jobs[jobs[-1]].source.name != lost.model:
             return False
@@ -132,7 +133,7 @@ class WaitingRoom:
         return self._jobs.pop(job)
 
     def _fail(
-        self, job: Job, generation: Generation, failure: Failure, cause: Cause | Refusal
+        self, job: Job, generation: Generation, failure: Failure, cause: FailureCause | Refusal
     ) -> None:
         Answers(generation.statistics, self._services).fail(job, failure, cause)
         self._services.ledger.release(job.infer.inputs)

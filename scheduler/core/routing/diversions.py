@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
-from shoal.ipc.messages import StepLost
+from shoal.ipc.messages.inference import SequenceRequestLost
 from shoal.scheduler.core.job import Entrance, Job
 from shoal.scheduler.core.sequences.step_order import StepOrder
 
@@ -17,7 +17,7 @@ class Diversion(Protocol):
 
 
 class Holder(Protocol):
-    def cut_later(self, lost: StepLost) -> bool:
+    def cut_later(self, lost: SequenceRequestLost) -> bool:
         """Return True if it holds earlier requests of that sequence, and will cut it after them."""
 
 
@@ -36,6 +36,6 @@ class Diversions:
         if not any(diversion.divert(job, generation) for diversion in self.active):
             self._entrances[generation.id].submit(job)
 
-    def cut(self, lost: StepLost, order: StepOrder) -> None:
+    def cut(self, lost: SequenceRequestLost, order: StepOrder) -> None:
         if not any(holder.cut_later(lost) for holder in self.holders):
             order.cut(lost.model, lost.version, lost.sequence_id, lost.reason)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.traffic import pick
+from shoal.errors import Code, ShoalError
 from shoal.scheduler.core.job import Job
 
 if TYPE_CHECKING:

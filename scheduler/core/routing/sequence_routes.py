@@ -7,9 +7,9 @@ through an ensemble or a caller must then meet the other models of that time too
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from shoal.config.errors import ShoalError
-from shoal.ipc.messages import Failure
-from shoal.ipc.reports import Cause
+from shoal.errors import ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.reports.models import FailureCause
 from shoal.scheduler.core.answers import Answers
 from shoal.scheduler.core.generation import Generation
 from shoal.scheduler.core.job import Job
@@ -58,7 +58,7 @@ class SequenceRoutes:
         except ShoalError as error:
             services.ledger.discard(job.infer.inputs)
             answers = Answers(generation.statistics, services)
-            answers.fail(job, failure := Failure(error.message, error.code), Cause.OTHER)
+            answers.fail(job, failure := Failure.of(error), FailureCause.OTHER)
             services.step_order.cut_for(job, name, generation.version, failure)
         else:
             job.infer.generation, job.table = target.generation.id, table

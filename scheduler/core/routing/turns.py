@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import Final
 
-from shoal.ipc.messages import SEQUENCE_END, SEQUENCE_START, Details
+from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START, RequestDetails
 
 MAX_REMEMBERED_SEQUENCES: Final = 16_384  # Beyond this, the longest idle may change sides.
 
@@ -18,7 +18,7 @@ class Turns:
         self._starts = count()  # Counted apart: the length of sequences would skew their shares.
         self._sequences: OrderedDict[int, int] = OrderedDict()
 
-    def take(self, details: Details | None, decide: Callable[[int], int] = int) -> int:
+    def take(self, details: RequestDetails | None, decide: Callable[[int], int] = int) -> int:
         """Return the next number, or what `decide` makes of it."""
         if details is None or not details.correlation_id:
             return decide(next(self._requests))

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from shoal.config.errors import ShoalError
-from shoal.ipc.messages import Failure
-from shoal.ipc.reports import Cause
+from shoal.errors import ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.reports.models import FailureCause
 from shoal.scheduler.core.answers import Answers
 from shoal.scheduler.core.job import Entrance, Job
 from shoal.scheduler.core.sequences.sequence import id_of, starts
@@ -34,7 +34,7 @@ class Detour:
                 owner = self._register.find(infer, generation.version, generation.spec)
         except ShoalError as error:
             self._ledger.discard(infer.inputs)
-            self._answers.fail(job, failure := Failure(error.message, error.code), Cause.OTHER)
+            self._answers.fail(job, failure := Failure.of(error), FailureCause.OTHER)
             self._step_order.cut_for(job, generation.source.name, generation.version, failure)
         else:
             (owner or self._inner).submit(job, alone)

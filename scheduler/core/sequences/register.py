@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final, cast
 
-from shoal.config.admission import Signature
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import Code, ShoalError
-from shoal.config.logs import quote
 from shoal.config.model import ModelSpec
-from shoal.config.scheduling import Signal
+from shoal.config.request_checks import RequestChecker
+from shoal.config.scheduling import ControlKind
 from shoal.config.traffic import take_turns
-from shoal.ipc.messages import MAX_SEQUENCE_ID_CHARACTERS, Failure, Infer
+from shoal.errors import Code, ShoalError, quote
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.inference import MAX_SEQUENCE_ID_CHARACTERS, Infer
 from shoal.scheduler.core.directory import Directory
 from shoal.scheduler.core.sequences.sequence import Sequence, SequenceId, id_of
 
@@ -119,7 +119,9 @@ class Register:
         ]
 
 
-def check_for(signature: Signature, decoupled: bool, infer: Infer, admitted_by: ModelSpec) -> None:
+def check_for(
+    signature: RequestChecker, decoupled: bool, infer: Infer, admitted_by: ModelSpec
+) -> None:
     """Raises `ShoalError` unless a request that one spec has admitted suits another model too."""
     if decoupled != admitted_by.decoupled:
         raise ShoalError("the sequence began before the model's transaction policy changed")
@@ -144,7 +146,7 @@ def check_id(infer: Infer, spec: ModelSpec) -> None:
 def check_distinct(sequence_id: SequenceId, live: Iterable[SequenceId], spec: ModelSpec) -> None:
     """A 32-bit control gets the low bits of an id. Raises `ShoalError` if another has the same."""
     controls = spec.sequences.controls if spec.sequences else ()
-    narrow = any(one.signal is Signal.ID and one.datatype.endswith("32") for one in controls)
+    narrow = any(one.signal is ControlKind.ID and one.datatype.endswith("32") for one in controls)
     if not narrow or isinstance(sequence_id, str):
         return
     for other in live:
@@ -158,6 +160,6 @@ def check_distinct(sequence_id: SequenceId, live: Iterable[SequenceId], spec: Mo
 def id_is_text(spec: ModelSpec) -> bool | None:
     """None if the model has no control for the id, and so takes either kind."""
     for control in spec.sequences.controls if spec.sequences else ():
-        if control.signal is Signal.ID:
+        if control.signal is ControlKind.ID:
             return control.datatype == BYTES
     return None

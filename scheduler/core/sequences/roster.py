@@ -9,9 +9,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from shoal.config.errors import Code
-from shoal.ipc.messages import Failure
-from shoal.ipc.reports import Cause
+from shoal.errors import Code
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.reports.models import FailureCause
 from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER
 from shoal.scheduler.core.dispatcher import Dispatcher
 from shoal.scheduler.core.job import Job
@@ -31,7 +31,7 @@ class Roster:
         owner: Dispatcher,
         register: Register,
         services: Services,
-        end: Callable[[Job, Failure, Cause], None],
+        end: Callable[[Job, Failure, FailureCause], None],
     ) -> None:
         """`end` answers a job that will not run, and releases its inputs."""
         assert owner.spec.sequences is not None
@@ -92,7 +92,7 @@ class Roster:
             if starts(job.infer):
                 return
             following = self.waiting.remove(job)
-            self._end(job, Failure(failure.message, queued_code or code), Cause.OTHER)
+            self._end(job, Failure(failure.message, queued_code or code), FailureCause.OTHER)
             job = following
         if sequence.open:
             sequence.open = False

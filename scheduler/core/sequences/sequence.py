@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
-from shoal.ipc.messages import SEQUENCE_END, SEQUENCE_START, Infer, Tensor
+from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START, Infer, TensorRef
 from shoal.scheduler.core.job import Job
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Sequence(Struct, eq=False):
     unanswered: int = 0  # How many have begun and are still to have their last response.
     seat: "Seat | None" = None
     slot: int = 0
-    state: dict[str, Tensor] = {}  # Held, by input name.
+    state: dict[str, TensorRef] = {}  # Held, by input name.
 
 
 def id_of(infer: Infer) -> SequenceId:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from shoal.config.admission import Signature
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ModelSpec
-from shoal.ipc.messages import Carry, Done, Failure, Reply
-from shoal.ipc.reports import Cause, Refusal, Statistics
+from shoal.config.request_checks import RequestChecker
+from shoal.errors import Code, ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchDone, SequenceState
+from shoal.ipc.messages.inference import Reply
+from shoal.ipc.reports.models import FailureCause, Refusal, Statistics
 from shoal.scheduler.core.agenda import NEVER
 from shoal.scheduler.core.answers import CANCELLED, Answers
 from shoal.scheduler.core.dispatcher import EXPIRED, Batch, Dispatcher, start_iterating
@@ -32,8 +34,8 @@ class _WatchedAnswers(Answers):
         jobs: list[Job],
         replies: list[Reply | None],
         started_ns: int,
-        times: Done,
-        failed: Cause | None = None,
+        times: BatchDone,
+        failed: FailureCause | None = None,
     ) -> None:
         for job, reply in zip(jobs, replies, strict=True):
             if reply is not None:
@@ -49,7 +51,7 @@ class Sequencer(Dispatcher):
         self.answers = answers = _WatchedAnswers(statistics, services)
         answers.on_answer = self._answered
         self.version = statistics.version
-        self.signature = Signature(spec)
+        self.signature = RequestChecker(spec)
         self._has_declared_state = bool(spec.sequences and spec.sequences.states)
         self._states = services.states
         self._step_order = services.step_order
@@ -94,13 +96,15 @@ class Sequencer(Dispatcher):
             if starts(infer):
                 check_distinct(id_of(infer), self.sequences, self.spec)
         except ShoalError as error:
-            failure = Failure(error.message, error.code)
-            self._end(job, failure, Cause.OTHER)
+            failure = Failure.of(error)
+            self._end(job, failure, FailureCause.OTHER)
             self._step_order.cut_for(job, self._statistics.model, self.version, failure)
         else:
             owner._enqueue(job)
 
-    def withdraw(self, job: Job, failure: Failure, cause: Cause | Refusal = Cause.OTHER) -> None:
+    def withdraw(
+        self, job: Job, failure: Failure, cause: FailureCause | Refusal = FailureCause.OTHER
+    ) -> None:
         sequence = self._waiting.sequence_of[job]
         following = self._waiting.remove(job)
         self._end(job, failure, cause)
@@ -177,7 +181,7 @@ class Sequencer(Dispatcher):
     def run_rescheduled(self, instance: "Instance") -> None:
         self._agenda.wake(self)  # They batch with new requests.
 
-    def carry(self, message: Carry) -> None:
+    def carry(self, message: SequenceState) -> None:
         sequence = self._unanswered.get(message.ticket)
         job = sequence.current if sequence else None
         if sequence is None or job is None or ends(job.infer):
@@ -191,7 +195,7 @@ class Sequencer(Dispatcher):
             if job.runner is not None:
                 job.runner.cancel(job)  # So that a model that streams can stop.
 
-    def complete(self, batch: Batch, done: Done) -> None:
+    def complete(self, batch: Batch, done: BatchDone) -> None:
         sequences = [self._batched[job] for job in batch.jobs]
         self._leave_batch(batch, done.rescheduled)
         super().complete(batch, done)
@@ -212,7 +216,7 @@ class Sequencer(Dispatcher):
         self.answers.cut_short(batch.jobs, batch.started_ns, failure)
         self._leave_batch(batch, ())
         for job in batch.jobs:
-            self._end(job, failure, Cause.BACKEND)
+            self._end(job, failure, FailureCause.BACKEND)
         if not batch.blameless:
             self.isolate_culprit(len(batch.jobs))
 
@@ -232,8 +236,10 @@ class Sequencer(Dispatcher):
         if starts(job.infer):
             self._register.start(job.infer, self.version, self)
         sequence = self.sequences.get(id_of(job.infer))
-        if reason := self.trouble or self._waiting.objection(job, sequence):
-            self.refuse(job, reason, Refusal.UNAVAILABLE if self.trouble else Refusal.QUEUE_FULL)
+        if reason := self.unavailable_reason or self._waiting.objection(job, sequence):
+            self.refuse(
+                job, reason, Refusal.UNAVAILABLE if self.unavailable_reason else Refusal.QUEUE_FULL
+            )
             if sequence is not None:  # Its next request may be on its way already.
                 self.roster.cut(sequence, None, did_not_run(self._refusal(reason).message))
             return

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Hashable
 
-from shoal.config.scheduling import State
-from shoal.ipc.messages import Tensor
+from shoal.config.scheduling import StateSpec
+from shoal.ipc.messages.inference import TensorRef
 from shoal.scheduler.core.ledger import Ledger
 
 
@@ -15,7 +15,7 @@ class StateBudget:
         self.used_bytes = 0
         self._ledger = ledger
 
-    def update(self, state: dict[str, Tensor], new: list[Tensor]) -> bool:
+    def update(self, state: dict[str, TensorRef], new: list[TensorRef]) -> bool:
         """Take these in place of their namesakes. If there is no room, free them instead."""
         updated = state | {tensor.name: tensor for tensor in new}
         growth_bytes = _size_bytes(updated.values()) - _size_bytes(state.values())
@@ -28,13 +28,15 @@ class StateBudget:
         state |= updated
         return True
 
-    def clear(self, state: dict[str, Tensor]) -> None:
+    def clear(self, state: dict[str, TensorRef]) -> None:
         self.used_bytes -= _size_bytes(state.values())
         self._ledger.release(state.values())
         state.clear()
 
 
-def shapes_of(state: dict[str, Tensor], declared: tuple[State, ...], batched: bool) -> Hashable:
+def shapes_of(
+    state: dict[str, TensorRef], declared: tuple[StateSpec, ...], batched: bool
+) -> Hashable:
     """Requests share a batch only if their states have the same shapes."""
     return tuple(
         state[one.input_name].shape[batched:] if one.input_name in state else one.initial_dims
@@ -42,5 +44,5 @@ def shapes_of(state: dict[str, Tensor], declared: tuple[State, ...], batched: bo
     )
 
 
-def _size_bytes(tensors: Collection[Tensor]) -> int:
+def _size_bytes(tensors: Collection[TensorRef]) -> int:
     return sum({tensor.block: tensor.block_bytes for tensor in tensors}.values())

@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
 from shoal.config.model import StepSpec
-from shoal.ipc.messages import Failure
+from shoal.errors import ShoalError
+from shoal.ipc.messages.base import Failure
 from shoal.scheduler.core.agenda import Actor, Agenda
 from shoal.scheduler.core.directory import Directory
 from shoal.scheduler.core.job import Job

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shoal.cli.figures import Instance, Status, Version
-from shoal.ipc.rollouts import RolloutReport, RolloutState, SideReport
+from shoal.ipc.reports.rollouts import RolloutReport, RolloutState, SideReport
 
 _MAX_REASON_CHARS: Final = 500
 _SHORT_UUID_CHARS: Final = 12  # As in GPU-8f6a1c2e.

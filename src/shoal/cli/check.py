@@ -20,10 +20,10 @@ from shoal.cli.check_load import LoadChecker, LoadedVersion, LoadResult
 from shoal.cli.check_models import Findings, ReadingOptions, check_paths
 from shoal.cli.check_scheduler import LOAD_FLAGS
 from shoal.cli.control_socket import check_wait
-from shoal.config.errors import ShoalError
-from shoal.config.flags import OPTIONS, read_settings
-from shoal.config.log_records import escaped
-from shoal.config.remote import refuse_remote
+from shoal.config.server.flags import OPTIONS, read_settings
+from shoal.config.server.remote import refuse_remote
+from shoal.errors import ShoalError
+from shoal.log.records import escaped
 
 _DEFAULT_WAIT_S: Final = 3600.0
 _STATIC_FLAGS: Final = ("model-config-name", "disable-auto-complete-config", "backend-directory")

@@ -5,10 +5,10 @@ from graphlib import CycleError, TopologicalSorter
 
 from msgspec import Struct
 
-from shoal.config.ensemble import check_links, missing_version, unknown_model
-from shoal.config.errors import ConfigError
 from shoal.config.model import ModelSpec
-from shoal.config.steps import step_field
+from shoal.config.sections.ensemble import check_links, missing_version, unknown_model
+from shoal.config.sections.steps import step_field
+from shoal.errors import ConfigError
 
 
 class Checked(Struct, frozen=True):

@@ -20,10 +20,16 @@ from shoal.cli.check_log import SchedulerLog
 from shoal.cli.check_models import Findings
 from shoal.cli.check_scheduler import ANSWER_LIMIT_S, POLL_S, temporary_scheduler
 from shoal.cli.control_socket import ask
-from shoal.config.errors import ShoalError
-from shoal.config.settings import Settings
-from shoal.ipc.messages import Answer, GetIndex, GetStatistics, LoadModel, UnloadModel
-from shoal.ipc.reports import Change, InstanceReport, InstanceState, Outcome
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
+from shoal.ipc.messages.commands import (
+    ChangeReply,
+    GetIndex,
+    GetStatus,
+    LoadModel,
+    UnloadModel,
+)
+from shoal.ipc.reports.models import Change, InstanceReport, InstanceState, Outcome
 
 _STACK_LIMIT_S: Final = 0.5  # The stack of a worker is logged a moment after it crashes or hangs.
 
@@ -144,8 +150,8 @@ class _Loader:
             if now_s - started_s > self._wait_s:
                 return LoadResult(error=f"still loading after {self._wait_s:g} s (--wait-secs)")
 
-    def _start_load(self, name: str) -> Future[Answer]:
-        answer: Future[Answer] = Future()
+    def _start_load(self, name: str) -> Future[ChangeReply]:
+        answer: Future[ChangeReply] = Future()
 
         def load() -> None:
             try:
@@ -168,7 +174,7 @@ class _Loader:
             time.sleep(POLL_S)
 
     def _instances(self, name: str) -> list[InstanceReport]:
-        answer = ask(self._settings, GetStatistics(instances=True), ANSWER_LIMIT_S)
+        answer = ask(self._settings, GetStatus(), ANSWER_LIMIT_S)
         return [instance for instance in answer.instances if instance.model == name]
 
 

@@ -10,7 +10,7 @@ from typing import Final
 
 import msgspec
 
-from shoal.config.logs import MISSING_CALLEE
+from shoal.log.logs import MISSING_CALLEE
 
 MAX_LINES: Final = 60
 _STACK: Final = "the stack of worker "  # Begins the record of a crash or a hang.

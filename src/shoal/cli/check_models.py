@@ -10,9 +10,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shoal.cli.check_ensembles import Checked, ensemble_faults
-from shoal.config import pbtxt
-from shoal.config.diagnostics import explain, summarize
-from shoal.config.errors import ConfigError, ShoalError
 from shoal.config.model import (
     ANY_SIZE,
     ENSEMBLE,
@@ -22,13 +19,16 @@ from shoal.config.model import (
     ModelSource,
     ModelSpec,
 )
-from shoal.config.model_files import present_filenames
-from shoal.config.placement import off_server
-from shoal.config.repository import Repository
-from shoal.config.runtimes import ENVIRONMENT_FIELD
-from shoal.config.source import read_source
-from shoal.config.spec import build_spec
-from shoal.config.versions import is_version
+from shoal.config.pbtxt import parse
+from shoal.config.pbtxt.diagnostics import explain, summarize
+from shoal.config.placement.assign import off_server
+from shoal.config.repository.model_files import present_filenames
+from shoal.config.repository.runtimes import ENVIRONMENT_FIELD
+from shoal.config.repository.scan import Repository
+from shoal.config.repository.source import read_source
+from shoal.config.repository.versions import is_version
+from shoal.config.sections.spec import build_spec
+from shoal.errors import ConfigError, ShoalError
 from shoal.workers.backends import Backend, Context, backend_for
 from shoal.workers.environments.interpreter import find_python
 from shoal.workers.environments.store import is_unpacked
@@ -96,12 +96,12 @@ def _is_model(folder: Path) -> bool:
 def _check_file(path: Path) -> Findings:
     text = ""
     try:
-        text = pbtxt.read_config_text(path)
-        pbtxt.parse_text(text)
+        text = parse.read_config_text(path)
+        parse.parse_text(text)
     except ConfigError as error:
         return Findings(path, [explain(error, ConfigText(str(path), text))])
     origin = ConfigText(str(path), text)
-    return Findings(path, warnings=[summarize(doubt, origin) for doubt in pbtxt.doubts(text)])
+    return Findings(path, warnings=[summarize(doubt, origin) for doubt in parse.doubts(text)])
 
 
 def _check_model(folder: Path, options: ReadingOptions) -> Findings:
@@ -140,14 +140,14 @@ def _check_model(folder: Path, options: ReadingOptions) -> Findings:
 def _add_gpu_remarks(findings: Findings, source: ModelSource) -> None:
     """A check looks at no GPU, so that it gives the same answer on a machine that has none."""
     for index, (group, wish) in enumerate(
-        zip(source.config["instance_group"], source.wishes, strict=True)
+        zip(source.config["instance_group"], source.placement_requests, strict=True)
     ):
         if (wish.kind == "GPU" or wish.slices or group["gpus"]) and not group["passive"]:
             findings.notes = [
                 "not checked: that the GPUs which it asks for are there, and that it loads on them"
             ]
-            if wish.obstacle:
-                doubt = ConfigError(wish.obstacle, ("instance_group", index))
+            if wish.no_gpu_reason:
+                doubt = ConfigError(wish.no_gpu_reason, ("instance_group", index))
                 findings.warnings.append(summarize(doubt, source.origin))
                 return
 

@@ -23,13 +23,13 @@ import msgspec
 
 from shoal.cli.check_log import SchedulerLog
 from shoal.cli.control_socket import NotRunningError, ask
-from shoal.config.errors import ShoalError
-from shoal.config.logs import start_logging
-from shoal.config.restrictions import SECRET_VARIABLES
-from shoal.config.settings import Settings
+from shoal.config.server.restrictions import SECRET_VARIABLES
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
 from shoal.ipc.environment_folder import environment_folder
-from shoal.ipc.messages import GetStatistics
-from shoal.ipc.systemd import take_notifier
+from shoal.ipc.messages.commands import GetStatistics
+from shoal.linux.systemd import take_notifier
+from shoal.log.logs import start_logging
 
 # The only settings that are taken from the server. Any other has its default, or the value that
 # `_temporary_settings` gives it.

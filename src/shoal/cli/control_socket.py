@@ -9,13 +9,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Final
 
-from shoal.config.errors import ShoalError
-from shoal.config.flags import read_settings
-from shoal.config.settings import Settings
+from shoal.config.server.flags import read_settings
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
 from shoal.ipc import runtime
 from shoal.ipc.channel import Channel, ChannelClosedError
 from shoal.ipc.memory_socket import CALL_LIMIT_S, accept_channel
-from shoal.ipc.messages import Answer, Ask, Command, Frame
+from shoal.ipc.messages.commands import Answer, Ask, Command, ReplyT
+from shoal.ipc.messages.frame import Frame
 
 _WAITING_INTERVAL_S: Final = 1
 
@@ -54,10 +55,10 @@ def check_wait(wait_s: float) -> None:
 
 def ask(
     settings: Settings,
-    command: Command,
+    command: Command[ReplyT],
     wait_s: float,
     meanwhile: Callable[[], None] = lambda: None,
-) -> Answer:
+) -> ReplyT:
     """`meanwhile` is called once a second until the answer comes."""
     check_wait(wait_s)
     folder = runtime.runtime_folder(settings)
@@ -71,15 +72,13 @@ def ask(
         raise NotRunningError(_not_running(folder)) from None
     except (OSError, ChannelClosedError) as error:
         raise ShoalError(f"no answer from the scheduler in {folder}: {error}") from error
-    if answer.failure is not None:
-        raise answer.failure.as_error()
-    return answer
+    return command.unwrap(answer.result)
 
 
 def _exchange(
-    channel: Channel, command: Command, wait_s: float, meanwhile: Callable[[], None]
+    channel: Channel, command: Command[ReplyT], wait_s: float, meanwhile: Callable[[], None]
 ) -> Answer:
-    channel.send(Frame([Ask(1, command)], []))
+    channel.send(Frame([Ask.of(1, command)], []))
     deadline_s = time.monotonic() + wait_s
     while (left_s := deadline_s - time.monotonic()) > 0:
         if not select.select([channel.reading], [], [], min(left_s, _WAITING_INTERVAL_S))[0]:

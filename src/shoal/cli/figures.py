@@ -8,11 +8,17 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from shoal.ipc import histograms
-from shoal.ipc.messages import Answer
-from shoal.ipc.overview import HoldReport, LoadFailure, SnapshotReport, VersionReport, VersionState
-from shoal.ipc.reports import InstanceReport, InstanceState, Statistics, Tally
-from shoal.ipc.rollouts import RolloutReport
+from shoal.ipc.messages.commands import StatusReply
+from shoal.ipc.reports import histograms
+from shoal.ipc.reports.models import InstanceCounts, InstanceReport, InstanceState, Statistics
+from shoal.ipc.reports.overview import (
+    HoldReport,
+    LoadFailure,
+    SnapshotReport,
+    VersionState,
+    VersionStatus,
+)
+from shoal.ipc.reports.rollouts import RolloutReport
 
 
 class Instance(Struct, kw_only=True):
@@ -66,9 +72,8 @@ class Status(Struct, kw_only=True):
     rollouts: list[RolloutReport]
 
 
-def compare(earlier: Answer, later: Answer) -> Status:
+def compare(earlier: StatusReply, later: StatusReply) -> Status:
     """The server as `later` has it, with what happened since `earlier` as its recent figures."""
-    assert earlier.overview is not None and later.overview is not None
     overview = later.overview
     period_s = (overview.now_ns - earlier.overview.now_ns) / 1e9
     old, new = (
@@ -86,8 +91,8 @@ def compare(earlier: Answer, later: Answer) -> Status:
             before = Statistics(*key)
         models.append(_version(report, before, after, crews[key], period_s))
     return Status(
-        ready=not overview.obstacles,
-        reasons=overview.obstacles,
+        ready=not overview.unready_reasons,
+        reasons=overview.unready_reasons,
         frontends=overview.frontends,
         weight=overview.weight,
         period_secs=round(period_s, 3),
@@ -111,7 +116,7 @@ def _began_again(before: Statistics, after: Statistics) -> bool:
 
 
 def _version(
-    report: VersionReport,
+    report: VersionStatus,
     before: Statistics,
     after: Statistics,
     crew: Sequence[InstanceReport],
@@ -143,13 +148,13 @@ def _version(
         ),
         recent_p50_ms=_quantile_ms(recent_times, 0.5),
         recent_p99_ms=_quantile_ms(recent_times, 0.99),
-        instances=[_instance(one, before.tallies.get(one.name), period_s) for one in crew],
+        instances=[_instance(one, before.instance_counts.get(one.name), period_s) for one in crew],
     )
 
 
-def _instance(report: InstanceReport, before: Tally | None, period_s: float) -> Instance:
+def _instance(report: InstanceReport, before: InstanceCounts | None, period_s: float) -> Instance:
     if before is None or before.batches > report.batches or before.rows > report.rows:
-        before = Tally()
+        before = InstanceCounts()
     rows = report.rows - before.rows
     return Instance(
         name=report.name,

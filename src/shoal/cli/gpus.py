@@ -15,10 +15,10 @@ from rich.text import Text
 
 from shoal.cli.control_socket import NotRunningError, ask, operator_parser
 from shoal.cli.report import rendered
-from shoal.config.errors import ShoalError
-from shoal.config.flags import read_settings
-from shoal.ipc.devices import DeviceReport, GpuReport, Pin
-from shoal.ipc.messages import GetGpus
+from shoal.config.server.flags import read_settings
+from shoal.errors import ShoalError
+from shoal.ipc.messages.commands import GetGpus
+from shoal.ipc.reports.devices import DeviceReport, GpuReport, PinnedInstance
 
 _GIB: Final = 1 << 30
 
@@ -57,7 +57,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _from_nvml(limit_s: float) -> GpuReport:
-    argv = [sys.executable, "-P", "-m", "shoal.workers.monitor.listing"]
+    argv = [sys.executable, "-P", "-m", "shoal.workers.gpu_monitor.listing"]
     child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     try:
         return msgspec.json.decode(child.communicate(timeout=limit_s)[0], type=GpuReport)
@@ -118,7 +118,7 @@ def _memory(one: DeviceReport) -> Text:
     return Text(f"{'?' if used is None else f'{used / _GIB:.1f}'} of {total / _GIB:.1f}")
 
 
-def _pins(pins: Sequence[Pin]) -> str:
+def _pins(pins: Sequence[PinnedInstance]) -> str:
     lines = []
     for (model, version), count in Counter((pin.model, pin.version) for pin in pins).items():
         own = [pin for pin in pins if (pin.model, pin.version) == (model, version)]

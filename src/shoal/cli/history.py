@@ -15,13 +15,13 @@ from shoal.cli.board import plain
 from shoal.cli.control_socket import ask, parse
 from shoal.cli.operate import errors_as_json, model_name, model_parser, print_json
 from shoal.cli.report import rendered
-from shoal.ipc.history import Action, HistoryReport
-from shoal.ipc.messages import GetHistory
+from shoal.ipc.messages.commands import GetHistory
+from shoal.ipc.reports.history import HistoryAction, HistoryReport
 
 
 class Entry(Struct):
     time: str
-    action: Action
+    action: HistoryAction
     release: str | None  # None for an unload.
     versions: tuple[int, ...]
     serving: bool
@@ -43,7 +43,6 @@ def run(argv: Sequence[str]) -> int:
     options, settings = parse(parser, argv)
     with errors_as_json(options):
         answer = ask(settings, GetHistory(options.model), options.wait_secs).history
-    assert answer is not None
     report = _report(options.model, answer)
     if options.json:
         print_json(report)
@@ -57,7 +56,7 @@ def run(argv: Sequence[str]) -> int:
 def _report(model: str, answer: HistoryReport) -> Report:
     entries: list[Entry] = []
     for one in reversed(answer.history.entries):
-        took_effect = one.action is not Action.ABANDONED_ROLLOUT
+        took_effect = one.action is not HistoryAction.ABANDONED_ROLLOUT
         is_latest = took_effect and not any(entry.serving for entry in entries)
         entries.append(
             Entry(

@@ -8,7 +8,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 
 _REQUEST = {"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1, 1], "data": ["Hi, you"]}]}
 _NEXT_STEPS = """

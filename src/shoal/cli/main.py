@@ -1,6 +1,5 @@
 """Picks the subcommand. Each is imported only when it runs, so that none pays for another."""
 
-import difflib
 import importlib
 import io
 import os
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from typing import Final
 
 import shoal
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError, closest
 
 _COMMANDS: Final = {  # name: (module:function, summary)
     "serve": ("serve:serve", "Serve a model repository"),
@@ -48,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
         status: int = getattr(importlib.import_module(f"shoal.cli.{module}"), function)(arguments)
     except ShoalError as error:
-        from shoal.config.logs import report_fatal
+        from shoal.log.logs import report_fatal
 
         report_fatal(error.message)
         return 1
@@ -71,8 +70,8 @@ def _entry(command: str) -> str:
         return _COMMANDS[command][0]
     if command.startswith("-"):
         raise ShoalError("flags go after a command, as in `shoal serve --model-repository=DIR`")
-    close = difflib.get_close_matches(command, _COMMANDS, n=1)
-    hint = f"did you mean `shoal {close[0]}`?" if close else "see `shoal --help`"
+    close = closest(command, _COMMANDS)
+    hint = f"did you mean `shoal {close}`?" if close else "see `shoal --help`"
     raise ShoalError(f"there is no command {command!r}; {hint}")
 
 

@@ -13,10 +13,19 @@ import msgspec
 from shoal.cli.board import plain
 from shoal.cli.control_socket import ask, operator_parser, parse
 from shoal.cli.report import print_outcomes
-from shoal.config.errors import ShoalError
-from shoal.config.settings import Settings
-from shoal.ipc import messages
-from shoal.ipc.reports import Change, Outcome
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
+from shoal.ipc.messages.commands import (
+    ChangeReply,
+    Command,
+    GetStatus,
+    LoadModels,
+    Reload,
+    Rollback,
+    SetDraining,
+    UnloadModel,
+)
+from shoal.ipc.reports.models import Change, Outcome
 
 LOAD_WAIT_S: Final = 3600
 _PROGRESS_WAIT_S: Final = 2
@@ -27,7 +36,7 @@ def reload(argv: Sequence[str]) -> int:
     parser.add_argument("models", nargs="*", metavar="MODEL", type=model_name)
     options, settings = parse(parser, argv)
     with errors_as_json(options):
-        outcomes = _change(settings, messages.Reload(tuple(options.models)), options)
+        outcomes = _change(settings, Reload(tuple(options.models)), options)
     if not (outcomes or options.json):
         print("there are no models to reload")
     return _print(outcomes, options)
@@ -38,7 +47,7 @@ def load(argv: Sequence[str]) -> int:
     parser.add_argument("models", nargs="+", metavar="MODEL", type=model_name)
     options, settings = parse(parser, argv)
     with errors_as_json(options):
-        outcomes = _change(settings, messages.LoadModels(tuple(options.models)), options)
+        outcomes = _change(settings, LoadModels(tuple(options.models)), options)
     return _print(outcomes, options)
 
 
@@ -54,7 +63,7 @@ def unload(argv: Sequence[str]) -> int:
         for name in dict.fromkeys(options.models):
             # The repository API takes an unknown name in silence, as Triton's does.
             unknown = Outcome(name, Change.FAILED, reason=f"model {name!r} is not loaded")
-            command = messages.UnloadModel(name, options.dependents, by_operator=True)
+            command = UnloadModel(name, options.dependents, by_operator=True)
             outcomes += _change(settings, command, options) or [unknown]
     return _print(outcomes, options)
 
@@ -68,20 +77,20 @@ def rollback(argv: Sequence[str]) -> int:
     )
     options, settings = parse(parser, argv)
     with errors_as_json(options):
-        outcomes = _change(settings, messages.Rollback(options.model, options.to or ""), options)
+        outcomes = _change(settings, Rollback(options.model, options.to or ""), options)
     return _print(outcomes, options)
 
 
 def drain(argv: Sequence[str]) -> int:
     options, settings = parse(operator_parser("drain", wait_s=30), argv)
-    ask(settings, messages.SetDraining(True), options.wait_secs)
+    ask(settings, SetDraining(True), options.wait_secs)
     print("the server reports that it is not ready, and still serves what it is sent")
     return 0
 
 
 def undrain(argv: Sequence[str]) -> int:
     options, settings = parse(operator_parser("undrain", wait_s=30), argv)
-    ask(settings, messages.SetDraining(False), options.wait_secs)
+    ask(settings, SetDraining(False), options.wait_secs)
     print("the server reports its readiness again")
     return 0
 
@@ -118,10 +127,8 @@ def snapshot_progress(settings: Settings) -> Callable[[], None]:
 
     def show() -> None:
         with suppress(ShoalError):  # The command's own answer will tell what is wrong.
-            overview = ask(
-                settings, messages.GetStatistics(overview=True), _PROGRESS_WAIT_S
-            ).overview
-            for one in overview.snapshots if overview else ():
+            overview = ask(settings, GetStatus(), _PROGRESS_WAIT_S).overview
+            for one in overview.snapshots:
                 percent = 100 * one.done_bytes // one.total_bytes
                 if shown.get(one.model) != percent:
                     shown[one.model] = percent
@@ -142,7 +149,7 @@ def _text(argument: str) -> str:
 
 
 def _change(
-    settings: Settings, command: messages.Command, options: argparse.Namespace
+    settings: Settings, command: Command[ChangeReply], options: argparse.Namespace
 ) -> list[Outcome]:
     return ask(settings, command, options.wait_secs, snapshot_progress(settings)).outcomes
 

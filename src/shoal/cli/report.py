@@ -10,10 +10,10 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from shoal.config import logs
-from shoal.config.log_records import Fields, escaped
-from shoal.config.log_sink import Sink
-from shoal.ipc.reports import Change, Outcome
+from shoal.ipc.reports.models import Change, Outcome
+from shoal.log import logs
+from shoal.log.records import Fields, escaped
+from shoal.log.sink import Sink
 
 
 def print_startup(outcomes: Sequence[Outcome], serving: bool, addresses: dict[str, str]) -> None:

@@ -17,10 +17,10 @@ from shoal.cli.operate import (
     print_json,
     snapshot_progress,
 )
-from shoal.config.errors import ShoalError
-from shoal.config.settings import Settings
-from shoal.ipc.messages import GetRollout, StartRollout
-from shoal.ipc.rollouts import RolloutPlan, RolloutReport, RolloutState
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
+from shoal.ipc.messages.commands import GetRollout, StartRollout
+from shoal.ipc.reports.rollouts import RolloutPlan, RolloutReport, RolloutState
 
 _DEFAULTS: Final = RolloutPlan()
 _POLL_S: Final = 0.2
@@ -38,7 +38,6 @@ def run(argv: Sequence[str]) -> int:
         else:
             command = StartRollout(options.model, _plan(options))
             report = ask(settings, command, options.wait_secs, snapshot_progress(settings)).rollout
-        assert report is not None
         if not options.detach:
             report = _follow(report, settings, options)
     if options.json:
@@ -121,7 +120,7 @@ def _follow(
                 shown_step, next_line_s = report.step, now_s + _PROGRESS_S
                 print(describe_rollout(report), file=stream, flush=True)
             time.sleep(_POLL_S)
-            report = ask(settings, GetRollout(report.model), _ANSWER_WAIT_S).rollout or report
+            report = ask(settings, GetRollout(report.model), _ANSWER_WAIT_S).rollout
     except KeyboardInterrupt:
         print(goes_on, file=sys.stderr)
         raise

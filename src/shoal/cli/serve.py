@@ -12,19 +12,19 @@ from typing import Final, NoReturn
 import msgspec
 
 from shoal.cli.report import print_startup
-from shoal.config.errors import ShoalError
-from shoal.config.flag_help import help_text
-from shoal.config.flags import read_settings
-from shoal.config.flood_limits import limit_floods
-from shoal.config.logs import start_logging
-from shoal.config.restrictions import SECRET_VARIABLES
-from shoal.config.settings import Settings
-from shoal.config.tracing import require_exporter
-from shoal.frontend import grpc_port
-from shoal.frontend.handover import Handover
-from shoal.frontend.listeners import bind_listeners, url_of
+from shoal.config.server.flag_help import help_text
+from shoal.config.server.flags import read_settings
+from shoal.config.server.restrictions import SECRET_VARIABLES
+from shoal.config.server.settings import Settings
+from shoal.config.server.tracing import require_exporter
+from shoal.errors import ShoalError
+from shoal.frontend.sockets import grpc_port
+from shoal.frontend.sockets.handover import Handover
+from shoal.frontend.sockets.listeners import bind_listeners, url_of
 from shoal.ipc.runtime import runtime_folder
-from shoal.ipc.systemd import take_notifier, take_sockets
+from shoal.linux.systemd import take_notifier, take_sockets
+from shoal.log.flood_limits import limit_floods
+from shoal.log.logs import start_logging
 from shoal.scheduler.shell.home import FolderInUseError
 from shoal.scheduler.shell.shell import run_scheduler
 
@@ -58,8 +58,10 @@ def scheduler(argv: Sequence[str]) -> NoReturn:
 
 
 def frontend(argv: Sequence[str]) -> int:
-    from shoal.frontend.server import run_frontends  # The scheduler has no use for these imports.
-    from shoal.frontend.supervisor import Supervisor
+    from shoal.frontend.process.server import (
+        run_frontends,  # The scheduler has no use for these imports.
+    )
+    from shoal.frontend.process.supervisor import Supervisor
 
     settings = _prepare("frontend", argv)
     passed = take_sockets()
@@ -93,7 +95,7 @@ def _prepare(command: str, argv: Sequence[str]) -> Settings:
         os.environ.pop(variable, None)
     restricted = settings.http_restricted_api or settings.grpc_restricted_protocol
     if command != "scheduler" and (restricted or settings.uses_tls() or settings.grpc_uses_tls()):
-        from shoal.frontend.credentials import load_credentials  # It imports OpenSSL.
+        from shoal.frontend.security.credentials import load_credentials  # It imports OpenSSL.
 
         load_credentials(settings)  # A bad file stops the start, before any model is loaded.
     for notice in notices:

@@ -14,10 +14,10 @@ from shoal.cli.board import board
 from shoal.cli.control_socket import ask, operator_parser
 from shoal.cli.figures import compare
 from shoal.cli.report import rendered
-from shoal.config.errors import ShoalError
-from shoal.config.flags import read_settings
-from shoal.config.settings import Settings
-from shoal.ipc.messages import Answer, GetStatistics
+from shoal.config.server.flags import read_settings
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
+from shoal.ipc.messages.commands import GetStatus, StatusReply
 
 NOT_READY: Final = 3  # 1 is any error, such as no server, and 2 is argparse's.
 _MAX_INTERVAL_S: Final = 3600
@@ -55,5 +55,5 @@ def check_interval(interval_s: float, least_s: float) -> None:
         raise ShoalError(f"--interval-secs must be from {least_s:g} to {_MAX_INTERVAL_S}")
 
 
-def sample(settings: Settings, wait_s: float) -> Answer:
-    return ask(settings, GetStatistics(instances=True, overview=True), wait_s)
+def sample(settings: Settings, wait_s: float) -> StatusReply:
+    return ask(settings, GetStatus(), wait_s)

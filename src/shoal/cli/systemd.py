@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Final
 
 import shoal
-from shoal.config.errors import ShoalError
-from shoal.config.flag_sources import from_file
-from shoal.config.flags import file_options
-from shoal.config.settings import Settings
+from shoal.config.server.flag_sources import from_file
+from shoal.config.server.flags import file_options
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
 
 _USER: Final = "shoal"
 _UNITS: Final = (
@@ -208,9 +208,9 @@ def _write(path: Path, text: str) -> None:
     except OSError as error:
         with suppress(OSError):
             draft.unlink()
-        mend = "; run this as root, or give --root=DIR or --print"
+        hint = "; run this as root, or give --root=DIR or --print"
         raise ShoalError(
-            f"cannot write {path}: {error.strerror}{mend * isinstance(error, PermissionError)}"
+            f"cannot write {path}: {error.strerror}{hint * isinstance(error, PermissionError)}"
         ) from error
     finally:
         os.umask(umask)

@@ -25,9 +25,9 @@ from shoal.cli.control_socket import check_wait
 from shoal.cli.figures import Status, compare
 from shoal.cli.report import rendered
 from shoal.cli.status import check_interval, sample, view_parser
-from shoal.config.errors import ShoalError
-from shoal.config.flags import read_settings
-from shoal.ipc.messages import Answer
+from shoal.config.server.flags import read_settings
+from shoal.errors import ShoalError
+from shoal.ipc.messages.commands import StatusReply
 
 WINDOW_NS: Final = 10 * 10**9
 _FIRST_PERIOD_S: Final = 0.2
@@ -61,9 +61,9 @@ def run(argv: Sequence[str]) -> int:
 class Window:
     """The server's answers over the last `WINDOW_NS`."""
 
-    def __init__(self, ask: Callable[[], Answer]) -> None:
+    def __init__(self, ask: Callable[[], StatusReply]) -> None:
         self._ask = ask
-        self._answers: deque[Answer] = deque()
+        self._answers: deque[StatusReply] = deque()
 
     def update(self) -> Status | ShoalError:
         answers = self._answers
@@ -77,8 +77,7 @@ class Window:
         return compare(answers[0], answers[-1])
 
 
-def _time_ns(answer: Answer) -> int:
-    assert answer.overview is not None
+def _time_ns(answer: StatusReply) -> int:
     return answer.overview.now_ns
 
 

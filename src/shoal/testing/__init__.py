@@ -1,6 +1,6 @@
 """Runs a model inside a test, on NumPy arrays and without a server."""
 
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 from shoal.testing.model import Model
 from shoal.testing.tensors import Outputs
 

@@ -5,7 +5,7 @@ from copy import copy
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 from shoal.testing.tensors import Outputs
 from shoal.workers.backends import Request
 

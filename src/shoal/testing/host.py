@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import NoReturn
 
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc.messages import Declare, Measure
-from shoal.ipc.metrics import Family
-from shoal.ipc.tensors import Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.messages.workers import UpdateMetrics
+from shoal.ipc.reports.metrics import Family
+from shoal.ipc.shm.tensors import Array
 from shoal.scheduler.core.custom_metrics import CustomMetrics
 from shoal.testing.residence import Residence
 from shoal.testing.tensors import Inputs, Outputs
 from shoal.workers.backends import Request, Response, Stream
-from shoal.workers.dropped_stream import FIRST_NOT_READY_TICKET, DroppedStream
-from shoal.workers.local_stream import LocalStream
-from shoal.workers.made_inputs import as_received
+from shoal.workers.execution.made_inputs import as_received
 from shoal.workers.meters import Meters
+from shoal.workers.streaming.dropped_stream import FIRST_NOT_READY_TICKET, DroppedStream
+from shoal.workers.streaming.local_stream import LocalStream
 
 StandIn = Callable[[dict[str, Array]], Inputs | Iterable[Inputs | ShoalError]]
 
@@ -83,15 +83,12 @@ class _LocalMetrics:
         self.lock = threading.RLock()
         self.registry = CustomMetrics()
 
-    def send(self, message: Measure) -> None:
+    def send(self, message: UpdateMetrics) -> None:
         self.registry.update(message.updates)
 
     def declare(self, family: Family) -> Family:
         with self.lock:
-            answer = self.registry.declare("", 1, Declare(0, family))
-        if answer.failure is not None:
-            raise answer.failure.as_error()
-        return answer.metrics[0]
+            return self.registry.declare("", 1, family)
 
 
 class _LocalCall:

@@ -7,28 +7,29 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from shoal.config.diagnostics import explain
-from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import ENSEMBLE, BrokenModel, Config, ModelSource
-from shoal.config.model_files import present_filenames
-from shoal.config.placement import off_server
-from shoal.config.settings import Settings
-from shoal.config.source import read_source
+from shoal.config.pbtxt.diagnostics import explain
+from shoal.config.placement.assign import off_server
+from shoal.config.repository.model_files import present_filenames
+from shoal.config.repository.source import read_source
+from shoal.config.server.settings import Settings
+from shoal.errors import Code, ConfigError, ShoalError
 from shoal.frontend.metrics.text import samples
-from shoal.ipc.messages import SEQUENCE_END, SEQUENCE_START, Load
-from shoal.ipc.tensors import Array
+from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
+from shoal.ipc.messages.workers import LoadInstance
+from shoal.ipc.shm.tensors import Array
 from shoal.testing.batches import batches_of, pieces_of, rejoined
 from shoal.testing.host import LocalHost, StandIn
 from shoal.testing.residence import Residence
 from shoal.testing.sequences import LiveSequences, SequenceId
 from shoal.testing.tensors import Inputs, Outputs, to_outputs, to_request
-from shoal.workers.adapter import Adapter
 from shoal.workers.backends import Request
 from shoal.workers.backends.interface import Parameter
 from shoal.workers.backends.python import PythonBackend
+from shoal.workers.execution.adapter import Adapter
+from shoal.workers.execution.local_batch import run_locally
+from shoal.workers.execution.warmup import warm_up
 from shoal.workers.loading import load_model
-from shoal.workers.local_batch import run_locally
-from shoal.workers.warmup import warm_up
 
 Parameters = Mapping[str, Parameter]
 
@@ -58,7 +59,7 @@ class Model:
         if version is None:
             version = max(source.fingerprints)
         source = off_server(source, present_filenames(source.config, folder / str(version))[0])
-        load = Load(source, version, source.instances[0])
+        load = LoadInstance(source, version, source.instances[0])
         self._residence = Residence(folder / str(load.version), folder)
         self._host = LocalHost({} if calls is None else calls, self._residence)
         self._timeout_s = timeout_s

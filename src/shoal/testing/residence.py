@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import ClassVar
 
-from shoal.workers.pb_utils.runtime import runtime
+from shoal.workers.backends.python.pb_utils.runtime import runtime
 
 
 class Residence:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ModelSpec
-from shoal.config.scheduling import Sequences, Signal
-from shoal.ipc.messages import SEQUENCE_END, SEQUENCE_START
-from shoal.ipc.tensors import Array
+from shoal.config.scheduling import ControlKind, Sequences
+from shoal.errors import Code, ShoalError
+from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
+from shoal.ipc.shm.tensors import Array
 from shoal.workers.backends import Request
-from shoal.workers.local_batch import LocalRequest, made_up_id
+from shoal.workers.execution.local_batch import LocalRequest, made_up_id
 
 SequenceId = int | str
 
@@ -68,7 +68,9 @@ class LiveSequences:
             raise ShoalError(f"{self._model} runs sequences: give a sequence_id other than 0")
         for control in rules.controls:
             is_text = control.datatype == BYTES
-            if control.signal is Signal.ID and is_text != isinstance(request.correlation_id, str):
+            if control.signal is ControlKind.ID and is_text != isinstance(
+                request.correlation_id, str
+            ):
                 kind = "strings" if is_text else "integers"
                 raise ShoalError(f"the sequence ids of {self._model} are {kind}")
 

@@ -7,15 +7,15 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from shoal.config.admission import Signature
-from shoal.config.errors import ShoalError
 from shoal.config.model import ModelSpec, Shape
+from shoal.config.request_checks import RequestChecker
 from shoal.config.shapes import reshape
-from shoal.ipc.tensors import DTYPES, Array, datatype_of
+from shoal.errors import ShoalError
+from shoal.ipc.shm.tensors import DTYPES, Array, datatype_of
 from shoal.workers.backends import Request, Response
 from shoal.workers.backends.interface import Parameter
-from shoal.workers.made_inputs import as_received
-from shoal.workers.output_shapes import OutputShapes
+from shoal.workers.execution.made_inputs import as_received
+from shoal.workers.outputs.shapes import OutputShapes
 
 Inputs = Mapping[str, ArrayLike]
 
@@ -38,7 +38,7 @@ class _Described(Struct):
 
 def to_request(spec: ModelSpec, inputs: Inputs, outputs: Sequence[str]) -> Request:
     """Check a request as a frontend does. Lists take the datatype of their input."""
-    signature = Signature(spec)
+    signature = RequestChecker(spec)
     arrays = {}
     for name, data in inputs.items():
         if name in signature.inputs and not isinstance(data, np.ndarray):

@@ -3,9 +3,9 @@
 import json
 import math
 
-from shoal.frontend.codec.reply import ReplyPlan, encode_reply
-from shoal.frontend.codec.request import decode_request, read_json_length
-from shoal.ipc.messages import Reply, Tensor
+from shoal.frontend.inference.codec.reply import ReplyPlan, encode_reply
+from shoal.frontend.inference.codec.request import decode_request, read_json_length
+from shoal.ipc.messages.inference import Reply, TensorRef
 from tests.fuzz.json_words import JSON_WORDS
 from tests.fuzz.models import MODELS, assert_fit_for_a_worker, attempt
 
@@ -69,7 +69,7 @@ def is_binary(parameters):
 def check_echo(request, model):
     """A reply's JSON accounts for every byte of its tail."""
     outputs = [
-        Tensor(f"out_{one.name}", one.datatype, one.shape, index, 0, 0)
+        TensorRef(f"out_{one.name}", one.datatype, one.shape, index, 0, 0)
         for index, one in enumerate(request.inputs)
         if not request.outputs or f"out_{one.name}" in request.outputs
     ]

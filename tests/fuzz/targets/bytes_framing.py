@@ -1,9 +1,9 @@
 """BYTES elements: the first byte is how many are declared, and the rest is their framing."""
 
 from shoal.config.datatypes import BYTES
-from shoal.frontend.codec.document import WireInput
-from shoal.frontend.codec.request import check_content
-from shoal.ipc.tensors import join_bytes, read_array, split_bytes
+from shoal.frontend.inference.codec.document import WireInput
+from shoal.frontend.inference.codec.request import check_content
+from shoal.ipc.shm.tensors import join_bytes, read_array, split_bytes
 from tests.fuzz.models import attempt, elements_of
 
 SEEDS = [b"\0", b"\1\0\0\0\0", b"\3\1\0\0\0a\0\0\0\0\3\0\0\0\xffb\0"]

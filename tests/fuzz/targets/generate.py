@@ -2,8 +2,8 @@
 
 import json
 
-from shoal.frontend.codec.generate import decode_generate, encode_generate
-from shoal.ipc.messages import Reply, Tensor
+from shoal.frontend.inference.codec.generate import decode_generate, encode_generate
+from shoal.ipc.messages.inference import Reply, TensorRef
 from tests.fuzz.json_words import JSON_WORDS
 from tests.fuzz.models import MODELS, assert_fit_for_a_worker, attempt
 
@@ -28,7 +28,7 @@ def check(data):
 
 def echo(request):
     outputs = [
-        Tensor(one.name, one.datatype, one.shape, index, 0, 0)
+        TensorRef(one.name, one.datatype, one.shape, index, 0, 0)
         for index, one in enumerate(request.inputs)
     ]
     reply = Reply(1, outputs)

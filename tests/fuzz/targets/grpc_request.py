@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
-from shoal.config.settings import Settings
-from shoal.frontend.catalog import Catalog
+from shoal.config.server.settings import Settings
 from shoal.frontend.grpc import framing
 from shoal.frontend.grpc.request import Decoder
+from shoal.frontend.scheduler_client.catalog import Catalog
 from tests.fuzz.models import MODELS, assert_fit_for_a_worker, attempt
 
 _PADDING = framing.field_head(15, framing._SMALL_BYTES) + b"\xff" * framing._SMALL_BYTES

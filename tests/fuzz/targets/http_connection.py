@@ -2,8 +2,8 @@
 
 import asyncio
 
-from shoal.config.settings import Settings
-from shoal.frontend.tuned.connection import SPILL_AFTER_S
+from shoal.config.server.settings import Settings
+from shoal.frontend.http.worker.connection import SPILL_AFTER_S
 from tests.fuzz import streams
 from tests.fuzz.frontend import Host, Wire
 from tests.fuzz.mutation import chance_of, pieces_of

@@ -6,8 +6,21 @@ from contextlib import closing
 
 import msgspec
 
-from shoal.ipc import messages as m
 from shoal.ipc.channel import MAX_FRAME_BYTES, Channel, ChannelClosedError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchDone, RunBatch
+from shoal.ipc.messages.catalog import CatalogUpdate, ModelEntry, VersionEntry
+from shoal.ipc.messages.commands import Answer, Ask, EmptyReply, LoadModel
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.inference import (
+    Cancel,
+    Infer,
+    Reply,
+    RequestDetails,
+    TensorPiece,
+    TensorRef,
+)
+from shoal.ipc.messages.workers import HashSettings
 from tests.fuzz.models import BATCHED
 from tests.fuzz.mutation import chance_of, pieces_of
 
@@ -19,17 +32,17 @@ def framed(payload):
 
 
 def stream(*frames):
-    return b"".join(framed(msgspec.msgpack.encode(m.Frame(one, [7]))) for one in frames)
+    return b"".join(framed(msgspec.msgpack.encode(Frame(one, [7]))) for one in frames)
 
 
-_TENSOR = m.Tensor("x", "FP32", (1, 2), 1, 0, 8, pieces=[m.Piece(1, 0, 8, 8, 2)])
-_INFER = m.Infer(1, 2, 1, 8, [_TENSOR], ["y"], m.Details("id", {"a": 1.5, "b": True}, "s"))
-_ENTRY = m.ModelEntry((m.VersionEntry(1, 1, BATCHED.spec),))
+_TENSOR = TensorRef("x", "FP32", (1, 2), 1, 0, 8, pieces=[TensorPiece(1, 0, 8, 8, 2)])
+_INFER = Infer(1, 2, 1, 8, [_TENSOR], ["y"], RequestDetails("id", {"a": 1.5, "b": True}, "s"))
+_ENTRY = ModelEntry((VersionEntry(1, 1, BATCHED.spec),))
 SEEDS = [
-    stream([_INFER, m.Cancel(1)], [], [m.Run([_INFER])]),
-    stream([m.Done([m.Reply(1, [_TENSOR]), None, m.Reply(2, [], 1, m.Failure("no"))])]),
-    stream([m.Ask(1, m.LoadModel("m", "{}", {"f": b"\0"})), m.Answer(1)]),
-    stream([m.Hashing(b"key", frozenset("a")), m.CatalogUpdate(1, True, True, {"m": _ENTRY})]),
+    stream([_INFER, Cancel(1)], [], [RunBatch([_INFER])]),
+    stream([BatchDone([Reply(1, [_TENSOR]), None, Reply(2, [], 1, Failure("no"))])]),
+    stream([Ask(1, LoadModel("m", "{}", {"f": b"\0"})), Answer(1, EmptyReply())]),
+    stream([HashSettings(b"key", frozenset("a")), CatalogUpdate(1, True, True, {"m": _ENTRY})]),
 ]
 WORDS = [b"\0\0\0\0", b"\xff" * 4, b"\xdd\0\0\1\0", b"\xc0", b"\xc1", b"\x91" * 40, b"\xd6\xff"]
 FOUND = []
@@ -64,7 +77,7 @@ def reference(data):
         if size_bytes > len(data):
             return [*frames, CLOSED] if size_bytes > MAX_FRAME_BYTES else frames
         try:
-            frames.append(msgspec.msgpack.decode(data[:size_bytes], type=m.Frame))
+            frames.append(msgspec.msgpack.decode(data[:size_bytes], type=Frame))
         except Exception:
             return [*frames, CLOSED]
         data = data[size_bytes:]

@@ -8,11 +8,16 @@ import msgspec
 import numpy as np
 
 from shoal.config.datatypes import BYTES, DATATYPES
-from shoal.config.errors import ShoalError
-from shoal.frontend.codec import document
-from shoal.frontend.codec.document import WireInput, WireRequest, parse_json, parse_request
-from shoal.frontend.codec.values import from_json, to_json
-from shoal.ipc.tensors import DTYPES
+from shoal.errors import ShoalError
+from shoal.frontend.inference.codec import document
+from shoal.frontend.inference.codec.document import (
+    WireInput,
+    WireRequest,
+    parse_json,
+    parse_request,
+)
+from shoal.frontend.inference.codec.values import from_json, to_json
+from shoal.ipc.shm.tensors import DTYPES
 from tests.fuzz.json_words import JSON_WORDS
 from tests.fuzz.models import attempt
 

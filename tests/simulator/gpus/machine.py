@@ -1,9 +1,16 @@
 """Two GPUs whose layout and health change, and the monitor that watches them."""
 
 from shoal.config.devices import Device
-from shoal.ipc.messages import DeviceProbed, Fault, Frame, ProbeDevice, Survey, Surveyed
-from tests.scheduler.models import MS, SECOND, US
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.gpu_monitor import (
+    DeviceFault,
+    DeviceProbed,
+    DevicesListed,
+    ListDevices,
+    ProbeDevice,
+)
 from tests.simulator.process import Process
+from tests.support.core.sources import MS, SECOND, US
 
 PROFILE = "1g.10gb"
 HEARTBEAT_NS = 2 * SECOND
@@ -59,12 +66,12 @@ class Monitor(Process):
                 self.report(device.uuid, "lost")
 
     def report(self, uuid, kind):
-        self._in_a_while(self._send, Fault(uuid, kind, f"it had {kind}"))
+        self._in_a_while(self._send, DeviceFault(uuid, kind, f"it had {kind}"))
 
     def receive(self, frame):
         for message in frame.messages:
             match message:
-                case Survey(ticket):
+                case ListDevices(ticket):
                     self._in_a_while(self._survey, ticket)
                 case ProbeDevice(uuid):
                     self._in_a_while(self._probe, uuid)
@@ -82,7 +89,7 @@ class Monitor(Process):
 
     def _survey(self, ticket):
         devices = [] if self.problem else self._machine.devices
-        self._send(Surveyed(ticket, devices, {}, self.problem))
+        self._send(DevicesListed(ticket, devices, {}, self.problem))
 
     def _probe(self, uuid):
         """What it finds may be out of date by the time that it says so."""

@@ -2,19 +2,19 @@
 
 from msgspec.structs import replace
 
-from shoal.config.model import SliceChoice, Wish
+from shoal.config.model import PlacementRequest, SliceChoice
 from shoal.config.scheduling import Batching, QueuePolicy
 from tests.simulator.gpus.machine import PROFILE
 from tests.simulator.pipelines.repository import Kind
 from tests.simulator.policies import repository
 
 _PLACES = (  # Each a wish, and the group's `gpus`.
-    (Wish("CPU"), []),
-    *[(Wish("GPU"), [])] * 2,
-    (Wish("GPU"), [0]),
-    (Wish("GPU"), [1]),
-    (Wish("GPU", (SliceChoice(PROFILE, 1),)), []),
-    (Wish("MODEL"), [0, 1]),
+    (PlacementRequest("CPU"), []),
+    *[(PlacementRequest("GPU"), [])] * 2,
+    (PlacementRequest("GPU"), [0]),
+    (PlacementRequest("GPU"), [1]),
+    (PlacementRequest("GPU", (SliceChoice(PROFILE, 1),)), []),
+    (PlacementRequest("MODEL"), [0, 1]),
 )
 
 
@@ -42,7 +42,7 @@ class ModelFolder(repository.ModelFolder):
             "rate_limiter": {"resources": resources, "priority": self.claim.priority},
         }
         config = found.config | {"instance_group": [group]}
-        return replace(found, config=config, wishes=(self._wish,))
+        return replace(found, config=config, placement_requests=(self._wish,))
 
     def move(self):
         self._wish, self._gpus = self._random.choice(_PLACES)

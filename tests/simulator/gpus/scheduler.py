@@ -2,29 +2,26 @@
 
 from collections import defaultdict
 
-from shoal.config.devices import Action
-from shoal.ipc.messages import (
-    Ahead,
-    Call,
-    Carry,
-    DeviceProbed,
-    Done,
-    Fault,
-    GetGpus,
-    Loaded,
-    Poisoned,
-    Recall,
-    Reply,
-    Respond,
-    Run,
+from shoal.config.devices import FaultAction
+from shoal.ipc.messages.batches import (
+    BatchDone,
+    RecallNext,
+    RunBatch,
+    RunNext,
+    SequenceState,
+    StreamedReply,
 )
-from shoal.ipc.pieces import blocks_of
+from shoal.ipc.messages.commands import GetGpus
+from shoal.ipc.messages.gpu_monitor import DeviceFault, DeviceProbed
+from shoal.ipc.messages.inference import ModelCall, Reply
+from shoal.ipc.messages.workers import CudaContextLost, Loaded
+from shoal.ipc.shm.pieces import blocks_of
 from shoal.scheduler.core.events import Received, Send, Spawn, SpawnMonitor
-from tests.scheduler.models import MS
 from tests.simulator.gpus.machine import Monitor
 from tests.simulator.policies import scheduler
 from tests.simulator.scheduler import Connection
 from tests.simulator.timeline import require
+from tests.support.core.sources import MS
 
 
 class Scheduler(scheduler.Scheduler):
@@ -70,25 +67,25 @@ class Scheduler(scheduler.Scheduler):
         match message:
             case Loaded():
                 self._loaded[peer] = self.connections[peer].process
-            case Poisoned():
+            case CudaContextLost():
                 worker.faulty = True
-            case Done(continues=True):
+            case BatchDone(continues=True):
                 self._world.sights["crossed" if peer in self._recalled else "went on"] += 1
                 for infer in self._ahead[peer]:
                     self._queues.started(infer)
-            case Fault(uuid, "xid31"):  # It harms one context at most, whose worker knows.
+            case DeviceFault(uuid, "xid31"):  # It harms one context at most, whose worker knows.
                 pass
-            case Fault(uuid, kind):
+            case DeviceFault(uuid, kind):
                 self._fault(uuid, self._world.limits.gpus.action_for(kind))
             case DeviceProbed(uuid, ""):
                 self._quarantined.pop(uuid, None)
             case DeviceProbed(uuid, conclusive=True):
-                self._fault(uuid, Action.QUARANTINE)
+                self._fault(uuid, FaultAction.QUARANTINE)
 
     def _fault(self, uuid, action):
-        if action is Action.LOG or uuid not in self.known:
+        if action is FaultAction.LOG or uuid not in self.known:
             return
-        if action is Action.QUARANTINE:
+        if action is FaultAction.QUARANTINE:
             self._quarantined.setdefault(uuid, 0)
         for worker in self._loaded.values():
             worker.faulty |= uuid in _uuids(worker.load.instance.devices)
@@ -112,14 +109,14 @@ class Scheduler(scheduler.Scheduler):
         """Whatever enters the cache is sent to a client too: at once, or at its first hit."""
         clean = not self._tainted or self._tainted.isdisjoint(blocks_of(_tensors_in(message)))
         require(clean, "the word of a worker on a faulty device was passed on")
-        if isinstance(message, Run | Ahead):
+        if isinstance(message, RunBatch | RunNext):
             self._check_open(self._loaded[peer].load.instance.devices, "batch")
 
     def _note_sent(self, peer, message):
-        if isinstance(message, Ahead):
+        if isinstance(message, RunNext):
             self._ahead[peer] = message.requests
             self._recalled.discard(peer)
-        elif isinstance(message, Recall):
+        elif isinstance(message, RecallNext):
             self._recalled.add(peer)
             if peer in self.connections and self.timeline.chance(0.5):  # So that more are too late.
                 self.connections[peer].inbound.stall(10 * MS)
@@ -138,14 +135,14 @@ def _tensors_in(message):
     match message:
         case Reply():
             return message.outputs
-        case Respond():
+        case StreamedReply():
             return message.reply.outputs
-        case Done():
+        case BatchDone():
             return [one for reply in message.replies if reply for one in reply.outputs]
-        case Carry():
+        case SequenceState():
             return message.state
-        case Call():
+        case ModelCall():
             return message.inputs
-        case Run() | Ahead():
+        case RunBatch() | RunNext():
             return [one for each in message.requests for one in (*each.inputs, *(each.state or ()))]
     return []

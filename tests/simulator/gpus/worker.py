@@ -4,11 +4,13 @@ from contextlib import nullcontext
 
 from msgspec import Struct
 
-from shoal.ipc.messages import SEQUENCE_START, Frame, LoadFailed, Poisoned
-from shoal.workers.ahead import NextBatch
-from tests.scheduler.models import MS, SECOND
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.inference import SEQUENCE_START
+from shoal.ipc.messages.workers import CudaContextLost, LoadFailed
+from shoal.workers.execution.ahead import NextBatch
 from tests.simulator.policies import worker
 from tests.simulator.timeline import require
+from tests.support.core.sources import MS, SECOND
 
 
 class Link:
@@ -88,7 +90,7 @@ class Worker(worker.Worker):
         self._attempt.raised = done.raised
         if self.load.instance.devices and self.timeline.chance(self.world.weather.lost_context):
             self.poisoned = True
-            self._send(Poisoned("its context is lost"))
+            self._send(CudaContextLost("its context is lost"))
             return
         batch = self._next.take(self._batches) if self._next.expected else []
         if not batch:

@@ -4,17 +4,17 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from shoal.config.devices import GpuRules, Inventory, visible_among
-from shoal.config.placement import Neighbours, place
-from shoal.ipc.messages import GetGpus, Reload
-from tests.scheduler.gpu_rig import ACTIONS
-from tests.scheduler.models import MS, SECOND, US
+from shoal.config.devices import DeviceInventory, GpuRules, visible_among
+from shoal.config.placement.assign import Neighbours, place
+from shoal.ipc.messages.commands import GetGpus, Reload
 from tests.simulator.gpus.machine import PATIENCE_NS, Machine
 from tests.simulator.gpus.repository import Repository
 from tests.simulator.gpus.scheduler import Scheduler
 from tests.simulator.gpus.worker import Worker
 from tests.simulator.policies.world import PolicyWorld
 from tests.simulator.story import expect
+from tests.support.core.gpu_rig import ACTIONS
+from tests.support.core.sources import MS, SECOND, US
 
 
 class GpuWorld(PolicyWorld):
@@ -38,7 +38,7 @@ class GpuWorld(PolicyWorld):
 
     def instances_of(self, source):
         devices = tuple(self.machine.devices)
-        inventory = Inventory(devices, visible_among(devices, None))
+        inventory = DeviceInventory(devices, visible_among(devices, None))
         return place(source, inventory, self.limits.gpus, Neighbours()).instances
 
     def other_mishaps(self):
@@ -81,9 +81,9 @@ class GpuWorld(PolicyWorld):
         if self.timeline.chance(0.5):
             self.scheduler.ask(Reload())
 
-    def mend(self):
+    def hint(self):
         """No reload may be needed, except by a model whose device is gone."""
-        super().mend()
+        super().hint()
         self.machine.heal()
         expect(self, lambda: not (self.monitor and self.monitor.delayed), "the monitor is stuck")
         self.timeline.run_for(100 * MS)  # For its last words to arrive.
@@ -100,7 +100,7 @@ class GpuWorld(PolicyWorld):
     def _is_well(self):
         services = self.scheduler.core.services
         troubles = [
-            generation.trouble
+            generation.unavailable_reason
             for model in services.directory.models.values()
             for generation in model.serving.values()
             if generation.instances

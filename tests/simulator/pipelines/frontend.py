@@ -5,10 +5,10 @@ from collections import defaultdict
 from msgspec import Struct, field
 
 from shoal.ipc.credit import WINDOW_BYTES, Debt, cost_bytes
-from shoal.ipc.messages import Cancel, Credit
-from tests.scheduler.models import MS, SECOND
+from shoal.ipc.messages.inference import Cancel, StreamCredit
 from tests.simulator import frontend
 from tests.simulator.timeline import require
+from tests.support.core.sources import MS, SECOND
 
 
 class Reading(Struct):
@@ -70,4 +70,4 @@ class Session(frontend.Session):
         reading = self._readings[number]
         if due_bytes := reading.debt.add(size_bytes):
             reading.unread_bytes -= due_bytes
-            self.send(Credit(number, due_bytes))
+            self.send(StreamCredit(number, due_bytes))

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from shoal.config.model import StepSpec
 from shoal.config.scheduling import Batching
 from shoal.scheduler.core.events import Scanned
-from tests.scheduler.models import MS, SECOND, ensemble, source, spec, tensor
 from tests.simulator import repository
 from tests.simulator.repository import LOAD_DEFECTS, defect_of
+from tests.support.core.sources import MS, SECOND, ensemble, source, spec, tensor
 
 INPUTS = (tensor("x"), tensor("w", optional=True))
 OUTPUTS = (tensor("y"), tensor("z"))
@@ -56,13 +56,13 @@ class Folder:
         self.present = not self.present
         self.ever_removed = True
 
-    def mend(self):
+    def hint(self):
         self.present = True
         for version, fingerprint in self.versions.items():
             if defect_of(fingerprint):
                 self._write(version)
 
-    EDITS = (*(change_files,) * 4, mend, toggle_presence)
+    EDITS = (*(change_files,) * 4, hint, toggle_presence)
 
     def _write(self, version, defect=""):
         self.versions[version] = f"{self.name} {version} {next(self._revisions)}:{defect}"

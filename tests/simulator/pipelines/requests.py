@@ -4,15 +4,15 @@ from collections import Counter
 
 from msgspec import field
 
-from shoal.config.errors import Code
+from shoal.errors import Code
 from shoal.ipc.credit import WINDOW_BYTES
-from tests.scheduler.models import MS
 from tests.simulator import requests
 from tests.simulator.pipelines.oracle import Oracle, TooMuchWorkError
 from tests.simulator.pipelines.repository import STREAMING, Kind
 from tests.simulator.requests import Poison
 from tests.simulator.timeline import require
 from tests.simulator.weather import Weather
+from tests.support.core.sources import MS
 
 OBJECTION = "the model objects"
 STALLED = "nothing of it was read"

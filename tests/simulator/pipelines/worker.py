@@ -8,30 +8,29 @@ from itertools import count
 
 from msgspec import Struct
 
-from shoal.config.errors import Code
-from shoal.ipc.arena import MemoryFullError
+from shoal.errors import Code
 from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
-from shoal.ipc.messages import (
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchDone, StreamedReply
+from shoal.ipc.messages.frame import Frame
+from shoal.ipc.messages.inference import (
     SEQUENCE_START,
-    Call,
     Cancel,
-    Credit,
-    Details,
-    Done,
-    Failure,
-    Frame,
     Infer,
+    ModelCall,
     Reply,
-    Respond,
+    RequestDetails,
+    StreamCredit,
 )
-from shoal.ipc.pieces import blocks_of
-from tests.scheduler.models import MS, US
+from shoal.ipc.shm.arena import MemoryFullError
+from shoal.ipc.shm.pieces import blocks_of
 from tests.simulator import worker
 from tests.simulator.pipelines.oracle import Work
 from tests.simulator.pipelines.repository import Kind
 from tests.simulator.pipelines.requests import OBJECTION, STALLED, Request
 from tests.simulator.requests import Poison
 from tests.simulator.timeline import require
+from tests.support.core.sources import MS, US
 
 
 class Task(Struct):
@@ -67,7 +66,7 @@ class Worker(worker.Worker):
             match message:
                 case Cancel(ticket):
                     self._cancelled.add(ticket)
-                case Credit(ticket, size_bytes) if ticket in self._streams:
+                case StreamCredit(ticket, size_bytes) if ticket in self._streams:
                     self._streams[ticket].unread_bytes -= size_bytes
                 case Reply():
                     self._take_reply(message)
@@ -136,7 +135,7 @@ class Worker(worker.Worker):
     def _execute(self, tasks):
         yield from self._compute(self.world.weather.overrun / 10)
         poisons = {task.request.poison_for(task.work.model) for task in tasks}
-        done = Done([], raised=Poison.RAISES in poisons)
+        done = BatchDone([], raised=Poison.RAISES in poisons)
         for task in tasks:
             if done.raised:
                 done.replies.append(self._failed(task, Failure("execute raised")))
@@ -176,7 +175,7 @@ class Worker(worker.Worker):
         try:
             outputs = self._write(task, ingredient, infer.outputs or "yz")
         except MemoryFullError as error:
-            return self._failed(task, Failure(error.message, error.code))
+            return self._failed(task, Failure.of(error))
         return Reply(infer.id, outputs, self.load.version, final=final)
 
     def _write(self, task, ingredient, names):
@@ -207,7 +206,9 @@ class Worker(worker.Worker):
             while blocked() and self.timeline.now_ns < deadline_ns:
                 yield None
             if blocked():
-                self._send(Respond(ticket, self._failed(task, Failure(STALLED, Code.CANCELLED))))
+                self._send(
+                    StreamedReply(ticket, self._failed(task, Failure(STALLED, Code.CANCELLED)))
+                )
                 break
         del self._streams[ticket]
 
@@ -222,7 +223,7 @@ class Worker(worker.Worker):
             reply = self._failed(task, objection)
         task.sent += 1
         task.unread_bytes += cost_bytes(reply)
-        self._send(Respond(task.infer.ticket, reply))
+        self._send(StreamedReply(task.infer.ticket, reply))
         return not reply.final
 
     # Calls.
@@ -235,11 +236,11 @@ class Worker(worker.Worker):
         try:
             inputs = self._write(task, "call", "x")
         except MemoryFullError as error:
-            return [], Failure(error.message, error.code)
+            return [], Failure.of(error)
         call = next(self._call_ids)
         self._calls[call] = returned = []
-        details = Details(str(request.number), {"depth": work.depth + 1})
-        self._send(Call(call, callee, None, inputs, ["y"], details, True, True))
+        details = RequestDetails(str(request.number), {"depth": work.depth + 1})
+        self._send(ModelCall(call, callee, None, inputs, ["y"], details, True, True))
         while call not in self._call_ends:
             if task.infer.ticket in self._cancelled:
                 self._send(Cancel(call))
@@ -253,5 +254,5 @@ class Worker(worker.Worker):
         if reply.final:
             del self._calls[reply.id]
             self._call_ends[reply.id] = reply.failure
-        credits = [] if reply.final else [Credit(reply.id, cost_bytes(reply))]
+        credits = [] if reply.final else [StreamCredit(reply.id, cost_bytes(reply))]
         self._connection.outbound.send(Frame(credits, blocks_of(reply.outputs)))

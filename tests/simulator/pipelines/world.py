@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from shoal.ipc.messages import Infer
+from shoal.ipc.messages.inference import Infer
 from shoal.scheduler.core.events import Received
-from tests.scheduler.models import SECOND
 from tests.simulator import scheduler, world
 from tests.simulator.pipelines.frontend import Session
 from tests.simulator.pipelines.repository import Repository
 from tests.simulator.pipelines.requests import Requests
 from tests.simulator.pipelines.worker import Worker
+from tests.support.core.sources import SECOND
 
 
 class Scheduler(scheduler.Scheduler):

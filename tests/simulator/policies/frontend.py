@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
-from shoal.ipc.messages import SEQUENCE_END, SEQUENCE_START
-from tests.scheduler.models import MS, US
+from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from tests.simulator.pipelines import frontend
 from tests.simulator.policies.memory import Memory, Stamp
 from tests.simulator.timeline import require
+from tests.support.core.sources import MS, US
 
 _NEXT_FLAGS = (*(0,) * 6, *(SEQUENCE_END,) * 2, SEQUENCE_START)
 

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from shoal.ipc.digests import add_digests
-from shoal.ipc.pieces import parts_of
+from shoal.ipc.shm.digests import add_digests
+from shoal.ipc.shm.pieces import parts_of
 from tests.simulator import memory
 from tests.simulator.memory import content
 from tests.simulator.timeline import require

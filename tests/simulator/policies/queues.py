@@ -9,7 +9,7 @@ from collections import Counter
 from msgspec import Struct
 
 from shoal.config.scheduling import Batching, QueuePolicy
-from shoal.ipc.messages import Infer
+from shoal.ipc.messages.inference import Infer
 from tests.simulator.policies.requests import Request
 from tests.simulator.timeline import require
 

@@ -5,21 +5,21 @@ Settings that refuse requests are drawn only when limits are tight.
 
 from msgspec.structs import replace
 
-from shoal.config.parameters import SPLIT_OVERSIZED
 from shoal.config.scheduling import (
     Batching,
-    Claim,
     Padding,
     QueuePolicy,
     Resource,
+    ResourceClaim,
     Sequences,
-    State,
+    StateSpec,
 )
-from tests.scheduler.models import MS, SECOND
+from shoal.config.sections.parameters import SPLIT_OVERSIZED
 from tests.simulator.pipelines import repository
 from tests.simulator.pipelines.repository import Kind, random_steps
+from tests.support.core.sources import MS, SECOND
 
-STATE = State("s", "next_s", "UINT8", (-1,), (1,))
+STATE = StateSpec("s", "next_s", "UINT8", (-1,), (1,))
 _CLAIMS = (
     (),
     (Resource("cores", 1),),
@@ -54,7 +54,7 @@ class ModelFolder(History, repository.ModelFolder):
         choice = random.choice
         self.callee = callee
         self.conversational = False  # Whether its requests must belong to sequences.
-        self.claim = Claim(choice(_CLAIMS), choice([1, 1, 3]))
+        self.claim = ResourceClaim(choice(_CLAIMS), choice([1, 1, 3]))
         self.splits = not self.decoupled and random.random() < 0.5
         self._tight = weather.tight_limits
         self._options = {

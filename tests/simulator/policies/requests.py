@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from shoal.config.errors import Code
-from shoal.ipc.messages import SEQUENCE_END, SEQUENCE_START
+from shoal.errors import Code
+from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from tests.simulator.pipelines import requests
 from tests.simulator.pipelines.oracle import Oracle, TooMuchWorkError
 from tests.simulator.requests import Poison

@@ -1,7 +1,9 @@
 """A shell that watches the queues, and notes what each reload has reported."""
 
-from shoal.ipc.messages import Infer, Reply, Run
-from shoal.ipc.reports import Change
+from shoal.ipc.messages.batches import RunBatch
+from shoal.ipc.messages.commands import ChangeReply
+from shoal.ipc.messages.inference import Infer, Reply
+from shoal.ipc.reports.models import Change
 from shoal.scheduler.core.events import Exited, Received, Send
 from tests.simulator import scheduler
 from tests.simulator.policies.queues import Queues
@@ -18,7 +20,7 @@ class Scheduler(scheduler.Scheduler):
         superseded = {name: one.superseded for name, one in world.repository.folders.items()}
 
         def answered(answer):
-            for outcome in answer.outcomes:
+            for outcome in answer.outcomes if isinstance(answer, ChangeReply) else ():
                 if outcome.change is not Change.FAILED and not world.stalled:
                     world.outdated |= superseded[outcome.model]
             on_answer(answer)
@@ -42,7 +44,7 @@ class Scheduler(scheduler.Scheduler):
 
     def _perform(self, effect):
         for message in effect.frame.messages if isinstance(effect, Send) else ():
-            if isinstance(message, Run):
+            if isinstance(message, RunBatch):
                 for infer in message.requests:
                     self._queues.started(infer)
             elif isinstance(message, Reply):

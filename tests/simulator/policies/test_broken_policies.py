@@ -12,12 +12,12 @@ from shoal.scheduler.core.sequences.roster import Roster
 from shoal.scheduler.core.sequences.sequencer import Sequencer
 from shoal.scheduler.core.sequences.state import StateBudget
 from shoal.scheduler.core.timeouts import Timeouts
-from tests.scheduler.models import MS
 from tests.simulator.policies.weather import crowded, fair
 from tests.simulator.policies.world import PolicyWorld
 from tests.simulator.story import simulate
 from tests.simulator.timeline import BrokenPromiseError
 from tests.simulator.weather import storm
+from tests.support.core.sources import MS
 
 
 def assert_caught(harm, climate, first_seed=0, world_kind=PolicyWorld):

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from shoal.ipc.messages import SEQUENCE_END, SEQUENCE_START
+from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from tests.simulator.policies.requests import Conversation, Request
 from tests.simulator.timeline import require
 

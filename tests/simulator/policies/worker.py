@@ -3,8 +3,10 @@
 from bisect import bisect_left
 from itertools import count
 
-from shoal.ipc.arena import MemoryFullError
-from shoal.ipc.messages import Carry, Failure, Hashing
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import SequenceState
+from shoal.ipc.messages.workers import HashSettings
+from shoal.ipc.shm.arena import MemoryFullError
 from tests.simulator.pipelines import worker
 from tests.simulator.policies.memory import Memory, Stamp
 from tests.simulator.policies.repository import STATE
@@ -17,13 +19,13 @@ class Worker(worker.Worker):
 
     def __init__(self, world):
         super().__init__(world)
-        self._hashing = Hashing(b"", frozenset())
+        self._hashing = HashSettings(b"", frozenset())
         self._trails = None
         self._state_numbers = count()
 
     def _listen(self, frame):
         for message in frame.messages:
-            if isinstance(message, Hashing):
+            if isinstance(message, HashSettings):
                 self._hashing = message
         super()._listen(frame)
 
@@ -70,9 +72,9 @@ class Worker(worker.Worker):
             state = self.memory.write(Stamp(text), {STATE.input_name: (1, length)})
         except MemoryFullError as error:
             self.memory.free(reply.outputs[0].block)
-            return self._failed(task, Failure(error.message, error.code))
+            return self._failed(task, Failure.of(error))
         self._trails.leave(task.infer, task.request, f"{text} {STATE.input_name}")
-        self._send(Carry(task.infer.ticket, state))
+        self._send(SequenceState(task.infer.ticket, state))
         return reply
 
     def _write(self, task, ingredient, names):

@@ -4,7 +4,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from shoal.ipc.messages import SEQUENCE_START, Reload
+from shoal.ipc.messages.commands import Reload
+from shoal.ipc.messages.inference import SEQUENCE_START
 from tests.simulator.pipelines.world import PipelineWorld
 from tests.simulator.policies.frontend import Session
 from tests.simulator.policies.repository import ModelFolder, Repository

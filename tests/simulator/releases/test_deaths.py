@@ -2,13 +2,13 @@
 
 import pytest
 
-from shoal.ipc.messages import Loaded, LoadFailed
+from shoal.ipc.messages.workers import Loaded, LoadFailed
 from shoal.scheduler.core import events
-from tests.scheduler.models import MS, SECOND
 from tests.simulator import story
 from tests.simulator.releases import world as releases
 from tests.simulator.releases.world import FAILS, ReleaseWorld, edition_of
 from tests.simulator.weather import Weather
+from tests.support.core.sources import MS, SECOND
 
 _STEPS = (events.Scan, events.TakeSnapshot, events.OpenRelease, events.Spawn, events.SaveHistory)
 # Their repositories have ensembles, callers and canaries, and the second has `stop_first`.

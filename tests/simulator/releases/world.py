@@ -8,15 +8,16 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from shoal.config.errors import Code
-from shoal.ipc.messages import Failure, LoadModels, Reload, Rollback, StartRollout
-from shoal.ipc.rollouts import RolloutPlan
+from shoal.errors import Code
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import LoadModels, Reload, Rollback, StartRollout
+from shoal.ipc.reports.rollouts import RolloutPlan
 from shoal.scheduler.core.events import ReloadSignalled, SaveHistory
-from tests.scheduler.models import released
 from tests.simulator.pipelines import repository, requests, worker, world
 from tests.simulator.pipelines.repository import Kind, ModelFolder
 from tests.simulator.repository import LOAD_DEFECTS, defect_of
 from tests.simulator.timeline import require
+from tests.support.core.sources import released
 
 FAILS = "fails every request"
 
@@ -39,7 +40,7 @@ class Repository(repository.Repository):
         for index, folder in enumerate(self.folders.values()):
             folder.stop_first = stop_first and random.random() < 0.5
             folder.mentions = tuple(names[:index]) if folder.kind is Kind.CALLER else None
-            folder.mend = lambda: None  # A new edition does that, for all at once.
+            folder.hint = lambda: None  # A new edition does that, for all at once.
             if isinstance(folder, ModelFolder):
                 folder._traffic = traffic
                 folder.read = _safe_to_repeat(folder.read)
@@ -152,7 +153,7 @@ class ReleaseWorld(world.PipelineWorld):
     def command_for(self, folder):
         return LoadModels(tuple(self.repository.folders))
 
-    def mend(self):
+    def hint(self):
         self.repository.deploy()
 
     def _ask_for_reload(self):

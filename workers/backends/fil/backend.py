@@ -7,10 +7,10 @@ from typing import Final
 
 import numpy as np
 
-from shoal.config.errors import Code, ConfigError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape
 from shoal.config.shapes import squeezed
-from shoal.ipc.tensors import DTYPES, Array
+from shoal.errors import Code, ConfigError
+from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.casts import checked_cast
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.fil.files import open_forest
@@ -54,8 +54,8 @@ class FilBackend(JoinedBackend):
                 continue
             if not forest.explains:
                 message = f"{_SHAPLEY} cannot be computed by Treelite, or for linear trees"
-                mend = "remove that output, or use XGBoost's JSON or LightGBM's text"
-                raise ConfigError(message, ("output", index, "name"), mend)
+                hint = "remove that output, or use XGBoost's JSON or LightGBM's text"
+                raise ConfigError(message, ("output", index, "name"), hint)
             width = forest.features + 1
             dims = [(scores, width)] if scores > 1 else [(width,)]
             self._dims[_SHAPLEY] = _choose_dims(config, _SHAPLEY, dims)
@@ -74,7 +74,7 @@ class FilBackend(JoinedBackend):
             verify_spec(spec, self._signature)
         except ConfigError as error:
             if error.field[::2] == ("output", "dims") and _OUTPUT in error.message:
-                error.mend += ", or change output_class and predict_proba"
+                error.hint += ", or change output_class and predict_proba"
             raise
 
     def initialize(self, spec: ModelSpec) -> None:

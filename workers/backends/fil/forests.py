@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.config.errors import ShoalError
-from shoal.ipc.tensors import Array
+from shoal.errors import ShoalError
+from shoal.ipc.shm.tensors import Array
 from shoal.workers.backends.extras import import_extra
 
 

@@ -6,11 +6,10 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.diagnostics import did_you_mean
-from shoal.config.errors import ConfigError
 from shoal.config.model import Config
-from shoal.config.outline import FieldPath
-from shoal.config.parameters import switch
+from shoal.config.pbtxt.outline import FieldPath
+from shoal.config.sections.parameters import switch
+from shoal.errors import ConfigError, did_you_mean
 from shoal.workers.backends.onnx.options import CUDA_PARAMETERS
 from shoal.workers.backends.options import integer
 
@@ -126,7 +125,7 @@ def read_accelerators(config: Config, on_gpu: bool) -> Accelerators | None:
     except ConfigError as error:
         if on_gpu:
             raise
-        _log.warning("on a GPU, this model would not load: %s; %s", error.message, error.mend)
+        _log.warning("on a GPU, this model would not load: %s; %s", error.message, error.hint)
         return None
     if accelerators.tensorrt is not None and not on_gpu:
         _log.warning("the accelerator 'tensorrt' is ignored: this instance is on the CPU")
@@ -172,9 +171,9 @@ def _tensorrt_option(key: str, text: str, field: FieldPath) -> dict[str, str]:
         return {} if precision == "FP32" else {f"trt_{precision.lower()}_enable": "True"}
     option = _TRITON_NAMES.get(key, key)
     if option not in TENSORRT_OPTIONS:
-        mend = did_you_mean(key, ["precision_mode", *_TRITON_NAMES, *TENSORRT_OPTIONS])
+        hint = did_you_mean(key, ["precision_mode", *_TRITON_NAMES, *TENSORRT_OPTIONS])
         message = f"the accelerator 'tensorrt' has no parameter {key!r}"
-        raise ConfigError(message, field, mend or "remove it")
+        raise ConfigError(message, field, hint or "remove it")
     return {option: _parse(TENSORRT_OPTIONS[option], text, field)}
 
 
@@ -187,6 +186,6 @@ def _precision(text: str) -> str:
 def _parse(parse: _Parser, text: str, field: FieldPath) -> str:
     try:
         return parse(text.strip())
-    except ValueError as mend:
+    except ValueError as hint:
         message = f"parameter {field[-1]!r} cannot be {text!r}"
-        raise ConfigError(message, field, str(mend)) from None
+        raise ConfigError(message, field, str(hint)) from None

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Final
 import numpy as np
 
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec
+from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.interface import Backend, Context, Request, Response
 from shoal.workers.backends.joining import Joiner, Tensors, model_dims
@@ -66,8 +66,8 @@ class OnnxBackend(Backend):
             return GpuSession(self.context, self._path, self._options, accelerators)
         except NoGpuError as error:
             if not self.context.cpu_fallback:
-                mend = "use kind: KIND_CPU, or start the server with --cpu-fallback=true"
-                raise ShoalError(f"{error}. To run on the CPU, {mend}", error.code) from None
+                hint = "use kind: KIND_CPU, or start the server with --cpu-fallback=true"
+                raise ShoalError(f"{error}. To run on the CPU, {hint}", error.code) from None
             _log.warning("model %r runs on the CPU: %s", self.context.model, error.message)
             return None
 

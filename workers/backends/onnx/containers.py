@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc.tensors import DTYPES, Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.onnx.graph_file import Label
 from shoal.workers.backends.signature import ModelTensor
 

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout, suppress
 from importlib import metadata
 from typing import Any, Final
 
-from shoal.config.errors import Code, ConfigError, ShoalError
+from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.onnx.session import CUDA_PROVIDER
 
 _log: Final = logging.getLogger(__name__)
@@ -31,8 +31,8 @@ class NoGpuError(ShoalError):
 def check_wheel(ort: Any) -> None:
     has_both = _is_installed("onnxruntime") and _is_installed("onnxruntime-gpu")
     if CUDA_PROVIDER not in ort.get_available_providers():
-        mend = "run pip uninstall onnxruntime, and then pip install '/path/to/shoal[gpu]'"
-        raise NoGpuError(_BOTH_WHEELS if has_both else f"it is built for the CPU only; {mend}")
+        hint = "run pip uninstall onnxruntime, and then pip install '/path/to/shoal[gpu]'"
+        raise NoGpuError(_BOTH_WHEELS if has_both else f"it is built for the CPU only; {hint}")
     if has_both:
         _log.warning(_BOTH_WHEELS)
 

@@ -10,8 +10,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc.tensors import DTYPES, Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.onnx import gpu_libraries
 from shoal.workers.backends.onnx.accelerators import Accelerators

@@ -7,7 +7,7 @@ from typing import Final
 from msgspec import Struct
 
 from shoal.config.model import Config
-from shoal.config.parameters import switch
+from shoal.config.sections.parameters import switch
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.options import (
     Parameters,

@@ -10,8 +10,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from shoal.config.errors import Code, ConfigError, ShoalError
-from shoal.ipc.tensors import DTYPES, Array, read_array
+from shoal.errors import Code, ConfigError, ShoalError
+from shoal.ipc.shm.tensors import DTYPES, Array, read_array
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.onnx.containers import stack_maps, stack_tensors
 from shoal.workers.backends.onnx.messages import plain_message

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Final
 
-from shoal.config.defaults import BATCHING_IS_OFF
-from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import Config, ModelSpec
-from shoal.ipc.messages import SEQUENCE_START
-from shoal.ipc.tensors import DTYPES, Array
+from shoal.config.pbtxt.defaults import BATCHING_IS_OFF
+from shoal.errors import Code, ConfigError, ShoalError
+from shoal.ipc.messages.inference import SEQUENCE_START
+from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.casts import checked_cast
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.interface import Context, Request, Response

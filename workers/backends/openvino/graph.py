@@ -4,8 +4,8 @@ from contextlib import suppress
 from typing import Any, Final
 
 from shoal.config.datatypes import BY_CONFIG_NAME
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config
+from shoal.errors import ConfigError
 from shoal.workers.backends.openvino.library import cause_of, import_openvino
 from shoal.workers.backends.openvino.options import Options
 from shoal.workers.backends.openvino.wide_types import refuse_fp64, refuse_large_constants
@@ -84,8 +84,8 @@ class Graph:
             self._reshape(shapes)
         except RuntimeError as error:
             message = f"the model cannot be reshaped to its inputs' dims: {cause_of(error)}"
-            mend = "give the dims that it was exported with"
-            raise ConfigError(message, ("parameters", "RESHAPE_IO_LAYERS"), mend) from None
+            hint = "give the dims that it was exported with"
+            raise ConfigError(message, ("parameters", "RESHAPE_IO_LAYERS"), hint) from None
 
     def _make_room_for_batches(self, fixed: bool) -> None:
         """Make the first axis variable, or else large enough for the largest batch.

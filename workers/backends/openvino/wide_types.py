@@ -14,8 +14,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from shoal.config.errors import Code, ConfigError, ShoalError
-from shoal.ipc.tensors import DTYPES, Array
+from shoal.errors import Code, ConfigError, ShoalError
+from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.casts import checked_cast
 from shoal.workers.backends.openvino.library import import_openvino
 from shoal.workers.backends.openvino.options import FP64_AS_FP32
@@ -78,7 +78,7 @@ def refuse_fp64(model: Any) -> None:
             raise ConfigError(
                 f"the model's {node.get_friendly_name()!r} is FP64, "
                 "which OpenVINO would compute in FP32",
-                mend=f'{_MEND}, or accept that with the parameter {FP64_AS_FP32}: "true"',
+                hint=f'{_MEND}, or accept that with the parameter {FP64_AS_FP32}: "true"',
             )
 
 
@@ -96,7 +96,7 @@ def refuse_large_constants(model: Any) -> None:
             raise ConfigError(
                 f"the model's constant {node.get_friendly_name()!r} has a value beyond INT32, "
                 "in which OpenVINO computes",
-                mend=_MEND,
+                hint=_MEND,
             )
 
 

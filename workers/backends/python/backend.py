@@ -13,30 +13,34 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from msgspec.structs import replace
 
-from shoal.config.errors import Code, ConfigError, ShoalError, shared_message
 from shoal.config.model import Config, ModelSpec
-from shoal.config.parameters import MAX_CONCURRENT_BATCHES, max_concurrent_batches, parameter_field
 from shoal.config.scheduling import BatchInput
-from shoal.ipc.messages import FailedLate
+from shoal.config.sections.parameters import (
+    MAX_CONCURRENT_BATCHES,
+    max_concurrent_batches,
+    parameter_field,
+)
+from shoal.errors import Code, ConfigError, ShoalError, shared_message
+from shoal.ipc.messages.batches import BatchFailedLate
 from shoal.workers.backends.batch_inputs import with_shares
 from shoal.workers.backends.interface import Backend, Context, Later, Request, Result
 from shoal.workers.backends.python.loading import import_model_class, locating_errors
-from shoal.workers.exits import as_exception
-from shoal.workers.failures import as_failure
-from shoal.workers.forks import exit_if_forked
-from shoal.workers.host import WorkerHost
-from shoal.workers.origin import origin, pass_origin_to_threads
-from shoal.workers.pb_utils import ModelConfig
-from shoal.workers.pb_utils.batch_rows import BatchRows
-from shoal.workers.pb_utils.exchange import (
+from shoal.workers.backends.python.pb_utils import ModelConfig
+from shoal.workers.backends.python.pb_utils.batch_rows import BatchRows
+from shoal.workers.backends.python.pb_utils.exchange import (
     ServedRequest,
     collect_responses,
     fail_unanswered,
     send_responses,
     serve,
 )
-from shoal.workers.pb_utils.lending import Lender
-from shoal.workers.pb_utils.runtime import runtime
+from shoal.workers.backends.python.pb_utils.lending import Lender
+from shoal.workers.backends.python.pb_utils.runtime import runtime
+from shoal.workers.host import WorkerHost
+from shoal.workers.process.exits import as_exception
+from shoal.workers.process.failures import as_failure
+from shoal.workers.process.forks import exit_if_forked
+from shoal.workers.streaming.origin import origin, pass_origin_to_threads
 
 if TYPE_CHECKING:
     from shoal.workers.backends.python.event_loop import EventLoopThread
@@ -171,7 +175,7 @@ class PythonBackend(Backend):
         except BaseException as error:
             failure = as_failure(as_exception(error))
             if self._streams is not None:
-                self._streams.link.send(FailedLate(len(requests)))
+                self._streams.link.send(BatchFailedLate(len(requests)))
             if len(requests) > 1:
                 failure.message = shared_message(failure.message, len(requests))
             fail_unanswered(requests, failure.as_error())

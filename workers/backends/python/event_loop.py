@@ -10,9 +10,9 @@ from itertools import islice
 from types import CoroutineType
 from typing import Final
 
-from shoal.config.errors import Code, ShoalError
-from shoal.workers.forks import exit_if_forked
-from shoal.workers.stacks import further_stacks
+from shoal.errors import Code, ShoalError
+from shoal.workers.process.forks import exit_if_forked
+from shoal.workers.process.stacks import further_stacks
 
 _MAX_DESCRIBED_TASKS: Final = 16
 

@@ -21,7 +21,7 @@ _SERVERS_PACKAGES: Final = (
 _LATE_MODULES: Final = (
     "shoal.workers.backends.python.event_loop",
     "shoal.workers.cuda.driver",
-    "shoal.workers.pb_utils.device_tensor",
+    "shoal.workers.backends.python.pb_utils.device_tensor",
 )
 
 

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
 
-from shoal.config.errors import Code, ConfigError, ShoalError
-from shoal.workers import pb_utils
+from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.interface import Context
+from shoal.workers.backends.python import pb_utils
 from shoal.workers.backends.python.imports import prepare_imports
-from shoal.workers.forks import exit_if_forked
+from shoal.workers.backends.python.pb_utils.runtime import runtime
 from shoal.workers.host import WorkerHost
-from shoal.workers.pb_utils.runtime import runtime
+from shoal.workers.process.forks import exit_if_forked
 
 _log: Final = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any, Final
 
 import torch
 
-from shoal.config.errors import ShoalError
 from shoal.config.model import ANY_SIZE
+from shoal.errors import ShoalError
 from shoal.workers.backends.pytorch.aoti_shapes import CompiledInput, check_shapes, read_inputs
 from shoal.workers.backends.pytorch.files import ModelFile
 from shoal.workers.backends.pytorch.program import (

@@ -12,8 +12,8 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
 from shoal.config.model import Shape
+from shoal.errors import ShoalError
 
 _COUNT: Final = re.compile(r"AOTInductorModelBase\(\s*(\d+),")
 _CHECK: Final = re.compile(r"static void check_input_\d+\((.*?)^}", re.DOTALL | re.MULTILINE)
@@ -113,8 +113,8 @@ def check_shapes(
                 # A model that batches treats each row alike, so it cannot rely on a second one.
                 is_rows = batches and index == 0 and axis.low == _ASSUMED_LOW
                 if size < (1 if is_rows else axis.low):
-                    mend = _ALLOW_ONE if (size, axis.low) == (1, _ASSUMED_LOW) else ""
-                    raise _refusal(name, shape, f"at least {axis.low} on axis {index}{mend}")
+                    hint = _ALLOW_ONE if (size, axis.low) == (1, _ASSUMED_LOW) else ""
+                    raise _refusal(name, shape, f"at least {axis.low} on axis {index}{hint}")
                 if axis.high is not None and size > axis.high:
                     raise _refusal(name, shape, f"at most {axis.high} on axis {index}")
                 value = sizes.setdefault(axis.symbol, (size - axis.offset) // axis.scale)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import Config, ModelSpec
+from shoal.errors import Code, ShoalError
 from shoal.workers.backends.interface import Backend, Context, Request, Response
 from shoal.workers.backends.joining import Joiner
 from shoal.workers.backends.pytorch.configuration import bind, complete

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 
 from shoal.config.datatypes import BYTES, DATATYPES
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape
-from shoal.config.outline import FieldPath
+from shoal.config.pbtxt.outline import FieldPath
+from shoal.errors import ConfigError
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.joining import model_dims
 from shoal.workers.backends.pytorch.naming import bind_inputs, bind_outputs
@@ -34,8 +34,8 @@ def complete(config: Config, program: Program, default_max_batch_size: int) -> C
     described = [bool(side) and side[0].shape is not None for side in slots]
     for kind, is_described in zip(("input", "output"), described, strict=True):
         if not (config[kind] or is_described):
-            mend = f"list each {kind}, with its data_type and dims"
-            raise ConfigError(f"the model's file does not describe its {kind}s", (kind,), mend)
+            hint = f"list each {kind}, with its data_type and dims"
+            raise ConfigError(f"the model's file does not describe its {kind}s", (kind,), hint)
     if not any(described):
         return config
     inputs = _by_name(slots[0], bind_inputs(config, program))
@@ -144,6 +144,6 @@ def _check_arguments(
                 "take a Tensor, a List[str] for TYPE_STRING, or only a Dict[str, Tensor]",
             )
         if name in optional and slot.required:
-            mend = "remove `optional`, or make the argument an Optional[Tensor]"
+            hint = "remove `optional`, or make the argument an Optional[Tensor]"
             message = f"input {name!r} is optional, but the model always needs it"
-            raise ConfigError(message, (*paths[name], "optional"), mend)
+            raise ConfigError(message, (*paths[name], "optional"), hint)

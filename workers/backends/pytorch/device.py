@@ -8,9 +8,9 @@ from typing import Any, Final
 
 import torch
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import InstanceSpec
-from shoal.ipc.tensors import Array, datatype_of
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import Array, datatype_of
 from shoal.workers.backends.pytorch.tensors import TORCH_DTYPES, bytes_of
 from shoal.workers.cuda.pinning import Pins
 

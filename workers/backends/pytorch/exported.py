@@ -8,8 +8,8 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ANY_SIZE
+from shoal.errors import Code, ShoalError
 from shoal.workers.backends.pytorch.containers import register_stand_ins
 from shoal.workers.backends.pytorch.files import ModelFile
 from shoal.workers.backends.pytorch.options import Options

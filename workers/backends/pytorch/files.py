@@ -7,9 +7,9 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import Config
-from shoal.config.platforms import PYTHON_RUNTIME
+from shoal.config.sections.platforms import PYTHON_RUNTIME
+from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.interface import Context
 
 # Of the entry that holds an exported program's graph: since PyTorch 2.8, and before.
@@ -37,8 +37,8 @@ def find_file(context: Context, config: Config) -> ModelFile:
     if path.suffix != ".py":
         return ModelFile(path, shown, _format_of(path, shown))
     if config["runtime"] != PYTHON_RUNTIME:
-        mend = f'add runtime: "{PYTHON_RUNTIME}" for a torch.nn.Module, or use backend: "python"'
-        raise ConfigError(f"{shown} is Python code", ("default_model_filename",), mend)
+        hint = f'add runtime: "{PYTHON_RUNTIME}" for a torch.nn.Module, or use backend: "python"'
+        raise ConfigError(f"{shown} is Python code", ("default_model_filename",), hint)
     return ModelFile(path, shown, Format.SOURCE)
 
 

@@ -6,7 +6,7 @@ from typing import Final
 
 import torch
 
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.pytorch.device import Device
 from shoal.workers.backends.pytorch.files import Format, ModelFile

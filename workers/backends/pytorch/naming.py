@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from shoal.config.diagnostics import did_you_mean
-from shoal.config.errors import ConfigError
 from shoal.config.model import Config
-from shoal.config.outline import FieldPath
+from shoal.config.pbtxt.outline import FieldPath
+from shoal.errors import ConfigError, did_you_mean
 from shoal.workers.backends.pytorch.program import Program, Slot
 from shoal.workers.backends.supplied import supplied_inputs
 
@@ -67,8 +66,8 @@ def _bind(
 
     def unknown(name: str) -> ConfigError:
         names = ", ".join(repr(next(filter(known.__contains__, s.names))) for s in slots or ())
-        mend = did_you_mean(name, known) or f"use one of its {kind}s: {names}"
-        return ConfigError(f"{kind} {name!r} is not in the model", paths[name], mend)
+        hint = did_you_mean(name, known) or f"use one of its {kind}s: {names}"
+        return ConfigError(f"{kind} {name!r} is not in the model", paths[name], hint)
 
     indexed = {name: index for name in paths if (index := index_in(name)) is not None}
     if listed.keys() <= known.keys():

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from shoal.config.datatypes import BYTES, DATATYPES
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc.tensors import Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import Array
 from shoal.workers.backends.joining import Tensors
 from shoal.workers.backends.pytorch.configuration import Binding
 from shoal.workers.backends.pytorch.device import Device

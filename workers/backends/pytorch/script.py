@@ -6,7 +6,7 @@ from typing import Any, Final
 import torch
 
 from shoal.config.datatypes import BYTES
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from shoal.workers.backends.pytorch.files import ModelFile
 from shoal.workers.backends.pytorch.program import Program, Slot
 from shoal.workers.backends.pytorch.training_mode import evaluate_script

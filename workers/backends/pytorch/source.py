@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shoal.config.errors import ShoalError
+from shoal.errors import ShoalError
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.python.loading import locating_errors
 from shoal.workers.backends.pytorch.files import ModelFile

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from shoal.config.datatypes import BYTES, DATATYPES
-from shoal.config.errors import Code, ShoalError
-from shoal.ipc.tensors import DTYPES, Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import DTYPES, Array
 
 TORCH_DTYPES: Final = {
     name: getattr(torch, datatype.numpy_name)

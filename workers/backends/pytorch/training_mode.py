@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import torch
 
-from shoal.config.errors import ConfigError
+from shoal.errors import ConfigError
 from shoal.workers.backends.pytorch.options import TRAINING_MODE
 
 # The arguments that make an operation train, and the value that each has in evaluation mode.
@@ -38,7 +38,7 @@ def refuse_training(program: Any) -> None:
         if _training_arguments(dict(zip(names, node.args, strict=False)) | node.kwargs):
             raise ConfigError(
                 f"the model's {schema.name} was exported in training mode",
-                mend="call eval() before exporting it, "
+                hint="call eval() before exporting it, "
                 f'or keep that mode with the parameter {TRAINING_MODE}: "true"',
             )
 

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import Config, ModelSpec
+from shoal.errors import Code, ShoalError
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.joined import JoinedBackend

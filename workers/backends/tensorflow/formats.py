@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Final
 
 from shoal.config.datatypes import BYTES, DATATYPES
-from shoal.config.errors import Code, ConfigError, ShoalError
 from shoal.config.model import ANY_SIZE, Config
+from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.supplied import supplied_inputs
@@ -62,8 +62,8 @@ class SavedModel(Stored):
         if options.tags not in graphs:
             tagged = ", ".join(repr(",".join(sorted(tags))) for tags in graphs) or "nothing"
             message = f"the model has no graph with the tag {','.join(sorted(options.tags))!r}"
-            mend = f"set the parameter TF_GRAPH_TAG; its graphs are tagged {tagged}"
-            raise ConfigError(message, ("parameters", "TF_GRAPH_TAG"), mend)
+            hint = f"set the parameter TF_GRAPH_TAG; its graphs are tagged {tagged}"
+            raise ConfigError(message, ("parameters", "TF_GRAPH_TAG"), hint)
         signature = _choose(graphs[options.tags].signature_def, options.signature)
         for name in sorted(signature.inputs):
             self._add("input", name, signature.inputs[name])
@@ -82,7 +82,7 @@ class GraphDef(Stored):
         super().__init__(config)
         if not (config["input"] and config["output"]):
             message = "a GraphDef does not say which tensors are its inputs and outputs"
-            raise ConfigError(message, mend="list both in config.pbtxt")
+            raise ConfigError(message, hint="list both in config.pbtxt")
         self._definition = self._tf.compat.v1.GraphDef.FromString(path.read_bytes())
         for node in self._definition.node:
             node.device = ""
@@ -99,8 +99,8 @@ class GraphDef(Stored):
         try:
             tensor = graph.get_tensor_by_name(name if ":" in name else f"{name}:0")
         except (KeyError, ValueError):
-            mend = "give the name of a node, or NODE:INDEX"
-            raise ConfigError(f"{side} {name!r} is not in the model", (side,), mend) from None
+            hint = "give the name of a node, or NODE:INDEX"
+            raise ConfigError(f"{side} {name!r} is not in the model", (side,), hint) from None
         dtype, shape = tensor.dtype.as_datatype_enum, tensor.shape.as_proto()
         return self._tf.compat.v1.TensorInfo(name=tensor.name, dtype=dtype, tensor_shape=shape)
 
@@ -139,8 +139,8 @@ def _choose(signatures: Any, wanted: str | None) -> Any:
     name = wanted or (names[0] if len(names) == 1 else _DEFAULT_SIGNATURE)
     if name in names:
         return signatures[name]
-    mend = "save it with one: tf.saved_model.save(model, path, signatures=...)"
+    hint = "save it with one: tf.saved_model.save(model, path, signatures=...)"
     if names:
-        mend = f"set the parameter TF_SIGNATURE_DEF to one of {', '.join(map(repr, names))}"
+        hint = f"set the parameter TF_SIGNATURE_DEF to one of {', '.join(map(repr, names))}"
     message = f"the model has no signature {name!r}"
-    raise ConfigError(message, ("parameters", "TF_SIGNATURE_DEF"), mend)
+    raise ConfigError(message, ("parameters", "TF_SIGNATURE_DEF"), hint)

@@ -8,8 +8,8 @@ import json
 import logging
 from typing import Any, Final
 
-from shoal.config.errors import Code, ConfigError, ShoalError
-from shoal.config.files import confined, read_text
+from shoal.config.pbtxt.files import confined, read_text
+from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.tensorflow.formats import Stored
 from shoal.workers.backends.tensorflow.library import cause_of, import_tensorflow
@@ -73,8 +73,8 @@ def _uses_gpu(context: Context) -> bool:
         "TensorFlow cannot use the GPU; pip install 'tensorflow[and-cuda]' brings what it needs"
     )
     if not context.cpu_fallback:
-        mend = "use kind: KIND_CPU, or start the server with --cpu-fallback=true"
-        raise ShoalError(f"{problem}. To run on the CPU, {mend}", Code.UNAVAILABLE)
+        hint = "use kind: KIND_CPU, or start the server with --cpu-fallback=true"
+        raise ShoalError(f"{problem}. To run on the CPU, {hint}", Code.UNAVAILABLE)
     _log.warning("model %r runs on the CPU: %s", context.model, problem)
     return False
 
@@ -83,14 +83,14 @@ def _read_init_ops(context: Context, name: str) -> list[str]:
     path = confined(context.directory, str(context.version), name, _INIT_OPS)
     if not path.exists():
         path = confined(context.directory, "", name, _INIT_OPS)
-    mend = 'put {"init_ops": ["NAME"]} in that file, in the folder of the version or of the model'
+    hint = 'put {"init_ops": ["NAME"]} in that file, in the folder of the version or of the model'
     try:
         content = json.loads(read_text(path, _MAX_INIT_OPS_BYTES))
     except OSError as error:
-        raise ConfigError(f"cannot read {name}: {error.strerror}", _INIT_OPS, mend) from None
+        raise ConfigError(f"cannot read {name}: {error.strerror}", _INIT_OPS, hint) from None
     except ValueError as error:
-        raise ConfigError(f"{name} is not JSON: {error}", _INIT_OPS, mend) from None
+        raise ConfigError(f"{name} is not JSON: {error}", _INIT_OPS, hint) from None
     match content:
         case {"init_ops": list(names)} if all(isinstance(each, str) for each in names):
             return names
-    raise ConfigError(f"{name} has no list of init_ops", _INIT_OPS, mend)
+    raise ConfigError(f"{name} has no list of init_ops", _INIT_OPS, hint)

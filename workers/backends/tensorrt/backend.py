@@ -7,8 +7,8 @@ from typing import Final
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import Config, ModelSpec, Shape
+from shoal.errors import Code, ShoalError
 from shoal.workers.backends.interface import Backend, Context, Request, Response
 from shoal.workers.backends.joining import Joiner, Tensors, model_dims
 from shoal.workers.backends.tensorrt import configuration

@@ -4,8 +4,8 @@ import json
 from collections.abc import Collection, Sequence
 
 from shoal.config.devices import names_slice
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config, ModelSpec
+from shoal.errors import ConfigError
 from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.signature import ModelSignature, ModelTensor
 from shoal.workers.backends.tensorrt.plan import Plan, PlanTensor
@@ -97,8 +97,8 @@ def _check_shape_tensor(
         return
     if not _can_count_rows(tensor):
         problem = f"{subject} is a shape tensor of shape {list(tensor.shape)}, which cannot batch"
-        mend = "set max_batch_size: 0, or build it with the number of rows as an added first value"
-        raise ConfigError(problem, field, mend)
+        hint = "set max_batch_size: 0, or build it with the number of rows as an added first value"
+        raise ConfigError(problem, field, hint)
     if "reshape" in entry or entry.get("allow_ragged_batch"):
         problem = f"{subject} is a shape tensor, so it cannot be reshaped or ragged"
         raise ConfigError(problem, field, f"write only dims: [{tensor.shape[0] - 1}]")

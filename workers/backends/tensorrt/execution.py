@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ANY_SIZE, Shape
-from shoal.ipc.tensors import DTYPES, Array
+from shoal.errors import Code, ShoalError
+from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.tensorrt.library import Library
 from shoal.workers.backends.tensorrt.plan import Plan, PlanTensor
 from shoal.workers.backends.tensorrt.profiles import Profile, Sizes

@@ -6,8 +6,8 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import ConfigError
 from shoal.config.model import ANY_SIZE, Config, Shape
+from shoal.errors import ConfigError
 from shoal.workers.backends.tensorrt.configuration import unstacked_inputs
 from shoal.workers.backends.tensorrt.plan import Plan
 from shoal.workers.backends.tensorrt.profiles import Profile, best_profile, describe_misfit
@@ -59,21 +59,21 @@ def _written(
     field = ("optimization", "cuda", "graph_spec", index)
     rows, most, unstacked = entry["batch_size"], config["max_batch_size"], unstacked_inputs(config)
     if not min(most, 1) <= rows <= most:
-        mend = f"write one from 1 to {most}" if most else "write 0, as max_batch_size is"
-        raise ConfigError(f"a graph cannot have batch_size {rows}", (*field, "batch_size"), mend)
+        hint = f"write one from 1 to {most}" if most else "write 0, as max_batch_size is"
+        raise ConfigError(f"a graph cannot have batch_size {rows}", (*field, "batch_size"), hint)
     given = entry.get("input", {})
     if unknown := sorted(given.keys() - plan.inputs.keys()):
-        mend = f"use its inputs: {', '.join(map(repr, plan.inputs))}"
-        raise ConfigError(f"the plan has no input {unknown[0]!r}", (*field, "input"), mend)
+        hint = f"use its inputs: {', '.join(map(repr, plan.inputs))}"
+        raise ConfigError(f"the plan has no input {unknown[0]!r}", (*field, "input"), hint)
     shapes = {}
     for name, tensor in plan.inputs.items():
         lead = (rows,) if rows and name not in unstacked else ()
         dims = given[name]["dim"] if name in given else tensor.shape[len(lead) :]
         if ANY_SIZE in dims:
-            mend = (
+            hint = (
                 f'add input {{ key: "{name}" value {{ dim: [...] }} }}, with a size for each axis'
             )
-            raise ConfigError(f"a graph needs a fixed shape for input {name!r}", field, mend)
+            raise ConfigError(f"a graph needs a fixed shape for input {name!r}", field, hint)
         shapes[name] = (*lead, *dims) if tensor.shape else ()
     if (profile := best_profile(profiles, shapes)) is None:
         raise ConfigError(describe_misfit(profiles, shapes), field, "change the graph's shapes")

@@ -7,7 +7,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any, Final
 
-from shoal.config.errors import Code, ShoalError
+from shoal.errors import Code, ShoalError
 from shoal.workers.backends.tensorrt.options import Options
 
 _log: Final = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.errors import ConfigError, ShoalError
 from shoal.config.model import Config
-from shoal.config.parameters import SWITCHES
+from shoal.config.sections.parameters import SWITCHES
+from shoal.errors import ConfigError, ShoalError
 from shoal.workers.cuda.runtime import Priority
 
 _log: Final = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from shoal.config.errors import Code, ShoalError
 from shoal.config.model import ANY_SIZE, Shape
+from shoal.errors import Code, ShoalError
 from shoal.workers.backends.tensorrt.profiles import Profile, Range
 
 # By the name in `DataType`. Its own `nptype` raises for BF16.

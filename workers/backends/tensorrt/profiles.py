@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from shoal.config.errors import ConfigError
 from shoal.config.model import Shape
+from shoal.errors import ConfigError
 
 Sizes = Mapping[str, Shape]  # Of each input: its shape, or the values of a shape tensor.
 

@@ -7,9 +7,9 @@ from typing import Any, Final
 import numpy as np
 from msgspec import Struct
 
-from shoal.config.errors import ShoalError
 from shoal.config.model import ANY_SIZE, Shape
-from shoal.ipc.tensors import Array
+from shoal.errors import ShoalError
+from shoal.ipc.shm.tensors import Array
 from shoal.workers.backends.joining import Tensors
 from shoal.workers.backends.tensorrt.execution import Execution, dtype_of, size_of
 from shoal.workers.backends.tensorrt.graph_specs import GraphSpec

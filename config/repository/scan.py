@@ -1,0 +1,111 @@
+"""The model repositories of a server: which models they hold, and what each one says.
+
+This leads to protobuf and Triton's schemas, so only the scheduler and the CLI import it.
+"""
+
+import os
+from collections.abc import Container, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from shoal.config.model import BrokenModel, ModelSource, Override
+from shoal.config.repository.model_folders import skipped_folders, why_not_a_model
+from shoal.config.repository.source import read_source
+from shoal.errors import Code, ShoalError
+
+
+class Contents(Struct, frozen=True):
+    roots: dict[str, int]  # The models, sorted, each with the index of the first root that has it.
+    skipped: dict[Path, str]  # The folders that are plainly not models, each with the reason.
+
+
+class Repository:
+    """One or more folders of models. Every call looks at the disk anew.
+
+    Links in the folders' own paths are resolved once, so that swapping one cannot give a mix of
+    models from two trees.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[str],
+        config_name: str = "",
+        auto_complete: bool = True,
+        backend_directory: str = "",
+    ) -> None:
+        self._written = [Path(root).absolute() for root in roots]
+        self._roots: dict[Path, int] = {}  # Resolved, each with its place in `roots`.
+        for index, root in enumerate(self._written):
+            self._roots.setdefault(Path(os.path.realpath(root)), index)
+        self._config_name = config_name
+        self._auto_complete = auto_complete
+        self._backend_directory = backend_directory
+
+    def names(self) -> list[str]:
+        """The models of all roots, sorted. Raises `ShoalError` if a root cannot be listed."""
+        return list(self.contents().roots)
+
+    def contents(self, known: Container[str] = ()) -> Contents:
+        """Raises `ShoalError` if a root cannot be listed.
+
+        A folder whose name is in `known` is a model even if it is empty.
+        """
+        found: dict[str, int] = {}
+        skipped: dict[Path, str] = {}
+        for root, index in self._roots.items():
+            try:
+                reasons = skipped_folders(folders := sorted(filter(_is_folder, root.iterdir())))
+            except OSError as error:
+                name = self._written[index].name
+                message = f"cannot read the model repository {name}: {error.strerror}"
+                raise ShoalError(message, Code.UNAVAILABLE) from None
+            for path in folders:
+                if path in reasons and path.name not in known:
+                    skipped[self._written[index] / path.name] = reasons[path]
+                else:
+                    # A name that is not UTF-8 cannot be sent anywhere. `read` will not find it.
+                    found.setdefault(os.fsencode(path.name).decode(errors="replace"), index)
+        return Contents(dict(sorted(found.items())), skipped)
+
+    def as_written(self, root: Path) -> Path:
+        """The path that was given for a resolved root. Any other folder stands for itself."""
+        return self._written[self._roots[root]] if root in self._roots else root
+
+    def locate(self, name: str, override: Override | None = None) -> Path | BrokenModel:
+        """The model's folder, in a resolved root, or why it has none."""
+        if name in ("", ".", "..") or "/" in name or not name.isprintable():
+            return BrokenModel(name, f"{name!r} is not a model name: use the name of its folder")
+
+        if override and override.directory:
+            upload = Path(override.directory)
+            return Path(os.path.realpath(upload.parent), upload.name)
+        directories = [root / name for root in self._roots if _is_folder(root / name)]
+        if len(directories) > 1:
+            directories = [one for one in directories if not why_not_a_model(one)] or directories
+        if not directories:
+            return BrokenModel(name, f"there is no model called {name!r} in the repository")
+        if len(directories) > 1:
+            reason = f"{len(directories)} repositories have a model called {name!r}"
+            return BrokenModel(name, f"{reason}; remove or rename all but one")
+        return directories[0]
+
+    def read(self, name: str, override: Override | None = None) -> ModelSource | BrokenModel:
+        """The model as it is now, or why it cannot be loaded. The reason has no absolute path."""
+        directory = self.locate(name, override)
+        if isinstance(directory, BrokenModel):
+            return directory
+        return read_source(
+            name,
+            directory,
+            shown_as=Path(name),
+            config_name=self._config_name,
+            config_json=override.config_json if override else "",
+            auto_complete=self._auto_complete,
+            backend_directory=self._backend_directory,
+        )
+
+
+def _is_folder(path: Path) -> bool:
+    # Unlike `Path.is_dir`, this is false for every error, such as a name that is too long.
+    return not path.name.startswith(".") and os.path.isdir(path)  # noqa: PTH112

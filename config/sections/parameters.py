@@ -1,0 +1,68 @@
+"""Reading one of the `shoal.` parameters of a model."""
+
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from shoal.config.model import Config
+from shoal.config.pbtxt.outline import FieldPath
+from shoal.errors import ConfigError
+
+T = TypeVar("T")
+
+SPLIT_OVERSIZED = "shoal.split_oversized"
+PAD_INPUTS = "shoal.pad_inputs"
+PAD_AXIS = "shoal.pad_axis"
+TRIM_OUTPUTS = "shoal.trim_outputs"
+LENGTH_BUCKETS = "shoal.length_buckets"
+MAX_CONCURRENT_BATCHES = "shoal.max_concurrent_batches"
+# A worker reads these when it loads, so a change to one of them calls for new workers.
+SPEC_PARAMETERS = (
+    SPLIT_OVERSIZED,
+    PAD_INPUTS,
+    PAD_AXIS,
+    TRIM_OUTPUTS,
+    LENGTH_BUCKETS,
+    MAX_CONCURRENT_BATCHES,
+    "shoal.training_mode",
+    "shoal.fp64_as_fp32",
+)
+MIG = "shoal.mig"
+MIG_EXCLUSIVE = "shoal.mig_exclusive"
+# These go into the model's wishes. A change to one moves only the workers that it concerns.
+PLACEMENT_PARAMETERS = (MIG, MIG_EXCLUSIVE)
+
+_MOST_CONCURRENT_BATCHES = 1024  # An instance takes no more streams than this either.
+
+SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+def parameter_field(key: str) -> FieldPath:
+    return ("parameters", key, "string_value")
+
+
+def read_parameter(config: Config, key: str, parse: Callable[[str], T]) -> T | None:
+    """The value of a parameter, if it is set, by a parser whose `ValueError` is the mend."""
+    if key not in config["parameters"]:
+        return None
+    text = config["parameters"][key].get("string_value", "")
+    try:
+        return parse(text.strip())
+    except ValueError as hint:
+        raise ConfigError(f"{key} cannot be {text!r}", parameter_field(key), str(hint)) from None
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in SWITCHES:
+        raise ValueError('use "true" or "false"')
+    return SWITCHES[text.lower()]
+
+
+def max_concurrent_batches(config: Config) -> int | None:
+    return read_parameter(config, MAX_CONCURRENT_BATCHES, _batch_count)
+
+
+def _batch_count(text: str) -> int:
+    if not (re.fullmatch(r"[0-9]{1,9}", text) and 1 <= int(text) <= _MOST_CONCURRENT_BATCHES):
+        raise ValueError(f"give a whole number from 1 to {_MOST_CONCURRENT_BATCHES}")
+    return int(text)

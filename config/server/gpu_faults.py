@@ -1,0 +1,56 @@
+"""The kinds of fault that the GPU monitor reports, and what is done about each by default."""
+
+import re
+from collections.abc import Iterable
+from typing import Final
+
+from shoal.config.devices import FaultAction
+from shoal.config.server.options import Kind
+from shoal.errors import ShoalError, did_you_mean
+
+# By the action that NVIDIA's catalogue of Xid errors gives for each.
+_XIDS: Final = {
+    FaultAction.LOG: (43, 45, 63, 92),
+    FaultAction.RESTART: (8, 13, 31, 32, 68, 69, 94),
+    FaultAction.QUARANTINE: (46, 48, 62, 64, 74, 79, 95, 109, 119, 120, 140, 143),
+}
+
+_NAMED: Final = {
+    "xid": FaultAction.LOG,  # Any that is not listed. If it kills a worker, a probe follows.
+    "ecc": FaultAction.QUARANTINE,  # An error that was not corrected.
+    "ecc-corrected": FaultAction.LOG,
+    "remap": FaultAction.LOG,  # A row of memory is to be replaced at the next reset.
+    "remap-failure": FaultAction.QUARANTINE,
+    "temperature": FaultAction.LOG,  # A hot GPU slows itself, and its neighbours are seldom cool.
+    "lost": FaultAction.QUARANTINE,
+    "probe": FaultAction.QUARANTINE,
+}
+
+DEFAULT_ACTIONS: Final = _NAMED | {
+    f"xid{number}": action for action, numbers in _XIDS.items() for number in numbers
+}
+
+
+def read_rule(text: str) -> tuple[str, FaultAction]:
+    """One value of `--gpu-health`. Raises `ShoalError`."""
+    kind, _, action = (part.strip() for part in text.lower().partition("="))
+    if action not in list(FaultAction):
+        raise ShoalError(
+            "expected KIND=log, KIND=restart or KIND=quarantine, such as xid31=quarantine"
+        )
+    if xid := re.fullmatch(r"xid([0-9]{1,4})", kind):
+        kind = f"xid{int(xid[1])}"
+    elif kind not in _NAMED:
+        hint = did_you_mean(kind, _NAMED, cutoff=0.8) or (
+            f"use xidN, such as xid79, or one of {', '.join(_NAMED)}"
+        )
+        raise ShoalError(f"unknown kind of fault {kind!r}; {hint}")
+    return kind, FaultAction(action)
+
+
+def actions(rules: Iterable[str]) -> dict[str, FaultAction]:
+    """The defaults, overlaid by what `--gpu-health` says."""
+    return DEFAULT_ACTIONS | dict(map(read_rule, rules))
+
+
+HEALTH_RULE: Final = Kind("KIND=ACTION", lambda text: "=".join(read_rule(text)), is_text=True)

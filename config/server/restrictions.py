@@ -1,0 +1,143 @@
+"""Which groups of calls need a secret, over HTTP or gRPC, and where each secret is.
+
+Any part of a mistyped value may be the secret, so messages quote only what is known not to be.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Final
+
+from shoal.config.pbtxt.files import read_text
+from shoal.config.server.options import Kind, absolute, checked_by
+from shoal.errors import ShoalError
+
+SECRET_VARIABLES: Final = ("SHOAL_HTTP_RESTRICTED_API", "SHOAL_GRPC_RESTRICTED_PROTOCOL")
+MAX_SECRET_BYTES: Final = 8192
+
+_MAX_FILE_BYTES: Final = 2**20
+# Triton refuses a value without `=`, so the form with `@` changes the meaning of none of its own.
+_FORMS: Final = re.compile(r"([^:]+):(?:([^=]+)=(.*)|([^=@]+)@([^=]+))", re.DOTALL)
+_HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_METADATA_NAME: Final = re.compile(r"[\w.-]+", re.ASCII)
+
+
+class ApiGroup(StrEnum):
+    HEALTH = "health"
+    METADATA = "metadata"
+    INFERENCE = "inference"
+    SHARED_MEMORY = "shared-memory"
+    MODEL_CONFIG = "model-config"
+    MODEL_REPOSITORY = "model-repository"
+    STATISTICS = "statistics"
+    TRACE = "trace"
+    LOGGING = "logging"
+
+
+@dataclass(frozen=True)
+class ClientProtocol:
+    """How one protocol spells its restrictions, as Triton does."""
+
+    flag: str
+    noun: str
+    header_prefix: str = ""
+
+
+HTTP: Final = ClientProtocol("--http-restricted-api", "API")
+GRPC: Final = ClientProtocol("--grpc-restricted-protocol", "protocol", "triton-grpc-protocol-")
+
+
+@dataclass(frozen=True)
+class Restriction:
+    groups: tuple[ApiGroup, ...]
+    header: str
+    value: str = field(default="", repr=False)
+    file: str = ""
+    wire: ClientProtocol = HTTP
+
+    def read_secret(self) -> bytes:
+        """Only what serves requests calls this, so only it needs the right to read the file."""
+        if not self.file:
+            return _checked_secret(self.value, self.wire)
+        # Not by its path: that may be a secret, with `@` typed for `=`.
+        place = f"{self.wire.flag}: the secret's file for {','.join(self.groups)}"
+        try:
+            return _checked_secret(read_text(Path(self.file), _MAX_FILE_BYTES), self.wire)
+        except OSError as error:
+            raise ShoalError(f"{place} cannot be read: {error.strerror}") from None
+        except ShoalError as error:
+            raise ShoalError(f"{place}: {error.message}") from None
+
+
+def parse_restriction(text: str, wire: ClientProtocol = HTTP) -> Restriction:
+    if not (match := _FORMS.fullmatch(text)):
+        raise ShoalError(
+            "expected GROUPS:HEADER=SECRET, or GROUPS:HEADER@FILE for a secret in a file, such as "
+            "model-repository,trace:admin-key@/etc/shoal/admin.key"
+        )
+    header = match[2] or match[4]
+    if not (_METADATA_NAME if wire is GRPC else _HEADER_NAME).fullmatch(header):
+        protocol = "gRPC" if wire is GRPC else "HTTP"
+        raise ShoalError(
+            f"the header's name is not one that {protocol} allows; use letters, digits and dashes "
+            "(and no = in the path of a secret's file)"
+        )
+    groups = tuple(_group(name, wire) for name in match[1].split(","))
+    if match[2]:
+        _checked_secret(match[3], wire)
+    if wire is GRPC:  # Whose keys are in lower case.
+        header = wire.header_prefix + header.lower()
+    return Restriction(groups, header, match[3] or "", match[5] or "", wire)
+
+
+def parse_restrictions(texts: Iterable[str], wire: ClientProtocol = HTTP) -> list[Restriction]:
+    restrictions = [parse_restriction(text, wire) for text in texts]
+    groups = [group for restriction in restrictions for group in restriction.groups]
+    for group in ApiGroup:
+        if groups.count(group) > 1:
+            raise ShoalError(
+                f"restricted {wire.noun.lower()} '{group}' can not be specified in multiple "
+                "config groups; name each group once"
+            )
+    return restrictions
+
+
+def _group(name: str, wire: ClientProtocol) -> ApiGroup:
+    try:
+        return ApiGroup(name)
+    except ValueError:
+        shown = f" '{name}'" if re.fullmatch(r"[A-Za-z _-]{0,20}", name) else ""
+        raise ShoalError(
+            f"unknown restricted {wire.noun.lower()}{shown}; the groups are {', '.join(ApiGroup)}"
+        ) from None
+
+
+def _checked_secret(text: str, wire: ClientProtocol) -> bytes:
+    secret = text.strip(" \t\r\n").encode()  # As HTTP trims a header's value.
+    if not secret:
+        raise ShoalError("the secret is empty")
+    if len(secret) > MAX_SECRET_BYTES or re.search(rb"[\x00-\x08\x0a-\x1f\x7f]", secret):
+        raise ShoalError(f"the secret must be one line of text, of up to {MAX_SECRET_BYTES} bytes")
+    if wire is GRPC and re.search(rb"[^ -~]", secret):
+        raise ShoalError("gRPC can carry only a secret of printable ASCII")
+    return secret
+
+
+def _anchor(text: str, folder: Path) -> str:
+    file = parse_restriction(text).file
+    if not file:
+        return text
+    if "=" in (path := absolute(file, folder)):
+        raise ShoalError("the full path of a secret's file cannot have = in it; move the file")
+    return text.removesuffix(file) + path
+
+
+def _kind(placeholder: str, wire: ClientProtocol) -> Kind:
+    return replace(checked_by(placeholder, partial(parse_restriction, wire=wire)), anchor=_anchor)
+
+
+RESTRICTION: Final = _kind("GROUPS:HEADER=SECRET", HTTP)
+GRPC_RESTRICTION: Final = _kind("GROUPS:KEY=SECRET", GRPC)

@@ -1,0 +1,81 @@
+"""Which of Triton's API groups each route is in, and the access check as HTTP makes it."""
+
+from collections.abc import Iterable
+from typing import Any, Final
+
+from falcon.asgi import App
+
+from shoal.config.server.restrictions import ApiGroup
+from shoal.errors import quote
+from shoal.frontend.management.changes import Action, Audited, Client
+from shoal.frontend.security.access import AccessRules
+from shoal.frontend.statuses import HttpError
+
+_OF_A_MODEL: Final = {
+    "": ApiGroup.METADATA,
+    "/config": ApiGroup.MODEL_CONFIG,
+    "/ready": ApiGroup.HEALTH,
+    "/stats": ApiGroup.STATISTICS,
+    "/infer": ApiGroup.INFERENCE,
+    "/generate": ApiGroup.INFERENCE,
+    "/generate_stream": ApiGroup.INFERENCE,
+    "/trace/setting": ApiGroup.TRACE,
+}
+# By the router's templates. While anything is restricted, a route that is not here answers nobody.
+GROUPS: Final = {
+    "/v1/models": ApiGroup.METADATA,
+    "/v1/models/{model}": ApiGroup.METADATA,
+    "/v1/completions": ApiGroup.INFERENCE,
+    "/v1/chat/completions": ApiGroup.INFERENCE,
+    "/v1/embeddings": ApiGroup.INFERENCE,
+    "/v2": ApiGroup.METADATA,
+    "/v2/health/live": ApiGroup.HEALTH,
+    "/v2/health/ready": ApiGroup.HEALTH,
+    "/v2/models/stats": ApiGroup.STATISTICS,
+    "/v2/repository/index": ApiGroup.MODEL_REPOSITORY,
+    "/v2/repository/models/{model}/load": ApiGroup.MODEL_REPOSITORY,
+    "/v2/repository/models/{model}/unload": ApiGroup.MODEL_REPOSITORY,
+    "/v2/trace/setting": ApiGroup.TRACE,
+    "/v2/logging": ApiGroup.LOGGING,
+    **{
+        f"/v2/{kind}sharedmemory{region}/{action}": ApiGroup.SHARED_MEMORY
+        for kind in ("system", "cuda")
+        for region in ("", "/region/{region}")
+        for action in ("status", "register", "unregister")
+    },
+    **{
+        model + ending: group
+        for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+        for ending, group in _OF_A_MODEL.items()
+    },
+}
+# By the last part of a template: what a POST to that route would change.
+_ACTIONS: Final = {
+    "load": Action.LOAD,
+    "unload": Action.UNLOAD,
+    "logging": Action.LOG_SETTINGS,
+    "setting": Action.TRACE_SETTINGS,
+    "register": Action.REGISTER,
+    "unregister": Action.UNREGISTER,
+}
+
+
+def audit_refusal(api: App[Any, Any], path: str, client: Client, error: Exception) -> None:
+    """For a POST that is refused before it reaches its route, which would have logged it."""
+    route = api._router.find(path)
+    if route and (action := _ACTIONS.get((route[3] or "").rpartition("/")[2])):
+        Audited(action, client, **route[2]).log_end(error)
+
+
+class Guard:
+    """Asks the router that will serve the request, so no spelling of a path can part the two."""
+
+    def __init__(self, access: AccessRules, api: App[Any, Any]) -> None:
+        self._access = access
+        self._find = api._router.find  # Falcon has no public way to route without serving.
+
+    def admit(self, path: str, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        """Takes the decoded path. Raises for a request whose body need not be read."""
+        if (route := self._find(path)) is None:
+            raise HttpError(404, f"there is no route {quote(path)}")
+        self._access.check(GROUPS.get(route[3] or ""), headers)

@@ -1,0 +1,66 @@
+"""The inference route."""
+
+import asyncio
+from typing import Final
+
+from falcon.asgi import Request, Response
+
+from shoal.config.server.settings import Settings
+from shoal.errors import Code, ShoalError
+from shoal.frontend.http.routes.exchange import Resource, exchange_of, read_body
+from shoal.frontend.inference.codec.compression import choose_encoding, compress
+from shoal.frontend.inference.codec.reply import BINARY, EncodedReply
+from shoal.frontend.inference.codec.request import JSON_LENGTH
+from shoal.frontend.inference.service import Inference
+from shoal.frontend.statuses import JSON
+
+_INLINE_COMPRESSION_BYTES: Final = 64 << 10  # About a millisecond. More goes to a thread.
+
+
+class Infer(Resource):
+    def __init__(self, settings: Settings, inference: Inference) -> None:
+        self._limit_bytes = settings.http_max_input_size
+        self._inference = inference
+
+    async def on_post(
+        self, request: Request, response: Response, model: str, version: str = ""
+    ) -> None:
+        reply = await self._infer(request, model, version)
+        body = reply.body
+        if encoding := choose_encoding(request.get_header("Accept-Encoding") or ""):
+            if len(body) <= _INLINE_COMPRESSION_BYTES:
+                body = compress(body, encoding)
+            else:
+                body = await asyncio.to_thread(compress, body, encoding)
+            response.set_header("Content-Encoding", encoding)
+        if reply.json_length is not None:
+            response.set_header(JSON_LENGTH, str(reply.json_length))
+        response.content_type = JSON if reply.json_length is None else BINARY
+        response.data = body
+
+    async def _infer(self, request: Request, model: str, version: str) -> EncodedReply:
+        exchange = exchange_of(request)
+        outcome: asyncio.Future[EncodedReply | Exception] = asyncio.Future()
+
+        def settle(result: EncodedReply | Exception) -> None:
+            if not outcome.done():
+                outcome.set_result(result)
+
+        call = self._inference.start(
+            model,
+            version,
+            exchange.headers,
+            request.get_header(JSON_LENGTH),
+            await read_body(request, self._limit_bytes),
+            settle,
+        )
+        hang_up = asyncio.ensure_future(exchange.hang_up())
+        hang_up.add_done_callback(lambda _: settle(ShoalError("cancelled", Code.CANCELLED)))
+        try:
+            result = await outcome
+        finally:
+            call.cancel()  # Does nothing once it has been answered.
+            hang_up.cancel()
+        if isinstance(result, Exception):
+            raise result
+        return result

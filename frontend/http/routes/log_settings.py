@@ -1,0 +1,32 @@
+"""Triton's logging extension: read and change what every process logs."""
+
+from falcon.asgi import Request, Response
+
+from shoal.config.server.restrictions import HTTP
+from shoal.config.server.settings import Settings
+from shoal.frontend.http.routes.exchange import (
+    Resource,
+    answer_json,
+    client_of,
+    read_body,
+    read_document,
+)
+from shoal.frontend.management.changes import Action, Audited, SettingsPolicy
+from shoal.frontend.management.log_settings import change_log_settings
+from shoal.frontend.scheduler_client.link import Link
+
+
+class Logging(Resource):
+    def __init__(self, settings: Settings, link: Link) -> None:
+        self._limit_bytes = settings.http_max_input_size
+        self._link = link
+        self._policy = SettingsPolicy(settings, HTTP)
+
+    async def on_get(self, request: Request, response: Response) -> None:
+        answer_json(response, await change_log_settings(self._link, {}))
+
+    async def on_post(self, request: Request, response: Response) -> None:
+        with Audited(Action.LOG_SETTINGS, client_of(request)) as call:
+            document = read_document(await read_body(request, self._limit_bytes), object)
+            self._policy.admit(call, document)
+            answer_json(response, await change_log_settings(self._link, document))

@@ -1,0 +1,69 @@
+"""A connection with an access log. It is a class of its own so that the plain one pays nothing."""
+
+import asyncio
+
+from shoal.frontend.access_log import Access, current_access
+from shoal.frontend.http.worker.bridge import Headers
+from shoal.frontend.http.worker.connection import Connection
+from shoal.frontend.http.worker.reader import HttpRequest
+from shoal.frontend.inference.uploads import Upload
+
+_STATUS = slice(len("HTTP/1.1 "), len("HTTP/1.1 200"))
+
+
+class LoggedConnection(Connection):
+    _access: Access | None = None
+    _refused: Access | None = None  # By its head. It is answered after all that came before it.
+    _client: object = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._client = transport.get_extra_info("peername")
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._log()
+        super().connection_lost(exc)
+
+    def refuse(self, error: Exception) -> None:
+        if (request := self._reader.unfinished) is not None:
+            self._refused = self._begin(request)
+        super().refuse(error)
+
+    def begin_stream(self, status: int, headers: Headers) -> None:
+        if self._access is not None:
+            self._access.status = status
+        super().begin_stream(status, headers)
+
+    async def write_chunk(self, data: bytes) -> None:
+        if self._access is not None:
+            self._access.response_bytes += len(data)
+        await super().write_chunk(data)
+
+    def _begin(self, request: HttpRequest) -> Access:
+        return Access(self._client, request.method.decode("latin-1"), request.target)
+
+    def _start(self, request: HttpRequest) -> None:
+        body = request.body
+        self._access = self._begin(request)
+        self._access.request_bytes = len(body.view if isinstance(body, Upload) else body)
+        token = current_access.set(self._access)  # A task that Falcon runs in takes a copy.
+        try:
+            super()._start(request)
+        finally:
+            current_access.reset(token)
+
+    def _send(self, head: bytes, body: bytes) -> None:
+        if not self.transport.is_closing():
+            # There is none for a request that was refused before its head had been read.
+            access = self._access = self._access or self._refused or Access(self._client, "", b"")
+            access.status, access.response_bytes = int(head[_STATUS]), len(body)
+        super()._send(head, body)
+
+    def _replied(self, keep_alive: bool) -> None:
+        self._log()
+        super()._replied(keep_alive)
+
+    def _log(self) -> None:
+        access, self._access = self._access, None
+        if access is not None:
+            access.log()

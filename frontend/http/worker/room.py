@@ -1,0 +1,60 @@
+"""Makes room for a new connection when a frontend is at its limit.
+
+A connection that has been silent for a while goes first. Otherwise the larger of two groups loses
+one: those with no request, or those that wait for the most backlogged model. So a stuck model
+cannot push out a health check that has yet to send its request, and a few waiting requests are safe
+from a crowd of new, silent connections.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Final
+
+from shoal.errors import Code, ShoalError, quote
+from shoal.frontend.http.worker.connection import Connection
+from shoal.frontend.sockets.backlog import most_backlogged
+
+TOO_MANY: Final = "too many connections (--http-max-connections)"
+
+_SILENT_AFTER_S: Final = 1.0
+_STREAM_STALLED_AFTER_S: Final = 5.0
+# Each search looks at every connection, so one in this many of a long backlog goes at once.
+_BACKLOG_DIVISOR: Final = 256
+_SINCE: Final = attrgetter("waiting_since_s")
+
+
+def make_room(
+    connections: dict[Connection, None], now_s: float, on_refusal: Callable[[], None]
+) -> bool:
+    """Close at least one and remove it, or return False. The oldest connection is first."""
+    unanswered = [one for one in connections if not one.busy]
+    slowest = min(unanswered, key=_SINCE, default=None)
+    is_silent = slowest is not None and now_s - slowest.waiting_since_s >= _SILENT_AFTER_S
+    if not is_silent and 2 * len(unanswered) < len(connections):
+        model, newest = _newest_of_backlog(connections, now_s, len(unanswered))
+        for connection in newest:
+            del connections[connection]
+            on_refusal()
+            message = f"{TOO_MANY}: the request was cancelled, as most wait for {quote(model)}"
+            connection.give_way(ShoalError(message, Code.UNAVAILABLE))
+        if newest:
+            return True
+    if slowest is not None:
+        del connections[slowest]
+        slowest.transport.abort()
+    return slowest is not None
+
+
+def _newest_of_backlog(
+    connections: dict[Connection, None], now_s: float, longer_than: int
+) -> tuple[str, list[Connection]]:
+    """The newest are the least likely to be running. A stream that is flowing is never taken."""
+    models = {one: one.model for one in reversed(connections) if one.busy}
+    model, count = most_backlogged(models.values()) or ("", 0)
+    if count <= longer_than:
+        return model, []
+    backlog = [one for one, its_model in models.items() if its_model == model]
+    candidates = [one for one in backlog if not one.streaming] or [
+        one for one in backlog if now_s - one.waiting_since_s >= _STREAM_STALLED_AFTER_S
+    ]
+    return model, sorted(candidates, key=_SINCE, reverse=True)[: 1 + count // _BACKLOG_DIVISOR]

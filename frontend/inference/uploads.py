@@ -1,0 +1,145 @@
+"""Where request bodies wait while they arrive, and the limits on them."""
+
+import mmap
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Final, final
+
+import numpy as np
+
+from shoal.config.server.settings import Settings
+from shoal.errors import Code, ShoalError
+from shoal.frontend.buffers import BufferBudget
+from shoal.frontend.scheduler_client.session import Session
+from shoal.frontend.statuses import HttpError
+from shoal.ipc.reports.models import Refusal
+from shoal.ipc.shm.arena import Block, MemoryFullError
+from shoal.ipc.shm.blocks import ALIGNMENT_BYTES
+
+MAX_HEAD_BYTES: Final = 32 << 10  # The request line and the headers together.
+MAX_HEADERS: Final = 128
+MAX_ARENA_BYTES: Final = 16 << 20  # Of unfinished bodies; the rest go to private memory.
+
+_MALLOC_BYTES: Final = 4 << 20  # From here on NumPy asks for huge pages, which a trickle would pin.
+
+
+class Uploads:
+    """The account of all unfinished bodies in one frontend."""
+
+    def __init__(
+        self, settings: Settings, on_refusal: Callable[[Refusal], None] = lambda refusal: None
+    ) -> None:
+        self.arena_bytes = 0
+        self.budget = BufferBudget(settings, on_refusal)
+        self._received_bytes = 0
+        self._max_body_bytes = settings.http_max_input_size
+        self._timeout_s = settings.http_read_timeout_secs
+
+    def check_size(self, size_bytes: int) -> None:
+        if size_bytes > self._max_body_bytes:
+            limit = f"{self._max_body_bytes} bytes (--http-max-input-size)"
+            raise HttpError(413, f"the request's body is larger than {limit}")
+
+    def charge(self, size_bytes: int) -> None:
+        """Only bytes that have arrived count, so that declaring a large body reserves nothing."""
+        self.budget.charge_upload(size_bytes)
+        self._received_bytes += size_bytes
+
+    def refund(self, size_bytes: int) -> None:
+        self._received_bytes -= size_bytes
+        self.budget.used_bytes -= size_bytes
+
+    def timeout_error(self) -> HttpError:
+        limit = f"{self._timeout_s:g} s (--http-read-timeout-secs)"
+        return HttpError(408, f"the request took longer to arrive than {limit}")
+
+
+def head_too_large() -> HttpError:
+    limit = f"{MAX_HEAD_BYTES} bytes or {MAX_HEADERS} fields"
+    return HttpError(431, f"the request's line and headers exceed {limit}")
+
+
+def check_head(target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> None:
+    sizes = [len(name) + len(value) for name, value in headers]
+    if len(sizes) > MAX_HEADERS or len(target) + sum(sizes) > MAX_HEAD_BYTES:
+        raise head_too_large()
+
+
+def check_codings(headers: Iterable[tuple[bytes, bytes]]) -> None:
+    """For a request that has a Transfer-Encoding."""
+    codings = [value for name, value in headers if name.lower() == b"transfer-encoding"]
+    if b",".join(codings).strip().lower() != b"chunked":
+        raise ShoalError("the only Transfer-Encoding is chunked", Code.UNSUPPORTED)
+
+
+@final
+class Upload:
+    """A body of known length, received straight into the memory where it will be used."""
+
+    def __init__(
+        self, uploads: Uploads, size_bytes: int, session: Session | None, tail_offset: int
+    ) -> None:
+        """With a session, try its arena, placing the body so that its binary tail is aligned."""
+        self.filled_bytes = 0
+        self._uploads = uploads
+        self._session = session
+        self._block: Block | None = None
+        self._start = -tail_offset % ALIGNMENT_BYTES
+        if session is not None and uploads.arena_bytes + size_bytes <= MAX_ARENA_BYTES:
+            try:
+                self._block = session.allocate(self._start + size_bytes)
+                uploads.arena_bytes += size_bytes
+            except MemoryFullError:
+                pass  # There may be room by the time that it has arrived.
+        self.view = self._block.view[self._start :] if self._block else _private(size_bytes)
+
+    def fill(self, size_bytes: int) -> bool:
+        """Note that more of the view has been written. Returns whether it is now full."""
+        self._uploads.charge(size_bytes)
+        self.filled_bytes += size_bytes
+        if self.filled_bytes - size_bytes < _MALLOC_BYTES <= self.filled_bytes and not self._block:
+            _use_huge_pages(self.view)
+        return self.filled_bytes == len(self.view)
+
+    def lies_in(self, session: Session) -> bool:
+        return self._block is not None and self._session is session
+
+    def publish(self) -> tuple[int, int]:
+        """Give up the block to a request. Returns it, and where in it the body starts."""
+        block, self._block = self._block, None
+        assert block is not None
+        self._uploads.arena_bytes -= len(self.view)
+        return block.id, self._start
+
+    def spill(self) -> None:
+        """Move to private memory: a slow client must not pin the arena."""
+        if self._block is not None:
+            private = _private(len(self.view))
+            private[: self.filled_bytes] = self.view[: self.filled_bytes]
+            self._free_block()
+            self.view = private
+
+    def close(self) -> None:
+        self._free_block()
+        self._uploads.refund(self.filled_bytes)
+        self.filled_bytes = 0
+
+    def _free_block(self) -> None:
+        block, self._block = self._block, None
+        if block is not None and self._session is not None:
+            self._uploads.arena_bytes -= len(self.view)
+            self._session.free(block)
+
+
+def _private(size_bytes: int) -> memoryview:
+    """Memory that costs nothing until it is written."""
+    if size_bytes < _MALLOC_BYTES:
+        return np.empty(size_bytes, np.uint8).data
+    return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))
+
+
+def _use_huge_pages(view: memoryview) -> None:
+    """For a body that has proved to be no trickle. Small pages cost more than receiving it."""
+    assert isinstance(view.obj, mmap.mmap)
+    with suppress(OSError):  # The kernel may have none.
+        view.obj.madvise(mmap.MADV_HUGEPAGE)

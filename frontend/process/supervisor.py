@@ -1,0 +1,93 @@
+"""Replaces a stalled Gunicorn arbiter under `shoal frontend`, where there is no systemd to do it.
+
+The command's own process stays behind as the arbiter's parent. It passes signals on, holds the
+ports open during a replacement, and exits when the arbiter does.
+"""
+
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from typing import Final
+
+from shoal.linux.stalls import RunningClock, StallDetector
+from shoal.linux.syscalls import pidfd_open
+
+logger = logging.getLogger(__name__)
+
+_CHECK_INTERVAL_S: Final = 1.0
+_FINISH_S: Final = 2.0  # For the frontends of a stalled arbiter to answer what they have.
+_STOPS: Final = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
+_FORWARDED: Final = _STOPS | {  # All that Gunicorn acts on.
+    *(signal.SIGHUP, signal.SIGTTIN, signal.SIGTTOU),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH),
+}
+
+
+class Supervisor:
+    def __init__(self, listeners: Collection[socket.socket]) -> None:
+        self._listeners = listeners
+        self._arbiter = 0
+        self._stopping = False
+
+    def fork_arbiter(self) -> Callable[[], None]:
+        """Returns only in a child, with the function that gives that child's heartbeat."""
+        heartbeats, pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        handlers = {number: signal.getsignal(number) for number in _FORWARDED}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
+        while not self._stopping:
+            self._arbiter = os.fork()
+            os.setpgid(self._arbiter, 0)  # Or a terminal's Ctrl-C would reach the arbiter twice.
+            for number, handler in handlers.items():
+                signal.signal(number, self._forward if self._arbiter else handler)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            if not self._arbiter:
+                os.close(heartbeats)
+                return partial(_beat, pipe)
+            if (problem := self._watch(heartbeats)) is not None:
+                self._end_stalled(problem)
+            signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
+            status = os.waitstatus_to_exitcode(os.waitpid(self._arbiter, 0)[1])
+            if problem is None:
+                sys.exit(status if status >= 0 else 128 - status)  # As a shell reports a signal.
+        sys.exit(1)
+
+    def _forward(self, number: int, frame: object) -> None:
+        if number in _STOPS:
+            self._stopping = True
+            for listener in self._listeners:  # Or they would stay open until the last reply.
+                listener.close()
+        os.kill(self._arbiter, number)
+
+    def _watch(self, heartbeats: int) -> str | None:
+        """Wait until the arbiter exits, or else until it stalls, and then say how."""
+        clock, detector = RunningClock(), StallDetector(self._arbiter, 0)
+        with os.fdopen(pidfd_open(self._arbiter), "rb", buffering=0) as exited:
+            while not select.select([exited], [], [], _CHECK_INTERVAL_S)[0]:
+                has_beaten = False
+                with suppress(BlockingIOError):
+                    has_beaten = bool(os.read(heartbeats, 1 << 16))
+                if problem := detector.check(has_beaten, clock.elapsed_s()):
+                    return problem
+        return None
+
+    def _end_stalled(self, problem: str) -> None:
+        logger.error("Gunicorn's arbiter %s; replacing it and its frontends", problem)
+        os.killpg(self._arbiter, signal.SIGTERM)
+        time.sleep(_FINISH_S)
+        os.killpg(self._arbiter, signal.SIGKILL)
+
+
+def _beat(pipe: int) -> None:
+    try:
+        os.write(pipe, b"\0")
+    except BlockingIOError:  # The supervisor has long stood still.
+        pass
+    except BrokenPipeError:  # It was killed, so the command is meant to end.
+        os.kill(os.getpid(), signal.SIGTERM)

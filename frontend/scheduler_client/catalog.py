@@ -1,0 +1,112 @@
+"""This frontend's copy of what is being served."""
+
+from collections.abc import Callable
+from typing import Final
+
+from shoal.config.request_checks import RequestChecker
+from shoal.config.traffic import default_shares, take_turns
+from shoal.errors import Code, ShoalError, quote
+from shoal.frontend.client_shm.regions import Regions
+from shoal.ipc.messages.catalog import CatalogUpdate, ModelEntry, VersionEntry
+from shoal.ipc.reports.traces import TraceRules
+
+_UNKNOWN: Final = "Request for unknown model"  # Triton's words, which clients look for.
+
+
+class Target:
+    """One model version, as a place to send requests."""
+
+    def __init__(self, entry: VersionEntry) -> None:
+        self.spec = entry.spec
+        self.version = entry.version
+        self.generation = entry.generation
+        self.unavailable_reason = entry.unavailable_reason
+        self.hashed = entry.hashed
+        self.signature = RequestChecker(entry.spec)
+
+
+class ServedModel:
+    def __init__(self, entry: ModelEntry) -> None:
+        self.targets = {str(version.version): Target(version) for version in entry.versions}
+        self.lingering = [Target(version) for version in entry.lingering]
+        by_number = {target.version: target for target in self.targets.values()}
+        shares = default_shares(by_number, entry.traffic)
+        self.defaults = list(shares)
+        self.turns = take_turns(shares)
+
+
+class Catalog:
+    def __init__(
+        self, on_too_early: Callable[[], None] = lambda: None, allow_regions: bool = False
+    ) -> None:
+        """`on_too_early` hears of each inference request whose model has yet to load."""
+        self._on_too_early = on_too_early
+        self.regions = Regions(allow_regions)
+        self.ready = False
+        self.accepting = False
+        self._starting = False
+        self.secret = b""
+        self.tracing: TraceRules = {}
+        self._models: dict[str, ServedModel] = {}
+
+    def update(self, update: CatalogUpdate) -> None:
+        self.ready, self.accepting = update.ready, update.accepting
+        self._starting = update.starting
+        self.secret = self.secret or update.secret
+        self.tracing = update.tracing
+        self.regions.update(update.regions)
+        for name, entry in update.models.items():
+            if entry.versions or entry.loading:
+                self._models[name] = ServedModel(entry)
+            else:
+                self._models.pop(name, None)
+
+    def choose(self, name: str, version: str) -> Target:
+        """The target of one inference request. Without a version, `shoal.traffic` decides."""
+        model = self._models.get(name)
+        if version or model is None or not model.targets:
+            if self._starting if model is None else not model.targets:
+                self._on_too_early()
+            return self.find(name, version)
+        return next(model.turns)
+
+    def find(self, name: str, version: str) -> Target:
+        model = self._model(name)
+        if not version:
+            return model.defaults[-1]
+        if target := model.targets.get(version) or model.targets.get(_unpadded(version)):
+            return target
+        served = ", ".join(model.targets)
+        message = (
+            f"{_UNKNOWN}: {name!r} version {quote(version)[1:-1]} is not found: "
+            f"the model has no version {quote(version)}; it serves {served}"
+        )
+        raise ShoalError(message, Code.NOT_FOUND)
+
+    def lingering(self, name: str, version: str) -> list[Target]:
+        """The replaced generations on which a sequence may yet go on."""
+        model = self._models.get(name)
+        targets = model.lingering if model else []
+        return [one for one in targets if not version or str(one.version) == _unpadded(version)]
+
+    def names(self) -> list[str]:
+        """Of the models that have a version to serve."""
+        return [name for name, model in self._models.items() if model.targets]
+
+    def versions(self, name: str) -> list[str]:
+        return list(self._model(name).targets)
+
+    def _model(self, name: str) -> ServedModel:
+        model = self._models.get(name)
+        if model is None and self._starting:  # A 404 would tell a client not to try again.
+            raise ShoalError("the server is still starting", Code.UNAVAILABLE)
+        if model is None:
+            message = f"{_UNKNOWN}: {quote(name)} is not found: it is not loaded"
+            raise ShoalError(message, Code.NOT_FOUND)
+        if not model.targets:
+            raise ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
+        return model
+
+
+def _unpadded(version: str) -> str:
+    return version.lstrip("0") or "0"

@@ -1,0 +1,98 @@
+"""Keeps a frontend connected to whichever scheduler is running."""
+
+import asyncio
+import logging
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+
+from shoal.errors import Code, ShoalError
+from shoal.frontend.scheduler_client.session import LOST, Session
+from shoal.ipc import runtime
+from shoal.ipc.channel import Channel, ChannelClosedError
+from shoal.ipc.memory_socket import CALL_LIMIT_S, accept_channel
+from shoal.ipc.messages.commands import Command, ReplyT
+from shoal.ipc.messages.inference import Refused
+from shoal.ipc.reports.models import Refusal
+
+logger = logging.getLogger(__name__)
+
+_RETRY_S: Final = 0.1
+_FIRST_TRY_S: Final = 2.0
+
+
+class Link:
+    def __init__(self, folder: Path, allow_regions: bool = False) -> None:
+        self.current: Session | None = None
+        # If the folder is removed, another server may take it before ours has made it again.
+        self.required_pid: int | None = None
+        self._folder = folder
+        self._allow_regions = allow_regions
+        self._tried = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Returns after one attempt, so that a new frontend does not begin by refusing requests."""
+        self._task = asyncio.create_task(self._stay_connected())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._tried.wait(), _FIRST_TRY_S)
+
+    def session(self) -> Session:
+        session = self.current
+        if session is None:
+            raise LOST.as_error()
+        if not session.catalog.accepting:
+            raise ShoalError("the server is stopping", Code.UNAVAILABLE)
+        return session
+
+    def count_refusal(self, refusal: Refusal) -> None:
+        """For one that was made before any model was chosen."""
+        if self.current is not None:
+            self.current.send(Refused(0, refusal))
+
+    async def ask(self, command: Command[ReplyT]) -> ReplyT:
+        return await self.session().ask(command)
+
+    async def _stay_connected(self) -> None:
+        last_complaint = ""
+        while True:
+            try:
+                sock, channel = await asyncio.to_thread(self._connect)
+            except (OSError, ChannelClosedError, ShoalError) as error:
+                if str(error) != last_complaint:
+                    last_complaint = str(error)
+                    logger.warning("waiting for a scheduler in %s: %s", self._folder, error)
+            else:
+                if self._tried.is_set():
+                    logger.info("connected to the scheduler")
+                last_complaint = ""
+                await self._run_session(sock, channel)
+            self._tried.set()
+            await asyncio.sleep(_RETRY_S)
+
+    def _connect(self) -> tuple[socket.socket, Channel]:
+        folder = runtime.present_place(self._folder)
+        sock = runtime.connect(folder, runtime.FRONTEND_SOCKET, CALL_LIMIT_S)
+        try:
+            if self.required_pid not in (None, runtime.peer_of(sock)[0]):
+                raise ShoalError("another server's scheduler has taken the folder")
+            return sock, accept_channel(sock)
+        except (ChannelClosedError, ShoalError):
+            sock.close()
+            raise
+
+    async def _run_session(self, sock: socket.socket, channel: Channel) -> None:
+        lost = asyncio.Event()
+
+        def on_lost() -> None:
+            self.current = None
+            session.informed.set()
+            lost.set()
+
+        session = Session(sock, channel, on_lost, self._allow_regions)
+        await session.informed.wait()
+        if session.open:
+            self.current = session
+        self._tried.set()
+        await lost.wait()

@@ -1,0 +1,90 @@
+"""A request's responses, held between the scheduler and a client that reads at its own pace."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from shoal.frontend.buffers import current_holding, no_room_error
+from shoal.frontend.scheduler_client.session import LOST, Reader, Session
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.credit import Debt, cost_bytes
+from shoal.ipc.messages.inference import Reply, StreamCredit
+
+
+class ResponseStream:
+    """Each response is encoded as it comes, and its producer gets credit when it is taken."""
+
+    def __init__(
+        self, request: int, session: Session, encode: Callable[[Reply, Reader], bytes], whole: bool
+    ) -> None:
+        """`whole` says that there is exactly one response, even if it has no outputs."""
+        self._id = request
+        self._session = session
+        self._encode = encode
+        self._whole = whole
+        self._arrived: deque[tuple[bytes | Exception, int]] = deque()
+        self._changed = asyncio.Event()
+        self._debt = Debt()
+        self._ended = False
+        self._holding = current_holding.get()
+        self._held_bytes = 0
+
+    @property
+    def has_more_now(self) -> bool:
+        return bool(self._arrived)
+
+    async def take(self) -> bytes | Exception | None:
+        """The next response or error, or None after the last."""
+        while not self._arrived and not self._ended:
+            self._changed.clear()
+            await self._changed.wait()
+        if not self._arrived:
+            return None
+        result, size_bytes = self._arrived.popleft()
+        if type(result) is bytes:
+            self._release(len(result))
+        self._repay(size_bytes)
+        return result
+
+    def cancel(self) -> None:
+        self._session.cancel(self._id)
+        self._arrived.clear()
+        self._release(self._held_bytes)
+        self._ended = True
+        self._changed.set()
+
+    def on_reply(self, reply: Reply) -> None:
+        self._ended = reply.final
+        self._changed.set()
+        size_bytes = cost_bytes(reply)
+        if reply.failure is not None:
+            self._arrived.append((reply.failure.as_error(), size_bytes))
+        elif not (reply.outputs or reply.parameters or self._whole):
+            self._repay(size_bytes)
+        else:
+            try:
+                self._keep(self._encode(reply, self._session.memory.read), size_bytes)
+            except ChannelClosedError:
+                self._arrived.append((LOST.as_error(), 0))
+                raise
+            except Exception as error:
+                self._arrived.append((error.with_traceback(None), size_bytes))
+
+    def _keep(self, data: bytes, credit_bytes: int) -> None:
+        if (holding := self._holding) is not None:
+            if not holding.has_room(len(data)):  # The stream ends here, so that it has no gap.
+                self._session.cancel(self._id)
+                self._ended = True
+                raise no_room_error()
+            holding.add(len(data))
+            self._held_bytes += len(data)
+        self._arrived.append((data, credit_bytes))
+
+    def _release(self, size_bytes: int) -> None:
+        if self._holding is not None:
+            self._held_bytes -= size_bytes
+            self._holding.remove(size_bytes)
+
+    def _repay(self, size_bytes: int) -> None:
+        if not self._ended and (due_bytes := self._debt.add(size_bytes)):
+            self._session.send(StreamCredit(self._id, due_bytes))

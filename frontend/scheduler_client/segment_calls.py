@@ -1,0 +1,81 @@
+"""A frontend's calls for segments, which must not hang its loop when the scheduler has stalled."""
+
+import asyncio
+import os
+import select
+import socket
+from collections.abc import Callable
+from typing import Final
+
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.memory_socket import receive_packet, send_packet
+from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, RetireSegment, SegmentGrant
+from shoal.ipc.shm.arena import MemoryFullError
+from shoal.ipc.shm.segments import SharedMemory
+
+STALLED: Final = "the scheduler is not responding"
+
+# The wait is made of several, so that a freeze of the whole machine uses up only one.
+_WAITS: Final = 12
+_WAIT_MS: Final = 250
+
+
+class FrontendMemory(SharedMemory):
+    """A call that gets no answer in 3 s fails its request, and keeps the connection.
+
+    Until the late answer has come, further calls fail at once. Use it on the loop's thread only.
+    """
+
+    def __init__(self, memory_socket: socket.socket, on_stall: Callable[[], None]) -> None:
+        super().__init__(memory_socket)
+        self._on_stall = on_stall
+        self._loop = asyncio.get_running_loop()
+        self._answers = select.poll()
+        self._answers.register(memory_socket, select.POLLIN)
+        self._abandoned: ReserveSegment | OpenSegment | None = None
+        self._max_waits = _WAITS
+
+    def expect_stall(self, stalled: bool) -> None:
+        """While the scheduler is known to stand still, a call hardly waits."""
+        self._max_waits = 1 if stalled else _WAITS
+
+    def close(self) -> None:
+        if self._abandoned is not None:
+            self._abandoned = None
+            self._loop.remove_reader(self._socket.fileno())
+        super().close()
+
+    def _call(
+        self, call: ReserveSegment | OpenSegment, sent: int | None = None
+    ) -> tuple[SegmentGrant, int | None]:
+        if self._abandoned is not None:
+            if not self._answers.poll(0):
+                raise MemoryFullError(STALLED)
+            self._take_late_answer()
+        send_packet(self._socket, call, sent)
+        if not any(self._answers.poll(_WAIT_MS) for _ in range(self._max_waits)):
+            self._abandoned = call
+            self._loop.add_reader(self._socket.fileno(), self._take_late_answer)
+            self._on_stall()
+            raise MemoryFullError(STALLED)
+        grant, received = receive_packet(self._socket)
+        if not isinstance(grant, SegmentGrant):
+            raise ChannelClosedError(f"{call} was answered by {grant}")
+        return grant, received
+
+    def _take_late_answer(self) -> None:
+        """Give back what nobody wants any more."""
+        call, self._abandoned = self._abandoned, None
+        self._loop.remove_reader(self._socket.fileno())
+        try:
+            grant, received = receive_packet(self._socket)
+            if received is not None:
+                os.close(received)
+            if (
+                isinstance(call, ReserveSegment)
+                and isinstance(grant, SegmentGrant)
+                and not grant.refusal
+            ):
+                send_packet(self._socket, RetireSegment(grant.segment))
+        except ChannelClosedError:
+            pass  # The session hears of it on its channel.

@@ -1,0 +1,117 @@
+"""What a frontend reads from secret files: the restrictions' secrets, and the TLS certificates."""
+
+import os
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final, NoReturn
+
+from msgspec import Struct
+
+from shoal.config.pbtxt.files import read_text
+from shoal.config.server.restrictions import GRPC, parse_restrictions
+from shoal.config.server.settings import Settings
+from shoal.errors import ShoalError
+from shoal.frontend.security.access import AccessRules
+from shoal.linux.syscalls import memfd_create
+
+_MAX_FILE_BYTES: Final = 4 << 20
+_MISMATCHES: Final = ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
+
+
+class Pems(Struct, frozen=True):
+    """The contents of checked files, for gRPC, which has a TLS library of its own."""
+
+    chain: bytes
+    key: bytes
+    roots: bytes | None
+
+
+class Credentials(Struct, frozen=True):
+    access: AccessRules | None = None
+    tls: ssl.SSLContext | None = None
+    grpc_access: AccessRules | None = None
+    grpc_tls: Pems | None = None
+
+
+def load_credentials(settings: Settings) -> Credentials:
+    """Raises `ShoalError`, which names the flag whose file will not do."""
+    restrictions = parse_restrictions(settings.http_restricted_api)
+    grpc = settings.serves_grpc()
+    protocols = parse_restrictions(settings.grpc_restricted_protocol, GRPC) if grpc else []
+    root = settings.http_root_cert if settings.http_use_ssl_mutual else ""
+    files = settings.http_server_cert, settings.http_server_key, root
+    return Credentials(
+        AccessRules(restrictions) if restrictions else None,
+        _tls_context("http", *files) if settings.uses_tls() else None,
+        AccessRules(protocols) if protocols else None,
+        _grpc_pems(settings) if grpc and settings.grpc_uses_tls() else None,
+    )
+
+
+def _grpc_pems(settings: Settings) -> Pems:
+    cert, key = settings.grpc_server_cert, settings.grpc_server_key
+    root = settings.grpc_root_cert if settings.grpc_use_ssl_mutual else ""
+    _tls_context("grpc", cert, key, root)  # gRPC would say only that it cannot bind the port.
+    return Pems(
+        _read_pem(cert, f"--grpc-server-cert {cert}"),
+        _read_pem(key, f"--grpc-server-key {key}"),
+        _read_pem(root, f"--grpc-root-cert {root}") if root else None,
+    )
+
+
+def _tls_context(service: str, cert_file: str, key_file: str, root_file: str) -> ssl.SSLContext:
+    """With a `root_file`, clients need a certificate."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # It trusts none of the system's authorities.
+    context.minimum_version = max(context.minimum_version, ssl.TLSVersion.TLSv1_2)
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.set_alpn_protocols(["http/1.1"])
+    cert = f"--{service}-server-cert {cert_file}"
+    key = f"--{service}-server-key {key_file}"
+
+    def refuse_passphrase() -> NoReturn:  # OpenSSL would ask the terminal.
+        raise ShoalError(f"{key} has a passphrase; remove it with `openssl pkey`")
+
+    with _pem(cert_file, cert) as cert_copy, _pem(key_file, key) as key_copy:
+        # OpenSSL's error for the pair does not say which file is at fault.
+        _load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), cert_copy, cert)
+        try:
+            context.load_cert_chain(cert_copy, key_copy, refuse_passphrase)
+        except OSError as error:
+            reason = getattr(error, "reason", None)
+            if reason in _MISMATCHES:
+                raise ShoalError(f"{key} is not the key of the first one in {cert}") from None
+            if reason and reason.endswith(("TOO_SMALL", "TOO_WEAK")):
+                raise ShoalError(f"{cert} is too weak for OpenSSL ({reason})") from None
+            raise ShoalError(f"{key} holds no private key in PEM form") from None
+    if root_file:
+        root = f"--{service}-root-cert {root_file}"
+        with _pem(root_file, root) as root_copy:
+            _load_certificates(context, root_copy, root)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
+def _load_certificates(context: ssl.SSLContext, file: str, place: str) -> None:
+    try:
+        context.load_verify_locations(file)
+    except OSError:
+        raise ShoalError(f"{place} holds no certificate in PEM form, or a damaged one") from None
+
+
+def _read_pem(file: str, place: str) -> bytes:
+    try:
+        text = read_text(Path(file), _MAX_FILE_BYTES)
+    except OSError as error:
+        raise ShoalError(f"cannot read {place}: {error.strerror}") from None
+    return text.replace("\ufeff", "").encode()  # Joined files have a mark each.
+
+
+@contextmanager
+def _pem(file: str, place: str) -> Iterator[str]:
+    """The path of a copy in memory that OpenSSL can read, however the file was saved."""
+    with os.fdopen(memfd_create("pem"), "wb") as copy:
+        copy.write(_read_pem(file, place))
+        copy.flush()
+        yield f"/proc/self/fd/{copy.fileno()}"

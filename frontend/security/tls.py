@@ -1,0 +1,172 @@
+"""TLS between a TCP connection and either worker class's HTTP protocol.
+
+OpenSSL does the work, through `ssl.SSLObject`. The event loop's own wrapper will not do: it hides a
+connection until its handshake ends, so that it cannot be counted; it leaves unsent bytes out of
+the write buffer's size, so that a slow reader looks idle; it cannot stop writing but go on reading;
+and it closes only when the client agrees to. With this one, a connection behaves as a plain one.
+"""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, Final, cast
+
+from shoal.config.server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+HANDSHAKE_LIMIT_S: Final = 10.0
+_SLICE_BYTES: Final = 64 << 10  # OpenSSL's buffers never shrink, so none is given more at once.
+
+ProtocolFactory = Callable[[], asyncio.BaseProtocol]
+
+
+def secured(
+    factory: ProtocolFactory, context: ssl.SSLContext, settings: Settings
+) -> ProtocolFactory:
+    limit_s = min(HANDSHAKE_LIMIT_S, settings.http_read_timeout_secs)
+    return lambda: _Tls(factory(), context, limit_s)
+
+
+class _Tls(asyncio.Protocol):
+    """A protocol to the TCP connection, and a transport to the protocol inside it."""
+
+    def __init__(self, inner: asyncio.BaseProtocol, context: ssl.SSLContext, limit_s: float):
+        self._inner: Any = inner
+        self._buffered = isinstance(inner, asyncio.BufferedProtocol)
+        self._limit_s = limit_s
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._ssl = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
+        self._established = False
+        self._paused = False
+        self._ended = False  # Nothing more is sent, and what arrives is dropped.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._tcp = cast(asyncio.Transport, transport)
+        self._deadline = asyncio.get_running_loop().call_later(self._limit_s, self._tcp.abort)
+        self._inner.connection_made(self)
+
+    def data_received(self, data: bytes) -> None:
+        if not self._ended:
+            self._incoming.write(data)
+            self._deliver()
+
+    def eof_received(self) -> None:
+        self.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._ended = True
+        self._deadline.cancel()
+        inner, self._inner = self._inner, None  # It refers to this.
+        inner.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+    def write(self, data: bytes) -> None:
+        """Before the handshake has ended, there is no way to tell the client anything."""
+        rest = memoryview(data)
+        while rest and self._established and not self._ended and not self.is_closing():
+            try:
+                rest = rest[self._ssl.write(rest[:_SLICE_BYTES]) :]
+            except ssl.SSLError:
+                self.abort()
+            self._flush()
+
+    def writelines(self, pieces: Iterable[bytes]) -> None:
+        for piece in pieces:
+            self.write(piece)
+
+    def can_write_eof(self) -> bool:
+        return True
+
+    def write_eof(self) -> None:
+        """TLS 1.2 has no half-close, but TCP has, and what still arrives need not be decrypted."""
+        self._end()
+        if not self.is_closing():
+            self._tcp.write_eof()
+
+    def close(self) -> None:
+        self._end()
+        self._tcp.close()
+
+    def abort(self) -> None:
+        self._ended = True
+        self._tcp.abort()
+
+    def is_closing(self) -> bool:
+        return self._tcp.is_closing()
+
+    def pause_reading(self) -> None:
+        self._paused = True
+        self._tcp.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._paused = False
+        self._tcp.resume_reading()
+        asyncio.get_running_loop().call_soon(self._deliver)
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._ssl if name == "ssl_object" else self._tcp.get_extra_info(name, default)
+
+    def get_write_buffer_size(self) -> int:
+        return self._tcp.get_write_buffer_size()
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        self._tcp.set_write_buffer_limits(high, low)
+
+    def _deliver(self) -> None:
+        try:
+            if not self._established and not self._ended:
+                self._ssl.do_handshake()
+                self._established = True
+                self._deadline.cancel()
+            while not self._paused and not self._ended and not self.is_closing():
+                if not self._incoming.pending and not self._ssl.pending():
+                    break
+                if not self._deliver_record():
+                    self.close()
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLZeroReturnError:
+            self.close()
+        except ssl.SSLError as error:
+            self._fail(error)
+        self._flush()
+
+    def _deliver_record(self) -> bool:
+        """False if the client has said that it will send no more."""
+        if self._buffered:  # An upload is decrypted straight into shared memory.
+            buffer = self._inner.get_buffer(-1)
+            room_bytes = min(len(buffer), _SLICE_BYTES)
+            if size_bytes := cast(int, self._ssl.read(room_bytes, buffer)):
+                self._inner.buffer_updated(size_bytes)
+            return size_bytes > 0
+        if data := self._ssl.read(_SLICE_BYTES):
+            self._inner.data_received(data)
+        return bool(data)
+
+    def _fail(self, error: ssl.SSLError) -> None:
+        """Anybody can cause this at any rate, so it is logged only as detail."""
+        logger.debug("TLS with %s failed: %s", self._tcp.get_extra_info("peername"), error)
+        self._flush()  # The alert, which tells the client why.
+        if self._established:
+            self.abort()
+        else:  # A close could reset the connection, and lose the alert. The deadline still stands.
+            self.write_eof()
+
+    def _end(self) -> None:
+        if self._established and not self._ended:
+            with suppress(ssl.SSLError):  # It would like to wait for the client's farewell.
+                self._ssl.unwrap()
+            self._flush()
+        self._ended = True
+
+    def _flush(self) -> None:
+        if (data := self._outgoing.read()) and not self._ended and not self.is_closing():
+            self._tcp.write(data)

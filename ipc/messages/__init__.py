@@ -1,0 +1,14 @@
+"""Everything that Shoal's processes say to each other, with one module for each conversation.
+
+| Module | Between |
+|---|---|
+| `inference` | A frontend, or a model that calls another, and the scheduler |
+| `batches`, `workers` | The scheduler and a worker |
+| `gpu_monitor` | The scheduler and the GPU monitor |
+| `catalog` | The scheduler and every frontend |
+| `commands` | Anyone who manages or questions the server, and the scheduler |
+| `memory` | Every process that maps shared memory, and the scheduler |
+
+Messages are msgspec structs, sent several at a time in a `frame.Frame`. To add one, define it in
+its conversation's module and list it in `frame.Message`. The protocol's version follows by itself.
+"""

@@ -1,0 +1,34 @@
+"""The base class of all messages, and the form in which an error crosses between processes."""
+
+import zlib
+
+from msgspec import Struct
+
+from shoal.errors import Code, ShoalError
+
+
+def _tag_for(class_name: str) -> int:
+    """An integer is quicker to decode than a name. msgspec refuses two classes with one tag."""
+    return zlib.crc32(class_name.encode()) & 0xFFFF
+
+
+class TaggedStruct(Struct, array_like=True, tag=_tag_for, gc=False):
+    """Encoded as an array that begins with a tag for its class, so that it can be in a union.
+
+    The garbage collector does not track messages: they hold no cycles, and each request makes
+    several.
+    """
+
+
+class Failure(TaggedStruct):
+    """A `ShoalError` as data."""
+
+    message: str
+    code: Code = Code.INTERNAL
+
+    @classmethod
+    def of(cls, error: ShoalError) -> "Failure":
+        return cls(error.message, error.code)
+
+    def as_error(self) -> ShoalError:
+        return ShoalError(self.message, self.code)

@@ -1,0 +1,108 @@
+"""The frame that carries messages on a channel, and every message that it can hold."""
+
+from msgspec import Struct
+
+from shoal.ipc.messages.batches import (
+    BatchDone,
+    BatchFailedLate,
+    RecallNext,
+    RunBatch,
+    RunNext,
+    SequenceState,
+    StreamedReply,
+)
+from shoal.ipc.messages.catalog import CatalogSeen, CatalogUpdate, Heartbeat
+from shoal.ipc.messages.commands import Answer, Ask
+from shoal.ipc.messages.gpu_monitor import (
+    DeviceFault,
+    DeviceProbed,
+    DevicesListed,
+    ListDevices,
+    ProbeDevice,
+)
+from shoal.ipc.messages.inference import (
+    Cancel,
+    CompareOutputs,
+    Infer,
+    JobTimed,
+    ModelCall,
+    OutputsCompared,
+    Refused,
+    Reply,
+    SequenceRequestLost,
+    StreamCredit,
+    TracedInfer,
+    TraceGranted,
+)
+from shoal.ipc.messages.memory import ForgetSegment, TrimArena
+from shoal.ipc.messages.workers import (
+    CallIsReady,
+    CudaContextLost,
+    DeclareMetric,
+    HashSettings,
+    IsReadyResult,
+    Loaded,
+    LoadFailed,
+    LoadInstance,
+    LoggingChanged,
+    RestartRequested,
+    StopWorker,
+    UpdateMetrics,
+    WorkerWarning,
+)
+
+Message = (
+    Infer
+    | ModelCall
+    | TracedInfer
+    | TraceGranted
+    | JobTimed
+    | Cancel
+    | StreamCredit
+    | Refused
+    | SequenceRequestLost
+    | Reply
+    | CompareOutputs
+    | OutputsCompared
+    | RunBatch
+    | RunNext
+    | RecallNext
+    | StreamedReply
+    | SequenceState
+    | BatchDone
+    | BatchFailedLate
+    | CudaContextLost
+    | RestartRequested
+    | LoadInstance
+    | HashSettings
+    | Loaded
+    | LoadFailed
+    | WorkerWarning
+    | LoggingChanged
+    | StopWorker
+    | CallIsReady
+    | IsReadyResult
+    | ListDevices
+    | DevicesListed
+    | DeviceFault
+    | ProbeDevice
+    | DeviceProbed
+    | DeclareMetric
+    | UpdateMetrics
+    | CatalogUpdate
+    | CatalogSeen
+    | Heartbeat
+    | Ask
+    | Answer
+    | TrimArena
+    | ForgetSegment
+)
+
+
+class Frame(Struct, array_like=True, gc=False):
+    """All that one process has to say to another in one turn of its loop."""
+
+    messages: list[Message]
+    # To the scheduler: blocks that the sender has finished reading, once for each tensor.
+    # From the scheduler: blocks of the receiver's own that it may reuse.
+    released: list[int]

@@ -1,0 +1,25 @@
+"""Opening a TCP port, for the frontends and for the scheduler's agent check."""
+
+import socket
+
+from shoal.errors import ShoalError
+
+
+def listen(
+    service: str, address: str, port: int, backlog: int, reuse_port: bool = False
+) -> socket.socket:
+    """`service` is what its flags start with, for the error."""
+    try:
+        return socket.create_server(
+            (address, port),
+            family=socket.AF_INET6 if ":" in address else socket.AF_INET,
+            backlog=backlog,
+            reuse_port=reuse_port,
+            dualstack_ipv6=address == "::" and socket.has_dualstack_ipv6(),
+        )
+    except (OSError, ValueError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise ShoalError(
+            f"cannot listen on {address} port {port}: {cause}; "
+            f"see --{service}-address and --{service}-port"
+        ) from error

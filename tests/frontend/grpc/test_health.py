@@ -1,0 +1,37 @@
+import asyncio
+from types import SimpleNamespace
+
+from shoal.frontend.grpc.health import Health
+from shoal.frontend.scheduler_client.catalog import Catalog
+
+
+def test_a_watch_reports_each_change_and_ends_when_the_frontend_stops():
+    catalog, link = Catalog(), SimpleNamespace(current=None)
+    session, health = (
+        SimpleNamespace(catalog=catalog, stalled=False, allocation_error=None),
+        Health(link),
+    )
+
+    async def story():
+        watch = health.Watch(None, None)
+
+        async def expect(name):
+            for response in (await anext(watch), await health.Check(None, None)):
+                assert response.ServingStatus.Name(response.status) == name
+
+        await expect("NOT_SERVING")
+        link.current, catalog.ready, catalog.accepting = session, True, True
+        await expect("SERVING")
+        catalog.ready = False
+        await expect("NOT_SERVING")
+        catalog.ready = True
+        await expect("SERVING")
+        session.stalled = True
+        await expect("NOT_SERVING")
+        session.stalled = False
+        await expect("SERVING")
+        health.stopping()
+        await expect("NOT_SERVING")
+        assert [response async for response in watch] == []
+
+    asyncio.run(story())

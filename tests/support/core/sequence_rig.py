@@ -1,0 +1,117 @@
+"""The rig, with models that have sequences and workers that give state."""
+
+from msgspec.structs import replace
+
+from shoal.config.model import ANY_SIZE
+from shoal.config.scheduling import Batching, ControlKind, ControlSpec, Sequences, StateSpec
+from shoal.ipc.messages.batches import SequenceState
+from shoal.ipc.messages.inference import (
+    SEQUENCE_END,
+    SEQUENCE_START,
+    Cancel,
+    ModelCall,
+    Reply,
+    RequestDetails,
+)
+from shoal.scheduler.core.pool import Pool
+from tests.support.core.pipeline_rig import PipelineRig
+from tests.support.core.rig import FRONTEND
+from tests.support.core.sources import SECOND, source, spec
+
+IDLE_NS = 10 * SECOND
+STATE = (StateSpec("past", "next", "UINT8", (ANY_SIZE,), (1,)),)
+
+
+def id_control(datatype):
+    return (ControlSpec("id", ControlKind.ID, datatype),)
+
+
+def declared(slots=2, direct=True, batching=None, states=(), controls=(), **fields):
+    batching = batching or Batching((1 if direct else fields.get("max_batch_size", 8) or 1,))
+    sequences = Sequences(direct, slots, IDLE_NS, controls, states)
+    return replace(spec(batching), sequences=sequences, **fields)
+
+
+def model(*, options=None, versions=None, instances=1, **traits):
+    return source("m", versions, instances, declared(**traits), **(options or {}))
+
+
+def details(word, timeout_us=0):
+    """`<a` starts sequence "a", `a` continues it and `a>` ends it. Digits are an integer id."""
+    name = word.strip("<>")
+    flags = SEQUENCE_START * word.startswith("<") | SEQUENCE_END * word.endswith(">")
+    return RequestDetails("", None, int(name) if name.isdigit() else name, flags, 0, timeout_us)
+
+
+class SequenceRig(PipelineRig):
+    def __init__(self, *sources, **settings):
+        self.ran = {}  # The worker that last got each request.
+        super().__init__(*sources, **settings)
+
+    def say(self, words, timeout_us=0, **traits):
+        """Send requests in one frame, and return the id of the last."""
+        sent = [self.request(details=details(one, timeout_us), **traits) for one in words.split()]
+        self.tell(FRONTEND, *sent)
+        return sent[-1].id
+
+    def play(self, words, **traits):
+        """Run each request before sending the next. Return the workers, or the errors' codes."""
+        outcomes = []
+        for word in words.split():
+            number = self.say(word, **traits)
+            self.finish_all()
+            result = self.results.get(number, "waits")
+            outcomes.append(self.ran[number] if result == "ok" else result)
+        return outcomes
+
+    def call_with(self, word, caller="caller"):
+        peer, number = self.worker(caller).peer, next(self._calls)
+        inputs = [replace(self._output(peer, 1), name="x")]
+        self.tell(peer, ModelCall(number, "m", None, inputs, [], details(word), False, True))
+        return number
+
+    def cancel(self, number):
+        self.tell(FRONTEND, Cancel(number))
+
+    def carry(self, infer=None, size_bytes=1):
+        """Give a running request's new state, and return it."""
+        worker = self.worker("m")
+        state = replace(self._output(worker.peer, size_bytes), name="past", block_bytes=size_bytes)
+        self.tell(worker.peer, SequenceState((infer or worker.batch[0]).ticket, [state]))
+        return state
+
+    @property
+    def batch(self):
+        return self.worker("m").batch
+
+    def error(self, number):
+        return self.replies[number].failure.message
+
+    def assert_nothing_is_left(self):
+        self.finish_all()
+        self.wait(2 * IDLE_NS)
+        self.finish_all()
+        self.wait(2 * IDLE_NS)
+        services = self.core.services
+        replies = [*self.replies.values(), *self.responses]
+        if blocks := [tensor.block for reply in replies for tensor in reply.outputs]:
+            self.tell(FRONTEND, released=blocks)
+        assert not services.peers[FRONTEND].jobs
+        assert (len(services.ledger), services.states.used_bytes) == (0, 0)
+        space = services.queue_space
+        assert (len(services.step_order), space.requests, space.size_bytes) == (0, 0, 0)
+        pools = {
+            one.dispatcher
+            for each in services.directory.models.values()
+            for one in each.serving.values()
+            if isinstance(one, Pool) and one.spec.sequences
+        }
+        assert {one for each in services.registers.values() for one in each.sequencers} == pools
+        for one in pools:
+            assert not (one.pending or one.has_sequences or one.sequences)
+            assert not (one._batched or one._unanswered or one.roster.waiting.line)
+
+    def _receive(self, peer, message):
+        super()._receive(peer, message)
+        if peer in self.workers and not isinstance(message, Reply):
+            self.ran |= {infer.id: peer for infer in self.workers[peer].batch}

@@ -1,0 +1,115 @@
+"""ONNX Runtime's GPU providers, played by its real CPU one over the fake cuda-bindings.
+
+The fake's device memory is host memory, so the real session binds the very pointers that it gets.
+Outputs reach the device only in stream order, and are spoiled as soon as their values are dropped.
+"""
+
+import ctypes
+import weakref
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import onnxruntime
+
+from tests.support.fakes.libraries import fake_libraries
+
+CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
+_RealSession = onnxruntime.InferenceSession
+
+
+@contextmanager
+def cuda_provider():
+    """Tensors whose names begin with `host`, and strings, are wanted on the CPU."""
+    with fake_libraries() as gpu:
+        state = SimpleNamespace(gpu=gpu, working={CPU, CUDA, TENSORRT}, asked=[], bound_runs=0)
+        state.unreleased_runs = 0  # Those whose pinned scratch memory the provider still holds.
+        changes = {
+            "InferenceSession": lambda *given, **more: _Session(state, *given, **more),
+            "get_available_providers": lambda: [TENSORRT, CUDA, CPU],
+            "preload_dlls": lambda: None,
+        }
+        with mock.patch.multiple(onnxruntime, **changes):
+            yield state
+
+
+class _Session:
+    def __init__(self, state, path, options, providers, enable_fallback=1):
+        assert not enable_fallback
+        self.state = state
+        self.real = _RealSession(path, options, [CPU])
+        self.providers = dict(one if isinstance(one, tuple) else (one, {}) for one in providers)
+        state.asked.append(self.providers)
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def get_providers(self):
+        return [name for name in self.providers if name in self.state.working]
+
+    def get_input_memory_infos(self):
+        return [SimpleNamespace(name=_memory(node)) for node in self.get_inputs()]
+
+    def get_output_memory_infos(self):
+        return [SimpleNamespace(name=_memory(node)) for node in self.get_outputs()]
+
+    def io_binding(self):
+        return _Binding(self)
+
+    def run_with_iobinding(self, binding, run_options):
+        gpu, stream = self.state.gpu, int(self.providers[CUDA]["user_compute_stream"])
+        self.state.bound_runs += 1
+        self.state.unreleased_runs = 0 if _waits(run_options) else self.state.unreleased_runs + 1
+        gpu.drain(stream)  # The kernels come after what is on that stream, and after nothing else.
+        self.real.run_with_iobinding(binding.real, run_options)
+        pairs = zip(binding.real.get_outputs(), binding.places, strict=True)
+        binding.outputs = [
+            _DeviceValue(gpu, stream, value) if place == "cuda" else value for value, place in pairs
+        ]
+
+
+class _Binding:
+    def __init__(self, session):
+        self.real = session.real.io_binding()
+        self.gpu = session.state.gpu
+        self.on_device = {one.name for one in session.get_inputs() if _memory(one) == "Cuda"}
+        self.places = []
+        self.bind_ortvalue_input = self.real.bind_ortvalue_input
+
+    def bind_input(self, name, device_type, device_id, element_type, shape, buffer_ptr):
+        self.gpu.require((device_type, device_id) == ("cuda", 0), "a pointer is not the device's")
+        self.gpu.require(name in self.on_device, f"{name} would be read back before its upload")
+        self.gpu.memory(buffer_ptr, 1)
+        self.real.bind_input(name, "cpu", 0, element_type, shape, buffer_ptr)
+
+    def bind_output(self, name, device_type):
+        self.places.append(device_type)
+        self.real.bind_output(name, "cpu")
+
+    def get_outputs(self):
+        return self.outputs
+
+
+class _DeviceValue:
+    def __init__(self, gpu, stream, value):
+        size = value.tensor_size_in_bytes()
+        self.shape = value.shape
+        self._address = address = gpu.allocate(size) if size else 0
+        if size:
+            content = ctypes.string_at(value.data_ptr(), size)
+            gpu.enqueue(stream, lambda: ctypes.memmove(address, content, size))
+            weakref.finalize(self, gpu.allocations.pop, address)
+
+    def data_ptr(self):
+        return self._address
+
+
+def _waits(run_options):
+    try:
+        return run_options.get_run_config_entry("disable_synchronize_execution_providers") == "0"
+    except RuntimeError:  # It is not set.
+        return True
+
+
+def _memory(node):
+    return "Cpu" if node.name.startswith("host") or "string" in node.type else "Cuda"

@@ -1,0 +1,102 @@
+"""The responses to a call from one model to another (business logic scripting, or BLS)."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Final, Self
+
+from shoal.errors import ShoalError
+from shoal.workers.backends.interface import Call, Response
+from shoal.workers.backends.python.pb_utils.errors import TritonModelException
+from shoal.workers.backends.python.pb_utils.response import InferenceResponse, from_result
+
+# How much of a stream is kept for reading it again, so that an endless one does not fill memory.
+MAX_KEPT_BYTES: Final = 64 << 20
+_OVERHEAD_BYTES: Final = 512  # For each response.
+
+
+class ResponseIterator(Iterator[InferenceResponse]):
+    """A decoupled model's responses. As in Triton, the last may have no outputs.
+
+    A new loop over it goes on where the last one stopped, or starts again if that reached the end.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._asked: Future[Response | ShoalError | None] | None = None  # The call's next response.
+        self._kept: list[InferenceResponse] = []
+        self._received_bytes = 0
+        self._position = 0  # In `_kept`.
+        self._has_looped = False
+
+    def __iter__(self) -> Self:
+        if self._has_looped and self._position == len(self._kept) and self._has_ended():
+            if self._received_bytes > MAX_KEPT_BYTES:
+                limit = f"{MAX_KEPT_BYTES >> 20} MiB"
+                raise TritonModelException(f"a stream of over {limit} can be read only once")
+            self._position = 0
+        self._has_looped = True
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if self._position < len(self._kept):
+            self._position += 1
+            return self._kept[self._position - 1]
+        if (result := self._upcoming().result()) is None:
+            self._has_looped = True
+            raise StopIteration
+        self._asked = None
+        response = from_result(result)
+        self._received_bytes += _size_bytes(result)
+        if self._received_bytes <= MAX_KEPT_BYTES:
+            self._kept.append(response)
+        else:
+            self._kept.clear()
+        self._position = len(self._kept)
+        return response
+
+    def cancel(self) -> None:
+        """After the responses that have already arrived comes one with the error `CANCELLED`."""
+        self._call.cancel()
+
+    def __del__(self) -> None:
+        self._call.abandon()
+
+    def _upcoming(self) -> Future[Response | ShoalError | None]:
+        if self._asked is None:
+            self._asked = self._call.next()
+        return self._asked
+
+    def _has_ended(self) -> bool:
+        upcoming = self._upcoming()
+        return upcoming.done() and upcoming.result() is None
+
+
+def _size_bytes(result: Response | ShoalError) -> int:
+    if isinstance(result, ShoalError):
+        return _OVERHEAD_BYTES + len(result.message)
+    size_bytes = _OVERHEAD_BYTES + (len(str(result.parameters)) if result.parameters else 0)
+    for array in result.outputs.values():
+        size_bytes += array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)
+    return size_bytes
+
+
+def only_response(call: Call) -> InferenceResponse:
+    result = call.next().result()
+    assert result is not None
+    return from_result(result)
+
+
+async def awaited_iterator(call: Call) -> ResponseIterator:
+    import asyncio  # Not above: it would cost every other worker several megabytes.
+
+    iterator = ResponseIterator(call)
+    await asyncio.wrap_future(iterator._upcoming())
+    return iterator
+
+
+async def awaited_response(call: Call) -> InferenceResponse:
+    import asyncio  # Not above: it would cost every other worker several megabytes.
+
+    result = await asyncio.wrap_future(call.next())
+    assert result is not None
+    return from_result(result)

@@ -1,0 +1,139 @@
+"""DLPack's capsules.
+
+NumPy makes every capsule and consumes those of CPU memory, so it keeps that memory alive and calls
+deleters. It has no bfloat16, so those tensors pass through it as uint16, with the capsule's type
+code rewritten.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Final
+
+import numpy as np
+
+from shoal.ipc.shm.tensors import DTYPES, Array
+from shoal.workers.backends.python.pb_utils.errors import TritonModelException
+
+CPU_DEVICE: Final = (1, 0)
+CUDA_DEVICE_TYPES: Final = (2, 13)  # A device's own memory, and managed memory.
+
+_HOST_DEVICE_TYPES: Final = (1, 3)  # Ordinary memory, and memory pinned by CUDA.
+_LEGACY_DEFAULT_STREAM: Final = 1
+_UINT_CODE: Final = 1
+_BFLOAT_CODE: Final = 4
+_UNUSED_CAPSULE: Final = b"dltensor"  # Its consumer renames it.
+_USED_CAPSULE: Final = b"used_dltensor"  # A capsule points at its name, so this must stay alive.
+
+# Prototypes of our own: those of `ctypes.pythonapi` are shared with every other library.
+_capsule_is_valid: Final = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_capsule_pointer: Final = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_rename_capsule: Final = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_SetName", ctypes.pythonapi)
+)
+_Deleter: Final = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+
+
+class Header(ctypes.Structure):
+    """dlpack.h's DLManagedTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+        ("type_bits", ctypes.c_uint8),
+        ("type_lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),  # In elements. Null means contiguous.
+        ("byte_offset", ctypes.c_uint64),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+    )
+
+
+class _Producer:
+    """Offers a bare capsule to NumPy, which only takes objects."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_options: object) -> Any:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return CPU_DEVICE
+
+
+class _Writable:
+    """Offers an imported array as writable: its capsule allows that, but NumPy assumes not."""
+
+    def __init__(self, array: Array) -> None:
+        self._owner = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def to_capsule(array: Array) -> object:
+    """Export `array`, sharing its memory if the consumer may write to that."""
+    if array.dtype.kind in "OSUT":
+        raise TritonModelException("DLPack cannot carry a BYTES tensor; use as_numpy()")
+    if not (array.flags.writeable and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype != DTYPES["BF16"]:
+        return array.__dlpack__()
+    capsule = array.view(np.uint16).__dlpack__()
+    header(capsule).type_code = _BFLOAT_CODE
+    return capsule
+
+
+def capsule_of(source: object) -> object:
+    """`source` if it is an unused capsule, or else the one that its `__dlpack__` gives."""
+    capsule = source
+    if hasattr(source, "__dlpack__"):
+        if hasattr(source, "__dlpack_device__") and (
+            source.__dlpack_device__()[0] in CUDA_DEVICE_TYPES
+        ):
+            capsule = source.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
+        else:
+            capsule = source.__dlpack__()
+    if not _capsule_is_valid(capsule, _UNUSED_CAPSULE):
+        raise TritonModelException(
+            "from_dlpack needs an object with __dlpack__, or a DLPack capsule that has not been "
+            f"used before; it got a {type(source).__name__}"
+        )
+    return capsule
+
+
+def to_array(capsule: object) -> Array:
+    """View the memory of a capsule, which this uses up."""
+    fields = header(capsule)
+    if fields.device_type not in _HOST_DEVICE_TYPES:
+        raise TritonModelException(
+            "from_dlpack needs a tensor in CPU or CUDA memory, and this has DLPack's device type "
+            f"{fields.device_type}; copy it to the CPU first"
+        )
+    is_bfloat16 = (fields.type_code, fields.type_bits) == (_BFLOAT_CODE, 16)
+    if is_bfloat16:
+        fields.type_code = _UINT_CODE
+    array = np.from_dlpack(_Producer(capsule))
+    # An empty tensor may have no address, and has no memory to share.
+    array = np.asarray(_Writable(array)) if array.size else array.copy()
+    return array.view(DTYPES["BF16"]) if is_bfloat16 else array
+
+
+def take_over(capsule: object) -> Callable[[], object]:
+    """Use up a capsule. Its memory lasts until the returned function is called, once."""
+    fields = header(capsule)
+    _rename_capsule(capsule, _USED_CAPSULE)
+    if not fields.deleter:
+        return lambda: None
+    return partial(_Deleter(fields.deleter), ctypes.addressof(fields))
+
+
+def header(capsule: object) -> Header:
+    return Header.from_address(_capsule_pointer(capsule, _UNUSED_CAPSULE))

@@ -1,0 +1,81 @@
+"""The answer to one request."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from shoal.errors import ShoalError
+from shoal.workers.backends.interface import Response
+from shoal.workers.backends.python.pb_utils.errors import TritonError, not_a_tensor, wrong_type
+from shoal.workers.backends.python.pb_utils.parameters import (
+    Parameters,
+    checked_parameters,
+    parameters_json,
+)
+from shoal.workers.backends.python.pb_utils.tensor import Tensor, unchecked_tensor
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL: Final = 1
+
+
+class InferenceResponse:
+    """Outputs, or an error. If it has both, the client gets the error.
+
+    It holds the values that its tensors had when it was made, so a model may reuse their memory.
+    """
+
+    __slots__ = ("__weakref__", "_error", "_parameters", "_tensors")
+
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] = (),
+        error: TritonError | None = None,
+        parameters: Parameters | None = None,
+    ) -> None:
+        try:
+            given = iter(output_tensors)
+        except TypeError:
+            raise wrong_type("output_tensors", "a list of Tensors", output_tensors) from None
+        self._tensors: list[Tensor] = []
+        for tensor in given:
+            if not isinstance(tensor, Tensor):
+                raise not_a_tensor("each of output_tensors", tensor)
+            self._tensors.append(tensor._snapshot())
+        if error is not None and not isinstance(error, TritonError):
+            raise wrong_type("error", "a TritonError", error)
+        self._error = error
+        self._parameters = None if parameters is None else checked_parameters(parameters)
+
+    def output_tensors(self) -> list[Tensor]:
+        return list(self._tensors)
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        """The response's parameters, as a JSON object."""
+        return parameters_json(self._parameters)
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    return next((each for each in inference_response.output_tensors() if each.name() == name), None)
+
+
+def to_result(response: InferenceResponse) -> Response | ShoalError:
+    """For a response that is sent. Unlike a returned one, it may outlast the loan of an input."""
+    if (error := response._error) is not None:
+        return ShoalError(error.message(), error.code())
+    outputs = {}
+    for tensor in response._tensors:
+        outputs[tensor._name] = tensor._on_host()
+    return Response(outputs, response._parameters)
+
+
+def from_result(result: Response | ShoalError) -> InferenceResponse:
+    if isinstance(result, ShoalError):
+        return InferenceResponse(error=TritonError(result.message, result.code))
+    response = InferenceResponse(parameters=result.parameters)
+    # These arrays are already the caller's own copies.
+    response._tensors = [unchecked_tensor(name, array) for name, array in result.outputs.items()]
+    return response

@@ -1,0 +1,120 @@
+"""Waits for Xid events, and finds the GPU or the slices that each is about."""
+
+import ctypes
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, Final
+
+import pynvml
+from msgspec import Struct
+
+from shoal.ipc.messages.gpu_monitor import DeviceFault
+from shoal.workers.gpu_monitor.nvml import UNAVAILABLE, WHOLE, Handle
+from shoal.workers.gpu_monitor.surveyor import Gpu
+
+logger = logging.getLogger(__name__)
+
+MAX_EVENTS: Final = 256  # In one turn of the loop, so that a storm does not stop the surveys.
+
+
+class Xid(Struct, frozen=True):
+    gpu: Gpu
+    number: int
+    gpu_instance: int
+    compute_instance: int
+
+    def faults(self) -> list[DeviceFault]:
+        """None if it is about a slice that the last survey did not find."""
+        gpu, ids = self.gpu, self.gpu.slice_ids
+        uuids = [
+            uuid
+            for uuid, (outer, inner) in ids.items()
+            if outer == self.gpu_instance
+            and (inner == WHOLE or self.compute_instance in (inner, WHOLE))
+        ]
+        whole = self.gpu_instance == WHOLE or not gpu.device.mig_enabled
+        if whole or (not uuids and len(ids) < len(gpu.slices)):
+            uuids = [gpu.device.uuid]
+        return [DeviceFault(uuid, f"xid{self.number}", f"Xid {self.number}") for uuid in uuids]
+
+
+class Events:
+    def __init__(self) -> None:
+        self.broken = False  # Whether waiting has failed, which a survey may explain.
+        self._set: Any = None
+        self._watched: dict[str, tuple[object, ...]] = {}  # Each GPU's layout when it was added.
+        self._gpus: dict[int | None, Gpu] = {}  # By handle: a lost GPU does not give its UUID.
+        self._held: list[Xid] = []
+        self._warned: set[str] = set()
+
+    def watch(self, gpus: Iterable[Gpu]) -> None:
+        """Call it after each survey. Any change brings a new set, which overlaps the old."""
+        reachable = [gpu for gpu in gpus if gpu.handle is not None]
+        if not self.broken and all(
+            self._watched.get(gpu.device.uuid) == _layout(gpu) for gpu in reachable
+        ):
+            return
+        try:
+            fresh = pynvml.nvmlEventSetCreate()
+        except pynvml.NVMLError as error:
+            self._warn("any GPU", error)
+            self.close()
+            return
+        watched = {gpu.device.uuid: _layout(gpu) for gpu in reachable if self._add(gpu, fresh)}
+        self.close()
+        self._set, self._watched = fresh, watched
+        self._gpus = {_address(gpu.handle): gpu for gpu in reachable}
+
+    def wait(self, limit_s: float) -> list[Xid]:
+        xids, self._held = self._held, []
+        for _ in range(0 if self._set is None or self.broken else MAX_EVENTS):
+            try:
+                event = pynvml.nvmlEventSetWait_v2(self._set, 0 if xids else int(limit_s * 1000))
+            except pynvml.NVMLError as error:
+                self.broken = error.value != pynvml.NVML_ERROR_TIMEOUT
+                break
+            limit_s = 0
+            if gpu := self._gpu_of(event.device):
+                xids.append(Xid(gpu, event.eventData, event.gpuInstanceId, event.computeInstanceId))
+        return xids
+
+    def close(self) -> None:
+        """What the set still holds is kept for the next `wait`."""
+        self.broken = False
+        if self._set is not None:
+            self._held = self.wait(0)
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlEventSetFree(self._set)
+        self._set, self._watched, self.broken = None, {}, False
+
+    def _add(self, gpu: Gpu, events: Any) -> bool:
+        """False if it is worth another try."""
+        try:
+            pynvml.nvmlDeviceRegisterEvents(
+                gpu.handle, pynvml.nvmlEventTypeXidCriticalError, events
+            )
+        except pynvml.NVMLError as error:
+            self._warn(gpu.device.uuid, error)
+            return error.value in UNAVAILABLE
+        return True
+
+    def _gpu_of(self, handle: Handle) -> Gpu | None:
+        try:
+            uuid = pynvml.nvmlDeviceGetUUID(handle)
+        except pynvml.NVMLError:
+            return self._gpus.get(_address(handle))
+        return next((gpu for gpu in self._gpus.values() if gpu.device.uuid == uuid), None)
+
+    def _warn(self, subject: str, error: Exception) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            logger.warning("NVML does not report Xid errors for %s: %s", subject, error)
+
+
+def _layout(gpu: Gpu) -> tuple[object, ...]:
+    return gpu.device.mig_enabled, tuple(gpu.slices), gpu.slice_ids
+
+
+def _address(handle: Handle) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value

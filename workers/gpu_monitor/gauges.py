@@ -1,0 +1,52 @@
+"""Reads a device's memory, load, power and temperature."""
+
+import pynvml
+from msgspec.structs import replace
+
+from shoal.ipc.reports.devices import DeviceReading
+from shoal.workers.gpu_monitor.nvml import Handle, optional
+
+
+def read_memory(handle: Handle) -> DeviceReading:
+    """All that a slice has of its own."""
+    # The older call counts what the driver reserves as used.
+    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    memory = memory or optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    if memory is None:
+        return DeviceReading()
+    return DeviceReading(memory_total_bytes=memory.total, memory_used_bytes=memory.used)
+
+
+class Gauges:
+    """Of one whole GPU."""
+
+    def __init__(self) -> None:
+        self._last_millijoules: int | None = None
+        self._spent_millijoules = 0
+
+    def read(self, handle: Handle) -> DeviceReading:
+        rates = optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        limit = optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle)
+        sensor = pynvml.NVML_TEMPERATURE_GPU
+        return replace(
+            read_memory(handle),
+            utilization=None if rates is None else rates.gpu / 100,
+            power_watts=_from_milli(optional(pynvml.nvmlDeviceGetPowerUsage, handle)),
+            power_limit_watts=_from_milli(limit),
+            energy_joules=_from_milli(self._energy(handle)),
+            temperature_celsius=optional(pynvml.nvmlDeviceGetTemperature, handle, sensor),
+        )
+
+    def _energy(self, handle: Handle) -> int | None:
+        """Since the first reading. NVML counts from when the driver was loaded, or reloaded."""
+        now = optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+        if now is None:
+            return None
+        if self._last_millijoules is not None:
+            self._spent_millijoules += max(now - self._last_millijoules, 0)
+        self._last_millijoules = now
+        return self._spent_millijoules
+
+
+def _from_milli(value: int | None) -> float | None:
+    return None if value is None else value / 1000

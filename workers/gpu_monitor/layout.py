@@ -1,0 +1,91 @@
+"""Reads what a GPU is, and how it is sliced."""
+
+import math
+import os
+import re
+from typing import Final
+
+import pynvml
+from msgspec.structs import replace
+
+from shoal.config.devices import PROFILE, Device
+from shoal.workers.gpu_monitor.gauges import read_memory
+from shoal.workers.gpu_monitor.nvml import LOST, UNAVAILABLE, WHOLE, Handle, if_available, optional
+
+_WORD_BITS: Final = 64
+_GIB: Final = 1 << 30
+_NO_SLICE: Final = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT, *UNAVAILABLE)
+
+
+def describe(handle: Handle, known: Device) -> Device:
+    """What cannot change is read only until NVML has given it."""
+    modes = if_available(pynvml.nvmlDeviceGetMigMode, handle)
+    return replace(
+        known,
+        name=known.name or optional(pynvml.nvmlDeviceGetName, handle) or "",
+        capability=known.capability or _capability(handle),
+        cores=known.cores or _cores(handle),
+        mig_enabled=modes is not None and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE,
+    )
+
+
+def find_slices(
+    handle: Handle, gpu: Device, known: dict[str, Device]
+) -> tuple[list[tuple[Device, Handle]], bool]:
+    """Those that could be read, and whether there is certainly no other."""
+    found, complete = [], True
+    for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if gpu.mig_enabled else 0):
+        own = None
+        try:
+            own = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+            uuid = pynvml.nvmlDeviceGetUUID(own)
+            found.append((known.get(uuid) or _describe_slice(own, uuid, handle, gpu), own))
+        except pynvml.NVMLError as error:
+            if error.value in LOST:
+                raise
+            complete &= own is None and error.value in _NO_SLICE
+    return found, complete
+
+
+def instance_ids(handle: Handle) -> tuple[int, int] | None:
+    """Of a slice, as events name it: its GPU instance and its compute instance."""
+    outer = optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+    inner = optional(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+    return None if outer is None else (outer, WHOLE if inner is None else inner)
+
+
+def _describe_slice(handle: Handle, uuid: str, parent: Handle, gpu: Device) -> Device:
+    # It is described only once, so an error that may pass must not leave it without a profile.
+    name = if_available(pynvml.nvmlDeviceGetName, handle) or gpu.name
+    named = re.search(PROFILE, name.lower())  # Such as "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
+    profile = named[0] if named else _measured_profile(handle, parent)
+    return Device(uuid, gpu.index, name, gpu.capability, 0, gpu.cores, False, gpu.uuid, profile)
+
+
+def _measured_profile(handle: Handle, parent: Handle) -> str:
+    """A profile's name counts eighths of the GPU's memory, with what the driver keeps of them."""
+    sizes = if_available(pynvml.nvmlDeviceGetAttributes, handle)
+    if sizes is None:
+        return ""
+    gib = sizes.memorySizeMB / 1024
+    if total_bytes := read_memory(parent).memory_total_bytes:
+        eighth_gib = math.ceil(total_bytes / _GIB) / 8
+        gib = math.ceil(gib / eighth_gib) * eighth_gib
+    outer, inner = sizes.gpuInstanceSliceCount, sizes.computeInstanceSliceCount
+    return f"{f'{inner}c.' if 0 < inner < outer else ''}{outer}g.{math.ceil(gib)}gb"
+
+
+def _capability(handle: Handle) -> str:
+    parts = optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    return ".".join(map(str, parts or ()))
+
+
+def _cores(handle: Handle) -> tuple[int, ...]:
+    count = -(-os.sysconf("SC_NPROCESSORS_CONF") // _WORD_BITS)
+    words = optional(pynvml.nvmlDeviceGetCpuAffinity, handle, count) or ()
+    return tuple(
+        index * _WORD_BITS + bit
+        for index, word in enumerate(words)
+        for bit in range(_WORD_BITS)
+        if word >> bit & 1
+    )

@@ -1,0 +1,158 @@
+"""Checks a response's outputs against the model's configuration, and writes them to a block."""
+
+from typing import Final, Protocol, TypeVar
+
+import msgspec
+import numpy as np
+
+from shoal.config.datatypes import BYTES
+from shoal.config.model import ModelSpec
+from shoal.errors import Code, ShoalError
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.messages.inference import MAX_DETAILS_BYTES, Infer, Parameter, Reply, TensorRef
+from shoal.ipc.messages.workers import WorkerWarning
+from shoal.ipc.shm.arena import Arena
+from shoal.ipc.shm.blocks import ALIGNMENT_BYTES
+from shoal.ipc.shm.digests import add_digests
+from shoal.ipc.shm.tensors import DTYPES, Array, datatype_of, join_bytes
+from shoal.workers.backends.interface import Response
+from shoal.workers.link import Link
+from shoal.workers.outputs.names import OutputNames
+from shoal.workers.outputs.shapes import OutputShapes
+from shoal.workers.process.failures import as_failure
+from shoal.workers.staging import Staging
+
+_PADDING: Final = ALIGNMENT_BYTES - 1
+_SMALL_BYTES: Final = 4096  # Up to here, copying twice is quicker than making another array.
+
+_T = TypeVar("_T")
+
+
+class Writer(Protocol):
+    def reply(self, infer: Infer, response: Response | ShoalError) -> Reply: ...
+
+
+class OutputWriter:
+    """Call it with the link's lock held."""
+
+    def __init__(self, spec: ModelSpec, version: int, link: Link, strict: bool) -> None:
+        self._declared = {tensor.name: tensor for tensor in spec.outputs}
+        self._names = OutputNames(spec)
+        self.staging = Staging(link, self._declared)
+        self._batched = spec.max_batch_size > 0
+        self._shapes = OutputShapes(spec, self._mismatch)
+        self._version = version
+        self._link = link
+        self._strict = strict
+        self._warned: set[str] = set()
+
+    def reply(self, infer: Infer, response: Response | ShoalError) -> Reply:
+        if not isinstance(response, Response):
+            return Reply(infer.id, [], self._version, as_failure(response))
+        tensors, contents = [], []
+        try:
+            parameters = response.parameters
+            if parameters:
+                parameters = sendable(parameters, dict[str, Parameter], "the response's parameters")
+            for name in self._names.to_send(response.outputs, infer.outputs):
+                if (array := response.outputs.get(name)) is None:
+                    continue
+                declared = self._declared[name]
+                datatype, shape = declared.datatype, array.shape
+                if array.dtype is not DTYPES[datatype] or datatype == BYTES:
+                    datatype, array = _binary_form(array)
+                # Most outputs are exactly as declared, and need no closer look.
+                exact = shape == ((infer.rows, *declared.dims) if self._batched else declared.dims)
+                if not exact or datatype != declared.datatype or declared.reshape is not None:
+                    shape = self._shapes.for_client(declared, datatype, shape, infer.rows)
+                tensors.append(TensorRef(name, datatype, shape, 0, 0, array.nbytes))
+                contents.append(array)
+            secret = self._link.hashing.secret if infer.hashes_outputs else None
+            if self.staging.unclaimed:
+                self._store_or_claim(tensors, contents, secret)
+            else:
+                _store(tensors, contents, self._link.arena, secret)
+        except ChannelClosedError:
+            raise
+        except Exception as error:
+            return Reply(infer.id, [], self._version, as_failure(error))
+        return Reply(infer.id, tensors, self._version, None, parameters)
+
+    def _store_or_claim(
+        self, tensors: list[TensorRef], contents: list[Array], secret: bytes | None
+    ) -> None:
+        """Copy only those contents that are not in a block already."""
+        staged = self.staging.unclaimed
+        rest = [index for index, array in enumerate(contents) if id(array) not in staged]
+        if rest:
+            # First, since this can fail, and a block that has been claimed must be published.
+            arena = self._link.arena
+            _store([tensors[i] for i in rest], [contents[i] for i in rest], arena, secret)
+        for tensor, array in zip(tensors, contents, strict=True):
+            if block := self.staging.claim(array):
+                tensor.block, tensor.block_bytes = block.id, tensor.size_bytes
+                if secret is not None:
+                    add_digests([tensor], block.view, secret)
+
+    def _mismatch(self, name: str, text: str) -> None:
+        if self._strict:
+            raise ShoalError(text, Code.INTERNAL)
+        if name not in self._warned:
+            self._warned.add(name)
+            outcome = "it is passed on as it is (--strict-outputs would refuse it)"
+            self._link.send(WorkerWarning(f"output {name}", f"{text}; {outcome}"))
+
+
+def write_tensors(
+    arrays: dict[str, Array], arena: Arena, secret: bytes | None = None
+) -> list[TensorRef]:
+    """Write arrays as they are. With a `secret`, they get digests."""
+    tensors, contents = [], []
+    for name, array in arrays.items():
+        datatype, content = _binary_form(array)
+        name = sendable(name, str, "a tensor's name")
+        tensors.append(TensorRef(name, datatype, array.shape, 0, 0, content.nbytes))
+        contents.append(content)
+    _store(tensors, contents, arena, secret)
+    return tensors
+
+
+def sendable(value: _T, kind: type[_T], what: str) -> _T:
+    """Return a value from a model as its receiver will decode it, who must never fail to."""
+    try:
+        encoded = msgspec.msgpack.encode(value)
+        if len(encoded) > MAX_DETAILS_BYTES:
+            raise ValueError(f"it takes more than {MAX_DETAILS_BYTES} bytes")
+        return msgspec.msgpack.decode(encoded, type=kind)
+    except (TypeError, ValueError, OverflowError, msgspec.DecodeError) as error:
+        raise ShoalError(f"{what} cannot be sent: {error}", Code.INTERNAL) from error
+
+
+def _store(
+    tensors: list[TensorRef], contents: list[Array], arena: Arena, secret: bytes | None
+) -> None:
+    """Copy the contents to one block, and point the tensors at them."""
+    if not tensors:
+        return
+    size_bytes = 0
+    for tensor in tensors:
+        tensor.offset = (size_bytes + _PADDING) & ~_PADDING
+        size_bytes = tensor.offset + tensor.size_bytes
+    block = arena.allocate(size_bytes)
+    for index, tensor in enumerate(tensors):
+        array, offset = contents[index], tensor.offset
+        tensor.block = block.id
+        tensor.block_bytes = size_bytes
+        if tensor.size_bytes <= _SMALL_BYTES:
+            block.view[offset : offset + tensor.size_bytes] = array.tobytes()
+        else:
+            np.ndarray(array.shape, array.dtype, block.view, offset)[...] = array
+    if secret is not None:
+        add_digests(tensors, block.view, secret)
+
+
+def _binary_form(array: Array) -> tuple[str, Array]:
+    datatype = datatype_of(array)
+    if datatype == BYTES:
+        return datatype, np.frombuffer(join_bytes(array.ravel().tolist()), np.uint8)
+    return datatype, array.astype(DTYPES[datatype], copy=False)  # It may have been big-endian.

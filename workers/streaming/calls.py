@@ -1,0 +1,163 @@
+"""Requests that a model makes of other models."""
+
+import logging
+import os
+import threading
+from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import count
+from queue import SimpleQueue
+
+from shoal.errors import Code, ShoalError
+from shoal.ipc.channel import ChannelClosedError
+from shoal.ipc.credit import Debt, cost_bytes
+from shoal.ipc.messages.inference import Cancel, ModelCall, Reply, RequestDetails, StreamCredit
+from shoal.ipc.reports.traces import TraceContext
+from shoal.ipc.shm.pieces import blocks_of
+from shoal.ipc.shm.tensors import read_array
+from shoal.log.logs import MISSING_CALLEE
+from shoal.workers.backends.interface import Request, Response
+from shoal.workers.link import Link
+from shoal.workers.outputs.writer import sendable, write_tensors
+from shoal.workers.streaming.origin import current_origin
+from shoal.workers.streaming.streams import Streams
+
+logger = logging.getLogger(__name__)
+
+_Result = Response | ShoalError | None
+
+
+def log_missing_callee(model: str) -> None:
+    logger.debug("%s%s", MISSING_CALLEE, model)
+
+
+class Calls:
+    """The calls that one worker has made. All of their state is under the link's lock."""
+
+    def __init__(self, link: Link, streams: Streams) -> None:
+        self._link = link
+        self._streams = streams
+        self._ids = count(1)
+        self._open: dict[int, OpenCall] = {}
+        self._abandoned: SimpleQueue[OpenCall] = SimpleQueue()  # Safe to add to from `__del__`.
+        self._canceller: threading.Thread | None = None
+        link.on(Reply, self._receive)
+
+    def call(
+        self, model: str, version: int | None, request: Request, streaming: bool, blocking: bool
+    ) -> "OpenCall":
+        link = self._link
+        link.listen()
+        call = OpenCall(next(self._ids), model, link, self._abandoned)
+        details = RequestDetails(
+            request.id,
+            request.parameters,
+            request.correlation_id,
+            request.flags,
+            0,
+            request.timeout_us,
+            self._parent_of(request, blocking),
+        )
+        message = ModelCall(
+            call.id, model, version, [], list(request.outputs), details, streaming, blocking
+        )
+        message.origin = current_origin()
+        with link.lock:
+            if streaming and self._canceller is None:
+                self._canceller = threading.Thread(target=self._cancel_abandoned, daemon=True)
+                self._canceller.start()
+            try:
+                message = sendable(message, ModelCall, "the request")
+                secret = link.hashing.secret if model in link.hashing.models else None
+                message.inputs = write_tensors(request.inputs, link.arena, secret)
+            except ShoalError as error:
+                call.receive(error, 0, final=True)
+            else:
+                self._open[call.id] = call
+                link.send(message)
+        return call
+
+    def _parent_of(self, request: Request, blocking: bool) -> TraceContext | None:
+        """A call that names no parent belongs to the running request, if it can have no other."""
+        if request.trace is not None:
+            return request.trace if request.trace.root_id else None
+        batch = self._streams.batch
+        if len(batch) != 1 or (details := batch[0].details) is None or details.trace is None:
+            return None
+        with self._link.lock:  # Another thread may be working for an earlier request.
+            alone = self._streams.open.keys() <= {batch[0].ticket}
+        return details.trace if blocking or alone else None
+
+    def _cancel_abandoned(self) -> None:
+        """Not on the main thread, which may be waiting for the model that such a call holds up."""
+        with suppress(ChannelClosedError):  # The listener reports it.
+            while True:
+                self._abandoned.get().cancel()
+
+    def _receive(self, reply: Reply) -> None:
+        """Outputs are copied at once, so that a model may keep them and pins no shared memory."""
+        call = self._open.pop(reply.id) if reply.final else self._open[reply.id]
+        if reply.failure and reply.failure.code in (Code.NOT_FOUND, Code.UNAVAILABLE):
+            log_missing_callee(call.model)
+        result: Response | ShoalError
+        try:
+            result = reply.failure.as_error() if reply.failure else self._read(reply)
+        except ShoalError as error:
+            result = error
+        if reply.outputs:
+            self._link.release(blocks_of(reply.outputs))
+        call.receive(result, 0 if reply.final else cost_bytes(reply), reply.final)
+
+    def _read(self, reply: Reply) -> Response:
+        read = self._link.memory.read
+        outputs = {t.name: read_array(read(t), t.datatype, t.shape).copy() for t in reply.outputs}
+        return Response(outputs, reply.parameters)
+
+
+class OpenCall:
+    def __init__(
+        self, call: int, model: str, link: Link, abandoned: "SimpleQueue[OpenCall]"
+    ) -> None:
+        self.id = call
+        self.model = model
+        self._abandoned = abandoned
+        self._link = link
+        self._arrived: deque[tuple[Response | ShoalError, int]] = deque()
+        self._waiting: deque[Future[_Result]] = deque()
+        self._debt = Debt()
+        self._pid = os.getpid()
+        self._ended = False
+
+    def next(self) -> Future[_Result]:
+        future: Future[_Result] = Future()
+        future.set_running_or_notify_cancel()  # So that only `cancel` below can cancel it.
+        if os.getpid() != self._pid:  # It would wait for ever, or speak for its parent.
+            raise ShoalError("a forked process cannot read its parent's calls", Code.INTERNAL)
+        with self._link.lock:
+            self._waiting.append(future)
+            self._hand_out()
+        return future
+
+    def cancel(self) -> None:
+        with self._link.lock:
+            if not self._ended and os.getpid() == self._pid:
+                self._link.send(Cancel(self.id))
+                self.receive(ShoalError("the request was cancelled", Code.CANCELLED), 0, True)
+
+    def abandon(self) -> None:
+        if not self._ended:
+            self._abandoned.put(self)
+
+    def receive(self, result: Response | ShoalError, size_bytes: int, final: bool) -> None:
+        if not self._ended:
+            self._ended = final
+            self._arrived.append((result, size_bytes))
+            self._hand_out()
+
+    def _hand_out(self) -> None:
+        while self._waiting and (self._arrived or self._ended):
+            result, size_bytes = self._arrived.popleft() if self._arrived else (None, 0)
+            if not self._ended and (due_bytes := self._debt.add(size_bytes)):
+                self._link.send(StreamCredit(self.id, due_bytes))
+            self._waiting.popleft().set_result(result)

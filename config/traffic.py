@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 
 class _Version(Protocol):
     @property
-    def unavailable_reason(self) -> str: ...
+    def unavailable_reason(self) -> str | None: ...
 
 
 _V = TypeVar("_V", bound=_Version)

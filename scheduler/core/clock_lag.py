@@ -11,13 +11,18 @@ _MAX_STALLS: Final = 256  # A time before all that are remembered is converted o
 
 
 class ClockLag:
-    def __init__(self) -> None:
+    def __init__(self, epoch_ns: int = 0) -> None:
+        """`epoch_ns` is the time since 1970 at which the core's clock read 0."""
+        self._epoch_ns = epoch_ns
         self.total_ns = 0
         self._stalls: deque[tuple[int, int]] = deque(maxlen=_MAX_STALLS)  # When, and how long.
 
     def add(self, now_ns: int, stalled_ns: int) -> None:
         self.total_ns += stalled_ns
         self._stalls.append((now_ns, stalled_ns))
+
+    def since_1970_ns(self, now_ns: int) -> int:
+        return self._epoch_ns + now_ns + self.total_ns
 
     def monotonic_ns(self, core_ns: int) -> int:
         """What the machine's monotonic clock read when the core's read `core_ns`."""

@@ -13,7 +13,12 @@ from typing import Final
 
 from msgspec import Struct
 
+from shoal.config.model import ModelSource
+from shoal.config.sections.platforms import ENGINES
 from shoal.errors import ShoalError, quote
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import Answer, FamilyReply
+from shoal.ipc.messages.workers import DeclareMetric
 from shoal.ipc.reports.metrics import Family, Labels, MetricKind, MetricUpdate, Series
 
 MAX_FAMILIES: Final = 1000  # For each model version.
@@ -30,7 +35,7 @@ _SERVERS_OWN: Final = re.compile(
 _HISTOGRAM_SUFFIXES: Final = ("_bucket", "_count", "_sum")
 
 
-class _Holding(Struct):
+class _VersionClaims(Struct):
     """What one model version has declared."""
 
     families: dict[str, set[Labels]] = {}
@@ -41,7 +46,7 @@ class CustomMetrics:
     def __init__(self) -> None:
         self._families: dict[str, Family] = {}  # Without their series.
         self._series: dict[str, dict[Labels, Series]] = {}
-        self._holdings: dict[str, dict[int, _Holding]] = {}  # By model and version.
+        self._holdings: dict[str, dict[int, _VersionClaims]] = {}  # By model and version.
 
     def declare(self, model: str, version: int, asked: Family, is_own: bool = False) -> Family:
         """Return the family and the series as they stand. The first to declare one wins.
@@ -49,7 +54,7 @@ class CustomMetrics:
         `is_own` is for a worker that runs only the server's code, and may use its prefixes.
         Raises `ShoalError` if the declaration is invalid or over a limit.
         """
-        holding = self._holdings.setdefault(model, {}).setdefault(version, _Holding())
+        holding = self._holdings.setdefault(model, {}).setdefault(version, _VersionClaims())
         try:
             if not is_own:
                 _check_prefix(asked)
@@ -59,6 +64,15 @@ class CustomMetrics:
             message = f"metric {quote(asked.name)} {error.message}"
             raise ShoalError(message) from None
         return self._family_with(asked.name, series)
+
+    def answer(self, source: ModelSource, version: int, message: DeclareMetric) -> Answer:
+        """Carry out the declaration of a worker of this model."""
+        is_engine = source.backend in ENGINES and not source.backend_file
+        try:
+            family = self.declare(source.name, version, message.family, is_engine)
+        except ShoalError as error:
+            return Answer(message.id, Failure.of(error))
+        return Answer(message.id, FamilyReply(family))
 
     def update(self, updates: list[MetricUpdate]) -> None:
         for update in updates:
@@ -102,7 +116,7 @@ class CustomMetrics:
         family = self._families[name]
         return Family(name, family.kind, family.description, series)
 
-    def _hold_family(self, asked: Family, holding: _Holding) -> None:
+    def _hold_family(self, asked: Family, holding: _VersionClaims) -> None:
         name = asked.name
         if name not in holding.families and len(holding.families) >= MAX_FAMILIES:
             raise ShoalError(f"is one too many: a model version may have {MAX_FAMILIES} families")
@@ -126,7 +140,7 @@ class CustomMetrics:
             if other is not None and not set(names).isdisjoint(_names(other)):
                 raise ShoalError(f"clashes with the {other.kind.name.lower()} {other.name!r}")
 
-    def _hold_series(self, family: Family, asked: Series, holding: _Holding) -> Series:
+    def _hold_series(self, family: Family, asked: Series, holding: _VersionClaims) -> Series:
         _check_labels(asked.labels, family.kind)
         _check_bounds(asked.bounds, family.kind)
         fresh = Series(asked.labels, asked.bounds, counts=[0] * len(asked.bounds))
@@ -144,7 +158,7 @@ class CustomMetrics:
             self._series[family.name][asked.labels] = series
         return series
 
-    def _release(self, gone: _Holding) -> None:
+    def _release(self, gone: _VersionClaims) -> None:
         others = [one for versions in self._holdings.values() for one in versions.values()]
         for name, labels in gone.families.items():
             if shared := [other.families[name] for other in others if name in other.families]:

@@ -208,7 +208,7 @@ class RemoveUpload(Struct):
     directory: str
 
 
-class Log(Struct):
+class WriteLog(Struct):
     level: int
     text: str
     subject: Subject = NO_SUBJECT
@@ -260,7 +260,7 @@ Effect = (
     | Retain
     | SaveHistory
     | RemoveUpload
-    | Log
+    | WriteLog
     | ApplyLogging
     | FillInPids
     | Started

@@ -7,7 +7,7 @@ from msgspec import Struct
 from shoal.config.devices import GpuRules
 from shoal.config.server.metrics import MetricsConfig
 from shoal.config.server.tracing import Tracing
-from shoal.scheduler.core.agenda import SECOND_NS
+from shoal.scheduler.core.timers import SECOND_NS
 
 
 class Limits(Struct, frozen=True, kw_only=True):

@@ -6,8 +6,8 @@ from typing import Final
 
 from shoal.ipc.messages.frame import Frame, Message
 from shoal.log.records import NO_SUBJECT, Subject
-from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER
-from shoal.scheduler.core.events import Effect, Log, Peer, Send
+from shoal.scheduler.core.events import Effect, Peer, Send, WriteLog
+from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER
 
 # Frees ride along with other messages. One that finds no ride waits this long, which saves
 # waking a worker after every batch only to tell it that its outputs were read.
@@ -28,13 +28,13 @@ class Outbox:
         self._messages[peer].append(message)
 
     def info(self, text: str, subject: Subject = NO_SUBJECT) -> None:
-        self.do(Log(logging.INFO, text, subject))
+        self.do(WriteLog(logging.INFO, text, subject))
 
     def warning(self, text: str, subject: Subject = NO_SUBJECT) -> None:
-        self.do(Log(logging.WARNING, text, subject))
+        self.do(WriteLog(logging.WARNING, text, subject))
 
     def error(self, text: str, subject: Subject = NO_SUBJECT) -> None:
-        self.do(Log(logging.ERROR, text, subject))
+        self.do(WriteLog(logging.ERROR, text, subject))
 
     def take(self, now_ns: int) -> list[Effect]:
         effects, self._effects = self._effects, []

@@ -66,7 +66,7 @@ def run_scheduler(
         closing(ReleaseStore(settings, folder)) as store,
     ):
         logger.info("keeping releases in %s", store.folder.path)
-        core = Core(limits, policy, store.history)
+        core = Core(limits, policy, store.history, LogSettings.of(settings))
         return _Shell(settings, core, home, store, listeners, announce).run()
 
 
@@ -92,7 +92,6 @@ class _Shell:
             AgentPort(bind_agent_port(settings), reactor, core.agent.reply)
         self._children = Children(settings)
         self._outputs = Outputs(reactor)
-        core.logging.flags = LogSettings.of(settings)
         self._peers = Peers(reactor, core.handle)
         self._stacks = Stacks(reactor)
         self._releases = Releases(store, reactor.post, self._peers.emit)
@@ -114,7 +113,7 @@ class _Shell:
             if self._gunicorn is not None:
                 self._gunicorn.start()
             while self._running:
-                reactor.turn(core.next_deadline_ns(), may_poll=core.services.lightly_loaded)
+                reactor.turn(core.next_deadline_ns(), may_poll=core.lightly_loaded)
                 for effect in core.advance(reactor.now_ns):
                     if not isinstance(effect, events.Send):
                         self._perform(effect)
@@ -162,7 +161,7 @@ class _Shell:
                 self._releases.save_history(effect)
             case events.RemoveUpload(directory):
                 self._scanner.remove_upload(directory)
-            case events.Log(level, text, subject):
+            case events.WriteLog(level, text, subject):
                 logger.log(level, "%s", text, extra={logs.SUBJECT: subject})
             case events.ApplyLogging(change):
                 logs.change_logging(change)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from shoal.errors import Code
-from shoal.scheduler.core.dispatcher import MAX_EVICTIONS
+from shoal.scheduler.core.queues.dispatcher import MAX_EVICTIONS
 from tests.simulator.timeline import require
 
 

@@ -7,8 +7,8 @@ from shoal.ipc.messages.commands import Answer, Ask
 from shoal.ipc.messages.frame import Frame
 from shoal.ipc.messages.memory import ReserveSegment
 from shoal.scheduler.core import events
-from shoal.scheduler.core.agenda import NEVER
 from shoal.scheduler.core.core import Core
+from shoal.scheduler.core.timers import NEVER
 from tests.simulator.timeline import Pipe, require
 from tests.support.core.sources import MS, US
 
@@ -151,7 +151,7 @@ class Scheduler:
                 timeline.after(timeline.duration(100 * US, 20 * MS), self._save, effect)
             case events.StopFrontends():
                 world.stop_frontends(lambda: self.emit(events.FrontendsStopped()))
-            case events.Log(_, text):
+            case events.WriteLog(_, text):
                 world.note(text)
             case events.Exit():
                 self.exit_ns = timeline.now_ns

@@ -135,7 +135,7 @@ def _probe(world, session, model, version):
 def _check_rest(world):
     world.let_go()
     scheduler = world.scheduler
-    services = scheduler.core.services
+    parts = scheduler.core.parts
     expect(world, lambda: all(one.idle for one in world.workers), "a worker never came to rest")
 
     def memories():  # A kill may still be under way.
@@ -145,13 +145,13 @@ def _check_rest(world):
         small = all(len(segment) == MIN_SEGMENT_BYTES for segment in scheduler.segments.values())
         return small and len(scheduler.segments) <= len(memories())
 
-    expect(world, lambda: not len(services.ledger), "a leak: the ledger is not empty")
+    expect(world, lambda: not len(parts.ledger), "a leak: the ledger is not empty")
     expect(
         world, lambda: not any(len(one.arena) for one in memories()), "a leak: blocks are in use"
     )
-    space = services.queue_space
+    space = parts.queue_space
     expect(world, lambda: not (space.requests or space.size_bytes), "queue space is miscounted")
-    expect(world, lambda: not len(services.step_order), "a leak: a sequence's line is left")
+    expect(world, lambda: not len(parts.step_order), "a leak: a sequence's line is left")
     expect(world, at_baseline, "a leak: segments were not returned")
     expect(
         world,
@@ -160,24 +160,24 @@ def _check_rest(world):
     )
     expect(  # Within a turn, the core is ahead of its shell.
         world,
-        lambda: services.segments.used_bytes == sum(map(len, scheduler.segments.values())),
+        lambda: parts.segments.used_bytes == sum(map(len, scheduler.segments.values())),
         "the budget is miscounted",
     )
     versions = sum(len(folder.versions) for folder in world.repository.present.values())
 
     def generations():
-        return [one for model in services.directory.models.values() for one in model.generations()]
+        return [one for model in parts.models.values() for one in model.generations()]
 
     expect(
         world,
-        lambda: len(services.entrances) == len(generations()) == versions,
+        lambda: len(parts.generations.sinks) == len(generations()) == versions,
         "a leak: a generation was not disposed of",
     )
-    expect(world, lambda: services.tables.at_rest, "a leak: an earlier route is still kept")
-    require(not services.diversions.active, "a leak: requests are still diverted")
-    require(len(set(services.tables.generations.values())) == versions, "a leak: a generation")
+    expect(world, lambda: parts.tables.at_rest, "a leak: an earlier route is still kept")
+    require(not parts.interceptors.active, "a leak: requests are still diverted")
+    require(len(set(parts.generations.by_id.values())) == versions, "a leak: a generation")
     require(not any(generation.pending for generation in generations()), "a queue is left")
-    require(len(services.peers) == len(world.peers), "a leak: a peer was not forgotten")
+    require(len(parts.peers) == len(world.peers), "a leak: a peer was not forgotten")
 
 
 def _check_stop(world):

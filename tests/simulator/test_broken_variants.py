@@ -7,9 +7,9 @@ by an assertion in the core.
 import pytest
 from msgspec.structs import replace
 
-from shoal.scheduler.core import clients
-from shoal.scheduler.core.instance import Instance
-from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.clients.frontend import FrontendClient
+from shoal.scheduler.core.instances.instance import Instance
+from shoal.scheduler.core.requests.job import Job
 from tests.simulator.frontend import Session
 from tests.simulator.story import simulate
 from tests.simulator.timeline import BrokenPromiseError
@@ -70,8 +70,8 @@ def test_holds_that_end_when_sigkill_is_sent_are_caught(monkeypatch):
     kill = Instance._kill
 
     def kill_and_release(instance, dump_stack=False):
-        for job in instance.batch.jobs if instance.batch else ():
-            release_early(job, instance._services.ledger)
+        for job in instance.runner.batch.jobs if instance.has_batch else ():
+            release_early(job, instance.runner._ledger)
         kill(instance, dump_stack)
 
     monkeypatch.setattr(Instance, "_kill", kill_and_release)
@@ -90,12 +90,12 @@ def test_an_arena_that_is_reused_after_the_scheduler_dies_is_caught(monkeypatch)
 
 
 def test_a_late_output_that_is_ignored_is_caught(monkeypatch):
-    deliver = clients.Frontend.deliver
+    deliver = FrontendClient.deliver
 
     def deliver_unless_late(client, job, reply):
         deliver(client, job, replace(reply, outputs=[]) if job.cancelled else reply)
 
-    monkeypatch.setattr(clients.Frontend, "deliver", deliver_unless_late)
+    monkeypatch.setattr(FrontendClient, "deliver", deliver_unless_late)
     assert_caught("a leak: blocks are in use", hang_up=0.3)
 
 

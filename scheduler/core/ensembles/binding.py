@@ -9,19 +9,23 @@ from typing import Final
 from shoal.config.model import ModelSpec
 from shoal.config.traffic import pick
 from shoal.scheduler.core.ensembles.plan import NodePlan, plan_for
-from shoal.scheduler.core.gates.entrance import Gates
-from shoal.scheduler.core.routing.route import Target
+from shoal.scheduler.core.gates.chain import GateChain
+from shoal.scheduler.core.routing.generation import RouteTarget
 
 _MAX_PLANS: Final = 64
 
 
-Choices = list[dict[Target, int]]  # For each step, its versions and their weights.
+Choices = list[dict[RouteTarget, int]]  # For each step, its versions and their weights.
 
 
-class Binding:
-    gates: Gates  # Set by the ensemble. Its cache must not outlast the steps that filled it.
-
-    def __init__(self, spec: ModelSpec, choices: Choices, on_unused: Callable[[], None]) -> None:
+class StepBinding:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        choices: Choices,
+        build_gates: "Callable[[StepBinding], GateChain]",
+        on_unused: Callable[[], None],
+    ) -> None:
         self.choices = choices
         self.decoupled = [any(one.decoupled for one in step) for step in choices]
         # Whoever writes a tensor that a cached step reads must hash it.
@@ -40,11 +44,12 @@ class Binding:
         self._on_unused = on_unused
         for target in self.targets():
             target.acquire()
+        self.gates = build_gates(self)  # Its cache must not outlast the steps that filled it.
 
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[RouteTarget]:
         return [target for step in self.choices for target in step]
 
-    def choose(self, step: int, turn: int) -> Target:
+    def choose(self, step: int, turn: int) -> RouteTarget:
         return self._only[step] or pick(self.choices[step], turn)
 
     def plan(self, outputs: Sequence[str] | None) -> list[NodePlan]:
@@ -70,6 +75,6 @@ class Binding:
 
 def same_choices(one: Choices, other: Choices) -> bool:
     def essence(choices: Choices) -> list[list[object]]:
-        return [[(t.generation, t.inner, weight) for t, weight in s.items()] for s in choices]
+        return [[(t.generation, t.steps, weight) for t, weight in s.items()] for s in choices]
 
     return essence(one) == essence(other)

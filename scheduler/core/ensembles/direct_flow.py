@@ -10,13 +10,13 @@ from msgspec import Struct
 from shoal.errors import ShoalError
 from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
-from shoal.scheduler.core.answers import CANCELLED
 from shoal.scheduler.core.ensembles import tensors
-from shoal.scheduler.core.ensembles.binding import Binding
-from shoal.scheduler.core.ensembles.flow import Flow, Shared, missing_output
+from shoal.scheduler.core.ensembles.binding import StepBinding
+from shoal.scheduler.core.ensembles.flow import Flow, FlowContext, missing_output
 from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, NodePlan
-from shoal.scheduler.core.job import Job
-from shoal.scheduler.core.routing.route import Target
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.requests.reply_sender import CANCELLED
+from shoal.scheduler.core.routing.generation import RouteTarget
 
 
 class _Produced(Struct, gc=False):
@@ -29,9 +29,11 @@ class _Produced(Struct, gc=False):
 
 
 class DirectFlow(Flow):
-    def __init__(self, job: Job, binding: Binding, shared: Shared, plan: list[NodePlan]) -> None:
+    def __init__(
+        self, job: Job, binding: StepBinding, shared: FlowContext, plan: list[NodePlan]
+    ) -> None:
         super().__init__(job, binding, shared, keeps_tensors=plan[-1].joins)
-        self._running: dict[Job, tuple[NodePlan, Target]] = {}
+        self._running: dict[Job, tuple[NodePlan, RouteTarget]] = {}
         self._unfired = plan
         inputs = tensors.from_request(job.infer.inputs, shared.spec)
         self._ledger.hold(inputs)
@@ -57,7 +59,7 @@ class DirectFlow(Flow):
                 self._count_kept(job, reply)
         else:
             self._blame(plan, target, reply.failure)
-        self._agenda.wake(self)
+        self._timers.wake(self)
 
     def advance(self, now_ns: int) -> None:
         if self.job.cancelled:
@@ -85,7 +87,7 @@ class DirectFlow(Flow):
         except ShoalError as error:
             self._blame(plan, target, Failure.of(error))
 
-    def _run(self, plan: NodePlan, target: Target) -> None:
+    def _run(self, plan: NodePlan, target: RouteTarget) -> None:
         inputs: list[TensorRef] = []
         for edge in plan.edges:
             produced = self._produced[edge.producer]

@@ -19,15 +19,17 @@ from shoal.ipc.messages.inference import (
     TensorRef,
 )
 from shoal.ipc.reports.models import FailureCause, Refusal
-from shoal.scheduler.core.answers import Answers, spent
-from shoal.scheduler.core.ensembles.binding import Binding
+from shoal.scheduler.core.ensembles.binding import StepBinding
 from shoal.scheduler.core.ensembles.kept_tensors import KeptTensors
 from shoal.scheduler.core.ensembles.plan import Names, NodePlan
-from shoal.scheduler.core.ensembles.slots import Slots
+from shoal.scheduler.core.ensembles.slots import StepSlots
 from shoal.scheduler.core.ensembles.tensors import with_unit_axes
-from shoal.scheduler.core.job import Job
-from shoal.scheduler.core.routing.route import Target
-from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.requests.reply_sender import ReplySender, spent
+from shoal.scheduler.core.routing.generation import RouteTarget
+from shoal.scheduler.core.sequences.step_order import StepOrder
+from shoal.scheduler.core.timers import Timers
 
 
 def _sequence_parameters(details: RequestDetails) -> dict[str, Parameter]:
@@ -41,15 +43,17 @@ def _sequence_parameters(details: RequestDetails) -> dict[str, Parameter]:
 _NO_SEQUENCE: Final = _sequence_parameters(RequestDetails())
 
 
-class Shared(Struct):
+class FlowContext(Struct):
     """What all of an ensemble's requests have in common."""
 
     label: str
     spec: ModelSpec
     version: int
-    answers: Answers
-    slots: list[Slots] | None  # For each step, under `max_inflight_requests`.
-    services: Services
+    sender: ReplySender
+    slots: list[StepSlots] | None  # For each step, under `max_inflight_requests`.
+    timers: Timers
+    ledger: Ledger
+    step_order: StepOrder
     flows: dict["Flow", None]
     kept: KeptTensors
 
@@ -57,8 +61,12 @@ class Shared(Struct):
 class Flow(ABC):
     """Replies and cancels only wake it: it acts in `advance`, when no caller is half done."""
 
-    def __init__(self, job: Job, binding: Binding, shared: Shared, keeps_tensors: bool) -> None:
-        self.awaited_slots: list[Slots] = []
+    instance_name = None
+
+    def __init__(
+        self, job: Job, binding: StepBinding, shared: FlowContext, keeps_tensors: bool
+    ) -> None:
+        self.awaited_slots: list[StepSlots] = []
         self._keeps_tensors = keeps_tensors
         if keeps_tensors:
             shared.kept.add(self, job.infer.size_bytes)
@@ -66,14 +74,14 @@ class Flow(ABC):
         self.job = job
         self._binding = binding
         self._shared = shared
-        self._agenda = shared.services.agenda
-        self._ledger = shared.services.ledger
+        self._timers = shared.timers
+        self._ledger = shared.ledger
         self._failure: Failure | None = None
         self._unread_bytes = 0
         binding.acquire()
         shared.flows[self] = None
         job.runner = self
-        self._agenda.wake(self)
+        self._timers.wake(self)
 
     @property
     @abstractmethod
@@ -96,24 +104,24 @@ class Flow(ABC):
         """Release every tensor, and cancel every step."""
 
     def cancel(self, job: Job) -> None:
-        self._agenda.wake(self)
+        self._timers.wake(self)
 
     def credit(self, job: Job, size_bytes: int) -> None:
         self._unread_bytes -= size_bytes
-        self._agenda.wake(self)
+        self._timers.wake(self)
 
     def abort(self, failure: Failure) -> None:
         self._failure = failure
         self._finish([], None)
 
-    def _step_job(self, plan: NodePlan, target: Target, inputs: list[TensorRef]) -> Job:
+    def _step_job(self, plan: NodePlan, target: RouteTarget, inputs: list[TensorRef]) -> Job:
         """Raises `ShoalError` if the inputs do not suit the step's model."""
         generation = target.generation
         try:
-            rows = generation.signature.check_inputs(inputs)
+            rows = generation.checker.check_inputs(inputs)
         except ShoalError:
             inputs = with_unit_axes(inputs, generation)
-            rows = generation.signature.check_inputs(inputs)
+            rows = generation.checker.check_inputs(inputs)
         size_bytes = 0
         for tensor in inputs:
             size_bytes += tensor.size_bytes
@@ -122,7 +130,7 @@ class Flow(ABC):
         infer = Infer(0, generation.id, rows, size_bytes, inputs, plan.outputs, details, pinned)
         if self._binding.hashes_outputs[plan.step] or self.job.infer.hashes_outputs:
             infer.hashes_outputs = True
-        return self.job.child(infer, self, self._agenda.now_ns)
+        return self.job.child(infer, self, self._timers.now_ns)
 
     def _count_sent(self, step: Job) -> None:
         """Until the step is answered, its own queue counts its inputs."""
@@ -142,7 +150,7 @@ class Flow(ABC):
         parameters = parameters | sequence if parameters else sequence
         return Reply(infer.id, outputs, self._shared.version, None, parameters, final)
 
-    def _blame(self, plan: NodePlan, target: Target | None, failure: Failure) -> None:
+    def _blame(self, plan: NodePlan, target: RouteTarget | None, failure: Failure) -> None:
         where = self.label
         if target is not None:
             where += f", step {plan.step + 1} ({target.generation.label})"
@@ -153,16 +161,16 @@ class Flow(ABC):
         if job.answered:
             return
         if self._failure is None:
-            times = spent(self._agenda.now_ns - job.arrived_ns)
+            times = spent(self._timers.now_ns - job.arrived_ns)
             if parameters is None:  # It only ends a stream.
                 reply = Reply(job.infer.id, [], shared.version)
             else:
                 reply = self._reply(outputs, parameters, final=True)
-            shared.answers.finish(job, reply, job.arrived_ns, times)
-            shared.answers.count_batch(job.infer.rows, times)
+            shared.sender.finish(job, reply, job.arrived_ns, times)
+            shared.sender.count_batch(job.infer.rows, times)
         else:
             refused = self._failure.code is Code.UNAVAILABLE
-            shared.answers.fail(
+            shared.sender.fail(
                 job, self._failure, Refusal.STEP if refused else FailureCause.BACKEND
             )
         self._let_go()

@@ -7,13 +7,13 @@ from shoal.errors import ShoalError
 from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
 from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
-from shoal.scheduler.core.answers import CANCELLED
 from shoal.scheduler.core.ensembles import nodes, tensors
-from shoal.scheduler.core.ensembles.binding import Binding
-from shoal.scheduler.core.ensembles.flow import Flow, Shared, missing_output
-from shoal.scheduler.core.ensembles.nodes import Firing, Node, Parcel
-from shoal.scheduler.core.job import Job
-from shoal.scheduler.core.routing.route import Target
+from shoal.scheduler.core.ensembles.binding import StepBinding
+from shoal.scheduler.core.ensembles.flow import Flow, FlowContext, missing_output
+from shoal.scheduler.core.ensembles.nodes import EdgeTensors, Node, StepRun
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.requests.reply_sender import CANCELLED
+from shoal.scheduler.core.routing.generation import RouteTarget
 from shoal.scheduler.core.sequences.step_order import OrderedRequest
 
 _JAMMED: Final = (
@@ -23,26 +23,26 @@ _JAMMED: Final = (
 
 
 class GraphFlow(Flow):
-    def __init__(self, job: Job, binding: Binding, shared: Shared, origin: Target | None) -> None:
+    def __init__(
+        self, job: Job, binding: StepBinding, shared: FlowContext, origin: RouteTarget | None
+    ) -> None:
         """`origin` is the ensemble with this binding, if the request must keep its order."""
         super().__init__(job, binding, shared, keeps_tensors=True)
-        self._ordered = (
-            OrderedRequest(shared.services.step_order, job, origin, self) if origin else None
-        )
+        self._ordered = OrderedRequest(shared.step_order, job, origin, self) if origin else None
         self._held_back: list[int] = []  # The steps that wait for earlier requests.
-        self._firings: dict[Job, Firing] = {}
+        self._runs: dict[Job, StepRun] = {}
         request, *self._nodes = nodes.build(binding, job, self._ledger)
         if self._ordered is not None:
             needed = [node.plan.step for node in self._nodes[:-1]]
-            shared.services.step_order.join(self._ordered, needed)
+            shared.step_order.join(self._ordered, needed)
         self._ledger.hold(job.infer.inputs)
         inputs = tensors.from_request(job.infer.inputs, shared.spec)
-        request.pass_on(Parcel(inputs, shared.spec.max_batch_size > 0))
+        request.pass_on(EdgeTensors(inputs, shared.spec.max_batch_size > 0))
         self._ledger.release(job.infer.inputs)
 
     @property
     def steps(self) -> Collection[Job]:
-        return self._firings
+        return self._runs
 
     @property
     def earlier_requests(self) -> list[Job]:
@@ -52,20 +52,20 @@ class GraphFlow(Flow):
         )
 
     def deliver(self, job: Job, reply: Reply) -> None:
-        firing = self._firings[job]
+        run = self._runs[job]
         if reply.final:
-            del self._firings[job]
+            del self._runs[job]
         else:
-            firing.unread_bytes += cost_bytes(reply)
+            run.unread_bytes += cost_bytes(reply)
         # A stream that waits for its reader must not keep others from the step.
-        if self._shared.slots and (reply.final or firing.unread_bytes >= WINDOW_BYTES):
-            self._shared.slots[firing.node.plan.step].give_back(job)
-        if firing.wanted:
+        if self._shared.slots and (reply.final or run.unread_bytes >= WINDOW_BYTES):
+            self._shared.slots[run.node.plan.step].give_back(job)
+        if run.wanted:
             self._ledger.hold(reply.outputs)
-            firing.replies.append(reply)
-            if not firing.node.plan.streamed:  # A stream is bounded by its credit.
+            run.replies.append(reply)
+            if not run.node.plan.streamed:  # A stream is bounded by its credit.
                 self._count_kept(job, reply)
-            self._agenda.wake(self)
+            self._timers.wake(self)
         else:
             self._ledger.discard(reply.outputs)
 
@@ -90,7 +90,7 @@ class GraphFlow(Flow):
         for node in self._nodes:
             if node.running and (failure := node.collect()):
                 self._fail(node, failure)
-            while (parcels := node.next_parcels()) and self._fire(node, parcels):
+            while (parcels := node.next_inputs()) and self._fire(node, parcels):
                 moved = True
             if node.plan.streamed and (node.closed or node.starved):
                 moved |= node.close()
@@ -111,9 +111,9 @@ class GraphFlow(Flow):
         waits = self.awaited_slots or self._held_back or self._unread_bytes >= WINDOW_BYTES
         if waits or self._nodes[-1].closed:
             return False
-        return all(firing.unread_bytes >= WINDOW_BYTES for firing in self._firings.values())
+        return all(run.unread_bytes >= WINDOW_BYTES for run in self._runs.values())
 
-    def _fire(self, node: Node, parcels: list[Parcel]) -> bool:
+    def _fire(self, node: Node, parcels: list[EdgeTensors]) -> bool:
         target = node.target
         try:
             fired = self._run(node, target, parcels) if target else self._respond(node, parcels)
@@ -124,7 +124,7 @@ class GraphFlow(Flow):
             node.fired()
         return fired
 
-    def _run(self, node: Node, target: Target, parcels: list[Parcel]) -> bool:
+    def _run(self, node: Node, target: RouteTarget, parcels: list[EdgeTensors]) -> bool:
         generation, step, slots = target.generation, node.plan.step, self._shared.slots
         if self._ordered is not None and self._ordered.ahead_of(step):
             self._held_back.append(step)
@@ -136,13 +136,13 @@ class GraphFlow(Flow):
         if slots and not slots[step].take(self, job):
             self.awaited_slots.append(slots[step])
             return False
-        self._firings[job] = node.start(job)
+        self._runs[job] = node.start(job)
         if not node.plan.streamed:
             self._count_sent(job)
         target.submit(job)
         return True
 
-    def _respond(self, node: Node, parcels: list[Parcel]) -> bool:
+    def _respond(self, node: Node, parcels: list[EdgeTensors]) -> bool:
         if self._unread_bytes >= WINDOW_BYTES:
             return False
         outputs: list[TensorRef] = []
@@ -158,7 +158,7 @@ class GraphFlow(Flow):
             reply = self._reply(outputs, parameters, final=False)
             self._unread_bytes += cost_bytes(reply)
             if not self.job.timed:
-                self._shared.answers.count_first_response(self.job)
+                self._shared.sender.count_first_response(self.job)
             self.job.client.deliver(self.job, reply)
         else:
             self._finish(outputs, parameters)

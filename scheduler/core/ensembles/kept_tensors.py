@@ -7,12 +7,12 @@ step's queue counts them. In any other ensemble it also keeps tensors for later 
 from typing import Protocol
 
 from shoal.ipc.messages.base import Failure
-from shoal.scheduler.core.answers import cannot_take
-from shoal.scheduler.core.job import Job
-from shoal.scheduler.core.queue_space import CROWDED, QueueSpace, Usage
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.requests.queue_space import CROWDED, QueueSpace, QueueUsage
+from shoal.scheduler.core.requests.reply_sender import cannot_take
 
 
-class Keeper(Protocol):
+class TensorKeeper(Protocol):
     job: Job
 
     def abort(self, failure: Failure) -> None: ...
@@ -22,33 +22,32 @@ class KeptTensors:
     def __init__(self, label: str, space: QueueSpace) -> None:
         self._label = label
         self._space = space
-        self._bytes_by_keeper: dict[Keeper, int] = {}  # In order of arrival.
+        self._bytes_by_keeper: dict[TensorKeeper, int] = {}  # In order of arrival.
         self._size_bytes = 0
 
-    def add(self, keeper: Keeper, size_bytes: int) -> None:
+    def add(self, keeper: TensorKeeper, size_bytes: int) -> None:
         """They count until the request ends, though some may be freed sooner.
 
         A negative size offsets those that the queues of its steps count too.
         """
         self._bytes_by_keeper[keeper] = self._bytes_by_keeper.get(keeper, 0) + size_bytes
         self._size_bytes += size_bytes
-        self._space.size_bytes += size_bytes
-        self._space.occupants[self] = None
-        self._space.check()
+        self._space.join(self)
+        self._space.add(0, size_bytes)
 
-    def remove(self, keeper: Keeper) -> None:
+    def remove(self, keeper: TensorKeeper) -> None:
         size_bytes = self._bytes_by_keeper.pop(keeper)
         self._size_bytes -= size_bytes
-        self._space.size_bytes -= size_bytes
+        self._space.remove(0, size_bytes)
         if not self._bytes_by_keeper:
-            del self._space.occupants[self]
+            self._space.leave(self)
 
-    def usage(self) -> Usage | None:
+    def usage(self) -> QueueUsage | None:
         """The oldest request is never refused: it is the one that is running."""
         keepers = self._bytes_by_keeper
         if len(keepers) == 1:
             return None
-        return Usage(len(keepers), self._size_bytes, next(iter(keepers)).job.arrived_ns)
+        return QueueUsage(len(keepers), self._size_bytes, next(iter(keepers)).job.arrived_ns)
 
     def refuse_newest(self) -> None:
         next(reversed(self._bytes_by_keeper)).abort(cannot_take(self._label, CROWDED))

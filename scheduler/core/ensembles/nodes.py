@@ -17,18 +17,18 @@ from shoal.ipc.credit import cost_bytes
 from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
 from shoal.scheduler.core.ensembles import tensors
-from shoal.scheduler.core.ensembles.binding import Binding
+from shoal.scheduler.core.ensembles.binding import StepBinding
 from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, NodePlan
-from shoal.scheduler.core.job import Job
-from shoal.scheduler.core.ledger import Ledger
-from shoal.scheduler.core.routing.route import Target
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.routing.generation import RouteTarget
 
-MAX_FIRINGS: Final = 32  # Of one step for one request, until their outputs have been consumed.
+MAX_STEP_RUNS: Final = 32  # Of one step for one request, until their outputs have been consumed.
 
 _REQUEST_PLAN: Final = NodePlan(REQUEST, (), [], False)
 
 
-class Firing(Struct, eq=False):
+class StepRun(Struct, eq=False):
     """One request to a step."""
 
     node: "Node"
@@ -41,7 +41,7 @@ class Firing(Struct, eq=False):
 class _Receipt(Struct):
     """One response in a stream, until each of its parcels has been consumed."""
 
-    firing: Firing
+    run: StepRun
     cost_bytes: int  # 0 for a last response, which makes room for another firing instead.
     parcels: int
 
@@ -50,13 +50,13 @@ class _Receipt(Struct):
         if self.parcels:
             return
         if self.cost_bytes:
-            self.firing.unread_bytes -= self.cost_bytes
-            self.firing.job.credit(self.cost_bytes)
+            self.run.unread_bytes -= self.cost_bytes
+            self.run.job.credit(self.cost_bytes)
         else:
-            self.firing.node.firings -= 1
+            self.run.node.unconsumed_runs -= 1
 
 
-class Parcel(Struct):
+class EdgeTensors(Struct):
     tensors: list[TensorRef]  # Under the consumer's names.
     batched: bool  # Whether the producer batches.
     parameters: dict[str, Parameter] | None = None
@@ -66,7 +66,7 @@ class Parcel(Struct):
 class _Edge(Struct):
     names: tuple[tuple[str, str], ...]
     stream: "Node | None"  # The producer, if it may send more than one parcel.
-    parcels: deque[Parcel]
+    parcels: deque[EdgeTensors]
 
     @property
     def exhausted(self) -> bool:
@@ -76,12 +76,12 @@ class _Edge(Struct):
 
 class Node(Struct, eq=False):
     plan: NodePlan
-    target: Target | None  # None for the two ends of the graph.
+    target: RouteTarget | None  # None for the two ends of the graph.
     ledger: Ledger
     edges: list[_Edge]
     consumers: list[_Edge]
-    running: deque[Firing]  # In order, until each has passed on its last reply.
-    firings: int = 0
+    running: deque[StepRun]  # In order, until each has passed on its last reply.
+    unconsumed_runs: int = 0
     closed: bool = False  # Whether it will fire no more.
 
     @property
@@ -89,9 +89,9 @@ class Node(Struct, eq=False):
         """Whether a stream that feeds it has ended."""
         return any(edge.exhausted for edge in self.edges)
 
-    def next_parcels(self) -> list[Parcel] | None:
+    def next_inputs(self) -> list[EdgeTensors] | None:
         """What it would fire with, if it can fire."""
-        if self.closed or self.firings >= MAX_FIRINGS:
+        if self.closed or self.unconsumed_runs >= MAX_STEP_RUNS:
             return None
         # A second stream from the step could fill its window, and block a model that sends both.
         if self.running and self.target is not None and self.target.decoupled:
@@ -103,9 +103,9 @@ class Node(Struct, eq=False):
             parcels.append(edge.parcels[0])
         return parcels
 
-    def start(self, job: Job) -> Firing:
-        self.firings += 1
-        self.running.append(Firing(self, job, deque()))
+    def start(self, job: Job) -> StepRun:
+        self.unconsumed_runs += 1
+        self.running.append(StepRun(self, job, deque()))
         return self.running[-1]
 
     def fired(self) -> None:
@@ -118,27 +118,29 @@ class Node(Struct, eq=False):
     def collect(self) -> Failure | None:
         """Pass on what its earliest firings have answered, up to any failure."""
         assert self.target is not None
-        while self.running and (firing := self.running[0]).replies:
-            if (failure := firing.replies[0].failure) is not None:
+        while self.running and (run := self.running[0]).replies:
+            if (failure := run.replies[0].failure) is not None:
                 return failure
-            reply = firing.replies.popleft()
+            reply = run.replies.popleft()
             if reply.final:
                 self.running.popleft()
             receipt = None
             if self.plan.streamed:
-                receipt = _Receipt(firing, 0 if reply.final else cost_bytes(reply), 1)
+                receipt = _Receipt(run, 0 if reply.final else cost_bytes(reply), 1)
             if reply.outputs or not self.target.decoupled:
-                self.pass_on(Parcel(reply.outputs, self.target.batched, reply.parameters, receipt))
+                self.pass_on(
+                    EdgeTensors(reply.outputs, self.target.batched, reply.parameters, receipt)
+                )
             self.ledger.release(reply.outputs)
             if receipt is not None:
                 receipt.settle()
         return None
 
-    def pass_on(self, whole: Parcel) -> None:
+    def pass_on(self, whole: EdgeTensors) -> None:
         for edge in self.consumers:
             chosen = tensors.renamed(whole.tensors, edge.names)
             self.ledger.hold(chosen)
-            edge.parcels.append(Parcel(chosen, whole.batched, whole.parameters, whole.receipt))
+            edge.parcels.append(EdgeTensors(chosen, whole.batched, whole.parameters, whole.receipt))
         if whole.receipt is not None:
             whole.receipt.parcels += len(self.consumers)
 
@@ -155,11 +157,11 @@ class Node(Struct, eq=False):
         """Close, and cancel its firings."""
         self.close()
         while self.running:
-            firing = self.running.popleft()
-            firing.wanted = False
-            while firing.replies:
-                self.ledger.release(firing.replies.pop().outputs)
-            firing.job.cancel()
+            run = self.running.popleft()
+            run.wanted = False
+            while run.replies:
+                self.ledger.release(run.replies.pop().outputs)
+            run.job.cancel()
 
     def _consume(self, edge: _Edge) -> None:
         parcel = edge.parcels.popleft()
@@ -168,7 +170,7 @@ class Node(Struct, eq=False):
             parcel.receipt.settle()
 
 
-def build(binding: Binding, job: Job, ledger: Ledger) -> list[Node]:
+def build(binding: StepBinding, job: Job, ledger: Ledger) -> list[Node]:
     """Producers come before their consumers: first the request, and last the response."""
     nodes = {REQUEST: Node(_REQUEST_PLAN, None, ledger, [], [], deque())}
     for plan in binding.plan(job.infer.outputs):

@@ -2,17 +2,17 @@
 
 from collections import OrderedDict
 
-from shoal.scheduler.core.agenda import Actor, Agenda
-from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.timers import Actor, Timers
 
 
-class Slots:
+class StepSlots:
     """Bounds how many requests are at one step of an ensemble. Those who wait go in order."""
 
-    def __init__(self, slots: int, agenda: Agenda) -> None:
+    def __init__(self, slots: int, timers: Timers) -> None:
         self.holders: dict[Job, None] = {}
         self._slots = slots
-        self._agenda = agenda
+        self._timers = timers
         self._line: OrderedDict[Actor, None] = OrderedDict()
 
     @property
@@ -38,4 +38,4 @@ class Slots:
 
     def _wake_first(self) -> None:
         if self._line and not self.full:
-            self._agenda.wake(next(iter(self._line)))
+            self._timers.wake(next(iter(self._line)))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from shoal.config.model import ModelSpec
 from shoal.config.shapes import fits, rebatch, reshape, unsqueezed
 from shoal.ipc.messages.inference import TensorRef
-from shoal.scheduler.core.generation import Generation
+from shoal.scheduler.core.routing.generation import Generation
 
 
 def from_request(inputs: list[TensorRef], spec: ModelSpec) -> list[TensorRef]:
@@ -35,7 +35,7 @@ def renamed(tensors: list[TensorRef], names: Sequence[tuple[str, str]]) -> list[
 def for_step(tensors: list[TensorRef], batched: bool, step: Generation) -> list[TensorRef]:
     if batched == (step.spec.max_batch_size > 0):
         return tensors
-    declared = step.signature.inputs
+    declared = step.checker.inputs
     return [
         replace(one, shape=rebatch(one.shape, declared[one.name].dims, not batched))
         if one.name in declared

@@ -7,55 +7,70 @@ import msgspec
 from msgspec import Struct
 
 from shoal.ipc.messages.inference import Infer, Reply
-from shoal.scheduler.core.cache import Shelf
-from shoal.scheduler.core.gates.gate import Gate, Site
-from shoal.scheduler.core.job import Client, Entrance, Job
+from shoal.scheduler.core.gates.context import GateContext
+from shoal.scheduler.core.memory.cache import CacheSection
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.requests.job import Job, JobClient, JobSink
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.routing.ties import ModelTies
 
 
-class _Keeper(Struct):
+class _CacheFiller(Struct):
     """Stands in for the client of a request that missed."""
 
-    client: Client
-    shelf: Shelf
+    client: JobClient
+    section: CacheSection
     epoch: int
     key: bytes
 
     def deliver(self, job: Job, reply: Reply) -> None:
         # A model may cut its work short for a request that was cancelled.
-        if reply.failure is None and not job.cancelled and self.epoch == self.shelf.epoch:
-            self.shelf.put(self.key, reply)
+        if reply.failure is None and not job.cancelled and self.epoch == self.section.epoch:
+            self.section.put(self.key, reply)
         self.client.deliver(job, reply)
 
 
-class Caching(Gate):
-    def __init__(self, inner: Entrance, site: Site, shelf: Shelf) -> None:
-        super().__init__(inner, site)
-        self._shelf = shelf
-        self._all_outputs = [tensor.name for tensor in site.spec.outputs]
+class Caching:
+    def __init__(
+        self,
+        inner: JobSink,
+        context: GateContext,
+        section: CacheSection,
+        ledger: Ledger,
+        tables: RouteTables,
+        ties: ModelTies,
+    ) -> None:
+        self._inner = inner
+        self._context = context
+        self._section = section
+        self._ledger = ledger
+        self._tables = tables
+        self._ties = ties
+        self._all_outputs = [tensor.name for tensor in context.spec.outputs]
 
     def submit(self, job: Job, alone: bool = False) -> None:
-        infer, site = job.infer, self._site
+        infer, context = job.infer, self._context
         wanted = infer.outputs or self._all_outputs
         choices = self._choices(job)
         if choices is not None and (key := _key(infer, wanted, choices)):
-            if kept := self._shelf.get(key, with_digests=infer.hashes_outputs):
+            if kept := self._section.get(key, with_digests=infer.hashes_outputs):
                 reply = Reply(infer.id, list(kept.outputs), kept.version, None, kept.parameters)
-                site.answers.hit(job, reply)
-                site.services.ledger.discard(infer.inputs)
+                context.sender.hit(job, reply)
+                self._ledger.discard(infer.inputs)
                 return
-            site.answers.count_miss(job)
-            job.client = _Keeper(job.client, self._shelf, self._shelf.epoch, key)
+            context.sender.count_miss(job)
+            job.client = _CacheFiller(job.client, self._section, self._section.epoch, key)
         self._inner.submit(job, alone)
 
     def _choices(self, job: Job) -> tuple[Hashable, ...] | None:
         """Which canaries its answer would come from. None if from other than the latest routes."""
-        site, tables = self._site, self._site.services.tables
-        if not site.services.ties.reach(site.model):
+        context, tables = self._context, self._tables
+        if not self._ties.reach(context.model):
             return ()
-        site.bind(job)
-        if job.table is not tables.current and site.services.ties.may_call(site.model):
+        context.bind(job)
+        if job.table is not tables.current and self._ties.may_call(context.model):
             return None
-        return tables.canary_choices(job, site.model)
+        return tables.canary_choices(job, context.model)
 
 
 def _key(infer: Infer, wanted: list[str], choices: tuple[Hashable, ...]) -> bytes:

@@ -9,19 +9,22 @@ from shoal.errors import Code
 from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
 from shoal.ipc.messages.inference import Reply
 from shoal.ipc.reports.models import Refusal
-from shoal.scheduler.core.answers import cannot_take
-from shoal.scheduler.core.gates.gate import Gate, Site
-from shoal.scheduler.core.job import Client, Entrance, Job
+from shoal.scheduler.core.gates.context import GateContext
+from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.requests.job import Job, JobClient, JobSink
+from shoal.scheduler.core.requests.reply_sender import cannot_take
+from shoal.scheduler.core.sequences.step_order import StepOrder
 
 _UNORDERED: Final = (Code.UNAVAILABLE, Code.CANCELLED)  # A refusal must come on time.
 
 
-class _Place(Struct, eq=False):
+class _OrderedResponses(Struct, eq=False):
     """Stands in for a request's client. Once it has left its line, it only passes replies on."""
 
     ordering: "Ordering"
     job: Job | None  # None once it has left.
-    client: Client
+    client: JobClient
     level: int
     replies: list[Reply] = []  # Held.
     size_bytes: int = 0
@@ -36,27 +39,37 @@ class _Place(Struct, eq=False):
         self.ordering.dismiss(self)
 
 
-class Ordering(Gate):
+class Ordering:
     """Requests take their places as they arrive. Those of sequences do so as they begin to run:
     one that waits for a slot must not hold up the sequence whose end would free it."""
 
-    def __init__(self, inner: Entrance, site: Site) -> None:
-        super().__init__(inner, site)
-        self._ledger = site.services.ledger
-        self._lines: dict[int, OrderedDict[_Place, None]] = {}  # By level.
+    def __init__(
+        self,
+        inner: JobSink,
+        context: GateContext,
+        limits: Limits,
+        ledger: Ledger,
+        step_order: StepOrder,
+    ) -> None:
+        self._inner = inner
+        self._context = context
+        self._limits = limits
+        self._ledger = ledger
+        self._step_order = step_order
+        self._lines: dict[int, OrderedDict[_OrderedResponses, None]] = {}  # By level.
         self._finished = 0  # Those that only wait for their turn.
         self._held_bytes = 0
 
     def submit(self, job: Job, alone: bool = False) -> None:
-        site = self._site
+        context = self._context
         if not (job.called or job.admitted) and (held := self._excess()):
             reason = f"{held} are waiting for an earlier one (preserve_ordering)"
             self._ledger.discard(job.infer.inputs)
-            failure = cannot_take(site.label, reason)
-            site.answers.fail(job, failure, Refusal.ORDERING)
-            site.services.step_order.cut_for(job, site.model, site.answers.version, failure)
+            failure = cannot_take(context.label, reason)
+            context.sender.fail(job, failure, Refusal.ORDERING)
+            self._step_order.cut_for(job, context.model, context.sender.version, failure)
             return
-        if site.spec.sequences is None:
+        if context.spec.sequences is None:
             self.enter(job)
         self._inner.submit(job, alone)
 
@@ -64,17 +77,12 @@ class Ordering(Gate):
         # If it was called, an earlier request may be what is calling.
         if job.called or job.cancelled or job.place is not None:
             return
-        assert self._site.spec.batching is not None
-        level = self._site.spec.batching.level_of(job.priority)
-        job.client = job.place = place = _Place(self, job, job.client, level)
+        assert self._context.spec.batching is not None
+        level = self._context.spec.batching.level_of(job.priority)
+        job.client = job.place = place = _OrderedResponses(self, job, job.client, level)
         self._lines.setdefault(level, OrderedDict())[place] = None
 
-    def leave(self, job: Job) -> None:
-        """It holds up no other from now on, and waits for none."""
-        if job.place is not None:  # Which may be in the line of the generation that it came from.
-            job.place.leave()
-
-    def hold(self, place: _Place, reply: Reply) -> None:
+    def hold(self, place: _OrderedResponses, reply: Reply) -> None:
         self._ledger.hold(reply.outputs)
         place.replies.append(reply)
         place.size_bytes += (size_bytes := cost_bytes(reply))
@@ -89,12 +97,12 @@ class Ordering(Gate):
         if must_go and place.job is not None:
             self.dismiss(place)
 
-    def dismiss(self, place: _Place) -> None:
+    def dismiss(self, place: _OrderedResponses) -> None:
         self._remove(place)
         self._move_up(place.level)
 
     def _excess(self) -> str:
-        limits = self._site.services.limits
+        limits = self._limits
         if self._finished >= limits.queue_requests:
             return f"{self._finished} responses"
         if self._held_bytes >= limits.queue_bytes:
@@ -109,7 +117,7 @@ class Ordering(Gate):
                 return
             self._remove(place)
 
-    def _remove(self, place: _Place) -> None:
+    def _remove(self, place: _OrderedResponses) -> None:
         assert place.job is not None
         del self._lines[place.level][place]
         if not self._lines[place.level]:
@@ -118,7 +126,7 @@ class Ordering(Gate):
         place.job.place = None
         place.job = None
 
-    def _pass_on(self, place: _Place) -> None:
+    def _pass_on(self, place: _OrderedResponses) -> None:
         assert place.job is not None
         replies, place.replies = place.replies, []
         self._held_bytes -= place.size_bytes

@@ -1,6 +1,7 @@
 """`shoal.split_oversized`: a request with too many rows runs in pieces, and is answered whole."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -9,48 +10,74 @@ from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
 from shoal.ipc.reports.models import FailureCause, Refusal
 from shoal.ipc.shm import pieces
-from shoal.scheduler.core.answers import CANCELLED, spent
-from shoal.scheduler.core.gates.gate import Gate, Site
-from shoal.scheduler.core.instance import Owner
-from shoal.scheduler.core.job import Entrance, Job
-from shoal.scheduler.core.streams import Streams
+from shoal.scheduler.core.gates.context import GateContext
+from shoal.scheduler.core.instances.owner import InstanceOwner
+from shoal.scheduler.core.instances.runner import BatchRunner
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.requests.job import Job, JobSink
+from shoal.scheduler.core.requests.reply_sender import CANCELLED, spent
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.timers import Timers
 
 
-class Splitting(Gate):
-    def __init__(self, inner: Entrance, site: Site, width: int) -> None:
+class Splitting:
+    def __init__(
+        self,
+        inner: JobSink,
+        context: GateContext,
+        width: int,
+        timers: Timers,
+        ledger: Ledger,
+        tables: RouteTables,
+        tickets: Iterator[int],
+    ) -> None:
         """Only `width` pieces of a request are out at a time, so that others can come between."""
-        super().__init__(inner, site)
-        self.width = width
+        self._inner = inner
+        self._max_rows = context.spec.max_batch_size
+        self._split = partial(Split, inner, context, width, timers, ledger, tables, tickets)
 
     def submit(self, job: Job, alone: bool = False) -> None:
-        if job.infer.rows <= self._site.spec.max_batch_size:
+        if job.infer.rows <= self._max_rows:
             self._inner.submit(job, alone)
         else:
-            Split(job, self._inner, self._site, self.width).advance(job.arrived_ns)
+            self._split(job).advance(job.arrived_ns)
 
 
 class Split:
     """One oversized request. It holds its inputs, and its pieces' outputs, until it is answered."""
 
-    def __init__(self, job: Job, inner: Entrance, site: Site, width: int) -> None:
+    instance_name = None
+
+    def __init__(
+        self,
+        inner: JobSink,
+        context: GateContext,
+        width: int,
+        timers: Timers,
+        ledger: Ledger,
+        tables: RouteTables,
+        tickets: Iterator[int],
+        job: Job,
+    ) -> None:
+        self._tables = tables
         self._job = job
         self._inner = inner
-        self._site = site
+        self._context = context
         self._width = width
-        self._agenda = site.services.agenda
-        self._ledger = site.services.ledger
-        self._starts = range(0, job.infer.rows, site.spec.max_batch_size)
+        self._timers = timers
+        self._ledger = ledger
+        self._starts = range(0, job.infer.rows, context.spec.max_batch_size)
         self._sent = 0
         self._running: dict[Job, None] = {}
         self._replies: dict[int, Reply] = {}  # By the number of the piece.
-        self._makers: set[Owner] = set()  # The generations that ran those.
+        self._makers: set[InstanceOwner] = set()  # The generations that ran those.
         self._restarted = False
         self._failure: Failure | None = None
         self._refusal = Refusal.UNAVAILABLE  # Its cause, if that failure is a refusal.
-        site.bind(job)  # Before any piece is made, so that all go the same way.
-        self._cut = next(site.services.tickets)
+        context.bind(job)  # Before any piece is made, so that all go the same way.
+        self._cut = next(tickets)
         self._ledger.hold(job.infer.inputs)
-        site.acquire()
+        context.acquire()
         job.runner = self
 
     @property
@@ -59,7 +86,7 @@ class Split:
 
     def cancel(self, job: Job) -> None:
         self._failure = self._failure or CANCELLED
-        self._agenda.wake(self)
+        self._timers.wake(self)
 
     def credit(self, job: Job, size_bytes: int) -> None:
         pass  # It has one response.
@@ -71,14 +98,14 @@ class Split:
             return
         self._ledger.hold(reply.outputs)
         self._replies[job.piece] = reply
-        if isinstance(job.runner, Streams):
-            self._makers.add(job.runner.instance.owner)
+        if isinstance(job.runner, BatchRunner):
+            self._makers.add(job.runner.owner)
         if self._failure is None and (failure := reply.failure) is not None:
             start = self._starts[job.piece - 1]
             rows = f"rows {start} to {start + job.infer.rows - 1}"
             self._failure = Failure(f"in {rows}: {failure.message}", failure.code)
             self._refusal = job.refusal or self._refusal
-        self._agenda.wake(self)
+        self._timers.wake(self)
 
     def advance(self, now_ns: int) -> None:
         if self._job.answered:
@@ -97,10 +124,10 @@ class Split:
         repeatable = all(one.source.options.allows_retry(one.spec) for one in self._makers)
         if self._restarted or not repeatable:
             reason = "it was reloaded while the pieces ran"
-            message = f"{self._site.label} cannot finish the request: {reason}"
+            message = f"{self._context.label} cannot finish the request: {reason}"
             self._failure = Failure(message, Code.UNAVAILABLE)
         self._restarted, self._sent = True, 0
-        self._job.table = self._site.services.tables.current
+        self._job.table = self._tables.current
         self._makers.clear()
         self._drop_replies()
 
@@ -125,20 +152,20 @@ class Split:
         return min(self._starts.step, self._starts.stop - start)
 
     def _finish(self, now_ns: int) -> None:
-        job, answers = self._job, self._site.answers
+        job, sender = self._job, self._context.sender
         try:
             if self._failure is not None:
                 raise self._failure.as_error()
-            answers.finish(job, self._joined(), job.arrived_ns, spent(now_ns - job.arrived_ns))
+            sender.finish(job, self._joined(), job.arrived_ns, spent(now_ns - job.arrived_ns))
         except ShoalError as error:
             cause = self._refusal if error.code is Code.UNAVAILABLE else FailureCause.BACKEND
-            answers.fail(job, Failure.of(error), cause)
+            sender.fail(job, Failure.of(error), cause)
         job.runner = None
         self._ledger.release(job.infer.inputs)
         self._drop_replies()
         for piece in list(self._running):
             piece.cancel()
-        self._site.release()
+        self._context.release()
 
     def _joined(self) -> Reply:
         """Raises `ShoalError` unless each piece gave the same outputs, with one row for each."""
@@ -162,5 +189,5 @@ class Split:
         return Reply(self._job.infer.id, outputs, replies[0].version, None, parameters or None)
 
     def _mismatch(self, name: str, problem: str) -> ShoalError:
-        subject = f"{self._site.label} cannot rejoin the request that it split"
+        subject = f"{self._context.label} cannot rejoin the request that it split"
         return ShoalError(f"{subject}: output {name!r} {problem}", Code.INTERNAL)

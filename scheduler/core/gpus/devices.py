@@ -4,22 +4,21 @@ A fault or a quarantine of a GPU is one of all its slices too.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable, Iterable
+from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.devices import Device, DeviceInventory, FaultAction, visible_among
+from shoal.config.devices import Device, DeviceInventory, FaultAction, GpuRules, visible_among
 from shoal.errors import Code, ShoalError, quote
 from shoal.ipc.messages.gpu_monitor import DeviceFault, DeviceProbed, DevicesListed
 from shoal.ipc.reports.devices import DeviceReading, DeviceReport, GpuReport, PinnedInstance
-from shoal.scheduler.core.agenda import NEVER, SECOND_NS
-from shoal.scheduler.core.gpus.inquest import Inquest
-from shoal.scheduler.core.gpus.monitor import Monitor
-
-if TYPE_CHECKING:
-    from shoal.scheduler.core.instance import Instance
-    from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.gpus.monitor import MonitorLink
+from shoal.scheduler.core.gpus.user import DeviceUser
+from shoal.scheduler.core.gpus.xid_attribution import XidAttribution
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.peers import PeerTable
+from shoal.scheduler.core.timers import NEVER, SECOND_NS, Timers
 
 # A device that fails again within this time of its return waits twice as long for its next probe,
 # and no device waits longer than this, unless the first wait is longer.
@@ -34,16 +33,16 @@ class _Quarantine(Struct):
     probing: bool = False  # Only a probe that was asked for since the last fault can end it.
 
 
-class Devices:
-    def __init__(self, services: "Services") -> None:
-        self.monitor = Monitor(self, services)
-        self._services = services
-        self._rules = services.limits.gpus
-        self._agenda = services.agenda
-        self._outbox = services.outbox
+class DeviceHealth:
+    def __init__(self, rules: GpuRules, timers: Timers, outbox: Outbox, peers: PeerTable) -> None:
+        self._monitor = MonitorLink(self, rules, timers, outbox, peers)
+        self._peers = peers
+        self._rules = rules
+        self._timers = timers
+        self._outbox = outbox
         self._devices: dict[str, Device] = {}
         self._readings: dict[str, DeviceReading] = {}
-        self._instances: dict[Instance, None] = {}
+        self._instances: dict[DeviceUser, None] = {}
         self._quarantines: dict[str, _Quarantine] = {}
         self._returns: dict[str, tuple[int, int]] = {}  # When each last did, and its interval then.
         self._faults: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -51,18 +50,21 @@ class Devices:
     @property
     def inventory(self) -> DeviceInventory:
         devices = tuple(self._devices.values())
-        problem = self.monitor.problem
-        if self._rules.monitored and not (problem or devices or self.monitor.answering):
+        problem = self._monitor.problem
+        if self._rules.monitored and not (problem or devices or self._monitor.answering):
             problem = "NVML has not answered"
         return DeviceInventory(devices, visible_among(devices, self._rules.visible), problem)
 
-    def enrol(self, instance: "Instance") -> None:
+    def add(self, instance: DeviceUser) -> None:
         self._instances[instance] = None
 
-    def forget(self, instance: "Instance") -> None:
+    def forget(self, instance: DeviceUser) -> None:
         self._instances.pop(instance, None)
 
-    def bar_on(self, devices: Iterable[Device]) -> str:
+    def after_fresh_listing(self, then: Callable[[], None]) -> None:
+        self._monitor.after_survey(then)
+
+    def error_on(self, devices: Iterable[Device]) -> str | None:
         """Why no worker may run on these at present, if so."""
         for device in devices:
             if reason := self._quarantine_of(device):
@@ -70,7 +72,7 @@ class Devices:
             present = self._devices.get(device.uuid)
             if present is None or present.mig_enabled:
                 return f"the MIG layout has changed, and {device.uuid} is gone: reload the models"
-        return ""
+        return None
 
     def surveyed(self, survey: DevicesListed) -> None:
         self._readings = survey.readings
@@ -102,8 +104,8 @@ class Devices:
     def suspect(self, devices: Iterable[Device]) -> None:
         """A worker on them has failed. That may be a request's doing, so a probe decides."""
         for device in devices:
-            if not self.bar_on([device]):
-                self.monitor.probe(device.uuid)
+            if not self.error_on([device]):
+                self._monitor.probe(device.uuid)
 
     def probed(self, result: DeviceProbed) -> None:
         quarantine = self._quarantines.get(result.uuid)
@@ -137,10 +139,10 @@ class Devices:
         readings = {} if inventory.problem else self._readings
         pins: defaultdict[str, list[PinnedInstance]] = defaultdict(list)
         # By name, and not by whose snapshot was ready first.
-        for instance in sorted(self._instances, key=lambda one: one.owner.source.name):
-            spec, owner = instance.spec, instance.owner
+        for instance in sorted(self._instances, key=lambda one: one.model):
+            spec = instance.spec
             pin = PinnedInstance(
-                owner.source.name, owner.version, spec.name, instance.working, spec.exclusive
+                instance.model, instance.version, spec.name, instance.working, spec.exclusive
             )
             for device in spec.devices:
                 pins[device.uuid].append(pin)
@@ -161,26 +163,28 @@ class Devices:
         for uuid, quarantine in self._quarantines.items():
             if now_ns >= quarantine.probe_ns:
                 quarantine.probing, quarantine.probe_ns = True, now_ns + quarantine.interval_ns
-                self.monitor.probe(uuid)
-            self._agenda.wake_at(self, quarantine.probe_ns)
+                self._monitor.probe(uuid)
+            self._timers.wake_at(self, quarantine.probe_ns)
 
     def _restart(self, fault: DeviceFault, text: str) -> None:
         instances, is_xid = self._pinned_to(fault.uuid), fault.kind.startswith("xid")
-        if is_xid and any(one.poisoned_ns + ECHO_NS >= self._agenda.now_ns for one in instances):
+        if is_xid and any(
+            one.context_lost_ns + ECHO_NS >= self._timers.now_ns for one in instances
+        ):
             return
         serving = [one for one in instances if one.serving]
-        if is_xid and any(one.batch or one.streams.open for one in serving):
+        if is_xid and any(one.has_work for one in serving):
             # One error often raises several Xids, so an inquest may be open already.
-            if unheard := [one for one in serving if self._services.peers[one.peer] is one]:
-                Inquest(text, unheard, self._services)
-            instances = [one for one in instances if one.batch and not one.serving]
+            if unheard := [one for one in serving if self._peers.get(one.peer) is one]:
+                XidAttribution(text, unheard, self._timers, self._outbox, self._peers)
+            instances = [one for one in instances if one.has_batch and not one.serving]
         else:
             self._outbox.error(f"{text}; restarting its workers")
         for instance in instances:
             instance.evict(text)
 
     def _quarantine(self, uuid: str, reason: str) -> None:
-        now_ns, interval_ns = self._agenda.now_ns, self._rules.probe_ns
+        now_ns, interval_ns = self._timers.now_ns, self._rules.probe_ns
         if earlier := self._quarantines.get(uuid):
             reason, interval_ns = earlier.reason, earlier.interval_ns
         else:
@@ -190,23 +194,23 @@ class Devices:
                 interval_ns = max(min(2 * last_interval_ns, RELAPSE_NS), interval_ns)
         probe_ns = now_ns + interval_ns if interval_ns else NEVER
         self._quarantines[uuid] = _Quarantine(reason, interval_ns, probe_ns)
-        self._agenda.wake(self)
+        self._timers.wake(self)
         self._review()
 
     def _release(self, uuid: str, why: str) -> None:
-        self._returns[uuid] = self._agenda.now_ns, self._quarantines.pop(uuid).interval_ns
+        self._returns[uuid] = self._timers.now_ns, self._quarantines.pop(uuid).interval_ns
         self._outbox.info(f"{uuid} is out of quarantine: {why}")
         self._review()
 
     def _review(self) -> None:
         for instance in list(self._instances):
-            instance.set_bar(self.bar_on(instance.spec.devices))
+            instance.set_device_error(self.error_on(instance.spec.devices))
 
     def _quarantine_of(self, device: Device) -> str:
         quarantine = self._quarantines.get(device.uuid) or self._quarantines.get(device.parent)
         return quarantine.reason if quarantine else ""
 
-    def _pinned_to(self, uuid: str) -> "list[Instance]":
+    def _pinned_to(self, uuid: str) -> list[DeviceUser]:
         return [
             instance
             for instance in self._instances

@@ -7,24 +7,16 @@ from shoal.config.model import BrokenModel, ModelSource
 from shoal.config.pbtxt.diagnostics import explain
 from shoal.config.placement.assign import Neighbours, place, reserves_slices, uuids_of
 from shoal.errors import ConfigError
-from shoal.scheduler.core.services import Services
 
-Found = ModelSource | BrokenModel
-
-
-def placed(found: Sequence[Found], services: Services) -> list[tuple[Found, Found]]:
-    """Each as it was found, and as it is placed."""
-    before = {name: one.placed for name, one in services.directory.models.items() if one.placed}
-    results = place_all(found, before, services.devices.inventory, services.limits.gpus)
-    return [(one, results.get(one.name, one)) for one in found]
+_Found = ModelSource | BrokenModel
 
 
 def place_all(
-    found: Sequence[Found],
+    found: Sequence[_Found],
     before: Mapping[str, ModelSource],
     inventory: DeviceInventory,
     rules: GpuRules,
-) -> dict[str, Found]:
+) -> dict[str, _Found]:
     """`before` is every model as it is placed now. Those that reserve slices choose first."""
     sources = sorted((one for one in found if isinstance(one, ModelSource)), key=_turn)
     before = {name: source for name, source in before.items() if source.on_devices}
@@ -62,13 +54,16 @@ def _round(
     yielding: set[str],
     inventory: DeviceInventory,
     rules: GpuRules,
-) -> dict[str, Found]:
+) -> dict[str, _Found]:
     settled = {name: source for name, source in before.items() if name not in yielding}
     named = {
-        choice.name for one in sources for wish in one.placement_requests for choice in wish.slices
+        choice.name
+        for one in sources
+        for request in one.placement_requests
+        for choice in request.slices
     }
     vacated = {uuid for name in yielding for uuid in uuids_of(before[name])}
-    results: dict[str, Found] = {}
+    results: dict[str, _Found] = {}
     for one in sources:
         settled.pop(one.name, None)
         previous = before.get(one.name)
@@ -85,6 +80,6 @@ def _round(
 
 def _turn(source: ModelSource) -> tuple[bool, bool]:
     """Whoever asks for every slice of a profile gets those that the others leave."""
-    choices = [choice for wish in source.placement_requests for choice in wish.slices]
+    choices = [choice for request in source.placement_requests for choice in request.slices]
     takes_all = any(not (choice.count or choice.is_uuid) for choice in choices)
     return not reserves_slices(source), takes_all or not choices

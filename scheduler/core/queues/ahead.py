@@ -9,45 +9,42 @@ A job of a model that is not repeatable may not run twice. After a recall it can
 cancelled, but it goes nowhere else until the worker has said whether it started.
 """
 
-from typing import TYPE_CHECKING
-
 from msgspec import Struct
 
 from shoal.ipc.messages.batches import RecallNext, RunNext
 from shoal.ipc.shm.pieces import blocks_of
-from shoal.scheduler.core.job import Job, Queue
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.queues.backlog import Backlog
-from shoal.scheduler.core.services import Services
-
-if TYPE_CHECKING:
-    from shoal.scheduler.core.instance import Instance
+from shoal.scheduler.core.queues.worker import Worker
+from shoal.scheduler.core.requests.job import Job, JobQueue
 
 
 class _Sent(Struct):
-    instance: "Instance"
+    worker: Worker
     jobs: list[Job]
     recalled: bool = False
 
 
 class BatchesAhead:
     def __init__(
-        self, backlog: Backlog, owner: Queue, repeatable: bool, services: Services
+        self, backlog: Backlog, owner: JobQueue, repeatable: bool, outbox: Outbox, ledger: Ledger
     ) -> None:
-        self.sent: dict[Instance, _Sent] = {}  # At most one for each running batch.
+        self.sent: dict[Worker, _Sent] = {}  # At most one for each running batch.
         self.staged: dict[Job, _Sent] = {}  # Those that cannot be chosen for another batch.
         self._repeatable = repeatable
         self._backlog = backlog
         self._owner = owner
-        self._ledger = services.ledger
-        self._outbox = services.outbox
+        self._ledger = ledger
+        self._outbox = outbox
 
-    def send(self, instance: "Instance", jobs: list[Job]) -> None:
-        sent = self.sent[instance] = _Sent(instance, jobs)
+    def send(self, worker: Worker, jobs: list[Job]) -> None:
+        sent = self.sent[worker] = _Sent(worker, jobs)
         self._backlog.stage(jobs)
         for job in jobs:
             self.staged[job] = sent
-            self._ledger.lend(instance.peer, job.infer.inputs)
-        self._outbox.send(instance.peer, RunNext(instance.batches, [job.infer for job in jobs]))
+            self._ledger.lend(worker.peer, job.infer.inputs)
+        self._outbox.send(worker.peer, RunNext(worker.batches_started, [job.infer for job in jobs]))
 
     def recall(self, job: Job) -> None:
         """Call it before the job leaves the queue."""
@@ -65,19 +62,19 @@ class BatchesAhead:
         for sent in self.sent.values():
             self._recall(sent)
 
-    def recall_from(self, instance: "Instance") -> None:
-        if sent := self.sent.get(instance):
+    def recall_from(self, worker: Worker) -> None:
+        if sent := self.sent.get(worker):
             self._recall(sent)
 
-    def forget(self, instance: "Instance") -> list[Job]:
+    def forget(self, worker: Worker) -> list[Job]:
         """Return the jobs that it may have started unheard. Its loans end when it exits."""
-        sent = self.sent.pop(instance, None)
+        sent = self.sent.pop(worker, None)
         jobs = self._unstage(sent, sent.jobs) if sent else []
         return jobs if sent and sent.recalled else []
 
-    def settle(self, instance: "Instance", started: bool) -> list[Job]:
+    def settle(self, worker: Worker, started: bool) -> list[Job]:
         """The worker has ended a batch. Return the jobs that it has gone on to."""
-        sent = self.sent[instance]
+        sent = self.sent[worker]
         jobs = []
         if started and sent.recalled:
             jobs = list(map(self._reclaim, sent.jobs))
@@ -86,9 +83,9 @@ class BatchesAhead:
             self._backlog.remove(jobs, staged=True)
             for job in jobs:
                 del self.staged[job]
-        self.forget(instance)
+        self.forget(worker)
         if blocks := blocks_of(tensor for job in sent.jobs for tensor in job.infer.inputs):
-            self._ledger.acknowledge(instance.peer, blocks)
+            self._ledger.acknowledge(worker.peer, blocks)
         return jobs
 
     def _reclaim(self, job: Job) -> Job:
@@ -102,7 +99,7 @@ class BatchesAhead:
     def _recall(self, sent: _Sent) -> None:
         if not sent.recalled:
             sent.recalled = True
-            self._outbox.send(sent.instance.peer, RecallNext())
+            self._outbox.send(sent.worker.peer, RecallNext())
             if self._repeatable:
                 self._unstage(sent, sent.jobs)
 

@@ -7,17 +7,17 @@ from collections.abc import Iterable
 
 from shoal.config.model import ModelSpec
 from shoal.config.scheduling import Batching, QueuePolicy
-from shoal.scheduler.core.dispatcher import QUEUE_FULL
-from shoal.scheduler.core.job import Job, Queue
 from shoal.scheduler.core.limits import Limits
-from shoal.scheduler.core.queue_space import QueueSpace, Usage
 from shoal.scheduler.core.queues.batching import SingleQueue, queue_for
+from shoal.scheduler.core.queues.dispatcher import QUEUE_FULL
 from shoal.scheduler.core.queues.forecast import Forecast
 from shoal.scheduler.core.queues.lanes import Lanes
+from shoal.scheduler.core.requests.job import Job, JobQueue
+from shoal.scheduler.core.requests.queue_space import QueueSpace, QueueUsage
 
 
 class Backlog:
-    def __init__(self, spec: ModelSpec, limits: Limits, space: QueueSpace, owner: Queue) -> None:
+    def __init__(self, spec: ModelSpec, limits: Limits, space: QueueSpace, owner: JobQueue) -> None:
         self._batching = batching = spec.batching or Batching(())
         self.policies = [batching.policy, *batching.level_policies.values()]
         self.count = 0
@@ -47,7 +47,7 @@ class Backlog:
         job.rank = 2 * level
         return batching.level_policies.get(level, batching.policy)
 
-    def refusal(self, job: Job, policy: QueuePolicy) -> str:
+    def refusal(self, job: Job, policy: QueuePolicy) -> str | None:
         """Why there is no room for the job, if there is none. An empty queue takes any size."""
         if policy.max_size:
             if self._count_at(job) >= policy.max_size:
@@ -56,7 +56,7 @@ class Backlog:
             return f"{QUEUE_FULL} ({self._limits.queue_requests} requests)"
         if self.count and self._size_bytes + job.infer.size_bytes > self._limits.queue_bytes:
             return f"{QUEUE_FULL} ({self._limits.queue_bytes} bytes)"
-        return ""
+        return None
 
     def yielding_to(self, job: Job, policy: QueuePolicy) -> Job | None:
         """Levels share the server's limits, so the last of a lower one must make room."""
@@ -70,10 +70,7 @@ class Backlog:
         job.queue = self._owner
         self.count += 1
         self._size_bytes += job.infer.size_bytes
-        space = self._space
-        space.requests += 1
-        space.size_bytes += job.infer.size_bytes
-        space.check()
+        self._space.add(1, job.infer.size_bytes)
         if job.suspect:
             self._suspects.add(job)
             return
@@ -112,8 +109,7 @@ class Backlog:
             size_bytes += job.infer.size_bytes
         self.count -= len(jobs)
         self._size_bytes -= size_bytes
-        self._space.requests -= len(jobs)
-        self._space.size_bytes -= size_bytes
+        self._space.remove(len(jobs), size_bytes)
         if jobs[0].suspect:
             self._suspects.remove(jobs)
             return
@@ -124,10 +120,10 @@ class Backlog:
         if self.forecast is not None:
             self.forecast.remove(jobs)
 
-    def usage(self) -> Usage | None:
+    def usage(self) -> QueueUsage | None:
         if not self.queue.line:
             return None
-        return Usage(self.count, self._size_bytes, self.queue.oldest().arrived_ns)
+        return QueueUsage(self.count, self._size_bytes, self.queue.oldest().arrived_ns)
 
     def jobs(self) -> list[Job]:
         return [*self._suspects, *self.queue]

@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Final
 
 from shoal.config.model import ModelSpec
-from shoal.scheduler.core.agenda import NEVER
-from shoal.scheduler.core.job import Job
-from shoal.scheduler.core.queues.lines import Line, RankedLine
+from shoal.scheduler.core.queues.lines import JobLine, RankedLine
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.timers import NEVER
 
 _LOOKAHEAD: Final = 16  # How many ripe lanes are compared, so that more of them cost no more.
 
@@ -20,8 +20,8 @@ class SingleQueue:
     """
 
     def __init__(self, ranked: bool = False) -> None:
-        self._new_line: Callable[[], Line] = RankedLine if ranked else OrderedDict
-        self.line: Line = self._new_line()
+        self._new_line: Callable[[], JobLine] = RankedLine if ranked else OrderedDict
+        self.line: JobLine = self._new_line()
 
     def __iter__(self) -> Iterator[Job]:
         return iter(self.line)
@@ -70,7 +70,7 @@ class SingleQueue:
 class _Lane:
     __slots__ = ("jobs", "rows")
 
-    def __init__(self, jobs: Line) -> None:
+    def __init__(self, jobs: JobLine) -> None:
         self.jobs = jobs
         self.rows = 0
 
@@ -85,7 +85,7 @@ class DynamicBatcher(SingleQueue):
         self._most_preferred = max(self._preferred)
         self._delay_ns = spec.batching.max_delay_ns
         self._ranked = ranked
-        self._arrivals: Line = OrderedDict() if ranked else self.line
+        self._arrivals: JobLine = OrderedDict() if ranked else self.line
         self._lanes: dict[Hashable, _Lane] = {}
         # Those that may have rows enough to leave before their time.
         self._ripe: OrderedDict[_Lane, None] = OrderedDict()
@@ -181,7 +181,7 @@ class DynamicBatcher(SingleQueue):
         return fitting if must_leave else []
 
 
-def _move_to_front(job: Job, line: Line) -> None:
+def _move_to_front(job: Job, line: JobLine) -> None:
     assert isinstance(line, OrderedDict), "a queue with ranks has no one front"
     line.move_to_end(job, last=False)
 

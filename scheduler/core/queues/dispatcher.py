@@ -1,305 +1,268 @@
-"""The dispatcher of a model without sequences: one queue, and any instance for any batch."""
+"""The request path of one generation: admit, batch, hand to a worker, answer.
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+A job holds its inputs from `submit` until it is refused, or its batch is acknowledged, or the
+worker that ran it has exited. It is answered exactly once, which may be earlier.
+"""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Final
+
+from msgspec import structs
 
 from shoal.config.model import ModelOptions, ModelSpec
-from shoal.config.scheduling import QueuePolicy
+from shoal.errors import quote, shared_message
 from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.batches import BatchDone
+from shoal.ipc.messages.inference import SEQUENCE_START, Infer, RequestDetails
 from shoal.ipc.reports.models import FailureCause, Refusal, Statistics
-from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER
-from shoal.scheduler.core.dispatcher import EXPIRED, Batch, Dispatcher, start_iterating
-from shoal.scheduler.core.job import Job
-from shoal.scheduler.core.queue_space import CROWDED, Usage
-from shoal.scheduler.core.queues.ahead import BatchesAhead
-from shoal.scheduler.core.queues.backlog import Backlog
-from shoal.scheduler.core.queues.forecast import Forecast
-from shoal.scheduler.core.services import Services
-from shoal.scheduler.core.timeouts import Timeouts
+from shoal.log.records import Subject
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.queues.worker import Batch, SequenceWorker, Worker
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.requests.queue_space import QueueSpace, QueueUsage
+from shoal.scheduler.core.requests.reply_sender import CANCELLED, ReplySender, cannot_take
+from shoal.scheduler.core.timers import SECOND_NS, Alarm, Timers
 
-if TYPE_CHECKING:
-    from shoal.scheduler.core.instance import Instance
-
-_TOO_LATE: Final = (  # Triton would let it wait, and then give the first three words.
-    "Request timeout expired, or would: given its timeout or latency target, "
-    "the model is too busy to meet its deadline"
-)
-# Beside a longer batch than this, the round trip to the next is too small to matter.
-_SHORT_BATCH_NS: Final = 20 * MILLISECOND_NS
+# Clients match on Triton's words, so these errors begin with them.
+EXPIRED: Final = "Request timeout expired in the queue"
+QUEUE_FULL: Final = "Exceeds maximum queue size: its queue is full"
+UNBATCHED_NS: Final = 10 * SECOND_NS  # How long requests run singly after the last failure.
+MAX_EVICTIONS: Final = 2  # The fault may be a request's doing after all.
 
 
-class QueueDispatcher(Dispatcher):
+class Dispatcher(ABC):
+    """Answers, retries and refuses jobs. A subclass decides how they wait, and which run next."""
+
     def __init__(
-        self, label: str, spec: ModelSpec, statistics: Statistics, services: Services
+        self,
+        label: str,
+        spec: ModelSpec,
+        statistics: Statistics,
+        timers: Timers,
+        outbox: Outbox,
+        ledger: Ledger,
+        queue_space: QueueSpace,
+        tickets: Iterator[int],
     ) -> None:
-        super().__init__(label, spec, statistics, services)
-        self._backlog = Backlog(spec, services.limits, services.queue_space, self)
-        self._ahead = BatchesAhead(self._backlog, self, spec.repeatable, services)
-        self._ahead_below_ns = 0  # A batch is sent ahead if the last took less than this.
-        self._last_batch_ns = _SHORT_BATCH_NS
-        self._full_rows = spec.batching.preferred_rows[-1] if spec.batching else 1
-        self._refusals = Timeouts(self)
-        self._delays = Timeouts(self)
-        self._targets = Timeouts(self)
-        self._next_timeout_ns = NEVER  # No later than the first of those three.
-        self._waits_to_fill = spec.batching is not None and spec.batching.max_delay_ns > 0
-        if any(one.allow_timeout_override and not one.delays for one in self._backlog.policies):
-            self._backlog.start_forecast()
+        self.spec = spec
+        self._workers: dict[Worker, None] = {}  # Those whose workers have loaded, until they exit.
+        self._idle: deque[Worker] = deque()
+        self.options = ModelOptions()
+        self.unavailable_reason: str | None = (
+            None  # While this is set, requests are refused with it.
+        )
+        self._on_advance: Callable[[], None] | None = None
+        self._bind: Callable[[Job], None] | None = None  # Set if its model makes calls.
+        self.sender = ReplySender(statistics, timers, ledger)
+        self.active_ns = 0  # When an instance last finished something.
+        self._flushing = False
+        self._unbatched = False  # Whether requests run singly, after a batch that failed.
+        self._unbatched_until_ns = 0
+        self._batching_alarm = Alarm(self._resume_batching)
+        self._label = label
+        self._statistics = statistics
+        self._tickets = tickets
+        self._timers = timers
+        self._ledger = ledger
+        self._outbox = outbox
+        self._space = queue_space
+        self._space.join(self)
 
     @property
-    def pending(self) -> int:
-        return self._backlog.count
+    @abstractmethod
+    def pending(self) -> int: ...
 
-    def update(self, options: ModelOptions) -> None:
-        super().update(options)
-        if options.latency_target_ns:
-            self._backlog.start_forecast(self._ahead.staged)
-        self._choose_sending()
+    @abstractmethod
+    def submit(self, job: Job, alone: bool = False) -> None: ...
 
-    def joined(self, instance: "Instance") -> None:
-        super().joined(instance)
-        self._choose_sending()
-
-    def left(self, instance: "Instance", failure: Failure) -> None:
-        super().left(instance, failure)
-        for job in self._ahead.forget(instance):
-            if not self._may_retry():
-                self.withdraw(job, failure, FailureCause.BACKEND)
-        self._agenda.wake(self)
-
-    def submit(self, job: Job, alone: bool = False) -> None:
-        self._ledger.hold(job.infer.inputs)
-        job.infer.ticket = next(self._tickets)
-        if self.spec.iterative:
-            start_iterating(job.infer, job.infer.ticket)
-        self._statistics.last_request_ns = job.arrived_ns
-        backlog, idle = self._backlog, self.idle
-        # Under light load there is nothing to wait for or to batch with, so skip the queue.
-        at_once = (
-            alone and idle and not (self._waits_to_fill or backlog.count or self.unavailable_reason)
-        )
-        if at_once and idle[0].claim is None:
-            if self.bind is not None:
-                self.bind(job)
-            instance = idle.popleft()
-            instance.run(self._batch_of(instance, [job], job.arrived_ns))
-        else:
-            self.admit(job)
-
+    @abstractmethod
     def admit(self, job: Job) -> None:
-        backlog = self._backlog
-        if self.bind is not None:
-            self.bind(job)
-        policy = backlog.place(job)
-        exempt = job.admitted or job.suspect  # Admitted with its first piece, or before it ran.
-        refusal = self.unavailable_reason or (not exempt and backlog.refusal(job, policy))
-        if refusal and (refusal := self.unavailable_reason or self._make_room(job, policy)):
-            self.refuse(
-                job, refusal, Refusal.UNAVAILABLE if self.unavailable_reason else Refusal.QUEUE_FULL
-            )
-            return
-        backlog.add(job)
-        self._agenda.wake(self)
-        timed = policy.timeout_ns or policy.allow_timeout_override
-        if exempt:
-            job.deadline_ns = NEVER
-        elif timed or self.options.latency_target_ns or job.deadline_ns != NEVER:
-            self._set_times(job, policy)
-            if job.deadline_ns != NEVER:
-                self._refuse_if_hopeless(job)
+        """Queue a job whose inputs are already held."""
 
+    @abstractmethod
     def withdraw(
         self, job: Job, failure: Failure, cause: FailureCause | Refusal = FailureCause.OTHER
-    ) -> None:
-        self._ahead.recall(job)
-        self._backlog.remove([job])
-        self._end(job, failure, cause)
-        self._agenda.wake(self)
+    ) -> None: ...
 
-    def refuse_all(self, reason: str) -> None:
-        self._ahead.recall_all()
-        # With no trouble, those that a worker still holds may yet run or be handed over.
-        for job in [
-            *(self._ahead.staged if self.unavailable_reason else ()),
-            *self._backlog.jobs(),
-        ]:
-            self._turn_out(job, reason, Refusal.UNAVAILABLE)
+    @abstractmethod
+    def refuse_all(self, reason: str) -> None: ...
 
-    def usage(self) -> Usage | None:
-        return self._backlog.usage()
+    @abstractmethod
+    def usage(self) -> QueueUsage | None: ...
 
+    @abstractmethod
     def refuse_newest(self) -> None:
-        self._turn_out(self._backlog.queue.last(), CROWDED, Refusal.QUEUE_FULL)
+        """Make room for other models' requests: see `queue_space.py`."""
 
-    def hand_over(self, heir_of: Callable[[Job], Dispatcher | None]) -> None:
-        self._ahead.recall_all()
-        for job in self._backlog.jobs():
-            if heir := heir_of(job):
-                self._backlog.remove([job])
-                heir.admit(job)
+    @abstractmethod
+    def hand_over(self, successor_for: "Callable[[Job], Dispatcher | None]") -> None:
+        """Pass on the waiting jobs that another generation can take."""
 
-    def advance(self, now_ns: int) -> None:
-        backlog, idle = self._backlog, self.idle
-        if self._next_timeout_ns <= now_ns:
-            self._time_out(now_ns)
-        due_ns = NEVER
-        while idle and backlog.count:
-            jobs = backlog.choose(NEVER if self._hurried else now_ns, self._unbatched)
-            if not jobs:
-                # A recall may come too late, and the batch then runs twice.
-                if self.spec.repeatable and self._ahead.recall_any():
-                    continue
-                due_ns = backlog.queue.due_ns()
-                break
-            if backlog.forecast is not None and self._shed(jobs, backlog.forecast, now_ns):
-                continue
-            if (instance := self._take_instance()) is None:
-                break
-            if backlog.lanes.many and not (jobs[0].suspect or self._unbatched):
-                self._statistics.kept_apart += backlog.queue.kept_apart(jobs)
-            backlog.remove(jobs)
-            instance.run(self._batch_of(instance, jobs, now_ns))
-        if backlog.count:
-            if self._last_batch_ns < self._ahead_below_ns and not idle:
-                self._send_ahead(now_ns)
-            self._agenda.wake_at(self, min(due_ns, self._next_timeout_ns))
-        if self.on_advance is not None:
-            self.on_advance()
+    @abstractmethod
+    def advance(self, now_ns: int) -> None: ...
 
-    def run_rescheduled(self, instance: "Instance") -> None:
-        jobs = self._backlog.lanes.first_batch(instance.streams.resumable())
-        if jobs and instance.may_run():
-            instance.leave_idle()
-            instance.run(Batch(jobs, self._agenda.now_ns, rescheduled=True))
+    @abstractmethod
+    def run_rescheduled(self, worker: Worker) -> None:
+        """The worker is between batches, and may have requests to run again."""
 
-    def recall_from(self, instance: "Instance") -> None:
-        self._ahead.recall_from(instance)
-        self._agenda.wake(self)
+    @abstractmethod
+    def lose(self, batch: Batch, failure: Failure) -> None:
+        """The worker will never acknowledge the batch."""
 
-    def batch_ahead(self, instance: "Instance", started: bool) -> Batch | None:
-        jobs = self._ahead.settle(instance, started)
-        self._agenda.wake(self)
-        return self._batch_of(instance, jobs, self._agenda.now_ns) if jobs else None
+    @abstractmethod
+    def _requeue(self, job: Job) -> None:
+        """Have a suspect run first and alone. It was admitted once, so no limit applies."""
+
+    @property
+    def has_working_worker(self) -> bool:
+        return any(worker.working for worker in self._workers)
+
+    def set_unavailable(self, reason: str | None) -> None:
+        self.unavailable_reason = reason
+
+    def report_changes_to(self, callback: Callable[[], None] | None) -> None:
+        self._on_advance = callback
+
+    def bind_jobs_with(self, bind: Callable[[Job], None]) -> None:
+        self._bind = bind
+
+    def note_activity(self) -> None:
+        self.active_ns = self._timers.now_ns
+
+    def update(self, options: ModelOptions) -> None:
+        self.options = options
+
+    def dispose(self) -> None:
+        self._timers.cancel(self)
+        self._timers.cancel(self._batching_alarm)
+        self._space.leave(self)
+
+    def joined(self, worker: SequenceWorker) -> None:
+        self._workers[worker] = None
+        if self._unbatched:  # The time that a replacement took to load does not count.
+            self._suspend_batching()
+
+    def worker_between_batches(self, worker: Worker, takes_new_jobs: bool) -> None:
+        if takes_new_jobs:
+            self._idle.append(worker)
+        if self.pending or self._on_advance:
+            self._timers.wake(self)
+
+    def worker_unavailable(self, worker: Worker) -> None:
+        """Take it off the list of idle workers, if it is there."""
+        if worker in self._idle:
+            self._idle.remove(worker)
+
+    def left(self, worker: Worker, failure: Failure) -> None:
+        self._workers.pop(worker, None)
+
+    def cancel(self, job: Job) -> None:
+        self.withdraw(job, CANCELLED)
+
+    def refuse(self, job: Job, reason: str, refusal: Refusal) -> None:
+        self._end(job, self._refusal(reason), refusal)
+
+    def flush(self) -> None:
+        """Stop waiting for batches to fill: no more requests are expected."""
+        self._flushing = True
+        self._timers.wake(self)
 
     def complete(self, batch: Batch, done: BatchDone) -> None:
-        duration_ns = self._last_batch_ns = self._agenda.now_ns - batch.started_ns
-        if (forecast := self._backlog.forecast) is not None:
-            forecast.ended(batch.jobs, None if done.raised else duration_ns)
-        Dispatcher.complete(self, batch, done)
+        """The worker has acknowledged the batch."""
+        self.active_ns = self._timers.now_ns
+        if done.raised and (first := done.replies[0]) and first.failure:
+            failure = first.failure
+            if len(batch.jobs) > 1 and not self._may_retry():
+                failure = self._log_shared_failure(batch, failure)
+            self._retry_or_fail(batch, failure)
+            return
+        self.sender.finish_batch(batch.jobs, done.replies, batch.started_ns, done)
+        rows, inputs = 0, []
+        for job in batch.jobs:
+            rows += job.infer.rows
+            inputs += job.infer.inputs
+        self._ledger.release(inputs)
+        self.sender.count_batch(rows, done)
 
-    def lose(self, batch: Batch, failure: Failure) -> None:
-        if (forecast := self._backlog.forecast) is not None:
-            forecast.ended(batch.jobs, None)
-        self._retry_or_fail(batch, failure)
+    def abandon(self, batch: Batch, failure: Failure) -> None:
+        """Answer now, though the worker has not let go of the inputs."""
+        self.sender.cut_short(batch.jobs, batch.started_ns, failure)
+        for job in batch.jobs:
+            self.sender.fail(job, failure, FailureCause.BACKEND)
 
-    def _requeue(self, job: Job) -> None:
-        self._backlog.add(job)
+    def time_out(self, job: Job, failure: Failure) -> None:
+        """Answer a stream that stands still, though the model may yet be working on it."""
+        self.sender.fail(job, failure, FailureCause.BACKEND)
 
-    def _take_instance(self) -> "Instance | None":
-        for instance in self.idle:
-            if instance.claim is None or instance.may_run():
-                self.idle.remove(instance)
-                return instance
-        return None
+    def _may_retry(self) -> bool:
+        return self.options.allows_retry(self.spec)
 
-    def _batch_of(self, instance: "Instance", jobs: list[Job], now_ns: int) -> Batch:
-        backlog = self._backlog
-        if backlog.forecast is not None:
-            backlog.forecast.began(jobs, now_ns, cold=not instance.batches)
-        if backlog.lanes.padding is not None:
-            backlog.lanes.count_padding(jobs, self._statistics)
-        return Batch(jobs, now_ns)
+    def _log_shared_failure(self, batch: Batch, failure: Failure) -> Failure:
+        """Return what to tell the clients. The message itself may quote one client's input."""
+        text = (
+            f"{self._label}: a batch of {len(batch.jobs)} requests failed: {quote(failure.message)}"
+        )
+        self._outbox.error(text, Subject(self.spec.name, self._statistics.version))
+        return Failure(shared_message(failure.message, len(batch.jobs)), failure.code)
 
-    def _choose_sending(self) -> None:
-        wanted, spec = self.options.send_ahead, self.spec
-        if (
-            wanted is False
-            or self._backlog.ranked
-            or (not wanted and (spec.decoupled or spec.iterative))
-        ):  # Once sent, it could not yield to a priority.
-            self._ahead_below_ns = 0
-        elif wanted or (spec.repeatable and any(one.spec.devices for one in self.crew)):
-            self._ahead_below_ns = NEVER
-        else:  # With one instance, no other can come to idle while the batch is held.
-            self._ahead_below_ns = _SHORT_BATCH_NS if len(self.crew) == 1 else 0
+    def _retry_or_fail(self, batch: Batch, failure: Failure) -> None:
+        """Only the culprit should fail, so run each request again alone. Alone, none is rerun."""
+        self.sender.cut_short(batch.jobs, batch.started_ns, failure)
+        retried = 0
+        for job in batch.jobs:
+            job.evictions += batch.blameless
+            retry = job.evictions <= MAX_EVICTIONS if batch.blameless else len(batch.jobs) > 1
+            if retry and self._may_retry() and not (job.cancelled or job.begun or job.answered):
+                retried += 1
+                job.suspect, job.runner = True, None
+                self._requeue(job)
+            else:
+                self._end(job, failure, FailureCause.BACKEND)
+        if retried:
+            text = f"{self._label}: running {retried} requests again, singly"
+            self._outbox.warning(text, Subject(self.spec.name, self._statistics.version))
+        elif not batch.blameless:
+            self.run_singly_after_failure(len(batch.jobs))
+        self._timers.wake(self)
 
-    def _send_ahead(self, now_ns: int) -> None:
-        """Only a full batch goes, since any other might yet grow."""
-        forecast = self._backlog.forecast
-        for instance in self.crew:
-            if instance.can_hold_next:
-                jobs = self._backlog.choose(now_ns, self._unbatched)
-                if sum([job.infer.rows for job in jobs]) < self._full_rows or jobs[0].suspect:
-                    return
-                if forecast is not None and not forecast.has_time(jobs, now_ns):
-                    return
-                instance.holds_next = True
-                self._ahead.send(instance, jobs)
+    def run_singly_after_failure(self, requests: int) -> None:
+        """A batch has failed as a whole. Its clients will try again, so keep their requests apart.
 
-    def _make_room(self, job: Job, policy: QueuePolicy) -> str:
-        """Return why the job is refused after all, if it is."""
-        if self.idle:
-            self.advance(self._agenda.now_ns)  # What an idle instance can take does not count.
-        while refusal := self._backlog.refusal(job, policy):
-            if (lesser := self._backlog.yielding_to(job, policy)) is None:
-                return refusal
-            reason = f"{refusal}, and one of higher priority took its place"
-            self._turn_out(lesser, reason, Refusal.PRIORITY)
-        return ""
+        A request that fails alone meanwhile prolongs that, since it too may be sent again.
+        """
+        if not (self._unbatched or requests > 1):
+            return
+        if not self._unbatched:
+            text = (
+                f"{self._label}: after a failed batch, requests run singly "
+                f"until none has failed for {UNBATCHED_NS // SECOND_NS} s"
+            )
+            self._outbox.warning(text, Subject(self.spec.name, self._statistics.version))
+        self._suspend_batching()
 
-    def _set_times(self, job: Job, policy: QueuePolicy) -> None:
-        job.aim_within(self.options.latency_target_ns)
-        own_ns = job.timeout_ns if policy.allow_timeout_override else NEVER
-        timeout_ns = min(own_ns, job.arrived_ns + (policy.timeout_ns or NEVER))
-        if timeout_ns < NEVER:
-            (self._delays if policy.delays else self._refusals).add(job, timeout_ns)
-        if job.deadline_ns < (NEVER if policy.delays else timeout_ns):
-            self._targets.add(job, job.deadline_ns)
-        if not policy.delays:
-            job.deadline_ns = min(job.deadline_ns, own_ns)
-        self._next_timeout_ns = min(self._next_timeout_ns, timeout_ns, job.deadline_ns)
+    def _suspend_batching(self) -> None:
+        self._unbatched, self._unbatched_until_ns = True, self._timers.now_ns + UNBATCHED_NS
+        self._timers.wake_at(self._batching_alarm, self._unbatched_until_ns)
 
-    def _time_out(self, now_ns: int) -> None:
-        while job := self._refusals.take(now_ns):
-            self._turn_out(job, EXPIRED, Refusal.QUEUE_TIMEOUT)
-        while job := self._delays.take(now_ns):
-            self._backlog.delay(job)
-            if self.ordering is not None:
-                self.ordering.leave(job)
-        while job := self._targets.take(now_ns):
-            if self._overloaded():
-                self._turn_out(job, _TOO_LATE, Refusal.DEADLINE)
-            else:  # It waits for a batch to fill, or for a worker to start, and not for others.
-                job.deadline_ns = NEVER
-        timeouts = self._refusals, self._delays, self._targets
-        self._next_timeout_ns = min([one.next_ns for one in timeouts])
+    def _resume_batching(self, now_ns: int) -> None:
+        if now_ns < self._unbatched_until_ns:
+            self._timers.wake_at(self._batching_alarm, self._unbatched_until_ns)
+        elif self.has_working_worker:
+            self._unbatched = False
 
-    def _overloaded(self) -> bool:
-        staffed = any(instance.working for instance in self.crew)
-        return staffed and all(instance.blocked for instance in self.idle)
+    def _refusal(self, reason: str) -> Failure:
+        return cannot_take(self._label, reason)
 
-    def _refuse_if_hopeless(self, job: Job) -> None:
-        forecast, now_ns = self._backlog.start_forecast(self._ahead.staged), self._agenda.now_ns
-        if self.idle and forecast.fills_a_batch:
-            self.advance(now_ns)  # To see whether an instance is still free for this one.
-        if job.queue is self and job not in self._ahead.staged and self._overloaded():
-            shortfall_ns = forecast.shortfall_ns(job, self._backlog.queue, now_ns)
-            if shortfall_ns > 0:
-                late_ms = -(-shortfall_ns // MILLISECOND_NS)
-                reason = f"{_TOO_LATE}, which it would miss by about {late_ms} ms"
-                self._turn_out(job, reason, Refusal.DEADLINE)
+    def _end(self, job: Job, failure: Failure, cause: FailureCause | Refusal) -> None:
+        self.sender.fail(job, failure, cause)
+        self._ledger.release(job.infer.inputs)
 
-    def _shed(self, jobs: list[Job], forecast: Forecast, now_ns: int) -> bool:
-        """Refuse some of a batch that would be late, if others can have their places or time."""
-        if len(self.idle) > 1 or self._backlog.count == 1 or jobs[0].suspect:
-            return False
-        late = [job for job in forecast.late(jobs, now_ns) if job.arrived_ns < self.active_ns]
-        # With none to take their places the batch shrinks, and the rest may then be in time.
-        for job in late[: max(self._backlog.count - len(jobs), len(late) // 2, 1)]:
-            forecast.misjudged()
-            self._turn_out(job, _TOO_LATE, Refusal.DEADLINE)
-        return bool(late)
 
-    def _turn_out(self, job: Job, reason: str, refusal: Refusal) -> None:
-        self.withdraw(job, self._refusal(reason), refusal)
+def start_iterating(infer: Infer, spare_id: int | str) -> None:
+    """Give a request an id by which an iterative model knows it again when it is rescheduled."""
+    details = infer.details or RequestDetails()
+    sequence = details.correlation_id or spare_id
+    infer.details = structs.replace(details, correlation_id=sequence, flags=SEQUENCE_START)

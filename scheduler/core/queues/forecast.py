@@ -9,9 +9,9 @@ from itertools import islice
 from typing import Final
 
 from shoal.config.model import ModelSpec
-from shoal.scheduler.core.agenda import MILLISECOND_NS, NEVER
-from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.queues.run_times import RunTimes, grade
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER
 
 # A tenth of a request's time, up to this much, is kept for its way through the frontend and for
 # error. Half of that may be gone by the time its batch leaves.
@@ -24,7 +24,7 @@ _AMPLE_BATCHES: Final = 3
 _REHEARSED_JOBS: Final = 32  # How far from the front a job is judged by more than averages.
 
 
-class _Pile:
+class _WaitingWork:
     """The waiting jobs that can share batches, taken as full batches and a last one."""
 
     __slots__ = (
@@ -48,7 +48,7 @@ class Forecast:
         batching = spec.batching if spec.max_batch_size else None
         self._full_rows = batching.preferred_rows[-1] if batching else 0
         self._run_times = RunTimes()
-        self._piles: dict[Hashable, _Pile] = {}
+        self._piles: dict[Hashable, _WaitingWork] = {}
         self._rows_by_rank: dict[int, int] = {}
         self._rows = self._batches = self._work_ns = 0
         self._ends_ns: dict[Job, int] = {}  # Of the running batches, by their first jobs.
@@ -157,7 +157,7 @@ class Forecast:
         key, by_rank = self._key(jobs[0]), self._rows_by_rank
         pile = self._piles.get(key)
         if pile is None:
-            pile = self._piles[key] = _Pile(self._full_rows or jobs[0].infer.rows)
+            pile = self._piles[key] = _WaitingWork(self._full_rows or jobs[0].infer.rows)
         for job in jobs:
             rows = sign * job.infer.rows
             self._rows += rows
@@ -169,7 +169,7 @@ class Forecast:
         if not pile.rows:
             del self._piles[key]
 
-    def _reckon(self, pile: _Pile) -> None:
+    def _reckon(self, pile: _WaitingWork) -> None:
         batches = work_ns = 0
         if pile.rows:
             row_bytes, predict_ns = pile.size_bytes // pile.rows, self._run_times.predict_ns

@@ -10,7 +10,7 @@ from typing import Final
 
 from shoal.config.model import ANY_SIZE, ModelSpec
 from shoal.ipc.reports.models import Statistics
-from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.requests.job import Job
 
 _NARROWEST_BUCKET: Final = 8
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Protocol
 
-from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.requests.job import Job
 
 
-class Line(Protocol):
+class JobLine(Protocol):
     """The part of `OrderedDict` that queues use. Without ranks, it serves as it is."""
 
     def __setitem__(self, job: Job, nothing: None, /) -> None: ...

@@ -14,7 +14,7 @@ _MAX_GUESSES: Final = 4096
 _Kind = tuple[int, int]
 
 
-class _Record:
+class _Samples:
     __slots__ = ("estimate_ns", "samples_ns")
 
     def __init__(self) -> None:
@@ -31,14 +31,14 @@ class _Record:
 
 class RunTimes:
     def __init__(self) -> None:
-        self._records: dict[_Kind, _Record] = {}
-        self._recent: dict[_Kind, _Record] = {}
+        self._records: dict[_Kind, _Samples] = {}
+        self._recent: dict[_Kind, _Samples] = {}
         self._guesses: dict[_Kind, int] = {}
         self._batches = 0
 
     def learn(self, rows: int, row_bytes: int, duration_ns: int) -> None:
         kind = grade(rows), grade(row_bytes)
-        record = self._records.get(kind) or _Record()
+        record = self._records.get(kind) or _Samples()
         self._records[kind] = self._recent[kind] = record
         record.add(duration_ns)
         self._batches += 1

@@ -9,10 +9,11 @@ from typing import Final
 from msgspec import Struct
 
 from shoal.log.records import Subject
-from shoal.scheduler.core.agenda import MILLISECOND_NS
-from shoal.scheduler.core.generation import Generation
-from shoal.scheduler.core.lifecycle import Model
-from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.models.lifecycle import ModelLifecycle
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.routing.generation import Generation
+from shoal.scheduler.core.routing.ties import ModelTies
+from shoal.scheduler.core.timers import MILLISECOND_NS, Timers
 
 CHECK_INTERVAL_NS: Final = 100 * MILLISECOND_NS
 MIN_REQUESTS: Final = 10
@@ -35,15 +36,17 @@ class _Watch(Struct):
 
 
 class Canaries:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._split: dict[Model, None] = {}
+    def __init__(self, timers: Timers, outbox: Outbox, ties: ModelTies) -> None:
+        self._timers = timers
+        self._outbox = outbox
+        self._ties = ties
+        self._split: dict[ModelLifecycle, None] = {}
         self._watches: dict[Generation, _Watch] = {}
 
-    def model_changed(self, model: Model) -> None:
+    def model_changed(self, model: ModelLifecycle) -> None:
         if len(_sharing(model)) > 1 or model in self._split:
             self._split[model] = None
-            self._services.agenda.wake(self)
+            self._timers.wake(self)
 
     def advance(self, now_ns: int) -> None:
         earlier, self._watches = self._watches, {}
@@ -57,13 +60,11 @@ class Canaries:
                 if not watch.demotion:
                     self._judge(generation, watch, sharing)
         for model in list(self._split):
-            if (demoted := self._demoted(model)) != model.demoted:
-                model.demoted = demoted
-                model.wake()
+            model.demote(self._demoted(model))
             if len(_sharing(model)) < 2:
                 del self._split[model]
         if self._split:
-            self._services.agenda.wake_at(self, now_ns + CHECK_INTERVAL_NS)
+            self._timers.wake_at(self, now_ns + CHECK_INTERVAL_NS)
 
     def _judge(self, generation: Generation, watch: _Watch, sharing: list[Generation]) -> None:
         now = {one: _counts(one) for one in sharing}
@@ -100,13 +101,13 @@ class Canaries:
             text = (
                 f"{generation.label} is a canary that loses its traffic {until}: {watch.demotion}"
             )
-            self._services.outbox.error(text, Subject(generation.source.name, generation.version))
+            self._outbox.error(text, Subject(generation.source.name, generation.version))
 
-    def _demoted(self, model: Model) -> dict[int, str]:
+    def _demoted(self, model: ModelLifecycle) -> dict[int, str]:
         """Tied models with the same split are one canary, so they lose a version together."""
         if len(_sharing(model)) < 2:
             return {}
-        tied = self._services.ties.tied_to(model.name)
+        tied = self._ties.tied_to(model.name)
         demoted = {}
         for other in self._split:
             if other is not model and other.name in tied and _traffic(other) == _traffic(model):
@@ -121,11 +122,11 @@ class Canaries:
         return demoted | {version: one.demotion for version, one in watches.items() if one.demotion}
 
 
-def _traffic(model: Model) -> tuple[tuple[int, int], ...]:
+def _traffic(model: ModelLifecycle) -> tuple[tuple[int, int], ...]:
     return model.source.options.traffic if model.source else ()
 
 
-def _sharing(model: Model) -> list[Generation]:
+def _sharing(model: ModelLifecycle) -> list[Generation]:
     return [model.serving[version] for version, _ in _traffic(model) if version in model.serving]
 
 

@@ -4,7 +4,7 @@ A model's *stack* is the entries of its history that no rollback has undone. A r
 that stack, so a second one goes further back, and never returns to the release that the first left.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import count, zip_longest
 from typing import Final
 
@@ -20,10 +20,13 @@ from shoal.ipc.reports.history import (
     ModelHistory,
     RollbackHold,
 )
-from shoal.scheduler.core.agenda import NEVER, SECOND_NS
+from shoal.scheduler.core.clock_lag import ClockLag
 from shoal.scheduler.core.events import HistorySaved, SaveHistory
-from shoal.scheduler.core.releases.orders import Order, Rewind, release_of
-from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.models.lifecycle import ModelLifecycle
+from shoal.scheduler.core.models.orders import ChangeOrder, Rewind, release_of
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.routing.ties import ModelTies
+from shoal.scheduler.core.timers import NEVER, SECOND_NS, Timers
 
 MAX_ENTRIES: Final = 50  # For each model.
 MAX_KEPT_RELEASES: Final = 10  # For each model, if the store has room.
@@ -35,10 +38,21 @@ _NO_HISTORY: Final = ModelHistory()
 
 
 class ReleaseHistory:
-    def __init__(self, stored: History, services: Services) -> None:
-        self.models = dict(stored)
-        self._services = services
-        self._agenda = services.agenda
+    def __init__(
+        self,
+        stored: History,
+        lag: ClockLag,
+        timers: Timers,
+        outbox: Outbox,
+        models: Mapping[str, ModelLifecycle],
+        ties: ModelTies,
+    ) -> None:
+        self.by_model = dict(stored)
+        self._lag = lag
+        self._outbox = outbox
+        self._models = models
+        self._ties = ties
+        self._timers = timers
         numbers = [entry.switch for one in stored.values() for entry in one.entries]
         numbers += [one.hold.switch for one in stored.values() if one.hold]
         self.numbers = count(max(numbers, default=0) + 1)
@@ -48,10 +62,12 @@ class ReleaseHistory:
         self._retry_ns = NEVER
         self._error = ""
         self._waiting: list[Callable[[str], None]] = []
-        services.ties.calls |= {name: set(one.calls) for name, one in stored.items() if one.calls}
+        for name, history in stored.items():
+            if history.calls:
+                ties.restore_calls(name, history.calls)
 
     def of(self, name: str) -> ModelHistory:
-        return self.models.get(name, _NO_HISTORY)
+        return self.by_model.get(name, _NO_HISTORY)
 
     def require(self, name: str) -> ModelHistory:
         if not self.of(name).entries:
@@ -63,7 +79,7 @@ class ReleaseHistory:
         return self.of(name).hold
 
     def holds(self) -> dict[str, RollbackHold]:
-        return {name: one.hold for name, one in self.models.items() if one.hold}
+        return {name: one.hold for name, one in self.by_model.items() if one.hold}
 
     def held_together(self, names: Collection[str]) -> list[list[str]]:
         """Those of `names` that are held, grouped by the rollback that did it."""
@@ -88,7 +104,7 @@ class ReleaseHistory:
     def worth_keeping(self) -> tuple[tuple[str, str], ...]:
         """Every model's best release to return to, then every model's second best, and so on."""
         ranked = []
-        for name, history in self.models.items():
+        for name, history in self.by_model.items():
             entries = [*reversed(self._stack(name)), *reversed(history.entries)]
             releases = dict.fromkeys(one.release for one in entries if one.release)
             ranked.append([(name, release) for release in releases][:MAX_KEPT_RELEASES])
@@ -96,7 +112,7 @@ class ReleaseHistory:
 
     # Recording.
 
-    def record(self, order: Order, number: int) -> None:
+    def record(self, order: ChangeOrder, number: int) -> None:
         """The order has been carried out."""
         name, release = order.name, release_of(order.source)
         if order.rewind is not None and (start := order.rewind.undo_from) is not None:
@@ -122,11 +138,13 @@ class ReleaseHistory:
                 self.append(other, number, HistoryAction.LOAD)
         self.set_hold(name, order.hold)
 
-    def append(self, order: Order, number: int, action: HistoryAction, note: str = "") -> None:
+    def append(
+        self, order: ChangeOrder, number: int, action: HistoryAction, note: str = ""
+    ) -> None:
         source = order.source if isinstance(order.source, ModelSource) else None
         entry = HistoryEntry(
             number,
-            (self._agenda.now_ns + self._services.limits.epoch_ns) // SECOND_NS,
+            self._lag.since_1970_ns(self._timers.now_ns) // SECOND_NS,
             action,
             release_of(source),
             tuple(source.fingerprints) if source else (),
@@ -149,13 +167,13 @@ class ReleaseHistory:
         """Those that were held with it stay held."""
         self._change(name, hold=None)
 
-    def note_failed(self, order: Order) -> None:
+    def note_failed(self, order: ChangeOrder) -> None:
         """Files that would have ended a rollback have not loaded."""
         if (hold := self.hold_on(order.name)) and order.in_repository is not None:
             self._change(order.name, hold=replace(hold, failed=order.in_repository))
 
     def note_calls(self, name: str) -> None:
-        self._change(name, calls=tuple(sorted(self._services.ties.calls[name])))
+        self._change(name, calls=tuple(sorted(self._ties.calls[name])))
 
     # Planning a rollback.
 
@@ -202,7 +220,7 @@ class ReleaseHistory:
         while waiting:
             one = waiting.pop()
             numbers = {entry.switch for entry in self._stack(one) if entry.switch >= starts[one]}
-            for other in self.models:
+            for other in self.by_model:
                 shared = [entry.switch for entry in self._stack(other) if entry.switch in numbers]
                 if shared and shared[0] < starts.get(other, NEVER):
                     starts[other] = shared[0]
@@ -213,7 +231,7 @@ class ReleaseHistory:
             if earlier and earlier[-1]:
                 plan[one] = Rewind(earlier[-1], first)
         # A model that those switches added may stay, unless it would meet the earlier releases.
-        reach = self._services.ties.reach
+        reach = self._ties.reach
         added = [one for one in starts if one not in plan and not reach(one).isdisjoint(plan)]
         plan |= {one: Rewind(NO_RELEASE, starts[one]) for one in added}
         return plan
@@ -223,7 +241,7 @@ class ReleaseHistory:
         number = max(one.switch for one in self.of(name).entries if one.release == release)
         return {
             other: Rewind(entry.release, None)
-            for other, history in self.models.items()
+            for other, history in self.by_model.items()
             for entry in history.entries
             if entry.switch == number and entry.release
         }
@@ -249,11 +267,11 @@ class ReleaseHistory:
         return known.pop()
 
     def _serving(self, name: str) -> str:
-        model = self._services.directory.models.get(name)
+        model = self._models.get(name)
         return model.release if model else NO_RELEASE
 
     def _failed_release(self, name: str) -> str:
-        model = self._services.directory.models.get(name)
+        model = self._models.get(name)
         return release_of(model.attempt) if model else NO_RELEASE
 
     def _stack(self, name: str) -> list[HistoryEntry]:
@@ -266,7 +284,7 @@ class ReleaseHistory:
         if self._unsaved or self._saving or self._error:
             self._unsaved |= not self._saving
             self._waiting.append(then)
-            self._agenda.wake_last(self)
+            self._timers.wake_last(self)
         else:
             then("")
 
@@ -281,35 +299,35 @@ class ReleaseHistory:
         if self._unsaved or now_ns >= self._retry_ns:
             self._unsaved, self._saving = False, next(self._tickets)
             self._retry_ns = now_ns + SAVE_LIMIT_NS
-            self._services.outbox.do(SaveHistory(self._saving, dict(self.models)))
-        self._agenda.wake_at(self, self._retry_ns)
+            self._outbox.do(SaveHistory(self._saving, dict(self.by_model)))
+        self._timers.wake_at(self, self._retry_ns)
 
     def _settle(self, error: str) -> None:
         if error and error != self._error:
-            self._services.outbox.error(f"cannot save the history of releases: {error}")
+            self._outbox.error(f"cannot save the history of releases: {error}")
         self._error = error
-        self._retry_ns = self._agenda.now_ns + SAVE_LIMIT_NS if error else NEVER
-        self._agenda.wake_at(self, self._retry_ns)
+        self._retry_ns = self._timers.now_ns + SAVE_LIMIT_NS if error else NEVER
+        self._timers.wake_at(self, self._retry_ns)
         if not self._unsaved:
             waiting, self._waiting = self._waiting, []
             for then in waiting:
                 then(error)
 
     def _change(self, name: str, **fields: object) -> None:
-        self.models[name] = replace(self.of(name), **fields)
+        self.by_model[name] = replace(self.of(name), **fields)
         self._unsaved = True
-        self._agenda.wake_last(self)
+        self._timers.wake_last(self)
 
     def _forget_oldest(self) -> None:
-        if len(self.models) <= MAX_UNLOADED_MODELS:
+        if len(self.by_model) <= MAX_UNLOADED_MODELS:
             return
         unloaded = [
             (history.entries[-1].switch, name)
-            for name, history in self.models.items()
+            for name, history in self.by_model.items()
             if history.entries and not (history.hold or history.entries[-1].release)
         ]
         for _, name in sorted(unloaded)[:-MAX_UNLOADED_MODELS]:
-            del self.models[name]
+            del self.by_model[name]
 
 
 def _is_stacked(entry: HistoryEntry) -> bool:

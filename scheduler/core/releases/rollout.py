@@ -6,6 +6,7 @@ whole way through the new. Both kinds are measured, from their arrival to their 
 """
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Final
 
 from msgspec import Struct
@@ -16,19 +17,25 @@ from shoal.ipc.messages.inference import Reply
 from shoal.ipc.reports.history import HistoryAction, RollbackHold
 from shoal.ipc.reports.rollouts import ReleaseChange, RolloutPlan, RolloutReport, RolloutState
 from shoal.log.records import Subject
-from shoal.scheduler.core.agenda import MILLISECOND_NS, SECOND_NS
-from shoal.scheduler.core.generation import Generation
-from shoal.scheduler.core.job import Client, Job, RouteTable
+from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.models.lifecycle import ModelLifecycle
+from shoal.scheduler.core.models.orders import release_of
+from shoal.scheduler.core.models.sequence_routes import holders_of
+from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.releases import trial, verdict
 from shoal.scheduler.core.releases.history import ReleaseHistory
-from shoal.scheduler.core.releases.orders import release_of
 from shoal.scheduler.core.releases.shadow import Shadow
 from shoal.scheduler.core.releases.switch import Switch
-from shoal.scheduler.core.releases.verdict import Sample
-from shoal.scheduler.core.routing.route import Target
-from shoal.scheduler.core.routing.sequence_routes import holders_of
-from shoal.scheduler.core.routing.turns import Turns
-from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.releases.verdict import ReleaseSample
+from shoal.scheduler.core.requests.job import Job, JobClient, RouteTable
+from shoal.scheduler.core.routing.generation import Generation, RouteTarget
+from shoal.scheduler.core.routing.generation_table import GenerationTable
+from shoal.scheduler.core.routing.interceptors import Interceptors
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.routing.ties import ModelTies
+from shoal.scheduler.core.routing.turns import TurnCounter
+from shoal.scheduler.core.timers import MILLISECOND_NS, SECOND_NS, Timers
 
 CHECK_INTERVAL_NS: Final = 100 * MILLISECOND_NS
 # A request to the new release that waits this long, and twenty times the old one's p95, has hung.
@@ -39,10 +46,10 @@ _OLD, _NEW = 0, 1
 class _Observer(Struct):
     """Stands in for a request's client, and counts the request in some samples."""
 
-    client: Client
-    samples: list[Sample]
+    client: JobClient
+    samples: list[ReleaseSample]
     waiting: dict[Job, None]  # The job is in this until its first response.
-    services: Services
+    timers: Timers
     failed: bool = False
 
     def deliver(self, job: Job, reply: Reply) -> None:
@@ -50,7 +57,7 @@ class _Observer(Struct):
             del self.waiting[job]
             ran = not job.from_cache and (reply.failure is None or job.cancelled)
             for sample in self.samples if ran else ():
-                sample.observe(self.services.agenda.now_ns - job.arrived_ns)
+                sample.observe(self.timers.now_ns - job.arrived_ns)
         self.failed |= reply.failure is not None
         if reply.final and not job.cancelled:
             for sample in self.samples:
@@ -65,17 +72,32 @@ class Rollout:
         name: str,
         plan: RolloutPlan,
         switch: Switch,
-        services: Services,
         history: ReleaseHistory,
+        limits: Limits,
+        timers: Timers,
+        outbox: Outbox,
+        ledger: Ledger,
+        models: Mapping[str, ModelLifecycle],
+        ties: ModelTies,
+        generations: GenerationTable,
+        tables: RouteTables,
+        interceptors: Interceptors,
     ) -> None:
         self.plan = plan
         self.state = RolloutState.LOADING
         self.table: RouteTable | None = None  # While the new releases get requests.
         self.members = set(switch.members)
-        self.entries = trial.entry_models(self.members, services)
+        self.entries = trial.entry_models(self.members, models, ties)
         self._name = name
         self._switch = switch
-        self._services = services
+        self._timers = timers
+        self._outbox = outbox
+        self._ledger = ledger
+        self._models = models
+        self._ties = ties
+        self._generations = generations
+        self._tables = tables
+        self._interceptors = interceptors
         self._history = history
         self._releases = [
             ReleaseChange(one.model.name, one.model.release, release_of(one.order.source))
@@ -84,12 +106,12 @@ class Rollout:
         self._reason = ""
         self._step = self._step_began_ns = self._shadowed_before = 0
         self._routes_seen = 0
-        self._sides: defaultdict[str, Turns] = defaultdict(Turns)
-        self._versions: defaultdict[str, Turns] = defaultdict(Turns)
-        self._old, self._new, self._new_in_step = Sample(), Sample(), Sample()
-        self._baseline = Sample()  # The old release while it had most of the load.
+        self._sides: defaultdict[str, TurnCounter] = defaultdict(TurnCounter)
+        self._versions: defaultdict[str, TurnCounter] = defaultdict(TurnCounter)
+        self._old, self._new, self._new_in_step = ReleaseSample(), ReleaseSample(), ReleaseSample()
+        self._baseline = ReleaseSample()  # The old release while it had most of the load.
         self._waiting: tuple[dict[Job, None], dict[Job, None]] = {}, {}  # By side.
-        self._shadow = Shadow(services) if plan.shadow else None
+        self._shadow = Shadow(limits, ledger) if plan.shadow else None
         self._unrepeatable: set[str] = set()
         self._earlier_holds = {one: history.hold_on(one) for one in self.members}
         # Should the scheduler die now, the next must not give the new release everything.
@@ -97,7 +119,7 @@ class Rollout:
             if change.old:
                 number = switch.order_of(change.model).number
                 history.set_hold(change.model, RollbackHold(change.old, (change.new,), number))
-        services.diversions.active.append(self)
+        interceptors.add(self)
 
     @property
     def running(self) -> bool:
@@ -132,8 +154,10 @@ class Rollout:
             return
         self.state = RolloutState.RUNNING
         try:
-            trial.check_signature(self._services.directory.models[self._name], self.entries)
-            if self._shadow and (reason := trial.why_not_repeatable(self._name, self._services)):
+            trial.check_signature(self._models[self._name], self.entries)
+            if self._shadow and (
+                reason := trial.why_not_repeatable(self._name, self._models, self._ties)
+            ):
                 raise ShoalError(reason)
             self._route()
         except ShoalError as error:
@@ -143,7 +167,7 @@ class Rollout:
                 self._history.set_hold(name, hold)
         else:
             self._begin_step()
-            self._services.agenda.wake(self)
+            self._timers.wake(self)
 
     def go_back(self, reason: str) -> None:
         self._reason = reason
@@ -153,13 +177,13 @@ class Rollout:
                 self._history.append(order, order.number, HistoryAction.ABANDONED_ROLLOUT, reason)
         self._switch.end_trial(self._end(RolloutState.ROLLED_BACK))
         text = f"the rollout of model {self._name!r} has gone back to the old release: {reason}"
-        self._services.outbox.error(text, Subject(self._name))
+        self._outbox.error(text, Subject(self._name))
 
-    def divert(self, job: Job, generation: Generation) -> bool:
+    def intercept(self, job: Job, generation: Generation) -> bool:
         name = generation.source.name
         if name not in self.entries or generation.last_table or name in self._unrepeatable:
             return False
-        holders = list(holders_of(job, name, self._services))
+        holders = list(holders_of(job, name, self._models, self._ties))
         if any(one.last_table for one in holders):  # Its sequence is older than either side.
             return False
         if self.table is None:
@@ -194,34 +218,36 @@ class Rollout:
         if self.state is not RolloutState.RUNNING:
             return
         try:
-            if (
-                self._routes_seen
-                != self._services.tables.publications + self._services.ties.changes
-            ):
+            if self._routes_seen != self._tables.publications + self._ties.changes:
                 self._route()
             self._judge(now_ns)
         except ShoalError as error:
             self.go_back(error.message)
         else:
-            self._services.agenda.wake_at(self, now_ns + CHECK_INTERVAL_NS)
+            self._timers.wake_at(self, now_ns + CHECK_INTERVAL_NS)
 
     def _route(self) -> None:
         """Make the routes to the new releases, or make them anew after another model's change."""
-        services = self._services
-        self._routes_seen = services.tables.publications + services.ties.changes
-        self.entries = trial.entry_models(self.members, services)
+        self._routes_seen = self._tables.publications + self._ties.changes
+        self.entries = trial.entry_models(self.members, self._models, self._ties)
         if self._shadow is not None:
-            unsafe = (name for name in self.entries if trial.why_not_repeatable(name, services))
+            unsafe = (
+                name
+                for name in self.entries
+                if trial.why_not_repeatable(name, self._models, self._ties)
+            )
             self._unrepeatable = set(unsafe)
         if self.table is not None:
-            services.tables.close_trial(self.table)
-        self.table = services.tables.open_trial()
-        trial.fill_trial(self.table, self._switch, services)
+            self._tables.close_trial(self.table)
+        self.table = self._tables.open_trial()
+        trial.fill_trial(self.table, self._switch, self.entries, self._tables)
 
-    def _counterpart(self, job: Job, generation: Generation, table: RouteTable) -> Target | None:
+    def _counterpart(
+        self, job: Job, generation: Generation, table: RouteTable
+    ) -> RouteTarget | None:
         """Where the request would go after the switch, if that is different and can take it."""
         name = generation.source.name
-        if (route := table.differences.get(name)) is None:
+        if (route := self._tables.own_routes(table).get(name)) is None:
             return None
         if job.infer.pinned or name not in self.members:
             target = route.versions.get(generation.version)
@@ -230,16 +256,16 @@ class Rollout:
         if target is None or target.decoupled != generation.spec.decoupled:
             return None
         if target.generation is generation:
-            leads_on = not self.members.isdisjoint(self._services.ties.reach(name))
+            leads_on = not self.members.isdisjoint(self._ties.reach(name))
             return target if leads_on or not job.infer.pinned else None
         return target if target.generation.spec.takes_requests_for(generation.spec) else None
 
-    def _submit_with_copy(self, job: Job, copy: Job, target: Target) -> None:
-        ledger = self._services.ledger
+    def _submit_with_copy(self, job: Job, copy: Job, target: RouteTarget) -> None:
+        ledger = self._ledger
         self._observe(job, _OLD)
         self._observe(copy, _NEW)
         ledger.hold(job.infer.inputs)  # The first to be refused would otherwise free them.
-        self._services.entrances[job.infer.generation].submit(job)
+        self._generations.sinks[job.infer.generation].submit(job)
         target.submit(copy)
         ledger.release(job.infer.inputs)
 
@@ -249,7 +275,7 @@ class Rollout:
         else:
             samples = [self._old, self._baseline] if self._step <= 1 else [self._old]
         self._waiting[side][job] = None
-        job.client = _Observer(job.client, samples, self._waiting[side], self._services)
+        job.client = _Observer(job.client, samples, self._waiting[side], self._timers)
 
     def _judge(self, now_ns: int) -> None:
         """Raises `ShoalError` with the reason for going back."""
@@ -292,7 +318,7 @@ class Rollout:
 
     def _has_cached_step(self) -> bool:
         """If so, the times say only that the old release's cache is the warmer."""
-        models, ties = self._services.directory.models, self._services.ties
+        models, ties = self._models, self._ties
         steps = (models[name] for name in ties.used_by(self.entries) & self.entries)
         cached = (one for model in steps for one in model.serving.values() if one.spec.cached)
         return any(one.hashed for one in cached)
@@ -303,11 +329,11 @@ class Rollout:
 
     def _begin_step(self) -> None:
         self._step += 1
-        self._step_began_ns, self._new_in_step = self._services.agenda.now_ns, Sample()
+        self._step_began_ns, self._new_in_step = self._timers.now_ns, ReleaseSample()
         self._shadowed_before = self._shadow.finished if self._shadow else 0
         gets = f"{'copies of ' if self._shadow else ''}{self.percent}% of the requests"
         text = f"the rollout of model {self._name!r} gives the new release {gets}"
-        self._services.outbox.info(text, Subject(self._name))
+        self._outbox.info(text, Subject(self._name))
 
     def _end_step(self) -> None:
         if self._step < len(self.plan.steps):
@@ -318,16 +344,14 @@ class Rollout:
             self._switch.commit()
         else:
             self._switch.end_trial(table)
-        self._services.outbox.info(
-            f"the rollout of model {self._name!r} is complete", Subject(self._name)
-        )
+        self._outbox.info(f"the rollout of model {self._name!r} is complete", Subject(self._name))
 
     def _end(self, state: RolloutState) -> RouteTable | None:
         self.state = state
-        self._services.diversions.active.remove(self)
+        self._interceptors.remove(self)
         table, self.table = self.table, None
         if table is not None:
-            self._services.tables.close_trial(table)
+            self._tables.close_trial(table)
         if self._shadow is not None:
             self._shadow.cancel()
         return table

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from shoal.ipc.messages.inference import OutputsCompared, Reply
 from shoal.ipc.reports.rollouts import OutputDifference, OutputReport, ShadowReport
-from shoal.scheduler.core.clients import Frontend
-from shoal.scheduler.core.job import Client, Job, RouteTable
-from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.clients.frontend import FrontendClient
+from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.requests.job import Job, JobClient, RouteTable
 
 # While this many are unfinished, no more are made. They may also hold a quarter of a queue's bytes.
 MAX_OPEN_COPIES: Final = 64
@@ -19,7 +20,7 @@ class _Pair(Struct, eq=False):
     """Stands in for the client of a request and of its copy. It holds the outputs of both."""
 
     shadow: "Shadow"
-    frontend: Frontend
+    frontend: FrontendClient
     original: Job
     copy: Job | None = None
     replies: dict[Job, Reply] = {}
@@ -46,9 +47,10 @@ class _Totals(Struct):
 
 
 class Shadow:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, limits: Limits, ledger: Ledger) -> None:
         self.finished = 0  # The copies that have been compared, or could not be.
-        self._services = services
+        self._limits = limits
+        self._ledger = ledger
         self._pairs: dict[_Pair, None] = {}
         self._compared = self._different = 0
         self._outputs: dict[str, _Totals] = {}
@@ -56,15 +58,15 @@ class Shadow:
     @property
     def has_room(self) -> bool:
         held_bytes = sum(pair.size_bytes for pair in self._pairs)
-        limit_bytes = self._services.limits.queue_bytes // 4
+        limit_bytes = self._limits.queue_bytes // 4
         return len(self._pairs) < MAX_OPEN_COPIES and held_bytes < limit_bytes
 
     def copy(self, job: Job, generation: int, table: RouteTable) -> Job:
         """Return a copy for the caller to submit, besides the job itself."""
-        assert isinstance(job.client, Frontend)
+        assert isinstance(job.client, FrontendClient)
         pair = _Pair(self, job.client, job, size_bytes=job.infer.size_bytes)
         details = job.infer.details and replace(job.infer.details, trace=None)
-        client: Client = pair
+        client: JobClient = pair
         infer = replace(job.infer, generation=generation, details=details)
         pair.copy = Job(infer, client, job.arrived_ns, table)
         job.client = client
@@ -72,7 +74,7 @@ class Shadow:
         return pair.copy
 
     def answered(self, pair: _Pair, job: Job, reply: Reply) -> None:
-        self._services.ledger.hold(reply.outputs)
+        self._ledger.hold(reply.outputs)
         pair.replies[job] = reply
         pair.size_bytes += sum(tensor.size_bytes for tensor in reply.outputs)
         if job is pair.original:
@@ -85,7 +87,7 @@ class Shadow:
             self._finish(pair, None)
         else:
             pair.frontend.compare(old.outputs, new.outputs, lambda got: self._finish(pair, got))
-        self._services.ledger.release([*old.outputs, *new.outputs])
+        self._ledger.release([*old.outputs, *new.outputs])
 
     def cancel(self) -> None:
         for pair in list(self._pairs):

@@ -9,10 +9,10 @@ from msgspec import Struct
 from shoal.config.model import BrokenModel, ModelSource, Override
 from shoal.ipc.reports.overview import SnapshotReport
 from shoal.log.records import Subject
-from shoal.scheduler.core.agenda import SECOND_NS, Agenda
 from shoal.scheduler.core.events import OpenRelease, SnapshotProgress, SnapshotReady, TakeSnapshot
+from shoal.scheduler.core.models.orders import Found
 from shoal.scheduler.core.outbox import Outbox
-from shoal.scheduler.core.releases.orders import Found
+from shoal.scheduler.core.timers import SECOND_NS, Timers
 
 # Any snapshot's progress counts for all, since they wait for each other's disk.
 STALL_LIMIT_NS: Final = 120 * SECOND_NS
@@ -28,8 +28,8 @@ class _Task(Struct):
 
 
 class Snapshots:
-    def __init__(self, agenda: Agenda, outbox: Outbox) -> None:
-        self._agenda = agenda
+    def __init__(self, timers: Timers, outbox: Outbox) -> None:
+        self._timers = timers
         self._outbox = outbox
         self._tickets = count(1)
         self._tasks: dict[int, _Task] = {}
@@ -44,7 +44,7 @@ class Snapshots:
         self._outbox.do(OpenRelease(self._begin(model, then), model, release))
 
     def progress(self, event: SnapshotProgress) -> None:
-        self._heard_ns = now_ns = self._agenda.now_ns
+        self._heard_ns = now_ns = self._timers.now_ns
         if (task := self._tasks.get(event.ticket)) is None:
             return
         task.done_bytes, task.total_bytes = event.done_bytes, event.total_bytes
@@ -55,7 +55,7 @@ class Snapshots:
             self._outbox.info(text, Subject(task.model))
 
     def ready(self, event: SnapshotReady) -> None:
-        self._heard_ns = self._agenda.now_ns
+        self._heard_ns = self._timers.now_ns
         if task := self._tasks.pop(event.ticket, None):
             task.then(event.model)
 
@@ -72,12 +72,12 @@ class Snapshots:
         if now_ns >= self._heard_ns + STALL_LIMIT_NS:
             self.fail_all(f"reading its files made no progress for {STALL_LIMIT_NS // SECOND_NS} s")
         elif self._tasks:
-            self._agenda.wake_at(self, self._heard_ns + STALL_LIMIT_NS)
+            self._timers.wake_at(self, self._heard_ns + STALL_LIMIT_NS)
 
     def _begin(self, model: str, then: Callable[[Found], None]) -> int:
         if not self._tasks:
-            self._heard_ns = self._agenda.now_ns
+            self._heard_ns = self._timers.now_ns
         ticket = next(self._tickets)
         self._tasks[ticket] = _Task(model, then)
-        self._agenda.wake(self)
+        self._timers.wake(self)
         return ticket

@@ -1,43 +1,71 @@
 """Models that change together: all are loaded beside what serves, and then all serve or none."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from msgspec import Struct
 
 from shoal.config.model import ModelSource
 from shoal.ipc.reports.models import Change
-from shoal.scheduler.core.agenda import NEVER
-from shoal.scheduler.core.catalog import Catalog
-from shoal.scheduler.core.job import RouteTable
-from shoal.scheduler.core.lifecycle import Model, route_to
+from shoal.ipc.reports.rollouts import RolloutPlan, RolloutReport
+from shoal.scheduler.core.catalog import CatalogPublisher
+from shoal.scheduler.core.models.lifecycle import ModelLifecycle, route_to
+from shoal.scheduler.core.models.orders import ChangeOrder, Report
 from shoal.scheduler.core.releases.history import ReleaseHistory
-from shoal.scheduler.core.releases.orders import Order, Report
-from shoal.scheduler.core.releases.waiting_room import CHECK_INTERVAL_NS, WaitingRoom
+from shoal.scheduler.core.releases.reload_queue import CHECK_INTERVAL_NS, ReloadQueue
+from shoal.scheduler.core.requests.job import RouteTable
 from shoal.scheduler.core.routing.route import Route
-from shoal.scheduler.core.services import Services
-
-if TYPE_CHECKING:
-    from shoal.scheduler.core.releases.rollout import Rollout
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.routing.ties import ModelTies
+from shoal.scheduler.core.timers import NEVER, Timers
 
 
 class Member(Struct):
-    model: Model
-    order: Order  # The latest.
+    model: ModelLifecycle
+    order: ChangeOrder  # The latest.
     reports: list[Report]  # Of that one, and of those that it took the place of.
     # From the code of another member, which cannot finish loading until it has an answer.
     reports_when_loaded: list[Report]
 
 
+class SwitchTrial(Protocol):
+    """The `Rollout` that decides whether a switch goes ahead."""
+
+    plan: RolloutPlan
+    table: RouteTable | None  # Set while the new releases get requests.
+
+    @property
+    def share(self) -> float: ...
+
+    def report(self) -> RolloutReport: ...
+
+    def loaded(self) -> None: ...
+
+    def go_back(self, reason: str) -> None: ...
+
+
 class Switch:
-    def __init__(self, services: Services, catalog: Catalog, history: ReleaseHistory) -> None:
+    def __init__(
+        self,
+        catalog: CatalogPublisher,
+        history: ReleaseHistory,
+        create_reload_queue: Callable[[set[str]], ReloadQueue],
+        timers: Timers,
+        models: Mapping[str, ModelLifecycle],
+        ties: ModelTies,
+        tables: RouteTables,
+    ) -> None:
         self.members: dict[str, Member] = {}
-        self.rollout: Rollout | None = None  # If set, it decides whether and when to switch.
-        self._services = services
+        self.rollout: SwitchTrial | None = None  # If set, it decides whether and when to switch.
+        self._timers = timers
+        self._models = models
+        self._ties = ties
+        self._tables = tables
         self._catalog = catalog
         self._history = history
-        self._rooms: list[WaitingRoom] = []
+        self._create_reload_queue = create_reload_queue
+        self._queues: list[ReloadQueue] = []
         self._quiet_limit_ns = NEVER
         self._stopped = False  # Whether old workers have been told to stop, for `stop_first`.
         self._unmixed = False  # Whether no request that had begun was left when they were.
@@ -51,13 +79,23 @@ class Switch:
     def on_trial(self) -> bool:
         return self.rollout is not None and self.rollout.table is not None
 
-    def order_of(self, name: str) -> Order:
+    @property
+    def is_rollout(self) -> bool:
+        return self.rollout is not None
+
+    def defer_to(self, rollout: SwitchTrial) -> None:
+        self.rollout = rollout
+
+    def includes(self, name: str) -> bool:
+        return name in self.members
+
+    def order_of(self, name: str) -> ChangeOrder:
         return self.members[name].order
 
     def route(self, name: str) -> Route | None:
         """Where the model's requests will go after the switch. None if it will not serve."""
         if name not in self.members:
-            return self._services.tables.route(name)
+            return self._tables.route(name)
         pending = self.members[name].model.pending
         if pending is None or not pending.loaded:
             return None
@@ -65,38 +103,38 @@ class Switch:
 
     def must_wait(self, caller: str, callee: str) -> bool:
         """Whether a call from a member's new worker is for a release that is still loading."""
-        if callee not in self.members or caller in (callee, *self._services.ties.reach(callee)):
+        if callee not in self.members or caller in (callee, *self._ties.reach(callee)):
             return False  # In a circle, each would wait for the other.
         pending = self.members[callee].model.pending
         return pending is not None and not pending.loaded
 
-    def add(self, order: Order) -> None:
+    def add(self, order: ChangeOrder) -> None:
         """Its source must be placed. An earlier order for the model gives way to it."""
-        model = self._services.directory.models[order.name]
+        model = self._models[order.name]
         member = self.members.setdefault(order.name, Member(model, order, [], []))
         if order.rewind is not None or order.source != member.order.source:
             member.order = order
         member.order.override = order.override
-        model.switch = self
+        model.join_switch(self)
         if isinstance(order.source, ModelSource):
             model.prepare(order.source)
             asked_within = order.asked_by in self.members and order.asked_by != order.name
             (member.reports_when_loaded if asked_within else member.reports).append(order.report)
         else:
-            model.attempt = None
+            model.note_attempt(None)
             model.drop_pending()
             self._tell(member, Change.FAILED, _cancelled(model))
             member.reports.append(order.report)
-        self._services.agenda.wake(self)
+        self._timers.wake(self)
 
     def absorb(self, other: "Switch") -> None:
         for member in other.members.values():
-            member.model.switch = self
+            member.model.join_switch(self)
         self.members |= other.members
-        self._rooms += other._rooms
+        self._queues += other._queues
         self._stopped |= other._stopped
         self._unmixed = False
-        other.members, other._rooms = {}, []
+        other.members, other._queues = {}, []
 
     def advance(self, now_ns: int) -> None:
         if not self.members:
@@ -131,12 +169,12 @@ class Switch:
         ]
         for member, change in zip(members, changes, strict=True):
             if change is Change.LOADED and Change.UPDATED in changes:
-                self._services.tables.hide(member.model.name)
+                self._tables.hide(member.model.name)
             self._history.record(member.order, number)
             self._tell(member, change, _held(member.order))
-        self._open_rooms()
+        self._open_queues()
 
-    def fail(self, culprit: Model, version: int | None, reason: str) -> None:
+    def fail(self, culprit: ModelLifecycle, version: int | None, reason: str) -> None:
         """One member cannot load, so none changes."""
         if self.rollout is not None:
             self.rollout.go_back(culprit.note_failure(version, reason))
@@ -148,7 +186,7 @@ class Switch:
             else:
                 text = member.model.note_failure(None, held_back_by(culprit.name))
             self._tell(member, Change.FAILED, text)
-        self._open_rooms()
+        self._open_queues()
 
     def cancel(self, reason: str) -> None:
         if self.rollout is not None:
@@ -156,12 +194,12 @@ class Switch:
             return
         for member in self._drop_loads():
             self._tell(member, Change.FAILED, _cancelled(member.model))
-        self._open_rooms()
+        self._open_queues()
 
     def end_trial(self, table: RouteTable | None) -> None:
         """For a rollout that does not go ahead. What serves is then just what should."""
         for member in self._drop_loads(table):
-            member.model.attempt = member.model.source
+            member.model.note_attempt(member.model.source)
 
     def _start_loads(self, now_ns: int) -> None:
         loads = [(one.model, one.model.pending) for one in self.members.values()]
@@ -172,21 +210,21 @@ class Switch:
             if model not in stopping or (may_stop and model.stop_old_workers(self._unmixed)):
                 model.start(counted_apart=self.rollout is not None and self.rollout.plan.shadow)
 
-    def _may_stop(self, stopping: list[Model], now_ns: int) -> bool:
+    def _may_stop(self, stopping: list[ModelLifecycle], now_ns: int) -> bool:
         """Whether the requests that need the old workers have ended, or have had their time."""
         names = {model.name for model in stopping if model.serving}
-        if not names or (self._stopped and any(names <= room.stopping for room in self._rooms)):
+        if not names or (self._stopped and any(names <= queue.stopping for queue in self._queues)):
             return True
-        if not any(names <= room.stopping for room in self._rooms):
-            self._rooms.append(WaitingRoom(names, self._services))
+        if not any(names <= queue.stopping for queue in self._queues):
+            self._queues.append(self._create_reload_queue(names))
             limits_ns = [one.source.options.stream_drain_ns for one in stopping if one.source]
             self._quiet_limit_ns = now_ns + max(limits_ns) if all(limits_ns) else NEVER
             self._stopped = False
-        quiet = all(room.quiet for room in self._rooms)
+        quiet = all(queue.quiet for queue in self._queues)
         if quiet or now_ns >= self._quiet_limit_ns:
             self._stopped, self._unmixed = True, quiet and len(self.members) == 1
         else:
-            self._services.agenda.wake_at(self, now_ns + CHECK_INTERVAL_NS)
+            self._timers.wake_at(self, now_ns + CHECK_INTERVAL_NS)
         return self._stopped
 
     def _drop_loads(self, trial: RouteTable | None = None) -> list[Member]:
@@ -198,14 +236,13 @@ class Switch:
     def _disband(self) -> list[Member]:
         members, self.members = list(self.members.values()), {}
         for member in members:
-            member.model.switch = None
-            member.model.wake()
+            member.model.leave_switch()
         return members
 
-    def _open_rooms(self) -> None:
-        for room in self._rooms:
-            room.open()
-            self._catalog.when_seen(room.close)
+    def _open_queues(self) -> None:
+        for queue in self._queues:
+            queue.open()
+            self._catalog.when_seen(queue.close)
 
     def _tell(self, member: Member, change: Change, reason: str) -> None:
         reports = [*member.reports, *member.reports_when_loaded]
@@ -213,8 +250,18 @@ class Switch:
         tell(self._catalog, member.model, reports, change, reason)
 
 
+def switch_of(model: ModelLifecycle) -> Switch | None:
+    """The model's switch, with all that the layers below are not shown of it."""
+    assert model.switch is None or isinstance(model.switch, Switch)
+    return model.switch
+
+
 def tell(
-    catalog: Catalog, model: Model, reports: Iterable[Report], change: Change, reason: str = ""
+    catalog: CatalogPublisher,
+    model: ModelLifecycle,
+    reports: Iterable[Report],
+    change: Change,
+    reason: str = "",
 ) -> None:
     """Report once every frontend knows, so that the next request already sees the change."""
     outcome = model.outcome(change, reason)
@@ -226,11 +273,11 @@ def held_back_by(culprit: str) -> str:
     return f"it switches together with model {culprit!r}, which failed to load"
 
 
-def _cancelled(model: Model) -> str:
+def _cancelled(model: ModelLifecycle) -> str:
     return f"the load of model {model.name!r} was cancelled"
 
 
-def _held(order: Order) -> str:
+def _held(order: ChangeOrder) -> str:
     if order.hold is None or not order.hold.release or order.source is None:
         return ""
     serves = f"model {order.name!r} is rolled back to release {order.hold.release}"

@@ -1,25 +1,41 @@
 """Divides orders that are ready into switches, so that tied models change together."""
 
+from collections.abc import Callable, Mapping
+
 from shoal.config.model import BrokenModel, ModelSource
 from shoal.ipc.reports.history import NO_RELEASE, UNREADABLE, HistoryAction, RollbackHold
 from shoal.ipc.reports.models import Change
-from shoal.scheduler.core.catalog import Catalog
-from shoal.scheduler.core.gpus.placing import placed
+from shoal.scheduler.core.catalog import CatalogPublisher
+from shoal.scheduler.core.gpus.devices import DeviceHealth
+from shoal.scheduler.core.gpus.placing import place_all
+from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.models.lifecycle import ModelLifecycle
+from shoal.scheduler.core.models.orders import ChangeOrder, release_of
 from shoal.scheduler.core.releases.history import ReleaseHistory
-from shoal.scheduler.core.releases.orders import Order, release_of
-from shoal.scheduler.core.releases.switch import Switch, held_back_by, tell
-from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.releases.switch import Switch, held_back_by, switch_of, tell
+from shoal.scheduler.core.routing.ties import ModelTies
 
 
 class Switches:
-    def __init__(self, services: Services, catalog: Catalog, history: ReleaseHistory) -> None:
-        self._services = services
-        self._models = services.directory.models
-        self._ties = services.ties
+    def __init__(
+        self,
+        catalog: CatalogPublisher,
+        history: ReleaseHistory,
+        create_switch: Callable[[], Switch],
+        limits: Limits,
+        models: Mapping[str, ModelLifecycle],
+        ties: ModelTies,
+        devices: DeviceHealth,
+    ) -> None:
+        self._models = models
+        self._ties = ties
         self._catalog = catalog
         self._history = history
+        self._create_switch = create_switch
+        self._gpu_rules = limits.gpus
+        self._devices = devices
 
-    def carry_out(self, orders: list[Order]) -> None:
+    def carry_out(self, orders: list[ChangeOrder]) -> None:
         """For reloads, loads and unloads."""
         self.place(orders)
         changing = self._without_retries([one for one in orders if self.is_change(one)])
@@ -38,7 +54,7 @@ class Switches:
                 self._number([order])
                 self._begin([order])
 
-    def roll_back(self, orders: list[Order]) -> None:
+    def roll_back(self, orders: list[ChangeOrder]) -> None:
         self.place(orders)
         self._number(orders)
         for order in orders:
@@ -54,29 +70,34 @@ class Switches:
         self._begin(orders)
 
     def new_switch(self) -> Switch:
-        return Switch(self._services, self._catalog, self._history)
+        return self._create_switch()
 
-    def place(self, orders: list[Order]) -> None:
-        loads = [order for order in orders if order.source is not None]
-        results = placed([order.source for order in loads if order.source], self._services)
-        for order, (unplaced, source) in zip(loads, results, strict=True):
-            order.unplaced, order.source = unplaced, source
+    def place(self, orders: list[ChangeOrder]) -> None:
+        """Choose the devices for the orders' sources."""
+        found = [order.source for order in orders if order.source]
+        before = {name: model.placed for name, model in self._models.items() if model.placed}
+        placed = place_all(found, before, self._devices.inventory, self._gpu_rules)
+        for order in orders:
+            if order.source is not None:
+                order.unplaced, order.source = order.source, placed.get(order.name, order.source)
 
-    def is_change(self, order: Order) -> bool:
+    def is_change(self, order: ChangeOrder) -> bool:
         """Whether tied models must wait for it. An operator's unload waits for nothing."""
         model = self._models[order.name]
         differs = order.source != model.source or model.switch is not None
         return differs and order.action is not HistoryAction.UNLOAD
 
-    def groups(self, orders: list[Order], together: list[list[str]]) -> list[list[Order]]:
+    def groups(
+        self, orders: list[ChangeOrder], together: list[list[str]]
+    ) -> list[list[ChangeOrder]]:
         by_name = {order.name: order for order in orders}
         groups = self._ties.groups(by_name, _sources(orders), together)
         return [[by_name[name] for name in group] for group in groups]
 
-    def _without_retries(self, orders: list[Order]) -> list[Order]:
+    def _without_retries(self, orders: list[ChangeOrder]) -> list[ChangeOrder]:
         """A model that has never loaded, and has not changed, must not block its steps for ever."""
 
-        def is_retry(order: Order) -> bool:
+        def is_retry(order: ChangeOrder) -> bool:
             model = self._models[order.name]
             return not (model.serving or model.switch) and order.scanned == model.last_tried
 
@@ -84,7 +105,7 @@ class Switches:
         needed = {*others, *self._ties.used_by(others, _sources(orders))}
         return [order for order in orders if order.name in needed]
 
-    def _begin_first_loads(self, orders: list[Order]) -> None:
+    def _begin_first_loads(self, orders: list[ChangeOrder]) -> None:
         """Nothing of these serves, so nothing can be mixed, and each may begin when it is ready.
 
         Those that changed while the server was down are still rolled back together.
@@ -100,18 +121,18 @@ class Switches:
             order.number = order.number or next(self._history.numbers)
             self._begin([order])
 
-    def _number(self, orders: list[Order]) -> None:
+    def _number(self, orders: list[ChangeOrder]) -> None:
         number = next(self._history.numbers)
         for order in orders:
             order.number = number
 
-    def _begin(self, orders: list[Order]) -> None:
+    def _begin(self, orders: list[ChangeOrder]) -> None:
         for order in orders:
-            self._models[order.name].last_tried = order.scanned
+            self._models[order.name].note_tried(order.scanned)
         if broken := [order for order in orders if isinstance(order.source, BrokenModel)]:
             orders = self._refuse(orders, broken[0].name)
         for order in orders:
-            if (earlier := self._models[order.name].switch) is None:
+            if (earlier := switch_of(self._models[order.name])) is None:
                 continue
             if order.action is HistoryAction.UNLOAD:
                 earlier.cancel(f"model {order.name!r} was unloaded")
@@ -121,13 +142,13 @@ class Switches:
             return
         switch = self.new_switch()
         for order in orders:
-            if (earlier := self._models[order.name].switch) not in (None, switch):
+            if (earlier := switch_of(self._models[order.name])) not in (None, switch):
                 assert earlier is not None
                 switch.absorb(earlier)
             switch.add(order)
         self._join_steps(switch)
 
-    def _refuse(self, orders: list[Order], culprit: str) -> list[Order]:
+    def _refuse(self, orders: list[ChangeOrder], culprit: str) -> list[ChangeOrder]:
         """Return those that only repeat a load which is under way, and which is left to go on."""
         repeated = []
         for order in orders:
@@ -135,7 +156,7 @@ class Switches:
             if model.pending is not None and model.pending.source == order.source:
                 repeated.append(order)
                 continue
-            model.attempt = source = order.source
+            model.note_attempt(source := order.source)
             self._history.note_failed(order)
             reason = source.reason if isinstance(source, BrokenModel) else held_back_by(culprit)
             tell(
@@ -153,7 +174,7 @@ class Switches:
             model = member.model
             is_first_load = not model.serving and len(switch.members) == 1
             for name in model.uses if model.pending and model.pending.needs_generations else ():
-                other = self._models[name].switch if name in self._models else None
+                other = switch_of(self._models[name]) if name in self._models else None
                 if other is None or other is switch or other.rollout is not None:
                     continue
                 # A lone first load is waited for by nothing that serves, so it closes no circle.
@@ -161,5 +182,5 @@ class Switches:
                     switch.absorb(other)
 
 
-def _sources(orders: list[Order]) -> list[ModelSource]:
+def _sources(orders: list[ChangeOrder]) -> list[ModelSource]:
     return [order.source for order in orders if isinstance(order.source, ModelSource)]

@@ -5,20 +5,23 @@ Otherwise one request could meet the new release of one and the old release of t
 models are scanned with the named ones, and those that turn out not to be needed are left alone.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from shoal.config.model import ModelSource
 from shoal.ipc.reports.models import Change
 from shoal.scheduler.core.events import Scan, Scanned
+from shoal.scheduler.core.models.lifecycle import ModelLifecycle
+from shoal.scheduler.core.models.orders import ChangeOrder, Found, release_of
 from shoal.scheduler.core.releases.history import ReleaseHistory
-from shoal.scheduler.core.releases.orders import Found, Order, release_of
-from shoal.scheduler.core.services import Services
+from shoal.scheduler.core.routing.ties import ModelTies
 
 
 class TiedChanges:
-    def __init__(self, services: Services, history: ReleaseHistory) -> None:
-        self._models = services.directory.models
-        self._ties = services.ties
+    def __init__(
+        self, history: ReleaseHistory, models: Mapping[str, ModelLifecycle], ties: ModelTies
+    ) -> None:
+        self._models = models
+        self._ties = ties
         self._history = history
 
     def to_scan(self, names: Collection[str], found: Iterable[Found] = ()) -> list[str]:
@@ -46,7 +49,7 @@ class TiedChanges:
         scanned = [one.name for one in result.models]
         return [one for one in scanned if one in named], [one for one in scanned if one in others]
 
-    def needed(self, named: Collection[str], orders: list[Order]) -> list[Order]:
+    def needed(self, named: Collection[str], orders: list[ChangeOrder]) -> list[ChangeOrder]:
         """Once the releases are known: the orders that must be carried out. The rest are ended."""
         found = [order.source for order in orders if order.source]
         changed = [

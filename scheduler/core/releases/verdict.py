@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from shoal.ipc.reports import histograms
 from shoal.ipc.reports.rollouts import SideReport
-from shoal.scheduler.core.agenda import MILLISECOND_NS
+from shoal.scheduler.core.timers import MILLISECOND_NS
 
 MIN_ERRORS: Final = 5
 # In standard errors. The counts are tested ten times a second, so the usual 2 would be chance.
@@ -18,7 +18,7 @@ _PERHAPS: Final = 2
 _LATENCY_TESTS: Final = ((0.5, 10, 10 * MILLISECOND_NS), (0.95, 100, 50 * MILLISECOND_NS))
 
 
-class Sample(Struct):
+class ReleaseSample(Struct):
     """The requests that one release has answered."""
 
     requests: int = 0
@@ -38,7 +38,7 @@ class Sample(Struct):
         return SideReport(self.requests, self.errors, p50_ms, p95_ms)
 
 
-def fails_more(new: Sample, old: Sample) -> str | None:
+def fails_more(new: ReleaseSample, old: ReleaseSample) -> str | None:
     """Why the new release is clearly worse by its errors, if it is."""
     if new.errors < MIN_ERRORS:
         return None
@@ -52,13 +52,17 @@ def fails_more(new: Sample, old: Sample) -> str | None:
     return f"the new release failed {counts}" if worse else None
 
 
-def may_fail_more(new: Sample, old: Sample) -> bool:
+def may_fail_more(new: ReleaseSample, old: ReleaseSample) -> bool:
     """Whether it takes more requests to tell."""
     return new.errors > 1 and new.error_rate > 0.01 and _excess(new, old) >= _PERHAPS
 
 
 def is_slower(
-    new: Sample, waiting_ns: Iterable[int], old: Sample, factor: float, allowance_ns: int
+    new: ReleaseSample,
+    waiting_ns: Iterable[int],
+    old: ReleaseSample,
+    factor: float,
+    allowance_ns: int,
 ) -> str | None:
     """Why the new release is clearly worse by its latency, if it is.
 
@@ -69,7 +73,7 @@ def is_slower(
         if old_ns is None or sum(old.times) < least_requests:
             continue
         limit_ns = factor * old_ns + noise_ns + allowance_ns
-        known = Sample(times=list(new.times))
+        known = ReleaseSample(times=list(new.times))
         for age_ns in waiting_ns:
             if age_ns > limit_ns:
                 known.observe(age_ns)
@@ -80,7 +84,7 @@ def is_slower(
     return None
 
 
-def _excess(new: Sample, old: Sample) -> float:
+def _excess(new: ReleaseSample, old: ReleaseSample) -> float:
     """How far the new error rate is above the old, in standard errors (a two-proportion z-test)."""
     if not (new.requests and old.requests):
         return 0

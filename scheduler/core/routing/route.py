@@ -1,45 +1,18 @@
 """Where requests for one model go."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
 
 from shoal.config.traffic import pick
 from shoal.errors import Code, ShoalError
-from shoal.scheduler.core.job import Job
-
-if TYPE_CHECKING:
-    from shoal.scheduler.core.ensembles.binding import Binding
-    from shoal.scheduler.core.generation import Generation
-
-
-class Target:
-    """One generation, as a place to send a step or a call."""
-
-    def __init__(
-        self, generation: "Generation", submit: Callable[[Job], None], inner: "Binding | None"
-    ) -> None:
-        self.generation = generation
-        self.batched = generation.spec.max_batch_size > 0
-        self.submit = submit
-        self.inner = inner  # If it is an ensemble: the generations that its own steps go to.
-        self.decoupled: bool = any(inner.decoupled) if inner else generation.spec.decoupled
-
-    def acquire(self) -> None:
-        """Keep it taking jobs until as many calls of `release`, even once it is replaced."""
-        self.generation.pin()
-        if self.inner is not None:
-            self.inner.acquire()
-
-    def release(self) -> None:
-        if self.inner is not None:
-            self.inner.release()
-        self.generation.unpin()
+from shoal.scheduler.core.routing.generation import RouteTarget
 
 
 class Route:
     """A model's versions, and how they share the requests that name none. It never changes."""
 
-    def __init__(self, name: str, versions: dict[int, Target], weights: Mapping[int, int]) -> None:
+    def __init__(
+        self, name: str, versions: dict[int, RouteTarget], weights: Mapping[int, int]
+    ) -> None:
         self.name = name
         self.versions = versions
         self.weights = dict(weights)  # By version.
@@ -47,21 +20,16 @@ class Route:
 
     def same_as(self, other: "Route") -> bool:
         def essence(route: Route) -> object:
-            return [(one.generation, one.inner) for one in route.versions.values()], route.weights
+            return [(one.generation, one.steps) for one in route.versions.values()], route.weights
 
         return essence(self) == essence(other)
 
-    def choose(self, version: int | None, turn: int) -> Target:
+    def choose(self, version: int | None, turn: int) -> RouteTarget:
         """Raises `ShoalError` if the version is not served."""
         if version is None:
             return self._only or self.versions[pick(self.weights, turn)]
         if version not in self.versions:
-            served = ", ".join(map(str, self.versions))
-            message = (
-                f"Request for unknown model: {self.name!r} has no version {version}; "
-                f"it serves {served}"
-            )
-            raise ShoalError(message, Code.NOT_FOUND)
+            raise no_such_version(self.name, version, self.versions)
         return self.versions[version]
 
     def acquire(self) -> None:
@@ -71,3 +39,9 @@ class Route:
     def release(self) -> None:
         for target in self.versions.values():
             target.release()
+
+
+def no_such_version(name: str, version: int, served: Iterable[int]) -> ShoalError:
+    """Clients match on the first words, which are Triton's."""
+    message = f"Request for unknown model: {name!r} has no version {version}"
+    return ShoalError(f"{message}; it serves {', '.join(map(str, served))}", Code.NOT_FOUND)

@@ -9,13 +9,20 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from shoal.config.model import ModelSource
 
 
-class Ties:
+class ModelTies:
     def __init__(self) -> None:
         self.calls: dict[str, set[str]] = {}  # Those that have been seen, by the calling model.
-        self.on_new_call: Callable[[str], None] = lambda caller: None
+        self._on_new_call: Callable[[str], None] = lambda caller: None
         self.changes = 0  # How often any of this has changed.
         self._sources: dict[str, list[ModelSource]] = {}
         self._reach: dict[str, frozenset[str]] = {}
+
+    def report_new_callers_to(self, callback: Callable[[str], None]) -> None:
+        self._on_new_call = callback
+
+    def restore_calls(self, caller: str, callees: Iterable[str]) -> None:
+        """Take the calls that an earlier scheduler saw and stored."""
+        self.calls[caller] = set(callees)
 
     def declare(self, name: str, sources: list[ModelSource]) -> None:
         """Give all that a model serves or is loading."""
@@ -29,7 +36,7 @@ class Ties:
         if callee in self._sources and callee not in self.calls.get(caller, ()):
             self.calls.setdefault(caller, set()).add(callee)
             self._changed()
-            self.on_new_call(caller)
+            self._on_new_call(caller)
 
     def reach(self, name: str) -> frozenset[str]:
         """The models that a request to this one may go on to, directly or through others."""

@@ -10,7 +10,7 @@ from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START, RequestDe
 MAX_REMEMBERED_SEQUENCES: Final = 16_384  # Beyond this, the longest idle may change sides.
 
 
-class Turns:
+class TurnCounter:
     """All the requests of a sequence get what its first got, so that they go the same way."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable
 
 from shoal.config.scheduling import StateSpec
 from shoal.ipc.messages.inference import TensorRef
-from shoal.scheduler.core.ledger import Ledger
+from shoal.scheduler.core.memory.ledger import Ledger
 
 
 class StateBudget:

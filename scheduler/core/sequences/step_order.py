@@ -15,35 +15,32 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from shoal.config.model import StepSpec
 from shoal.errors import ShoalError
 from shoal.ipc.messages.base import Failure
-from shoal.scheduler.core.agenda import Actor, Agenda
-from shoal.scheduler.core.directory import Directory
-from shoal.scheduler.core.job import Job
-from shoal.scheduler.core.routing.route import Target
-from shoal.scheduler.core.routing.ties import Ties
-from shoal.scheduler.core.sequences.sequence import SequenceId, did_not_run, id_of, starts
-
-if TYPE_CHECKING:
-    from shoal.scheduler.core.sequences.register import Register
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.routing.directory import ModelDirectory
+from shoal.scheduler.core.routing.generation import RouteTarget
+from shoal.scheduler.core.routing.ties import ModelTies
+from shoal.scheduler.core.sequences.flags import SequenceId, did_not_run, id_of, starts
+from shoal.scheduler.core.sequences.router import SequenceRouters
+from shoal.scheduler.core.timers import Actor, Timers
 
 _Model = tuple[str, int | None]  # A name, and the version if one is named.
 _LineKey = tuple[str, SequenceId, _Model]  # With the ensemble's name, and the sequence's id.
 
 
-class _Rule(Struct):
+class _StepRule(Struct):
     """How one step is kept in order."""
 
     models: list[_Model]  # Those whose lines it waits in.
     until_answered: bool
 
 
-class _Place(Struct, eq=False):
+class _LinePlace(Struct, eq=False):
     key: _LineKey
     request: "OrderedRequest | None"  # None if it was refused before it began.
     steps: set[int]  # Those that have yet to pass. With none left, it leaves when it is first.
@@ -53,11 +50,11 @@ class _Place(Struct, eq=False):
 class OrderedRequest:
     """One request's places in the lines."""
 
-    def __init__(self, order: "StepOrder", job: Job, origin: Target, actor: Actor) -> None:
+    def __init__(self, order: "StepOrder", job: Job, origin: RouteTarget, actor: Actor) -> None:
         self.job = job
         self.origin = origin  # The ensemble, with the steps that this request is bound to.
         self.actor = actor  # Woken when one of its places comes first.
-        self.places: dict[int, list[_Place]] = {}  # By step, until that has passed.
+        self.places: dict[int, list[_LinePlace]] = {}  # By step, until that has passed.
         self.until_answered: set[int] = set()
         self._order = order
 
@@ -78,14 +75,18 @@ class OrderedRequest:
 
 class StepOrder:
     def __init__(
-        self, registers: "dict[str, Register]", directory: Directory, ties: Ties, agenda: Agenda
+        self,
+        sequence_routers: SequenceRouters,
+        directory: ModelDirectory,
+        ties: ModelTies,
+        timers: Timers,
     ) -> None:
-        self._lines: dict[_LineKey, deque[_Place]] = {}
+        self._lines: dict[_LineKey, deque[_LinePlace]] = {}
         self._starting: dict[tuple[str, SequenceId], OrderedRequest] = {}
-        self._registers = registers
+        self._sequence_routers = sequence_routers.by_model
         self._directory = directory
         self._ties = ties
-        self._agenda = agenda
+        self._timers = timers
 
     def __len__(self) -> int:
         return len(self._lines) + len(self._starting)
@@ -96,17 +97,17 @@ class StepOrder:
 
     def join(self, request: OrderedRequest, needed: Collection[int]) -> None:
         """Give a request that has just arrived its places, for the steps that it needs."""
-        ensemble, binding = request.origin.generation, request.origin.inner
+        ensemble, binding = request.origin.generation, request.origin.steps
         assert binding is not None
         name, sequence_id = ensemble.source.name, id_of(request.job.infer)
         streaming = [step for step in needed if binding.decoupled[step]]
-        places: dict[_Model, _Place] = {}
+        places: dict[_Model, _LinePlace] = {}
         for step, rule in self._rules(ensemble.spec.steps, streaming).items():
             if step not in needed:
                 continue
             for model in rule.models:
                 if model not in places:
-                    place = places[model] = _Place((name, sequence_id, model), request, set())
+                    place = places[model] = _LinePlace((name, sequence_id, model), request, set())
                     self._lines.setdefault(place.key, deque()).append(place)
                 places[model].steps.add(step)
             request.places[step] = [places[model] for model in rule.models]
@@ -123,18 +124,18 @@ class StepOrder:
         """A request to this model was refused or lost. End its sequence wherever that has state."""
         stateful = self._stateful(name)
         if name in stateful:
-            self._registers[name].cut(sequence_id, version, did_not_run(failure))
+            self._sequence_routers[name].cut(sequence_id, version, did_not_run(failure))
         elif steps := self._steps_of(name, version):
             rules = self._rules(steps, ()).values()
             for model in dict.fromkeys(model for rule in rules for model in rule.models):
                 key = name, sequence_id, model
                 line = self._lines.setdefault(key, deque())
                 if not line or line[-1].request is not None:  # A run of refusals needs one place.
-                    line.append(_Place(key, None, set(), failure))
+                    line.append(_LinePlace(key, None, set(), failure))
                     self.move_up(key)
         else:
             for callee in stateful:
-                self._registers[callee].cut(sequence_id, None, did_not_run(failure))
+                self._sequence_routers[callee].cut(sequence_id, None, did_not_run(failure))
 
     def cut_for(self, job: Job, name: str, version: int, failure: Failure) -> None:
         """As `cut`, for any job that this version of a model has turned away."""
@@ -146,7 +147,7 @@ class StepOrder:
         assert request is not None, "a place without a request leaves as soon as it is first"
         return request
 
-    def cancel_behind(self, place: _Place) -> None:
+    def cancel_behind(self, place: _LinePlace) -> None:
         """As in a model's own queue, a cancel takes the later requests with it, up to a start."""
         line = self._lines[place.key]
         for later in islice(line, line.index(place) + 1, None):
@@ -168,11 +169,11 @@ class StepOrder:
             if start is not None and start is place.request and not start.places:
                 del self._starting[name, sequence_id]
         if line:
-            self._agenda.wake(self.first(key).actor)
+            self._timers.wake(self.first(key).actor)
         else:
             del self._lines[key]
 
-    def _rules(self, steps: Sequence[StepSpec], streaming: Collection[int]) -> dict[int, _Rule]:
+    def _rules(self, steps: Sequence[StepSpec], streaming: Collection[int]) -> dict[int, _StepRule]:
         """By the index of each step that must be kept in order."""
         stateful = {step.model: self._stateful(step.model) for step in steps}
         rules = {}
@@ -184,22 +185,22 @@ class StepOrder:
             models: list[_Model] = [(step.model, step.version)]
             if has_state and not (keeps_order and others.isdisjoint(own)):
                 models += [(one, None) for one in own if one != step.model]
-                rules[index] = _Rule(models, until_answered=True)
+                rules[index] = _StepRule(models, until_answered=True)
             # A stream that had overtaken an earlier one could block its model while it waits.
             elif has_state or index in streaming:
-                rules[index] = _Rule(models, until_answered=False)
+                rules[index] = _StepRule(models, until_answered=False)
         return rules
 
     def _may_call_stateful(self, name: str) -> bool:
         """Code may work out its callee's name, which is then not known before the first call."""
         return self._ties.may_call(name) and any(
-            one.keeps_state for one in self._registers.values()
+            one.keeps_state for one in self._sequence_routers.values()
         )
 
     def _stateful(self, name: str) -> list[str]:
         """The models with sequences that a request to this one may reach, itself included."""
-        reached = sorted({name, *self._ties.reach(name)} & self._registers.keys())
-        return [one for one in reached if self._registers[one].keeps_state]
+        reached = sorted({name, *self._ties.reach(name)} & self._sequence_routers.keys())
+        return [one for one in reached if self._sequence_routers[one].keeps_state]
 
     def _steps_of(self, name: str, version: int | None) -> Sequence[StepSpec]:
         with suppress(ShoalError):

@@ -39,5 +39,5 @@ def test_a_crash_is_logged_with_what_was_running():
     rig.send(details=RequestDetails(id="r1"))
     ((peer, worker),) = rig.workers.items()
     rig.handle(events.Exited(peer, "was killed"))
-    (crash,) = [log for log in rig.done(events.Log) if "was killed" in log.text]
+    (crash,) = [log for log in rig.done(events.WriteLog) if "was killed" in log.text]
     assert crash.subject == Subject("m", 1, worker.load.instance.name, ("r1",))

@@ -38,7 +38,7 @@ class Scheduler(scheduler.Scheduler):
 
     @property
     def known(self):
-        return {one.uuid: one for one in self.core.services.devices.inventory.devices}
+        return {one.uuid: one for one in self.core.parts.devices.inventory.devices}
 
     def ask(self, command, on_answer=lambda answer: None):
         if isinstance(command, GetGpus) and command.restore:

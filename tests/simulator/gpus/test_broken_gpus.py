@@ -2,8 +2,8 @@
 
 import pytest
 
-from shoal.scheduler.core.gpus.devices import Devices
-from shoal.scheduler.core.instance import Instance
+from shoal.scheduler.core.gpus.devices import DeviceHealth
+from shoal.scheduler.core.instances.instance import Instance
 from shoal.scheduler.core.queues.ahead import BatchesAhead
 from tests.simulator.gpus.weather import faulty
 from tests.simulator.gpus.world import GpuWorld
@@ -13,19 +13,21 @@ from tests.simulator.policies.test_broken_policies import assert_caught
 def test_a_faulty_worker_that_is_believed_until_it_exits_is_caught(monkeypatch):
     def evict(instance, reason, blameless=True):
         if instance.working:
-            instance._give_up(reason)
+            instance.give_up(reason)
 
     monkeypatch.setattr(Instance, "evict", evict)
     assert_caught("faulty device was passed on|wrong or misplaced", faulty, 6, GpuWorld)
 
 
 def test_a_quarantine_that_only_restarts_the_workers_is_caught(monkeypatch):
-    monkeypatch.setattr(Instance, "set_bar", lambda instance, bar: bar and instance.evict(bar))
+    monkeypatch.setattr(
+        Instance, "set_device_error", lambda instance, error: error and instance.evict(error)
+    )
     assert_caught("started on quarantined", faulty, 0, GpuWorld)
 
 
 def test_a_quarantine_that_no_probe_ends_is_caught(monkeypatch):
-    monkeypatch.setattr(Devices, "probed", lambda devices, result: None)
+    monkeypatch.setattr(DeviceHealth, "probed", lambda devices, result: None)
     assert_caught("stayed out after the faults had stopped", faulty, 2, GpuWorld)
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from shoal.config.devices import DeviceInventory, GpuRules, visible_among
 from shoal.config.placement.assign import Neighbours, place
 from shoal.ipc.messages.commands import GetGpus, Reload
+from shoal.scheduler.core.pools.pool import instances_of
 from tests.simulator.gpus.machine import PATIENCE_NS, Machine
 from tests.simulator.gpus.repository import Repository
 from tests.simulator.gpus.scheduler import Scheduler
@@ -93,20 +94,24 @@ class GpuWorld(PolicyWorld):
         expect(self, self._is_well, "a device or a model stayed out after the faults had stopped")
 
     def _is_watched(self):
-        inventory = self.scheduler.core.services.devices.inventory
+        inventory = self.scheduler.core.parts.devices.inventory
         current = list(inventory.devices) == self.machine.devices and not inventory.problem
         return current and self.monitor and not self.monitor.hung
 
     def _is_well(self):
-        services = self.scheduler.core.services
+        parts = self.scheduler.core.parts
         troubles = [
             generation.unavailable_reason
-            for model in services.directory.models.values()
+            for model in parts.models.values()
             for generation in model.serving.values()
-            if generation.instances
-            if all(self.machine.works(one) for i in generation.instances for one in i.spec.devices)
+            if instances_of([generation])
+            if all(
+                self.machine.works(one)
+                for i in instances_of([generation])
+                for one in i.spec.devices
+            )
         ]
-        return not any([*troubles, *(one.quarantine for one in services.devices.report().devices)])
+        return not any([*troubles, *(one.quarantine for one in parts.devices.report().devices)])
 
     def _choose_limits(self):
         limits, choice = super()._choose_limits(), self.random.choice

@@ -71,9 +71,11 @@ class Oracle:
         def run(index):
             if index not in results:
                 step = folder.steps[index]
-                firings, streamed = gather(step.inputs)
+                unconsumed_runs, streamed = gather(step.inputs)
                 read = sorted(name for one, name in needed if one == index)
-                answers = [self._ask(step.model, step.version, one, read, depth) for one in firings]
+                answers = [
+                    self._ask(step.model, step.version, one, read, depth) for one in unconsumed_runs
+                ]
                 streamed = streamed or self._folders[step.model].decoupled
                 results[index] = [one for answer in answers for one in answer], streamed
             return results[index]

@@ -28,7 +28,7 @@ class Scheduler(scheduler.Scheduler):
 
     def turn(self):
         super().turn()
-        models = self.core.services.directory.models.values()
+        models = self.core.parts.models.values()
         serving = [generation for model in models for generation in model.serving.values()]
         fingerprints = {one.source.fingerprints[one.version] for one in serving}
         self._served_with |= dict.fromkeys((one.id for one in serving), fingerprints)
@@ -46,7 +46,7 @@ class PipelineWorld(world.World):
         self.cycles = self.weather.cycles
 
     def served(self):
-        models = self.scheduler.core.services.directory.models
+        models = self.scheduler.core.parts.models
         return {name for name, model in models.items() if model.serving}
 
     def _choose_limits(self):

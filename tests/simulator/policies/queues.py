@@ -98,7 +98,7 @@ class Queues:
 
     def _routes(self, waiter):
         """Requests whose calls would go to different releases cannot share a batch."""
-        frontend = self._world.scheduler.core.services.peers.get(waiter.peer)
+        frontend = self._world.scheduler.core.parts.peers.get(waiter.peer)
         job = frontend and frontend.jobs.get(waiter.infer.id)
         return job and job.route_key
 

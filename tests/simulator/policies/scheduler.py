@@ -38,9 +38,9 @@ class Scheduler(scheduler.Scheduler):
     def turn(self):
         super().turn()
         self._queues.turn_ended()
-        services, limits = self.core.services, self._world.limits
-        require(services.cache.used_bytes <= limits.cache_bytes, "the cache is over its budget")
-        require(services.states.used_bytes <= limits.state_budget_bytes, "state is over its budget")
+        parts, limits = self.core.parts, self._world.limits
+        require(parts.cache.used_bytes <= limits.cache_bytes, "the cache is over its budget")
+        require(parts.states.used_bytes <= limits.state_budget_bytes, "state is over its budget")
 
     def _perform(self, effect):
         for message in effect.frame.messages if isinstance(effect, Send) else ():

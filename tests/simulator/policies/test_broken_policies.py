@@ -2,16 +2,16 @@
 
 import pytest
 
-from shoal.scheduler.core.cache import Cache, Shelf
 from shoal.scheduler.core.gates import splitting
 from shoal.scheduler.core.gates.ordering import Ordering
-from shoal.scheduler.core.job import Job
+from shoal.scheduler.core.instances.rate_limiter import RateLimiter
+from shoal.scheduler.core.memory.cache import CacheSection, ResponseCache
 from shoal.scheduler.core.queues import lanes
-from shoal.scheduler.core.rate_limiter import RateLimiter
-from shoal.scheduler.core.sequences.roster import Roster
-from shoal.scheduler.core.sequences.sequencer import Sequencer
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.requests.timeouts import Timeouts
+from shoal.scheduler.core.sequences.dispatcher import SequenceDispatcher
 from shoal.scheduler.core.sequences.state import StateBudget
-from shoal.scheduler.core.timeouts import Timeouts
+from shoal.scheduler.core.sequences.table import SequenceTable
 from tests.simulator.policies.weather import crowded, fair
 from tests.simulator.policies.world import PolicyWorld
 from tests.simulator.story import simulate
@@ -29,13 +29,13 @@ def assert_caught(harm, climate, first_seed=0, world_kind=PolicyWorld):
 
 @pytest.mark.slow
 def test_a_cache_that_a_callees_reload_leaves_alone_is_caught(monkeypatch):
-    monkeypatch.setattr(Cache, "note_use", lambda cache, user, used: None)
+    monkeypatch.setattr(ResponseCache, "note_use", lambda cache, user, used: None)
     assert_caught("an answer of an older generation", fair, first_seed=47)
 
 
 def test_answers_that_outlive_their_model_are_caught(monkeypatch):
-    monkeypatch.setattr(Shelf, "clear", lambda shelf: None)
-    monkeypatch.setattr(Cache, "peer_exited", lambda cache, peer, segments: None)
+    monkeypatch.setattr(CacheSection, "clear", lambda section: None)
+    monkeypatch.setattr(ResponseCache, "peer_exited", lambda cache, peer, segments: None)
     assert_caught("answers outlived their model", crowded)
 
 
@@ -46,7 +46,9 @@ def test_pieces_that_are_rejoined_out_of_order_are_caught(monkeypatch):
 
 
 def test_state_that_is_dropped_is_caught(monkeypatch):
-    monkeypatch.setattr(Sequencer, "carry", lambda self, carry: self._ledger.discard(carry.state))
+    monkeypatch.setattr(
+        SequenceDispatcher, "store_state", lambda self, message: self._ledger.discard(message.state)
+    )
     assert_caught("the state that it left was lost", fair)
 
 
@@ -60,13 +62,13 @@ def test_state_that_is_not_given_back_to_the_budget_is_caught(monkeypatch):
 
 
 def test_a_sequence_that_moves_quietly_when_its_worker_dies_is_caught(monkeypatch):
-    def evict(roster, instance, why):
-        seat = roster.seats.pop(instance, None)
+    def evict(table, instance, why):
+        seat = table.seats.pop(instance, None)
         for sequence in list(seat.sequences) if seat else ():
-            roster._unseat(sequence, seat)
-            roster.mark(sequence)
+            table._unseat(sequence, seat)
+            table.mark(sequence)
 
-    monkeypatch.setattr(Roster, "evict", evict)
+    monkeypatch.setattr(SequenceTable, "evict", evict)
     assert_caught("a worker that its sequence is not on", storm, first_seed=15)
 
 

@@ -72,36 +72,36 @@ class PolicyWorld(PipelineWorld):
 
     def let_go(self):
         """Sequences expire and idle models sleep. Answers go with their generations."""
-        services = self.scheduler.core.services
+        parts = self.scheduler.core.parts
         expect(self, self._only_the_cache_holds, "a leak: more is held than the cache accounts for")
-        if services.cache.used_bytes:
+        if parts.cache.used_bytes:
             for folder in self.repository.folders.values():
                 if folder.cached:
                     folder.rewrite()
             recover(self)
-        expect(self, lambda: not services.cache.used_bytes, "a leak: answers outlived their model")
+        expect(self, lambda: not parts.cache.used_bytes, "a leak: answers outlived their model")
         expect(self, self._sequences_are_over, "a leak: a sequence was not forgotten")
-        expect(self, lambda: not services.states.used_bytes, "a leak: the state budget is in use")
+        expect(self, lambda: not parts.states.used_bytes, "a leak: the state budget is in use")
         expect(self, self._idle_models_sleep, "an idle model kept its workers")
 
     def _only_the_cache_holds(self):
-        services = self.scheduler.core.services
+        parts = self.scheduler.core.parts
         memories = [process.memory for process in (*self.sessions, *self.workers)]
         written_bytes = sum(len(view) for one in memories for view in one.written.values())
         inputs_held = any(session.memory.written for session in self.sessions)
-        return not inputs_held and written_bytes <= services.cache.used_bytes
+        return not inputs_held and written_bytes <= parts.cache.used_bytes
 
     def _sequences_are_over(self):
-        services = self.scheduler.core.services
-        served = {name for name, model in services.directory.models.items() if model.serving}
-        return services.registers.keys() <= served and not any(
-            sequencer.roster.by_id or sequencer.has_sequences
-            for register in services.registers.values()
-            for sequencer in register.sequencers
+        parts = self.scheduler.core.parts
+        served = {name for name, model in parts.models.items() if model.serving}
+        return parts.sequence_routers.by_model.keys() <= served and not any(
+            sequencer.sequences or sequencer.has_sequences
+            for register in parts.sequence_routers.by_model.values()
+            for sequencer in register.hosts.values()
         )
 
     def _idle_models_sleep(self):
-        peers = self.scheduler.core.services.peers
+        peers = self.scheduler.core.parts.peers
         settled = len(peers) == len(self.peers)
         return settled and all(
             one.load and not one.load.source.options.idle_unload_ns for one in self.workers

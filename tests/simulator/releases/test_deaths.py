@@ -18,7 +18,7 @@ PLAIN, STOP_FIRST = 2, 23
 class Scheduler(releases.Scheduler):
     def _perform(self, effect):
         super()._perform(effect)
-        is_rollout_step = isinstance(effect, events.Log) and "rollout" in effect.text
+        is_rollout_step = isinstance(effect, events.WriteLog) and "rollout" in effect.text
         if isinstance(effect, _STEPS) or is_rollout_step:
             self._world.step()
 

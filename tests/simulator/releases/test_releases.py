@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from shoal.scheduler.core.releases.waiting_room import WaitingRoom
+from shoal.scheduler.core.releases.reload_queue import ReloadQueue
 from shoal.scheduler.core.routing.tables import RouteTables
-from shoal.scheduler.core.routing.ties import Ties
+from shoal.scheduler.core.routing.ties import ModelTies
 from tests.simulator.releases.world import ReleaseWorld
 from tests.simulator.seeds import seed_ranges
 from tests.simulator.story import simulate
@@ -50,7 +50,7 @@ def test_the_runs_reach_the_paths_that_they_are_meant_to_and_replay_exactly():
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "harm"),
     [
-        (Ties, "groups", lambda ties, names, *_: [[one] for one in names], "two releases"),
+        (ModelTies, "groups", lambda ties, names, *_: [[one] for one in names], "two releases"),
         (
             RouteTables,
             "route",
@@ -58,7 +58,7 @@ def test_the_runs_reach_the_paths_that_they_are_meant_to_and_replay_exactly():
             "two releases",
         ),
         (RouteTables, "bind_caller", RouteTables.bind, "two releases|a canary and its peer"),
-        (WaitingRoom, "quiet", True, "it has been replaced"),
+        (ReloadQueue, "quiet", True, "it has been replaced"),
     ],
     ids=["no ties", "calls go to the latest", "batches mix routes", "stop_first does not wait"],
 )

@@ -47,11 +47,11 @@ class GateRig(PipelineRig):
 
     @property
     def cache(self):
-        return self.core.services.cache
+        return self.core.parts.cache
 
     @property
     def held_blocks(self):
-        return len(self.core.services.ledger)
+        return len(self.core.parts.ledger)
 
     def counts(self, name="m"):
         return next(one for one in self.statistics() if one.model == name)
@@ -115,7 +115,7 @@ class GateRig(PipelineRig):
         return self._segments[peer]
 
     def segments_in_use(self):
-        records = self.core.services.segments.records
+        records = self.core.parts.segments.records
         return [segment for segment, record in records.items() if record.held_blocks]
 
     def segment_of(self, number):

@@ -13,7 +13,7 @@ from shoal.ipc.messages.inference import (
     Reply,
     RequestDetails,
 )
-from shoal.scheduler.core.pool import Pool
+from shoal.scheduler.core.pools.pool import WorkerPool
 from tests.support.core.pipeline_rig import PipelineRig
 from tests.support.core.rig import FRONTEND
 from tests.support.core.sources import SECOND, source, spec
@@ -92,24 +92,26 @@ class SequenceRig(PipelineRig):
         self.wait(2 * IDLE_NS)
         self.finish_all()
         self.wait(2 * IDLE_NS)
-        services = self.core.services
+        parts = self.core.parts
         replies = [*self.replies.values(), *self.responses]
         if blocks := [tensor.block for reply in replies for tensor in reply.outputs]:
             self.tell(FRONTEND, released=blocks)
-        assert not services.peers[FRONTEND].jobs
-        assert (len(services.ledger), services.states.used_bytes) == (0, 0)
-        space = services.queue_space
-        assert (len(services.step_order), space.requests, space.size_bytes) == (0, 0, 0)
+        assert not parts.peers.get(FRONTEND).jobs
+        assert (len(parts.ledger), parts.states.used_bytes) == (0, 0)
+        space = parts.queue_space
+        assert (len(parts.step_order), space.requests, space.size_bytes) == (0, 0, 0)
         pools = {
             one.dispatcher
-            for each in services.directory.models.values()
+            for each in parts.models.values()
             for one in each.serving.values()
-            if isinstance(one, Pool) and one.spec.sequences
+            if isinstance(one, WorkerPool) and one.spec.sequences
         }
-        assert {one for each in services.registers.values() for one in each.sequencers} == pools
+        assert {
+            one for each in parts.sequence_routers.by_model.values() for one in each.hosts.values()
+        } == pools
         for one in pools:
             assert not (one.pending or one.has_sequences or one.sequences)
-            assert not (one._batched or one._unanswered or one.roster.waiting.line)
+            assert not (one._batched or one._unanswered or one._waiting.line)
 
     def _receive(self, peer, message):
         super()._receive(peer, message)

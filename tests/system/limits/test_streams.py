@@ -13,7 +13,7 @@ from shoal.frontend.grpc.response import MAX_RESPONSE_BYTES
 from shoal.frontend.grpc.stream import MAX_HELD_BYTES, MAX_REQUESTS
 from shoal.frontend.openai.plain_text import MAX_WHOLE_BYTES
 from shoal.ipc.credit import WINDOW_BYTES
-from shoal.scheduler.core.streams import MAX_STREAMS
+from shoal.scheduler.core.instances.streams import MAX_STREAMS
 from tests.support.clients.grpc_calls import channel
 from tests.support.clients.wire import Client, post
 from tests.support.server import LIMIT_S, wait_for

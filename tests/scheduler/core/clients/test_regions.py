@@ -4,7 +4,8 @@ from shoal.errors import Code
 from shoal.ipc.messages.catalog import CatalogSeen
 from shoal.ipc.messages.commands import RegisterRegion, UnregisterRegion
 from shoal.ipc.reports.regions import Region
-from shoal.scheduler.core import events, regions
+from shoal.scheduler.core import events
+from shoal.scheduler.core.clients import regions
 from tests.support.core.rig import FRONTEND, Rig, failure_of
 
 OTHER = -3

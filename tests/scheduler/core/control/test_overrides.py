@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from shoal.config.model import BrokenModel, Override
 from shoal.ipc.messages.commands import LoadModel, UnloadModel
+from shoal.scheduler.core.control.scans import SCAN_LIMIT_NS
 from shoal.scheduler.core.events import RemoveUpload, Scan, Scanned, StopSignalled
 from shoal.scheduler.core.limits import ControlPolicy
-from shoal.scheduler.core.scans import SCAN_LIMIT_NS
 from tests.support.core.rig import Rig, failure_of
 from tests.support.core.sources import source
 

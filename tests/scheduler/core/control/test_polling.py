@@ -5,9 +5,9 @@ from itertools import pairwise
 import pytest
 
 from shoal.config.model import BrokenModel
-from shoal.scheduler.core.events import Log, Scan, Scanned
+from shoal.scheduler.core.control.polling import MAX_RETRY_NS, SETTLE_NS
+from shoal.scheduler.core.events import Scan, Scanned, WriteLog
 from shoal.scheduler.core.limits import ControlPolicy
-from shoal.scheduler.core.polling import MAX_RETRY_NS, SETTLE_NS
 from tests.support.core.rig import Rig
 from tests.support.core.sources import SECOND, source
 
@@ -81,7 +81,7 @@ def test_a_repository_that_is_suddenly_empty_unloads_nothing_until_it_is_reloade
     rig.repository = left
     rig.wait(10 * INTERVAL_NS)
     assert rig.serving() == [1]
-    assert sum("it has no models" in log.text for log in rig.done(Log)) == 1
+    assert sum("it has no models" in log.text for log in rig.done(WriteLog)) == 1
     rig.reload()
     assert rig.serving() == []
 
@@ -119,4 +119,4 @@ def test_an_unreadable_repository_unloads_nothing(rig):
         rig.wait(INTERVAL_NS)
         rig.handle(Scanned(rig.done(Scan)[-1].ticket, error="the mount is stale"))
     assert rig.serving() == [1]
-    assert sum("the mount is stale" in log.text for log in rig.done(Log)) == 1
+    assert sum("the mount is stale" in log.text for log in rig.done(WriteLog)) == 1

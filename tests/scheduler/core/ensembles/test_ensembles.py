@@ -8,7 +8,7 @@ from shoal.ipc.credit import WINDOW_BYTES, cost_bytes
 from shoal.ipc.messages.commands import LoadModel, UnloadModel
 from shoal.ipc.messages.inference import Cancel, StreamCredit
 from shoal.ipc.reports.models import FailureCause, ModelState
-from shoal.scheduler.core.ensembles.nodes import MAX_FIRINGS
+from shoal.scheduler.core.ensembles.nodes import MAX_STEP_RUNS
 from shoal.scheduler.core.limits import ControlPolicy
 from tests.support.core.pipeline_rig import PipelineRig, decoupled
 from tests.support.core.rig import FRONTEND
@@ -191,7 +191,7 @@ def test_streams_that_can_never_be_paired_up_fail_and_do_not_hang():
     rig = PipelineRig(ensemble("m", *steps), decoupled("a"), source("b"), decoupled("filter"), JOIN)
     rig.send()
     (infer,) = rig.defer("a")
-    for _ in range(MAX_FIRINGS):
+    for _ in range(MAX_STEP_RUNS):
         rig.respond(infer, "a")
         rig.answer("b")
         rig.finish(rig.worker("filter").peer)

@@ -10,7 +10,7 @@ from shoal.ipc.messages.inference import Reply
 from shoal.ipc.messages.workers import CudaContextLost
 from shoal.ipc.reports.models import Change
 from shoal.scheduler.core import events
-from shoal.scheduler.core.gpus.inquest import INQUEST_NS
+from shoal.scheduler.core.gpus.xid_attribution import ATTRIBUTION_NS
 from tests.support.core.gpu_rig import PATIENCE_NS, PROBE_NS, GpuRig, gpu, on_gpus, sliced
 from tests.support.core.rig import failure_of
 from tests.support.core.sources import SECOND, ensemble, source, spec, step
@@ -88,7 +88,7 @@ def test_an_xid_that_a_worker_owns_up_to_costs_only_its_request(order):
     for name in rest:
         steps[name]()
     assert rig.results == {1: "INTERNAL", 2: "ok"}
-    rig.wait(2 * INQUEST_NS)
+    rig.wait(2 * ATTRIBUTION_NS)
     assert (rig.batches, rig.worker("other").peer) == ([[1], [2]], bystander)
 
 
@@ -104,7 +104,7 @@ def test_after_an_xid_that_no_worker_owns_up_to_none_is_believed():
     rig, *peers = sharing_a_gpu()
     rig.fault("GPU-0", "xid31")
     rig.finish_all()
-    rig.wait(INQUEST_NS)
+    rig.wait(ATTRIBUTION_NS)
     assert rig.results == {} and rig.workers.keys().isdisjoint(peers)
     rig.finish_all()
     assert (rig.results, rig.wait_for_frees()) == ({1: "ok", 2: "ok"}, [1, 2])
@@ -259,7 +259,7 @@ def test_a_hang_at_start_holds_up_no_cpu_model_and_sends_no_gpu_model_to_the_cpu
     outcomes = {one.model: one for one in rig.done(events.Started)[0].outcomes}
     assert "NVML has not answered" in outcomes["m"].reason
     assert outcomes["auto"].change is Change.LOADED
-    assert any("'auto' runs on the CPU" in one.text for one in rig.done(events.Log))
+    assert any("'auto' runs on the CPU" in one.text for one in rig.done(events.WriteLog))
 
 
 def test_the_report_says_who_is_pinned_where():

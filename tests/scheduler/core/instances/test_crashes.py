@@ -10,9 +10,9 @@ from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.batches import BatchDone, BatchFailedLate
 from shoal.ipc.messages.inference import Cancel, Reply, RequestDetails
 from shoal.ipc.reports.models import ModelState
-from shoal.scheduler.core.crashes import CrashRecord
-from shoal.scheduler.core.dispatcher import UNBATCHED_NS
-from shoal.scheduler.core.events import Kill, Log
+from shoal.scheduler.core.events import Kill, WriteLog
+from shoal.scheduler.core.instances.restarts import Backoff
+from shoal.scheduler.core.queues.dispatcher import UNBATCHED_NS
 from tests.support.core.rig import FRONTEND, Rig
 from tests.support.core.sources import MS, SECOND, source, spec
 
@@ -145,7 +145,7 @@ def test_a_crash_is_logged_with_its_signal_model_and_request():
     rig = batching()
     rig.send(details=RequestDetails("order-13"))
     rig.crash()
-    (error,) = [log.text for log in rig.done(Log) if log.level == logging.ERROR]
+    (error,) = [log.text for log in rig.done(WriteLog) if log.level == logging.ERROR]
     assert all(word in error for word in ("SIGSEGV", "'m'", "order-13"))
     assert "SIGSEGV" in rig.replies[1].failure.message
 
@@ -189,7 +189,7 @@ def test_queued_requests_wait_for_the_replacement():
     ],
 )
 def test_replacements_back_off(in_batch, has_answered, delays_ms, benched):
-    record = CrashRecord()
+    record = Backoff()
     if has_answered:
         record.survived()
     delays = [record.lost(MS, in_batch) // MS for _ in delays_ms]
@@ -197,7 +197,7 @@ def test_replacements_back_off(in_batch, has_answered, delays_ms, benched):
 
 
 def test_a_worker_that_lived_a_minute_wipes_the_record():
-    record = CrashRecord()
+    record = Backoff()
     assert [record.lost(lived_ns, False) for lived_ns in (0, 0, 60 * SECOND)] == [0, 100 * MS, 0]
 
 
@@ -314,7 +314,7 @@ def test_a_batch_that_raises_shows_no_client_what_may_be_anothers_input():
     )
     assert all("(KeyError)" in one.failure.message for one in rig.replies.values())
     assert not any("secret" in one.failure.message for one in rig.replies.values())
-    assert any("secret" in log.text for log in rig.done(Log))
+    assert any("secret" in log.text for log in rig.done(WriteLog))
 
 
 def test_requests_run_singly_after_a_batch_that_overlapped_has_failed():

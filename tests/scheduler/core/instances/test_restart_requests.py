@@ -1,8 +1,8 @@
 """A worker that asks to be replaced, as one does whose engine is lost."""
 
 from shoal.ipc.messages.workers import RestartRequested
-from shoal.scheduler.core.dispatcher import MAX_EVICTIONS
 from shoal.scheduler.core.events import Kill
+from shoal.scheduler.core.queues.dispatcher import MAX_EVICTIONS
 from tests.support.core.pipeline_rig import PipelineRig, decoupled
 from tests.support.core.sources import SECOND
 

@@ -6,7 +6,7 @@ from shoal.config.scheduling import Batching
 from shoal.ipc.credit import WINDOW_BYTES
 from shoal.ipc.messages.inference import Cancel, StreamCredit
 from shoal.scheduler.core.events import Kill
-from shoal.scheduler.core.streams import MAX_STREAMS
+from shoal.scheduler.core.instances.streams import MAX_STREAMS
 from tests.support.core.pipeline_rig import PipelineRig, decoupled
 from tests.support.core.rig import FRONTEND
 from tests.support.core.sources import SECOND

@@ -11,9 +11,9 @@ from shoal.ipc.messages.commands import LoadModel, UnloadModel
 from shoal.ipc.messages.inference import Reply, TensorRef
 from shoal.ipc.reports.models import FailureCause
 from shoal.ipc.shm.blocks import OFFSET_BITS
-from shoal.scheduler.core.cache import ENTRY_BYTES, PART_BYTES
 from shoal.scheduler.core.events import Exited
 from shoal.scheduler.core.limits import ControlPolicy
+from shoal.scheduler.core.memory.cache import ENTRY_BYTES, PART_BYTES
 from tests.support.core.gate_rig import CACHED, GateRig, changed, digest, ensemble_with, model
 from tests.support.core.rig import FRONTEND
 from tests.support.core.sources import ensemble, source, spec, step, tensor
@@ -165,7 +165,7 @@ def test_an_entry_counts_the_whole_of_its_block(block_bytes, entries):
 @pytest.mark.parametrize(("outputs", "parameters"), [(0, 0), (1, 0), (8, 0), (1, 1), (1, 20)])
 def test_an_entry_counts_at_least_what_the_schedulers_records_take(outputs, parameters):
     rig = cached_rig(cache_bytes=1 << 30)
-    segment, shelf = rig.grow(1, MIB), rig.cache.open_shelf("m")
+    segment, section = rig.grow(1, MIB), rig.cache.open_section("m")
     frames = []
     for number in range(1400):  # The tables have just grown, and are at their emptiest.
         block = segment << OFFSET_BITS | number
@@ -176,7 +176,7 @@ def test_an_entry_counts_at_least_what_the_schedulers_records_take(outputs, para
     tracemalloc.start()
     try:
         for frame in frames:
-            shelf.put(digest((frame, len(shelf.entries))), decoder.decode(frame))
+            section.put(digest((frame, len(section.entries))), decoder.decode(frame))
         taken_bytes = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
@@ -273,7 +273,7 @@ def test_a_workers_exit_takes_its_entries_and_closes_its_segments():
     rig = cached_rig(M, model("n", cached=True))
     gone, kept = (rig.segment_of(store(rig, "a", name)) for name in "mn")
     rig.exit(rig.worker("m").peer)
-    assert (gone in rig.core.services.segments.records, rig.segments_in_use()) == (False, [kept])
+    assert (gone in rig.core.parts.segments.records, rig.segments_in_use()) == (False, [kept])
 
 
 def test_an_output_that_has_outlived_its_worker_is_not_kept():

@@ -1,7 +1,7 @@
 """Calls between models that wait for each other get an error, and no others do."""
 
 from shoal.ipc.messages.inference import Cancel
-from shoal.scheduler.core.deadlocks import CHECK_INTERVAL_NS, DOUBT_NS
+from shoal.scheduler.core.models.deadlocks import CHECK_INTERVAL_NS, DOUBT_NS
 from tests.support.core.pipeline_rig import PipelineRig
 from tests.support.core.rig import FRONTEND
 from tests.support.core.sources import ensemble, source, step

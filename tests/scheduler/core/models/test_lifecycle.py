@@ -10,9 +10,9 @@ from shoal.ipc.messages.commands import Ask, LoadModel, SetDraining, UnloadModel
 from shoal.ipc.messages.workers import Loaded
 from shoal.ipc.reports.models import Change, ModelState
 from shoal.scheduler.core.catalog import SEEN_LIMIT_NS
+from shoal.scheduler.core.control.scans import SCAN_LIMIT_NS
 from shoal.scheduler.core.events import Kill, Started
 from shoal.scheduler.core.limits import ControlPolicy
-from shoal.scheduler.core.scans import SCAN_LIMIT_NS
 from tests.support.core.rig import FRONTEND, OPERATOR, Rig, failure_of
 from tests.support.core.sources import SECOND, source, spec, tensor
 

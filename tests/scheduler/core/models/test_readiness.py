@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from shoal.ipc.messages.commands import CheckReady
 from shoal.ipc.messages.workers import CallIsReady, IsReadyResult
-from shoal.scheduler.core.readiness import PROBE_LIMIT_NS
+from shoal.scheduler.core.models.readiness import PROBE_LIMIT_NS
 from tests.support.core.pipeline_rig import PipelineRig
 from tests.support.core.rig import failure_of
 from tests.support.core.sources import source, spec

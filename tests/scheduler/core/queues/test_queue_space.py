@@ -4,7 +4,7 @@ import pytest
 
 from shoal.config.model import StepSpec
 from shoal.config.scheduling import Batching, QueuePolicy
-from shoal.scheduler.core.queue_space import PATIENCE_NS
+from shoal.scheduler.core.requests.queue_space import PATIENCE_NS
 from tests.support.core.sequence_rig import SequenceRig, model
 from tests.support.core.sources import ensemble, source, spec, step, tensor
 
@@ -17,7 +17,7 @@ def stuck_models(**traits):
 
 
 def waiting(rig):
-    space = rig.core.services.queue_space
+    space = rig.core.parts.queue_space
     return space.requests, space.size_bytes
 
 
@@ -89,7 +89,7 @@ def test_what_long_batches_hold_leaves_the_queues_less():
     assert waiting(rig) == (3, 30_000)
     rig.finish_all()
     rig.wait(PATIENCE_NS)
-    assert rig.core.services.queue_space.max_bytes == 100_000
+    assert rig.core.parts.queue_space.max_bytes == 100_000
 
 
 def test_a_tensor_that_waits_for_two_branches_counts_once():

@@ -116,4 +116,4 @@ def test_a_dead_frontends_queued_work_never_runs():
     rig.handle(Exited(FRONTEND))
     rig.finish()
     assert rig.batches == [[1]]
-    assert rig.core.services.segments.used_bytes == 0
+    assert rig.core.parts.segments.used_bytes == 0

@@ -4,9 +4,9 @@ import pytest
 
 from shoal.config.model import BrokenModel
 from shoal.ipc.messages.commands import LoadModel, Reload, UnloadModel
+from shoal.scheduler.core.control.scans import MAX_WAITING_SCANS
 from shoal.scheduler.core.events import StopSignalled
 from shoal.scheduler.core.limits import ControlPolicy
-from shoal.scheduler.core.scans import MAX_WAITING_SCANS
 from tests.scheduler.core.releases.test_switches import CHAIN, NEW, chain, outcomes, served, updates
 from tests.support.core.pipeline_rig import PipelineRig
 from tests.support.core.rig import failure_of

@@ -7,7 +7,12 @@ import pytest
 from shoal.ipc.messages.commands import GetRollout, Rollback, StartRollout
 from shoal.ipc.reports.rollouts import RolloutPlan
 from shoal.scheduler.core.releases.rollout import HANG_NS
-from shoal.scheduler.core.releases.verdict import Sample, fails_more, is_slower, may_fail_more
+from shoal.scheduler.core.releases.verdict import (
+    ReleaseSample,
+    fails_more,
+    is_slower,
+    may_fail_more,
+)
 from tests.support.core.pipeline_rig import PipelineRig
 from tests.support.core.rig import FRONTEND, Rig
 from tests.support.core.sources import MS, SECOND, ensemble, source, step
@@ -16,7 +21,7 @@ SPLIT = {"versions": {1: "a", 2: "b"}, "traffic": ((1, 50), (2, 50))}
 
 
 def timed(*times_ms):
-    sample = Sample()
+    sample = ReleaseSample()
     for time_ms in times_ms:
         sample.observe(time_ms * MS)
     return sample
@@ -35,13 +40,13 @@ def timed(*times_ms):
     ],
 )
 def test_errors_count_against_a_release_only_if_clearly_above_the_old_ones(new, old, worse):
-    assert bool(fails_more(Sample(*new), Sample(*old))) is worse
+    assert bool(fails_more(ReleaseSample(*new), ReleaseSample(*old))) is worse
 
 
 def test_a_release_that_is_as_good_is_seldom_taken_for_worse_however_often_it_is_tested():
     chance, alarms = random.Random(0), 0
     for _ in range(100):
-        new, old, alarmed = Sample(), Sample(), False
+        new, old, alarmed = ReleaseSample(), ReleaseSample(), False
         for number in range(2000):
             side = new if number % 10 == 0 else old
             side.requests += 1
@@ -52,8 +57,11 @@ def test_a_release_that_is_as_good_is_seldom_taken_for_worse_however_often_it_is
 
 
 def test_a_few_errors_call_for_more_requests_and_then_fade():
-    old = Sample(4000, 0)
-    assert (may_fail_more(Sample(20, 3), old), may_fail_more(Sample(400, 3), old)) == (True, False)
+    old = ReleaseSample(4000, 0)
+    assert (
+        may_fail_more(ReleaseSample(20, 3), old),
+        may_fail_more(ReleaseSample(400, 3), old),
+    ) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 from shoal.ipc.messages.commands import SetDraining
 from shoal.scheduler.core import events
-from shoal.scheduler.core.agenda import NEVER
 from shoal.scheduler.core.limits import ControlPolicy
+from shoal.scheduler.core.timers import NEVER
 from tests.support.core.gpu_rig import GpuRig, on_gpus
 from tests.support.core.rig import FRONTEND, Rig
 from tests.support.core.sources import MS, SECOND, source

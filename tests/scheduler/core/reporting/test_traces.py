@@ -115,4 +115,4 @@ def test_tritons_file_mode_reads_back_but_traces_nothing():
     rig = Rig(source(), tracing=Tracing(file="a.json"))
     assert change(rig, level=1).tracing == Tracing(rule=TraceRule(1), file="a.json")
     assert rig.catalog.tracing == {}
-    assert any("only by OpenTelemetry" in log.text for log in rig.done(events.Log))
+    assert any("only by OpenTelemetry" in log.text for log in rig.done(events.WriteLog))

@@ -1,0 +1,73 @@
+"""What frontends and calling models have in common: they send requests, and get replies."""
+
+from collections.abc import Callable
+
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.catalog import Heartbeat
+from shoal.ipc.messages.commands import Ask
+from shoal.ipc.messages.frame import Message
+from shoal.ipc.messages.inference import (
+    Cancel,
+    Infer,
+    ModelCall,
+    Reply,
+    StreamCredit,
+)
+from shoal.scheduler.core.events import Peer
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.timers import Timers
+
+
+class RequestClient:
+    """Keeps one peer's unanswered jobs, and lends it the outputs of their replies."""
+
+    def __init__(
+        self,
+        peer: Peer,
+        on_command: Callable[[Peer, Ask], None],
+        timers: Timers,
+        outbox: Outbox,
+        ledger: Ledger,
+        tables: RouteTables,
+    ) -> None:
+        self.jobs: dict[int, Job] = {}  # By the id that the peer chose.
+        self._peer = peer
+        self._alive = True
+        self._on_command = on_command
+        self._timers = timers
+        self._ledger = ledger
+        self._outbox = outbox
+        self._tables = tables
+        tables.add_client(self)
+
+    def deliver(self, job: Job, reply: Reply) -> None:
+        if reply.final:
+            del self.jobs[reply.id]
+        if self._alive:
+            self._ledger.lend(self._peer, reply.outputs)
+            self._outbox.send(self._peer, reply)
+        else:
+            self._ledger.discard(reply.outputs)
+
+    def close(self) -> None:
+        self._alive = False
+        self._tables.remove_client(self)
+        for job in list(self.jobs.values()):
+            job.cancel()
+
+    def handle(self, message: Message) -> None:
+        if isinstance(message, Ask):
+            self._on_command(self._peer, message)
+        elif isinstance(message, Cancel) and (job := self.jobs.get(message.id)):
+            job.cancel()
+        elif isinstance(message, StreamCredit) and (job := self.jobs.get(message.id)):
+            job.credit(message.size_bytes)
+        elif isinstance(message, Heartbeat):  # A worker's.
+            self._outbox.send(self._peer, message)
+
+    def _turn_away(self, request: Infer | ModelCall, failure: Failure) -> None:
+        self._ledger.discard(request.inputs)
+        self._outbox.send(self._peer, Reply(request.id, [], failure=failure))

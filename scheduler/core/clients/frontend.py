@@ -1,0 +1,191 @@
+"""Receives one frontend's messages. Every client's request enters the core here."""
+
+from collections.abc import Callable, Iterator
+from typing import Final
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from shoal.errors import Code
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.catalog import CatalogSeen, Heartbeat
+from shoal.ipc.messages.commands import Ask
+from shoal.ipc.messages.frame import Message
+from shoal.ipc.messages.inference import (
+    SMALL_BYTES,
+    CompareOutputs,
+    Infer,
+    OutputsCompared,
+    Refused,
+    SequenceRequestLost,
+    TensorRef,
+    TracedInfer,
+    TraceGranted,
+)
+from shoal.ipc.reports.models import Refusal
+from shoal.scheduler.core.catalog import CatalogPublisher
+from shoal.scheduler.core.clients.client import RequestClient
+from shoal.scheduler.core.clients.trace_control import TraceControl
+from shoal.scheduler.core.clock_lag import ClockLag
+from shoal.scheduler.core.events import Exited, Peer
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.peers import PeerTable
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.requests.spans import JobTracer
+from shoal.scheduler.core.routing.generation_table import GenerationTable
+from shoal.scheduler.core.routing.interceptors import Interceptors
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.sequences.step_order import StepOrder
+from shoal.scheduler.core.timers import Timers
+
+MAX_MISSED_HEARTBEATS: Final = 3
+
+
+class FrontendCounts(Struct):
+    """A record that all frontends keep together."""
+
+    refusals: dict[Refusal, int] = field(
+        default_factory=lambda: dict.fromkeys(Refusal, 0)
+    )  # Those that concern no loaded model.
+    exits: int = 0
+    lightly_loaded: bool = False  # Whether the latest request was its frontend's only one.
+
+
+class FrontendClient(RequestClient):
+    def __init__(
+        self,
+        peer: Peer,
+        on_command: Callable[[Peer, Ask], None],
+        counts: FrontendCounts,
+        *,
+        timers: Timers,
+        outbox: Outbox,
+        ledger: Ledger,
+        lag: ClockLag,
+        tracer: JobTracer,
+        generations: GenerationTable,
+        tables: RouteTables,
+        interceptors: Interceptors,
+        step_order: StepOrder,
+        catalog: CatalogPublisher,
+        tracing: TraceControl,
+        tickets: Iterator[int],
+    ) -> None:
+        super().__init__(peer, on_command, timers, outbox, ledger, tables)
+        self.allocation_error: str | None = None  # Why it cannot make a segment, if it cannot.
+        self._counts = counts
+        self._lag = lag
+        self._tracer = tracer
+        self._generations = generations.by_id
+        self._sinks = generations.sinks
+        self._interceptors = interceptors
+        self._step_order = step_order
+        self._catalog = catalog
+        self._tracing = tracing
+        self._tickets = tickets
+        self._unanswered_heartbeats = 0
+        self._comparisons: dict[int, Callable[[OutputsCompared | None], None]] = {}
+        catalog.join(peer)
+
+    @property
+    def waiting(self) -> bool:
+        return any(not job.cancelled for job in self.jobs.values())
+
+    @property
+    def responsive(self) -> bool:
+        """Whether its loop turns. One that does not has stalled, or is decoding a costly body."""
+        return self._unanswered_heartbeats <= MAX_MISSED_HEARTBEATS
+
+    def send_heartbeat(self, counted: bool = True) -> None:
+        self._unanswered_heartbeats += counted
+        self._outbox.send(self._peer, Heartbeat())
+
+    def receive(self, received: list[Message]) -> None:
+        single = len(received) == 1
+        for message in received:
+            if isinstance(message, Infer):
+                alone = single and message.size_bytes <= SMALL_BYTES
+                self._counts.lightly_loaded = alone and not self.jobs
+                if sink := self._sinks.get(message.generation):
+                    job = Job(message, self, self._timers.now_ns, self._tables.current)
+                    self.jobs[message.id] = job
+                    if self._interceptors.active:
+                        self._interceptors.submit(job)
+                    else:
+                        sink.submit(job, alone)
+                else:
+                    failure = Failure("the model has been unloaded or replaced", Code.UNAVAILABLE)
+                    self._counts.refusals[Refusal.UNAVAILABLE] += 1
+                    self._turn_away(message, failure)
+            elif isinstance(message, Refused):
+                if message.generation in self._sinks:
+                    self._generations[message.generation].count_memory_refusal()
+                else:
+                    self._counts.refusals[message.refusal] += 1
+            elif isinstance(message, SequenceRequestLost):
+                self._sequence_request_lost(message)
+            elif isinstance(message, TracedInfer):
+                self._receive_traced(message)
+            elif isinstance(message, OutputsCompared):
+                self._comparisons.pop(message.id)(message)
+            elif isinstance(message, Heartbeat):
+                self._unanswered_heartbeats = 0
+                self.allocation_error = message.allocation_error
+            elif isinstance(message, CatalogSeen):
+                self._catalog.seen(self._peer, message.epoch)
+            else:
+                self.handle(message)
+
+    def exited(self, event: Exited) -> None:
+        self._counts.exits += 1
+        self._catalog.leave(self._peer)
+        self.close()
+        while self._comparisons:
+            self._comparisons.popitem()[1](None)
+
+    def compare(
+        self,
+        old: list[TensorRef],
+        new: list[TensorRef],
+        then: Callable[[OutputsCompared | None], None],
+    ) -> None:
+        """Have it compare two replies' outputs, which the scheduler cannot read.
+
+        `then` gets None if the frontend exits first.
+        """
+        if not self._alive:
+            then(None)
+            return
+        number = next(self._tickets)
+        self._comparisons[number] = then
+        self._ledger.lend(self._peer, [*old, *new])
+        self._outbox.send(self._peer, CompareOutputs(number, old, new))
+
+    def _sequence_request_lost(self, lost: SequenceRequestLost) -> None:
+        if not self._interceptors.defer_cut(lost):
+            self._step_order.cut(lost.model, lost.version, lost.sequence_id, lost.reason)
+
+    def _receive_traced(self, message: TracedInfer) -> None:
+        infer, granted = message.infer, True
+        if message.counted_for is not None:
+            granted = self._tracing.take_one(message.counted_for)
+            self._outbox.send(self._peer, TraceGranted(infer.id, granted))
+        if granted and infer.generation in self._sinks:
+            job = self.jobs[infer.id] = Job(infer, self, self._timers.now_ns, self._tables.current)
+            self._counts.lightly_loaded = False  # A traced request never counts as alone.
+            context, lag_ns = message.context, self._lag.total_ns
+            context = replace(  # The job's times will be those of the core's clock.
+                context,
+                frontend=self._peer,
+                started_ns=context.started_ns - lag_ns,
+                epoch_ns=context.epoch_ns + lag_ns,
+            )
+            self._tracer.begin(job, context, "request")
+            self._interceptors.submit(job)
+        else:
+            self.receive([infer])
+
+
+def frontends_in(peers: PeerTable) -> list[FrontendClient]:
+    return [handler for handler in peers.handlers() if isinstance(handler, FrontendClient)]

@@ -1,0 +1,142 @@
+"""A worker as a client: the calls that its model makes to other models."""
+
+from collections.abc import Callable
+
+from shoal.errors import ShoalError
+from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.commands import Ask
+from shoal.ipc.messages.frame import Message
+from shoal.ipc.messages.inference import Cancel, Infer, ModelCall, Reply
+from shoal.scheduler.core.clients.client import RequestClient
+from shoal.scheduler.core.events import Peer
+from shoal.scheduler.core.memory.cache import ResponseCache
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.requests.job import NO_TURN, Job
+from shoal.scheduler.core.requests.reply_sender import CANCELLED
+from shoal.scheduler.core.requests.spans import JobTracer
+from shoal.scheduler.core.routing.directory import ModelDirectory
+from shoal.scheduler.core.routing.generation import Generation, RouteTarget
+from shoal.scheduler.core.routing.route import Route
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.routing.ties import ModelTies
+from shoal.scheduler.core.timers import Timers
+
+
+class ModelCaller(RequestClient):
+    """Its calls join the ordinary queues, by the routes of the request that they are made for.
+
+    A worker that is loading calls the releases that it will serve with. If one of those is still
+    loading too, the call waits for it, within that model's limit on loading.
+    """
+
+    def __init__(
+        self,
+        peer: Peer,
+        generation: Generation,
+        on_command: Callable[[Peer, Ask], None],
+        on_call: Callable[[], None],
+        *,
+        timers: Timers,
+        outbox: Outbox,
+        ledger: Ledger,
+        cache: ResponseCache,
+        tracer: JobTracer,
+        directory: ModelDirectory,
+        ties: ModelTies,
+        tables: RouteTables,
+    ) -> None:
+        super().__init__(peer, on_command, timers, outbox, ledger, tables)
+        self.blocking: set[int] = set()  # The calls that its batch cannot end without.
+        self._generation = generation
+        self._model = generation.source.name
+        self._on_call = on_call
+        self._cache = cache
+        self._tracer = tracer
+        self._directory = directory
+        self._ties = ties
+        self._waiting: dict[int, tuple[ModelCall, Job | None]] = {}  # These hold their inputs.
+
+    def call(self, call: ModelCall, parent: Job | None) -> None:
+        """`parent` is a job of the batch that the call is made for, if there is one."""
+        self._ties.note_call(self._model, call.model)
+        switch = self._directory.switch_awaited_by(self._generation)
+        if switch is not None and switch.must_wait(self._model, call.model):
+            self._ledger.hold(call.inputs)
+            self._waiting[call.id] = call, parent
+            self._directory.watch(call.model, self)
+            return
+        job = self._job_for(call, parent)
+        if switch is not None and not (switch.on_trial and parent):
+            route = switch.route(call.model) or self._tables.route(call.model)
+        else:
+            route = self._tables.route(call.model, job.table)
+        try:
+            target = self._admit(call, job, route)
+        except ShoalError as error:
+            self._cache.note_refusal(self._model)
+            self._turn_away(call, Failure.of(error))
+            return
+        self.jobs[call.id] = job
+        if call.details.trace is not None:
+            self._tracer.begin(job, call.details.trace, "call")
+        self._cache.note_use(self._model, call.model)
+        if call.blocking:
+            self.blocking.add(call.id)
+        target.submit(job)
+        self._on_call()
+
+    def handle(self, message: Message) -> None:
+        if isinstance(message, Cancel) and message.id in self._waiting:
+            call, _ = self._waiting[message.id]
+            self._turn_away(call, CANCELLED)
+            self._stop_waiting(call)
+        else:
+            super().handle(message)
+
+    def advance(self, now_ns: int) -> None:
+        """A model that a call waits for has changed."""
+        for call, parent in list(self._waiting.values()):
+            self._ledger.hold(call.inputs)
+            self._stop_waiting(call)
+            self.call(call, parent)
+            self._ledger.release(call.inputs)
+
+    def deliver(self, job: Job, reply: Reply) -> None:
+        if reply.final:
+            self.blocking.discard(reply.id)
+        super().deliver(job, reply)
+
+    def close(self) -> None:
+        for call, _ in list(self._waiting.values()):
+            self._stop_waiting(call)
+        super().close()
+
+    def _stop_waiting(self, call: ModelCall) -> None:
+        del self._waiting[call.id]
+        self._ledger.release(call.inputs)
+        if all(other.model != call.model for other, _ in self._waiting.values()):
+            self._directory.unwatch(call.model, self)
+
+    def _job_for(self, call: ModelCall, parent: Job | None) -> Job:
+        size_bytes = sum(tensor.size_bytes for tensor in call.inputs)
+        outputs, pinned = call.outputs or None, call.version is not None
+        infer = Infer(call.id, 0, 0, size_bytes, call.inputs, outputs, call.details, pinned)
+        job = Job(infer, self, self._timers.now_ns, None, NO_TURN, nested=True, called=True)
+        if parent is not None:
+            self._tables.bind(parent, self._generation)
+            job.table, job.turn = parent.table, parent.turn
+        self._tables.bind(job, self._generation)
+        return job
+
+    def _admit(self, call: ModelCall, job: Job, route: Route | None) -> RouteTarget:
+        """Check the call against the generation that it goes to. Raises `ShoalError`."""
+        if route is None:
+            raise self._directory.absence(call.model)
+        target = route.choose(call.version, job.turn)
+        if target.decoupled and not call.streaming:
+            raise ShoalError(f"model {call.model!r} is decoupled: call it with decoupled=True")
+        job.infer.generation = target.generation.id
+        job.infer.rows = target.generation.checker.check_inputs(call.inputs)
+        target.generation.checker.check_outputs(call.outputs)
+        return target

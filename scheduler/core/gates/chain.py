@@ -1,0 +1,86 @@
+"""Builds the chain of gates that a model's configuration asks for."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from shoal.scheduler.core.gates.caching import Caching
+from shoal.scheduler.core.gates.context import GateContext
+from shoal.scheduler.core.gates.ordering import Ordering
+from shoal.scheduler.core.gates.splitting import Splitting
+from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.memory.cache import CacheSection, ResponseCache
+from shoal.scheduler.core.memory.ledger import Ledger
+from shoal.scheduler.core.requests.job import JobSink
+from shoal.scheduler.core.requests.reply_sender import ReplySender
+from shoal.scheduler.core.routing.generation import Generation
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.routing.ties import ModelTies
+from shoal.scheduler.core.sequences.old_sequences import OldSequenceRouter
+from shoal.scheduler.core.sequences.router import SequenceRouters
+from shoal.scheduler.core.sequences.step_order import StepOrder
+from shoal.scheduler.core.timers import Timers
+
+
+class GateChain(Struct):
+    sink: JobSink  # The first gate, or the model itself if it has none.
+    ordering: Ordering | None
+    cache_section: CacheSection | None
+
+    def close(self) -> None:
+        if self.cache_section is not None:
+            self.cache_section.close()
+
+
+class GateFactory:
+    def __init__(
+        self,
+        *,
+        limits: Limits,
+        timers: Timers,
+        ledger: Ledger,
+        cache: ResponseCache,
+        tables: RouteTables,
+        ties: ModelTies,
+        sequence_routers: SequenceRouters,
+        step_order: StepOrder,
+        tickets: Iterator[int],
+    ) -> None:
+        self._limits = limits
+        self._timers = timers
+        self._ledger = ledger
+        self._cache = cache
+        self._tables = tables
+        self._ties = ties
+        self._sequence_routers = sequence_routers
+        self._step_order = step_order
+        self._tickets = tickets
+
+    def build(self, model: JobSink, context: GateContext, pieces_at_once: int) -> GateChain:
+        """A request takes its place in the order, is looked up in the cache, and is then split."""
+        spec, sink, ordering, section = context.spec, model, None, None
+        # An ensemble becomes decoupled when one of its steps does, whatever it has asked for.
+        if spec.splits_oversized and not spec.decoupled:
+            sink = Splitting(
+                sink,
+                context,
+                pieces_at_once,
+                self._timers,
+                self._ledger,
+                self._tables,
+                self._tickets,
+            )
+        if spec.cached and self._cache.budget_bytes and not spec.decoupled:
+            section = self._cache.open_section(context.model)
+            sink = Caching(sink, context, section, self._ledger, self._tables, self._ties)
+        if spec.batching and spec.batching.preserve_ordering:
+            sink = ordering = Ordering(sink, context, self._limits, self._ledger, self._step_order)
+        return GateChain(sink, ordering, section)
+
+    def with_old_sequences(self, sink: JobSink, generation: Generation) -> JobSink:
+        """Put an `OldSequenceRouter` first, if a reload has removed the model's sequences."""
+        router, spec = self._sequence_routers.by_model.get(generation.source.name), generation.spec
+        if router is None or not router.keeps_state or (spec.sequences and not spec.iterative):
+            return sink
+        sender = ReplySender(generation.statistics, self._timers, self._ledger)
+        return OldSequenceRouter(sink, generation, router, sender, self._ledger, self._step_order)

@@ -1,0 +1,35 @@
+"""What the watch over the GPUs knows of an instance that runs on one."""
+
+from typing import Protocol
+
+from shoal.config.model import InstanceSpec
+from shoal.scheduler.core.events import Peer
+from shoal.scheduler.core.peers import PeerHandler
+
+
+class DeviceUser(PeerHandler, Protocol):
+    """`instances.instance.Instance` implements it, and explains each member."""
+
+    spec: InstanceSpec
+    model: str
+    version: int
+    context_lost_ns: int
+
+    @property
+    def peer(self) -> Peer: ...
+
+    @property
+    def serving(self) -> bool: ...
+
+    @property
+    def working(self) -> bool: ...
+
+    @property
+    def has_batch(self) -> bool: ...
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def set_device_error(self, error: str | None) -> None: ...
+
+    def evict(self, reason: str) -> None: ...

@@ -1,0 +1,117 @@
+"""Every segment of the server, and the budget that they share."""
+
+from collections import Counter
+from collections.abc import Callable
+from itertools import count
+from typing import Final
+
+from msgspec import Struct
+
+from shoal.ipc.messages.memory import ForgetSegment, SegmentGrant, TrimArena
+from shoal.ipc.shm.blocks import MIN_SEGMENT_BYTES
+from shoal.scheduler.core.events import CloseSegment, Granted, Peer
+from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER, SECOND_NS, Timers
+
+TRIM_INTERVAL_NS: Final = 2 * SECOND_NS
+_URGENT_TRIM_INTERVAL_NS: Final = 50 * MILLISECOND_NS
+
+
+class SegmentRecord(Struct):
+    owner: Peer | None  # None once it has exited: its blocks outlive it.
+    size_bytes: int
+    for_inputs: bool
+    readers: dict[Peer, None] = {}  # Those that map it, in a repeatable order.
+    held_blocks: int = 0
+
+
+class Segments:
+    def __init__(
+        self, limits: Limits, timers: Timers, outbox: Outbox, on_full: Callable[[], None]
+    ) -> None:
+        self.records: dict[int, SegmentRecord] = {}
+        self.used_bytes = 0
+        self._on_full = on_full
+        self._input_bytes = 0
+        self._limits = limits
+        self._timers = timers
+        self._outbox = outbox
+        self._ids = count(1)
+        self._trim_ns = NEVER
+        self._urgent_trim_ns = 0
+
+    def reserve(self, peer: Peer, size_bytes: int, for_inputs: bool) -> None:
+        if refusal := self._refusal(size_bytes, for_inputs):
+            self._outbox.do(Granted(peer, SegmentGrant(0, refusal)))
+            if self._timers.now_ns >= self._urgent_trim_ns:
+                self._urgent_trim_ns = self._timers.now_ns + _URGENT_TRIM_INTERVAL_NS
+                if self._could_fit(size_bytes, for_inputs):
+                    self._on_full()
+                self._ask_to_trim(urgent=True)
+            return
+        segment = next(self._ids)
+        record = self.records[segment] = SegmentRecord(peer, size_bytes, for_inputs)
+        self._charge(record, size_bytes)
+        self._outbox.do(Granted(peer, SegmentGrant(segment)))
+        self._trim_ns = min(self._trim_ns, self._timers.now_ns + TRIM_INTERVAL_NS)
+        self._timers.wake_at(self, self._trim_ns)
+
+    def open(self, peer: Peer, segment: int) -> None:
+        self.records[segment].readers[peer] = None
+        self._outbox.do(Granted(peer, SegmentGrant(segment)))
+
+    def close(self, segment: int) -> None:
+        record = self.records.pop(segment)
+        assert not record.held_blocks, "a segment was closed while it could still be read"
+        self._charge(record, -record.size_bytes)
+        self._outbox.do(CloseSegment(segment))
+        for reader in record.readers:
+            self._outbox.send(reader, ForgetSegment(segment))
+
+    def owned_by(self, peer: Peer) -> set[int]:
+        return {segment for segment, record in self.records.items() if record.owner == peer}
+
+    def peer_exited(self, peer: Peer) -> None:
+        for segment, record in list(self.records.items()):
+            record.readers.pop(peer, None)
+            if record.owner == peer:
+                record.owner = None
+                if not record.held_blocks:
+                    self.close(segment)
+
+    def advance(self, now_ns: int) -> None:
+        self._trim_ns = now_ns + TRIM_INTERVAL_NS if self._ask_to_trim(urgent=False) else NEVER
+        self._timers.wake_at(self, self._trim_ns)
+
+    def _refusal(self, size_bytes: int, for_inputs: bool) -> str:
+        budget_bytes, share_bytes = self._limits.shm_budget_bytes, self._limits.input_budget_bytes
+        if for_inputs and self._input_bytes + size_bytes > share_bytes:
+            limit = f"inputs may take {share_bytes} bytes, half of --shm-budget"
+        elif self.used_bytes + size_bytes > budget_bytes:
+            limit = f"--shm-budget is {budget_bytes} bytes"
+        else:
+            return ""
+        return f"shared memory is full: {size_bytes} more bytes are needed, and {limit}"
+
+    def _could_fit(self, size_bytes: int, for_inputs: bool) -> bool:
+        """Whether it would be granted if workers returned their memory."""
+        limits = self._limits
+        room_bytes = limits.input_budget_bytes if for_inputs else limits.shm_budget_bytes
+        return self._input_bytes + size_bytes <= room_bytes
+
+    def _charge(self, record: SegmentRecord, size_bytes: int) -> None:
+        self.used_bytes += size_bytes
+        if record.for_inputs:
+            self._input_bytes += size_bytes
+
+    def _ask_to_trim(self, urgent: bool) -> bool:
+        """Ask every arena that has grown to return what it does not use. False if none has."""
+        sizes: Counter[Peer] = Counter()
+        for record in self.records.values():
+            if record.owner is not None:
+                sizes[record.owner] += record.size_bytes
+        grown = [owner for owner, size_bytes in sizes.items() if size_bytes > MIN_SEGMENT_BYTES]
+        for owner in grown:
+            self._outbox.send(owner, TrimArena(urgent))
+        return bool(grown)

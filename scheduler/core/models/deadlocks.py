@@ -1,0 +1,180 @@
+"""Finds calls between models that wait for each other, and fails one so that the rest can end.
+
+A worker waits for its calls, or for those who hold its resources; a queued call, for any of its
+model's workers; a running one, for its worker, its pieces, or its ensemble's steps and their slots.
+What is left after striking out all that can move is stuck.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from shoal.errors import Code
+from shoal.ipc.messages.base import Failure
+from shoal.log.records import NO_SUBJECT, Subject
+from shoal.scheduler.core.ensembles.flow import Flow
+from shoal.scheduler.core.ensembles.slots import StepSlots
+from shoal.scheduler.core.gates.splitting import Split
+from shoal.scheduler.core.instances.instance import Instance
+from shoal.scheduler.core.instances.life import Phase
+from shoal.scheduler.core.instances.rate_limiter import RateLimiter
+from shoal.scheduler.core.instances.runner import BatchRunner
+from shoal.scheduler.core.models.lifecycle import ModelLifecycle
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.pools.pool import WorkerPool, instances_of, pools_among
+from shoal.scheduler.core.requests.job import Job, JobQueue
+from shoal.scheduler.core.timers import MILLISECOND_NS, SECOND_NS, Timers
+
+CHECK_INTERVAL_NS: Final = 100 * MILLISECOND_NS
+# A call from one of a model's own threads may or may not hold up its batch, and a stream may or
+# may not depend on it. After this long with no movement, they are taken to.
+DOUBT_NS: Final = 5 * SECOND_NS
+
+_Waiter = Instance | Job | StepSlots
+
+
+class _Wait(Struct):
+    awaited: list[_Waiter]
+    either: bool = False  # Whether one of them is enough.
+
+
+class Deadlocks:
+    def __init__(
+        self,
+        timers: Timers,
+        outbox: Outbox,
+        models: Mapping[str, ModelLifecycle],
+        limiter: RateLimiter,
+    ) -> None:
+        self._timers = timers
+        self._outbox = outbox
+        self._models = models
+        self._limiter = limiter
+
+    def watch(self) -> None:
+        self._timers.wake_at(self, self._timers.now_ns + CHECK_INTERVAL_NS)
+
+    def advance(self, now_ns: int) -> None:
+        generations = (one for model in self._models.values() for one in model.generations())
+        pools: dict[JobQueue, WorkerPool] = {
+            pool.dispatcher: pool for pool in pools_among(generations) if pool.prepared
+        }
+        instances = instances_of(pools.values())
+        by_runner: dict[object, Instance] = {instance.runner: instance for instance in instances}
+        frontier: list[_Waiter] = [instance for instance in instances if instance.has_open_calls]
+        if frontier:
+            self.watch()
+        waits: dict[_Waiter, _Wait] = {}
+        while frontier:
+            if (waiter := frontier.pop()) not in waits:
+                waits[waiter] = self._wait_of(waiter, pools, by_runner, now_ns)
+                frontier += waits[waiter].awaited
+        stuck = _stuck(waits)
+        # A client's own request may be on a cycle, but made none.
+        jobs = [one for one in waits if isinstance(one, Job) and one in stuck and one.called]
+        for job in sorted(jobs, key=lambda job: -job.arrived_ns):
+            if job.queue is not None and _leads_to(job, waits[job].awaited, waits, stuck):
+                self._withdraw(job, pools[job.queue])
+                return
+            flow = job.runner
+            if isinstance(flow, Flow) and _leads_to(job, flow.awaited_slots, waits, stuck):
+                subject = f"every request at a step of {flow.label}"
+                flow.abort(self._failure(subject, "raise its max_inflight_requests"))
+                return
+            if isinstance(flow, Flow) and _leads_to(job, flow.earlier_requests, waits, stuck):
+                subject = f"an earlier request of its sequence in {flow.label}"
+                flow.abort(self._failure(subject, "give the call another correlation id"))
+                return
+
+    def _wait_of(
+        self,
+        waiter: _Waiter,
+        pools: dict[JobQueue, WorkerPool],
+        by_runner: dict[object, Instance],
+        now_ns: int,
+    ) -> _Wait:
+        if isinstance(waiter, Instance):
+            if waiter.idle and waiter.runner.waits_for_resources:
+                return _Wait(
+                    [by_runner[one] for one in self._limiter.blockers(waiter.runner)], either=True
+                )
+            return _Wait(list(_awaited_calls(waiter, now_ns)))
+        if isinstance(waiter, StepSlots):
+            return _Wait(list(waiter.holders) if waiter.full else [], either=True)
+        if waiter.queue is not None:
+            return self._wait_in_queue(waiter, pools[waiter.queue], by_runner)
+        runner = waiter.runner
+        if isinstance(runner, Flow):
+            return _Wait([*runner.steps, *runner.awaited_slots, *runner.earlier_requests])
+        if isinstance(runner, Split):
+            return _Wait(list(runner.steps))
+        if isinstance(runner, BatchRunner) and runner in by_runner:
+            moved_ns = runner.stream_moved_ns(waiter)
+            if moved_ns is None or now_ns - moved_ns >= DOUBT_NS:
+                return _Wait([by_runner[runner]])
+        return _Wait([])
+
+    def _wait_in_queue(
+        self, job: Job, pool: WorkerPool, by_runner: dict[object, Instance]
+    ) -> _Wait:
+        if (worker := pool.worker_for(job)) is not None:
+            instances = [by_runner[worker]]
+        elif pool.paused:  # No worker starts until all the old ones have exited.
+            generations = self._models[pool.source.name].generations()
+            return _Wait([one for one in instances_of(generations) if one.retiring])
+        else:
+            instances = [one for one in pool.instances if not one.retiring]
+        occupied = all(
+            one.busy or one.phase is Phase.LOADING or one.runner.waits_for_resources
+            for one in instances
+        )
+        return _Wait(list(instances) if occupied else [], either=True)
+
+    def _withdraw(self, job: Job, pool: WorkerPool) -> None:
+        hint = "give the model more instances"
+        if any(one.runner.waits_for_resources for one in pool.instances):
+            hint = "do not let a model claim the rate limiter's resources that its callees need"
+        failure = self._failure(f"every instance of {pool.label}", hint, pool.subject)
+        pool.dispatcher.withdraw(job, failure)
+
+    def _failure(self, subject: str, hint: str, about: Subject = NO_SUBJECT) -> Failure:
+        message = (
+            f"deadlock: {subject} is waiting, through calls between models, for this call to it; "
+            f"break the cycle, or {hint}"
+        )
+        self._outbox.error(message, about)
+        return Failure(message, Code.INTERNAL)
+
+
+def _awaited_calls(instance: Instance, now_ns: int) -> Iterator[Job]:
+    batch = instance.runner.batch
+    since_ns = batch.started_ns if batch else 0
+    for job, blocking in instance.open_calls():
+        certain = blocking and job.arrived_ns >= since_ns
+        if not job.cancelled and (certain or now_ns - max(job.arrived_ns, since_ns) >= DOUBT_NS):
+            yield job
+
+
+def _stuck(waits: dict[_Waiter, _Wait]) -> set[_Waiter]:
+    stuck = {waiter for waiter, wait in waits.items() if wait.awaited}
+
+    def can_move(wait: _Wait) -> bool:
+        return (any if wait.either else all)(one not in stuck for one in wait.awaited)
+
+    while free := {waiter for waiter in stuck if can_move(waits[waiter])}:
+        stuck -= free
+    return stuck
+
+
+def _leads_to(
+    job: Job, starts: Sequence[_Waiter], waits: dict[_Waiter, _Wait], stuck: set[_Waiter]
+) -> bool:
+    seen: set[_Waiter] = set()
+    frontier = list(starts)
+    while frontier and job not in seen:
+        waiter = frontier.pop()
+        if waiter in stuck and waiter not in seen:
+            seen.add(waiter)
+            frontier += waits[waiter].awaited
+    return job in seen

@@ -1,0 +1,380 @@
+"""A generation that runs in workers: its instances, and the queue that they share."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec.structs import replace
+
+from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
+from shoal.errors import ShoalError
+from shoal.ipc.reports.models import Statistics
+from shoal.scheduler.core.gates.chain import GateChain, GateFactory
+from shoal.scheduler.core.gates.context import GateContext
+from shoal.scheduler.core.instances.instance import Instance
+from shoal.scheduler.core.instances.life import Phase
+from shoal.scheduler.core.instances.restarts import DeviceOutage
+from shoal.scheduler.core.limits import Limits
+from shoal.scheduler.core.outbox import Outbox
+from shoal.scheduler.core.pools.idle_unload import IdleUnloader
+from shoal.scheduler.core.queues.dispatcher import Dispatcher
+from shoal.scheduler.core.queues.worker import Worker
+from shoal.scheduler.core.requests.job import Job, RouteTable
+from shoal.scheduler.core.routing.directory import ModelDirectory
+from shoal.scheduler.core.routing.generation import Generation, RouteTarget, SuccessorFinder
+from shoal.scheduler.core.routing.generation_table import GenerationTable
+from shoal.scheduler.core.routing.tables import RouteTables
+from shoal.scheduler.core.routing.ties import ModelTies
+from shoal.scheduler.core.sequences.dispatcher import SequenceDispatcher
+from shoal.scheduler.core.sequences.flags import SequenceId
+from shoal.scheduler.core.timers import Timers
+
+InstanceFactory = Callable[[InstanceSpec, ModelSource, "WorkerPool"], Instance]
+DispatcherFactory = Callable[["WorkerPool"], Dispatcher]
+
+
+class WorkerPool(Generation):
+    """The queue is made once a worker has loaded, since only that completes the configuration."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        version: int,
+        statistics: Statistics,
+        on_change: Callable[[], None],
+        *,
+        limits: Limits,
+        timers: Timers,
+        outbox: Outbox,
+        generations: GenerationTable,
+        tables: RouteTables,
+        ties: ModelTies,
+        directory: ModelDirectory,
+        gates: GateFactory,
+        create_instance: InstanceFactory,
+        create_dispatcher: DispatcherFactory,
+    ) -> None:
+        super().__init__(
+            generations.next_id(), source, version, statistics, on_change, limits, timers, outbox
+        )
+        self.instances: list[Instance] = []
+        self.paused = False  # Whether its workers were stopped to make room for their successors.
+        self._generations = generations
+        self._tables = tables
+        self._ties = ties
+        self._directory = directory
+        self._gate_factory = gates
+        self._create_instance = create_instance
+        self._create_dispatcher = create_dispatcher
+        self._dispatcher: Dispatcher | None = None
+        self._sequences: SequenceDispatcher | None = None  # The same, if it has sequences.
+        self._gates: GateChain | None = None
+        self._idle_unloader = IdleUnloader(self, timers, outbox)
+        # Whether its successor may take the steps and calls that wait here, as well as clients' own
+        # requests. In general it may not, because one request could then meet two releases.
+        self._hands_over_nested = False
+        self._abandoned = False  # Whether a rollout has given it up, so that it may well hang.
+        self._drain_expired = False
+        generations.add(self)
+
+    @property
+    def dispatcher(self) -> Dispatcher:
+        assert self._dispatcher is not None, "no instance has loaded"
+        return self._dispatcher
+
+    @property
+    def gone(self) -> bool:
+        return self.closed and not self.instances
+
+    @property
+    def unavailable_reason(self) -> str | None:
+        """After a fault of its GPU it is not ready, though its requests wait for new workers."""
+        if self._dispatcher is None:
+            return None
+        if self._dispatcher.unavailable_reason:
+            return self._dispatcher.unavailable_reason
+        if any(instance.working for instance in self.instances):
+            return None
+        return next((outage.reason for outage in self._outages()), None)
+
+    @property
+    def healthy(self) -> bool:
+        """A request that costs a worker its CUDA context must not make the server unready."""
+        if self._dispatcher is None or not self.unavailable_reason:
+            return True
+        if self._dispatcher.unavailable_reason:
+            return False
+        return any(outage.caused_by_request for outage in self._outages())
+
+    @property
+    def pending(self) -> int:
+        return self._dispatcher.pending if self._dispatcher else 0
+
+    @property
+    def asleep(self) -> bool:
+        return self._idle_unloader.asleep
+
+    @property
+    def expects_requests(self) -> bool:
+        if self.last_table is not None and not self.closed and self._has_sequences:
+            return True
+        return super().expects_requests
+
+    @property
+    def has_instances(self) -> bool:
+        """Whether it has any that is not retiring."""
+        return not all(instance.retiring for instance in self.instances)
+
+    @property
+    def last_active_ns(self) -> int:
+        return self.dispatcher.active_ns
+
+    @property
+    def in_use(self) -> bool:
+        """Whether it has work of any kind, or its model is being reloaded."""
+        if (
+            self.pending
+            or self._has_sequences
+            or self._directory.has_pending_load(self.source.name)
+        ):
+            return True
+        instances = (one for one in self.instances if not one.retiring)
+        return any(not one.idle or one.has_work or one.has_open_calls for one in instances)
+
+    def target(self) -> RouteTarget:
+        return RouteTarget(self, self._generations.sinks[self.id].submit, None)
+
+    def has_open_sequence(self, sequence_id: SequenceId) -> bool:
+        return self._sequences is not None and self._sequences.is_open(sequence_id)
+
+    def worker_for(self, job: Job) -> Worker | None:
+        """The one worker that can run a waiting job, if its sequence has a slot there."""
+        return self._sequences.worker_for(job) if self._sequences else None
+
+    # What its model asks for.
+
+    def start_missing(self, source: ModelSource) -> list[Instance]:
+        """Return the instances that `source` asks for, starting those that are not running yet."""
+        source = source.with_files_of(self.source)
+        instances: list[Instance] = []
+        if self.asleep and source.options.idle_unload_ns:
+            return instances
+        specs = source.instances[: self._limits.max_instances]
+        for kind in dict.fromkeys(map(_kind, specs)):
+            wanted = [spec for spec in specs if _kind(spec) == kind]
+            kept = self._worth_keeping(wanted)
+            taken = {instance.spec for instance in kept}
+            unused = [spec for spec in wanted if spec not in taken]
+            missing = unused[len(unused) + len(kept) - len(wanted) :]
+            started = [self._create_instance(spec, source, self) for spec in missing]
+            self.instances += started
+            instances += kept + started
+        return instances
+
+    def keep_only(self, instances: Sequence[Instance]) -> None:
+        for instance in list(self.instances):
+            if instance not in instances:
+                instance.retire()
+
+    def retire_all(self) -> None:
+        self.keep_only(())
+
+    def update(self, source: ModelSource) -> None:
+        super().update(source)
+        self.dispatcher.update(source.options)
+        self._idle_unloader.restart()
+
+    def expect_calls(self) -> None:
+        """Its model calls others, so each job needs its routes before it can join a batch."""
+        if self._dispatcher is not None:
+            self._dispatcher.bind_jobs_with(self._bind)
+
+    def pause(self, hands_over_nested: bool) -> None:
+        """Stop the workers to make room for those of a new release. Requests wait meanwhile."""
+        self.paused = True
+        self._start_drain_limit()
+        self.retire_all()
+        self._hands_over_nested = hands_over_nested and not self.last_table
+
+    def resume(self) -> None:
+        self.paused = self._hands_over_nested = False
+        self._timers.cancel(self._drain_alarm)
+        for instance in self.start_missing(self.source):
+            instance.keep_restarting()
+        self._idle_unloader.restart()
+
+    def abandon(self, trial: RouteTable, find_successor: SuccessorFinder) -> None:
+        self._abandoned = True
+        super().abandon(trial, find_successor)
+
+    def drain(self, find_successor: SuccessorFinder) -> None:
+        if self._sequences is not None:
+            self._sequences.mark_replaced()
+        self.flush()
+        super().drain(find_successor)
+
+    def flush(self) -> None:
+        """Stop waiting for batches to fill."""
+        self.dispatcher.flush()
+
+    def server_stopping(self) -> None:
+        if self._sequences is not None:
+            self._sequences.server_stopping()
+
+    def model_unloaded(self) -> None:
+        if self._sequences is not None:
+            self._sequences.model_unloaded()
+
+    def abort(self, reason: str) -> None:
+        self.closed = True
+        if self._dispatcher is not None:
+            self._dispatcher.set_unavailable(reason)
+            self._dispatcher.refuse_all(reason)
+        for instance in list(self.instances):
+            instance.abort(reason)
+        self._on_change()
+
+    def dispose(self) -> None:
+        super().dispose()
+        self._generations.remove(self)
+        self._timers.cancel(self._idle_unloader)
+        if self._dispatcher is not None:
+            self._dispatcher.dispose()
+        if self._gates is not None:
+            self._gates.close()
+
+    # What its instances report.
+
+    def accept_spec(self, spec: ModelSpec) -> Dispatcher:
+        if self._spec is None:
+            self._spec = spec
+            self._open()
+        elif not spec.takes_requests_for(self._spec):
+            raise ShoalError("its workers declare different tensors; reload the model")
+        return self.dispatcher
+
+    def instance_changed(self) -> None:
+        self.instances = [one for one in self.instances if one.phase is not Phase.GONE]
+        device_errors = [instance.restarts.device_error for instance in self.instances]
+        if not self.prepared and device_errors and all(device_errors):
+            self.load_error = device_errors[0]
+        self.review()
+        self._on_change()
+
+    def review(self) -> None:
+        if (dispatcher := self._dispatcher) is None:
+            return
+        draining = self._find_successor is not None
+        # Only in these two states does the pool need to hear of every change to its queue.
+        dispatcher.report_changes_to(self.review if draining or self.asleep else None)
+        if draining and self._should_hand_over():
+            dispatcher.hand_over(self._successor_for)
+        if not self.closed:
+            self._update_availability(dispatcher)
+        reason = dispatcher.unavailable_reason
+        if dispatcher.pending and (reason or self.closed or (draining and self._cannot_drain())):
+            dispatcher.refuse_all(reason or "it has been replaced")
+        if self.asleep and dispatcher.pending and not self.paused:
+            self._timers.wake(self._idle_unloader)
+        if draining:
+            self._close_if_drained(dispatcher)
+
+    @property
+    def _has_sequences(self) -> bool:
+        return self._sequences is not None and self._sequences.has_sequences
+
+    def _open(self) -> None:
+        self._dispatcher = dispatcher = self._create_dispatcher(self)
+        name = self.source.name
+        context = GateContext(
+            name, self.label, self.spec, dispatcher.sender, self.pin, self.unpin, self._bind
+        )
+        self._gates = self._gate_factory.build(dispatcher, context, len(self.source.instances) + 1)
+        if isinstance(dispatcher, SequenceDispatcher):
+            self._sequences = dispatcher
+            if self._gates.ordering is not None:
+                dispatcher.report_starts_to(self._gates.ordering.enter)
+        if self._ties.may_call(name):
+            self.expect_calls()
+        self._generations.open(self, self._gate_factory.with_old_sequences(self._gates.sink, self))
+
+    def _bind(self, job: Job) -> None:
+        self._tables.bind_caller(job, self)
+
+    def _outages(self) -> list[DeviceOutage]:
+        instances = (one for one in self.instances if not one.retiring)
+        return [outage for one in instances if (outage := one.restarts.outage)]
+
+    def _worth_keeping(self, wanted: list[InstanceSpec]) -> list[Instance]:
+        """Health counts before names, which change when an `instance_group` is first written."""
+        alike = [
+            one
+            for one in self.instances
+            if _kind(one.spec) == _kind(wanted[0])
+            and not (one.restarts.first_load_failed or one.retiring)
+        ]
+        alike.sort(key=lambda one: (one.restarts.benched, one.spec not in wanted))
+        return alike[: len(wanted)]
+
+    def _update_availability(self, dispatcher: Dispatcher) -> None:
+        policies = [one.restarts for one in self.instances if not one.retiring]
+        policies = [one for one in policies if one.restart_on_failure]
+        reason = None
+        if policies and all(one.device_error or one.benched for one in policies):
+            failing = f"its workers keep failing, and will be tried again: {policies[0].last_error}"
+            reason = policies[0].device_error or failing
+        if reason and not dispatcher.unavailable_reason:
+            self._outbox.error(f"{self.label} is unavailable: {reason}", self.subject)
+        dispatcher.set_unavailable(reason)
+
+    def _should_hand_over(self) -> bool:
+        """Whether a request could wait here for long. A sequence may keep its slot for hours."""
+        working = any(instance.working for instance in self.instances)
+        return self.spec.sequences is not None or self._abandoned or not working
+
+    def _cannot_drain(self) -> bool:
+        """Whether no worker will ever run the requests that still wait."""
+        stopped = self.paused or (self._drain_expired and not self.has_instances)
+        return stopped and not self._has_sequences
+
+    def _close_if_drained(self, dispatcher: Dispatcher) -> None:
+        if self.pins and not self._drain_expired:
+            if self.spec.sequences and not self._has_sequences:
+                self._timers.wake_last(self._tables)  # Old routes were kept for those sequences.
+            return
+        # A running batch counts too: if it fails, its requests may need a worker again.
+        has_work = self.pending or self._has_sequences or any(one.busy for one in self.instances)
+        if not (self.closed or has_work):
+            self.closed = True
+            dispatcher.set_unavailable("it has been unloaded")
+            self.retire_all()
+            self._on_change()
+
+    def _end_overdue_work(self, reason: str) -> None:
+        self._drain_expired = self._find_successor is not None
+        for instance in list(self.instances):
+            if instance.runner.has_streams and instance.serving:
+                self._outbox.warning(f"{reason}: ending its streams", self.subject)
+                instance.abort(reason)
+        self.review()
+
+    def _successor_for(self, job: Job) -> Dispatcher | None:
+        has_begun = job.nested or job.suspect  # It must keep to the releases that it began with.
+        if has_begun and not self._hands_over_nested:
+            return None
+        successor = self._find_successor(self, job) if self._find_successor else None
+        if isinstance(successor, WorkerPool) and successor.spec.takes_requests_for(self.spec):
+            job.table = self._tables.current
+            return successor.dispatcher
+        return None
+
+
+def pools_among(generations: Iterable[Generation]) -> list[WorkerPool]:
+    return [one for one in generations if isinstance(one, WorkerPool)]
+
+
+def instances_of(generations: Iterable[Generation]) -> list[Instance]:
+    return [instance for pool in pools_among(generations) for instance in pool.instances]
+
+
+def _kind(spec: InstanceSpec) -> object:
+    """A running instance can take the place of any other that differs only in its name."""
+    return replace(spec, name="")

@@ -1,4 +1,4 @@
-"""The tensor datatypes, under each of their names."""
+"""The tensor datatypes, with their names in the inference protocol, config.pbtxt and NumPy."""
 
 from array import array
 from typing import Final
@@ -7,10 +7,10 @@ from msgspec import Struct
 
 
 class Datatype(Struct, frozen=True):
-    name: str  # On the wire, and everywhere inside Shoal.
-    config_name: str  # In config.pbtxt.
+    name: str  # The name in requests and replies, which is also used everywhere inside Shoal.
+    config_name: str  # The name in config.pbtxt.
     numpy_name: str
-    size_bytes: int  # Of one element; 0 where elements differ in size.
+    size_bytes: int  # The size of one element, or 0 for BYTES, whose elements differ in size.
 
 
 BYTES: Final = "BYTES"

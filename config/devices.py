@@ -6,38 +6,42 @@ from typing import Final
 
 from msgspec import Struct
 
-# Of a MIG slice, such as 1g.10gb, 1c.3g.40gb (a part of a slice) and 1g.10gb+me.
-PROFILE: Final = r"(?:[0-9]+c\.)?[0-9]+g\.[0-9]+gb(?:[+-][a-z.]+)*"
+# Matches MIG profiles such as 1g.10gb, 1g.10gb+me and 1c.3g.40gb (a part of a slice).
+MIG_PROFILE_PATTERN: Final = r"(?:[0-9]+c\.)?[0-9]+g\.[0-9]+gb(?:[+-][a-z.]+)*"
 
 
-class Device(Struct, frozen=True):
+class GpuDevice(Struct, frozen=True):
     """A GPU, or a MIG slice of one. A slice has its GPU's index, capability and cores."""
 
-    uuid: str  # With its prefix, GPU- or MIG-, as CUDA_VISIBLE_DEVICES takes it.
-    index: int  # NVML's, which is in the order of the PCI bus.
+    uuid: str  # Includes the prefix GPU- or MIG-, so CUDA_VISIBLE_DEVICES accepts it.
+    index: int  # NVML's index of the GPU, which follows the order of the PCI bus.
     name: str = ""
-    capability: str = ""  # Such as "8.0".
+    capability: str = ""  # The CUDA compute capability, such as "8.0".
     memory_bytes: int = 0
-    cores: tuple[int, ...] = ()  # The CPUs that are near it.
-    mig_enabled: bool = False  # Of a GPU: if so, only its slices can run anything.
-    parent: str = ""  # Of a slice: its GPU's UUID.
-    profile: str = ""  # Of a slice: such as "1g.10gb".
+    cores: tuple[int, ...] = ()  # The CPU cores that are closest to the GPU.
+    mig_enabled: bool = False  # True for a GPU in MIG mode, where only its slices can run work.
+    parent: str = ""  # For a slice, the UUID of its GPU. Empty for a whole GPU.
+    profile: str = ""  # For a slice, its MIG profile, such as "1g.10gb".
 
 
 class DeviceInventory(Struct, frozen=True):
-    devices: tuple[Device, ...] = ()  # Each GPU, followed by its slices.
-    visible: tuple[Device, ...] = ()  # In the order in which `gpus` counts them.
-    problem: str = ""  # Why there are none, if NVML could not say.
+    """The devices that the GPU monitor found, and which of them the server may use."""
 
-    def usable(self, device: Device) -> list[Device]:
-        """What a worker can be pinned to, for one that is visible."""
+    devices: tuple[GpuDevice, ...] = ()  # Each GPU, followed by its slices.
+    # The devices that the server's CUDA_VISIBLE_DEVICES leaves. The numbers in an instance group's
+    # `gpus` are indexes into this tuple.
+    visible: tuple[GpuDevice, ...] = ()
+    problem: str = ""  # The error that kept NVML from listing the devices, if there was one.
+
+    def usable(self, device: GpuDevice) -> list[GpuDevice]:
+        """Where workers can run on a visible device: on its slices in MIG mode, else on itself."""
         if device.mig_enabled:
             return [one for one in self.devices if one.parent == device.uuid]
         return [device]
 
 
 class FaultAction(StrEnum):
-    """What is done about a device's fault."""
+    """What the scheduler does when a device reports a fault."""
 
     LOG = "log"
     RESTART = "restart"
@@ -45,16 +49,19 @@ class FaultAction(StrEnum):
 
 
 class GpuRules(Struct, frozen=True, kw_only=True):
-    monitored: bool = False  # Whether the machine has NVML at all.
+    """The server's settings for placing instances on GPUs and for handling GPU faults."""
+
+    monitored: bool = False  # Whether the machine has NVML, without which no GPU monitor runs.
     visible: str | None = None  # The server's own CUDA_VISIBLE_DEVICES.
-    cpu_fallback: bool = False
-    min_capability: float = 0
-    host_policies: dict[str, tuple[int, ...]] = {}  # The cores of each.
-    actions: dict[
-        str, FaultAction
-    ] = {}  # By kind of fault. "xid" is for any Xid that is not listed.
-    probe_ns: int = 30 * 10**9  # From a quarantine to its first probe; 0 is never.
-    patience_ns: int = 15 * 10**9  # For one word from the monitor.
+    cpu_fallback: bool = False  # Whether a model whose GPUs are missing runs on the CPU instead.
+    min_capability: float = 0  # GPUs with a lower compute capability get no instances.
+    host_policies: dict[str, tuple[int, ...]] = {}  # The CPU cores of each host policy, by name.
+    # The action for each kind of fault. The key "xid" covers every Xid without a key of its own.
+    actions: dict[str, FaultAction] = {}
+    # The time from a device's quarantine to its first probe. 0 means never.
+    probe_ns: int = 30 * 10**9
+    # How long the GPU monitor may be silent before it is replaced.
+    monitor_timeout_ns: int = 15 * 10**9
 
     def action_for(self, kind: str) -> FaultAction:
         return self.actions.get(kind) or self.actions.get(
@@ -67,12 +74,15 @@ def names_slice(profile: str) -> bool:
     return profile.upper().startswith(("MIG-", "MIG "))
 
 
-def visible_among(devices: Sequence[Device], variable: str | None) -> tuple[Device, ...]:
-    """As CUDA reads CUDA_VISIBLE_DEVICES: up to the first entry that names no single device."""
+def visible_among(devices: Sequence[GpuDevice], variable: str | None) -> tuple[GpuDevice, ...]:
+    """The devices that are visible when CUDA_VISIBLE_DEVICES has the value `variable`.
+
+    As in CUDA, the list ends at the first entry that does not name exactly one new device.
+    """
     gpus = [device for device in devices if not device.parent]
     if variable is None:
         return tuple(gpus)
-    chosen: list[Device] = []
+    chosen: list[GpuDevice] = []
     for entry in map(str.strip, variable.split(",")):
         if entry.startswith(("GPU-", "MIG-")):
             named = [device for device in devices if device.uuid.startswith(entry)]

@@ -1,4 +1,4 @@
-"""Checks a request's tensors against a model's configuration, whoever sent them."""
+"""Checks a request's tensors against a model's spec, whether a client or another model sent it."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -11,24 +11,33 @@ from shoal.config.model import ModelSpec, Shape, TensorSpec
 from shoal.config.shapes import fits
 from shoal.errors import ShoalError, did_you_mean, quote
 
-MAX_ELEMENTS: Final = 1 << 53  # Leaving out dimensions of size 0, which would hide an overflow.
-MAX_BYTES_ELEMENTS: Final = 1 << 22  # Each becomes a Python object while the event loop waits.
-MAX_PIECES: Final = 4096  # Of a request that is split.
+# The limit on the product of a tensor's dimensions. Dimensions of size 0 are left out of the
+# product, because they would hide an overflow in the others.
+MAX_ELEMENTS: Final = 1 << 53
+# The limit for BYTES is lower, since each element becomes a Python object on the event loop.
+MAX_BYTES_ELEMENTS: Final = 1 << 22
+MAX_PIECES: Final = 4096  # The most pieces that an oversized request may be split into.
 
 
-class Described(Protocol):
+class TensorHeader(Protocol):
+    """Any object that describes a tensor of a request. The checks never look at the data."""
+
     name: str
     datatype: str
     shape: Shape
 
 
-class _Batched(Struct):
+class _BatchedShapeTensor(Struct):
+    """The header of a shape tensor, as it would be if it had a batch dimension."""
+
     name: str
     datatype: str
     shape: Shape
 
 
 class RequestChecker:
+    """Checks the requests for one model version. Every check raises `ShoalError` on a mismatch."""
+
     def __init__(self, spec: ModelSpec) -> None:
         self.inputs = {tensor.name: tensor for tensor in spec.inputs}
         self.outputs = {tensor.name: tensor for tensor in spec.outputs}
@@ -39,8 +48,8 @@ class RequestChecker:
             one.name: one.dims for one in spec.inputs if one.is_shape and spec.max_batch_size
         }
 
-    def check_inputs(self, inputs: Sequence[Described]) -> int:
-        """Return the number of rows in the request."""
+    def check_inputs(self, inputs: Sequence[TensorHeader]) -> int:
+        """Check the inputs' names, datatypes and shapes. Return the number of rows."""
         rows = 1
         names = set()
         if self._shape_inputs:
@@ -76,8 +85,11 @@ class RequestChecker:
             if names.index(name) < index:
                 raise ShoalError(f"output {name!r} is asked for twice")
 
-    def _with_batched_shape_tensors(self, inputs: Sequence[Described]) -> list[Described]:
-        """A shape tensor may have just its `dims`, or one more value, which counts the rows."""
+    def _with_batched_shape_tensors(self, inputs: Sequence[TensorHeader]) -> list[TensorHeader]:
+        """Add a batch dimension to shape tensors that lack one, so that the usual checks apply.
+
+        A client may send a shape tensor with just its `dims`, or with one more value for the rows.
+        """
         bare = {
             one.name: dims
             for one in inputs
@@ -85,11 +97,13 @@ class RequestChecker:
         }
         rows = next((one.shape[:1] for one in inputs if one.name not in bare), ()) or (1,)
         return [
-            _Batched(one.name, one.datatype, rows + bare[one.name]) if one.name in bare else one
+            _BatchedShapeTensor(one.name, one.datatype, rows + bare[one.name])
+            if one.name in bare
+            else one
             for one in inputs
         ]
 
-    def _check_variable(self, tensor: Described, dims: Shape, declared: TensorSpec) -> None:
+    def _check_variable(self, tensor: TensorHeader, dims: Shape, declared: TensorSpec) -> None:
         if not fits(dims, declared.dims):
             expected = list(self._spec.client_shape(declared))
             hint = ", where the first dimension is the batch" if self._max_rows else ""
@@ -99,7 +113,7 @@ class RequestChecker:
             )
         self._check_elements(tensor)
 
-    def _check_elements(self, tensor: Described) -> None:
+    def _check_elements(self, tensor: TensorHeader) -> None:
         limit = MAX_BYTES_ELEMENTS if tensor.datatype == BYTES else MAX_ELEMENTS
         if math.prod(filter(None, tensor.shape)) > limit:
             raise ShoalError(
@@ -107,8 +121,11 @@ class RequestChecker:
                 f"its dimensions may multiply to {limit} at most"
             )
 
-    def _check_oversized(self, tensor: Described, first: Described) -> None:
-        """Rows that are not those of one batch are right only for a request that will be split."""
+    def _check_oversized(self, tensor: TensorHeader, first: TensorHeader) -> None:
+        """Check a number of rows that does not fit one batch, or that differs between inputs.
+
+        This passes only if the request is too large for a batch and the model splits such requests.
+        """
         rows, splits = tensor.shape[0], self._spec.splits_oversized
         if rows != first.shape[0]:
             raise ShoalError(
@@ -128,7 +145,7 @@ class RequestChecker:
             )
         self._check_elements(tensor)
 
-    def _wrong_datatype(self, tensor: Described, declared: TensorSpec) -> ShoalError:
+    def _wrong_datatype(self, tensor: TensorHeader, declared: TensorSpec) -> ShoalError:
         given = "datatype" if tensor.datatype in DATATYPES else "the unknown datatype"
         return ShoalError(
             f"input {tensor.name!r} has {given} {quote(tensor.datatype)}, "

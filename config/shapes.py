@@ -13,10 +13,10 @@ def fits(shape: Sequence[int], dims: Sequence[int]) -> bool:
 
 
 def rebatch(shape: Shape, dims: Shape, batched: bool) -> Shape:
-    """Pass a tensor between a model that batches and one that does not, as an ensemble does.
+    """Adapt a shape that an ensemble passes between a model that batches and one that does not.
 
-    If that is all that keeps `shape` from the rank of `dims`, a batch dimension of 1 is added or
-    dropped. `batched` is about the receiver, whose `dims` leave that dimension out.
+    `dims` are the receiver's, without a batch dimension, and `batched` says whether the receiver
+    has one. A batch dimension of 1 is added or dropped if that gives the rank that it expects.
     """
     if batched:
         return (1, *shape) if len(shape) == len(dims) else shape
@@ -24,9 +24,9 @@ def rebatch(shape: Shape, dims: Shape, batched: bool) -> Shape:
 
 
 def reshape(shape: Shape, source: Shape, target: Shape) -> Shape:
-    """Turn `shape`, which ends in a fit of `source`, into one that ends in a fit of `target`.
+    """Apply a configuration's `reshape` to a real `shape`, from the dims `source` to `target`.
 
-    A leading batch dimension is kept, and variable dimensions carry over in order.
+    A leading batch dimension is kept. Each -1 of `target` gets the size of the next -1 of `source`.
     """
     lead = len(shape) - len(source)
     variable = (size for size, dim in zip(shape[lead:], source, strict=True) if dim == ANY_SIZE)
@@ -38,7 +38,7 @@ def squeezed(dims: Shape) -> Shape:
 
 
 def unsqueezed(shape: Shape, dims: Shape) -> Shape:
-    """`shape` with the axes that `dims` fixes at 1, if they are all that it lacks."""
+    """Put back the axes that `dims` fixes at 1, if `shape` lacks those and fits otherwise."""
     if not fits(shape, squeezed(dims)):
         return shape
     sizes = iter(shape)

@@ -1,4 +1,7 @@
-"""Which version takes a request that names none."""
+"""Shares out requests among versions by weight, for requests that name no version.
+
+A *turn* is a request's number in the order of arrival. Nothing here is random.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
@@ -6,20 +9,20 @@ from itertools import cycle
 from typing import Protocol, TypeVar
 
 
-class _Version(Protocol):
+class _ServedVersion(Protocol):
     @property
-    def unavailable_reason(self) -> str: ...
+    def unavailable_reason(self) -> str | None: ...
 
 
-_V = TypeVar("_V", bound=_Version)
+_V = TypeVar("_V", bound=_ServedVersion)
 _T = TypeVar("_T")
 
 
 def default_shares(
     versions: Mapping[int, _V], traffic: tuple[tuple[int, int], ...]
 ) -> dict[_V, int]:
-    """The versions that share such requests, with their weights: by default, the highest alone."""
-    # During a reload, the split may name a version that is not serving.
+    """The weight of each version, by `shoal.traffic`. Without that, the highest gets everything."""
+    # During a reload, `traffic` may name a version that is not serving.
     weights = {
         versions[one]: weight for one, weight in sorted(traffic) if weight and one in versions
     }
@@ -31,9 +34,9 @@ def default_shares(
 
 
 def pick(weights: Mapping[_T, int], turn: int) -> _T:
-    """Whose turn it is. Consecutive turns are shared out exactly by weight, and never in bursts.
+    """The candidate that gets this turn. Turns are shared exactly by weight, and never in bursts.
 
-    The answer depends on nothing else, so two models with the same split agree on every turn.
+    The result depends only on the arguments, so two models with the same weights always agree.
     """
     before, after = _turns_had(weights, turn), _turns_had(weights, turn + 1)
     return next(candidate for candidate in weights if after[candidate] > before[candidate])
@@ -48,7 +51,7 @@ def nth_turn(weights: Mapping[_T, int], candidate: _T, n: int) -> int:
 
 
 def _turns_had(weights: Mapping[_T, int], turns: int) -> dict[_T, int]:
-    """How many of the first `turns` each has had. The heaviest gets what the others leave."""
+    """How many of the first `turns` each candidate gets. The heaviest gets the remainder."""
     total, had = sum(weights.values()), {}
     for candidate, weight in sorted(weights.items(), key=lambda item: -item[1])[::-1]:
         had[candidate] = turns * weight // total

@@ -1,4 +1,4 @@
-"""The defaults that Triton shows in a model's configuration. Python models index into them.
+"""The defaults that Triton shows in a model's configuration. Python models rely on those keys.
 
 Protobuf's own defaults are repeated here for the parts that a backend may add, because workers do
 not load the schema.
@@ -8,8 +8,8 @@ from copy import deepcopy
 
 from shoal.config.model import Config
 
-# Protobuf cannot tell `max_batch_size: 0` from no value. This key is in a configuration that says
-# 0 in so many words, so that auto-completion leaves batching off. `build_spec` removes it.
+# Protobuf cannot tell `max_batch_size: 0` from no value. This key is added to a configuration that
+# writes the 0 explicitly, so that auto-completion leaves batching off. `build_spec` removes it.
 BATCHING_IS_OFF = "batching_is_off"
 
 _SEQUENCE_IDLE_US = 1_000_000
@@ -55,7 +55,7 @@ _QUEUE_POLICY: Config = {
     "allow_timeout_override": False,
     "max_queue_size": 0,
 }
-# By the name of the field that holds the block, or a list of such blocks.
+# The defaults of each nested block, by the name of the field that holds it or a list of them.
 _BLOCKS: dict[str, Config] = {
     "input": _TENSOR | {"format": "FORMAT_NONE", "allow_ragged_batch": False, "optional": False},
     "output": _TENSOR | {"label_filename": ""},
@@ -130,7 +130,8 @@ _BLOCKS: dict[str, Config] = {
 def with_defaults(config: Config) -> Config:
     """A copy of `config` with every default filled in. Filling twice changes nothing."""
     config = deepcopy(config)
-    if "ensemble_scheduling" in config:  # It has no instances, and its steps say if it streams.
+    # An ensemble has no instances, and its steps decide whether it is decoupled.
+    if "ensemble_scheduling" in config:
         config["model_transaction_policy"] = {"decoupled": False}
     else:
         config.setdefault("optimization", {})

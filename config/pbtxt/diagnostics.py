@@ -1,10 +1,10 @@
-"""Faults in a configuration, shown with their place in the file and their mend."""
+"""Formats a `ConfigError` with its place in the file and its hint."""
 
 from functools import lru_cache
 
 from shoal.config.model import ConfigText
-from shoal.config.pbtxt.outline import FieldPath, Value, locate, outline
-from shoal.errors import ConfigError
+from shoal.config.pbtxt.outline import Value, locate, outline
+from shoal.errors import ConfigError, FieldPath
 
 _MAX_SHOWN_COLUMNS = 160
 _MAX_MESSAGE_LENGTH = 4000  # A message may quote a word of any length.
@@ -19,7 +19,7 @@ class TextError(ConfigError):
 
 
 def explain(error: ConfigError, origin: ConfigText) -> str:
-    """The place and the message, the line at fault with a caret under it, and the mend."""
+    """The place and the message, the line at fault with a caret under it, and the hint."""
     offset = _offset(error, origin.text)
     lines = [_headline(error, origin, offset)]
     if offset is not None:

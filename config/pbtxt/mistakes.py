@@ -1,7 +1,7 @@
-"""From the parser's complaint about a config.pbtxt to what its author got wrong, and the mend.
+"""Turns an error from protobuf's parser into a description of the author's mistake, with a hint.
 
-Each rule recognises one kind of mistake from the place where the parser stopped. The first rule
-that does so speaks; if none does, the parser's own words are shown.
+Each function in `_RULES` recognises one kind of mistake from the place where the parser stopped.
+The first that matches gives the error. If none does, the parser's own message is shown.
 """
 
 import re
@@ -14,7 +14,7 @@ from msgspec import Struct
 from shoal.config.datatypes import DATATYPES
 from shoal.config.pbtxt.diagnostics import TextError
 from shoal.config.pbtxt.outline import QUOTES, Field, Token, outline, tokens
-from shoal.config.pbtxt.schema import ROOT, homes, is_map
+from shoal.config.pbtxt.schema import ROOT, is_map, parent_paths
 from shoal.errors import did_you_mean
 
 _PLACEHOLDER = re.compile(
@@ -34,20 +34,20 @@ _DATATYPE_ALIASES = {
 } | {"FLOAT": "TYPE_FP32", "DOUBLE": "TYPE_FP64"}
 
 
-class _Stop(Struct, frozen=True):
-    """Where the parser stopped."""
+class _ParserStop(Struct, frozen=True):
+    """Where the parser stopped, and what it had read up to there."""
 
-    complaint: str
+    parser_message: str
     text: str
     token: Token  # Empty at the end of the text.
     previous: Token
     parents: list[Field]  # The blocks around the token, outermost first.
-    schema: Descriptor  # Of the innermost.
-    last: Field | None  # The field of that block that was read last.
+    schema: Descriptor  # The schema of the innermost block.
+    last: Field | None  # The last field that was read in the innermost block.
 
     @property
     def field(self) -> FieldDescriptor | None:
-        """The field that the token was to be a value of."""
+        """The field whose value the parser expected here, if it expected a value."""
         if self.last and self.last.wants_value:
             return self.schema.fields_by_name.get(self.last.name)
         return None
@@ -61,17 +61,18 @@ def diagnose(error: ParseError, text: str) -> TextError:
     for rule in _RULES:
         if mistake := rule(stop):
             return mistake
-    return stop.error(stop.complaint[:1].lower() + stop.complaint[1:].removesuffix("."))
+    return stop.error(stop.parser_message[:1].lower() + stop.parser_message[1:].removesuffix("."))
 
 
-def _find_stop(error: ParseError, text: str) -> _Stop:
+def _find_stop(error: ParseError, text: str) -> _ParserStop:
     lines = text.split("\n")
     row, column = (error.GetLine() or 1) - 1, (error.GetColumn() or 1) - 1
     offset = sum(len(line) + 1 for line in lines[:row]) + column
-    complaint = str(error).partition(" : ")[2]
-    if complaint.startswith("'': "):  # The parser quotes its line, and has none at the end.
+    parser_message = str(error).partition(" : ")[2]
+    # The parser quotes the current line, which is empty at the end of the text.
+    if parser_message.startswith("'': "):
         offset = len(text)
-    complaint = complaint.removeprefix("'': ").removeprefix(f"'{lines[row]}': ")
+    parser_message = parser_message.removeprefix("'': ").removeprefix(f"'{lines[row]}': ")
 
     previous = Token("", 0)
     for token in tokens(text):
@@ -87,10 +88,10 @@ def _find_stop(error: ParseError, text: str) -> _Stop:
         if (field := schema.fields_by_name.get(parent.name)) and field.message_type:
             schema, block = field.message_type, parent.values[-1]
     last = block.fields[-1] if block.fields else None
-    return _Stop(complaint, text, token, previous, before.unclosed, schema, last)
+    return _ParserStop(parser_message, text, token, previous, before.unclosed, schema, last)
 
 
-def _placeholder(stop: _Stop) -> TextError | None:
+def _placeholder(stop: _ParserStop) -> TextError | None:
     offset = stop.token.offset
     # Only the neighbourhood is searched, which keeps a very long line from taking very long.
     start = max(stop.text.rfind("\n", 0, offset) + 1, offset - 200)
@@ -103,7 +104,7 @@ def _placeholder(stop: _Stop) -> TextError | None:
     # In `dims: [#SIZE]` the placeholder starts a comment, and the parser stops on a later line.
     if hidden := re.match(r" *(#\w+)", stop.text[stop.previous.end : offset]):
         return _unfilled(hidden[1], stop.previous.end + hidden.start(1))
-    if "parse integer" in stop.complaint and re.fullmatch(r"[A-Z][A-Z\d_]+", stop.token.text):
+    if "parse integer" in stop.parser_message and re.fullmatch(r"[A-Z][A-Z\d_]+", stop.token.text):
         return _unfilled(stop.token.text, offset)
     return None
 
@@ -112,7 +113,7 @@ def _unfilled(placeholder: str, offset: int) -> TextError:
     return TextError(f"the placeholder {placeholder} was not filled in", offset, _FILL_IN)
 
 
-def _foreign_syntax(stop: _Stop) -> TextError | None:
+def _foreign_syntax(stop: _ParserStop) -> TextError | None:
     token = stop.token.text
     if token == "/":
         return stop.error("unexpected '/'", "start a comment with #, and put a path in quotes")
@@ -126,22 +127,22 @@ def _foreign_syntax(stop: _Stop) -> TextError | None:
     return None
 
 
-def _unbalanced(stop: _Stop) -> TextError | None:
-    if stop.complaint in ('Expected "}".', 'Expected ">".'):
+def _unbalanced(stop: _ParserStop) -> TextError | None:
+    if stop.parser_message in ('Expected "}".', 'Expected ">".'):
         # The parser points at the last token, which may itself open or close a block.
         block = (outline(stop.text).unclosed or stop.parents)[-1]
         hint = "add the missing '}'"
         return TextError(f"this {block.name!r} block is not closed", block.values[-1].offset, hint)
     if stop.token.text == "]" and stop.parents and stop.parents[-1].in_list and not stop.field:
         return stop.error(f"a block of {stop.parents[-1].name!r} is not closed", "add '}' here")
-    if stop.token.text in ("}", "]") and stop.complaint.startswith("Expected identifier"):
+    if stop.token.text in ("}", "]") and stop.parser_message.startswith("Expected identifier"):
         return stop.error(f"this {stop.token.text!r} closes nothing", "remove it")
-    if stop.complaint.startswith("String missing ending quote"):
+    if stop.parser_message.startswith("String missing ending quote"):
         return stop.error("this string is not closed", "add the closing quote on the same line")
     return None
 
 
-def _list_punctuation(stop: _Stop) -> TextError | None:
+def _list_punctuation(stop: _ParserStop) -> TextError | None:
     if stop.last is None:
         return None
     name = stop.last.name
@@ -152,45 +153,49 @@ def _list_punctuation(stop: _Stop) -> TextError | None:
         return None
     if stop.token.text == "]" and stop.previous.text == ",":
         return TextError(f"a comma ends the list {name!r}", stop.previous.offset, "remove it")
-    if stop.complaint == 'Expected ",".':
+    if stop.parser_message == 'Expected ",".':
         hint = "put ',' between the items, and ']' after the last"
         return TextError(f"expected ',' or ']' in the list {name!r}", stop.previous.end, hint)
     return None
 
 
-def _map_entry(stop: _Stop) -> TextError | None:
+def _map_entry(stop: _ParserStop) -> TextError | None:
     if not stop.schema.GetOptions().map_entry:
         return None
     name = stop.parents[-1].name
     value = _example(stop.schema.fields_by_name["value"])
-    if "should not have multiple" in stop.complaint:
+    if "should not have multiple" in stop.parser_message:
         field = _repeated_field(stop)
         hint = f'give each pair a block of its own: {name} {{ key: "..." {value} }}'
         return TextError(f"one entry of {name!r} has a second {field.text!r}", field.offset, hint)
     misspelt = did_you_mean(stop.token.text, ("key", "value"), cutoff=0.8)
-    if not misspelt and re.search("has no field named|^Expected identifier", stop.complaint):
+    if not misspelt and re.search("has no field named|^Expected identifier", stop.parser_message):
         key = "..." if stop.token.text == "string_value" else stop.token.text.strip("'\"")
         hint = f'write {name} {{ key: "{key}" {value} }}'
         return stop.error(f"an entry of {name!r} is a 'key' and a 'value'", hint)
     return None
 
 
-def _repetition(stop: _Stop) -> TextError | None:
-    if "should not have multiple" in stop.complaint:
+def _repetition(stop: _ParserStop) -> TextError | None:
+    if "should not have multiple" in stop.parser_message:
         field = _repeated_field(stop)
         return TextError(f"{field.text!r} is given twice", field.offset, "keep one of them")
-    if rivals := re.match(r'Field "(\w+)" is specified along with field "(\w+)"', stop.complaint):
-        return stop.error(f"{rivals[1]!r} cannot be used with {rivals[2]!r}", "keep one of them")
+    if conflict := re.match(
+        r'Field "(\w+)" is specified along with field "(\w+)"', stop.parser_message
+    ):
+        return stop.error(
+            f"{conflict[1]!r} cannot be used with {conflict[2]!r}", "keep one of them"
+        )
     return None
 
 
-def _repeated_field(stop: _Stop) -> Token:
-    """The parser notices a repetition at the value, and the reader looks for the name."""
+def _repeated_field(stop: _ParserStop) -> Token:
+    """The name of a repeated field. The parser stops at its value, but people look for the name."""
     return Token(stop.last.name, stop.last.offset) if stop.last else stop.token
 
 
-def _unknown_field(stop: _Stop) -> TextError | None:
-    if "has no field named" not in stop.complaint:
+def _unknown_field(stop: _ParserStop) -> TextError | None:
+    if "has no field named" not in stop.parser_message:
         return None
     name, here = stop.token.text, tuple(parent.name for parent in stop.parents)
     message = f"unknown field {name!r}" + (f" in {here[-1]!r}" if here else "")
@@ -207,33 +212,36 @@ def _unknown_field(stop: _Stop) -> TextError | None:
 
 
 def _misplaced(name: str, here: tuple[str, ...]) -> str:
-    """Where a field of this name belongs: within this block if it can, or else least deep."""
-    if name not in homes():
+    """A hint that says which block has a field called `name`. Empty if none has.
+
+    A block within the current one is preferred, and after that the least deeply nested.
+    """
+    if name not in parent_paths():
         return ""
-    home = min(homes()[name], key=lambda path: (path[: len(here)] != here, len(path)))
-    if not home:
+    best = min(parent_paths()[name], key=lambda path: (path[: len(here)] != here, len(path)))
+    if not best:
         return f"{name!r} belongs at the top level; is a '}}' missing before it?"
-    return f"{name!r} belongs inside {' { '.join(home)} {{ ... {' '.join('}' * len(home))}"
+    return f"{name!r} belongs inside {' { '.join(best)} {{ ... {' '.join('}' * len(best))}"
 
 
-def _wrong_value(stop: _Stop) -> TextError | None:
+def _wrong_value(stop: _ParserStop) -> TextError | None:
     if (field := stop.field) is None:
         return None
     token = stop.token.text
     found = token if token.startswith(QUOTES) else repr(token) if token else "the end of the file"
     if token == "{" and not field.message_type:
-        message = f"{field.name!r} takes {_kind(field)}, not a block"
+        message = f"{field.name!r} takes {_expected_value(field)}, not a block"
         return stop.error(message, f"write it like this: {_example(field)}")
-    if stop.complaint == 'Expected ":".':
+    if stop.parser_message == 'Expected ":".':
         return stop.error(f"expected ':' after {field.name!r}", "add it")
     if field.enum_type and re.match(r"[\w'\"]", token):
-        hint = _enum_mend(token, list(field.enum_type.values_by_name))
+        hint = _enum_hint(token, list(field.enum_type.values_by_name))
         return stop.error(f"{found} is not a value of {field.name!r}", hint)
-    if "out of range" in stop.complaint.lower():
+    if "out of range" in stop.parser_message.lower():
         return stop.error(f"{token} is out of range for {field.name!r}")
     if field.type == field.TYPE_STRING and token.startswith(QUOTES):
         return stop.error("this string has an invalid escape", r"write a backslash as \\")
-    message = f"{field.name!r} takes {_kind(field)}, not {found}"
+    message = f"{field.name!r} takes {_expected_value(field)}, not {found}"
     if field.name in ("dims", "shape") and token in ("None", "null", "?", "*"):
         return stop.error(message, "write -1 for a dimension of any size")
     if field.type == field.TYPE_STRING and re.match(r"[\w.-]", token):
@@ -241,7 +249,7 @@ def _wrong_value(stop: _Stop) -> TextError | None:
     return stop.error(message, f"write it like this: {_example(field)}")
 
 
-def _enum_mend(word: str, names: list[str]) -> str:
+def _enum_hint(word: str, names: list[str]) -> str:
     bare = word.strip("'\"")
     if bare in names:
         return f"write it without quotes: {bare}"
@@ -253,7 +261,7 @@ def _enum_mend(word: str, names: list[str]) -> str:
     )
 
 
-def _kind(field: FieldDescriptor) -> str:
+def _expected_value(field: FieldDescriptor) -> str:
     if field.message_type:
         return "a block in braces"
     if field.enum_type:
@@ -269,7 +277,7 @@ def _kind(field: FieldDescriptor) -> str:
 
 
 def _example(field: FieldDescriptor) -> str:
-    """How `field` is written."""
+    """An example of how `field` is written, for a hint."""
     if field.message_type:
         inner = field.message_type.fields
         shown = map(_example, inner) if len(inner) == 1 or is_map(field) else ["..."]
@@ -281,7 +289,7 @@ def _example(field: FieldDescriptor) -> str:
     return f"{field.name}: [{value}]" if field.is_repeated else f"{field.name}: {value}"
 
 
-_RULES: tuple[Callable[[_Stop], TextError | None], ...] = (
+_RULES: tuple[Callable[[_ParserStop], TextError | None], ...] = (
     _placeholder,
     _foreign_syntax,
     _unbalanced,

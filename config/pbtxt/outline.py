@@ -1,15 +1,13 @@
-"""Where each field stands in the text of a config.pbtxt.
+"""Finds the position of each field in the text of a config.pbtxt.
 
-Protobuf's parser keeps no positions, so this reads the text a second time, for pointing only. It
-knows no schema and accepts anything: it must also find its way in text that does not parse.
+Protobuf's parser keeps no positions, so this reads the text a second time, only to point at errors.
+It knows no schema and accepts anything, because it must also work on text that does not parse.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
-
-FieldPath = tuple[str | int, ...]
 
 QUOTES = ("'", '"')
 
@@ -29,7 +27,7 @@ class Value(Struct):
     """A scalar, or a block with its fields."""
 
     offset: int
-    text: str = ""  # Of a scalar, without quotes.
+    text: str = ""  # A scalar's text, without quotes.
     fields: list["Field"] = []
 
     def named(self, name: str | int) -> list["Field"]:
@@ -45,11 +43,13 @@ class Value(Struct):
 
 
 class Field(Struct):
+    """One mention of a field in the text, with the value or the list of values that follows it."""
+
     name: str
     offset: int
     values: list[Value] = []
-    in_list: bool = False  # Its `[` has been read, and its `]` has not.
-    wants_value: bool = True
+    in_list: bool = False  # Whether its `[` has been read and its `]` has not.
+    wants_value: bool = True  # Whether the next token is a value of this field.
 
 
 class Outline(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""From config.pbtxt, or protobuf's JSON form of it, to a `Config`. Protobuf does the parsing."""
+"""Parses config.pbtxt, or its JSON form, into a `Config`. Protobuf does the parsing."""
 
 import json
 import re
@@ -14,17 +14,18 @@ from google.protobuf.message import Message
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from shoal.config.datatypes import float32
+from shoal.config.files import read_text
 from shoal.config.model import Config
 from shoal.config.pbtxt.diagnostics import TextError
-from shoal.config.pbtxt.files import read_text
 from shoal.config.pbtxt.mistakes import diagnose
-from shoal.config.pbtxt.outline import QUOTES, FieldPath, Value, outline, tokens
-from shoal.config.pbtxt.schema import ROOT, homes, is_map
-from shoal.errors import ConfigError, did_you_mean
+from shoal.config.pbtxt.outline import QUOTES, Value, outline, tokens
+from shoal.config.pbtxt.schema import ROOT, is_map, parent_paths
+from shoal.errors import ConfigError, FieldPath, did_you_mean
 
 MAX_CONFIG_BYTES = 2**20
 
-# Narrower than outside quotes: strings hold prompts, with tokens such as <s> and fields in braces.
+# This matches less than the pattern in mistakes.py, because strings may hold prompts, with tokens
+# such as <s> and fields in braces.
 _QUOTED_PLACEHOLDER = re.compile(
     r"""\$\{[\w.:-]+\} | \{\{\ *[\w.]+\ *\}\}
     | (?<=^['"]) <(?!(?:unk|pad|mask|[bes]os)>) \w[\w -]{2,}> (?=.$)""",
@@ -48,7 +49,8 @@ def parse_text(text: str) -> Config:
             text_format.Parse(_attach_minus_signs(text), message)
     except text_format.ParseError as error:
         raise diagnose(error, text) from None
-    except ValueError as error:  # The number of an enum's value is not checked before it is set.
+    # Raised for an enum that is given as a number that is out of range.
+    except ValueError as error:
         raise ConfigError(str(error)) from None
     return _to_config(message, ())
 
@@ -68,13 +70,17 @@ def parse_json(text: str) -> Config:
         # The lines after the first list every field. Text from the request may not be Unicode.
         reason = str(error).partition("\n")[0].encode(errors="replace").decode()
         if unknown := re.search(r'has no field named "(.*?)"', reason):
-            hint = "" if unknown[1] in homes() else did_you_mean(unknown[1], homes(), cutoff=0.75)
+            hint = (
+                ""
+                if unknown[1] in parent_paths()
+                else did_you_mean(unknown[1], parent_paths(), cutoff=0.75)
+            )
             raise ConfigError(reason, hint=hint) from None
         raise ConfigError(reason) from None
 
 
-def doubts(text: str) -> Iterator[ConfigError]:
-    """What is probably a mistake in a text that parses."""
+def text_warnings(text: str) -> Iterator[ConfigError]:
+    """Yield likely mistakes in a text that parses: unfilled placeholders and lost map entries."""
     for token in tokens(text):
         if token.text.startswith(QUOTES) and (match := _QUOTED_PLACEHOLDER.search(token.text)):
             message = f"{match[0]} looks like a placeholder that was not filled in"
@@ -83,7 +89,7 @@ def doubts(text: str) -> Iterator[ConfigError]:
 
 
 def _lost_entries(block: Value, schema: Descriptor) -> Iterator[ConfigError]:
-    """Both of protobuf's parsers let a map's entry lack its key, or replace an earlier entry."""
+    """Warn of map entries without a key, or with a repeated one. Protobuf accepts both silently."""
     for field in schema.fields:
         if field.message_type is None:
             continue
@@ -103,7 +109,7 @@ def _lost_entries(block: Value, schema: Descriptor) -> Iterator[ConfigError]:
 
 
 def _attach_minus_signs(text: str) -> str:
-    """Turn `- 1`, which only the C++ parser accepts, into ` -1`. Nothing else moves."""
+    """Turn `- 1`, which only Triton's C++ parser accepts, into ` -1`. Other offsets are kept."""
     characters = list(text)
     for sign, number in pairwise(tokens(text)):
         if sign.text == "-" and text[number.offset - 1] in " \t":
@@ -112,7 +118,7 @@ def _attach_minus_signs(text: str) -> str:
 
 
 def _to_config(message: Message, path: FieldPath) -> Config:
-    """Like protobuf's JSON with defaults, but for 64-bit integers, which stay numbers."""
+    """Like protobuf's JSON form with defaults, except that 64-bit integers stay numbers."""
     config: Config = {}
     for field in cast(Descriptor, message.DESCRIPTOR).fields:
         if field.has_presence and not message.HasField(field.name):

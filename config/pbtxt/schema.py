@@ -23,7 +23,7 @@ def field_paths(message: Descriptor = ROOT) -> Iterator[tuple[str, ...]]:
 
 
 @cache
-def homes() -> dict[str, list[tuple[str, ...]]]:
+def parent_paths() -> dict[str, list[tuple[str, ...]]]:
     """For each name of a field, the paths of the blocks that have such a field."""
     found = defaultdict(list)
     for path in field_paths():

@@ -1,17 +1,18 @@
-"""From the `instance_group` section of a configuration to the workers that it asks for."""
+"""Reads the `instance_group` section into instances, and their claims on the rate limiter."""
 
 from collections import Counter
 
 from shoal.config.model import Config, InstanceSpec
-from shoal.config.scheduling import Resource, ResourceClaim
+from shoal.config.scheduling import RateLimitResource, ResourceClaim
 from shoal.errors import ConfigError
 
-MAX_INSTANCES = 1024  # Of one version. Each is a process.
+MAX_INSTANCES = 1024  # The limit for one version of a model. Each instance is a process.
 
 
 def instance_specs(config: Config) -> tuple[InstanceSpec, ...]:
+    """The instances that the groups ask for, before any has a device. Raises `ConfigError`."""
     instances: list[InstanceSpec] = []
-    # Groups may share a name. Their instances are then numbered on, so that none do.
+    # Groups may share a name. Their numbering then continues, so that instance names are unique.
     numbered: Counter[str] = Counter()
     claims = claims_of(config)
     for index, group in enumerate(config["instance_group"]):
@@ -31,12 +32,12 @@ def instance_specs(config: Config) -> tuple[InstanceSpec, ...]:
 
 
 def claims_of(config: Config) -> list[ResourceClaim]:
-    """One for each group. A resource is global in all of them, or in none."""
+    """The claim of each group. A resource must be global in all groups or in none."""
     claims = []
     is_global: dict[str, bool] = {}
     for index, group in enumerate(config["instance_group"]):
         limiter = group.get("rate_limiter", {})
-        resources: dict[str, Resource] = {}
+        resources: dict[str, RateLimitResource] = {}
         for position, block in enumerate(limiter.get("resources", ())):
             path = ("instance_group", index, "rate_limiter", "resources", position)
             name = block["name"]
@@ -46,7 +47,7 @@ def claims_of(config: Config) -> list[ResourceClaim]:
             if name in resources:
                 message = f"the resource {name!r} is listed twice"
                 raise ConfigError(message, (*path, "name"), "list it once, with the whole count")
-            resources[name] = Resource(name, block["count"], block["global"])
+            resources[name] = RateLimitResource(name, block["count"], block["global"])
         needed = tuple(resource for resource in resources.values() if resource.count)
         claims.append(ResourceClaim(needed, limiter.get("priority") or 1))
     return claims

@@ -1,32 +1,33 @@
-"""From a model's instance groups, as they were written, to where each asks to run."""
+"""Reads where each of a model's instance groups asks to run: its kind, and its MIG slices."""
 
 import re
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Final
 
-from shoal.config.devices import PROFILE, names_slice
+from shoal.config.devices import MIG_PROFILE_PATTERN, names_slice
 from shoal.config.model import Config, PlacementRequest, SliceChoice
 from shoal.config.sections.parameters import MIG, MIG_EXCLUSIVE, read_parameter, switch
-from shoal.config.sections.platforms import ENGINES, backend_of, runs_python
+from shoal.config.sections.platforms import ENGINES, effective_backend
 from shoal.errors import ConfigError
 
-_WITHOUT_GPU: Final = ("fil", "identity", "openvino")
-_PROFILE: Final = re.compile(rf"(?:MIG[- ])?({PROFILE})", re.IGNORECASE)
+_CPU_ONLY_BACKENDS: Final = ("fil", "identity", "openvino")
+_PROFILE: Final = re.compile(rf"(?:MIG[- ])?({MIG_PROFILE_PATTERN})", re.IGNORECASE)
 _USUAL_UUID: Final = re.compile(r"MIG-([0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})", re.IGNORECASE)
-# NVML promises no form, and has also used MIG-GPU-.../7/0. So anything passes, to be looked for
-# among the slices, but half a profile or a plain word.
+# NVML promises no format for a UUID, and has also used MIG-GPU-.../7/0. So this accepts anything
+# except half a profile or a plain word. Placement later looks for it among the real slices.
 _UUID: Final = re.compile(r"MIG-(?![0-9]+[cg]$|[a-z]+$)[\w/-]+")
 
 
 def written_kinds(config: Config) -> list[str]:
-    """Read before `with_defaults`, after which KIND_AUTO cannot be told from KIND_CPU."""
+    """Each group's kind. Call this before `with_defaults`, which turns KIND_AUTO into KIND_CPU."""
     groups = config.get("instance_group") or [{}]
     return [group.get("kind", "KIND_AUTO").removeprefix("KIND_") for group in groups]
 
 
-def wishes_of(config: Config, kinds: Sequence[str]) -> tuple[PlacementRequest, ...]:
-    backend = "python" if runs_python(config) else backend_of(config)
+def read_placement_requests(config: Config, kinds: Sequence[str]) -> tuple[PlacementRequest, ...]:
+    """One request for each group. `kinds` comes from `written_kinds`. Raises `ConfigError`."""
+    backend = effective_backend(config)
     shared = read_parameter(config, MIG, lambda text: _choices(text.split(","))) or ()
     exclusive = bool(read_parameter(config, MIG_EXCLUSIVE, switch))
     placement_requests = []
@@ -36,11 +37,11 @@ def wishes_of(config: Config, kinds: Sequence[str]) -> tuple[PlacementRequest, .
         slices, profiles = _profiles(index, group, kind, backend)
         if kind != "CPU" and not slices:
             slices, shared_is_used = shared, True
-        if kind == "AUTO" and backend in _WITHOUT_GPU and not (slices or group["gpus"]):
+        if kind == "AUTO" and backend in _CPU_ONLY_BACKENDS and not (slices or group["gpus"]):
             kind = "CPU"  # A worker for each GPU would only cost memory.
         if backend in ENGINES and len(group["gpus"]) > 1 and not slices:
-            kind = "MODEL"  # One engine spans them.
-        no_gpu_reason = "" if kind == "CPU" else _obstacle(backend)
+            kind = "MODEL"  # One language-model engine uses all of these GPUs.
+        no_gpu_reason = None if kind == "CPU" else _no_gpu_reason(backend)
         placement_requests.append(
             PlacementRequest(kind, slices, exclusive and bool(slices), profiles, no_gpu_reason)
         )
@@ -48,7 +49,7 @@ def wishes_of(config: Config, kinds: Sequence[str]) -> tuple[PlacementRequest, .
         message = f"{MIG} applies to no instance group"
         hint = "remove it, or add a group of KIND_GPU that names no slices in 'profile'"
         raise ConfigError(message, ("parameters", MIG), hint)
-    if exclusive and not any(wish.slices for wish in placement_requests):
+    if exclusive and not any(request.slices for request in placement_requests):
         message = f"{MIG_EXCLUSIVE} reserves a model's MIG slices, and this one names none"
         hint = f'name them in the parameter {MIG}, such as "1g.10gb:2"'
         raise ConfigError(message, ("parameters", MIG_EXCLUSIVE), hint)
@@ -89,6 +90,7 @@ def _profiles(
 
 
 def _choices(entries: Sequence[str]) -> tuple[SliceChoice, ...]:
+    """Parse entries such as "1g.10gb:2" or a UUID. Raises `ValueError` with a hint."""
     choices: dict[str, SliceChoice] = {}
     for entry in entries:
         name, colon, count = (part.strip() for part in entry.partition(":"))
@@ -112,8 +114,11 @@ def _choices(entries: Sequence[str]) -> tuple[SliceChoice, ...]:
     return tuple(choices.values())
 
 
-def _obstacle(backend: str) -> str:
-    """Found from the packages' metadata, since only a worker may import them."""
+def _no_gpu_reason(backend: str) -> str | None:
+    """Why the backend's library cannot use a GPU as it is installed, or None if it can.
+
+    This reads the packages' metadata, because only a worker may import them.
+    """
     if backend == "onnxruntime" and _installed("onnxruntime") and not _installed("onnxruntime-gpu"):
         return (
             "ONNX Runtime is installed for the CPU only (for GPUs, uninstall onnxruntime, "
@@ -123,7 +128,7 @@ def _obstacle(backend: str) -> str:
         return f"torch {torch.version} is built for the CPU only (for GPUs, install a CUDA build)"
     if backend == "tensorflow" and _installed("tensorflow-cpu") and not _installed("tensorflow"):
         return "TensorFlow is installed for the CPU only (for GPUs, use tensorflow[and-cuda])"
-    return ""
+    return None
 
 
 def _installed(package: str) -> metadata.Distribution | None:

@@ -1,4 +1,4 @@
-"""The files of raw tensor data that a configuration names: for warm-ups, and for first states."""
+"""Checks the files of raw tensor data that warm-ups and initial states name."""
 
 import math
 from pathlib import Path
@@ -6,28 +6,29 @@ from pathlib import Path
 from msgspec import Struct
 
 from shoal.config.datatypes import DATATYPES
+from shoal.config.files import confined_path
 from shoal.config.model import Config, Shape
-from shoal.config.pbtxt.files import confined
-from shoal.config.pbtxt.outline import FieldPath
 from shoal.config.sections.states import states
 from shoal.config.sections.warmup import warmup_inputs
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, FieldPath
 
-_LENGTH_BYTES = 4  # The least that an element of BYTES takes.
+_LENGTH_BYTES = 4  # The smallest BYTES element is just its length prefix.
 
 
-class _Use(Struct, frozen=True):
+class _DataFileUse(Struct, frozen=True):
+    """The folder that holds one kind of data file, and the words for it in messages."""
+
     folder: str
     noun: str
     tensor: str
 
 
-_WARMUP = _Use("warmup", "warm-up", "input")
-_STATE = _Use("initial_state", "state", "state")
+_WARMUP = _DataFileUse("warmup", "warm-up", "input")
+_STATE = _DataFileUse("initial_state", "state", "state")
 
 
 def check_data_files(directory: Path, config: Config) -> None:
-    """Raise `ConfigError` for one that is missing, or too short."""
+    """Raise `ConfigError` if a data file is missing, or too short for its tensor."""
     for path, data in warmup_inputs(config):
         if data.data_file:
             field = (*path, "input_data_file")
@@ -39,9 +40,9 @@ def check_data_files(directory: Path, config: Config) -> None:
 
 
 def _check(
-    directory: Path, use: _Use, name: str, field: FieldPath, datatype: str, dims: Shape
+    directory: Path, use: _DataFileUse, name: str, field: FieldPath, datatype: str, dims: Shape
 ) -> None:
-    file, shown = confined(directory, use.folder, name, field), f"{use.folder}/{name}"
+    file, shown = confined_path(directory, use.folder, name, field), f"{use.folder}/{name}"
     if not file.is_file():
         raise ConfigError(f"{use.noun} file missing: {shown}", field, "add it, or use zero_data")
     size_bytes = file.stat().st_size

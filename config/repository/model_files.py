@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from shoal.config.files import confined_path
 from shoal.config.model import Config, InstanceSpec
-from shoal.config.pbtxt.files import confined
 from shoal.config.sections.platforms import PYTHON_RUNTIME
 from shoal.errors import ConfigError
 
@@ -16,12 +16,12 @@ _BUILT_IN_BACKENDS = ("onnxruntime", "python")
 
 
 def model_filenames(config: Config) -> list[str]:
-    """Each once, the default first."""
+    """Every model file that the configuration names, each once, with the default first."""
     return list(dict.fromkeys([config[_DEFAULT], *config[_BY_CAPABILITY].values()]))
 
 
 def present_filenames(config: Config, version_directory: Path) -> list[str]:
-    """Those of `model_filenames` that are there, or else the default."""
+    """The `model_filenames` that exist in a version's folder, or the default if none does."""
     present = [name for name in model_filenames(config) if (version_directory / name).exists()]
     return present or [config[_DEFAULT]]
 
@@ -29,7 +29,10 @@ def present_filenames(config: Config, version_directory: Path) -> list[str]:
 def check_model_files(
     directory: Path, config: Config, versions: Sequence[int]
 ) -> Iterator[ConfigError]:
-    """Yields doubts, and raises faults. A machine needs only the files for the GPUs that it has."""
+    """Yield a warning for each missing file, and raise `ConfigError` if a version has none.
+
+    A missing file is only a warning because a machine needs just the files for its own GPUs.
+    """
     for capability, name in config[_BY_CAPABILITY].items():
         field = (_BY_CAPABILITY, capability)
         if not name:
@@ -40,10 +43,10 @@ def check_model_files(
 
     needs_file = config["backend"] in _BUILT_IN_BACKENDS and config["runtime"] != PYTHON_RUNTIME
     for version in versions:
-        found = confined(directory, str(version), config[_DEFAULT], (_DEFAULT,)).exists()
+        found = confined_path(directory, str(version), config[_DEFAULT], (_DEFAULT,)).exists()
         for capability, name in config[_BY_CAPABILITY].items():
             field = (_BY_CAPABILITY, capability)
-            if confined(directory, str(version), name, field).exists():
+            if confined_path(directory, str(version), name, field).exists():
                 found = True
             else:
                 hint = f"the model will not load on a GPU of compute capability {capability}"
@@ -56,7 +59,7 @@ def check_model_files(
 def with_own_file(config: Config, instance: InstanceSpec, version_directory: Path) -> Config:
     """`config`, with the file that `instance` is to load as its default.
 
-    As in Triton, only an instance of KIND_GPU goes by its device.
+    As in Triton, only an instance of KIND_GPU chooses its file by compute capability.
     """
     if not (names := config.get(_BY_CAPABILITY)):
         return config

@@ -1,8 +1,8 @@
 """Tells a repository's models from the other folders that end up beside them.
 
-A folder is skipped only if nothing in it suggests a model. One that has a mistake, such as a
-misspelt configuration or a model file with no version folder, is a model, so its load fails and
-names the mistake. So is one that cannot be read.
+A folder is skipped only if nothing in it suggests a model. A folder with a mistake, such as a
+misspelt configuration or a model file with no version folder, counts as a model, so that its load
+fails and names the mistake. An unreadable folder counts as a model for the same reason.
 """
 
 import os
@@ -24,22 +24,24 @@ _CONFIG: Final = re.compile(r".*\.pbtxt.*|config\.(pb|proto).*", re.IGNORECASE)
 _MODEL_FILE: Final = re.compile(
     r"model\.(py|pt|pt2|xml|json|savedmodel|graphdef)|.*\.(onnx|plan)", re.IGNORECASE
 )
-# Also under a wrong name, or in a format that needs a configuration or a conversion.
+# Files that suggest a model in a version's folder. This includes files with a wrong name, and
+# formats that need a configuration or a conversion.
 _IN_A_VERSION: Final = re.compile(
     r"model(\..*)?|(xgboost|checkpoint)\.(json|ubj|model|tl)|saved_model\.pb"
     r"|.*\.(py|onnx|plan|engine|trt|pt|pt2|pth|savedmodel|graphdef|safetensors|gguf|tflite|keras)",
     re.IGNORECASE,
 )
 _VERSION: Final = re.compile(r"(v|version)?[-_ ]?[0-9]+(\.[0-9]+)*", re.IGNORECASE)
-_MAX_ENTRIES: Final = 10_000  # That are looked at in one folder.
+_MAX_ENTRIES: Final = 10_000  # The most entries that are looked at in one folder.
 
 
 def skipped_folders(folders: Sequence[Path]) -> dict[Path, str]:
-    """Those of one repository's folders that are not models, each with the reason."""
+    """The folders of one repository that are not models, each with the reason."""
     reasons = {folder: reason for folder in folders if (reason := why_not_a_model(folder))}
     if len(reasons) < len(folders):
         return reasons
-    # With models only further down, the repository's path is wrong, and must not pass for empty.
+    # No folder is a model. If there are models one level down, the repository's path is wrong.
+    # Their parents are then not skipped, so that they fail to load and the mistake is seen.
     return {folder: reason for folder, reason in reasons.items() if not _holds_models(folder)}
 
 
@@ -66,9 +68,9 @@ def _suggests_a_model(folder: Path, name: str) -> bool:
 
 
 def _could_be_a_version(path: Path) -> bool:
-    """A number alone says little: logs and results are often filed by year, date or run."""
+    """Whether a numbered entry looks like a version, since logs and results are numbered too."""
     if not path.is_dir():
-        return path.is_symlink()  # It dangles, or leads to a model's file.
+        return path.is_symlink()  # A link that dangles, or that leads to a model's file.
     names = [name for name in _names_in(path) if not name.startswith(".")]
     if not names:
         return path.name == "1"  # The model's file is still to come.

@@ -1,6 +1,6 @@
-"""What a configuration from a load request may not say, unless model uploads are allowed.
+"""Restricts a configuration that comes in a load request, unless model uploads are allowed.
 
-It comes over the network, so it must not name code to run, or a place to write.
+Such a configuration comes over the network, so it must not name code to run or a place to write.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from shoal.config.sections.platforms import runs_engine
 
 _ENGINE_PARAMETERS: Final = (ENVIRONMENT_KEY, "gpt_model_path", "tokenizer_dir")
 _BACKEND_PARAMETERS: Final = {"openvino": ("CPU_EXTENSION_PATH",)}
-# Of ONNX Runtime's TensorRT provider. A cached engine is code too.
+# Parameters of ONNX Runtime's TensorRT provider. A cached engine counts as code.
 _ACCELERATOR_PARAMETERS: Final = (
     "trt_engine_cache_path",
     "trt_engine_cache_prefix",
@@ -22,10 +22,10 @@ _ACCELERATOR_PARAMETERS: Final = (
 )
 
 
-def vetted(
+def restrict_override(
     model: ModelSource, read_from_disk: Callable[[str], ModelSource | BrokenModel]
 ) -> ModelSource | BrokenModel:
-    """`model`, unless it names a path that the repository's own configuration does not."""
+    """Refuse `model` if it names a path that the repository's own configuration does not."""
     if model.config.get("model_operations", {}).get("op_library_filename"):
         return _refused(model, "names an op library")
     if named := list(_paths(model)):
@@ -38,7 +38,7 @@ def vetted(
 
 
 def _paths(model: ModelSource) -> Iterator[tuple[str, str]]:
-    """Each with the parameter that names it."""
+    """Yield (parameter, path) for each path through which the model could run code or write."""
     config = model.config
     if model.environment:
         yield ENVIRONMENT_KEY, model.environment
@@ -53,5 +53,5 @@ def _paths(model: ModelSource) -> Iterator[tuple[str, str]]:
                 yield key, path
 
 
-def _refused(model: ModelSource, deed: str) -> BrokenModel:
-    return BrokenModel(model.name, f"an override that {deed} needs --allow-model-upload=true")
+def _refused(model: ModelSource, action: str) -> BrokenModel:
+    return BrokenModel(model.name, f"an override that {action} needs --allow-model-upload=true")

@@ -1,4 +1,4 @@
-"""The Python that a model brings from outside its own files: an environment, or a backend."""
+"""Finds the Python that a model names outside its own code: an environment, or a backend's file."""
 
 import os
 from collections.abc import Iterator
@@ -18,10 +18,11 @@ _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 
 
 def backend_file(config: Config, backend_directory: str) -> Path | None:
-    """The code of the model's backend, if that is one of those in `--backend-directory`.
+    """The path of the backend's model.py, if the model's backend is in `--backend-directory`.
 
-    An installed backend of the same name comes first, unless `runtime` asks for the file or
-    that backend is an engine: Triton's own vLLM backend is such a file.
+    An installed backend of the same name wins, with two exceptions: when `runtime` asks for the
+    file, and when the backend is a language-model engine, as Triton's own vLLM backend is such a
+    file.
     """
     name, demanded = config["backend"], config["runtime"] == PYTHON_RUNTIME
     if is_ensemble(config) or (config["runtime"] and not demanded):
@@ -32,7 +33,7 @@ def backend_file(config: Config, backend_directory: str) -> Path | None:
     if backend_directory and confined and os.path.isfile(file):  # noqa: PTH113
         installed = entry_points(group=BACKEND_ENTRY_POINTS).names
         return file if demanded or name in ENGINES or name not in installed else None
-    if demanded and name == "pytorch":  # That backend runs such models itself.
+    if demanded and name == "pytorch":  # The PyTorch backend runs a model.py itself.
         if _written_environment(config):
             message = "PyTorch models run in the server's own environment"
             hint = f"install what the model needs there, and remove {ENVIRONMENT_KEY}"
@@ -45,9 +46,9 @@ def backend_file(config: Config, backend_directory: str) -> Path | None:
 
 
 def environment_path(config: Config, directory: Path) -> Path | None:
-    """The folder or archive that the model in `directory` is to run in.
+    """The folder or archive of the environment that the model in `directory` is to run in.
 
-    Whether it exists is not looked at here, where the answer could reach any client.
+    This does not check that it exists, because the answer would let any client probe the disk.
     """
     written = _written_environment(config)
     if not written or not (runs_python(config) or runs_engine(config)):
@@ -58,7 +59,7 @@ def environment_path(config: Config, directory: Path) -> Path | None:
     return Path(written.replace(_MODEL_DIRECTORY, str(directory))).absolute()
 
 
-def environment_doubts(config: Config) -> Iterator[ConfigError]:
+def environment_warnings(config: Config) -> Iterator[ConfigError]:
     if _written_environment(config) and not (runs_python(config) or runs_engine(config)):
         message = "apart from engines, only Python models run in an environment of their own"
         yield ConfigError(message, ("parameters", ENVIRONMENT_KEY))

@@ -1,6 +1,6 @@
-"""The model repositories of a server: which models they hold, and what each one says.
+"""Lists the models in a server's repositories, and reads them.
 
-This leads to protobuf and Triton's schemas, so only the scheduler and the CLI import it.
+This module imports protobuf and Triton's schemas, so only the scheduler and the CLI import it.
 """
 
 import os
@@ -15,8 +15,11 @@ from shoal.config.repository.source import read_source
 from shoal.errors import Code, ShoalError
 
 
-class Contents(Struct, frozen=True):
-    roots: dict[str, int]  # The models, sorted, each with the index of the first root that has it.
+class RepositoryContents(Struct, frozen=True):
+    """The result of listing the repositories. A *root* is one `--model-repository` folder."""
+
+    # The models' names, sorted, each with the index of the first root that has it.
+    roots: dict[str, int]
     skipped: dict[Path, str]  # The folders that are plainly not models, each with the reason.
 
 
@@ -46,8 +49,8 @@ class Repository:
         """The models of all roots, sorted. Raises `ShoalError` if a root cannot be listed."""
         return list(self.contents().roots)
 
-    def contents(self, known: Container[str] = ()) -> Contents:
-        """Raises `ShoalError` if a root cannot be listed.
+    def contents(self, known: Container[str] = ()) -> RepositoryContents:
+        """List the models and the skipped folders. Raises `ShoalError` if a root is unreadable.
 
         A folder whose name is in `known` is a model even if it is empty.
         """
@@ -64,12 +67,13 @@ class Repository:
                 if path in reasons and path.name not in known:
                     skipped[self._written[index] / path.name] = reasons[path]
                 else:
-                    # A name that is not UTF-8 cannot be sent anywhere. `read` will not find it.
+                    # A name that is not UTF-8 cannot go into a message, so its bad bytes are
+                    # replaced. `read` then reports that there is no such model.
                     found.setdefault(os.fsencode(path.name).decode(errors="replace"), index)
-        return Contents(dict(sorted(found.items())), skipped)
+        return RepositoryContents(dict(sorted(found.items())), skipped)
 
     def as_written(self, root: Path) -> Path:
-        """The path that was given for a resolved root. Any other folder stands for itself."""
+        """The path that the user gave for a resolved root. Any other path is returned as it is."""
         return self._written[self._roots[root]] if root in self._roots else root
 
     def locate(self, name: str, override: Override | None = None) -> Path | BrokenModel:

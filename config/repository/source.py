@@ -1,21 +1,22 @@
-"""Reading one model's folder into a `ModelSource`."""
+"""Reads one model's folder into a `ModelSource`."""
 
 import json
 from pathlib import Path
 
+from shoal.config.files import config_file, confined_path, read_text
 from shoal.config.model import BrokenModel, Config, ConfigText, ModelSource
 from shoal.config.pbtxt import parse
 from shoal.config.pbtxt.defaults import BATCHING_IS_OFF, with_defaults
 from shoal.config.pbtxt.diagnostics import explain, summarize
-from shoal.config.pbtxt.files import config_file, confined, read_text
 from shoal.config.pbtxt.outline import outline
 from shoal.config.placement.instances import instance_specs
-from shoal.config.placement.requests import wishes_of, written_kinds
+from shoal.config.placement.requests import read_placement_requests, written_kinds
 from shoal.config.repository.data_files import check_data_files
 from shoal.config.repository.model_files import check_model_files
-from shoal.config.repository.runtimes import backend_file, environment_doubts, environment_path
+from shoal.config.repository.runtimes import backend_file, environment_path, environment_warnings
 from shoal.config.repository.versions import config_fingerprint, served_versions
-from shoal.config.sections.batching import batching_doubts
+from shoal.config.sections.batching import batching_warnings
+from shoal.config.sections.metrics import metric_warnings
 from shoal.config.sections.model_options import read_options, with_served_traffic
 from shoal.config.sections.platforms import (
     PYTHON_RUNTIME,
@@ -24,13 +25,12 @@ from shoal.config.sections.platforms import (
     runs_python,
     with_backend,
 )
-from shoal.config.sections.sequences import sequence_doubts
+from shoal.config.sections.response_cache import cache_warnings
+from shoal.config.sections.sequences import sequence_warnings
 from shoal.config.sections.spec import build_spec, check_written
-from shoal.config.sections.steps import is_ensemble, loose_ends, step_specs
+from shoal.config.sections.steps import is_ensemble, step_specs, unused_tensor_warnings
 from shoal.config.sections.support import ignored_fields
-from shoal.config.sections.warmup import warmup_doubts
-from shoal.config.server.caching import cache_doubts
-from shoal.config.server.metrics import metric_doubts
+from shoal.config.sections.warmup import warmup_warnings
 from shoal.errors import ConfigError
 
 MAX_LABELS_BYTES = 16 * 2**20
@@ -49,8 +49,8 @@ def read_source(
 ) -> ModelSource | BrokenModel:
     """Read the model in `directory`, which errors and warnings call `shown_as`.
 
-    `config_json` takes the place of its configuration file. The fingerprints cover only the
-    configuration: the release store adds the files.
+    `config_json`, if given, replaces the model's configuration file. The fingerprints cover only
+    the configuration: the release store adds the files to them later.
     """
     origin = ConfigText(str(shown_as))
     try:
@@ -66,8 +66,12 @@ def read_source(
         else:
             hint = "write one, or leave out --disable-auto-complete-config"
             raise ConfigError("there is no config.pbtxt", hint=hint)
-        says_zero = config.get("max_batch_size") == 0 and _has_batch_size(origin.text, config_json)
-        return _source(name, directory.absolute(), config, origin, backend_directory, says_zero)
+        has_explicit_zero = config.get("max_batch_size") == 0 and _has_batch_size(
+            origin.text, config_json
+        )
+        return _source(
+            name, directory.absolute(), config, origin, backend_directory, has_explicit_zero
+        )
     except ConfigError as error:
         return BrokenModel(name, explain(error, origin))
     except OSError as error:
@@ -75,6 +79,7 @@ def read_source(
 
 
 def _has_batch_size(text: str, config_json: str) -> bool:
+    """Whether `max_batch_size` is written at all. Once parsed, an absent value reads as 0."""
     if config_json:
         document = json.loads(config_json)
         return any(document.get(key) is not None for key in ("max_batch_size", "maxBatchSize"))
@@ -87,7 +92,7 @@ def _source(
     config: Config,
     origin: ConfigText,
     backend_directory: str,
-    says_zero: bool,
+    has_explicit_zero: bool,
 ) -> ModelSource:
     if config.get("name") not in (None, "", name):
         message = f"the model is called {config['name']!r}, and its folder {name!r}"
@@ -95,27 +100,34 @@ def _source(
     kinds = written_kinds(config)
     config = with_defaults(config | {"name": name})
 
-    doubts = list(parse.doubts(origin.text))
-    versions = served_versions(directory, config, doubts)
+    warnings = list(parse.text_warnings(origin.text))
+    versions = served_versions(directory, config, warnings)
     newest = directory / str(versions[-1])
     files = [] if needs_no_files(config) else [path.name for path in newest.iterdir()]
     config = with_backend(config, files)
-    if code := backend_file(config, backend_directory):
+    if backend_code := backend_file(config, backend_directory):
         config["runtime"] = PYTHON_RUNTIME
     environment = environment_path(config, directory)
     check_written(config)
     if is_ensemble(config):
-        build_spec(config, {})  # No backend will complete it, so it must be complete already.
+        # No backend completes an ensemble's configuration, so check all of it now.
+        build_spec(config, {})
     else:
-        doubts += check_model_files(directory, config, versions)
+        warnings += check_model_files(directory, config, versions)
     check_data_files(directory, config)
-    doubts += [*ignored_fields(config), *warmup_doubts(config), *loose_ends(config)]
-    options = with_served_traffic(read_options(config), versions, directory, doubts)
-    doubts += [*batching_doubts(config, options), *sequence_doubts(config), *cache_doubts(config)]
-    doubts += [*environment_doubts(config), *metric_doubts(config)]
+    warnings += [*ignored_fields(config), *warmup_warnings(config), *unused_tensor_warnings(config)]
+    options = with_served_traffic(read_options(config), versions, directory, warnings)
+    warnings += [
+        *batching_warnings(config, options),
+        *sequence_warnings(config),
+        *cache_warnings(config),
+        *environment_warnings(config),
+        *metric_warnings(config),
+    ]
 
     # A Python model completes its configuration by its own code, which knows what it can take.
-    if says_zero and not (is_ensemble(config) or config["backend"] == "python" or code):
+    is_python = config["backend"] == "python" or backend_code is not None
+    if has_explicit_zero and not (is_ensemble(config) or is_python):
         config[BATCHING_IS_OFF] = True
 
     labels = _labels(directory, config)
@@ -129,11 +141,12 @@ def _source(
         options=options,
         labels=labels,
         origin=origin,
-        warnings=tuple(dict.fromkeys(summarize(each, origin) for each in doubts[:MAX_WARNINGS])),
+        warnings=tuple(dict.fromkeys(summarize(each, origin) for each in warnings[:MAX_WARNINGS])),
         uses=tuple(dict.fromkeys(step.model for step in step_specs(config))),
-        environment=str(environment or "") if runs_python(config) else "",  # An engine moves alone.
-        backend_file=str(code or ""),
-        placement_requests=wishes_of(config, kinds),
+        # For a language model, only the engine runs in the environment, and its worker does not.
+        environment=str(environment or "") if runs_python(config) else "",
+        backend_file=str(backend_code or ""),
+        placement_requests=read_placement_requests(config, kinds),
     )
 
 
@@ -144,12 +157,12 @@ def _labels(directory: Path, config: Config) -> dict[str, tuple[str, ...]]:
             continue
         field = ("output", index, "label_filename")
         try:
-            text = read_text(confined(directory, "", filename, field), MAX_LABELS_BYTES)
+            text = read_text(confined_path(directory, "", filename, field), MAX_LABELS_BYTES)
         except OSError as error:
             message = f"cannot read the labels in {filename!r}: {error.strerror}"
             hint = "it should be a text file beside config.pbtxt, with one label a line"
             raise ConfigError(message, field, hint) from None
-        # Spaces are kept, as in Triton: in an alphabet, one is a label.
+        # Spaces are kept, as in Triton, because in an alphabet a space is a label.
         lines = text.rstrip("\n")
         labels[output["name"]] = tuple(lines.split("\n")) if lines else ()
     return labels

@@ -1,4 +1,4 @@
-"""A model's version folders: which there are, which are served, and what they all depend on."""
+"""Finds a model's version folders, selects those to serve, and says what all of them depend on."""
 
 import hashlib
 import re
@@ -19,12 +19,12 @@ def is_version(path: Path) -> bool:
     return bool(_VERSION.fullmatch(path.name)) and int(path.name) < 2**63 and path.is_dir()
 
 
-def served_versions(directory: Path, config: Config, doubts: list[ConfigError]) -> list[int]:
-    """The versions that the model's policy selects, ascending."""
+def served_versions(directory: Path, config: Config, warnings: list[ConfigError]) -> list[int]:
+    """The versions that the model's policy selects, ascending. Appends to `warnings`."""
     policy = config["version_policy"]
     present = sorted(int(path.name) for path in directory.iterdir() if is_version(path))
     if not present and needs_no_files(config):
-        present = [1]  # Its folder would be empty, and git does not keep those.
+        present = [1]  # The version's folder would be empty, and git keeps no empty folders.
     if not present:
         hint = "put the model's file in a folder named with a number and no leading zero, such as 1"
         raise ConfigError("the model has no version folder", hint=hint)
@@ -38,7 +38,7 @@ def served_versions(directory: Path, config: Config, doubts: list[ConfigError]) 
         for index, version in enumerate(wanted):
             if version not in present:
                 path = ("version_policy", "specific", "versions", index)
-                doubts.append(ConfigError(f"version {version} has no folder", path))
+                warnings.append(ConfigError(f"version {version} has no folder", path))
     if not served:
         hint = f"select at least one of the versions {', '.join(map(str, present))}"
         raise ConfigError("version_policy selects no version", ("version_policy",), hint)
@@ -54,11 +54,11 @@ def config_fingerprint(config: Config, labels: Mapping[str, Sequence[str]]) -> s
     return hashlib.sha256(settings).hexdigest()
 
 
-def is_shared(path: Path) -> bool:
+def is_shared_by_versions(path: Path) -> bool:
     """Whether every version may depend on this entry of the model's folder.
 
-    The configuration counts by its content. Its editor's backups do not count, nor does a hidden
-    folder, which is where a new version is put together.
+    The configuration is left out because `config_fingerprint` covers it. An editor's backups of it
+    are left out too, and so are hidden folders, which is where a new version is put together.
     """
     is_config = path.name == "configs" or "config.pbtxt" in path.name
     return not (is_config or is_version(path) or (path.name.startswith(".") and path.is_dir()))

@@ -1,13 +1,12 @@
-"""`dynamic_batching` and the strategies of `sequence_batching`: their rules, and the `Batching`."""
+"""Checks `dynamic_batching` and the strategies of `sequence_batching`, and builds a `Batching`."""
 
 from bisect import bisect_left
 from collections.abc import Iterator
 
 from shoal.config.datatypes import float32
 from shoal.config.model import Config, ModelOptions
-from shoal.config.pbtxt.outline import FieldPath
 from shoal.config.scheduling import Batching, QueuePolicy
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, FieldPath
 
 # Configurations say "for ever" with the largest 64-bit number, and a deadline must fit in 64 bits.
 LONGEST_NS = 10**18
@@ -16,7 +15,7 @@ _DYNAMIC = "dynamic_batching"
 
 
 def check_written_batching(config: Config) -> None:
-    """Raise `ConfigError` for a fault that no auto-completion could mend."""
+    """Raise `ConfigError` for a fault that no auto-completion could fix."""
     if config["max_batch_size"]:  # Otherwise the backend may yet set it.
         _check_preferred_sizes(config)
     if section := config.get(_DYNAMIC):
@@ -30,7 +29,7 @@ def check_written_batching(config: Config) -> None:
 
 
 def batching(config: Config, *, direct: bool) -> Batching | None:
-    """How a complete config's requests form batches. `direct` is whether each row is a slot."""
+    """How a complete config's requests form batches. `direct` is `Sequences.direct`."""
     if direct:
         return _direct(config)
     _, section = _section(config)
@@ -53,8 +52,8 @@ def batching(config: Config, *, direct: bool) -> Batching | None:
     )
 
 
-def batching_doubts(config: Config, options: ModelOptions) -> Iterator[ConfigError]:
-    """The parts of `dynamic_batching` that Triton accepts, and that will not do as meant."""
+def batching_warnings(config: Config, options: ModelOptions) -> Iterator[ConfigError]:
+    """Yield the parts of `dynamic_batching` that Triton accepts but that will not work as meant."""
     section = config.get(_DYNAMIC)
     for name in ("default_priority_level", "priority_queue_policy"):
         if section and section[name] and not section["priority_levels"]:
@@ -89,11 +88,13 @@ def _policy(block: Config | None) -> QueuePolicy:
 
 
 def _direct(config: Config) -> Batching:
+    """The direct strategy, whose preferred size is the fewest slots that meet the utilisation."""
     block = config["sequence_batching"].get("direct")
     if not block or not block["minimum_slot_utilization"]:
         return Batching(preferred_rows=(1,))
     slots, share = config["max_batch_size"] or 1, float32(block["minimum_slot_utilization"])
-    # The field has 32 bits, in which 0.3 is a little over three tenths. So must the quotient be.
+    # The field is a 32-bit float, in which 0.3 is a little over three tenths. The quotient is
+    # rounded in the same way, so that 3 of 10 slots are enough.
     rows = bisect_left(range(slots), share, lo=1, key=lambda ready: float32(ready / slots))
     return Batching((rows,), max_delay_ns=nanoseconds(block["max_queue_delay_microseconds"]))
 

@@ -1,6 +1,6 @@
-"""Whether an ensemble fits the models that its steps name.
+"""Checks that an ensemble's tensors fit the models that its steps call.
 
-The scheduler's core imports this, so it must not lead to protobuf or NumPy.
+The scheduler's core imports this, so it must not import protobuf or NumPy.
 """
 
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -9,19 +9,18 @@ import msgspec
 
 from shoal.config.datatypes import DATATYPES
 from shoal.config.model import ANY_SIZE, ModelSpec, Shape, TensorSpec
-from shoal.config.pbtxt.outline import FieldPath
 from shoal.config.sections.parameters import SPLIT_OVERSIZED
 from shoal.config.sections.steps import step_field
-from shoal.errors import ConfigError, did_you_mean
+from shoal.errors import ConfigError, FieldPath, did_you_mean
 
 _MAX_LISTED = 20
 
 
-class _End(msgspec.Struct, frozen=True):
+class _TensorDeclaration(msgspec.Struct, frozen=True):
     """What one producer or consumer declares about a tensor of the ensemble."""
 
-    tensor: str  # The ensemble's name for it.
-    described: str
+    tensor: str  # The ensemble's name for the tensor.
+    described: str  # Who declares it, in words for a message.
     field: FieldPath
     datatype: str
     dims: Shape
@@ -35,9 +34,12 @@ class _End(msgspec.Struct, frozen=True):
 def check_step(spec: ModelSpec, index: int, model: ModelSpec) -> None:
     """Raise `ConfigError` unless `model` can be this step, whatever the other steps are."""
     _check_mapping(spec, index, model)
-    ends = list(_step_ends(spec, index, model))
-    # Only the tensors that it maps: this runs in the scheduler for each of up to 1,000 steps.
-    _check_ends([*_own_ends(spec, {end.tensor for end in ends}), *ends])
+    declarations = list(_step_declarations(spec, index, model))
+    # Look only at the tensors that this step maps, because the scheduler calls this for each of up
+    # to 1,000 steps.
+    _check_declarations(
+        [*_own_declarations(spec, {declared.tensor for declared in declarations}), *declarations]
+    )
 
 
 def check_links(spec: ModelSpec, models: Sequence[ModelSpec | None]) -> None:
@@ -45,15 +47,16 @@ def check_links(spec: ModelSpec, models: Sequence[ModelSpec | None]) -> None:
 
     `None` stands for a model whose tensors are not known, and fits anything.
     """
-    ends = list(_own_ends(spec))
+    declarations = list(_own_declarations(spec))
     for index, model in enumerate(models):
         if model is not None:
             _check_mapping(spec, index, model)
-            ends += _step_ends(spec, index, model)
-    _check_ends(ends)
+            declarations += _step_declarations(spec, index, model)
+    _check_declarations(declarations)
 
 
 def unknown_model(spec: ModelSpec, index: int, known: Sequence[str]) -> ConfigError:
+    """The error for step `index`, whose model is not among the `known` ones."""
     name = spec.steps[index].model
     near = did_you_mean(name, (each for each in known if each not in (spec.name, name)))
     message = f"a step names the model {name!r}, which is not in the repository"
@@ -61,6 +64,7 @@ def unknown_model(spec: ModelSpec, index: int, known: Sequence[str]) -> ConfigEr
 
 
 def missing_version(spec: ModelSpec, index: int, served: Sequence[int]) -> ConfigError:
+    """The error for step `index`, whose version is not among the `served` ones."""
     step = spec.steps[index]
     versions = ", ".join(map(str, sorted(served))) or "none"
     hint = "select it in that model's version_policy, or write model_version: -1 for the default"
@@ -71,7 +75,7 @@ def missing_version(spec: ModelSpec, index: int, served: Sequence[int]) -> Confi
 
 
 def as_decoupled(spec: ModelSpec) -> ModelSpec:
-    """An ensemble that has a decoupled step, and so is decoupled itself."""
+    """`spec` marked as decoupled, for an ensemble that has a decoupled step."""
     config = msgspec.json.decode(spec.config_json)
     config["model_transaction_policy"] = {"decoupled": True}
     config_json = msgspec.json.encode(config).decode()
@@ -79,7 +83,7 @@ def as_decoupled(spec: ModelSpec) -> ModelSpec:
 
 
 def with_step_labels(spec: ModelSpec, models: Sequence[ModelSpec]) -> ModelSpec:
-    """Give each output that has no labels those of the step's output that it comes from."""
+    """Give each output without labels the labels of the step's output that it comes from."""
     labels = {
         step.outputs[tensor.name]: tensor.labels
         for step, model in zip(spec.steps, models, strict=True)
@@ -137,13 +141,15 @@ def _check_names(
         raise ConfigError(f"{model.name!r} has no {side} {key!r}", field, hint)
 
 
-def _own_ends(spec: ModelSpec, only: Container[str] | None = None) -> Iterator[_End]:
+def _own_declarations(
+    spec: ModelSpec, only: Container[str] | None = None
+) -> Iterator[_TensorDeclaration]:
     """The ensemble's inputs and outputs as its steps see them, which is after any reshape."""
     for side, tensors in (("input", spec.inputs), ("output", spec.outputs)):
         for index, tensor in enumerate(tensors):
             if only is not None and tensor.name not in only:
                 continue
-            yield _End(
+            yield _TensorDeclaration(
                 tensor=tensor.name,
                 described=f"the ensemble's {side}",
                 field=(side, index),
@@ -153,13 +159,15 @@ def _own_ends(spec: ModelSpec, only: Container[str] | None = None) -> Iterator[_
             )
 
 
-def _step_ends(spec: ModelSpec, index: int, model: ModelSpec) -> Iterator[_End]:
+def _step_declarations(
+    spec: ModelSpec, index: int, model: ModelSpec
+) -> Iterator[_TensorDeclaration]:
     step = spec.steps[index]
     sides = (("input", model.inputs, step.inputs), ("output", model.outputs, step.outputs))
     for side, tensors, mapping in sides:
         for tensor in tensors:
             if tensor.name in mapping:
-                yield _End(
+                yield _TensorDeclaration(
                     tensor=mapping[tensor.name],
                     described=f"the {side} {tensor.name!r} of {model.name!r}",
                     field=step_field(index, f"{side}_map", tensor.name),
@@ -169,27 +177,30 @@ def _step_ends(spec: ModelSpec, index: int, model: ModelSpec) -> Iterator[_End]:
                 )
 
 
-def _check_ends(ends: Sequence[_End]) -> None:
-    """Compare each end with the first of its tensor, as Triton does.
+def _check_declarations(declarations: Sequence[_TensorDeclaration]) -> None:
+    """Compare each declaration with the first one of the same tensor, as Triton does.
 
-    Comparing every pair would refuse ensembles that work: a model's outputs need not have the
-    shape that it declares.
+    Comparing every pair would refuse ensembles that work, because a model's outputs need not have
+    the shape that it declares.
     """
-    firsts: dict[str, _End] = {}
-    for end in ends:
-        first = firsts.setdefault(end.tensor, end)
-        if first.datatype != end.datatype:
-            one, other = (DATATYPES[each.datatype].config_name for each in (first, end))
+    firsts: dict[str, _TensorDeclaration] = {}
+    for declared in declarations:
+        first = firsts.setdefault(declared.tensor, declared)
+        if first.datatype != declared.datatype:
+            one, other = (DATATYPES[each.datatype].config_name for each in (first, declared))
             hint = "give both the same data_type, or add a step that converts"
-        elif not (_agree(first.dims, end.dims) or _agree(first.shape, end.shape)):
-            one, other = str(list(first.shape)), str(list(end.shape))
+        elif not (_agree(first.dims, declared.dims) or _agree(first.shape, declared.shape)):
+            one, other = str(list(first.shape)), str(list(declared.shape))
             hint = "make their dims agree, or use -1 for a size that varies"
-            if first.batched or end.batched:
+            if first.batched or declared.batched:
                 hint += "; max_batch_size adds the first -1"
         else:
             continue
-        message = f"{end.tensor!r} is {one} as {first.described}, but {other} as {end.described}"
-        raise ConfigError(message, end.field, hint)
+        message = (
+            f"{declared.tensor!r} is {one} as {first.described}, "
+            f"but {other} as {declared.described}"
+        )
+        raise ConfigError(message, declared.field, hint)
 
 
 def _agree(one: Shape, other: Shape) -> bool:

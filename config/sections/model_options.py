@@ -1,4 +1,8 @@
-"""The settings of a model that change without restarting its workers, such as `shoal.` ones."""
+"""Reads a model's *live* settings: those that can change without restarting its workers.
+
+They are `instance_group`, `version_policy`, and the `shoal.*` parameters that are not among the
+`SPEC_PARAMETERS`.
+"""
 
 import re
 from collections.abc import Callable, Collection
@@ -43,7 +47,7 @@ def load_timeout_ns(config: Config) -> int:
 
 
 def read_options(config: Config) -> ModelOptions:
-    """The live `shoal.` parameters of a model, as they are written."""
+    """Read the live `shoal.*` parameters. Raises `ConfigError` for a bad value or unknown name."""
     values: dict[str, Any] = {"load_timeout_ns": load_timeout_ns(config)}
     for key in _parameters(config, live=True):
         if key in PLACEMENT_PARAMETERS:
@@ -66,7 +70,7 @@ def read_options(config: Config) -> ModelOptions:
 
 
 def with_served_traffic(
-    options: ModelOptions, served: Collection[int], directory: Path, doubts: list[ConfigError]
+    options: ModelOptions, served: Collection[int], directory: Path, warnings: list[ConfigError]
 ) -> ModelOptions:
     """Leave out of `shoal.traffic` any version whose folder has gone, which ends its canary."""
     field = ("parameters", "shoal.traffic", "string_value")
@@ -82,7 +86,7 @@ def with_served_traffic(
         message = (
             f"shoal.traffic names version {version}, which has no folder, and so gets no share"
         )
-        doubts.append(ConfigError(message, field))
+        warnings.append(ConfigError(message, field))
     return replace(options, traffic=tuple(one for one in options.traffic if one[0] in served))
 
 
@@ -129,7 +133,7 @@ def _traffic(text: str) -> tuple[tuple[int, int], ...]:
     return tuple(sorted((version, weight) for version, weight in weights.items() if weight))
 
 
-# Each parameter's attribute of `ModelOptions`, and a parser whose `ValueError` is the mend.
+# For each parameter, its attribute of `ModelOptions` and its parser (see `read_parameter`).
 _OPTIONS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "shoal.execution_timeout_ms": ("execution_timeout_ns", _time_limit_ns),
     "shoal.load_timeout_ms": ("load_timeout_ns", _time_limit_ns),

@@ -1,4 +1,4 @@
-"""The parameters for length buckets: their syntax, their rules, and their `Padding`."""
+"""Reads and checks the `shoal.*` parameters for length buckets, and builds a `Padding`."""
 
 import math
 import re
@@ -47,7 +47,7 @@ def written_padding(config: Config) -> Padding | None:
 
 
 def padding(config: Config, spec: ModelSpec) -> Padding | None:
-    """The padding of a complete config, whose `spec` lacks nothing else. Raises `ConfigError`."""
+    """The padding of a complete config, given the rest of its `spec`. Raises `ConfigError`."""
     if (written := written_padding(config)) is None:
         return None
     _check_model(config, spec)
@@ -103,6 +103,7 @@ def _check_tensor(tensor: TensorSpec, axis: int, key: str) -> None:
 
 
 def _value(tensor: TensorSpec, text: str) -> bool | int | float | str:
+    """Convert the text of a pad value to the datatype of its input."""
     datatype = DATATYPES[tensor.datatype]
     try:
         if datatype.name == BYTES:

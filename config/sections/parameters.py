@@ -1,12 +1,11 @@
-"""Reading one of the `shoal.` parameters of a model."""
+"""The names of a model's `shoal.*` parameters, and the function that reads any parameter."""
 
 import re
 from collections.abc import Callable
 from typing import TypeVar
 
 from shoal.config.model import Config
-from shoal.config.pbtxt.outline import FieldPath
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, FieldPath
 
 T = TypeVar("T")
 
@@ -29,11 +28,12 @@ SPEC_PARAMETERS = (
 )
 MIG = "shoal.mig"
 MIG_EXCLUSIVE = "shoal.mig_exclusive"
-# These go into the model's wishes. A change to one moves only the workers that it concerns.
+# These go into the model's placement requests. A change to one restarts only the workers that move.
 PLACEMENT_PARAMETERS = (MIG, MIG_EXCLUSIVE)
 
-_MOST_CONCURRENT_BATCHES = 1024  # An instance takes no more streams than this either.
+_MOST_CONCURRENT_BATCHES = 1024  # This equals the limit on one instance's streams.
 
+# The spellings of true and false, in a model's parameters and in the server's flags.
 SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -42,7 +42,10 @@ def parameter_field(key: str) -> FieldPath:
 
 
 def read_parameter(config: Config, key: str, parse: Callable[[str], T]) -> T | None:
-    """The value of a parameter, if it is set, by a parser whose `ValueError` is the mend."""
+    """The parsed value of a parameter, or None if it is not set.
+
+    `parse` raises `ValueError` for a bad value, and its message becomes the `ConfigError`'s hint.
+    """
     if key not in config["parameters"]:
         return None
     text = config["parameters"][key].get("string_value", "")

@@ -12,28 +12,30 @@ PYTHON_RUNTIME = "model.py"  # The `runtime` of a backend that is written in Pyt
 ENGINES = ("tensorrtllm", "transformers", "vllm")  # Backends that start a language-model server.
 
 
-class _Format(Struct, frozen=True):
+class _ModelFormat(Struct, frozen=True):
+    """A kind of model file: the backend and platform that run it, and its default name."""
+
     backend: str
-    platform: str  # Empty if the backend has none; it then accepts any.
+    platform: str  # Empty if the backend has no platform, in which case it accepts any.
     filename: str
 
 
 # In Triton's order, which settles a version folder that holds more than one of these files.
 _FORMATS = (
-    _Format("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
-    _Format("tensorflow", "tensorflow_graphdef", "model.graphdef"),
-    _Format("tensorrt", "tensorrt_plan", "model.plan"),
-    _Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
-    _Format("openvino", "", "model.xml"),
-    _Format("openvino", "", "model.onnx"),
-    _Format("pytorch", "pytorch_libtorch", "model.pt"),
-    _Format("pytorch", "torch_aoti", "model.pt2"),
-    _Format("python", "", "model.py"),
+    _ModelFormat("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
+    _ModelFormat("tensorflow", "tensorflow_graphdef", "model.graphdef"),
+    _ModelFormat("tensorrt", "tensorrt_plan", "model.plan"),
+    _ModelFormat("onnxruntime", "onnxruntime_onnx", "model.onnx"),
+    _ModelFormat("openvino", "", "model.xml"),
+    _ModelFormat("openvino", "", "model.onnx"),
+    _ModelFormat("pytorch", "pytorch_libtorch", "model.pt"),
+    _ModelFormat("pytorch", "torch_aoti", "model.pt2"),
+    _ModelFormat("python", "", "model.py"),
 )
 
 
 def backend_of(config: Config) -> str:
-    """What runs a model whose configuration has been through `with_backend`."""
+    """The backend's name, or `ENSEMBLE`, for a configuration that `with_backend` returned."""
     return ENSEMBLE if is_ensemble(config) else str(config["backend"])
 
 
@@ -41,7 +43,13 @@ def runs_python(config: Config) -> bool:
     return bool(config["backend"] == "python" or config["runtime"] == PYTHON_RUNTIME)
 
 
+def effective_backend(config: Config) -> str:
+    """Like `backend_of`, but every backend that is written in Python counts as "python"."""
+    return "python" if runs_python(config) else backend_of(config)
+
+
 def runs_engine(config: Config) -> bool:
+    """Whether the model's worker starts a language-model server, such as vLLM."""
     return backend_of(config) in ENGINES and not runs_python(config)
 
 
@@ -50,7 +58,10 @@ def needs_no_files(config: Config) -> bool:
 
 
 def with_backend(config: Config, files: Collection[str]) -> Config:
-    """`config` with its backend, platform and model file named. `files` are those of a version."""
+    """`config` with its backend, platform and model file filled in from whichever are given.
+
+    `files` are the names in a version's folder, which decide if the configuration gives none.
+    """
     backend, platform = config["backend"], config["platform"]
     filename = config["default_model_filename"]
 
@@ -75,7 +86,7 @@ def with_backend(config: Config, files: Collection[str]) -> Config:
         found = _by_file(_FORMATS, filename, files) or _by_model_name(config)
 
     if found.backend == "pytorch" and not (filename or found.filename in files):
-        # Its formats are told apart by their contents, so either name serves either platform.
+        # PyTorch's formats are told apart by content, so either name serves either platform.
         filename = next((name for name in ("model.pt", "model.pt2") if name in files), "")
     return config | {
         "backend": found.backend,
@@ -84,12 +95,14 @@ def with_backend(config: Config, files: Collection[str]) -> Config:
     }
 
 
-def _by_file(formats: Collection[_Format], filename: str, files: Collection[str]) -> _Format | None:
+def _by_file(
+    formats: Collection[_ModelFormat], filename: str, files: Collection[str]
+) -> _ModelFormat | None:
     names = [filename] if filename else files
     return next((each for each in formats if each.filename in names), None)
 
 
-def _by_model_name(config: Config) -> _Format:
+def _by_model_name(config: Config) -> _ModelFormat:
     """Triton's last resort: a model called `NAME.BACKEND`."""
     backend = config["name"].partition(".")[2]
     if not backend or config["default_model_filename"]:
@@ -99,10 +112,10 @@ def _by_model_name(config: Config) -> _Format:
             ("default_model_filename",),
             f"set 'backend', or give the model in the version folder one of the names {names}",
         )
-    return _Format(backend, "", f"model.{backend}")
+    return _ModelFormat(backend, "", f"model.{backend}")
 
 
-def _refuse(platform: str) -> _Format:
+def _refuse(platform: str) -> _ModelFormat:
     near = did_you_mean(platform, (ENSEMBLE, *(each.platform for each in _FORMATS)))
     is_backend = any(each.backend == platform for each in _FORMATS)
     hint = f'write backend: "{platform}"' if is_backend else near or "set 'backend' instead"

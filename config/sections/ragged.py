@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from shoal.config.datatypes import BY_CONFIG_NAME
 from shoal.config.model import Config, TensorSpec
-from shoal.config.pbtxt.outline import FieldPath
 from shoal.config.scheduling import BatchInput, BatchOutput
 from shoal.config.sections.sequences import supplied_names
 from shoal.config.sections.signature import find_tensor
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, FieldPath
 
 _INPUT_KINDS = (
     "BATCH_ELEMENT_COUNT",
@@ -22,7 +21,7 @@ _KINDS = {"batch_input": _INPUT_KINDS, "batch_output": ("BATCH_SCATTER_WITH_INPU
 
 
 def check_written_ragged(config: Config) -> None:
-    """Raise `ConfigError` for a fault that no auto-completion could mend."""
+    """Raise `ConfigError` for a fault that no auto-completion could fix."""
     for section, kinds in _KINDS.items():
         targets = set()
         for index, block in enumerate(config[section]):

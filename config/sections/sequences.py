@@ -1,4 +1,4 @@
-"""The `sequence_batching` section of a configuration: its rules, and its `Sequences`."""
+"""Checks the `sequence_batching` section, and builds its `Sequences`."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,10 @@ import msgspec
 
 from shoal.config.datatypes import BY_CONFIG_NAME
 from shoal.config.model import Config, TensorSpec
-from shoal.config.pbtxt.outline import FieldPath
 from shoal.config.scheduling import ControlKind, ControlSpec, Sequences
 from shoal.config.sections.batching import nanoseconds
 from shoal.config.sections.states import states
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, FieldPath
 
 _SECTION = "sequence_batching"
 _FLAG_TYPES = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
@@ -18,15 +17,15 @@ _ID_TYPES = ("TYPE_UINT64", "TYPE_INT64", "TYPE_UINT32", "TYPE_INT32", "TYPE_STR
 
 
 def sequences(config: Config) -> Sequences | None:
-    """None if no request needs to know of another. Raises `ConfigError`."""
+    """The model's `Sequences`, or None if its requests are independent. Raises `ConfigError`."""
     if not _needs_slots(config):
         return None
     section = config[_SECTION]
-    controls, kept = dict(_controls(section)), dict(states(config))
+    controls, state_specs = dict(_controls(section)), dict(states(config))
     _check_unique(
         [
             *(((*path, "name"), control.name) for path, control in controls.items()),
-            *(((*path, "input_name"), state.input_name) for path, state in kept.items()),
+            *(((*path, "input_name"), state.input_name) for path, state in state_specs.items()),
         ]
     )
     candidates = section.get("oldest", {}).get("max_candidate_sequences", 0)
@@ -35,7 +34,7 @@ def sequences(config: Config) -> Sequences | None:
         slots=candidates if candidates > 0 else config["max_batch_size"] or 1,
         idle_ns=nanoseconds(section["max_sequence_idle_microseconds"]),
         controls=tuple(controls.values()),
-        states=tuple(kept.values()),
+        states=tuple(state_specs.values()),
     )
 
 
@@ -49,7 +48,10 @@ def supplied_names(config: Config) -> tuple[str, ...]:
 def with_supplied_optional(
     config: Config, inputs: tuple[TensorSpec, ...]
 ) -> tuple[TensorSpec, ...]:
-    """Triton has clients send a control or state that is under `input` too, and then drops it."""
+    """Make an input optional if the server supplies it as a control or a state.
+
+    Triton requires clients to send such an input if it is also under `input`, and then drops it.
+    """
     supplied = supplied_names(config)
     return tuple(
         msgspec.structs.replace(tensor, optional=True) if tensor.name in supplied else tensor
@@ -57,8 +59,8 @@ def with_supplied_optional(
     )
 
 
-def sequence_doubts(config: Config) -> Iterator[ConfigError]:
-    """The parts of the section that Triton accepts, and that will not be used."""
+def sequence_warnings(config: Config) -> Iterator[ConfigError]:
+    """Yield the parts of the section that Triton accepts but that have no effect."""
     section, supplied = config.get(_SECTION, {}), supplied_names(config)
     for index, tensor in enumerate(config["input"]):
         if tensor["name"] in supplied:
@@ -74,6 +76,7 @@ def sequence_doubts(config: Config) -> Iterator[ConfigError]:
 
 
 def _needs_slots(config: Config) -> bool:
+    """Whether sequences are tied to instances. A stateless iterative model needs no such tie."""
     if (section := config.get(_SECTION)) is None:
         return False
     limited = section.get("oldest", {}).get("max_candidate_sequences", 0) > 0

@@ -1,15 +1,14 @@
-"""The `input` and `output` sections of a configuration: their rules, and their `TensorSpec`s."""
+"""Checks the `input` and `output` sections, and builds their `TensorSpec`s."""
 
 from collections.abc import Mapping, Sequence
 
 from shoal.config.datatypes import BY_CONFIG_NAME
 from shoal.config.model import ANY_SIZE, Config, TensorSpec
-from shoal.config.pbtxt.outline import FieldPath
-from shoal.errors import ConfigError, did_you_mean
+from shoal.errors import ConfigError, FieldPath, did_you_mean
 
 
 def check_written_tensors(config: Config) -> None:
-    """Raise `ConfigError` for a fault that no auto-completion could mend."""
+    """Raise `ConfigError` for a fault that no auto-completion could fix."""
     for section in ("input", "output"):
         seen: dict[str, Config] = {}
         for index, tensor in enumerate(config[section]):

@@ -1,6 +1,6 @@
-"""From a configuration that its backend has completed to a `ModelSpec`.
+"""Builds a `ModelSpec` from a configuration that its backend has completed.
 
-Workers and the scheduler's core import this, so it must not lead to protobuf or NumPy.
+Workers and the scheduler's core import this, so it must not import protobuf or NumPy.
 """
 
 import msgspec
@@ -17,12 +17,12 @@ from shoal.config.sections.parameters import (
     switch,
 )
 from shoal.config.sections.ragged import batch_inputs, batch_outputs, check_written_ragged
+from shoal.config.sections.response_cache import is_cached
 from shoal.config.sections.sequences import sequences, with_supplied_optional
 from shoal.config.sections.signature import check_written_tensors, tensor_specs
 from shoal.config.sections.steps import check_steps, is_ensemble, step_specs
 from shoal.config.sections.support import refuse_unsupported
 from shoal.config.sections.warmup import warmups
-from shoal.config.server.caching import is_cached
 from shoal.errors import ConfigError
 
 
@@ -68,7 +68,7 @@ def refresh_spec(spec: ModelSpec, source: ModelSource) -> ModelSpec:
 
 
 def check_written(config: Config) -> None:
-    """Raise `ConfigError` for a fault that no auto-completion could mend."""
+    """Raise `ConfigError` for a fault that no auto-completion could fix."""
     refuse_unsupported(config)
     max_batch_size = config["max_batch_size"]
     if not isinstance(max_batch_size, int) or max_batch_size < 0:
@@ -79,7 +79,7 @@ def check_written(config: Config) -> None:
         check_steps(config)
     check_written_batching(config)
     check_written_ragged(config)
-    # Reading these is what checks them.
+    # Each of these raises on a bad value. Their results are not needed yet.
     sequences(config)
     written_padding(config)
     max_concurrent_batches(config)

@@ -1,13 +1,12 @@
-"""The `state` entries of `sequence_batching`: their rules, and their `StateSpec`s."""
+"""Checks the `state` entries of `sequence_batching`, and builds their `StateSpec`s."""
 
 from collections.abc import Iterator
 
 from shoal.config.datatypes import BY_CONFIG_NAME
 from shoal.config.model import ANY_SIZE, Config, Shape
-from shoal.config.pbtxt.outline import FieldPath
 from shoal.config.scheduling import StateSpec
 from shoal.config.shapes import fits
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, FieldPath
 
 
 def states(config: Config) -> Iterator[tuple[FieldPath, StateSpec]]:

@@ -1,11 +1,10 @@
-"""The `ensemble_scheduling` section: its `StepSpec`s, and the rules that need no other model."""
+"""Reads an ensemble's steps, and makes the checks that need none of the models that they call."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from shoal.config.model import ENSEMBLE, Config, StepSpec
-from shoal.config.pbtxt.outline import FieldPath
-from shoal.errors import ConfigError, did_you_mean
+from shoal.errors import ConfigError, FieldPath, did_you_mean
 
 MAX_STEPS = 1000
 
@@ -23,7 +22,7 @@ def step_field(index: int, *rest: str) -> FieldPath:
 
 
 def step_specs(config: Config) -> tuple[StepSpec, ...]:
-    """The steps. As in Triton, none can replace an input of the ensemble: the request's stands."""
+    """The ensemble's steps. As in Triton, a step's output named like an input is dropped."""
     inputs = _names(config, "input")
     return tuple(
         StepSpec(
@@ -48,8 +47,8 @@ def check_steps(config: Config) -> None:
     _check_acyclic(steps, producers)
 
 
-def loose_ends(config: Config) -> Iterator[ConfigError]:
-    """The tensors that go nowhere, which is allowed, but may be one half of a misspelling."""
+def unused_tensor_warnings(config: Config) -> Iterator[ConfigError]:
+    """Yield the tensors that nothing reads. They are allowed, but often come from a misspelling."""
     steps = step_specs(config)
     inputs, read = _names(config, "input"), _read_tensors(config, steps)
     for index, tensor in enumerate(config["input"] if steps else ()):
@@ -118,8 +117,8 @@ def _producers(steps: Sequence[StepSpec]) -> dict[str, int]:
     for index, step in enumerate(steps):
         for output, name in step.outputs.items():
             if name in producers:
-                rival = steps[producers[name]].model
-                message = f"{name!r} is produced twice, by {rival!r} and by {step.model!r}"
+                other_model = steps[producers[name]].model
+                message = f"{name!r} is produced twice, by {other_model!r} and by {step.model!r}"
                 field = step_field(index, "output_map", output, "value")
                 raise ConfigError(message, field, "give each of the two tensors its own name")
             producers[name] = index

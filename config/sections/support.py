@@ -1,6 +1,7 @@
 """The fields of a configuration that Shoal does not honour. None is ignored silently.
 
-One that would change results stops the model from loading; one that tunes speed gives a warning.
+A field that would change results stops the model from loading. One that only tunes speed gives a
+warning.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,12 +10,13 @@ from typing import Any
 from msgspec import Struct
 
 from shoal.config.model import Config
-from shoal.config.pbtxt.outline import FieldPath
-from shoal.config.sections.platforms import PYTHON_RUNTIME, backend_of, runs_python
-from shoal.errors import ConfigError
+from shoal.config.sections.platforms import PYTHON_RUNTIME, effective_backend
+from shoal.errors import ConfigError, FieldPath
 
 
-class Gap(Struct, frozen=True):
+class UnsupportedField(Struct, frozen=True):
+    """A field that Shoal honours for no backend, or only for some."""
+
     field: str  # A dotted path, in which * is every item of a list.
     message: str
     hint: str = ""
@@ -22,7 +24,7 @@ class Gap(Struct, frozen=True):
     honoured_by: tuple[str, ...] = ()  # The backends that have the feature.
 
 
-def _no(feature: str) -> str:
+def _not_yet(feature: str) -> str:
     return f"Shoal does not support {feature} yet"
 
 
@@ -46,12 +48,16 @@ _BUILT_IN_RUNTIMES = [
 _TENSORRT = ("tensorrt",)
 
 REFUSED = (
-    Gap("input.*.is_shape_tensor", "only TensorRT has shape tensors", honoured_by=_TENSORRT),
-    Gap("output.*.is_shape_tensor", "only TensorRT has shape tensors", honoured_by=_TENSORRT),
-    Gap("input.*.is_non_linear_format_io", _no("non-linear tensor formats")),
-    Gap("output.*.is_non_linear_format_io", _no("non-linear tensor formats")),
-    Gap("model_repository_agents.agents", _no("repository agents")),
-    Gap(
+    UnsupportedField(
+        "input.*.is_shape_tensor", "only TensorRT has shape tensors", honoured_by=_TENSORRT
+    ),
+    UnsupportedField(
+        "output.*.is_shape_tensor", "only TensorRT has shape tensors", honoured_by=_TENSORRT
+    ),
+    UnsupportedField("input.*.is_non_linear_format_io", _not_yet("non-linear tensor formats")),
+    UnsupportedField("output.*.is_non_linear_format_io", _not_yet("non-linear tensor formats")),
+    UnsupportedField("model_repository_agents.agents", _not_yet("repository agents")),
+    UnsupportedField(
         "runtime",
         "Shoal cannot load a backend from a shared library",
         f"remove 'runtime', or set it to {PYTHON_RUNTIME!r} for a backend written in Python",
@@ -60,45 +66,49 @@ REFUSED = (
 )
 
 IGNORED = (
-    Gap(
+    UnsupportedField(
         "sequence_batching.state.*.use_same_buffer_for_input_output",
-        _no("reusing a state's buffer"),
+        _not_yet("reusing a state's buffer"),
     ),
-    Gap("sequence_batching.state.*.use_growable_memory", _no("growable memory for a state")),
-    Gap(
+    UnsupportedField(
+        "sequence_batching.state.*.use_growable_memory", _not_yet("growable memory for a state")
+    ),
+    UnsupportedField(
         "ensemble_scheduling.step.*.model_namespace",
-        _no("namespaces"),
+        _not_yet("namespaces"),
         "the step's model is found by its name alone",
     ),
-    Gap("instance_group.*.passive", "passive instances take no requests, so they are not started"),
-    Gap("instance_group.*.secondary_devices", _no("secondary devices")),
-    Gap(
+    UnsupportedField(
+        "instance_group.*.passive", "passive instances take no requests, so they are not started"
+    ),
+    UnsupportedField("instance_group.*.secondary_devices", _not_yet("secondary devices")),
+    UnsupportedField(
         "optimization.execution_accelerators",
         "only ONNX models have execution accelerators",
         "the model runs without them",
         when=_anything_set,
         honoured_by=("onnxruntime",),
     ),
-    Gap(
+    UnsupportedField(
         "optimization.cuda",
         "only TensorRT models have CUDA settings",
         when=_anything_set,
         honoured_by=_TENSORRT,
     ),
-    Gap(
+    UnsupportedField(
         "optimization.priority",
         "only TensorRT models have a priority",
         when=lambda priority: priority != "PRIORITY_DEFAULT",
         honoured_by=_TENSORRT,
     ),
-    Gap("optimization.gather_kernel_buffer_threshold", _no("the gather kernel")),
-    Gap("optimization.eager_batching", _no("'eager_batching'")),
-    Gap(
+    UnsupportedField("optimization.gather_kernel_buffer_threshold", _not_yet("the gather kernel")),
+    UnsupportedField("optimization.eager_batching", _not_yet("'eager_batching'")),
+    UnsupportedField(
         "optimization.graph.level",
         "only ONNX and TensorFlow models have a level of graph optimisation",
         honoured_by=("onnxruntime", "tensorflow"),
     ),
-    Gap(
+    UnsupportedField(
         "model_operations.op_library_filename",
         "only ONNX and TensorFlow models load libraries of operations",
         honoured_by=("onnxruntime", "tensorflow"),
@@ -115,13 +125,13 @@ def ignored_fields(config: Config) -> Iterator[ConfigError]:
     return _find(IGNORED, config)
 
 
-def _find(gaps: tuple[Gap, ...], config: Config) -> Iterator[ConfigError]:
-    backend = "python" if runs_python(config) else backend_of(config)
-    for gap in gaps:
-        if backend not in gap.honoured_by:
-            for path, value in _values(config, gap.field.split("."), ()):
-                if gap.when(value):
-                    yield ConfigError(gap.message, path, gap.hint)
+def _find(table: tuple[UnsupportedField, ...], config: Config) -> Iterator[ConfigError]:
+    backend = effective_backend(config)
+    for entry in table:
+        if backend not in entry.honoured_by:
+            for path, value in _values(config, entry.field.split("."), ()):
+                if entry.when(value):
+                    yield ConfigError(entry.message, path, entry.hint)
 
 
 def _values(value: Any, steps: list[str], path: FieldPath) -> Iterator[tuple[FieldPath, Any]]:

@@ -1,17 +1,16 @@
-"""The `model_warmup` section of a configuration: its rules, and its `Warmup`s."""
+"""Checks the `model_warmup` section, and builds its `Warmup`s."""
 
 from collections.abc import Iterator, Sequence
 
 from shoal.config.datatypes import BY_CONFIG_NAME, DATATYPES
 from shoal.config.model import Config, TensorSpec, Warmup, WarmupInput
-from shoal.config.pbtxt.outline import FieldPath
 from shoal.config.sections.sequences import supplied_names
 from shoal.config.shapes import fits
-from shoal.errors import ConfigError, did_you_mean
+from shoal.errors import ConfigError, FieldPath, did_you_mean
 
 
 def warmup_inputs(config: Config) -> Iterator[tuple[FieldPath, WarmupInput]]:
-    """Every input of the samples that run, checked as far as can be without the model's inputs."""
+    """Every input of the samples that run, with the checks that need no declared inputs."""
     for path, sample in _samples(config):
         for name, data in sample["inputs"].items():
             field = (*path, "inputs", name)
@@ -46,8 +45,8 @@ def warmups(config: Config, inputs: Sequence[TensorSpec]) -> tuple[Warmup, ...]:
     return tuple(built)
 
 
-def warmup_doubts(config: Config) -> Iterator[ConfigError]:
-    """The parts of the section that Triton accepts, and that will not be used."""
+def warmup_warnings(config: Config) -> Iterator[ConfigError]:
+    """Yield the parts of the section that Triton accepts but that have no effect."""
     declared = {tensor["name"] for tensor in config["input"]}
     for index, sample in enumerate(config["model_warmup"]):
         if not sample["batch_size"]:
@@ -73,7 +72,7 @@ def _input(name: str, data: Config, path: FieldPath) -> WarmupInput:
     if any(size < 0 for size in dims):
         hint = "replace each -1 with the size to warm up with"
         raise ConfigError(f"{subject} has a variable dimension", (*path, "dims"), hint)
-    # As in Triton, naming one of the first two selects it, even as `false`.
+    # As in Triton, naming zero_data or random_data selects it, even with the value `false`.
     if not ("zero_data" in data or "random_data" in data or data.get("input_data_file")):
         hint = "add zero_data: true, random_data: true or an input_data_file"
         raise ConfigError(f"{subject} has no data", path, hint)

@@ -1,7 +1,7 @@
 """How many cores and how much memory this process may use: the machine's, within its cgroups.
 
-A container sees all the cores and memory of its host. Its share is in the files of its control
-group and of each group above it, in version 1 or 2 of the kernel's interface, or in both.
+A container sees all the cores and memory of its host. Its real limits are in the files of its
+control group and of each group above it, in version 1 or 2 of the kernel's interface, or in both.
 """
 
 import math
@@ -36,19 +36,22 @@ def usable_memory_bytes(process: Path = _PROCESS) -> int:
 
 
 def share_of_cores(usable: Set[int], own: Sequence[int], pinnings: Sequence[Sequence[int]]) -> int:
-    """The cores that an instance may use, divided among its model's instances that may too.
+    """How many cores one instance should use, given that its model's other instances need some.
 
-    `pinnings` has the cores that each instance is pinned to, if any, and `own` this one's.
+    `usable` are the cores that this instance can run on, and `own` the cores that it is pinned to.
+    `pinnings` has the pinned cores of every instance of the model, empty for one that is not
+    pinned.
     """
     sharing = sum(not cores or cores == own or not usable.isdisjoint(cores) for cores in pinnings)
     share = len(usable) // max(1, sharing)
     if quota := quota_cores():
-        share = min(share, quota // max(1, len(pinnings)))  # They all draw on it, pinned or not.
+        # Every instance draws on the cgroup's quota, wherever it is pinned.
+        share = min(share, quota // max(1, len(pinnings)))
     return max(1, share)
 
 
 def _quota(group: Path) -> float | None:
-    """In cores."""
+    """One control group's CPU quota in cores, or None if it has none."""
     numbers = _numbers(group / "cpu.max") or [
         *_numbers(group / "cpu.cfs_quota_us"),
         *_numbers(group / "cpu.cfs_period_us"),
@@ -57,7 +60,7 @@ def _quota(group: Path) -> float | None:
 
 
 def _numbers(file: Path) -> list[int]:
-    """Empty if the file is missing, or says that there is no limit, with `max` or -1."""
+    """The numbers in a cgroup file. Empty if it is missing, or says "no limit" with `max` or -1."""
     with suppress(OSError, ValueError):
         numbers = [int(word) for word in file.read_text().split()]
         if all(number > 0 for number in numbers):
@@ -91,5 +94,5 @@ def _groups(controller: str, process: Path) -> Iterator[Path]:
 
 
 def _unescaped(field: str) -> str:
-    """The kernel writes a space or a backslash in a mount's path in octal."""
+    """Decode a mount's path, in which the kernel writes spaces and backslashes in octal."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

@@ -1,4 +1,4 @@
-"""Finding settings in a command line, an environment and a TOML file, as text not yet checked.
+"""Collects the settings in a command line, an environment and a TOML file, as unchecked text.
 
 Any value may be a secret, so messages from here give names and places, never values.
 """
@@ -20,8 +20,8 @@ _MAX_FILE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One mention of a setting."""
+class SettingMention:
+    """One place where a setting is given: a flag, a variable, or a key of the settings file."""
 
     spelling: str
     """The flag's name or its alias, without the leading dashes."""
@@ -32,10 +32,10 @@ class Entry:
     """Where relative paths start."""
 
 
-def from_arguments(argv: Sequence[str], options: Mapping[str, Option]) -> Iterator[Entry]:
+def from_arguments(argv: Sequence[str], options: Mapping[str, Option]) -> Iterator[SettingMention]:
     """Read flags as `getopt_long` does for Triton, abbreviations included.
 
-    argparse is no help here: its errors quote whole arguments.
+    This does not use argparse, whose errors quote whole arguments and could show a secret.
     """
     waiting = deque(argv)
     place = "the first argument"
@@ -59,13 +59,13 @@ def from_arguments(argv: Sequence[str], options: Mapping[str, Option]) -> Iterat
                 text = "true"
             else:
                 raise ShoalError(f"{flag} needs a value; write {flag}={option.kind.placeholder}")
-        yield Entry(spelling, [text], flag)
+        yield SettingMention(spelling, [text], flag)
         place = f"the extra argument after {flag}"
 
 
 def from_environment(
     environ: Mapping[str, str], options: Mapping[str, Option]
-) -> tuple[list[Entry], list[str]]:
+) -> tuple[list[SettingMention], list[str]]:
     """Read the `SHOAL_*` variables. Also gives a notice for each that is not a setting."""
     spellings = {_PREFIX + spelling.upper().replace("-", "_"): spelling for spelling in options}
     entries, notices = [], []
@@ -82,13 +82,13 @@ def from_environment(
             # Kubernetes sets SHOAL_HTTP_PORT like this if there is a service named shoal-http.
             notices.append(f"{variable} has no effect: it holds a service's address, not a port")
         elif options[spelling].repeat is not Repeat.LAST_WINS and text.startswith("["):
-            entries.append(Entry(spelling, _json_list(text, variable), variable))
+            entries.append(SettingMention(spelling, _json_list(text, variable), variable))
         else:
-            entries.append(Entry(spelling, [text], variable))
+            entries.append(SettingMention(spelling, [text], variable))
     return entries, notices
 
 
-def from_file(file: Path, options: Mapping[str, Option]) -> Iterator[Entry]:
+def from_file(file: Path, options: Mapping[str, Option]) -> Iterator[SettingMention]:
     """Read a TOML file whose top-level keys are the flags' names."""
     seen = set()
     for key, value in _load_toml(file).items():
@@ -105,11 +105,13 @@ def from_file(file: Path, options: Mapping[str, Option]) -> Iterator[Entry]:
         if spelling in seen:
             raise ShoalError(f"{origin}: this is also set with other punctuation; keep one")
         seen.add(spelling)
-        yield Entry(spelling, _toml_texts(value, options[spelling], origin), origin, file.parent)
+        yield SettingMention(
+            spelling, _toml_texts(value, options[spelling], origin), origin, file.parent
+        )
 
 
 def _complete(written: str, spellings: Collection[str]) -> str:
-    """The one flag that `written` is, or is the start of."""
+    """The flag that `written` names in full or abbreviates. Raises `ShoalError` unless unique."""
     if written.startswith("--") and written[2:] in spellings:
         return written[2:]
     candidates = [name for name in spellings if f"--{name}".startswith(written)]

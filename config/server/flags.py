@@ -1,4 +1,4 @@
-"""Turning flags, variables and a TOML file into `Settings`."""
+"""Turns flags, variables and a TOML file into `Settings`, and checks them against each other."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,13 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from shoal.config.server.caching import CACHE_SIZE
-from shoal.config.server.flag_sources import Entry, from_arguments, from_environment, from_file
+from shoal.config.server.flag_sources import (
+    SettingMention,
+    from_arguments,
+    from_environment,
+    from_file,
+)
+from shoal.config.server.flag_values import CACHE_SIZE
 from shoal.config.server.metrics import metrics_config_notices
 from shoal.config.server.options import SWITCH, Option, Repeat, absolute, path
 from shoal.config.server.restrictions import GRPC, HTTP, parse_restrictions
@@ -38,7 +43,7 @@ OPTIONS = _FILE_OPTIONS | {"config": Option(path("FILE"), "Read settings from a 
 
 
 @dataclass(frozen=True)
-class _Given:
+class _GivenValue:
     """A checked value, and where it came from."""
 
     value: Any
@@ -60,6 +65,7 @@ def read_settings(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Sett
     settings = Settings(
         **{name.replace("-", "_"): given[name].value for name in given.keys() & SETTINGS}
     )
+    # gRPC is off by default when HTTP is guarded, but giving any gRPC flag asks for it.
     if settings.guards_http() and "allow-grpc" not in given and any("grpc" in n for n in given):
         settings = msgspec.structs.replace(settings, allow_grpc=True)
     _refuse_unsupported(given)
@@ -69,30 +75,30 @@ def read_settings(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Sett
     return settings, [*notices, *_notices(settings, given), *trace_notices(settings, environ)]
 
 
-def _by_name(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
-    grouped: dict[str, list[Entry]] = {}
+def _by_name(entries: Iterable[SettingMention]) -> dict[str, list[SettingMention]]:
+    grouped: dict[str, list[SettingMention]] = {}
     for entry in entries:
         grouped.setdefault(_ALIASES.get(entry.spelling, entry.spelling), []).append(entry)
     return grouped
 
 
-def _resolve(name: str, entries: Sequence[Entry]) -> _Given:
-    """Check one source's mentions of a setting, and make one value of them."""
+def _resolve(name: str, entries: Sequence[SettingMention]) -> _GivenValue:
+    """Parse every mention of one setting in one source, and combine them into one value."""
     option = OPTIONS[name]
     values = [_read(text, option, entry) for entry in entries for text in entry.texts]
     origin = entries[-1].origin
     if option.repeat is Repeat.LIST:
-        return _Given(tuple(values), origin)
+        return _GivenValue(tuple(values), origin)
     if option.repeat is Repeat.SET:
-        return _Given(tuple(dict.fromkeys(values)), origin)
+        return _GivenValue(tuple(dict.fromkeys(values)), origin)
     if option.kind is SWITCH:
         # As in Triton, a switch that is on stays on, whatever its alias says and in either order.
         latest = {entry.spelling: value for entry, value in zip(entries, values, strict=True)}
-        return _Given(any(latest.values()), origin)
-    return _Given(values[-1], origin)
+        return _GivenValue(any(latest.values()), origin)
+    return _GivenValue(values[-1], origin)
 
 
-def _read(text: str, option: Option, entry: Entry) -> object:
+def _read(text: str, option: Option, entry: SettingMention) -> object:
     try:
         # Bytes that are not UTF-8 reach Python as surrogates, which no child could be sent.
         if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in text):
@@ -105,14 +111,14 @@ def _read(text: str, option: Option, entry: Entry) -> object:
         raise ShoalError(f"{entry.origin}: {error.message}") from None
 
 
-def _refuse_unsupported(given: Mapping[str, _Given]) -> None:
+def _refuse_unsupported(given: Mapping[str, _GivenValue]) -> None:
     for group in UNSUPPORTED:
         for name in group.kinds:
             if group.refused and name in given and given[name].value:
                 raise ShoalError(f"{given[name].origin}: {group.reason}", Code.UNSUPPORTED)
 
 
-def _check_model_control(settings: Settings, given: Mapping[str, _Given]) -> None:
+def _check_model_control(settings: Settings, given: Mapping[str, _GivenValue]) -> None:
     if settings.load_model and settings.model_control_mode != "explicit":
         raise ShoalError(
             f"{given['load-model'].origin}: in mode {settings.model_control_mode} every model is "
@@ -129,7 +135,7 @@ def _check_model_control(settings: Settings, given: Mapping[str, _Given]) -> Non
         )
 
 
-def _check_ports(settings: Settings, given: Mapping[str, _Given]) -> None:
+def _check_ports(settings: Settings, given: Mapping[str, _GivenValue]) -> None:
     taken = {
         "http": settings.allow_http and settings.http_port,
         "metrics": settings.allow_metrics and settings.metrics_port,
@@ -155,19 +161,20 @@ def _check_ports(settings: Settings, given: Mapping[str, _Given]) -> None:
         )
 
 
-def _check_access(settings: Settings, given: Mapping[str, _Given]) -> None:
+def _check_access(settings: Settings, given: Mapping[str, _GivenValue]) -> None:
     check_tls_flags(settings, given)
     if settings.serves_grpc():
         check_grpc_tls_flags(settings, given)
     restrictions = {HTTP: settings.http_restricted_api, GRPC: settings.grpc_restricted_protocol}
-    for wire, texts in restrictions.items():
+    for protocol, texts in restrictions.items():
         try:
-            parse_restrictions(texts, wire)
+            parse_restrictions(texts, protocol)
         except ShoalError as error:
-            raise ShoalError(f"{given[wire.flag[2:]].origin}: {error.message}") from None
+            raise ShoalError(f"{given[protocol.flag[2:]].origin}: {error.message}") from None
 
 
-def _notices(settings: Settings, given: Mapping[str, _Given]) -> Iterator[str]:
+def _notices(settings: Settings, given: Mapping[str, _GivenValue]) -> Iterator[str]:
+    """Yield a line for each setting that was given but has no effect."""
     if "repository-poll-secs" in given and settings.model_control_mode != "poll":
         origin = given["repository-poll-secs"].origin
         yield f"{origin} has no effect: it needs --model-control-mode=poll"

@@ -1,14 +1,14 @@
-"""The kinds of fault that the GPU monitor reports, and what is done about each by default."""
+"""The kinds of fault that the GPU monitor reports, their default actions, and `--gpu-health`."""
 
 import re
 from collections.abc import Iterable
 from typing import Final
 
 from shoal.config.devices import FaultAction
-from shoal.config.server.options import Kind
+from shoal.config.server.options import ValueKind
 from shoal.errors import ShoalError, did_you_mean
 
-# By the action that NVIDIA's catalogue of Xid errors gives for each.
+# Xid numbers, grouped by the action that NVIDIA's catalogue of Xid errors recommends.
 _XIDS: Final = {
     FaultAction.LOG: (43, 45, 63, 92),
     FaultAction.RESTART: (8, 13, 31, 32, 68, 69, 94),
@@ -16,12 +16,13 @@ _XIDS: Final = {
 }
 
 _NAMED: Final = {
-    "xid": FaultAction.LOG,  # Any that is not listed. If it kills a worker, a probe follows.
+    "xid": FaultAction.LOG,  # Any Xid not in `_XIDS`. If it kills a worker, a probe follows.
     "ecc": FaultAction.QUARANTINE,  # An error that was not corrected.
     "ecc-corrected": FaultAction.LOG,
     "remap": FaultAction.LOG,  # A row of memory is to be replaced at the next reset.
     "remap-failure": FaultAction.QUARANTINE,
-    "temperature": FaultAction.LOG,  # A hot GPU slows itself, and its neighbours are seldom cool.
+    # A hot GPU slows itself down, and the GPUs that would take its work are seldom cooler.
+    "temperature": FaultAction.LOG,
     "lost": FaultAction.QUARANTINE,
     "probe": FaultAction.QUARANTINE,
 }
@@ -32,7 +33,7 @@ DEFAULT_ACTIONS: Final = _NAMED | {
 
 
 def read_rule(text: str) -> tuple[str, FaultAction]:
-    """One value of `--gpu-health`. Raises `ShoalError`."""
+    """Parse one `--gpu-health` value into a kind of fault and an action. Raises `ShoalError`."""
     kind, _, action = (part.strip() for part in text.lower().partition("="))
     if action not in list(FaultAction):
         raise ShoalError(
@@ -49,8 +50,8 @@ def read_rule(text: str) -> tuple[str, FaultAction]:
 
 
 def actions(rules: Iterable[str]) -> dict[str, FaultAction]:
-    """The defaults, overlaid by what `--gpu-health` says."""
+    """The action for each kind of fault: the defaults, overridden by the `--gpu-health` rules."""
     return DEFAULT_ACTIONS | dict(map(read_rule, rules))
 
 
-HEALTH_RULE: Final = Kind("KIND=ACTION", lambda text: "=".join(read_rule(text)), is_text=True)
+HEALTH_RULE: Final = ValueKind("KIND=ACTION", lambda text: "=".join(read_rule(text)), is_text=True)

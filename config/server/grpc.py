@@ -1,4 +1,4 @@
-"""How the gRPC flags bear on HTTP's. Turning gRPC on must not quietly open a guarded server."""
+"""Warns when gRPC is less protected than HTTP, or is off because it would be."""
 
 from collections.abc import Iterator
 from typing import Final

@@ -1,4 +1,4 @@
-"""Reading `--host-policy`, and lists of cores as it and Linux write them."""
+"""Parses `--host-policy`, and reads and writes lists of CPU cores such as 0-3,8."""
 
 import re
 from collections.abc import Iterable
@@ -14,12 +14,14 @@ _MAX_CORES: Final = 8192  # The most that Linux can be built for.
 
 
 class HostPolicy(Struct):
-    cores: tuple[int, ...] = ()  # These win over the node's.
+    """The CPU cores that a named policy pins workers to: a list, or those of a NUMA node."""
+
+    cores: tuple[int, ...] = ()  # If given, these are used instead of the node's.
     numa_node: int | None = None
 
 
 def host_policies(entries: Iterable[str]) -> dict[str, HostPolicy]:
-    """By name. A later entry for the same name and setting wins. Raises `ShoalError`."""
+    """The policies by name. A later entry for the same name and key wins. Raises `ShoalError`."""
     policies: dict[str, HostPolicy] = {}
     for entry in entries:
         if not (match := re.fullmatch(r"([^,]+),(cpu-cores|numa-node)=(.*)", entry)):

@@ -1,29 +1,18 @@
-"""What `--metrics-config` says, and a configuration's `metric_tags` and `model_metrics`.
+"""Parses `--metrics-config`, which chooses among Triton's latency metrics."""
 
-They concern observability only, so a part of a configuration that cannot be used is a warning.
-"""
-
-import math
-import re
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 from typing import Any, Final
 
 from msgspec import Struct
 
 from shoal.config.server.options import BOOLEAN, checked_by
-from shoal.errors import ConfigError, ShoalError
+from shoal.errors import ShoalError
 
-FIRST_RESPONSE: Final = "nv_inference_first_response_histogram_ms"
-MAX_BUCKETS: Final = 256
 MAX_QUANTILES: Final = 32
-
-_DEFAULT_BOUNDS_MS: Final[tuple[float, ...]] = (100.0, 500.0, 2000.0, 5000.0)
-_TAG: Final = re.compile(r"(?!_)[a-zA-Z0-9_]*")  # Its label is `_TAG`, and `__` is reserved.
 
 
 class MetricsConfig(Struct, frozen=True):
-    """Each field is named as its key."""
+    """The values of `--metrics-config`. Each field has the name of its key."""
 
     counter_latencies: bool = True
     histogram_latencies: bool = False
@@ -35,7 +24,7 @@ _KEYS: Final = MetricsConfig.__struct_fields__
 
 
 def metrics_config(entries: Iterable[str]) -> MetricsConfig:
-    """The last mention of a key wins."""
+    """Combine the flag's values. The last mention of a key wins."""
     return MetricsConfig(**{key: value for key, value in map(_setting, entries) if key in _KEYS})
 
 
@@ -61,7 +50,7 @@ def _setting(text: str) -> tuple[str, Any]:
 
 
 def _quantiles(text: str) -> tuple[float, ...]:
-    """Each one's error is checked and then dropped: the buckets decide the precision."""
+    """Parse QUANTILE:ERROR pairs. The errors are checked and dropped, as precision is fixed."""
     try:
         pairs = [tuple(map(float, pair.split(":"))) for pair in text.strip("\"',").split(",")]
     except ValueError:
@@ -77,45 +66,3 @@ def _quantiles(text: str) -> tuple[float, ...]:
 
 
 METRICS_SETTING: Final = checked_by("KEY=VALUE", _setting)
-
-
-def tag_labels(config: dict[str, Any]) -> tuple[tuple[str, str], ...]:
-    """As in Triton, an underscore keeps a tag apart from the server's own labels."""
-    tags = sorted(config.get("metric_tags", {}).items())
-    return tuple([(f"_{key}", value) for key, value in tags if _TAG.fullmatch(key)])
-
-
-def first_response_bounds_ms(config: dict[str, Any]) -> tuple[float, ...]:
-    chosen = _DEFAULT_BOUNDS_MS
-    for family, bounds in _controls(config):
-        if family == FIRST_RESPONSE and _usable(bounds):
-            chosen = bounds
-    return chosen
-
-
-def metric_doubts(config: dict[str, Any]) -> Iterator[ConfigError]:
-    for key in config.get("metric_tags", {}):
-        if not _TAG.fullmatch(key):
-            hint = "it is left out; use letters, digits and '_', and no '_' first"
-            yield ConfigError(f"the tag {key!r} cannot name a label", ("metric_tags", key), hint)
-    for index, (family, bounds) in enumerate(_controls(config)):
-        field = ("model_metrics", "metric_control", index)
-        if family != FIRST_RESPONSE:
-            message = f"the buckets of {family!r} cannot be chosen"
-            yield ConfigError(message, field, f"only those of {FIRST_RESPONSE} can")
-        elif not _usable(bounds):
-            message = f"buckets must be at most {MAX_BUCKETS} finite numbers that rise strictly"
-            yield ConfigError(message, field, "these are not used")
-
-
-def _controls(config: dict[str, Any]) -> Iterator[tuple[str, tuple[float, ...]]]:
-    for control in config.get("model_metrics", {}).get("metric_control", ()):
-        buckets = control.get("histogram_options", {}).get("buckets", ())
-        # A configuration passes through JSON, which has null for what is not finite.
-        bounds = tuple(math.nan if bound is None else float(bound) for bound in buckets)
-        yield control.get("metric_identifier", {}).get("family", ""), bounds
-
-
-def _usable(bounds: tuple[float, ...]) -> bool:
-    rising = all(low < high for low, high in pairwise((-math.inf, *bounds, math.inf)))
-    return rising and len(bounds) <= MAX_BUCKETS

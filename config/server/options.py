@@ -8,29 +8,31 @@ from enum import Enum, auto
 from ipaddress import ip_address
 from pathlib import Path
 
+from shoal.config.sections.parameters import SWITCHES
 from shoal.errors import ShoalError
 
 _MAX_INT32 = 2**31 - 1
 _MAX_INT64 = 2**63 - 1
-_BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([kmgt])(ib|i|b)?|b)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Kind:
-    """A kind of value. `read` raises `ShoalError`, to which its caller adds the value's origin.
+class ValueKind:
+    """A kind of value that a setting takes, such as a port or a size, and how to parse it.
 
-    Free text may hold a secret, so an error quotes only what was meant as a number or a keyword.
+    `read` raises `ShoalError`, to which its caller adds where the value came from. Free text may
+    hold a secret, so an error quotes only what was meant as a number or a keyword.
     """
 
     placeholder: str
+    """What stands for the value in the help, such as PORT."""
     read: Callable[[str], object]
     is_text: bool = False
     """Whether TOML must give it as a string."""
     is_path: bool = False
     """Whether a relative value depends on where it was written."""
     anchor: Callable[[str, Path], str] | None = None
-    """For a value that has a path in it: makes that absolute, as seen from a folder."""
+    """For a value with a path inside it: makes that path absolute, starting from a given folder."""
 
 
 class Repeat(Enum):
@@ -46,7 +48,7 @@ class Repeat(Enum):
 class Option:
     """All that a setting needs besides its name and its default."""
 
-    kind: Kind
+    kind: ValueKind
     help: str
     repeat: Repeat = Repeat.LAST_WINS
     alias: str = ""
@@ -54,7 +56,7 @@ class Option:
     """Starts a section of the help, which runs until the next heading."""
 
 
-def integer(least: int = 0, most: int = _MAX_INT32, placeholder: str = "N") -> Kind:
+def integer(least: int = 0, most: int = _MAX_INT32, placeholder: str = "N") -> ValueKind:
     """Whole numbers from `least` to `most`."""
 
     def read(text: str) -> int:
@@ -62,10 +64,10 @@ def integer(least: int = 0, most: int = _MAX_INT32, placeholder: str = "N") -> K
             raise ShoalError(f"expected a whole number from {least} to {most}, got {text!r}")
         return int(text)
 
-    return Kind(placeholder, read)
+    return ValueKind(placeholder, read)
 
 
-def number(least: float = 0, placeholder: str = "NUMBER") -> Kind:
+def number(least: float = 0, placeholder: str = "NUMBER") -> ValueKind:
     """Numbers from `least` up, fractions included."""
 
     def read(text: str) -> float:
@@ -77,10 +79,10 @@ def number(least: float = 0, placeholder: str = "NUMBER") -> Kind:
             raise ShoalError(f"expected a number from {least} to {_MAX_INT32}, got {text!r}")
         return value
 
-    return Kind(placeholder, read)
+    return ValueKind(placeholder, read)
 
 
-def size(least_bytes: int = 0) -> Kind:
+def size(least_bytes: int = 0) -> ValueKind:
     """Byte counts. `MB` is a power of 1000; `MiB`, `Mi` and `M` are powers of 1024."""
 
     def read(text: str) -> int:
@@ -94,10 +96,10 @@ def size(least_bytes: int = 0) -> Kind:
             raise ShoalError(f"expected from {least_bytes} to {_MAX_INT64} bytes, got {text!r}")
         return size_bytes
 
-    return Kind("SIZE", read)
+    return ValueKind("SIZE", read)
 
 
-def one_of(*choices: str) -> Kind:
+def one_of(*choices: str) -> ValueKind:
     """Keywords, in any case."""
     by_lower_case = {choice.lower(): choice for choice in choices}
 
@@ -106,10 +108,10 @@ def one_of(*choices: str) -> Kind:
             raise ShoalError(f"expected one of {', '.join(choices)}, got {text!r}")
         return by_lower_case[text.lower()]
 
-    return Kind("|".join(choices), read, is_text=True)
+    return ValueKind("|".join(choices), read, is_text=True)
 
 
-def matching(placeholder: str, pattern: str, expected: str) -> Kind:
+def matching(placeholder: str, pattern: str, expected: str) -> ValueKind:
     """Text that matches `pattern`, which `expected` puts into words."""
 
     def read(text: str) -> str:
@@ -117,22 +119,22 @@ def matching(placeholder: str, pattern: str, expected: str) -> Kind:
             raise ShoalError(f"expected {expected}")
         return text
 
-    return Kind(placeholder, read, is_text=True)
+    return ValueKind(placeholder, read, is_text=True)
 
 
-def checked_by(placeholder: str, parse: Callable[[str], object]) -> Kind:
-    """Text that is kept as it is, for whoever needs its meaning to `parse` again."""
+def checked_by(placeholder: str, parse: Callable[[str], object]) -> ValueKind:
+    """Text that `parse` accepts. The setting keeps the text, and its user parses it again."""
 
     def read(text: str) -> str:
         parse(text)
         return text
 
-    return Kind(placeholder, read, is_text=True)
+    return ValueKind(placeholder, read, is_text=True)
 
 
-def path(placeholder: str, read: Callable[[str], str] = str) -> Kind:
+def path(placeholder: str, read: Callable[[str], str] = str) -> ValueKind:
     """Names of files or folders."""
-    return Kind(placeholder, read, is_text=True, is_path=True)
+    return ValueKind(placeholder, read, is_text=True, is_path=True)
 
 
 def absolute(name: str, folder: Path) -> str:
@@ -144,13 +146,13 @@ def absolute(name: str, folder: Path) -> str:
 
 
 def _read_boolean(text: str) -> bool:
-    if text.lower() not in _BOOLEANS:
+    if text.lower() not in SWITCHES:
         raise ShoalError(f"expected true or false (or on, off, 1, 0), got {text!r}")
-    return _BOOLEANS[text.lower()]
+    return SWITCHES[text.lower()]
 
 
 def _read_level(text: str) -> object:
-    return int(_read_boolean(text)) if text.lower() in _BOOLEANS else integer().read(text)
+    return int(_read_boolean(text)) if text.lower() in SWITCHES else integer().read(text)
 
 
 def _read_address(text: str) -> str:
@@ -165,7 +167,10 @@ def _read_address(text: str) -> str:
 
 
 def header_pattern(text: str) -> re.Pattern[str]:
-    """Letter case counts only after the prefix `(?-i)`, which Triton documents and `re` lacks."""
+    """Compile a pattern for header names. It ignores case unless it starts with `(?-i)`.
+
+    Triton documents that prefix, and Python's `re` does not accept it.
+    """
     rest = text.removeprefix("(?-i)")
     return re.compile(rest, re.IGNORECASE if rest == text else 0)
 
@@ -180,14 +185,14 @@ def _read_pattern(text: str) -> str:
     return text
 
 
-BOOLEAN = Kind("BOOL", _read_boolean)
-SWITCH = Kind("", _read_boolean)
+BOOLEAN = ValueKind("BOOL", _read_boolean)
+SWITCH = ValueKind("", _read_boolean)
 """A boolean whose flag takes no value. Its alias, its variable and its key do."""
-LEVEL = Kind("N", _read_level)
+LEVEL = ValueKind("N", _read_level)
 PORT = integer(0, 65535, "PORT")
 SECONDS = number(0, "SECONDS")
 TIME_LIMIT = number(0.001, "SECONDS")
-TEXT = Kind("TEXT", str, is_text=True)
-PATTERN = Kind("REGEX", _read_pattern, is_text=True)
-ADDRESS = Kind("ADDRESS", _read_address, is_text=True)
-OPTIONAL_ADDRESS = Kind("ADDRESS", lambda text: text and _read_address(text), is_text=True)
+TEXT = ValueKind("TEXT", str, is_text=True)
+PATTERN = ValueKind("REGEX", _read_pattern, is_text=True)
+ADDRESS = ValueKind("ADDRESS", _read_address, is_text=True)
+OPTIONAL_ADDRESS = ValueKind("ADDRESS", lambda text: text and _read_address(text), is_text=True)

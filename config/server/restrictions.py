@@ -1,6 +1,6 @@
-"""Which groups of calls need a secret, over HTTP or gRPC, and where each secret is.
+"""Parses the flags that make groups of HTTP routes or gRPC calls require a secret.
 
-Any part of a mistyped value may be the secret, so messages quote only what is known not to be.
+Any part of a mistyped value may be the secret, so messages quote only parts that cannot be.
 """
 
 import re
@@ -11,21 +11,24 @@ from functools import partial
 from pathlib import Path
 from typing import Final
 
-from shoal.config.pbtxt.files import read_text
-from shoal.config.server.options import Kind, absolute, checked_by
+from shoal.config.files import read_text
+from shoal.config.server.options import ValueKind, absolute, checked_by
 from shoal.errors import ShoalError
 
 SECRET_VARIABLES: Final = ("SHOAL_HTTP_RESTRICTED_API", "SHOAL_GRPC_RESTRICTED_PROTOCOL")
 MAX_SECRET_BYTES: Final = 8192
 
 _MAX_FILE_BYTES: Final = 2**20
-# Triton refuses a value without `=`, so the form with `@` changes the meaning of none of its own.
+# GROUPS:HEADER=SECRET or GROUPS:HEADER@FILE. Triton refuses a value without `=`, so adding the
+# second form changes the meaning of no value that Triton accepts.
 _FORMS: Final = re.compile(r"([^:]+):(?:([^=]+)=(.*)|([^=@]+)@([^=]+))", re.DOTALL)
 _HEADER_NAME: Final = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _METADATA_NAME: Final = re.compile(r"[\w.-]+", re.ASCII)
 
 
 class ApiGroup(StrEnum):
+    """The groups of routes or calls that can be restricted, under Triton's names."""
+
     HEALTH = "health"
     METADATA = "metadata"
     INFERENCE = "inference"
@@ -39,7 +42,7 @@ class ApiGroup(StrEnum):
 
 @dataclass(frozen=True)
 class ClientProtocol:
-    """How one protocol spells its restrictions, as Triton does."""
+    """The words that differ between HTTP's restrictions and gRPC's, as Triton has them."""
 
     flag: str
     noun: str
@@ -52,6 +55,8 @@ GRPC: Final = ClientProtocol("--grpc-restricted-protocol", "protocol", "triton-g
 
 @dataclass(frozen=True)
 class Restriction:
+    """A header that some groups of calls must carry. Its secret is `value`, or is in `file`."""
+
     groups: tuple[ApiGroup, ...]
     header: str
     value: str = field(default="", repr=False)
@@ -59,10 +64,10 @@ class Restriction:
     wire: ClientProtocol = HTTP
 
     def read_secret(self) -> bytes:
-        """Only what serves requests calls this, so only it needs the right to read the file."""
+        """Return the secret. Only frontends call this, so only they need to read the file."""
         if not self.file:
             return _checked_secret(self.value, self.wire)
-        # Not by its path: that may be a secret, with `@` typed for `=`.
+        # Messages leave out the file's path, which is the secret if `@` was typed for `=`.
         place = f"{self.wire.flag}: the secret's file for {','.join(self.groups)}"
         try:
             return _checked_secret(read_text(Path(self.file), _MAX_FILE_BYTES), self.wire)
@@ -88,7 +93,7 @@ def parse_restriction(text: str, wire: ClientProtocol = HTTP) -> Restriction:
     groups = tuple(_group(name, wire) for name in match[1].split(","))
     if match[2]:
         _checked_secret(match[3], wire)
-    if wire is GRPC:  # Whose keys are in lower case.
+    if wire is GRPC:  # gRPC's metadata keys are in lower case.
         header = wire.header_prefix + header.lower()
     return Restriction(groups, header, match[3] or "", match[5] or "", wire)
 
@@ -127,6 +132,7 @@ def _checked_secret(text: str, wire: ClientProtocol) -> bytes:
 
 
 def _anchor(text: str, folder: Path) -> str:
+    """Make the path of a secret's file absolute, starting from `folder`."""
     file = parse_restriction(text).file
     if not file:
         return text
@@ -135,7 +141,7 @@ def _anchor(text: str, folder: Path) -> str:
     return text.removesuffix(file) + path
 
 
-def _kind(placeholder: str, wire: ClientProtocol) -> Kind:
+def _kind(placeholder: str, wire: ClientProtocol) -> ValueKind:
     return replace(checked_by(placeholder, partial(parse_restriction, wire=wire)), anchor=_anchor)
 
 

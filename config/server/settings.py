@@ -8,8 +8,15 @@ from typing import Annotated, Literal, get_args
 
 import msgspec
 
-from shoal.config.server.caching import CACHE_SETTING, CACHE_SIZE
 from shoal.config.server.capacity import usable_cores
+from shoal.config.server.flag_values import (
+    BACKEND_SETTING,
+    CACHE_SETTING,
+    CACHE_SIZE,
+    REPOSITORY,
+    RESOURCE,
+    parse_resource,
+)
 from shoal.config.server.gpu_faults import HEALTH_RULE
 from shoal.config.server.host_policies import HOST_POLICY
 from shoal.config.server.metrics import METRICS_SETTING
@@ -33,15 +40,11 @@ from shoal.config.server.options import (
     path,
     size,
 )
-from shoal.config.server.remote import refuse_remote
-from shoal.config.server.resources import RESOURCE, parse_resource
 from shoal.config.server.restrictions import GRPC_RESTRICTION, RESTRICTION, ApiGroup
-from shoal.config.server.tracing import TRACE_LEVEL, TRACE_SETTING
-from shoal.errors import ShoalError
+from shoal.config.server.trace_flags import TRACE_LEVEL, TRACE_SETTING
 
 CompressionLevel = Literal["none", "low", "medium", "high"]
 ControlMode = Literal["none", "poll", "explicit"]
-HttpWorker = Literal["shoal", "asgi"]
 LogFormat = Literal["default", "ISO8601", "json"]
 RateLimit = Literal["off", "execution_count"]
 
@@ -50,27 +53,16 @@ _CORES_PER_FRONTEND = 4
 _MAX_CHOSEN_FRONTENDS = 16
 
 
-def _read_repository(text: str) -> str:
-    if not text:
-        raise ShoalError("the path is empty; give the folder that holds the models")
-    refuse_remote(text)
-    return text
-
-
-_BACKEND_SETTING = matching(
-    "[BACKEND,]KEY=VALUE",
-    r"([^\s,=]+,)?[^\s,=]+=.+",
-    "BACKEND,KEY=VALUE for one backend or KEY=VALUE for all, with no space before the value",
-)
-
-
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """How one server runs. `shoal.config.server.flags.read_settings` gives a checked one."""
+    """Every setting of one server. `shoal.config.server.flags.read_settings` builds and checks it.
+
+    The fields are in the order of `--help`, and an option with a `heading` starts a new section.
+    """
 
     model_repository: Annotated[
         tuple[str, ...],
         Option(
-            path("DIR", _read_repository),
+            REPOSITORY,
             "A local folder of models.",
             Repeat.SET,
             alias="model-store",
@@ -146,7 +138,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     backend_config: Annotated[
         tuple[str, ...],
         Option(
-            _BACKEND_SETTING,
+            BACKEND_SETTING,
             "A setting for one backend or, without `BACKEND`, for all. A backend's own wins.",
             Repeat.LIST,
         ),
@@ -227,13 +219,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     reuse_http_port: Annotated[
         bool, Option(BOOLEAN, "Share the HTTP port with other servers that also set this.")
     ] = False
-    http_worker: Annotated[
-        HttpWorker,
-        Option(
-            one_of(*get_args(HttpWorker)),
-            "The Gunicorn worker class: Shoal's tuned one, or Gunicorn's built-in `asgi`.",
-        ),
-    ] = "shoal"
     http_header_forward_pattern: Annotated[
         str, Option(PATTERN, "Headers whose names match reach the model as request parameters.")
     ] = ""
@@ -605,9 +590,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.grpc_use_ssl or self.grpc_use_ssl_mutual
 
     def guards_http(self) -> bool:
+        """Whether HTTP is served with TLS or with restricted routes."""
         return self.allow_http and (self.uses_tls() or bool(self.http_restricted_api))
 
     def serves_grpc(self) -> bool:
+        """Unless `--allow-grpc` is set, gRPC is on only if it would bypass no guard on HTTP."""
         return not self.guards_http() if self.allow_grpc is None else self.allow_grpc
 
     def frontend_count(self) -> int:

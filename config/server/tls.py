@@ -1,4 +1,4 @@
-"""Which sets of the TLS flags make sense. A half-given one must never serve in the clear."""
+"""Checks that the TLS flags are complete, so that a missing one never turns TLS off."""
 
 from collections.abc import Collection
 
@@ -7,7 +7,10 @@ from shoal.errors import ShoalError
 
 
 def check_tls_flags(settings: Settings, given: Collection[str]) -> None:
-    """`given` names the flags that were set, if only to their defaults. No file is opened."""
+    """Check HTTP's TLS flags, without opening their files. Raises `ShoalError`.
+
+    `given` names the flags that were set explicitly, even if only to their defaults.
+    """
     files = {
         "--http-server-cert": settings.http_server_cert,
         "--http-server-key": settings.http_server_key,
@@ -37,10 +40,9 @@ def check_tls_flags(settings: Settings, given: Collection[str]) -> None:
 
 
 def check_grpc_tls_flags(settings: Settings, given: Collection[str]) -> None:
-    """Looser than for HTTP, because Triton has these flags, and its command lines must work.
+    """Check gRPC's TLS flags, more loosely than HTTP's, since Triton's command lines must work.
 
-    There `--grpc-use-ssl-mutual` wins over `--grpc-use-ssl`, and a file that is not needed is
-    passed over.
+    In Triton, `--grpc-use-ssl-mutual` wins over `--grpc-use-ssl`, and an unneeded file is ignored.
     """
     files = {
         "--grpc-server-cert": settings.grpc_server_cert,

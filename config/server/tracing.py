@@ -1,98 +1,49 @@
-"""What `--trace-config` and the older `--trace-*` flags say."""
+"""Combines `--trace-config`, the older `--trace-*` flags and OTEL variables into a `Tracing`."""
 
-import re
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Final
-from urllib.parse import urlsplit
+from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.server.options import TEXT, Kind, integer, matching, one_of
+from shoal.config.server.options import integer
+from shoal.config.server.settings import Settings
+from shoal.config.server.trace_flags import (
+    LEVELS,
+    OPENTELEMETRY,
+    SPAN_BATCHING_DEFAULTS,
+    TRACE_KEYS,
+    TRITON,
+)
 from shoal.errors import Code, ShoalError
 
-if TYPE_CHECKING:
-    from shoal.config.server.settings import Settings
-
-TRITON: Final = "triton"
-OPENTELEMETRY: Final = "opentelemetry"
-LEVELS: Final = {"TIMESTAMPS": 1, "TENSORS": 2}  # The bits of `TraceRule.level`.
 ONLY_OPENTELEMETRY: Final = (
     "Shoal writes traces only by OpenTelemetry, and no trace file; "
     "start it with --trace-config mode=opentelemetry"
 )
 
-_MODE: Final = one_of(TRITON, OPENTELEMETRY)
-_OLD_LEVELS: Final = {"FALSE": "OFF", **dict.fromkeys(("MIN", "MAX", "ON", "TRUE"), "TIMESTAMPS")}
-_BATCHING: Final = {
-    "bsp_max_queue_size": 2048,
-    "bsp_schedule_delay": 5000,
-    "bsp_max_export_batch_size": 512,
-}
-
 
 class TraceRule(Struct, frozen=True):
     """Which requests are traced: the settings that can change while the server runs."""
 
-    level: int = 0
-    rate: int = 1000
-    count: int = -1  # How many more. -1 is no limit.
-    log_frequency: int = 0  # Only ever read back.
+    level: int = 0  # A sum of the bits in `trace_flags.LEVELS`. 0 means that tracing is off.
+    rate: int = 1000  # One request in this many is traced.
+    count: int = -1  # How many more requests to trace. -1 means no limit.
+    log_frequency: int = 0  # Has no effect. The trace API only reports it back.
 
 
 class Tracing(Struct, frozen=True):
+    """The tracing settings that the server starts with."""
+
     mode: str = TRITON
     rule: TraceRule = TraceRule()
-    file: str = ""
+    file: str = ""  # Has no effect. The trace API only reports it back.
     url: str = ""  # Empty leaves it to the OTEL_EXPORTER_OTLP_* variables.
     resources: tuple[str, ...] = ()  # Each is KEY=VALUE.
-    batching: dict[str, int] = {}  # By the names of the settings.
+    batching: dict[str, int] = {}  # The values for the keys of `SPAN_BATCHING_DEFAULTS`.
 
 
-def _read_level(text: str) -> object:
-    return one_of("OFF", *LEVELS).read(_OLD_LEVELS.get(text.upper(), text))
-
-
-def _read_url(text: str) -> str:
-    url = text if "://" in text else f"http://{text}"
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url if parts.path else parts._replace(path="/v1/traces").geturl()
-    except ValueError:
-        pass
-    raise ShoalError("expected an OTLP/HTTP address such as http://collector:4318/v1/traces")
-
-
-TRACE_LEVEL: Final = Kind("OFF|TIMESTAMPS|TENSORS", _read_level, is_text=True)
-_KEYS: Final = {
-    "mode": _MODE,
-    "level": TRACE_LEVEL,
-    "rate": integer(),
-    "count": integer(-1),
-    "triton,file": TEXT,
-    "triton,log-frequency": integer(),
-    "opentelemetry,url": Kind("URL", _read_url),
-    "opentelemetry,resource": matching("", r"[^=]+=.*", "KEY=VALUE, such as service.name=search"),
-    **{f"opentelemetry,{name}": integer(1) for name in _BATCHING},
-}
-
-
-def _read_setting(text: str) -> str:
-    if not (match := re.fullmatch(r"(?:([^,=]+),)?([^,=]+)=(.+)", text, re.DOTALL)):
-        raise ShoalError("expected KEY=VALUE or MODE,KEY=VALUE, such as mode=opentelemetry")
-    key = f"{_MODE.read(match[1])},{match[2]}" if match[1] else match[2]
-    try:
-        # Nothing reads the value of an unknown key, and it may be a password.
-        return f"{key}={_KEYS[key].read(match[3]) if key in _KEYS else '...'}"
-    except ShoalError as error:
-        raise ShoalError(f"{key}: {error.message}") from None
-
-
-TRACE_SETTING: Final = Kind("[MODE,]KEY=VALUE", _read_setting, is_text=True)
-
-
-def _by_key(settings: "Settings") -> dict[str, list[str]]:
+def _by_key(settings: Settings) -> dict[str, list[str]]:
     values: dict[str, list[str]] = {}
     for entry in settings.trace_config:
         key, _, value = entry.partition("=")
@@ -100,7 +51,7 @@ def _by_key(settings: "Settings") -> dict[str, list[str]]:
     return values
 
 
-def tracing_of(settings: "Settings", environ: Mapping[str, str]) -> Tracing:
+def tracing_of(settings: Settings, environ: Mapping[str, str]) -> Tracing:
     """`--trace-config` wins over the older flags and over the variables. Raises `ShoalError`."""
     values = _by_key(settings)
     last = {key: given[-1] for key, given in values.items()}
@@ -114,7 +65,7 @@ def tracing_of(settings: "Settings", environ: Mapping[str, str]) -> Tracing:
     if last.get("mode") != OPENTELEMETRY:
         return Tracing(TRITON, rule, last.get("triton,file", settings.trace_file))
     batching = {}
-    for name, default in _BATCHING.items():
+    for name, default in SPAN_BATCHING_DEFAULTS.items():
         variable = f"OTEL_{name.upper()}"
         text = last.get(f"opentelemetry,{name}") or environ.get(variable, "").strip()
         try:
@@ -125,10 +76,11 @@ def tracing_of(settings: "Settings", environ: Mapping[str, str]) -> Tracing:
     return Tracing(OPENTELEMETRY, rule, "", last.get("opentelemetry,url", ""), resources, batching)
 
 
-def trace_notices(settings: "Settings", environ: Mapping[str, str]) -> Iterator[str]:
+def trace_notices(settings: Settings, environ: Mapping[str, str]) -> Iterator[str]:
+    """Yield a line for each trace setting that was given but has no effect."""
     tracing, values = tracing_of(settings, environ), _by_key(settings)
     for key in values:
-        if key not in _KEYS:
+        if key not in TRACE_KEYS:
             yield f"--trace-config {key} has no effect: Shoal has no such setting"
     if tracing.mode == TRITON:
         for_other_mode = any(key.startswith(OPENTELEMETRY) for key in values)
@@ -143,7 +95,7 @@ def trace_notices(settings: "Settings", environ: Mapping[str, str]) -> Iterator[
         yield "the trace level TENSORS records only times, as TIMESTAMPS does"
 
 
-def require_exporter(settings: "Settings") -> None:
+def require_exporter(settings: Settings) -> None:
     """Raise `ShoalError` if the settings need OpenTelemetry and it is not installed."""
     if tracing_of(settings, {}).mode != OPENTELEMETRY:
         return

@@ -1,24 +1,24 @@
-"""Triton's flags that are not settings of Shoal: which are passed over, and which refused.
+"""The flags that are not settings: Triton's that Shoal lacks, and one that Shoal has dropped.
 
-A flag is passed over, with a notice, if only speed or observability depends on it. It is refused
-if neglecting it would weaken access control or change results.
+A flag is accepted with a notice if only speed or monitoring depends on it. It is refused if
+ignoring it would weaken access control or change results.
 """
 
 from dataclasses import dataclass
 
-from shoal.config.server.options import BOOLEAN, PORT, TEXT, Kind, integer, size
+from shoal.config.server.options import BOOLEAN, PORT, TEXT, ValueKind, integer, size
 
 
 @dataclass(frozen=True)
-class Unsupported:
+class UnsupportedFlags:
     """Flags that Shoal does not act on, for one reason. Their values are still checked."""
 
     reason: str
-    kinds: dict[str, Kind]
+    kinds: dict[str, ValueKind]
     refused: bool = False
     """Whether the flags stop the server from starting, unless they are set to false."""
     one_notice: bool = False
-    """Whether the flags share a notice."""
+    """Whether one notice covers all of these flags, instead of one for each."""
 
 
 _COUNT = integer()
@@ -34,19 +34,19 @@ PYTHON_STUB_KEYS = (
 )
 
 UNSUPPORTED = (
-    Unsupported(
+    UnsupportedFlags(
         "Shoal has one namespace for all repositories; give the models distinct names, "
         "then remove this setting",
         {"model-namespacing": BOOLEAN},
         refused=True,
     ),
-    Unsupported(
+    UnsupportedFlags(
         "Shoal has no SageMaker or Vertex AI endpoint; point clients at the HTTP API, "
         "then remove this setting",
         {"allow-sagemaker": BOOLEAN, "allow-vertex-ai": BOOLEAN},
         refused=True,
     ),
-    Unsupported(
+    UnsupportedFlags(
         "gRPC is handled by processes, whose number `--frontends` sets, and keeps no pools",
         {
             "grpc-infer-thread-count": _COUNT,
@@ -55,11 +55,15 @@ UNSUPPORTED = (
         },
         one_notice=True,
     ),
-    Unsupported(
+    UnsupportedFlags(
         "HTTP is handled by processes, whose number `--frontends` sets",
         {"http-thread-count": _COUNT},
     ),
-    Unsupported(
+    UnsupportedFlags(
+        "this was a flag of Shoal's own, and Shoal now has only one HTTP worker class",
+        {"http-worker": TEXT},
+    ),
+    UnsupportedFlags(
         "tensors travel in shared memory, whose size `--shm-budget` sets",
         {
             "pinned-memory-pool-byte-size": size(),
@@ -68,14 +72,18 @@ UNSUPPORTED = (
             "buffer-manager-thread-count": _COUNT,
         },
     ),
-    Unsupported(
+    UnsupportedFlags(
         "each worker is a process that manages its own GPU memory",
         {"enable-peer-access": BOOLEAN, "model-load-gpu-limit": TEXT},
     ),
-    Unsupported("Shoal has no setting for retrying a load", {"model-load-retry-count": _COUNT}),
-    Unsupported("Shoal runs no repository agents", {"repoagent-directory": TEXT}),
-    Unsupported("the response cache is built in, and loads no library", {"cache-directory": TEXT}),
-    Unsupported(
+    UnsupportedFlags(
+        "Shoal has no setting for retrying a load", {"model-load-retry-count": _COUNT}
+    ),
+    UnsupportedFlags("Shoal runs no repository agents", {"repoagent-directory": TEXT}),
+    UnsupportedFlags(
+        "the response cache is built in, and loads no library", {"cache-directory": TEXT}
+    ),
+    UnsupportedFlags(
         "Shoal has no SageMaker or Vertex AI endpoint",
         {
             "sagemaker-port": PORT,

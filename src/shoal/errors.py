@@ -1,10 +1,13 @@
-"""Errors that are meant for a client or an operator to read."""
+"""Errors that are meant for a client or an operator to read, and helpers for wording them."""
 
 import difflib
 import reprlib
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import Final
+
+# The names and indexes that lead to a field of a model's configuration.
+FieldPath = tuple[str | int, ...]
 
 
 class Code(IntEnum):
@@ -30,20 +33,24 @@ class ShoalError(Exception):
 
 
 class ConfigError(ShoalError):
-    """A fault in a model's configuration.
+    """A mistake in a model's configuration. It is raised as an error, or yielded as a warning.
 
-    `field` is the path to the field at fault, such as `("input", 0, "dims")` or
-    `("parameters", "shoal.retry")`. Whoever has the file's text turns it into a line and a column.
+    `field` is the path to the field at fault, such as `("input", 0, "dims")` or `("parameters",
+    "shoal.retry")`. `shoal.config.pbtxt.diagnostics` turns it into a line and a column. `hint`
+    tells the author how to fix the mistake.
     """
 
-    def __init__(self, message: str, field: tuple[str | int, ...] = (), hint: str = "") -> None:
+    def __init__(self, message: str, field: FieldPath = (), hint: str = "") -> None:
         super().__init__(message)
         self.field = field
         self.hint = hint
 
 
-def shared_message(message: str, requests: int) -> str:
-    """For each client of a batch that raised. Only the exception's type is safe to pass on."""
+def batch_failure_message(message: str, requests: int) -> str:
+    """What to tell each client when a model raises on a batch of several requests.
+
+    The exception's `message` may quote another client's data, so only its type is passed on.
+    """
     kind, colon, _ = message.partition(": ")
     named = f" ({kind})" if colon and kind.isidentifier() else ""
     return (

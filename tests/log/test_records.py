@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.log.records import Record, Subject, encode
+from shoal.log.records import LogEntry, Subject, encode
 
 _PIECES = [*'\n\r\0\x1b\x7f\x85\x9b\u2028\u202e\udc80\U0001f600"\\] =', "\n<0>", "\nE0101 "]
 _SHORT = st.lists(st.sampled_from(_PIECES) | st.characters(), max_size=8).map("".join)
@@ -19,7 +19,7 @@ NAMES = ["model", "version", "instance", "request_id", "method", "path"]
 
 
 def written(message, form="default", journal=False, level=logging.ERROR, process="p", **fields):
-    record = Record(86400.5, level, 7, process, message, fields)
+    record = LogEntry(86400.5, level, 7, process, message, fields)
     return list(encode(record, form, journal, select.PIPE_BUF))
 
 

@@ -1,7 +1,7 @@
-"""Keeps a repeated traceback, or a talkative model, from flooding the log.
+"""Keeps a repeated traceback, or a model that prints a lot, from flooding the log.
 
-Each kind of record has an allowance that refills with time. What is over it is counted, and a
-moment later one record says how many were left out, and quotes the last.
+Each kind of record has a token bucket. Records that find their bucket empty are dropped and
+counted. A moment later, one record says how many were left out, and quotes the last of them.
 """
 
 import atexit
@@ -28,12 +28,12 @@ BURST_TRACEBACKS: Final = 5
 TRACEBACKS_A_SECOND: Final = 1 / 60
 REPORT_DELAY_S: Final = 1.0
 
-_MAX_KINDS: Final = 64  # Any further ones share an allowance.
+_MAX_KINDS: Final = 64  # Kinds of record beyond this number share one bucket.
 _MAX_QUOTED_CHARACTERS: Final = 1000
 
 
-class Allowance:
-    """A token bucket."""
+class TokenBucket:
+    """Allows `burst` tokens at once, and earns them back at the rate `per_second`."""
 
     def __init__(self, burst: int, per_second: float) -> None:
         self._burst = burst
@@ -41,7 +41,7 @@ class Allowance:
         self._left, self._counted_s = float(burst), 0.0
 
     def take(self, cost: int, now_s: float) -> bool:
-        """A cost may overdraw it, so that no record is too large ever to pass."""
+        """Spend `cost` if any token is left. Going into debt lets even a huge record pass."""
         earned = (now_s - self._counted_s) * self._per_second
         self._left, self._counted_s = min(self._left + earned, self._burst), now_s
         if self._left < 1:
@@ -54,26 +54,33 @@ class Allowance:
 
 
 class _LeftOut(Struct):
+    """The records of one kind that were dropped since the last report."""
+
     level: int
-    obeys_switches: bool  # Such as --log-info. What a model prints does not.
+    # Whether switches such as --log-info can hide the report. They never hide a model's prints.
+    obeys_switches: bool
     count: int = 0
     last: str = ""
 
 
 class FloodLimit:
-    """`notice` completes "N ...", in the record that reports what was left out."""
+    """A token bucket for each kind of record, and a timer that reports what was dropped.
+
+    The report reads "[COUNT `notice`]", followed by the last record that was dropped.
+    """
 
     def __init__(self, burst: int, per_second: float, notice: str) -> None:
         self._rule = burst, per_second
         self._notice = notice
-        self._allowances: dict[Hashable, Allowance] = {}
+        self._buckets: dict[Hashable, TokenBucket] = {}
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
         atexit.register(self.report)
 
     def _reset(self) -> None:
-        """A fork has no timer, and its parent reports what was left out before it."""
-        self._lock = threading.RLock()  # A signal handler or a finalizer may print.
+        """Also runs in a forked child, which inherits no timer and must not repeat reports."""
+        # Reentrant, because a signal handler or a finalizer may print while the lock is held.
+        self._lock = threading.RLock()
         self._left_out: dict[Hashable, _LeftOut] = {}
         self._report_is_due = False
 
@@ -86,11 +93,12 @@ class FloodLimit:
         cost: int = 1,
         obeys_switches: bool = True,
     ) -> bool:
+        """Whether to log `text`. If not, `count` is added to the next report."""
         now_s = time.monotonic()
         with self._lock:
-            if kind not in self._allowances:
+            if kind not in self._buckets:
                 kind = self._add(kind, now_s)
-            if self._allowances[kind].take(cost, now_s):
+            if self._buckets[kind].take(cost, now_s):
                 return True
             left_out = self._left_out.setdefault(kind, _LeftOut(level, obeys_switches))
             left_out.count += count
@@ -98,7 +106,8 @@ class FloodLimit:
             if not self._report_is_due:
                 timer = threading.Timer(REPORT_DELAY_S, self.report)
                 timer.daemon = True
-                with suppress(RuntimeError):  # No thread can be started. The next record tries.
+                # If no thread can start now, the next record tries again.
+                with suppress(RuntimeError):
                     timer.start()
                     self._report_is_due = True
         return False
@@ -115,13 +124,13 @@ class FloodLimit:
                 logs.write(one.level, text, {})
 
     def _add(self, kind: Hashable, now_s: float) -> Hashable:
-        """Returns the kind under which it is to be counted."""
-        if len(self._allowances) >= _MAX_KINDS:
-            known = self._allowances.items()
-            self._allowances = {key: one for key, one in known if not one.is_full(now_s)}
-        if len(self._allowances) >= _MAX_KINDS:
+        """Make a bucket for a new kind. Return its key, or None for the shared bucket."""
+        if len(self._buckets) >= _MAX_KINDS:
+            known = self._buckets.items()
+            self._buckets = {key: one for key, one in known if not one.is_full(now_s)}
+        if len(self._buckets) >= _MAX_KINDS:
             kind = None
-        self._allowances.setdefault(kind, Allowance(*self._rule))
+        self._buckets.setdefault(kind, TokenBucket(*self._rule))
         return kind
 
 
@@ -132,7 +141,10 @@ _tracebacks: Final = FloodLimit(
 
 
 def admits_lines(source: str, level: int, text: str, obeys_switches: bool = True) -> bool:
-    """Each source and level has its own allowance, so that chatter hides no error."""
+    """Whether to log these lines.
+
+    Each source and level has its own bucket, so that a flood of prints hides no error.
+    """
     count = text.count("\n") + 1
     characters = min(len(text), MAX_MESSAGE_CHARACTERS)
     cost = min(count, BURST_LINES) + characters // CHARACTERS_A_LINE
@@ -140,12 +152,15 @@ def admits_lines(source: str, level: int, text: str, obeys_switches: bool = True
 
 
 def report_left_out() -> None:
-    """At once, for a process that is about to be killed."""
+    """Report dropped lines without waiting for the timer, in a process that is about to die."""
     _lines.report()
 
 
 def limit_floods(of_lines: bool = False) -> None:
-    """Call after `start_logging`. Tracebacks are limited, and in a worker all other records too."""
+    """Limit repeated tracebacks and, with `of_lines`, all other records. Call after start-up.
+
+    `start_logging` must have installed the handler. Workers pass `of_lines`, as they run models.
+    """
     for handler in logging.getLogger("shoal").handlers:
         handler.addFilter(_admits_any_record if of_lines else _admits_traceback)
 
@@ -157,7 +172,10 @@ def _admits_any_record(record: logging.LogRecord) -> bool:
 
 
 def _admits_traceback(record: logging.LogRecord) -> bool:
-    """Two are the same if their types and lines are. The message often has a client's data."""
+    """Tracebacks count as repeats if their exception type and source lines are the same.
+
+    The message is not compared, because it often holds a client's data.
+    """
     error = record.exc_info[1] if record.exc_info else None
     if error is None:
         return True
@@ -170,5 +188,5 @@ def _admits_traceback(record: logging.LogRecord) -> bool:
 def _text(record: logging.LogRecord) -> str:
     try:
         return record.getMessage()
-    except Exception:  # The handler will say what is wrong with it.
+    except Exception:  # The handler reports records that cannot be formatted.
         return ""

@@ -1,4 +1,4 @@
-"""One log for every process: which records are written, and what each says of where it is from."""
+"""Sets up a process's logging, decides which records are written, and adds their context."""
 
 import logging
 import mmap
@@ -12,7 +12,7 @@ from typing import Final, get_args
 
 from shoal.config.server.settings import LogFormat, Settings
 from shoal.errors import quote
-from shoal.log.records import NO_SUBJECT, Fields, Record, Subject, encode
+from shoal.log.records import NO_SUBJECT, Fields, LogEntry, Subject, encode
 from shoal.log.settings import LogChange, LogSettings
 from shoal.log.sink import Sink, is_journal
 
@@ -22,10 +22,13 @@ SUBJECT: Final = "shoal_subject"  # A key for a logger's `extra`, whose value is
 MISSING_CALLEE: Final = "asked for a model that is not available: "
 
 _FORMATS: Final[tuple[LogFormat, ...]] = get_args(LogFormat)
+# The positions of the switches in `_ProcessLogHandler._state`.
 _VERBOSE, _INFO, _WARNING, _ERROR, _FORMAT = range(5)
 
 
-class _Log(logging.Handler):
+class _ProcessLogHandler(logging.Handler):
+    """The one handler of a process. `role` names the kind of process in every record."""
+
     def __init__(self, flags: LogSettings, role: str, sink: Sink) -> None:
         super().__init__()
         self.role = role
@@ -33,10 +36,10 @@ class _Log(logging.Handler):
         self.subject: Callable[[], Subject] = lambda: NO_SUBJECT
         self.flags = flags
         self._change: LogChange | None = None
-        # Shared with forks. That is how Gunicorn, which has no link to the scheduler, hears of a
-        # change from its frontends.
+        # The switches are in memory that forks share. That is how Gunicorn's master, which has no
+        # connection to the scheduler, learns of a change from its frontends.
         self._state = mmap.mmap(-1, _FORMAT + 1)
-        self._lost = 0
+        self._lost_records = 0
         self.change(LogChange())
 
     @property
@@ -54,6 +57,7 @@ class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = record.levelno
         switch = (level >= logging.INFO) + (level >= logging.WARNING) + (level >= logging.ERROR)
+        # Gunicorn's ordinary events are shown only in the verbose log.
         detail = switch == _INFO and record.name.startswith("gunicorn")
         if not self._state[_VERBOSE if detail else switch]:
             return
@@ -62,35 +66,39 @@ class _Log(logging.Handler):
         except Exception as error:
             message = f"cannot format {quote(record.msg)}: {error!r}"
         subject: Subject = getattr(record, SUBJECT, None) or self.subject()
-        self.write(Record(record.created, level, os.getpid(), self.role, message, subject.fields()))
+        self.write(
+            LogEntry(record.created, level, os.getpid(), self.role, message, subject.fields())
+        )
 
-    def write(self, record: Record) -> None:
-        if self._lost:
-            text = f"{self._lost} log record(s) were lost: the log's destination did not take them"
-            if self._put(Record(record.created_s, logging.WARNING, os.getpid(), self.role, text)):
-                self._lost = 0
-        if self._lost or not self._put(record):
-            self._lost += 1
+    def write(self, record: LogEntry) -> None:
+        if self._lost_records:
+            lost = self._lost_records
+            text = f"{lost} log record(s) were lost: the log's destination did not take them"
+            if self._put(LogEntry(record.created_s, logging.WARNING, os.getpid(), self.role, text)):
+                self._lost_records = 0
+        if self._lost_records or not self._put(record):
+            self._lost_records += 1
 
-    def _put(self, record: Record) -> bool:
+    def _put(self, record: LogEntry) -> bool:
         sink = self.sink
         return all(map(sink.write, encode(record, self.form, sink.is_journal, sink.limit_bytes)))
 
 
-_log: _Log | None = None
+_log: _ProcessLogHandler | None = None
 
 
 def start_logging(settings: Settings, role: str, descriptor: int | None = None) -> None:
     """Send this process's logs where the settings say.
 
-    A worker gives the descriptor that it inherited. Its root logger is left to the model.
+    A worker passes the `descriptor` that it inherited from the scheduler. Its root logger and its
+    exception hooks are then left alone, because they belong to the model's code.
     """
     global _log
     path = settings.log_file and os.path.abspath(settings.log_file)  # noqa: PTH100
     sink = Sink.at(path) if path and descriptor is None else Sink(descriptor or 2, path)
     if _log is not None:
         _log.sink.close()
-    _log = _Log(LogSettings.of(settings), role, sink)
+    _log = _ProcessLogHandler(LogSettings.of(settings), role, sink)
     for name in ("shoal", "gunicorn.error", "py.warnings"):
         logger = logging.getLogger(name)
         logger.handlers = [_log]
@@ -105,19 +113,19 @@ def start_logging(settings: Settings, role: str, descriptor: int | None = None) 
 
 
 def change_logging(change: LogChange) -> None:
-    """`change` is all that differs from the flags."""
+    """Apply `change`, which holds every difference from the flags and replaces earlier ones."""
     if _log is not None:
         _log.change(change)
 
 
 def set_subject(subject: Callable[[], Subject]) -> None:
-    """Say what this process is working on. It is asked only when there is something to log."""
+    """Set the function that says what this process is working on. It runs only when logging."""
     if _log is not None:
         _log.subject = subject
 
 
 def log_descriptor() -> int:
-    """For a child to inherit."""
+    """The descriptor of the log's destination, for a child process to inherit."""
     assert _log is not None
     return _log.sink.descriptor
 
@@ -128,7 +136,7 @@ def wants_only_records() -> bool:
 
 
 def report_fatal(message: str) -> None:
-    """Say why a command ends. That always reaches standard error, and the journal as an error."""
+    """Report the error that ends a command, on standard error and in a log that programs read."""
     if _log is not None and wants_only_records():
         write(logging.ERROR, message, {})
         if not _log.flags.log_file:
@@ -139,11 +147,11 @@ def report_fatal(message: str) -> None:
 
 
 def write(level: int, message: str, fields: Fields, pid: int = 0, role: str = "") -> None:
-    """Log it whatever the switches say. With `pid` and `role`, on behalf of another process."""
+    """Log a record even if its level is off. `pid` and `role` attribute it to another process."""
     if _log is not None:
         fields = {**_log.subject().fields(), **fields}
         _log.write(
-            Record(time.time(), level, pid or os.getpid(), role or _log.role, message, fields)
+            LogEntry(time.time(), level, pid or os.getpid(), role or _log.role, message, fields)
         )
 
 

@@ -1,8 +1,8 @@
-"""What a log record looks like, as text or as JSON.
+"""Encodes a log record as text or as JSON.
 
-Whatever a message or a field holds, the result has no control character but tabs and the ends of
-lines, and only a record's first line starts at the margin. So no text can forge a record, a
-journald priority or a terminal escape.
+Whatever a message or a field holds, the result has no control characters except tabs and line ends,
+and only a record's first line starts at the margin. So no text can forge a record, a journald
+priority or a terminal escape.
 """
 
 import json
@@ -19,13 +19,13 @@ from shoal.config.server.settings import LogFormat
 Fields = Mapping[str, str | int | float | list[str]]
 
 MAX_MESSAGE_CHARACTERS: Final = 16_384
-MAX_FIELD_BYTES: Final = 300  # Once escaped. A record's fields must leave room for its message.
+MAX_FIELD_BYTES: Final = 300  # Measured after escaping. Fields must leave room for the message.
 
 _MAX_LIST_BYTES: Final = 1000
-# Controls, Unicode's ends of lines, what reorders text on a screen, and what UTF-8 cannot encode.
+# Control characters, Unicode's line separators, bidirectional overrides, and lone surrogates.
 _UNSAFE: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BARE: Final = re.compile(r"[\w./:@%+-]+", re.ASCII)
-_LEVELS: Final = (  # The lowest number of each, its name, and its syslog priority.
+_LEVELS: Final = (  # Each level's lowest `logging` number, name and syslog priority.
     (logging.ERROR, "error", 3),
     (logging.WARNING, "warning", 4),
     (logging.INFO, "info", 6),
@@ -33,7 +33,7 @@ _LEVELS: Final = (  # The lowest number of each, its name, and its syslog priori
 
 
 class Subject(Struct, frozen=True):
-    """What a record is about, as far as that is known."""
+    """The model, instance and requests that a record is about, as far as they are known."""
 
     model: str = ""
     version: int | None = None
@@ -55,7 +55,9 @@ class Subject(Struct, frozen=True):
 NO_SUBJECT: Final = Subject()
 
 
-class Record(Struct):
+class LogEntry(Struct):
+    """One record of the log, before it is encoded."""
+
     created_s: float
     level: int
     pid: int
@@ -64,8 +66,8 @@ class Record(Struct):
     fields: Fields = {}
 
 
-def encode(record: Record, form: LogFormat, journal: bool, limit_bytes: int) -> Iterator[bytes]:
-    """The record, or several with a part of its message each if one would be over the limit."""
+def encode(record: LogEntry, form: LogFormat, journal: bool, limit_bytes: int) -> Iterator[bytes]:
+    """Yield the encoded record. One over `limit_bytes` is split into several, by its message."""
     name, priority = next(
         ((name, priority) for lowest, name, priority in _LEVELS if record.level >= lowest),
         ("verbose", 7),
@@ -89,31 +91,31 @@ def encode(record: Record, form: LogFormat, journal: bool, limit_bytes: int) -> 
             parts += [part[len(part) // 2 :], part[: len(part) // 2]]
 
 
-def _head(record: Record, level: str, fields: Fields, form: LogFormat) -> str:
+def _head(record: LogEntry, level: str, fields: Fields, form: LogFormat) -> str:
     letter, moment = level[0].upper(), time.gmtime(record.created_s)
     if form == "ISO8601":
         stamp = time.strftime(f"%Y-%m-%dT%H:%M:%SZ {letter}", moment)
     else:
         stamp = time.strftime(f"{letter}%m%d %H:%M:%S.{_microseconds(record):06}", moment)
-    pairs = "".join(f" {key}={_word(value)}" for key, value in fields.items())
-    return f"{stamp} {record.pid} {_word(_clipped(record.process))}{pairs}] "
+    pairs = "".join(f" {key}={_field_text(value)}" for key, value in fields.items())
+    return f"{stamp} {record.pid} {_field_text(_clipped(record.process))}{pairs}] "
 
 
-def _json_head(record: Record, level: str, fields: Fields) -> str:
+def _json_head(record: LogEntry, level: str, fields: Fields) -> str:
     moment = time.gmtime(record.created_s)
     stamp = time.strftime(f"%Y-%m-%dT%H:%M:%S.{_microseconds(record):06}Z", moment)
     head = {"time": stamp, "level": level, "pid": record.pid, "process": _clipped(record.process)}
     return json.dumps({**head, **fields}, separators=(",", ":"))[:-1] + ',"message":'
 
 
-def _microseconds(record: Record) -> int:
+def _microseconds(record: LogEntry) -> int:
     return int(record.created_s % 1 * 1e6)
 
 
-def _word(value: str | float | list[str]) -> str:
-    """With no `]` in it, so that the first of a line always ends the fields."""
+def _field_text(value: str | float | list[str]) -> str:
+    """A field's value in the text format. It has no `]`, since that marks the end of the fields."""
     if isinstance(value, list):
-        return ",".join(map(_word, value))
+        return ",".join(map(_field_text, value))
     if isinstance(value, str) and not _BARE.fullmatch(value):
         return json.dumps(value).replace("]", r"\u005d")
     return str(value)
@@ -125,7 +127,7 @@ def _bounded(value: str | float | list[str]) -> str | float | list[str]:
     items: list[str] = []
     size_bytes = 0
     for item in map(_clipped, value):
-        size_bytes += len(_word(item)) + 3
+        size_bytes += len(_field_text(item)) + 3
         if size_bytes > _MAX_LIST_BYTES:
             return [*items, "..."]
         items.append(item)
@@ -135,13 +137,13 @@ def _bounded(value: str | float | list[str]) -> str | float | list[str]:
 def _clipped(text: str) -> str:
     kept = _encodable(text[:MAX_FIELD_BYTES])
     whole = len(text) <= MAX_FIELD_BYTES
-    while len(_word(kept)) > MAX_FIELD_BYTES:
+    while len(_field_text(kept)) > MAX_FIELD_BYTES:
         kept, whole = kept[: len(kept) * 3 // 4], False
     return kept if whole else f"{kept}..."
 
 
 def _shortened(message: str) -> str:
-    """Both ends are kept, since a traceback has its cause last."""
+    """Cut the middle out of a long message. The end is kept, as a traceback has its cause last."""
     if (excess := len(message) - MAX_MESSAGE_CHARACTERS) <= 0:
         return message
     half = MAX_MESSAGE_CHARACTERS // 2
@@ -149,7 +151,7 @@ def _shortened(message: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """With no control character but tabs and the ends of lines."""
+    """`text` with every control character escaped, except tabs and line ends."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

@@ -9,6 +9,8 @@ from shoal.config.server.settings import LogFormat, Settings
 
 
 class LogSettings(Struct, frozen=True):
+    """The settings in force, as the logging API reports them."""
+
     log_file: str = ""
     log_info: bool = True
     log_warning: bool = True
@@ -26,7 +28,7 @@ class LogSettings(Struct, frozen=True):
 
 
 class LogChange(Struct, frozen=True):
-    """None leaves a setting as it is."""
+    """A change made through the logging API. None leaves a setting as it is."""
 
     log_info: bool | None = None
     log_warning: bool | None = None
@@ -39,8 +41,10 @@ class LogChange(Struct, frozen=True):
         return {name: value for name, value in values.items() if value is not None}
 
     def then(self, later: "LogChange") -> "LogChange":
+        """One change that has the effect of this one followed by `later`."""
         return msgspec.structs.replace(self, **later.given())
 
     def applied_to(self, flags: Settings) -> Settings:
+        """`flags` with this change made. The flag for `log_verbose_level` is `log_verbose`."""
         names = {name.removesuffix("_level"): value for name, value in self.given().items()}
         return msgspec.structs.replace(flags, **names)

@@ -1,6 +1,6 @@
-"""Where the log goes. A destination that is stuck or full loses records, and holds nothing up.
+"""Writes the log to its destination. If that is stuck or full, records are lost and work goes on.
 
-There is no queue and no thread: what `write` has taken survives a crash, and a fork needs no care.
+There is no queue and no thread, so a written record survives a crash and forking needs no care.
 """
 
 import os
@@ -13,8 +13,9 @@ from typing import Final
 
 from shoal.errors import ShoalError
 
-MAX_WAIT_S: Final = 0.25  # For a reader to catch up, at a stretch.
-WAITING_SHARE: Final = 0.02  # Of a process's time, in the long run.
+MAX_WAIT_S: Final = 0.25  # The longest single wait for a slow reader to catch up.
+# The share of a process's time that such waits may take in the long run.
+WAITING_SHARE: Final = 0.02
 
 _MAX_WRITE_BYTES: Final = 32 << 10  # A Unix socket takes this much in one piece.
 _WRITING: Final = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY
@@ -26,15 +27,17 @@ def is_journal(descriptor: int) -> bool:
 
 
 class Sink:
+    """The file, pipe, terminal or socket that the log is written to."""
+
     def __init__(self, descriptor: int, path: str = "") -> None:
-        """Takes a copy of the descriptor. A file that is moved from `path` is made there anew."""
+        """Duplicate `descriptor`. If log rotation moves the file at `path`, a new one is made."""
         status = os.fstat(descriptor)
         self._identity = (status.st_dev, status.st_ino)
         self._is_file = stat.S_ISREG(status.st_mode)
         self._path = path if self._is_file else ""
         self._socket = None
-        self._patience_s, self._waited_at_s = MAX_WAIT_S, 0.0
-        self._torn = False  # Whether the last write stopped in the middle of a line.
+        self._wait_budget_s, self._waited_at_s = MAX_WAIT_S, 0.0
+        self._is_mid_line = False  # Whether the last write stopped in the middle of a line.
         self.is_journal = is_journal(descriptor)
         self.limit_bytes = _MAX_WRITE_BYTES  # Writes up to this size do not interleave.
         self.descriptor = os.dup(descriptor)
@@ -42,7 +45,8 @@ class Sink:
             self._socket = socket.socket(fileno=self.descriptor)
         elif not self._is_file:
             self.limit_bytes = select.PIPE_BUF
-            # Opened again, since O_NONBLOCK on the original would reach all who share it.
+            # Open it again, because setting O_NONBLOCK on the original would affect every process
+            # that shares it.
             with suppress(OSError):
                 self._replace(os.open(f"/proc/self/fd/{descriptor}", _WRITING))
 
@@ -64,10 +68,10 @@ class Sink:
             self._socket.close()
 
     def write(self, data: bytes) -> bool:
-        """False if it was not written, or not all of it."""
+        """Return whether all of `data` was written."""
         if self._path:
             self._follow_rotation()
-        if self._torn:
+        if self._is_mid_line:
             data = b"\n" + data
         with suppress(OSError):
             while self._is_file or self._wait_for_room():
@@ -76,7 +80,7 @@ class Sink:
                     if not data:
                         return True
                     continue
-                if not self._spend(0.001):
+                if not self._spend_wait_budget(0.001):
                     break
         return False
 
@@ -85,7 +89,7 @@ class Sink:
             written = os.write(self.descriptor, data)
         else:
             written = self._socket.send(data, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-        self._torn = not data.endswith(b"\n", 0, written)
+        self._is_mid_line = not data.endswith(b"\n", 0, written)
         return data[written:]
 
     def _wait_for_room(self) -> bool:
@@ -94,21 +98,21 @@ class Sink:
         if poll.poll(0):
             return True
         started_s = time.monotonic()
-        limit_ms = int(self._spend(0) * 1000)
+        limit_ms = int(self._spend_wait_budget(0) * 1000)
         ready = bool(limit_ms and poll.poll(limit_ms))
-        self._spend(time.monotonic() - started_s)
+        self._spend_wait_budget(time.monotonic() - started_s)
         return ready
 
-    def _spend(self, waited_s: float) -> float:
-        """Returns how much longer this process may wait."""
+    def _spend_wait_budget(self, waited_s: float) -> float:
+        """Charge a wait to the budget. Return how much longer this process may wait."""
         now_s = time.monotonic()
         earned_s = (now_s - self._waited_at_s) * WAITING_SHARE
-        self._patience_s = min(self._patience_s + earned_s, MAX_WAIT_S) - waited_s
+        self._wait_budget_s = min(self._wait_budget_s + earned_s, MAX_WAIT_S) - waited_s
         self._waited_at_s = now_s
-        return max(self._patience_s, 0)
+        return max(self._wait_budget_s, 0)
 
     def _follow_rotation(self) -> None:
-        with suppress(OSError):  # The old file is better than none.
+        with suppress(OSError):  # If no new file can be opened, keep writing to the old one.
             with suppress(FileNotFoundError):
                 status = os.stat(self._path)  # noqa: PTH116
                 # /dev/stderr is a pipe in a worker, even where it is a file in the scheduler.

@@ -16,7 +16,7 @@ dynamic_batching { preferred_batch_size: [] default_queue_policy { max_queue_siz
 """
 
 
-def test_an_error_shows_its_place_its_line_and_its_mend():
+def test_an_error_shows_its_place_its_line_and_its_hint():
     error = ConfigError("too big", ("input", 0, "dims", 1), "shrink it")
     assert explain(error, ConfigText("m/config.pbtxt", TEXT)).split("\n") == [
         "m/config.pbtxt:3:27: too big",

@@ -19,9 +19,9 @@ def fault(marked):
     return caught.value
 
 
-def doubts(text):
+def warnings_of(text):
     parse.parse_text(text)
-    return [summarize(doubt, ConfigText("c", text)) for doubt in parse.doubts(text)]
+    return [summarize(warning, ConfigText("c", text)) for warning in parse.text_warnings(text)]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_an_unknown_name_gets_a_suggestion(marked, hint):
         ("dynamic_batching {} ^sequence_batching {}", "cannot be used with", "keep one"),
     ],
 )
-def test_a_common_mistake_is_named_with_its_mend(marked, message, hint):
+def test_a_common_mistake_is_named_with_its_hint(marked, message, hint):
     error = fault(marked)
     assert message in error.message
     assert hint in error.hint
@@ -177,7 +177,7 @@ def test_an_unfilled_placeholder_is_an_error(template, placeholder):
 
 @pytest.mark.parametrize("placeholder", ["${dir}", "{{dir}}", "<model dir>"])
 def test_a_placeholder_in_a_string_is_a_warning(placeholder):
-    assert doubts(f'name: "{placeholder}"') == [
+    assert warnings_of(f'name: "{placeholder}"') == [
         f"c:1:8: {placeholder} looks like a placeholder that was not filled in"
     ]
 
@@ -186,12 +186,12 @@ def test_a_placeholder_in_a_string_is_a_warning(placeholder):
     "text", ['# "${x}" {{y}} <size>', 'name: "<s>"', 'name: "<unk>"', 'name: "<b>Say {text}</b>"']
 )
 def test_comments_and_prompts_hold_no_placeholders(text):
-    assert doubts(text) == []
+    assert warnings_of(text) == []
 
 
 def test_a_map_entry_is_never_lost_silently():
     text = 'metric_tags [{ key: "a" value: "1" },\n{ key: "a" value: "2" },\n{ value: "3" }]'
-    assert doubts(text) == [
+    assert warnings_of(text) == [
         "c:2:8: 'metric_tags' has the key 'a' twice; only the last value counts",
         "c:3:1: this entry of 'metric_tags' has no key",
     ]

@@ -65,7 +65,7 @@ TWO_SMALL, ALL_LARGE = (SliceChoice(SMALL, 2),), (SliceChoice(LARGE),)
         ),
     ],
 )
-def test_each_group_has_a_wish(backend, config, expected):
+def test_each_group_has_a_placement_request(backend, config, expected):
     assert list(scanned(config, backend=backend).placement_requests) == expected
 
 
@@ -94,7 +94,7 @@ def test_each_group_has_a_wish(backend, config, expected):
         ("python", 'cc_model_filenames { key: "8.0" value: "../../x" }', "outside the model's"),
     ],
 )
-def test_a_wish_that_makes_no_sense_is_an_error_with_a_mend(backend, config, expected):
+def test_a_placement_request_that_makes_no_sense_is_an_error_with_a_hint(backend, config, expected):
     reason = scanned(config, backend=backend).reason
     assert expected in reason
     assert "help: " in reason
@@ -113,11 +113,13 @@ def test_a_wish_that_makes_no_sense_is_an_error_with_a_mend(backend, config, exp
         ("python", {"torch": "2.13.0+cpu", "onnxruntime": "1.23"}, ""),
     ],
 )
-def test_a_library_for_the_cpu_only_is_an_obstacle(monkeypatch, backend, packages, expected):
+def test_a_cpu_only_library_is_the_reason_for_using_no_gpu(
+    monkeypatch, backend, packages, expected
+):
     found = {name: SimpleNamespace(version=version) for name, version in packages.items()}
     monkeypatch.setattr(requests, "_installed", found.get)
     on_gpu, on_cpu = scanned(GPU + CPU, backend=backend).placement_requests
-    assert expected in on_gpu.no_gpu_reason
+    assert expected in (on_gpu.no_gpu_reason or "")
     assert bool(on_gpu.no_gpu_reason) == bool(expected)
     assert not on_cpu.no_gpu_reason
 

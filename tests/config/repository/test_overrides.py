@@ -5,7 +5,7 @@ import json
 import pytest
 
 from shoal.config.model import Override
-from shoal.config.repository.overrides import vetted
+from shoal.config.repository.overrides import restrict_override
 from shoal.config.repository.scan import Repository
 
 
@@ -35,7 +35,9 @@ def load(tmp_path):
 
     def load(override, on_disk=""):
         (tmp_path / "m/config.pbtxt").write_text(on_disk)
-        return vetted(repository.read("m", Override(json.dumps(override))), repository.read)
+        return restrict_override(
+            repository.read("m", Override(json.dumps(override))), repository.read
+        )
 
     return load
 

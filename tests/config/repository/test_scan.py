@@ -5,7 +5,7 @@ import pytest
 
 from shoal.config.model import BrokenModel, InstanceSpec, ModelOptions, ModelSource, Override
 from shoal.config.repository.scan import Repository
-from shoal.config.scheduling import Resource, ResourceClaim
+from shoal.config.scheduling import RateLimitResource, ResourceClaim
 from shoal.errors import ShoalError
 from tests.support.configs import parameter
 
@@ -395,7 +395,7 @@ def test_each_instance_has_its_groups_claim(model):
     first = limited('name: "a" count: 2', 'name: "b"', 'name: "c" count: 1 global: true')
     source = model.source(first + limited(priority=3) + "instance_group {}")
     assert [instance.claim for instance in source.instances] == [
-        ResourceClaim((Resource("a", 2), Resource("c", 1, is_global=True))),
+        ResourceClaim((RateLimitResource("a", 2), RateLimitResource("c", 1, is_global=True))),
         ResourceClaim(priority=3),
         ResourceClaim(),
     ]

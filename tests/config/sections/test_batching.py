@@ -2,7 +2,7 @@ import pytest
 
 from shoal.config.model import ModelOptions
 from shoal.config.scheduling import Batching, QueuePolicy
-from shoal.config.sections.batching import batching_doubts
+from shoal.config.sections.batching import batching_warnings
 from shoal.config.sections.spec import build_spec
 from tests.support.configs import config_of, fault_of, spec_of
 
@@ -85,11 +85,11 @@ def test_a_models_own_code_may_add_a_partial_policy():
 
 
 @pytest.mark.parametrize(
-    ("delay_us", "target_ms", "doubted"),
+    ("delay_us", "target_ms", "warns"),
     [(5000, 5, True), (9000, 5, True), (4999, 5, False), (5000, 0, False)],
 )
-def test_a_delay_that_outlasts_the_latency_target_is_doubted(delay_us, target_ms, doubted):
+def test_a_delay_that_outlasts_the_latency_target_is_a_warning(delay_us, target_ms, warns):
     delay = "max_queue_delay_microseconds"
     config = config_of(f"max_batch_size: 4 dynamic_batching {{ {delay}: {delay_us} }}")
-    doubts = batching_doubts(config, ModelOptions(latency_target_ns=target_ms * 1_000_000))
-    assert [each.field for each in doubts] == [(DYNAMIC, delay)] * doubted
+    warnings = batching_warnings(config, ModelOptions(latency_target_ns=target_ms * 1_000_000))
+    assert [each.field for each in warnings] == [(DYNAMIC, delay)] * warns

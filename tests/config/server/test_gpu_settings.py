@@ -60,7 +60,7 @@ def test_the_rules_follow_the_flags_and_the_environment(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     rules = rules_of("--cpu-fallback", "--gpu-probe-secs=0.5", f"--host-policy=a,cpu-cores={core}")
     assert (rules.visible, rules.cpu_fallback, rules.min_capability) == ("", True, 6)
-    assert (rules.probe_ns, rules.patience_ns) == (5 * 10**8, 15 * 10**9)
+    assert (rules.probe_ns, rules.monitor_timeout_ns) == (5 * 10**8, 15 * 10**9)
     assert rules.host_policies == {"a": (core,)}
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert rules_of().visible is None

@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from shoal.config.server.flag_help import help_text, reference_markdown
+from shoal.config.server.flag_values import refuse_remote
 from shoal.config.server.flags import read_settings
-from shoal.config.server.remote import refuse_remote
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
 from tests.support.paths import ROOT

@@ -52,7 +52,7 @@ def test_a_flag_beats_a_variable_which_beats_the_default():
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("rate", "expected KEY=VALUE"),
         (",rate=1", "expected KEY=VALUE"),
@@ -68,8 +68,8 @@ def test_a_flag_beats_a_variable_which_beats_the_default():
         ("opentelemetry,bsp_max_queue_size=0", "from 1"),
     ],
 )
-def test_a_mistake_is_named(text, complaint):
-    with pytest.raises(ShoalError, match=f"--trace-config.*{complaint}"):
+def test_a_mistake_is_named(text, message):
+    with pytest.raises(ShoalError, match=f"--trace-config.*{message}"):
         read(text)
 
 

@@ -129,6 +129,21 @@ def test_a_malformed_cache_or_resource_is_an_error(flag):
     assert "hunter2" not in caught.value.message
 
 
+@pytest.mark.parametrize("value", ["asgi", "shoal", "sync"])
+def test_the_removed_http_worker_flag_only_gets_a_notice_from_every_source(value, tmp_path):
+    file = tmp_path / "shoal.toml"
+    file.write_text(f'http-worker = "{value}"')
+    for argv, environ, origin in [
+        ([f"--http-worker={value}"], {}, "--http-worker"),
+        ([], {"SHOAL_HTTP_WORKER": value}, "SHOAL_HTTP_WORKER"),
+        ([f"--config={file}"], {}, f"{file}, key http-worker"),
+    ]:
+        settings, (notice,) = read_settings(argv, environ)
+        assert settings == Settings()
+        assert notice.startswith(f"{origin} has no effect: ")
+        assert notice.endswith("only one HTTP worker class")
+
+
 def test_the_grpc_flags_without_effect_share_a_notice():
     (notice,) = read_settings(GRPC_WITHOUT_EFFECT.split(), {})[1]
     assert notice.startswith("--grpc-infer-thread-count and --grpc-infer-allocation-pool-size and ")

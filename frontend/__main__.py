@@ -1,4 +1,4 @@
-"""Gunicorn, as `shoal serve` starts it."""
+"""The entry point of Gunicorn's arbiter, when the scheduler starts it under `shoal serve`."""
 
 import logging
 import os
@@ -13,15 +13,16 @@ if __name__ == "__main__":
     pipe = inheritance.sockets.pop(HEARTBEAT_PIPE)
 
     def heartbeat() -> None:
-        with suppress(OSError):  # It is full if the scheduler has long stood still.
+        with suppress(OSError):  # The pipe is full if the scheduler has been stalled for long.
             os.write(pipe, b"\0")
 
-    from shoal.frontend.process.server import (
-        run_frontends,  # Slow, so only once the lifeline is armed.
-    )
+    # This import is slow, so it waits until `inherit` has tied this process's life to its parent's.
+    from shoal.frontend.process.server import run_frontends
 
     try:
-        run_frontends(inheritance.settings, inheritance.sockets, heartbeat, scheduler=os.getppid())
+        run_frontends(
+            inheritance.settings, inheritance.sockets, heartbeat, scheduler_pid=os.getppid()
+        )
     except ShoalError as error:  # A certificate or a secret has gone bad since the server started.
         logging.getLogger("shoal.frontend").error("%s", error.message)
         sys.exit(1)

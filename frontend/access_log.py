@@ -1,4 +1,4 @@
-"""The access log: one record for each request. Nothing here runs without --access-log."""
+"""The HTTP access log, with one record for each request. It needs `--access-log`."""
 
 import logging
 import re
@@ -9,17 +9,18 @@ from urllib.parse import unquote
 
 from shoal.log import logs
 
-HUNG_UP: Final = 499  # As nginx has it: the client went before the reply began.
+HUNG_UP: Final = 499  # nginx's status for a client that left before the reply began.
 
-# Without the query, or the host of an absolute target, which may come with a password.
+# Finds the path in a request's target. The query is left out, and so is the host of an absolute
+# URL, which may include a password.
 _PATH: Final = re.compile(rb"(?:[^/?#]*//[^/?#]*)?([^?#]*)")
 _MODEL: Final = re.compile(
     r"/v[12]/(?:repository/)?models/(?!stats$)([^/]+)(?:/versions/([^/]+))?(?:/|$)"
 )
 
 
-class Access:
-    """One request, from its beginning until it is logged."""
+class HttpAccessRecord:
+    """Collects what is known about one request, from its start until `log` is called."""
 
     def __init__(self, client: Any, method: str, target: bytes) -> None:
         self.status = HUNG_UP
@@ -49,16 +50,17 @@ class Access:
         logs.write(logging.INFO, "access", {k: v for k, v in fields.items() if v != ""})
 
 
-current_access: Final[ContextVar[Access | None]] = ContextVar("access", default=None)
+# The record of the request that is being handled, or None if the access log is off.
+current_access: Final[ContextVar[HttpAccessRecord | None]] = ContextVar("access", default=None)
 
 
 def note_model(model: str) -> None:
-    """For a route that has it in the body, and not in the path."""
+    """Record the model's name, for a route that has it in the body instead of the path."""
     if (access := current_access.get()) is not None:
         access.model = model
 
 
 def note_request_id(request_id: str) -> None:
-    """It is in the body, so only whoever decodes that can tell."""
+    """Record the request's id, which is known only once its body has been decoded."""
     if (access := current_access.get()) is not None:
         access.request_id = request_id

@@ -1,11 +1,11 @@
-"""One frontend's budget for the memory that clients can make it hold by being slow.
+"""One frontend's budget for the memory that clients can make it buffer by being slow.
 
 Two things count: request bodies that are still arriving, and replies that have not been read. When
 the budget is full, room is made in this order, so that a client that reads promptly suffers last:
 
 1. Clients that have stopped reading lose their replies, the longest silent first.
 2. For a reply, whose model has already run, unfinished uploads are refused, the oldest first.
-3. The newcomer is refused.
+3. The new upload or reply is refused.
 """
 
 from abc import ABC, abstractmethod
@@ -26,23 +26,35 @@ NO_ROOM: Final = "too many large replies are waiting to be read (--max-buffered-
 
 
 class Uploader(Protocol):
+    """A connection on which a request's body may be arriving."""
+
     @property
     def waiting_since_s(self) -> float: ...
 
-    def refuse_upload(self, error: Exception) -> None: ...
+    def refuse_upload(self, error: Exception) -> None:
+        """Fail the unfinished request with this error, and free what has arrived of it."""
 
 
 class BufferBudget:
+    """Counts the buffered bytes of all clients, and evicts slow clients when they do not fit."""
+
     def __init__(self, settings: Settings, on_refusal: Callable[[Refusal], None]) -> None:
         share_bytes = usable_memory_bytes() // (4 * settings.frontend_count())
         usual_bytes = max(min(DEFAULT_BYTES, share_bytes), 4 * settings.http_max_input_size)
         self.limit_bytes = settings.max_buffered_bytes or usual_bytes
         self.used_bytes = 0
-        self.holdings: set[Holding] = set()  # Those that are not empty.
-        self.uploaders: set[Uploader] = set()  # Connections that may have a body arriving.
+        self.accounts: set[ReplyAccount] = set()  # Only the accounts that are not empty.
+        self._uploaders: set[Uploader] = set()  # Connections that may have a body arriving.
         self._on_refusal = on_refusal
 
+    def add_uploader(self, uploader: Uploader) -> None:
+        self._uploaders.add(uploader)
+
+    def remove_uploader(self, uploader: Uploader) -> None:
+        self._uploaders.discard(uploader)
+
     def charge_upload(self, size_bytes: int) -> None:
+        """Count more bytes of a request's body, or raise if no room can be made for them."""
         if not self._fits(size_bytes):
             self.drop_stalled(size_bytes)
             if not self._fits(size_bytes):
@@ -50,12 +62,19 @@ class BufferBudget:
                 raise _too_many_uploads()
         self.used_bytes += size_bytes
 
+    def refund_upload(self, size_bytes: int) -> None:
+        self.used_bytes -= size_bytes
+
     def make_room_for_reply(self, size_bytes: int) -> bool:
-        """The last reply to be let in may pass the limit, so that none is too large to be sent."""
+        """Evict what is needed to fit a reply, and return whether the reply may be kept.
+
+        A reply is admitted whenever the budget is not yet full, even if it then exceeds the limit.
+        Otherwise a reply that is larger than the whole budget could never be sent.
+        """
         self.drop_stalled(size_bytes)
         if self._fits(size_bytes):
             return True
-        for uploader in sorted(self.uploaders, key=attrgetter("waiting_since_s")):
+        for uploader in sorted(self._uploaders, key=attrgetter("waiting_since_s")):
             if self._fits(size_bytes):
                 break
             before_bytes = self.used_bytes
@@ -67,23 +86,23 @@ class BufferBudget:
         return self.used_bytes < self.limit_bytes
 
     def drop_stalled(self, wanted_bytes: int) -> None:
-        """As few as will leave that much room, or else all of them."""
+        """Drop clients that have stopped reading, until this many bytes fit or none is left."""
         if self._fits(wanted_bytes):
             return
-        waits = [(holding.waited_s(), holding) for holding in self.holdings]
-        for waited_s, holding in sorted(waits, key=itemgetter(0), reverse=True):
+        waits = [(reply_account.waited_s(), reply_account) for reply_account in self.accounts]
+        for waited_s, reply_account in sorted(waits, key=itemgetter(0), reverse=True):
             if waited_s < STALLED_AFTER_S or self._fits(wanted_bytes):
                 break
             self._on_refusal(Refusal.UPLOADS)
-            holding.drop()
-            holding.close()
+            reply_account.drop()
+            reply_account.close()
 
     def _fits(self, size_bytes: int) -> bool:
         return self.used_bytes + size_bytes <= self.limit_bytes
 
 
-class Holding(ABC):
-    """The unread replies of one HTTP connection, or of one gRPC call."""
+class ReplyAccount(ABC):
+    """Charges the unread replies of one HTTP connection, or one gRPC call, to the budget."""
 
     def __init__(self, budget: BufferBudget) -> None:
         self._budget = budget
@@ -92,14 +111,14 @@ class Holding(ABC):
 
     @abstractmethod
     def waited_s(self) -> float:
-        """For how long the client has taken none of them."""
+        """Return how long the client has gone without reading any of its replies."""
 
     @abstractmethod
     def drop(self) -> None:
-        """Free them, and end the connection or the call, so that the client knows."""
+        """Free the replies, and end the connection or the call so that the client finds out."""
 
     def has_room(self, size_bytes: int) -> bool:
-        """Whether a further reply may be kept. Other clients may be dropped to make it so."""
+        """Return whether one more reply may be kept. Other clients may be dropped to fit it."""
         return size_bytes <= SMALL_BYTES or self._budget.make_room_for_reply(size_bytes)
 
     def add(self, size_bytes: int) -> None:
@@ -107,7 +126,7 @@ class Holding(ABC):
             budget = self._budget
             self._size_bytes += size_bytes
             budget.used_bytes += size_bytes
-            budget.holdings.add(self)
+            budget.accounts.add(self)
             if self._size_bytes > SMALL_BYTES >= size_bytes:  # Small replies add up too.
                 budget.drop_stalled(0)
 
@@ -116,16 +135,17 @@ class Holding(ABC):
             self._size_bytes -= size_bytes
             self._budget.used_bytes -= size_bytes
             if not self._size_bytes:
-                self._budget.holdings.discard(self)
+                self._budget.accounts.discard(self)
 
     def close(self) -> None:
-        """Gives everything back. Nothing that is added or removed later counts."""
+        """Refund the whole account, and ignore any later `add` or `remove`."""
         self.remove(self._size_bytes)
         self._closed = True
 
 
-# That of the connection whose request this task serves. `--http-worker=asgi` has none.
-current_holding: Final[ContextVar[Holding | None]] = ContextVar("holding", default=None)
+# The account of the connection whose request the current task serves. It is None under a stock ASGI
+# server, which does not say how much it has buffered.
+current_reply_account: Final[ContextVar[ReplyAccount | None]] = ContextVar("holding", default=None)
 
 
 def no_room_error() -> ShoalError:

@@ -1,4 +1,4 @@
-"""A request's id and parameters: those that Triton reserves, and those meant for the model."""
+"""Reads a request's id and parameters: those that Triton reserves, and those for the model."""
 
 import re
 from collections.abc import Container, Iterable, Mapping
@@ -25,7 +25,7 @@ _RESERVED_PREFIX: Final = "triton_"
 def read_details(
     request_id: str, parameters: Mapping[str, object], forwarded: Mapping[str, str]
 ) -> tuple[RequestDetails, int]:
-    """Return the details, and their size in a message."""
+    """Check a request's id and parameters. Return them, and their size in a message."""
     custom = {key: _custom(key, item) for key, item in parameters.items() if key not in _RESERVED}
     for name, value in forwarded.items():
         if name not in _RESERVED and not name.startswith(_RESERVED_PREFIX):
@@ -54,7 +54,10 @@ def read_details(
 def forwarded_headers(
     headers: Headers, pattern: re.Pattern[str], secret: Container[str]
 ) -> dict[str, str]:
-    """Those that become parameters. `secret` has the lower-case names of those that never do."""
+    """Return the headers that match the pattern, and so become parameters of the request.
+
+    `secret` has the lower-case names of the headers that carry secrets, which are never forwarded.
+    """
     forwarded: dict[str, str] = {}
     for raw_name, raw_value in headers:
         name = raw_name.decode("latin-1")
@@ -65,7 +68,7 @@ def forwarded_headers(
 
 
 def _as_text(value: bytes) -> str:
-    """What is not UTF-8 is read as Latin-1, HTTP's older encoding, which loses no byte."""
+    """Decode a header as UTF-8, or else as Latin-1, HTTP's older encoding, which cannot fail."""
     try:
         return value.decode()
     except UnicodeDecodeError:
@@ -75,6 +78,7 @@ def _as_text(value: bytes) -> str:
 def read_flag(
     parameters: Mapping[str, object], key: str, default: bool = False, of: str = ""
 ) -> bool:
+    """Read a boolean parameter. `of` follows its name in an error, as in " of output 'y'"."""
     value = parameters.get(key, default)
     if not isinstance(value, bool):
         raise ShoalError(f"parameter {key!r}{of} must be true or false, not {quote(value)}")
@@ -82,6 +86,7 @@ def read_flag(
 
 
 def read_count(parameters: Mapping[str, object], key: str, of: str = "") -> int:
+    """Read an unsigned integer parameter, which is 0 if absent. `of` is as for `read_flag`."""
     value = parameters.get(key, 0)
     if type(value) is not int or not 0 <= value < 1 << 64:
         raise ShoalError(

@@ -1,4 +1,4 @@
-"""The one place where errors become HTTP."""
+"""Turns errors into HTTP replies. This is the only place that chooses an error's status."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 JSON: Final = "application/json"
 RETRY_AFTER_S: Final = 1
 
-_MAX_FIELD_CHARACTERS: Final = 100  # The name may be the client's own.
+_MAX_FIELD_CHARACTERS: Final = 100  # A field's name may come from the client.
 _STATUSES: Final = {
     Code.INTERNAL: 500,
     Code.NOT_FOUND: 404,
@@ -32,7 +32,7 @@ class HttpError(ShoalError):
 
 
 class FieldError(ShoalError):
-    """A mistake in one field of a request, which OpenAI's errors name apart from the message."""
+    """A mistake in one field of a request. OpenAI's errors name that field in `param`."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
@@ -45,13 +45,13 @@ class ErrorReply(Struct):
     body: bytes
 
     def raw_headers(self) -> list[tuple[bytes, bytes]]:
-        """As ASGI wants them, with the length."""
+        """Return the headers in ASGI's form, with Content-Length added."""
         headers = [*self.headers, ("Content-Length", str(len(self.body)))]
         return [(name.lower().encode(), value.encode()) for name, value in headers]
 
 
 def error_reply(error: Exception, path: str = "") -> ErrorReply:
-    """The body has OpenAI's shape if the request's path is under /v1, and otherwise Triton's."""
+    """Make the reply for an error: in OpenAI's format under /v1, and otherwise in Triton's."""
     is_openai = f"{path}/".startswith("/v1/")
     if isinstance(error, HttpError):
         status, message = error.status, error.message

@@ -1,4 +1,8 @@
-"""Opens the file that a client's key names, and nothing else that a key might be made to name."""
+"""Opens the file that a client's shared memory key names.
+
+A key is untrusted, so it may name only a regular file directly in /dev/shm: no path, link or
+device, and none of a server's own segments.
+"""
 
 import errno
 import os
@@ -17,7 +21,10 @@ _EXHAUSTED: Final = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def open_key(key: str, region: str) -> tuple[int, os.stat_result]:
-    """Returns a descriptor that the caller must close. `region` begins each error's message."""
+    """Return a descriptor, which the caller must close, and the file's status.
+
+    `region` describes the region, for the start of error messages.
+    """
     subject = f"{region}: key {quote(key)}"
     path = _FOLDER + _file_name(key, subject)
     try:
@@ -38,7 +45,7 @@ def open_key(key: str, region: str) -> tuple[int, os.stat_result]:
         raise ShoalError(f"{subject} cannot be opened: {error.strerror}", code) from None
     try:
         found = os.fstat(descriptor)
-        _check_plain(found, subject)  # It may have been swapped since the first look.
+        _check_plain(found, subject)  # The client may have replaced the file since the `lstat`.
     except BaseException:
         os.close(descriptor)
         raise
@@ -46,7 +53,7 @@ def open_key(key: str, region: str) -> tuple[int, os.stat_result]:
 
 
 def _file_name(key: str, subject: str) -> bytes:
-    name = key.lstrip("/")  # As `shm_open` does.
+    name = key.lstrip("/")  # `shm_open` ignores leading slashes too.
     if name in ("", ".", "..") or "/" in name or "\0" in name:
         raise ShoalError(f"{subject} must be the name of a file directly in /dev/shm, as '/name'")
     if is_segment_name(name) or name.startswith(_TRITON_PREFIX):

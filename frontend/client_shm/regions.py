@@ -1,10 +1,10 @@
 """Tensors in a client's own shared memory, whatever protocol brought the request.
 
-A codec that finds `REGION` among a tensor's parameters asks `Regions` for a `Window`:
+A codec that finds `REGION` among a tensor's parameters asks `Regions` for a window:
 
-- An input's goes in `DecodedRequest.windows`, under the input's index, with `b""` as its content.
-  Submitting the request copies it into the arena.
-- An output's goes in its `OutputForm`. The encoder calls `write`, and sends no data for it.
+- An input's window goes in `DecodedRequest.windows`, under the input's index, and its content is
+  left empty. Submitting the request copies the bytes into the arena.
+- An output's window goes in its `OutputForm`. The encoder calls `write`, and sends no data for it.
 
 The client can truncate its file at any moment, so the file is copied and never mapped.
 """
@@ -30,18 +30,18 @@ _OFFSET: Final = "shared_memory_offset"
 
 
 class _OpenRegion:
-    """One registration. Its descriptor keeps the file, even if the client unlinks the key."""
+    """A registered region. Its descriptor keeps the file alive, even if the client unlinks it."""
 
     def __init__(self, region: Region) -> None:
         self.region = region
         self.subject = f"shared memory region {quote(region.name)}"
         self._descriptor: int | None = None
         self._registered = True
-        with suppress(ShoalError):  # A request that needs it tries again, and is told why not.
+        with suppress(ShoalError):  # A request that uses the region retries, and gets the error.
             self._descriptor = self._open()
 
     def descriptor(self) -> int:
-        """Raises unless the region is still registered, and all of it is still there."""
+        """Return the file's descriptor, or raise if the region was unregistered or truncated."""
         if not self._registered:
             raise ShoalError(f"{self.subject} was unregistered during the request", Code.NOT_FOUND)
         if self._descriptor is None:
@@ -71,13 +71,13 @@ class _OpenRegion:
         return descriptor
 
 
-class Window(Struct, frozen=True):
+class RegionWindow(Struct, frozen=True):
     """The part of a region that a request gives to one tensor."""
 
     source: _OpenRegion
     position: int  # From the start of the file.
     size_bytes: int
-    subject: str  # The tensor.
+    subject: str  # Names the tensor in error messages.
 
     def read_into(self, view: memoryview) -> None:
         """Fills all of `view`, which has the window's size, or raises `ShoalError`."""
@@ -99,20 +99,21 @@ class Window(Struct, frozen=True):
         try:
             while done < len(view):
                 done += os.pwrite(source.descriptor(), view[done:], self.position + done)
-        except OSError as error:  # A region has no pages until they are written.
+        except OSError as error:  # Pages are allocated on first write, so /dev/shm may be full.
             message = f"cannot write {self.subject} to {source.subject}: {error.strerror}"
             raise ShoalError(message, Code.UNAVAILABLE) from None
         source.descriptor()  # The client may have truncated it between the check and the write.
 
 
 class Regions:
-    """This frontend's copy of the scheduler's list."""
+    """This frontend's copy of the scheduler's list of registered regions."""
 
     def __init__(self, allowed: bool = False) -> None:
         self.allowed = allowed
         self._open: dict[str, _OpenRegion] = {}
 
     def update(self, changes: Mapping[str, Region | None]) -> None:
+        """Apply the changes in a catalog update. None means that a region was unregistered."""
         for name, region in changes.items():
             if (old := self._open.get(name)) is not None:
                 if old.region == region:
@@ -132,13 +133,13 @@ class Regions:
             )
 
     def status(self, name: str) -> list[Region]:
-        """The region of this name, or all of them for none."""
+        """Return the region with this name, or every region if the name is empty."""
         return [self._find(one).region for one in ([name] if name else sorted(self._open))]
 
     def input_window(
         self, name: str, datatype: str, shape: Shape, parameters: Mapping[str, object]
-    ) -> Window:
-        """For an input that has passed the model's signature."""
+    ) -> RegionWindow:
+        """Return where an input lies. Its datatype and shape must have been checked already."""
         window = self._window(f"input {name!r}", parameters)
         needed_bytes = math.prod(shape) * DATATYPES[datatype].size_bytes
         if datatype != BYTES and window.size_bytes != needed_bytes:
@@ -148,7 +149,7 @@ class Regions:
             )
         return window
 
-    def output_window(self, name: str, parameters: Mapping[str, object]) -> Window:
+    def output_window(self, name: str, parameters: Mapping[str, object]) -> RegionWindow:
         subject = f"output {name!r}"
         if read_count(parameters, "classification", f" of {subject}"):
             raise ShoalError(f"{subject} cannot have both {REGION!r} and 'classification'")
@@ -156,7 +157,7 @@ class Regions:
             raise ShoalError(f"{subject} cannot have both {REGION!r} and 'binary_data'")
         return self._window(subject, parameters)
 
-    def _window(self, subject: str, parameters: Mapping[str, object]) -> Window:
+    def _window(self, subject: str, parameters: Mapping[str, object]) -> RegionWindow:
         self.require_allowed()
         name, of = parameters[REGION], f" of {subject}"
         if not isinstance(name, str):
@@ -165,13 +166,13 @@ class Regions:
             raise ShoalError(f"{subject} has {REGION!r}, so it needs {_SIZE!r} too")
         offset, size_bytes = read_count(parameters, _OFFSET, of), read_count(parameters, _SIZE, of)
         source = self._find(name)
-        if offset + size_bytes > source.region.size_bytes:  # Python's integers do not wrap.
+        if offset + size_bytes > source.region.size_bytes:
             raise ShoalError(
                 f"{subject} takes {size_bytes} bytes at offset {offset}, "
                 f"but {source.subject} has only {source.region.size_bytes}"
             )
-        source.descriptor()  # Before any memory or any model is spent on the request.
-        return Window(source, source.region.offset + offset, size_bytes, subject)
+        source.descriptor()  # Fail now if the file is unusable, before the request costs anything.
+        return RegionWindow(source, source.region.offset + offset, size_bytes, subject)
 
     def _find(self, name: str) -> _OpenRegion:
         if (found := self._open.get(name)) is None:

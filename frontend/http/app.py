@@ -1,8 +1,13 @@
-"""The ASGI application: reads a request within its limits, then hands it to Falcon."""
+"""The ASGI application, which owns everything that one frontend process shares.
+
+It checks a request's access and limits, reads the body, and then passes the request to Falcon.
+Shoal's own worker has usually made those checks already. They are made here too, so that the
+application is complete under any ASGI server.
+"""
 
 import asyncio
 import gc
-import socket
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -11,17 +16,16 @@ from typing import TYPE_CHECKING, Any, Final
 import msgspec
 
 from shoal.config.server.settings import Settings
-from shoal.errors import ShoalError
+from shoal.config.server.tracing import OPENTELEMETRY, tracing_of
 from shoal.frontend.http.routes import inference_routes, metrics_routes
-from shoal.frontend.http.routes.exchange import EXCHANGE, SENT_HEADERS, Exchange
-from shoal.frontend.http.routes.guard import Guard, audit_refusal
-from shoal.frontend.inference.service import inference_for
+from shoal.frontend.http.routes.common import RECEIVED, SENT_HEADERS, ReceivedRequest
+from shoal.frontend.http.routes.guard import RouteGuard, audit_refusal
+from shoal.frontend.inference.service import Inference
 from shoal.frontend.inference.uploads import Uploads, check_codings, check_head
 from shoal.frontend.management.changes import Client
 from shoal.frontend.parameters import Headers
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.security.credentials import Credentials, load_credentials
-from shoal.frontend.security.tls import ProtocolFactory, secured
 from shoal.frontend.sockets.descriptors import connection_limits
 from shoal.frontend.statuses import error_reply
 from shoal.ipc.reports.models import Refusal
@@ -35,34 +39,40 @@ Event = dict[str, Any]
 Receive = Callable[[], Awaitable[Event]]
 Send = Callable[[Event], Awaitable[None]]
 
-# Closing on a client that is still sending resets the connection, and it never sees the error.
+# How long to go on reading after a refusal. Closing while the client is still sending would reset
+# the connection, and the client would never see the error.
 LINGER_S: Final = 5.0
-_SKIPPED_DIGITS: Final = 4  # A refused body of under 10,000 bytes does not end its connection.
 
 
 class Application:
-    def __init__(self, settings: Settings, credentials: Credentials | None = None) -> None:
+    """One frontend: its link to the scheduler, its Falcon routes, and its gRPC server."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        credentials: Credentials | None = None,
+        scheduler_pid: int | None = None,
+    ) -> None:
         limits = connection_limits(settings)
         self.settings = msgspec.structs.replace(settings, http_max_connections=limits.http)
         self._max_grpc_connections = limits.grpc
-        self.http_connections = 0  # That are open. The metrics port's count too.
-        self.link = Link(runtime_folder(settings), settings.allow_client_shm)
-        self.inference = inference_for(settings, self.link)
+        self._http_connections = 0
+        self.link = SchedulerLink(
+            runtime_folder(settings), settings.allow_client_shm, scheduler_pid
+        )
+        self.inference = _make_inference(settings, self.link)
         self.uploads = Uploads(settings, self.link.count_refusal)
-        self.active = 0
         self._api = inference_routes(settings, self.link, self.inference)
         self._metrics = metrics_routes(settings, self.link)
         credentials = credentials or load_credentials(settings)
-        self.guard = Guard(credentials.access, self._api) if credentials.access else None
-        self._tls = credentials.tls
+        self.guard = RouteGuard(credentials.access, self._api) if credentials.access else None
+        self.tls = credentials.tls
         self._credentials = credentials
-        self.grpc: GrpcServer | None = None
+        self._grpc: GrpcServer | None = None
 
-    def protocol_for(self, listener: socket.socket, http: ProtocolFactory) -> ProtocolFactory:
-        """What a worker class must speak on this socket."""
-        if self._tls is None or self.is_metrics_port(listener.getsockname()[1]):
-            return http
-        return secured(http, self._tls, self.settings)
+    def count_http_connections(self, change: int) -> None:
+        """Track the open HTTP and metrics connections. gRPC deduces its own number from theirs."""
+        self._http_connections += change
 
     def is_metrics_port(self, port: int) -> bool:
         return self.settings.allow_metrics and port == self.settings.metrics_port
@@ -70,14 +80,15 @@ class Application:
     def note_refusal(
         self, method: str, path: str, peer: object, headers: Headers, error: Exception
     ) -> None:
-        """For a request that no route will see, because of its head or its size."""
+        """Write the audit record of a request that was refused before it reached its route."""
         if method == "POST":
             audit_refusal(self._api, path, Client.at(peer, headers), error)
 
     async def start(self) -> None:
+        """Connect to the scheduler and start gRPC. Call it on the loop that will serve requests."""
         reuse_large_buffers()
         await self.link.start()
-        if self.settings.allow_grpc:  # Which is true only once the port has been reserved.
+        if self.settings.allow_grpc:  # The setting is true only if the gRPC port was reserved.
             from shoal.frontend.grpc.connections import GrpcConnections
             from shoal.frontend.grpc.server import GrpcServer
 
@@ -85,10 +96,10 @@ class Application:
             connections = GrpcConnections(
                 settings.grpc_port or 0,
                 self._max_grpc_connections,
-                lambda: self.http_connections,
+                lambda: self._http_connections,
                 partial(self.link.count_refusal, Refusal.CONNECTIONS),
             )
-            self.grpc = GrpcServer(
+            self._grpc = GrpcServer(
                 settings,
                 self._credentials,
                 self.link,
@@ -96,57 +107,53 @@ class Application:
                 self.uploads.budget,
                 connections,
             )
-            await self.grpc.start()
-        gc.freeze()  # What start-up made is here to stay, and need not be traversed again.
+            await self._grpc.start()
+        gc.freeze()  # Objects made at start-up live for ever, so the collector can skip them.
+
+    def stop_grpc(self) -> asyncio.Task[None] | None:
+        """If gRPC is on, take no more calls. The task ends when the running ones have finished."""
+        return self._grpc.stop() if self._grpc else None
+
+    def close(self) -> None:
+        """Send the spans that are still queued. Call it just before the process exits."""
+        self.inference.close()
 
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            self.active += 1
-            try:
-                await self._serve(scope, receive, send)
-            finally:
-                self.active -= 1
+            await self._serve(scope, receive, send)
         elif scope["type"] == "lifespan":
             await receive()
             await self.start()
             await send({"type": "lifespan.startup.complete"})
             await receive()
-            if self.grpc is not None:
-                await self.grpc.stop()
+            if grpc_stopped := self.stop_grpc():
+                await grpc_stopped
+            self.close()
             await send({"type": "lifespan.shutdown.complete"})
         else:
             await send({"type": "websocket.close"})
 
     async def _serve(self, scope: Event, receive: Receive, send: Send) -> None:
-        if self.guard is not None and not self.is_metrics_port(scope["server"][1]):
-            try:
-                self.guard.admit(scope["path"], scope["headers"])
-            except ShoalError as error:
-                self._note_refusal_of(scope, error)
-                await _refuse(error, scope, receive, send, close=not _can_skip_body(scope))
-                return
+        path, headers = scope["path"], scope["headers"]
+        is_metrics = self.is_metrics_port(scope["server"][1])
         try:
-            check_head(scope["raw_path"] + scope["query_string"], scope["headers"])
+            if self.guard is not None and not is_metrics:
+                self.guard.admit(path, headers)
+            check_head(scope["raw_path"] + scope["query_string"], headers)
             body = await self._read_body(scope, receive)
         except Exception as error:
-            self._note_refusal_of(scope, error)
+            self.note_refusal(scope["method"], path, scope.get("client"), headers, error)
             await _refuse(error, scope, receive, send)
             return
-        scope[EXCHANGE] = Exchange(body, scope.get(SENT_HEADERS) or scope["headers"], receive)
-        app: Any = self._metrics if self.is_metrics_port(scope["server"][1]) else self._api
-        if scope["http_version"] == "1.0" and not streams_reply(scope["path"]):
-            send = _confirming_keep_alive(scope, send)
-        await app(scope, _body_is_in_the_exchange, send)
-
-    def _note_refusal_of(self, scope: Event, error: Exception) -> None:
-        self.note_refusal(
-            scope["method"], scope["path"], scope.get("client"), scope["headers"], error
-        )
+        scope[RECEIVED] = ReceivedRequest(body, scope.get(SENT_HEADERS) or headers, receive)
+        routes: Any = self._metrics if is_metrics else self._api
+        await routes(scope, _receive_empty_body, send)
 
     async def _read_body(self, scope: Event, receive: Receive) -> bytes:
         uploads = self.uploads
         fields = dict(scope["headers"])
-        if b"transfer-encoding" in fields:  # Gunicorn would pass a gzip coding on, still packed.
+        # An ASGI server may pass on a body that is still compressed.
+        if b"transfer-encoding" in fields:
             check_codings(scope["headers"])
         uploads.check_size(int(fields.get(b"content-length", b"").lstrip(b"0") or 0))
         body = bytearray()
@@ -170,42 +177,25 @@ class Application:
             uploads.refund(len(body))
 
 
-def streams_reply(path: str) -> bool:
-    """Whether it may, as far as the path can tell."""
-    return path.endswith(("/generate_stream", "/completions"))
+def _make_inference(settings: Settings, link: SchedulerLink) -> Inference:
+    tracing = tracing_of(settings, os.environ)
+    if tracing.mode != OPENTELEMETRY:
+        return Inference(settings, link)
+    # OpenTelemetry is an optional dependency, and slow to import.
+    from shoal.frontend.tracing.inference import TracingInference
+
+    return TracingInference(settings, link, tracing)
 
 
-async def _body_is_in_the_exchange() -> Event:
+async def _receive_empty_body() -> Event:
+    """Falcon is shown an empty body, because routes take the real one from `ReceivedRequest`."""
     return {"type": "http.request"}
 
 
-def _confirming_keep_alive(scope: Event, send: Send) -> Send:
-    """Gunicorn's own worker grants it in silence, and a client like `ab -k` waits for a close."""
-    if dict(scope["headers"]).get(b"connection", b"").lower() != b"keep-alive":
-        return send
-
-    async def confirm(event: Event) -> None:
-        if event["type"] == "http.response.start":
-            event["headers"] = [*event["headers"], (b"connection", b"keep-alive")]
-        await send(event)
-
-    return confirm
-
-
-def _can_skip_body(scope: Event) -> bool:
-    """Whether the connection is worth keeping after a request that is refused by its head."""
-    fields = dict(scope["headers"])
-    if scope["http_version"] != "1.1" or b"expect" in fields or b"transfer-encoding" in fields:
-        return False
-    return len(fields.get(b"content-length", b"")) <= _SKIPPED_DIGITS
-
-
-async def _refuse(
-    error: Exception, scope: Event, receive: Receive, send: Send, close: bool = True
-) -> None:
+async def _refuse(error: Exception, scope: Event, receive: Receive, send: Send) -> None:
     """Answer at once, then discard whatever the client still sends."""
     reply = error_reply(error, scope["path"])
-    headers = reply.raw_headers() + ([(b"connection", b"close")] if close else [])
+    headers = [*reply.raw_headers(), (b"connection", b"close")]
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
     await send({"type": "http.response.body", "body": reply.body, "more_body": True})
     with suppress(TimeoutError):

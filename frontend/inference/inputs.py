@@ -1,26 +1,23 @@
-"""The three ways in which a request's inputs come to lie in one block of the arena.
+"""The three ways to get a request's inputs into one block of this frontend's shared memory.
 
-Each returns the tensors that refer to the block, and its size.
+Each function returns references to the tensors, and the number of bytes that they occupy.
 """
 
-import math
 from typing import Final
 
 from shoal.config.datatypes import BYTES
-from shoal.errors import ShoalError
-from shoal.frontend.client_shm.regions import Window
-from shoal.frontend.inference.codec.request import DecodedRequest
+from shoal.frontend.client_shm.regions import RegionWindow
+from shoal.frontend.inference.codec.request import DecodedRequest, check_content
 from shoal.frontend.inference.uploads import Upload
-from shoal.frontend.scheduler_client.session import Session
+from shoal.frontend.scheduler_client.session import SchedulerSession
 from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.shm.blocks import ALIGNMENT_BYTES
-from shoal.ipc.shm.tensors import split_bytes
 
 _PADDING: Final = ALIGNMENT_BYTES - 1
 
 
-def copy_in(request: DecodedRequest, session: Session) -> tuple[list[TensorRef], int]:
-    """Put the inputs in one block, each aligned."""
+def copy_inputs(request: DecodedRequest, session: SchedulerSession) -> tuple[list[TensorRef], int]:
+    """Copy the inputs into a new block, each at an aligned offset."""
     if not request.inputs:
         return [], 0
     size_bytes = 0
@@ -40,10 +37,10 @@ def copy_in(request: DecodedRequest, session: Session) -> tuple[list[TensorRef],
     return tensors, size_bytes
 
 
-def leave_in(
+def refer_to_upload(
     request: DecodedRequest, upload: Upload, tail_offset: int
 ) -> tuple[list[TensorRef], int]:
-    """Refer to the inputs where they were received."""
+    """Refer to inputs that were received straight into shared memory, without copying them."""
     block, start = upload.publish()
     tensors = []
     offset = start + tail_offset
@@ -55,13 +52,14 @@ def leave_in(
     return tensors, end
 
 
-def gather_in(
-    request: DecodedRequest, windows: dict[int, Window], session: Session
+def copy_inputs_from_regions(
+    request: DecodedRequest, windows: dict[int, RegionWindow], session: SchedulerSession
 ) -> tuple[list[TensorRef], int]:
-    """As `copy_in`, when some lie in a client's regions. Makes `contents` views of the block.
+    """Copy the inputs into a new block, when some of them lie in a client's regions.
 
-    A window is read straight into the block, so `--shm-budget` bounds it. BYTES are checked after
-    that, when the client can no longer change them.
+    A region is read straight into the block, so `--shm-budget` bounds its size. BYTES elements are
+    checked only after that, when the client can no longer change them. The request's `contents`
+    become views of the block.
     """
     sizes = [len(content) for content in request.contents]
     for index, window in windows.items():
@@ -76,7 +74,7 @@ def gather_in(
             if index in windows:
                 windows[index].read_into(view)
                 if wire.datatype == BYTES:
-                    _check_elements(view, math.prod(wire.shape), windows[index].subject)
+                    check_content(wire, view)
             else:
                 view[:] = request.contents[index]
             request.contents[index] = view
@@ -88,10 +86,3 @@ def gather_in(
         session.free(block)
         raise
     return tensors, block_bytes
-
-
-def _check_elements(content: memoryview, count: int, subject: str) -> None:
-    try:
-        split_bytes(content, count)
-    except ValueError as error:
-        raise ShoalError(f"{subject} is not {count} BYTES elements: {error}") from None

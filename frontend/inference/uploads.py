@@ -1,4 +1,4 @@
-"""Where request bodies wait while they arrive, and the limits on them."""
+"""The limits on a request's size, and the memory that its body arrives in."""
 
 import mmap
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ import numpy as np
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError
 from shoal.frontend.buffers import BufferBudget
-from shoal.frontend.scheduler_client.session import Session
+from shoal.frontend.scheduler_client.session import SchedulerSession
 from shoal.frontend.statuses import HttpError
 from shoal.ipc.reports.models import Refusal
 from shoal.ipc.shm.arena import Block, MemoryFullError
@@ -18,20 +18,25 @@ from shoal.ipc.shm.blocks import ALIGNMENT_BYTES
 
 MAX_HEAD_BYTES: Final = 32 << 10  # The request line and the headers together.
 MAX_HEADERS: Final = 128
-MAX_ARENA_BYTES: Final = 16 << 20  # Of unfinished bodies; the rest go to private memory.
+# Unfinished bodies may take this much shared memory in all. Further ones go to private memory.
+MAX_ARENA_BYTES: Final = 16 << 20
 
-_MALLOC_BYTES: Final = 4 << 20  # From here on NumPy asks for huge pages, which a trickle would pin.
+# From this size NumPy asks for huge pages, so a client could pin megabytes by sending a few bytes.
+# Larger bodies are mapped directly instead.
+_MALLOC_BYTES: Final = 4 << 20
 
 
 class Uploads:
-    """The account of all unfinished bodies in one frontend."""
+    """Accounts for all the unfinished request bodies in one frontend."""
 
     def __init__(
         self, settings: Settings, on_refusal: Callable[[Refusal], None] = lambda refusal: None
     ) -> None:
-        self.arena_bytes = 0
+        self.arena_bytes = 0  # How much of this frontend's shared memory they take.
         self.budget = BufferBudget(settings, on_refusal)
-        self._received_bytes = 0
+        # Only bytes that have arrived are charged, so declaring a large body reserves nothing.
+        self.charge = self.budget.charge_upload
+        self.refund = self.budget.refund_upload
         self._max_body_bytes = settings.http_max_input_size
         self._timeout_s = settings.http_read_timeout_secs
 
@@ -39,15 +44,6 @@ class Uploads:
         if size_bytes > self._max_body_bytes:
             limit = f"{self._max_body_bytes} bytes (--http-max-input-size)"
             raise HttpError(413, f"the request's body is larger than {limit}")
-
-    def charge(self, size_bytes: int) -> None:
-        """Only bytes that have arrived count, so that declaring a large body reserves nothing."""
-        self.budget.charge_upload(size_bytes)
-        self._received_bytes += size_bytes
-
-    def refund(self, size_bytes: int) -> None:
-        self._received_bytes -= size_bytes
-        self.budget.used_bytes -= size_bytes
 
     def timeout_error(self) -> HttpError:
         limit = f"{self._timeout_s:g} s (--http-read-timeout-secs)"
@@ -66,7 +62,7 @@ def check_head(target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> None:
 
 
 def check_codings(headers: Iterable[tuple[bytes, bytes]]) -> None:
-    """For a request that has a Transfer-Encoding."""
+    """Raise unless the request's Transfer-Encoding, which it must have, is just `chunked`."""
     codings = [value for name, value in headers if name.lower() == b"transfer-encoding"]
     if b",".join(codings).strip().lower() != b"chunked":
         raise ShoalError("the only Transfer-Encoding is chunked", Code.UNSUPPORTED)
@@ -77,9 +73,12 @@ class Upload:
     """A body of known length, received straight into the memory where it will be used."""
 
     def __init__(
-        self, uploads: Uploads, size_bytes: int, session: Session | None, tail_offset: int
+        self, uploads: Uploads, size_bytes: int, session: SchedulerSession | None, tail_offset: int
     ) -> None:
-        """With a session, try its arena, placing the body so that its binary tail is aligned."""
+        """Allocate room for the body: in the session's arena if possible, or else privately.
+
+        In the arena, the body is placed so that its binary tail, at `tail_offset`, is aligned.
+        """
         self.filled_bytes = 0
         self._uploads = uploads
         self._session = session
@@ -90,29 +89,30 @@ class Upload:
                 self._block = session.allocate(self._start + size_bytes)
                 uploads.arena_bytes += size_bytes
             except MemoryFullError:
-                pass  # There may be room by the time that it has arrived.
+                pass  # Use private memory. The arena may have room once the body has arrived.
         self.view = self._block.view[self._start :] if self._block else _private(size_bytes)
 
     def fill(self, size_bytes: int) -> bool:
-        """Note that more of the view has been written. Returns whether it is now full."""
+        """Record that more of `view` has been written, and return whether it is now full."""
         self._uploads.charge(size_bytes)
         self.filled_bytes += size_bytes
         if self.filled_bytes - size_bytes < _MALLOC_BYTES <= self.filled_bytes and not self._block:
             _use_huge_pages(self.view)
         return self.filled_bytes == len(self.view)
 
-    def lies_in(self, session: Session) -> bool:
+    def lies_in(self, session: SchedulerSession) -> bool:
+        """Return whether the body is in this session's arena, and not in an earlier session's."""
         return self._block is not None and self._session is session
 
     def publish(self) -> tuple[int, int]:
-        """Give up the block to a request. Returns it, and where in it the body starts."""
+        """Pass ownership of the block to a request. Return its id, and the body's offset in it."""
         block, self._block = self._block, None
         assert block is not None
         self._uploads.arena_bytes -= len(self.view)
         return block.id, self._start
 
     def spill(self) -> None:
-        """Move to private memory: a slow client must not pin the arena."""
+        """Move the body to private memory, so that a slow client does not pin the arena."""
         if self._block is not None:
             private = _private(len(self.view))
             private[: self.filled_bytes] = self.view[: self.filled_bytes]
@@ -132,14 +132,17 @@ class Upload:
 
 
 def _private(size_bytes: int) -> memoryview:
-    """Memory that costs nothing until it is written."""
+    """Allocate private memory that costs nothing until it is written."""
     if size_bytes < _MALLOC_BYTES:
         return np.empty(size_bytes, np.uint8).data
     return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))
 
 
 def _use_huge_pages(view: memoryview) -> None:
-    """For a body that has proved to be no trickle. Small pages cost more than receiving it."""
+    """Switch to huge pages, once the client has shown that it really is sending a large body.
+
+    Faulting in small pages would take longer than receiving the bytes.
+    """
     assert isinstance(view.obj, mmap.mmap)
-    with suppress(OSError):  # The kernel may have none.
+    with suppress(OSError):  # The kernel may not support them.
         view.obj.madvise(mmap.MADV_HUGEPAGE)

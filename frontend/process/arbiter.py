@@ -1,4 +1,4 @@
-"""Gunicorn's arbiter, with Shoal's watch over the frontends and a heartbeat of its own."""
+"""Gunicorn's arbiter, changed to replace only the frontends that have really stalled."""
 
 import logging
 import signal
@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from gunicorn.arbiter import Arbiter
 
+from shoal.frontend.sockets.handover import Handover
 from shoal.linux.stalls import RunningClock, StallDetector
 
 logger = logging.getLogger(__name__)
@@ -14,41 +15,57 @@ logger = logging.getLogger(__name__)
 _MIN_INTERVAL_S: Final = 0.5  # Gunicorn's loop turns at least once a second.
 
 
-class WatchfulArbiter(Arbiter):  # type: ignore[misc]
-    def __init__(self, app: Any, heartbeat: Callable[[], None]) -> None:
+class FrontendArbiter(Arbiter):  # type: ignore[misc]
+    """The parent of the frontends.
+
+    It calls `heartbeat` about once a second, so that its own parent or systemd can tell if it
+    stalls. It calls `on_stop` when it begins to stop, so that the gRPC port can be released for the
+    next server while the last calls finish.
+    """
+
+    def __init__(
+        self,
+        app: Any,
+        heartbeat: Callable[[], None],
+        handover: Handover | None,
+        on_stop: Callable[[], None],
+    ) -> None:
+        self._handover = handover
+        self._on_stop = on_stop
         self._heartbeat = heartbeat
         self._clock = RunningClock()
         self._due_s = 0.0
-        self._watched: dict[int, tuple[StallDetector, float]] = {}  # With the last beat, by pid.
+        # By pid: each frontend's detector, and the time of its last heartbeat.
+        self._watched: dict[int, tuple[StallDetector, float]] = {}
         super().__init__(app)
 
     def handle_int(self) -> None:
-        """Finish the requests in flight. Gunicorn still gives up on them at a second Ctrl-C."""
+        """Stop gracefully at Ctrl-C too. At a second Ctrl-C, Gunicorn still stops at once."""
         self.handle_term()
 
     def spawn_worker(self) -> None:
-        if handover := self.app.handover:
+        if handover := self._handover:
             handover.before_fork()
-        super().spawn_worker()  # It returns only in the arbiter.
+        super().spawn_worker()  # This call returns only in the arbiter.
         if handover:
             handover.after_fork()
 
     def stop(self, graceful: bool = True) -> None:
-        if handover := self.app.handover:
+        if handover := self._handover:
             handover.stopping()
-        self.app.release_grpc_port()  # A successor need not wait for the last calls to finish.
+        self._on_stop()
         super().stop(graceful)
 
     def murder_workers(self) -> None:
-        """Gunicorn's own rule would kill a busy frontend, and all of them after a freeze."""
-        self._keep_watch()
+        """Replace Gunicorn's timeout, which would kill a busy frontend, or all after a freeze."""
+        self._check_frontends()
 
     def reap_workers(self) -> None:
-        """Gunicorn calls only this while it waits for frontends to finish."""
+        """Also check for stalls here: while it stops, Gunicorn does not call `murder_workers`."""
         super().reap_workers()
-        self._keep_watch()
+        self._check_frontends()
 
-    def _keep_watch(self) -> None:
+    def _check_frontends(self) -> None:
         now_s = self._clock.elapsed_s()
         if now_s < self._due_s:
             return
@@ -58,8 +75,8 @@ class WatchfulArbiter(Arbiter):  # type: ignore[misc]
         for pid, frontend in list(self.WORKERS.items()):
             detector, last_beat = earlier.get(pid) or (StallDetector(pid, now_s), 0.0)
             beat = frontend.tmp.last_update()
-            if problem := detector.check(beat != last_beat, now_s):
-                logger.error("frontend %d %s; replacing it", pid, problem)
+            if stall := detector.check(beat != last_beat, now_s):
+                logger.error("frontend %d %s; replacing it", pid, stall)
                 self.kill_worker(pid, signal.SIGKILL)
             else:
                 self._watched[pid] = detector, beat

@@ -22,72 +22,80 @@ from shoal.linux.syscalls import pidfd_open
 logger = logging.getLogger(__name__)
 
 _CHECK_INTERVAL_S: Final = 1.0
-_FINISH_S: Final = 2.0  # For the frontends of a stalled arbiter to answer what they have.
+_FINISH_S: Final = 2.0  # How long a stalled arbiter's frontends get to finish their requests.
 _STOPS: Final = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
-_FORWARDED: Final = _STOPS | {  # All that Gunicorn acts on.
+_FORWARDED: Final = _STOPS | {  # Every signal that Gunicorn handles.
     *(signal.SIGHUP, signal.SIGTTIN, signal.SIGTTOU),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH),
 }
 
 
 class Supervisor:
+    """Runs the arbiter in a child process, and starts another if it stalls."""
+
     def __init__(self, listeners: Collection[socket.socket]) -> None:
         self._listeners = listeners
         self._arbiter = 0
         self._stopping = False
 
     def fork_arbiter(self) -> Callable[[], None]:
-        """Returns only in a child, with the function that gives that child's heartbeat."""
+        """Fork, and return in the child with the function that sends its heartbeat.
+
+        The parent never returns. It supervises the child, and exits with the child's status.
+        """
         heartbeats, pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         handlers = {number: signal.getsignal(number) for number in _FORWARDED}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
         while not self._stopping:
             self._arbiter = os.fork()
-            os.setpgid(self._arbiter, 0)  # Or a terminal's Ctrl-C would reach the arbiter twice.
+            # In the supervisor's process group, the arbiter would get a terminal's Ctrl-C twice.
+            os.setpgid(self._arbiter, 0)
             for number, handler in handlers.items():
                 signal.signal(number, self._forward if self._arbiter else handler)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             if not self._arbiter:
                 os.close(heartbeats)
-                return partial(_beat, pipe)
-            if (problem := self._watch(heartbeats)) is not None:
-                self._end_stalled(problem)
+                return partial(_send_heartbeat, pipe)
+            if (stall := self._watch(heartbeats)) is not None:
+                self._end_stalled(stall)
             signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
             status = os.waitstatus_to_exitcode(os.waitpid(self._arbiter, 0)[1])
-            if problem is None:
-                sys.exit(status if status >= 0 else 128 - status)  # As a shell reports a signal.
+            if stall is None:
+                # Report a signal as a shell does.
+                sys.exit(status if status >= 0 else 128 - status)
         sys.exit(1)
 
     def _forward(self, number: int, frame: object) -> None:
         if number in _STOPS:
             self._stopping = True
-            for listener in self._listeners:  # Or they would stay open until the last reply.
+            # Otherwise the ports would stay open until the last reply.
+            for listener in self._listeners:
                 listener.close()
         os.kill(self._arbiter, number)
 
     def _watch(self, heartbeats: int) -> str | None:
-        """Wait until the arbiter exits, or else until it stalls, and then say how."""
+        """Wait until the arbiter exits or stalls. Return a description of the stall, or None."""
         clock, detector = RunningClock(), StallDetector(self._arbiter, 0)
         with os.fdopen(pidfd_open(self._arbiter), "rb", buffering=0) as exited:
             while not select.select([exited], [], [], _CHECK_INTERVAL_S)[0]:
                 has_beaten = False
                 with suppress(BlockingIOError):
                     has_beaten = bool(os.read(heartbeats, 1 << 16))
-                if problem := detector.check(has_beaten, clock.elapsed_s()):
-                    return problem
+                if stall := detector.check(has_beaten, clock.elapsed_s()):
+                    return stall
         return None
 
-    def _end_stalled(self, problem: str) -> None:
-        logger.error("Gunicorn's arbiter %s; replacing it and its frontends", problem)
+    def _end_stalled(self, stall: str) -> None:
+        logger.error("Gunicorn's arbiter %s; replacing it and its frontends", stall)
         os.killpg(self._arbiter, signal.SIGTERM)
         time.sleep(_FINISH_S)
         os.killpg(self._arbiter, signal.SIGKILL)
 
 
-def _beat(pipe: int) -> None:
+def _send_heartbeat(pipe: int) -> None:
     try:
         os.write(pipe, b"\0")
-    except BlockingIOError:  # The supervisor has long stood still.
+    except BlockingIOError:  # The pipe is full, because the supervisor itself is stalled.
         pass
-    except BrokenPipeError:  # It was killed, so the command is meant to end.
+    except BrokenPipeError:  # The supervisor was killed, so the whole command should stop.
         os.kill(os.getpid(), signal.SIGTERM)

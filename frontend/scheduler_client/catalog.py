@@ -1,4 +1,4 @@
-"""This frontend's copy of what is being served."""
+"""This frontend's copy of the catalog: the models and versions that are being served."""
 
 from collections.abc import Callable
 from typing import Final
@@ -13,8 +13,8 @@ from shoal.ipc.reports.traces import TraceRules
 _UNKNOWN: Final = "Request for unknown model"  # Triton's words, which clients look for.
 
 
-class Target:
-    """One model version, as a place to send requests."""
+class ServedVersion:
+    """One generation of a model version, which requests are checked against and sent to."""
 
     def __init__(self, entry: VersionEntry) -> None:
         self.spec = entry.spec
@@ -26,26 +26,31 @@ class Target:
 
 
 class ServedModel:
+    """A model's versions, and the rotation among them for requests that name no version."""
+
     def __init__(self, entry: ModelEntry) -> None:
-        self.targets = {str(version.version): Target(version) for version in entry.versions}
-        self.lingering = [Target(version) for version in entry.lingering]
+        self.targets = {str(version.version): ServedVersion(version) for version in entry.versions}
+        # Generations that a reload has replaced, but that still serve their open sequences.
+        self.lingering = [ServedVersion(version) for version in entry.lingering]
         by_number = {target.version: target for target in self.targets.values()}
         shares = default_shares(by_number, entry.traffic)
-        self.defaults = list(shares)
+        self.defaults = list(shares)  # The versions that get requests which name no version.
         self.turns = take_turns(shares)
 
 
-class Catalog:
+class FrontendCatalog:
+    """Finds the version that serves a request. The scheduler keeps it up to date."""
+
     def __init__(
         self, on_too_early: Callable[[], None] = lambda: None, allow_regions: bool = False
     ) -> None:
-        """`on_too_early` hears of each inference request whose model has yet to load."""
+        """`on_too_early` is called for each inference request whose model has not yet loaded."""
         self._on_too_early = on_too_early
         self.regions = Regions(allow_regions)
         self.ready = False
-        self.accepting = False
+        self.accepting = False  # False once the server has begun to stop.
         self._starting = False
-        self.secret = b""
+        self.secret = b""  # The key for the digests of inputs.
         self.tracing: TraceRules = {}
         self._models: dict[str, ServedModel] = {}
 
@@ -61,16 +66,18 @@ class Catalog:
             else:
                 self._models.pop(name, None)
 
-    def choose(self, name: str, version: str) -> Target:
-        """The target of one inference request. Without a version, `shoal.traffic` decides."""
+    def choose(self, name: str, version: str) -> ServedVersion:
+        """Choose the version for one inference. If it names none, `shoal.traffic` decides."""
         model = self._models.get(name)
         if version or model is None or not model.targets:
-            if self._starting if model is None else not model.targets:
+            is_loading = self._starting if model is None else not model.targets
+            if is_loading:
                 self._on_too_early()
             return self.find(name, version)
         return next(model.turns)
 
-    def find(self, name: str, version: str) -> Target:
+    def find(self, name: str, version: str) -> ServedVersion:
+        """Look up a version, or the default one, without advancing the traffic split."""
         model = self._model(name)
         if not version:
             return model.defaults[-1]
@@ -83,14 +90,14 @@ class Catalog:
         )
         raise ShoalError(message, Code.NOT_FOUND)
 
-    def lingering(self, name: str, version: str) -> list[Target]:
-        """The replaced generations on which a sequence may yet go on."""
+    def lingering(self, name: str, version: str) -> list[ServedVersion]:
+        """Return the replaced generations that still serve open sequences."""
         model = self._models.get(name)
         targets = model.lingering if model else []
         return [one for one in targets if not version or str(one.version) == _unpadded(version)]
 
     def names(self) -> list[str]:
-        """Of the models that have a version to serve."""
+        """Return the names of the models that have a version to serve."""
         return [name for name, model in self._models.items() if model.targets]
 
     def versions(self, name: str) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Final
 
 from shoal.errors import Code, ShoalError
-from shoal.frontend.scheduler_client.session import LOST, Session
+from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc import runtime
 from shoal.ipc.channel import Channel, ChannelClosedError
 from shoal.ipc.memory_socket import CALL_LIMIT_S, accept_channel
@@ -22,23 +22,31 @@ _RETRY_S: Final = 0.1
 _FIRST_TRY_S: Final = 2.0
 
 
-class Link:
-    def __init__(self, folder: Path, allow_regions: bool = False) -> None:
-        self.current: Session | None = None
-        # If the folder is removed, another server may take it before ours has made it again.
-        self.required_pid: int | None = None
+class SchedulerLink:
+    """Connects to the scheduler in a runtime folder, and reconnects whenever it is lost.
+
+    With `required_pid`, no other scheduler is accepted. If the folder is removed, another server
+    could take its path before this server's scheduler has made it again.
+    """
+
+    def __init__(
+        self, folder: Path, allow_regions: bool = False, required_pid: int | None = None
+    ) -> None:
+        self.current: SchedulerSession | None = None  # None while there is no scheduler.
+        self._required_pid = required_pid
         self._folder = folder
         self._allow_regions = allow_regions
         self._tried = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Returns after one attempt, so that a new frontend does not begin by refusing requests."""
+        """Start connecting. Wait for one attempt, so that the first requests are not refused."""
         self._task = asyncio.create_task(self._stay_connected())
         with suppress(TimeoutError):
             await asyncio.wait_for(self._tried.wait(), _FIRST_TRY_S)
 
-    def session(self) -> Session:
+    def session(self) -> SchedulerSession:
+        """Return the current session, or raise if there is no scheduler or it is stopping."""
         session = self.current
         if session is None:
             raise LOST.as_error()
@@ -47,7 +55,7 @@ class Link:
         return session
 
     def count_refusal(self, refusal: Refusal) -> None:
-        """For one that was made before any model was chosen."""
+        """Have the scheduler count a request that was refused before any model was chosen."""
         if self.current is not None:
             self.current.send(Refused(0, refusal))
 
@@ -55,18 +63,18 @@ class Link:
         return await self.session().ask(command)
 
     async def _stay_connected(self) -> None:
-        last_complaint = ""
+        last_error: str | None = None
         while True:
             try:
                 sock, channel = await asyncio.to_thread(self._connect)
             except (OSError, ChannelClosedError, ShoalError) as error:
-                if str(error) != last_complaint:
-                    last_complaint = str(error)
+                if str(error) != last_error:
+                    last_error = str(error)
                     logger.warning("waiting for a scheduler in %s: %s", self._folder, error)
             else:
                 if self._tried.is_set():
                     logger.info("connected to the scheduler")
-                last_complaint = ""
+                last_error = None
                 await self._run_session(sock, channel)
             self._tried.set()
             await asyncio.sleep(_RETRY_S)
@@ -75,7 +83,7 @@ class Link:
         folder = runtime.present_place(self._folder)
         sock = runtime.connect(folder, runtime.FRONTEND_SOCKET, CALL_LIMIT_S)
         try:
-            if self.required_pid not in (None, runtime.peer_of(sock)[0]):
+            if self._required_pid not in (None, runtime.peer_of(sock)[0]):
                 raise ShoalError("another server's scheduler has taken the folder")
             return sock, accept_channel(sock)
         except (ChannelClosedError, ShoalError):
@@ -87,11 +95,10 @@ class Link:
 
         def on_lost() -> None:
             self.current = None
-            session.informed.set()
             lost.set()
 
-        session = Session(sock, channel, on_lost, self._allow_regions)
-        await session.informed.wait()
+        session = SchedulerSession(sock, channel, on_lost, self._allow_regions)
+        await session.wait_for_catalog()
         if session.open:
             self.current = session
         self._tried.set()

@@ -1,32 +1,42 @@
-"""A request's responses, held between the scheduler and a client that reads at its own pace."""
+"""Buffers a request's responses between the scheduler and a client that reads at its own pace."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from shoal.frontend.buffers import current_holding, no_room_error
-from shoal.frontend.scheduler_client.session import LOST, Reader, Session
+from shoal.frontend.buffers import current_reply_account, no_room_error
+from shoal.frontend.scheduler_client.segment_calls import TensorReader
+from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.credit import Debt, cost_bytes
 from shoal.ipc.messages.inference import Reply, StreamCredit
 
 
 class ResponseStream:
-    """Each response is encoded as it comes, and its producer gets credit when it is taken."""
+    """Encodes each response as it arrives, and keeps it until the client takes it.
+
+    The worker gets credit for a response only when it is taken, so a slow client slows the model
+    that produces its stream. See `shoal.ipc.credit`.
+    """
 
     def __init__(
-        self, request: int, session: Session, encode: Callable[[Reply, Reader], bytes], whole: bool
+        self,
+        request: int,
+        session: SchedulerSession,
+        encode: Callable[[Reply, TensorReader], bytes],
+        single_response: bool,
     ) -> None:
-        """`whole` says that there is exactly one response, even if it has no outputs."""
+        """With `single_response`, the model is not decoupled, so even an empty reply is kept."""
         self._id = request
         self._session = session
         self._encode = encode
-        self._whole = whole
+        self._single_response = single_response
+        # Each response or error, with the credit that taking it gives back.
         self._arrived: deque[tuple[bytes | Exception, int]] = deque()
         self._changed = asyncio.Event()
         self._debt = Debt()
         self._ended = False
-        self._holding = current_holding.get()
+        self._account = current_reply_account.get()
         self._held_bytes = 0
 
     @property
@@ -34,7 +44,7 @@ class ResponseStream:
         return bool(self._arrived)
 
     async def take(self) -> bytes | Exception | None:
-        """The next response or error, or None after the last."""
+        """Return the next response or error, or None after the last."""
         while not self._arrived and not self._ended:
             self._changed.clear()
             await self._changed.wait()
@@ -59,7 +69,7 @@ class ResponseStream:
         size_bytes = cost_bytes(reply)
         if reply.failure is not None:
             self._arrived.append((reply.failure.as_error(), size_bytes))
-        elif not (reply.outputs or reply.parameters or self._whole):
+        elif not (reply.outputs or reply.parameters or self._single_response):
             self._repay(size_bytes)
         else:
             try:
@@ -71,19 +81,21 @@ class ResponseStream:
                 self._arrived.append((error.with_traceback(None), size_bytes))
 
     def _keep(self, data: bytes, credit_bytes: int) -> None:
-        if (holding := self._holding) is not None:
-            if not holding.has_room(len(data)):  # The stream ends here, so that it has no gap.
+        if (reply_account := self._account) is not None:
+            if not reply_account.has_room(
+                len(data)
+            ):  # End the stream, because skipping a response would leave a gap in it.
                 self._session.cancel(self._id)
                 self._ended = True
                 raise no_room_error()
-            holding.add(len(data))
+            reply_account.add(len(data))
             self._held_bytes += len(data)
         self._arrived.append((data, credit_bytes))
 
     def _release(self, size_bytes: int) -> None:
-        if self._holding is not None:
+        if self._account is not None:
             self._held_bytes -= size_bytes
-            self._holding.remove(size_bytes)
+            self._account.remove(size_bytes)
 
     def _repay(self, size_bytes: int) -> None:
         if not self._ended and (due_bytes := self._debt.add(size_bytes)):

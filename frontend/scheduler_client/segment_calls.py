@@ -1,4 +1,8 @@
-"""A frontend's calls for segments, which must not hang its loop when the scheduler has stalled."""
+"""A frontend's calls to the scheduler for shared memory segments.
+
+These calls are synchronous, so they need a timeout: otherwise a stalled scheduler would hang the
+frontend's event loop.
+"""
 
 import asyncio
 import os
@@ -9,19 +13,23 @@ from typing import Final
 
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.memory_socket import receive_packet, send_packet
+from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, RetireSegment, SegmentGrant
 from shoal.ipc.shm.arena import MemoryFullError
 from shoal.ipc.shm.segments import SharedMemory
 
+# Returns the bytes of a tensor that is in shared memory, as `FrontendMemory.read` does.
+TensorReader = Callable[[TensorRef], bytes | memoryview]
+
 STALLED: Final = "the scheduler is not responding"
 
-# The wait is made of several, so that a freeze of the whole machine uses up only one.
+# The timeout is several short waits, so that a freeze of the whole machine uses up only one.
 _WAITS: Final = 12
 _WAIT_MS: Final = 250
 
 
 class FrontendMemory(SharedMemory):
-    """A call that gets no answer in 3 s fails its request, and keeps the connection.
+    """Shared memory whose calls give up after 3 s, failing the request but not the connection.
 
     Until the late answer has come, further calls fail at once. Use it on the loop's thread only.
     """
@@ -36,7 +44,7 @@ class FrontendMemory(SharedMemory):
         self._max_waits = _WAITS
 
     def expect_stall(self, stalled: bool) -> None:
-        """While the scheduler is known to stand still, a call hardly waits."""
+        """Shorten the timeout while the scheduler is known to be stalled."""
         self._max_waits = 1 if stalled else _WAITS
 
     def close(self) -> None:
@@ -64,7 +72,7 @@ class FrontendMemory(SharedMemory):
         return grant, received
 
     def _take_late_answer(self) -> None:
-        """Give back what nobody wants any more."""
+        """Read the answer to a call that timed out, and give back the segment that it grants."""
         call, self._abandoned = self._abandoned, None
         self._loop.remove_reader(self._socket.fileno())
         try:
@@ -78,4 +86,4 @@ class FrontendMemory(SharedMemory):
             ):
                 send_packet(self._socket, RetireSegment(grant.segment))
         except ChannelClosedError:
-            pass  # The session hears of it on its channel.
+            pass  # The session will see the closure on its own channel.

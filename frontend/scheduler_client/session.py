@@ -1,4 +1,4 @@
-"""One connection to the scheduler, and the arena that lasts exactly as long."""
+"""One connection to the scheduler, with the shared memory arena that lasts as long as it does."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from itertools import count
 from typing import Final, Protocol
 
 from shoal.errors import Code
-from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.frontend.scheduler_client.catalog import FrontendCatalog
 from shoal.frontend.scheduler_client.comparison import differences
 from shoal.frontend.scheduler_client.segment_calls import STALLED, FrontendMemory
 from shoal.ipc.channel import Channel, ChannelClosedError
@@ -25,7 +25,6 @@ from shoal.ipc.messages.inference import (
     OutputsCompared,
     Refused,
     Reply,
-    TensorRef,
     TraceGranted,
 )
 from shoal.ipc.messages.memory import ForgetSegment, TrimArena
@@ -37,28 +36,47 @@ from shoal.log.logs import change_logging
 
 logger = logging.getLogger(__name__)
 
+# The failure of every request that is in flight when the scheduler is lost.
 LOST: Final = Failure("the scheduler is not running", Code.UNAVAILABLE)
-# Acknowledgements ride along with the next request. Without one, they wait this long.
+# The acknowledgement that a reply's outputs have been read is sent with the next message. If there
+# is none, it is sent alone after this long.
 _ACKNOWLEDGE_DELAY_S: Final = 0.01
-# A busy turn sends its requests this many at a time, so that a worker starts while more are read.
+# In a busy turn of the event loop, requests are sent this many at a time, so that a worker can
+# start on them while more are read.
 _FRAME_REQUESTS: Final = 16
-# Far below what would close the channel, and so fail every request of this frontend.
+# Requests with large parameters are refused while this much is waiting to be sent. It is far below
+# the backlog that would close the channel and fail every request of this frontend.
 MAX_BACKLOG_BYTES: Final = 64 << 20
-# The scheduler sends a heartbeat each second, and counts as stalled after 3.5 s of silence. Ticks
-# are counted, not seconds, so that a frontend which stood still does not blame the scheduler.
+# The scheduler sends a heartbeat each second, and counts as stalled after 3.5 s of silence. The
+# silence is counted in ticks, so that a frontend which was itself frozen does not blame the
+# scheduler.
 _TICK_S: Final = 0.5
 _MAX_SILENT_TICKS: Final = 7
 
 
-Reader = Callable[[TensorRef], bytes | memoryview]
+class ReplyReceiver(Protocol):
+    """Gets the replies to one request."""
 
-
-class Caller(Protocol):
     def on_reply(self, reply: Reply) -> None:
-        """The outputs can be read until this returns, and no longer."""
+        """Handle a reply. Its outputs can be read from shared memory only until this returns."""
 
 
-class Session:
+class TraceObserver(Protocol):
+    """What a session tells the tracer, when tracing is on."""
+
+    def on_trace_message(self, message: JobTimed | TraceGranted) -> None: ...
+
+    def on_cancel(self, request: int) -> None:
+        """A request, traced or not, was cancelled. Its receiver will get no final reply."""
+
+
+class SchedulerSession:
+    """Sends requests and commands to the scheduler, and delivers what comes back.
+
+    Outgoing messages collect in a frame, which is written at the end of the event loop's turn or
+    sooner. Once a session has closed it is never used again: `SchedulerLink` makes a new one.
+    """
+
     def __init__(
         self,
         sock: socket.socket,
@@ -66,27 +84,38 @@ class Session:
         on_lost: Callable[[], None],
         allow_regions: bool = False,
     ) -> None:
-        self.catalog = Catalog(lambda: self.send(Refused(0, Refusal.LOADING)), allow_regions)
-        self.informed = asyncio.Event()  # Set by the first catalog.
+        self.catalog = FrontendCatalog(
+            lambda: self.send(Refused(0, Refusal.LOADING)), allow_regions
+        )
         self.memory = FrontendMemory(sock, self._note_stall)
         self.ids = count(1)
         self.open = True
         self.stalled = False  # Whether the scheduler is silent. Requests wait for it meanwhile.
         self.allocation_error: str | None = None  # Why this frontend can make no segment.
-        self.on_trace: Callable[[JobTimed | TraceGranted], None] = lambda message: None
+        self._catalog_or_close = asyncio.Event()
+        self._trace_observer: TraceObserver | None = None
         self._arena = Arena(self.memory)
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
         self._channel = channel
-        self._callers: dict[int, Caller] = {}
+        self._receivers: dict[int, ReplyReceiver] = {}
         self._answers: dict[int, asyncio.Future[Answer]] = {}
-        self._health_checks: set[int] = set()  # Those of the answers that do not outwait a stall.
+        # The ids of the readiness checks among `_answers`. A stall fails these at once, while other
+        # commands wait for it to end.
+        self._health_checks: set[int] = set()
         self._silent_ticks = 0
         self._frame = Frame([], [])
         self._flush_scheduled = self._acknowledgement_scheduled = False
         channel.unblock()
         self._loop.add_reader(channel.reading, self._receive)
         self._ticking = self._loop.call_later(_TICK_S, self._tick)
+
+    async def wait_for_catalog(self) -> None:
+        """Return when the first catalog has arrived, or the session has closed without one."""
+        await self._catalog_or_close.wait()
+
+    def set_trace_observer(self, observer: TraceObserver) -> None:
+        self._trace_observer = observer
 
     def allocate(self, size_bytes: int) -> Block:
         try:
@@ -96,37 +125,45 @@ class Session:
             raise MemoryFullError(LOST.message) from error
 
     def free(self, block: Block) -> None:
-        """Only for a block that no request has named."""
+        """Free a block that was never sent in a request.
+
+        The scheduler says when others are free.
+        """
         self._arena.free(block.id)
 
     def require_room_for_details(self) -> None:
-        """Unlike tensors they go through the pipe, which clients can fill faster than it drains."""
+        """Raise if the pipe is backed up. Parameters go through the pipe, unlike tensors."""
         if self._channel.unsent_bytes > MAX_BACKLOG_BYTES:
             raise MemoryFullError("too many requests with large parameters are arriving at once")
 
     def submit(self, infer: Infer) -> None:
-        """Call `expect` next. It may have been sent by then, but no reply is read in this turn."""
+        """Send a request, now or at the end of this turn. Call `expect` before yielding."""
         waiting = self._frame.messages
         waiting.append(infer)
-        # With none under way, nothing suggests that more will come in this turn. After a large one,
-        # the next is likely to take longer to read than this does to send.
-        if not self._callers or len(waiting) >= _FRAME_REQUESTS or infer.size_bytes > SMALL_BYTES:
+        # Send at once if no other request is in flight, since more are then unlikely in this turn.
+        # Also send a large request at once: the next probably takes longer to read than this does
+        # to send.
+        if not self._receivers or len(waiting) >= _FRAME_REQUESTS or infer.size_bytes > SMALL_BYTES:
             self._flush()
         elif not self._flush_scheduled:
             self._flush_soon()
 
-    def expect(self, request: int, caller: Caller) -> None:
-        self._callers[request] = caller
+    def expect(self, request: int, receiver: ReplyReceiver) -> None:
+        """Deliver this request's replies to `receiver`, in place of any earlier receiver."""
+        self._receivers[request] = receiver
 
     def cancel(self, request: int) -> None:
-        """The request's block stays in use: only the scheduler knows when it is free."""
-        if (caller := self._callers.pop(request, None)) is not None:
+        """Cancel a request, unless it has been answered. Its receiver gets no further reply.
+
+        The block with its inputs stays in use until the scheduler says that it is free.
+        """
+        if self._receivers.pop(request, None) is not None:
             self.send(Cancel(request))
-            if on_cancel := getattr(caller, "on_cancel", None):  # That of a traced request.
-                on_cancel()
+            if self._trace_observer is not None:
+                self._trace_observer.on_cancel(request)
 
     async def ask(self, command: Command[ReplyT]) -> ReplyT:
-        """Raises `ShoalError` if the command fails, or the scheduler is lost."""
+        """Send a command and return its reply. Raises if it fails, or the scheduler is lost."""
         ask = Ask.of(next(self.ids), command)
         answer: asyncio.Future[Answer] = self._loop.create_future()
         self._answers[ask.id] = answer
@@ -145,6 +182,7 @@ class Session:
             self._flush_soon()
 
     def close(self, reason: str) -> None:
+        """End the session, and fail every request and command that is in flight."""
         if not self.open:
             return
         self.open = False
@@ -156,9 +194,10 @@ class Session:
         self.memory.close()
         self.catalog.regions.close()
         self._on_lost()
-        while self._callers:
-            request, caller = self._callers.popitem()
-            caller.on_reply(Reply(request, [], failure=LOST))
+        self._catalog_or_close.set()
+        while self._receivers:
+            request, receiver = self._receivers.popitem()
+            receiver.on_reply(Reply(request, [], failure=LOST))
         for request in self._answers:
             self._resolve(Answer(request, LOST))
 
@@ -230,10 +269,11 @@ class Session:
                     if isinstance(message, Reply):
                         self._deliver(message)
                         continue
-                    while frame.released:  # A `TrimArena` must find them free.
+                    # Free the blocks first, in case this message is a `TrimArena`.
+                    while frame.released:
                         self._arena.free(frame.released.pop())
                     self._handle(message)
-                for block in frame.released:  # Last: no client waits for this.
+                for block in frame.released:  # This comes last, because no client waits for it.
                     self._arena.free(block)
         except ChannelClosedError as error:
             self.close(str(error))
@@ -245,11 +285,11 @@ class Session:
             self._loop.call_later(_ACKNOWLEDGE_DELAY_S, self._flush_acknowledgements)
 
     def _deliver(self, reply: Reply) -> None:
-        if caller := self._callers.get(reply.id):
+        if receiver := self._receivers.get(reply.id):
             if reply.final:
-                del self._callers[reply.id]
-            caller.on_reply(reply)
-        for tensor in reply.outputs:  # Also of a reply that nobody waits for any more.
+                del self._receivers[reply.id]
+            receiver.on_reply(reply)
+        for tensor in reply.outputs:  # Acknowledge the outputs, even those of a cancelled request.
             if tensor.pieces is None:
                 self._frame.released.append(tensor.block)
             else:
@@ -259,14 +299,15 @@ class Session:
         if isinstance(message, CatalogUpdate):
             self.catalog.update(message)
             change_logging(message.logging)
-            self.informed.set()
+            self._catalog_or_close.set()
             self.send(CatalogSeen(message.epoch))
         elif isinstance(message, Heartbeat):
             self._answer_heartbeat()
         elif isinstance(message, Answer):
             self._resolve(message)
         elif isinstance(message, JobTimed | TraceGranted):
-            self.on_trace(message)
+            if self._trace_observer is not None:
+                self._trace_observer.on_trace_message(message)
         elif isinstance(message, CompareOutputs):
             self._compare(message)
         elif isinstance(message, TrimArena):

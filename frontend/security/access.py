@@ -1,4 +1,4 @@
-"""The one check that stands in front of every call, whatever protocol brought it."""
+"""The access check for Triton's restricted APIs, which HTTP and gRPC share."""
 
 import hmac
 from collections.abc import Iterable
@@ -9,12 +9,15 @@ from shoal.errors import ShoalError
 
 
 class RestrictedError(ShoalError):
-    """The caller has not shown the secret."""
+    """The client did not send the secret that this API requires."""
 
 
 class AccessRules:
+    """The header and the secret that each restricted API group requires."""
+
     def __init__(self, restrictions: Iterable[Restriction]) -> None:
-        """Reads the secrets' files, and raises `ShoalError` for one that will not do."""
+        """Read the secrets' files. Raises `ShoalError` for one that is unusable."""
+        # For each group: the header's name, the secret's digest, and the message of a refusal.
         self._rules: dict[ApiGroup, tuple[bytes, bytes, str]] = {}
         for restriction in restrictions:
             header = restriction.header
@@ -23,9 +26,10 @@ class AccessRules:
             self._rules |= dict.fromkeys(restriction.groups, rule)
 
     def check(self, group: ApiGroup | None, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        """Raise `RestrictedError` unless a call of this group may go on. One of no group may not.
+        """Raise `RestrictedError` unless these headers grant access to the group.
 
-        As in Triton, only the first header of the name counts, so a request makes one guess.
+        A call that has no group is always refused. As in Triton, only the first header with the
+        right name counts, so a request can make only one guess.
         """
         if group is None:
             raise RestrictedError("This API is restricted, and belongs to no group")
@@ -34,20 +38,20 @@ class AccessRules:
         header, expected, message = rule
         for name, value in headers:
             if name.lower() == header:
-                shown = _readings(header, value.strip(b" \t"))
+                shown = _candidate_secrets(header, value.strip(b" \t"))
                 if any(hmac.compare_digest(_digest(one), expected) for one in shown):
                     return
                 break
         raise RestrictedError(message)
 
 
-def _readings(header: bytes, value: bytes) -> list[bytes]:
-    """OpenAI's clients put `Bearer` before a key, which the secret's file need not have."""
+def _candidate_secrets(header: bytes, value: bytes) -> list[bytes]:
+    """Return the value with and without `Bearer`, which OpenAI's clients put before a key."""
     scheme, _, token = value.partition(b" ")
     is_bearer = header == b"authorization" and scheme.lower() == b"bearer"
     return [value, token.lstrip(b" ")] if is_bearer else [value]
 
 
 def _digest(secret: bytes) -> bytes:
-    """Digests are compared, so that the time gives away not even the secret's length."""
+    """Hash a secret, so that the time of a comparison does not reveal even its length."""
     return blake2b(secret).digest()

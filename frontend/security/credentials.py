@@ -1,4 +1,4 @@
-"""What a frontend reads from secret files: the restrictions' secrets, and the TLS certificates."""
+"""Reads and checks the secrets of restricted APIs, and the TLS certificates and keys."""
 
 import os
 import ssl
@@ -21,7 +21,7 @@ _MISMATCHES: Final = ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICAT
 
 
 class Pems(Struct, frozen=True):
-    """The contents of checked files, for gRPC, which has a TLS library of its own."""
+    """The contents of checked PEM files, for gRPC, which has a TLS library of its own."""
 
     chain: bytes
     key: bytes
@@ -29,6 +29,8 @@ class Pems(Struct, frozen=True):
 
 
 class Credentials(Struct, frozen=True):
+    """The access rules and TLS of HTTP and of gRPC. Each is None if it is not in use."""
+
     access: AccessRules | None = None
     tls: ssl.SSLContext | None = None
     grpc_access: AccessRules | None = None
@@ -36,7 +38,7 @@ class Credentials(Struct, frozen=True):
 
 
 def load_credentials(settings: Settings) -> Credentials:
-    """Raises `ShoalError`, which names the flag whose file will not do."""
+    """Read every file. Raises `ShoalError`, naming the flag, for one that is unusable."""
     restrictions = parse_restrictions(settings.http_restricted_api)
     grpc = settings.serves_grpc()
     protocols = parse_restrictions(settings.grpc_restricted_protocol, GRPC) if grpc else []
@@ -53,7 +55,8 @@ def load_credentials(settings: Settings) -> Credentials:
 def _grpc_pems(settings: Settings) -> Pems:
     cert, key = settings.grpc_server_cert, settings.grpc_server_key
     root = settings.grpc_root_cert if settings.grpc_use_ssl_mutual else ""
-    _tls_context("grpc", cert, key, root)  # gRPC would say only that it cannot bind the port.
+    # Check the files with OpenSSL. gRPC's error would say only that it cannot bind the port.
+    _tls_context("grpc", cert, key, root)
     return Pems(
         _read_pem(cert, f"--grpc-server-cert {cert}"),
         _read_pem(key, f"--grpc-server-key {key}"),
@@ -62,19 +65,20 @@ def _grpc_pems(settings: Settings) -> Pems:
 
 
 def _tls_context(service: str, cert_file: str, key_file: str, root_file: str) -> ssl.SSLContext:
-    """With a `root_file`, clients need a certificate."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)  # It trusts none of the system's authorities.
+    """Make a server's TLS context. With a `root_file`, clients must show a certificate."""
+    # Unlike a default context, this one trusts none of the system's authorities.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = max(context.minimum_version, ssl.TLSVersion.TLSv1_2)
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.set_alpn_protocols(["http/1.1"])
     cert = f"--{service}-server-cert {cert_file}"
     key = f"--{service}-server-key {key_file}"
 
-    def refuse_passphrase() -> NoReturn:  # OpenSSL would ask the terminal.
+    def refuse_passphrase() -> NoReturn:  # OpenSSL would prompt on the terminal.
         raise ShoalError(f"{key} has a passphrase; remove it with `openssl pkey`")
 
     with _pem(cert_file, cert) as cert_copy, _pem(key_file, key) as key_copy:
-        # OpenSSL's error for the pair does not say which file is at fault.
+        # Check the certificate alone first: the error for the pair does not say which file is bad.
         _load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), cert_copy, cert)
         try:
             context.load_cert_chain(cert_copy, key_copy, refuse_passphrase)
@@ -93,25 +97,26 @@ def _tls_context(service: str, cert_file: str, key_file: str, root_file: str) ->
     return context
 
 
-def _load_certificates(context: ssl.SSLContext, file: str, place: str) -> None:
+def _load_certificates(context: ssl.SSLContext, file: str, subject: str) -> None:
     try:
         context.load_verify_locations(file)
     except OSError:
-        raise ShoalError(f"{place} holds no certificate in PEM form, or a damaged one") from None
+        raise ShoalError(f"{subject} holds no certificate in PEM form, or a damaged one") from None
 
 
-def _read_pem(file: str, place: str) -> bytes:
+def _read_pem(file: str, subject: str) -> bytes:
     try:
         text = read_text(Path(file), _MAX_FILE_BYTES)
     except OSError as error:
-        raise ShoalError(f"cannot read {place}: {error.strerror}") from None
-    return text.replace("\ufeff", "").encode()  # Joined files have a mark each.
+        raise ShoalError(f"cannot read {subject}: {error.strerror}") from None
+    # Concatenated files may each have a byte order mark.
+    return text.replace("\ufeff", "").encode()
 
 
 @contextmanager
-def _pem(file: str, place: str) -> Iterator[str]:
-    """The path of a copy in memory that OpenSSL can read, however the file was saved."""
+def _pem(file: str, subject: str) -> Iterator[str]:
+    """Yield the path of an in-memory copy that OpenSSL can read, whatever the file's encoding."""
     with os.fdopen(memfd_create("pem"), "wb") as copy:
-        copy.write(_read_pem(file, place))
+        copy.write(_read_pem(file, subject))
         copy.flush()
         yield f"/proc/self/fd/{copy.fileno()}"

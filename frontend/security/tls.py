@@ -1,9 +1,10 @@
-"""TLS between a TCP connection and either worker class's HTTP protocol.
+"""A TLS layer between a TCP connection and the HTTP protocol.
 
-OpenSSL does the work, through `ssl.SSLObject`. The event loop's own wrapper will not do: it hides a
-connection until its handshake ends, so that it cannot be counted; it leaves unsent bytes out of
-the write buffer's size, so that a slow reader looks idle; it cannot stop writing but go on reading;
-and it closes only when the client agrees to. With this one, a connection behaves as a plain one.
+OpenSSL does the work, through `ssl.SSLObject`. The event loop's own TLS wrapper is not used, for
+four reasons. It hides a connection until the handshake ends, so the connection cannot be counted.
+It leaves unsent bytes out of the write buffer's size, so a slow reader looks idle. It cannot stop
+writing and go on reading. And it closes only when the client agrees to. With this layer, a TLS
+connection behaves as a plain one does.
 """
 
 import asyncio
@@ -18,24 +19,25 @@ from shoal.config.server.settings import Settings
 logger = logging.getLogger(__name__)
 
 HANDSHAKE_LIMIT_S: Final = 10.0
-_SLICE_BYTES: Final = 64 << 10  # OpenSSL's buffers never shrink, so none is given more at once.
+# OpenSSL's buffers never shrink, so it is given at most this much at once.
+_SLICE_BYTES: Final = 64 << 10
 
 ProtocolFactory = Callable[[], asyncio.BaseProtocol]
 
 
-def secured(
-    factory: ProtocolFactory, context: ssl.SSLContext, settings: Settings
+def with_tls(
+    factory: Callable[[], asyncio.BufferedProtocol], context: ssl.SSLContext, settings: Settings
 ) -> ProtocolFactory:
+    """Return a factory that wraps each of `factory`'s protocols in TLS."""
     limit_s = min(HANDSHAKE_LIMIT_S, settings.http_read_timeout_secs)
-    return lambda: _Tls(factory(), context, limit_s)
+    return lambda: _TlsLayer(factory(), context, limit_s)
 
 
-class _Tls(asyncio.Protocol):
-    """A protocol to the TCP connection, and a transport to the protocol inside it."""
+class _TlsLayer(asyncio.Protocol):
+    """Acts as the protocol of the TCP transport, and as the transport of the HTTP protocol."""
 
-    def __init__(self, inner: asyncio.BaseProtocol, context: ssl.SSLContext, limit_s: float):
+    def __init__(self, inner: asyncio.BufferedProtocol, context: ssl.SSLContext, limit_s: float):
         self._inner: Any = inner
-        self._buffered = isinstance(inner, asyncio.BufferedProtocol)
         self._limit_s = limit_s
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._ssl = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
@@ -59,7 +61,7 @@ class _Tls(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._ended = True
         self._deadline.cancel()
-        inner, self._inner = self._inner, None  # It refers to this.
+        inner, self._inner = self._inner, None  # The inner protocol refers back to this layer.
         inner.connection_lost(exc)
 
     def pause_writing(self) -> None:
@@ -69,7 +71,7 @@ class _Tls(asyncio.Protocol):
         self._inner.resume_writing()
 
     def write(self, data: bytes) -> None:
-        """Before the handshake has ended, there is no way to tell the client anything."""
+        """Encrypt and send. Data that is written before the handshake has ended is dropped."""
         rest = memoryview(data)
         while rest and self._established and not self._ended and not self.is_closing():
             try:
@@ -82,11 +84,8 @@ class _Tls(asyncio.Protocol):
         for piece in pieces:
             self.write(piece)
 
-    def can_write_eof(self) -> bool:
-        return True
-
     def write_eof(self) -> None:
-        """TLS 1.2 has no half-close, but TCP has, and what still arrives need not be decrypted."""
+        """Half-close the TCP connection. TLS 1.2 has no half-close, so later input is dropped."""
         self._end()
         if not self.is_closing():
             self._tcp.write_eof()
@@ -117,10 +116,8 @@ class _Tls(asyncio.Protocol):
     def get_write_buffer_size(self) -> int:
         return self._tcp.get_write_buffer_size()
 
-    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
-        self._tcp.set_write_buffer_limits(high, low)
-
     def _deliver(self) -> None:
+        """Advance the handshake, and pass all that can be decrypted to the inner protocol."""
         try:
             if not self._established and not self._ended:
                 self._ssl.do_handshake()
@@ -140,29 +137,27 @@ class _Tls(asyncio.Protocol):
         self._flush()
 
     def _deliver_record(self) -> bool:
-        """False if the client has said that it will send no more."""
-        if self._buffered:  # An upload is decrypted straight into shared memory.
-            buffer = self._inner.get_buffer(-1)
-            room_bytes = min(len(buffer), _SLICE_BYTES)
-            if size_bytes := cast(int, self._ssl.read(room_bytes, buffer)):
-                self._inner.buffer_updated(size_bytes)
-            return size_bytes > 0
-        if data := self._ssl.read(_SLICE_BYTES):
-            self._inner.data_received(data)
-        return bool(data)
+        """Decrypt one record. Return False if the client has closed its side of TLS."""
+        buffer = self._inner.get_buffer(-1)  # An upload is decrypted straight into shared memory.
+        room_bytes = min(len(buffer), _SLICE_BYTES)
+        if size_bytes := cast(int, self._ssl.read(room_bytes, buffer)):
+            self._inner.buffer_updated(size_bytes)
+        return size_bytes > 0
 
     def _fail(self, error: ssl.SSLError) -> None:
-        """Anybody can cause this at any rate, so it is logged only as detail."""
+        """End the connection. Any client can cause this at will, so it is logged at debug level."""
         logger.debug("TLS with %s failed: %s", self._tcp.get_extra_info("peername"), error)
-        self._flush()  # The alert, which tells the client why.
+        self._flush()  # Send the TLS alert, which tells the client why.
         if self._established:
             self.abort()
-        else:  # A close could reset the connection, and lose the alert. The deadline still stands.
+        # Closing could reset the connection and lose the alert. The handshake's deadline ends it.
+        else:
             self.write_eof()
 
     def _end(self) -> None:
         if self._established and not self._ended:
-            with suppress(ssl.SSLError):  # It would like to wait for the client's farewell.
+            # `unwrap` raises because the client's close_notify has not come, which is not needed.
+            with suppress(ssl.SSLError):
                 self._ssl.unwrap()
             self._flush()
         self._ended = True

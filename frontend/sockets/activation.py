@@ -1,4 +1,4 @@
-"""Which of the sockets that systemd passed serves HTTP, and which metrics.
+"""Decides which of the sockets that systemd passed serves HTTP, and which serves metrics.
 
 One socket unit gives all its sockets the same name, so names alone cannot tell them apart.
 """
@@ -19,7 +19,10 @@ _WILDCARDS: Final = ("0.0.0.0", "::")
 
 
 def sort_sockets(passed: Sequence[Passed], settings: Settings) -> dict[str, list[socket.socket]]:
-    """The listening sockets by service: by name, else by the settings' ports, else in order."""
+    """Return the listening sockets by service.
+
+    They are matched by name, or else by the ports in the settings, or else in the order passed.
+    """
     by_port: dict[int, list[Passed]] = {}
     for one in passed:
         if one.name != IDLE:
@@ -41,7 +44,8 @@ def sort_sockets(passed: Sequence[Passed], settings: Settings) -> dict[str, list
             "one port for HTTP and one for metrics; in a drop-in for shoal.socket, begin with an "
             "empty ListenStream= to clear the earlier ones"
         )
-    if len(spare) < len(open_services):  # Too few to go round, so none for a service that is off.
+    # There are too few sockets, so the services that are turned on get them first.
+    if len(spare) < len(open_services):
         open_services.sort(key=services.index)
     ports |= zip(open_services, spare, strict=False)
 
@@ -49,7 +53,7 @@ def sort_sockets(passed: Sequence[Passed], settings: Settings) -> dict[str, list
     for service, port in ports.items():
         group = [one.sock for one in by_port[port]]
         if allowed[service]:
-            _compare(service, group, wanted[service], settings)
+            _check_against_settings(service, group, wanted[service], settings)
             sockets[service] = group
             continue
         logger.warning(
@@ -72,7 +76,10 @@ def _port(sock: socket.socket) -> int:
     return port
 
 
-def _compare(service: str, group: list[socket.socket], port: int, settings: Settings) -> None:
+def _check_against_settings(
+    service: str, group: list[socket.socket], port: int, settings: Settings
+) -> None:
+    """Refuse a socket that is more exposed than the settings allow. Warn of other differences."""
     address = (service == "metrics" and settings.metrics_address) or settings.http_address
     for sock in group:
         real_address, real_port = sock.getsockname()[:2]

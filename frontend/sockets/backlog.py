@@ -1,13 +1,13 @@
-"""Which requests make way when a frontend has no connection left for a new client."""
+"""Finds the model with the longest backlog, whose requests are evicted at the connection limit."""
 
 from collections import Counter
 from collections.abc import Iterable
 
 
 def most_backlogged(models: Iterable[str]) -> tuple[str, int] | None:
-    """Of the models that connections wait for, the most frequent and its count.
+    """Given the model that each request waits for, return the most frequent and its count.
 
-    None unless some model has several, since one request alone is no backlog.
+    Returns None unless some model has several requests, since one alone is no backlog.
     """
     for model, count in Counter(models).most_common(1):
         if count > 1:

@@ -1,4 +1,4 @@
-"""Shares out a frontend's file descriptors, so that connections can never take them all."""
+"""Divides a frontend's file descriptors, so that connections can never take them all."""
 
 import resource
 from typing import Final
@@ -11,12 +11,12 @@ _MIN_RESERVE: Final = 128
 
 
 class ConnectionLimits(Struct, frozen=True):
-    http: int  # With or without TLS, and with those to the metrics port.
+    http: int  # This includes the connections to the metrics port.
     grpc: int
 
 
 def connection_limits(settings: Settings, descriptors: int | None = None) -> ConnectionLimits:
-    """`--http-max-connections` for each, or less if the limit on open files has no room for that.
+    """Return `--http-max-connections` for each protocol, or less if descriptors are too few.
 
     A quarter of the descriptors is kept for segments of shared memory, clients' regions, listeners
     and the link to the scheduler. HTTP may have two thirds of the rest, or all if gRPC is off.

@@ -1,8 +1,9 @@
-"""Holds the gRPC port for the frontends, which each listen on it with SO_REUSEPORT.
+"""Reserves the gRPC port for the frontends, which each listen on it with SO_REUSEPORT.
 
-That option would also let a second server listen there, and silently take half of the clients.
-So the port is first bound without it, which fails if anything listens. And a server that does not
-share its port says so by holding a name, in the kernel's abstract namespace for Unix sockets.
+That option would also let a second server listen there, and silently take half of the clients. Two
+things prevent that. The port is first bound without the option, which fails if anything already
+listens. And a server that does not share its port claims it, by binding a name made from the
+address in the kernel's abstract namespace for Unix sockets. Other servers look for that name.
 """
 
 import errno
@@ -20,19 +21,22 @@ from shoal.errors import ShoalError
 
 logger = logging.getLogger(__name__)
 
-# Among the listeners, these are held and never accepted from.
+# The names of the two reserving sockets among the listeners. Nothing accepts from them.
 PORT: Final = "gRPC"
 CLAIM: Final = "gRPC claim"
 
 
 def reserve_grpc_port(settings: Settings) -> tuple[dict[str, socket.socket], Settings]:
-    """The sockets to hold, and the settings with the real address and port, or with gRPC off."""
+    """Return the sockets to keep open, and the settings with the real address and port.
+
+    If gRPC is not served, there are no sockets, and `allow_grpc` is false in the settings.
+    """
     held: dict[str, socket.socket] = {}
     address = settings.grpc_address or settings.http_address
     port = DEFAULT_PORT if settings.grpc_port is None else settings.grpc_port
     if settings.serves_grpc():
         try:
-            if port and port == settings.agent_port:  # The scheduler binds that later.
+            if port and port == settings.agent_port:  # The scheduler binds that port later.
                 raise OSError(errno.EADDRINUSE, "it is the --agent-port")
             held = _reserve(address, port, settings.reuse_grpc_port)
         except (OSError, ValueError, TypeError) as error:
@@ -69,7 +73,7 @@ def _reserve(address: str, port: int, shared: bool) -> dict[str, socket.socket]:
         held = {PORT: holder}
         if not shared:
             held[CLAIM] = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-            held[CLAIM].bind(_name(host, port))
+            held[CLAIM].bind(_claim_name(host, port))
             held[CLAIM].listen(0)
         for other in {"0.0.0.0", "::", host} - (set() if shared else {host}):
             if _is_claimed(other, port):
@@ -78,12 +82,16 @@ def _reserve(address: str, port: int, shared: bool) -> dict[str, socket.socket]:
     return held
 
 
-def _name(host: str, port: int) -> str:
+def _claim_name(host: str, port: int) -> str:
     return f"\0shoal-grpc-{endpoint(host, port)}"
 
 
 def _is_claimed(host: str, port: int) -> bool:
-    """By connecting: to try binding would make two servers that share the port see each other."""
+    """Return whether a server has claimed this port.
+
+    This connects to the name. Trying to bind it would hold the name for a moment, which another
+    server that shares the port could mistake for a claim.
+    """
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        return probe.connect_ex(_name(host, port)) in (0, errno.EAGAIN)
+        return probe.connect_ex(_claim_name(host, port)) in (0, errno.EAGAIN)

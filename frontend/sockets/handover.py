@@ -1,8 +1,8 @@
-"""The frontends as a systemd service: their state, and idle connections across a restart.
+"""Reports the frontends' state to systemd, and carries idle connections across a restart.
 
-To close an idle keep-alive connection is to fail the request that its client is just then sending,
-and HTTP has no way to warn it. So a stopping frontend leaves such connections in systemd's store
-of descriptors, and the next frontends carry on with them. A request waits in the kernel meanwhile.
+Closing an idle keep-alive connection fails any request that its client is just then sending, and
+HTTP has no way to warn the client. So a stopping frontend leaves such connections in systemd's
+store of descriptors, and the next frontends adopt them. Meanwhile a request waits in the kernel.
 """
 
 import mmap
@@ -23,7 +23,10 @@ _EXIT_MARGIN_S: Final = 5
 
 
 class Handover:
-    """Made in Gunicorn's arbiter. Each frontend has a copy of it, from the fork."""
+    """Divides the stored connections among new frontends, and stores those of stopping ones.
+
+    It is made in Gunicorn's arbiter, and each frontend gets a copy through the fork.
+    """
 
     def __init__(
         self,
@@ -35,55 +38,57 @@ class Handover:
         self._settings = settings
         self._notifier = notifier
         self._activated = any(one.name != IDLE for one in passed)
-        self._unclaimed: list[socket.socket] = []
-        self._share: list[socket.socket] = []
+        self._unclaimed: list[socket.socket] = []  # Stored connections that no frontend has yet.
+        self._share: list[socket.socket] = []  # The share of the next frontend to be forked.
         self._forks_left = settings.frontend_count()
         self._stored = False
         self._service_stopping = mmap.mmap(-1, 1)  # A flag that the forks share.
         stored = [one.sock for one in passed if one.name == IDLE]
-        places = {listener.getsockname()[:2] for listener in listeners}
+        addresses = {listener.getsockname()[:2] for listener in listeners}
         for sock in stored:
             host, port = sock.getsockname()[:2]
-            if places & {(host, port), ("::" if ":" in host else "0.0.0.0", port)}:
+            if addresses & {(host, port), ("::" if ":" in host else "0.0.0.0", port)}:
                 self._unclaimed.append(sock)
-            else:  # Its client could not connect any more.
+            else:  # The server no longer listens on this connection's address.
                 sock.close()
-        if stored:  # Or systemd's copies would keep them open when we close ours.
+        # Otherwise systemd's copies would keep the connections open after a frontend closes them.
+        if stored:
             notifier.send("FDSTOREREMOVE=1", f"FDNAME={IDLE}", wait_s=_WAIT_S)
 
     def before_fork(self) -> None:
+        """In the arbiter, set aside the next frontend's share of the stored connections."""
         count = len(self._unclaimed) // max(self._forks_left, 1)
         self._share, self._unclaimed = self._unclaimed[:count], self._unclaimed[count:]
 
     def after_fork(self) -> None:
-        """In the arbiter."""
+        """In the arbiter, close its copies of the share that the new frontend now has."""
         _close(self._share)
         self._forks_left -= 1
 
     def stopping(self) -> None:
+        """In the arbiter, tell systemd and the frontends that the whole service is stopping."""
         self._service_stopping[0] = True
         limit = extension(self._settings.exit_timeout_secs + _EXIT_MARGIN_S)
         self._notifier.send("STOPPING=1", "STATUS=Stopping", limit, wait_s=_WAIT_S)
 
-    def frontend_started(self, adopts: bool) -> None:
-        """In a frontend. The last of the first ones to be forked speaks for them all."""
+    def frontend_started(self) -> None:
+        """In a new frontend, close the others' shares. The last initial frontend reports ready."""
         _close(self._unclaimed)
-        if not adopts:
-            _close(self._share)
         if self._forks_left == 1:
             count = self._settings.frontend_count()
             status = f"STATUS=Serving with {count} frontend{'' if count == 1 else 's'}"
             self._notifier.send("READY=1", status, wait_s=_WAIT_S)
 
     def adopt(self) -> list[socket.socket]:
-        """This frontend's share of the connections that the last ones left."""
+        """Return this frontend's share of the connections that the previous frontends left."""
         share, self._share = self._share, []
         return share
 
     def leave(self, transports: Sequence["BaseTransport"]) -> None:
-        """Store copies of these connections, of which nothing more may be read or written.
+        """Store these connections with systemd. Nothing more may be read or written on them.
 
-        Not if this frontend alone is replaced, as on SIGHUP: nobody would come for them.
+        Nothing is stored if only the frontends are being replaced, as on SIGHUP, because no new
+        arbiter would collect the connections.
         """
         if self._activated and self._service_stopping[0] and transports:
             descriptors = [one.get_extra_info("socket").fileno() for one in transports]
@@ -91,7 +96,7 @@ class Handover:
             self._stored = True
 
     def flush(self) -> None:
-        """Call before exiting."""
+        """Wait until systemd has taken the stored connections. Call it before exiting."""
         if self._stored:
             self._notifier.flush(_WAIT_S)
 

@@ -1,4 +1,4 @@
-"""The listening sockets, bound before anything else starts so that a busy port fails at once."""
+"""Binds the listening sockets. This comes first at start-up, so that a busy port fails at once."""
 
 import socket
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ def bind_listeners(
 ) -> tuple[dict[str, socket.socket], Settings]:
     """Return the sockets by service, and the settings with their real ports.
 
-    A service is bound unless systemd has passed it sockets. Its second is under `SERVICE 2`.
-    Those for gRPC only hold its port.
+    A service is bound here unless systemd has passed sockets for it. If it has several, the further
+    ones have names such as "http 2". The sockets for gRPC only reserve its port.
     """
     activated = sort_sockets(passed, settings)
     listeners = {service: group[0] for service, group in activated.items()}

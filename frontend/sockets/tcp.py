@@ -1,4 +1,4 @@
-"""What the kernel knows about a TCP connection. It stays right while the event loop is busy."""
+"""Asks the kernel how active a TCP connection is, which is accurate even if the loop is busy."""
 
 import socket
 import struct
@@ -6,18 +6,18 @@ from typing import Final
 
 from msgspec import Struct
 
-# Of Linux's `struct tcp_info`: last_data_sent and last_data_recv in ms, and notsent_bytes.
+# Picks from Linux's `struct tcp_info`: last_data_sent and last_data_recv in ms, and notsent_bytes.
 _TCP_INFO: Final = struct.Struct("44xI4xI88xI")
 
 
-class Activity(Struct, frozen=True):
-    since_sent_s: float  # A peer that does not read closes its window, and is then sent nothing.
+class TcpActivity(Struct, frozen=True):
+    since_sent_s: float  # This grows while the peer does not read, since its window is closed.
     since_received_s: float
     unsent_bytes: int
 
 
-def activity_of(sock: socket.socket) -> Activity:
+def activity_of(sock: socket.socket) -> TcpActivity:
     """Raises `OSError` if the socket is closed, or is not TCP."""
     info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
     sent_ms, received_ms, unsent_bytes = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
-    return Activity(sent_ms / 1000, received_ms / 1000, unsent_bytes)
+    return TcpActivity(sent_ms / 1000, received_ms / 1000, unsent_bytes)

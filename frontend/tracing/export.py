@@ -1,4 +1,4 @@
-"""Hands finished spans to OpenTelemetry, which sends them in batches from a thread of its own."""
+"""Passes finished spans to OpenTelemetry, which sends them in batches from its own thread."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 import shoal
 from shoal.config.server.tracing import Tracing
 from shoal.frontend.tracing.sampling import read_state
-from shoal.frontend.tracing.spans import Span
+from shoal.frontend.tracing.spans import SpanData
 from shoal.ipc.reports.traces import TraceContext
 
 logger = logging.getLogger(__name__)
@@ -29,12 +29,14 @@ _UNSET: Final = Status(StatusCode.UNSET)
 
 
 def _hide_query(record: logging.LogRecord) -> bool:
-    """The library's errors quote the receiver's address, whose query may hold a token."""
+    """Remove the query, which may hold a token, from URLs in the library's log messages."""
     record.msg, record.args = re.sub(r"\?\S+", "?...", record.getMessage()), None
     return True
 
 
-class Exporter:
+class SpanExporter:
+    """Converts spans to OpenTelemetry's types, and queues them for the collector."""
+
     def __init__(self, tracing: Tracing, service: str) -> None:
         logging.getLogger(OTLPSpanExporter.__module__).addFilter(_hide_query)
         given = dict(entry.split("=", 1) for entry in tracing.resources)
@@ -50,8 +52,8 @@ class Exporter:
             max_export_batch_size=min(tracing.batching["bsp_max_export_batch_size"], queue_size),
         )
 
-    def add(self, context: TraceContext, spans: list[Span]) -> None:
-        """It never waits. If the queue is full, the oldest spans are dropped."""
+    def add(self, context: TraceContext, spans: list[SpanData]) -> None:
+        """Queue spans without waiting. If the queue is full, the oldest spans are dropped."""
         trace_id, state = int.from_bytes(context.trace_id), read_state(context.state)
 
         def time_of_day_ns(monotonic_ns: int) -> int:

@@ -1,4 +1,4 @@
-"""Inference that samples its requests. A server that does not trace runs none of this."""
+"""Adds tracing to `Inference`. A server that does not trace runs none of this."""
 
 from collections.abc import Callable
 
@@ -6,40 +6,21 @@ from shoal.config.server.settings import Settings
 from shoal.config.server.tracing import Tracing
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import Buffer
-from shoal.frontend.inference.service import Call, CallerT, Decode, Inference, Respond, Submit
+from shoal.frontend.inference.http_call import HttpInferCall
+from shoal.frontend.inference.service import Decode, Inference, ReceiverT, Submit
 from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.parameters import Headers
-from shoal.frontend.scheduler_client.link import Link
-from shoal.frontend.scheduler_client.session import Session
+from shoal.frontend.scheduler_client.link import SchedulerLink
+from shoal.frontend.scheduler_client.session import SchedulerSession
 from shoal.frontend.tracing.tracer import Tracer
 
 
 class TracingInference(Inference):
-    def __init__(self, settings: Settings, link: Link, tracing: Tracing) -> None:
+    """Samples each request, and wraps a sampled one in a `RootSpan`."""
+
+    def __init__(self, settings: Settings, link: SchedulerLink, tracing: Tracing) -> None:
         super().__init__(settings, link)
         self._tracer = Tracer(tracing, settings.id)
-
-    def start(
-        self,
-        model: str,
-        version: str,
-        headers: Headers,
-        json_length: str | None,
-        body: Buffer | Upload,
-        respond: Respond,
-        submit: Submit | None = None,
-    ) -> Call:
-        root = self._tracer.sample(self._link.session(), model, headers)
-        if root is None:
-            return super().start(model, version, headers, json_length, body, respond, submit)
-        respond = root.noting_errors(respond)
-        try:
-            call = super().start(model, version, headers, json_length, body, respond, root.submit)
-        except Exception as error:
-            root.fail(error)
-            raise
-        root.watch(call)
-        return call
 
     def begin(
         self,
@@ -47,19 +28,24 @@ class TracingInference(Inference):
         version: str,
         headers: Headers,
         decode: Decode,
-        make_caller: Callable[[int, Session, ReplyPlan], CallerT],
+        make_receiver: Callable[[int, SchedulerSession, ReplyPlan], ReceiverT],
+        body: Buffer | Upload = b"",
         submit: Submit | None = None,
-    ) -> CallerT:
+    ) -> ReceiverT:
         root = self._tracer.sample(self._link.session(), model, headers)
         if root is None:
-            return super().begin(model, version, headers, decode, make_caller, submit)
+            return super().begin(model, version, headers, decode, make_receiver, body, submit)
         try:
-            caller = super().begin(model, version, headers, decode, make_caller, root.submit)
+            receiver = super().begin(
+                model, version, headers, decode, make_receiver, body, root.submit
+            )
         except Exception as error:
             root.fail(error)
             raise
-        root.watch(caller)
-        return caller
+        if isinstance(receiver, HttpInferCall):
+            receiver.report_errors_to(root.note_error)
+        root.watch(receiver)
+        return receiver
 
     def close(self) -> None:
-        self._tracer.exporter.close()
+        self._tracer.close()

@@ -9,10 +9,12 @@ from shoal.ipc.reports.traces import Attempt, Timing
 Attributes = dict[str, str | int | bool]
 
 
-class Span(Struct):
+class SpanData(Struct):
+    """One span, before it is converted to OpenTelemetry's types."""
+
     name: str
     id: int
-    parent_id: int  # 0 is none.
+    parent_id: int  # 0 if the span has no parent.
     started_ns: int  # All times are monotonic.
     ended_ns: int
     attributes: Attributes
@@ -24,8 +26,11 @@ def new_span_id() -> int:
     return randrange(1, 2**64)
 
 
-def identity(model: str, version: int | None, request_id: str) -> Attributes:
-    """Triton's documentation has these names bare, and its server writes them with a prefix."""
+def model_attributes(model: str, version: int | None, request_id: str) -> Attributes:
+    """Return the attributes that identify a request, each under two names.
+
+    Triton's documentation gives the names without a prefix, and its server writes them with one.
+    """
     bare: Attributes = {"model_name": model}
     if version is not None:
         bare["model_version"] = version
@@ -34,11 +39,11 @@ def identity(model: str, version: int | None, request_id: str) -> Attributes:
     return bare | {f"triton.{name}": value for name, value in bare.items()}
 
 
-def spans_of(timing: Timing) -> list[Span]:
-    """The model's span, and below it `queue` and `compute` for each time that it ran."""
+def spans_of(timing: Timing) -> list[SpanData]:
+    """Return a job's span, and below it a `queue` and a `compute` span for each attempt."""
     context = timing.context
     own_id = context.span_id(context.number)
-    common = identity(timing.model, timing.version, timing.request_id)
+    common = model_attributes(timing.model, timing.version, timing.request_id)
     attributes = common | {
         "parent_id": timing.parent,
         "triton.trace_id": context.number,
@@ -54,18 +59,20 @@ def spans_of(timing: Timing) -> list[Span]:
     events = {"REQUEST_START": since_ns, "QUEUE_START": since_ns, "REQUEST_END": ended_ns}
     parent_id = context.span_id(timing.parent)
     spans = [
-        Span(timing.model, own_id, parent_id, since_ns, ended_ns, attributes, events, timing.error)
+        SpanData(
+            timing.model, own_id, parent_id, since_ns, ended_ns, attributes, events, timing.error
+        )
     ]
     for attempt in timing.attempts:
-        spans.append(Span("queue", new_span_id(), own_id, since_ns, attempt.started_ns, common))
+        spans.append(SpanData("queue", new_span_id(), own_id, since_ns, attempt.started_ns, common))
         spans.append(_compute(attempt, own_id, common))
         since_ns = attempt.ended_ns
     if timing.left_waiting:
-        spans.append(Span("queue", new_span_id(), own_id, since_ns, ended_ns, common))
+        spans.append(SpanData("queue", new_span_id(), own_id, since_ns, ended_ns, common))
     return spans
 
 
-def _compute(attempt: Attempt, parent_id: int, common: Attributes) -> Span:
+def _compute(attempt: Attempt, parent_id: int, common: Attributes) -> SpanData:
     started_ns, ended_ns = attempt.started_ns, attempt.ended_ns
     attributes = common | {"shoal.instance": attempt.instance}
     if attempt.requests:
@@ -77,6 +84,6 @@ def _compute(attempt: Attempt, parent_id: int, common: Attributes) -> Span:
         "COMPUTE_OUTPUT_START": max(ended_ns - attempt.output_ns, read_ns),
         "COMPUTE_END": ended_ns,
     }
-    return Span(
+    return SpanData(
         "compute", new_span_id(), parent_id, started_ns, ended_ns, attributes, events, attempt.error
     )

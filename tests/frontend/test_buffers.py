@@ -11,7 +11,7 @@ import pytest
 
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
-from shoal.frontend.buffers import SMALL_BYTES, BufferBudget, Holding
+from shoal.frontend.buffers import SMALL_BYTES, BufferBudget, ReplyAccount
 from tests.frontend.sized import generate_request, grpc_request, infer_request, write_sized_models
 from tests.support.clients import http2
 from tests.support.clients.grpc_calls import SERVICE, channel, infer
@@ -24,7 +24,7 @@ BUDGET, REPLY, CROWD = 64 * MIB, 12 * MIB, 24
 DROPS = 'shoal_server_refusals_total{cause="uploads"}'
 
 
-class Reader(Holding):
+class Reader(ReplyAccount):
     def __init__(self, budget, size_bytes, waited_s):
         super().__init__(budget)
         self.dropped, self._waited_s = False, waited_s

@@ -1,4 +1,4 @@
-"""Fuzz each target under atheris, one at a time, and then compare the two worker classes."""
+"""Fuzz each target under atheris, one at a time, and then a real server over its socket."""
 
 import argparse
 import importlib
@@ -8,22 +8,22 @@ from pathlib import Path
 
 from tests.fuzz.targets import NAMES
 
-COMPARISON = "workers"
+LIVE_SERVER = "live_server"
 RESULTS = Path("build/fuzz")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
-    parser.add_argument("targets", nargs="*", help=f"some of: {', '.join([*NAMES, COMPARISON])}")
+    parser.add_argument("targets", nargs="*", help=f"some of: {', '.join([*NAMES, LIVE_SERVER])}")
     parser.add_argument("--seconds", type=int, default=90, help="for each target")
     options = parser.parse_args()
-    names = options.targets or [*NAMES, COMPARISON]
-    if unknown := set(names) - {*NAMES, COMPARISON}:
+    names = options.targets or [*NAMES, LIVE_SERVER]
+    if unknown := set(names) - {*NAMES, LIVE_SERVER}:
         parser.error(f"there is no target {', '.join(sorted(unknown))}; see --help")
     if options.seconds < 1:
         parser.error("--seconds must be at least 1")
-    if names == [COMPARISON]:
-        importlib.import_module("tests.fuzz.workers").compare_for(options.seconds)
+    if names == [LIVE_SERVER]:
+        importlib.import_module("tests.fuzz.live_server").fuzz_for(options.seconds)
     elif len(names) == 1:
         fuzz(names[0], options.seconds)
     else:  # libFuzzer ends its process.

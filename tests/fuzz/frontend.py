@@ -1,4 +1,4 @@
-"""A real application and real connections, with a make-believe scheduler and sockets."""
+"""A real application and real connections, with a fake scheduler and sockets."""
 
 import asyncio
 from itertools import count
@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 from shoal.errors import Code, ShoalError
 from shoal.frontend.http.app import Application
-from shoal.frontend.http.worker.connection import Connection
-from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.frontend.http.worker.connection import HttpConnection
+from shoal.frontend.scheduler_client.catalog import FrontendCatalog
 from shoal.ipc.messages.catalog import CatalogUpdate, ModelEntry, VersionEntry
 from shoal.ipc.messages.inference import Reply, TensorRef
 from shoal.ipc.shm.arena import Arena, Segment
@@ -18,7 +18,7 @@ class EchoSession:
     """Answers in the loop's next turn, from a real arena, and only then frees the block."""
 
     def __init__(self):
-        self.ids, self.catalog, self.callers, self.submitted = count(1), Catalog(), {}, 0
+        self.ids, self.catalog, self.receivers, self.submitted = count(1), FrontendCatalog(), {}, 0
         entry = ModelEntry((VersionEntry(1, 1, ECHO.spec),))
         self.catalog.update(CatalogUpdate(1, True, True, {"echo": entry}))
         self.arena = Arena(SimpleNamespace(create=self._new_segment))
@@ -37,11 +37,11 @@ class EchoSession:
         self.submitted += 1
         asyncio.get_running_loop().call_soon(self._answer, infer)
 
-    def expect(self, request, caller):
-        self.callers[request] = caller
+    def expect(self, request, receiver):
+        self.receivers[request] = receiver
 
     def cancel(self, request):
-        self.callers.pop(request, None)
+        self.receivers.pop(request, None)
 
     def send(self, message):
         pass
@@ -67,13 +67,13 @@ class EchoSession:
             for one in infer.inputs
             if not infer.outputs or f"out_{one.name}" in infer.outputs
         ]
-        if caller := self.callers.pop(infer.id, None):
-            caller.on_reply(Reply(infer.id, outputs, 1))
+        if receiver := self.receivers.pop(infer.id, None):
+            receiver.on_reply(Reply(infer.id, outputs, 1))
         for block in {one.block for one in infer.inputs}:
             self._free(block)
 
 
-class Host:
+class FakeServer:
     clock_s = 0.0
     stopping = False
 
@@ -89,18 +89,19 @@ class Host:
 
     def assert_holds_nothing(self):
         uploads = self.app.uploads
-        assert (uploads.arena_bytes, uploads._received_bytes, self.app.active) == (0, 0, 0)
+        assert uploads.arena_bytes == 0
+        assert len(asyncio.all_tasks()) == 1  # No request is still inside the application.
         assert uploads.budget.used_bytes == 0
-        assert (len(self.session.arena), self.session.callers) == (0, {})
+        assert (len(self.session.arena), self.session.receivers) == (0, {})
 
 
 class Wire:
     """A connection's transport, which is as strict as uvloop's, and the client's end of it."""
 
-    def __init__(self, host):
+    def __init__(self, server):
         self.written = b""
         self.closed = self.ended = self.paused = False
-        self.connection = Connection(host)
+        self.connection = HttpConnection(server)
         self.connection.connection_made(self)
 
     def deliver(self, data):

@@ -1,4 +1,4 @@
-"""What clients send on one connection, for the tuned worker alone and for comparing the two."""
+"""What clients send on one HTTP connection, and a parser of what the server writes back."""
 
 import gzip
 import re

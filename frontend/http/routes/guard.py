@@ -1,4 +1,4 @@
-"""Which of Triton's API groups each route is in, and the access check as HTTP makes it."""
+"""Applies `--http-restricted-api`, by finding which of Triton's API groups a path belongs to."""
 
 from collections.abc import Iterable
 from typing import Any, Final
@@ -11,7 +11,7 @@ from shoal.frontend.management.changes import Action, Audited, Client
 from shoal.frontend.security.access import AccessRules
 from shoal.frontend.statuses import HttpError
 
-_OF_A_MODEL: Final = {
+_MODEL_ROUTE_GROUPS: Final = {
     "": ApiGroup.METADATA,
     "/config": ApiGroup.MODEL_CONFIG,
     "/ready": ApiGroup.HEALTH,
@@ -21,7 +21,8 @@ _OF_A_MODEL: Final = {
     "/generate_stream": ApiGroup.INFERENCE,
     "/trace/setting": ApiGroup.TRACE,
 }
-# By the router's templates. While anything is restricted, a route that is not here answers nobody.
+# The group of each route, by its URI template. While any group is restricted, a route that is
+# missing from this table refuses every client.
 GROUPS: Final = {
     "/v1/models": ApiGroup.METADATA,
     "/v1/models/{model}": ApiGroup.METADATA,
@@ -46,10 +47,10 @@ GROUPS: Final = {
     **{
         model + ending: group
         for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
-        for ending, group in _OF_A_MODEL.items()
+        for ending, group in _MODEL_ROUTE_GROUPS.items()
     },
 }
-# By the last part of a template: what a POST to that route would change.
+# What a POST to a route would change, by the last part of the route's template.
 _ACTIONS: Final = {
     "load": Action.LOAD,
     "unload": Action.UNLOAD,
@@ -61,21 +62,25 @@ _ACTIONS: Final = {
 
 
 def audit_refusal(api: App[Any, Any], path: str, client: Client, error: Exception) -> None:
-    """For a POST that is refused before it reaches its route, which would have logged it."""
+    """Audit a POST that was refused early. Normally its route writes the audit record."""
     route = api._router.find(path)
     if route and (action := _ACTIONS.get((route[3] or "").rpartition("/")[2])):
         Audited(action, client, **route[2]).log_end(error)
 
 
-class Guard:
-    """Asks the router that will serve the request, so no spelling of a path can part the two."""
+class RouteGuard:
+    """Checks a request's access before its body is read.
+
+    It looks the path up in the router that will serve the request, so that no unusual spelling of a
+    path can be checked as one route and served as another.
+    """
 
     def __init__(self, access: AccessRules, api: App[Any, Any]) -> None:
         self._access = access
         self._find = api._router.find  # Falcon has no public way to route without serving.
 
     def admit(self, path: str, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        """Takes the decoded path. Raises for a request whose body need not be read."""
+        """Raise unless the route exists and the headers grant access. `path` is percent-decoded."""
         if (route := self._find(path)) is None:
             raise HttpError(404, f"there is no route {quote(path)}")
         self._access.check(GROUPS.get(route[3] or ""), headers)

@@ -3,20 +3,20 @@
 from falcon.asgi import Request, Response
 
 from shoal.errors import Code, ShoalError
-from shoal.frontend.http.routes.exchange import Resource
+from shoal.frontend.http.routes.common import BaseResource
 from shoal.frontend.management.health import why_not_ready
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.scheduler_client.segment_calls import STALLED
 from shoal.frontend.statuses import HttpError
 
 
-class Live(Resource):
+class LiveResource(BaseResource):
     async def on_get(self, request: Request, response: Response) -> None:
         response.content_type = None
 
 
-class Ready(Resource):
-    def __init__(self, link: Link) -> None:
+class ReadyResource(BaseResource):
+    def __init__(self, link: SchedulerLink) -> None:
         self._link = link
 
     async def on_get(self, request: Request, response: Response) -> None:
@@ -30,8 +30,8 @@ class Ready(Resource):
         response.content_type = None
 
 
-class ModelReady(Resource):
-    def __init__(self, link: Link) -> None:
+class ModelReadyResource(BaseResource):
+    def __init__(self, link: SchedulerLink) -> None:
         self._link = link
 
     async def on_get(

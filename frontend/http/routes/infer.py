@@ -1,4 +1,7 @@
-"""The inference route."""
+"""The `/infer` route, for requests that do not take the worker's fast path.
+
+Those are mostly compressed requests, and those that ask for a compressed reply.
+"""
 
 import asyncio
 from typing import Final
@@ -7,17 +10,18 @@ from falcon.asgi import Request, Response
 
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError
-from shoal.frontend.http.routes.exchange import Resource, exchange_of, read_body
+from shoal.frontend.http.routes.common import BaseResource, read_body, received_of
 from shoal.frontend.inference.codec.compression import choose_encoding, compress
 from shoal.frontend.inference.codec.reply import BINARY, EncodedReply
 from shoal.frontend.inference.codec.request import JSON_LENGTH
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.statuses import JSON
 
-_INLINE_COMPRESSION_BYTES: Final = 64 << 10  # About a millisecond. More goes to a thread.
+# Compressing this much takes about a millisecond. Larger replies are compressed on a thread.
+_INLINE_COMPRESSION_BYTES: Final = 64 << 10
 
 
-class Infer(Resource):
+class InferResource(BaseResource):
     def __init__(self, settings: Settings, inference: Inference) -> None:
         self._limit_bytes = settings.http_max_input_size
         self._inference = inference
@@ -39,28 +43,28 @@ class Infer(Resource):
         response.data = body
 
     async def _infer(self, request: Request, model: str, version: str) -> EncodedReply:
-        exchange = exchange_of(request)
+        received = received_of(request)
         outcome: asyncio.Future[EncodedReply | Exception] = asyncio.Future()
 
         def settle(result: EncodedReply | Exception) -> None:
             if not outcome.done():
                 outcome.set_result(result)
 
-        call = self._inference.start(
+        call = self._inference.infer(
             model,
             version,
-            exchange.headers,
+            received.headers,
             request.get_header(JSON_LENGTH),
             await read_body(request, self._limit_bytes),
             settle,
         )
-        hang_up = asyncio.ensure_future(exchange.hang_up())
-        hang_up.add_done_callback(lambda _: settle(ShoalError("cancelled", Code.CANCELLED)))
+        disconnected = asyncio.ensure_future(received.disconnected())
+        disconnected.add_done_callback(lambda _: settle(ShoalError("cancelled", Code.CANCELLED)))
         try:
             result = await outcome
         finally:
-            call.cancel()  # Does nothing once it has been answered.
-            hang_up.cancel()
+            call.cancel()  # This does nothing if the request has been answered.
+            disconnected.cancel()
         if isinstance(result, Exception):
             raise result
         return result

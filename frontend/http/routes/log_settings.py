@@ -4,8 +4,8 @@ from falcon.asgi import Request, Response
 
 from shoal.config.server.restrictions import HTTP
 from shoal.config.server.settings import Settings
-from shoal.frontend.http.routes.exchange import (
-    Resource,
+from shoal.frontend.http.routes.common import (
+    BaseResource,
     answer_json,
     client_of,
     read_body,
@@ -13,11 +13,11 @@ from shoal.frontend.http.routes.exchange import (
 )
 from shoal.frontend.management.changes import Action, Audited, SettingsPolicy
 from shoal.frontend.management.log_settings import change_log_settings
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 
 
-class Logging(Resource):
-    def __init__(self, settings: Settings, link: Link) -> None:
+class LogSettingsResource(BaseResource):
+    def __init__(self, settings: Settings, link: SchedulerLink) -> None:
         self._limit_bytes = settings.http_max_input_size
         self._link = link
         self._policy = SettingsPolicy(settings, HTTP)

@@ -1,15 +1,16 @@
-"""What the server and its models say about themselves."""
+"""The routes for the server's metadata, and for a model's metadata, config and statistics."""
 
 from falcon.asgi import Request, Response
 
 from shoal.config.server.settings import Settings
-from shoal.frontend.http.routes.exchange import Resource, answer_json
+from shoal.frontend.http.routes.common import BaseResource, answer_json
 from shoal.frontend.management.metadata import describe_model, describe_server
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.management.statistics import check_choice, read_statistics
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.statuses import JSON
 
 
-class Server(Resource):
+class ServerMetadataResource(BaseResource):
     def __init__(self, settings: Settings) -> None:
         self._document = describe_server(settings)
 
@@ -17,8 +18,8 @@ class Server(Resource):
         answer_json(response, self._document)
 
 
-class Model(Resource):
-    def __init__(self, link: Link) -> None:
+class ModelMetadataResource(BaseResource):
+    def __init__(self, link: SchedulerLink) -> None:
         self._link = link
 
     async def on_get(
@@ -27,8 +28,8 @@ class Model(Resource):
         answer_json(response, describe_model(self._link.session().catalog, model, version))
 
 
-class Config(Resource):
-    def __init__(self, link: Link) -> None:
+class ModelConfigResource(BaseResource):
+    def __init__(self, link: SchedulerLink) -> None:
         self._link = link
 
     async def on_get(
@@ -36,3 +37,14 @@ class Config(Resource):
     ) -> None:
         response.text = self._link.session().catalog.find(model, version).spec.config_json
         response.content_type = JSON
+
+
+class StatisticsResource(BaseResource):
+    def __init__(self, link: SchedulerLink) -> None:
+        self._link = link
+
+    async def on_get(
+        self, request: Request, response: Response, model: str = "", version: str = ""
+    ) -> None:
+        version = check_choice(self._link.session().catalog, model, version)
+        answer_json(response, {"model_stats": await read_statistics(self._link, model, version)})

@@ -5,15 +5,15 @@ from typing import Final
 from falcon.asgi import Request, Response
 
 from shoal.config.server.settings import Settings
-from shoal.frontend.http.routes.exchange import Resource
+from shoal.frontend.http.routes.common import BaseResource
 from shoal.frontend.metrics.scraper import Scraper
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 
 _CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Metrics(Resource):
-    def __init__(self, settings: Settings, link: Link) -> None:
+class MetricsResource(BaseResource):
+    def __init__(self, settings: Settings, link: SchedulerLink) -> None:
         self._scraper = Scraper(settings, link)
 
     async def on_get(self, request: Request, response: Response) -> None:

@@ -8,39 +8,47 @@ from falcon.asgi import App, Request, Response
 
 from shoal.config.server.settings import Settings
 from shoal.errors import Code
-from shoal.frontend.http.routes.exchange import (
+from shoal.frontend.http.routes.common import (
     NAMED_MODEL,
-    Resource,
+    BaseResource,
     answer_json,
-    exchange_of,
     read_body,
+    received_of,
 )
-from shoal.frontend.http.routes.reading import Reading, Responses
+from shoal.frontend.http.routes.responses import ResponseReader, ResponseSource
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.openai.abilities import describe_model, list_models
 from shoal.frontend.openai.calls import Calls
 from shoal.frontend.openai.completions import Completion
 from shoal.frontend.openai.embeddings import Embeddings
 from shoal.frontend.openai.fields import Fields, read_chat, read_completion, read_embedding
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.statuses import JSON
 
 
 def add_openai_routes(
-    app: App[Any, Any], settings: Settings, link: Link, inference: Inference
+    app: App[Any, Any], settings: Settings, link: SchedulerLink, inference: Inference
 ) -> None:
-    models = _Models(link)
+    models = _OpenAiModelsResource(link)
     app.add_route("/v1/models", models)
     app.add_route("/v1/models/{model}", models)
-    app.add_route("/v1/completions", _Infer(settings, inference, read_completion, Completion))
-    app.add_route("/v1/chat/completions", _Infer(settings, inference, read_chat, Completion))
-    app.add_route("/v1/embeddings", _Infer(settings, inference, read_embedding, Embeddings))
+    app.add_route(
+        "/v1/completions", _OpenAiInferResource(settings, inference, read_completion, Completion)
+    )
+    app.add_route(
+        "/v1/chat/completions", _OpenAiInferResource(settings, inference, read_chat, Completion)
+    )
+    app.add_route(
+        "/v1/embeddings", _OpenAiInferResource(settings, inference, read_embedding, Embeddings)
+    )
 
 
-class _Models(Resource):
-    def __init__(self, link: Link) -> None:
+class _OpenAiModelsResource(BaseResource):
+    def __init__(self, link: SchedulerLink) -> None:
         self._link = link
-        self._created_s = int(time.time())  # Clients need a time, and a model has none of its own.
+        # OpenAI's clients require a creation time for each model. Models have none, so all report
+        # when this frontend started.
+        self._created_s = int(time.time())
 
     async def on_get(self, request: Request, response: Response, model: str | None = None) -> None:
         catalog = self._link.session().catalog
@@ -50,13 +58,15 @@ class _Models(Resource):
             answer_json(response, list_models(catalog, self._created_s))
 
 
-class _Infer(Resource):
+class _OpenAiInferResource(BaseResource):
+    """A route that runs a model. `read` parses the body, and `start` begins the inference."""
+
     def __init__(
         self,
         settings: Settings,
         inference: Inference,
         read: Callable[[bytes], Fields],
-        start: Callable[[Calls, Fields], Responses],
+        start: Callable[[Calls, Fields], ResponseSource],
     ) -> None:
         self._limit_bytes = settings.http_max_input_size
         self._inference = inference
@@ -66,10 +76,10 @@ class _Infer(Resource):
     async def on_post(self, request: Request, response: Response) -> None:
         fields = self._read(await read_body(request, self._limit_bytes))
         model = request.scope[NAMED_MODEL] = fields["model"]
-        calls = Calls(self._inference, model, exchange_of(request).headers)
-        reading = Reading(self._start(calls, fields), request)
+        calls = Calls(self._inference, model, received_of(request).headers)
+        reader = ResponseReader(self._start(calls, fields), request)
         if fields.get("stream"):
-            await reading.stream_to(response)
+            await reader.stream_to(response)
         else:
-            response.data = await reading.only(model, Code.INTERNAL)
+            response.data = await reader.single_response(model, Code.INTERNAL)
             response.content_type = JSON

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError, quote
-from shoal.frontend.http.routes.exchange import (
-    Resource,
+from shoal.frontend.http.routes.common import (
+    BaseResource,
     answer_json,
     client_of,
     read_body,
@@ -18,7 +18,7 @@ from shoal.frontend.http.routes.exchange import (
 from shoal.frontend.inference.codec.document import Parameters
 from shoal.frontend.management.changes import Action, Audited
 from shoal.frontend.management.repository import load, read_index, unload
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 
 _Body = TypeVar("_Body")
 
@@ -31,8 +31,8 @@ class _ChangeBody(Struct):
     parameters: Parameters | None = None
 
 
-class _RepositoryResource(Resource):
-    def __init__(self, settings: Settings, link: Link) -> None:
+class _RepositoryResource(BaseResource):
+    def __init__(self, settings: Settings, link: SchedulerLink) -> None:
         self._limit_bytes = settings.http_max_input_size
         self._link = link
 
@@ -40,20 +40,20 @@ class _RepositoryResource(Resource):
         return read_document(await read_body(request, self._limit_bytes), form)
 
 
-class Index(_RepositoryResource):
+class IndexResource(_RepositoryResource):
     async def on_post(self, request: Request, response: Response) -> None:
         only_ready = (await self._read(request, _IndexBody)).ready
         answer_json(response, await read_index(self._link, only_ready))
 
 
-class Load(_RepositoryResource):
+class LoadResource(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
         with Audited(Action.LOAD, client_of(request), model=model):
             parameters = (await self._read(request, _ChangeBody)).parameters or {}
             await load(self._link, model, parameters, _read_file)
 
 
-class Unload(_RepositoryResource):
+class UnloadResource(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
         with Audited(Action.UNLOAD, client_of(request), model=model):
             parameters = (await self._read(request, _ChangeBody)).parameters or {}

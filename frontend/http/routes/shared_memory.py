@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
-from shoal.frontend.http.routes.exchange import (
-    Resource,
+from shoal.frontend.http.routes.common import (
+    BaseResource,
     answer_json,
     client_of,
     read_body,
@@ -16,7 +16,7 @@ from shoal.frontend.http.routes.exchange import (
 )
 from shoal.frontend.management import shared_memory
 from shoal.frontend.management.changes import Action, Audited
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 
 
 class _RegisterBody(Struct):
@@ -25,18 +25,18 @@ class _RegisterBody(Struct):
     offset: int = 0
 
 
-def add_shared_memory_routes(app: App[Any, Any], settings: Settings, link: Link) -> None:
+def add_shared_memory_routes(app: App[Any, Any], settings: Settings, link: SchedulerLink) -> None:
     for region in ("", "/region/{region}"):
-        app.add_route(f"/v2/systemsharedmemory{region}/status", Status(link))
-        app.add_route(f"/v2/systemsharedmemory{region}/register", Register(settings, link))
-        app.add_route(f"/v2/systemsharedmemory{region}/unregister", Unregister(link))
-        app.add_route(f"/v2/cudasharedmemory{region}/status", CudaStatus())
-        app.add_route(f"/v2/cudasharedmemory{region}/register", CudaRegister())
-        app.add_route(f"/v2/cudasharedmemory{region}/unregister", CudaUnregister())
+        app.add_route(f"/v2/systemsharedmemory{region}/status", _RegionStatusResource(link))
+        app.add_route(f"/v2/systemsharedmemory{region}/register", _RegisterResource(settings, link))
+        app.add_route(f"/v2/systemsharedmemory{region}/unregister", _UnregisterResource(link))
+        app.add_route(f"/v2/cudasharedmemory{region}/status", _CudaStatusResource())
+        app.add_route(f"/v2/cudasharedmemory{region}/register", _CudaRegisterResource())
+        app.add_route(f"/v2/cudasharedmemory{region}/unregister", _CudaUnregisterResource())
 
 
-class Status(Resource):
-    def __init__(self, link: Link) -> None:
+class _RegionStatusResource(BaseResource):
+    def __init__(self, link: SchedulerLink) -> None:
         self._link = link
 
     async def on_get(self, request: Request, response: Response, region: str | None = None) -> None:
@@ -47,8 +47,8 @@ class Status(Resource):
         answer_json(response, document)
 
 
-class Register(Resource):
-    def __init__(self, settings: Settings, link: Link) -> None:
+class _RegisterResource(BaseResource):
+    def __init__(self, settings: Settings, link: SchedulerLink) -> None:
         self._limit_bytes = settings.http_max_input_size
         self._link = link
 
@@ -59,8 +59,8 @@ class Register(Resource):
             await shared_memory.register(self._link, region, body.key, body.offset, body.byte_size)
 
 
-class Unregister(Resource):
-    def __init__(self, link: Link) -> None:
+class _UnregisterResource(BaseResource):
+    def __init__(self, link: SchedulerLink) -> None:
         self._link = link
 
     async def on_post(
@@ -70,26 +70,29 @@ class Unregister(Resource):
             await shared_memory.unregister(self._link, _name(region))
 
 
-class CudaStatus(Resource):
+class _CudaStatusResource(BaseResource):
     async def on_get(self, request: Request, response: Response, region: str = "") -> None:
         shared_memory.check_cuda_status(region)
         answer_json(response, [])
 
 
-class CudaRegister(Resource):
+class _CudaRegisterResource(BaseResource):
     async def on_post(self, request: Request, response: Response, region: str = "") -> None:
         with Audited(Action.REGISTER, client_of(request), region=region):
             shared_memory.refuse_cuda(region)
 
 
-class CudaUnregister(Resource):
+class _CudaUnregisterResource(BaseResource):
     async def on_post(self, request: Request, response: Response, region: str = "") -> None:
         with Audited(Action.UNREGISTER, client_of(request), region=region):
-            pass  # There is never one to unregister.
+            pass  # No CUDA region can be registered, so there is nothing to remove.
 
 
 def _name(region: str | None) -> str:
-    """A path with an empty name in it must not be taken for the one that means every region."""
+    """Return the region's name from the path, or "" if the route is the one for all regions.
+
+    A path with an empty name in it is refused, so that it cannot mean all regions by accident.
+    """
     if region == "":
         raise ShoalError("the path has an empty name for the shared memory region")
     return region or ""

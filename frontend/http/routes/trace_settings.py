@@ -4,8 +4,8 @@ from falcon.asgi import Request, Response
 
 from shoal.config.server.restrictions import HTTP
 from shoal.config.server.settings import Settings
-from shoal.frontend.http.routes.exchange import (
-    Resource,
+from shoal.frontend.http.routes.common import (
+    BaseResource,
     answer_json,
     client_of,
     read_body,
@@ -13,14 +13,14 @@ from shoal.frontend.http.routes.exchange import (
 )
 from shoal.frontend.management.changes import Action, Audited, SettingsPolicy
 from shoal.frontend.management.trace_settings import change_trace_settings, changes_in
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.ipc.messages.commands import SetTracing
 
 
-class TraceSettings(Resource):
-    """All versions of a model have the same."""
+class TraceSettingsResource(BaseResource):
+    """All versions of a model share their trace settings, so `version` is ignored."""
 
-    def __init__(self, settings: Settings, link: Link) -> None:
+    def __init__(self, settings: Settings, link: SchedulerLink) -> None:
         self._limit_bytes = settings.http_max_input_size
         self._link = link
         self._policy = SettingsPolicy(settings, HTTP)

@@ -1,4 +1,4 @@
-"""Takes this frontend's share of the new connections."""
+"""Accepts this frontend's share of the new connections."""
 
 import asyncio
 import logging
@@ -9,26 +9,31 @@ from contextlib import suppress
 from time import monotonic_ns
 from typing import Final
 
-from shoal.frontend.http.worker.tally import Seat
+from shoal.frontend.http.worker.connection_counts import CountSlot
 from shoal.frontend.security.tls import ProtocolFactory
 from shoal.frontend.sockets.listeners import BACKLOG
 
 logger = logging.getLogger(__name__)
 
-_REST_S: Final = 1.0  # After running out of descriptors or memory.
+# How long to stop accepting after running out of descriptors or memory.
+_RETRY_DELAY_S: Final = 1.0
 
 
 class Acceptor:
-    def __init__(self, seat: Seat, connections: Sized) -> None:
+    """Accepts from the listening sockets, unless another frontend has fewer connections."""
+
+    def __init__(self, slot: CountSlot, connections: Sized) -> None:
         self._loop = asyncio.get_running_loop()
         self._listeners: dict[socket.socket, ProtocolFactory] = {}
         self._servers: list[asyncio.Server] = []
-        self._seat = seat
+        self._slot = slot
         self._connections = connections
         self._starting: set[asyncio.Task[None]] = set()
 
     async def listen(self, listener: socket.socket, factory: ProtocolFactory) -> None:
-        if self._seat.alone:  # The loop's own server cannot give way, but is a fifth quicker.
+        # With only one frontend there is nothing to balance, and the event loop's own server
+        # accepts a fifth faster.
+        if self._slot.alone:
             server = await self._loop.create_server(factory, sock=listener, backlog=BACKLOG)
             self._servers.append(server)
             return
@@ -38,50 +43,53 @@ class Acceptor:
         self.recount()
 
     def adopt(self, sock: socket.socket, factory: ProtocolFactory) -> None:
-        """Serve a connection that has been accepted, here or elsewhere."""
+        """Serve a connection that was accepted by this process or by an earlier one."""
         task = self._loop.create_task(self._start(sock, factory))
         self._starting.add(task)
         task.add_done_callback(self._started)
         self.recount()
 
     def recount(self) -> None:
-        """Call it when a connection has closed."""
+        """Publish this frontend's number of connections. Call it whenever that changes."""
         if self._listeners:
-            self._seat.count(len(self._connections) + len(self._starting))
+            self._slot.set_open(len(self._connections) + len(self._starting))
 
     async def close(self) -> None:
-        """Returns when every connection that was accepted has been announced."""
-        self._seat.vacate()
+        """Stop accepting. Return once every accepted connection has been given its protocol."""
+        self._slot.vacate()
         for server in self._servers:
             server.close()
         while self._listeners:
             listener, _ = self._listeners.popitem()
             self._loop.remove_reader(listener.fileno())
             listener.close()
-        await asyncio.gather(asyncio.sleep(0), *self._starting)  # A server needs one turn.
+        # The loop's own server needs one turn to set up what it has accepted.
+        await asyncio.gather(asyncio.sleep(0), *self._starting)
 
     def _watch(self, listener: socket.socket) -> None:
         if listener in self._listeners:
             self._loop.add_reader(listener.fileno(), self._accept, listener)
 
     def _accept(self, listener: socket.socket) -> None:
-        if self._seat.gives_way(monotonic_ns()):
-            os.sched_yield()  # The other may need this core. The loop asks again in its next turn.
+        if self._slot.should_wait(monotonic_ns()):
+            # Let the other frontend have this core. The listener stays readable, so the loop calls
+            # this again in its next turn.
+            os.sched_yield()
             return
         try:
             sock, _ = listener.accept()
-        except (BlockingIOError, ConnectionError):  # Another has it, or its client has gone.
+        except (BlockingIOError, ConnectionError):  # Another frontend took it, or its client left.
             return
         except OSError as error:
             logger.error("cannot accept a connection: %s", error.strerror)
             self._loop.remove_reader(listener.fileno())
-            self._loop.call_later(_REST_S, self._watch, listener)
+            self._loop.call_later(_RETRY_DELAY_S, self._watch, listener)
             return
-        self._seat.note_accepted()
+        self._slot.note_accepted()
         self.adopt(sock, self._listeners[listener])
 
     async def _start(self, sock: socket.socket, factory: ProtocolFactory) -> None:
-        with suppress(OSError):  # Its client has gone.
+        with suppress(OSError):  # The client has already left.
             await self._loop.connect_accepted_socket(factory, sock)
 
     def _started(self, task: asyncio.Task[None]) -> None:

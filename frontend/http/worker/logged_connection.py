@@ -1,19 +1,26 @@
-"""A connection with an access log. It is a class of its own so that the plain one pays nothing."""
+"""Adds the access log to a connection.
+
+This is a subclass so that a server without `--access-log` spends nothing on it.
+"""
 
 import asyncio
 
-from shoal.frontend.access_log import Access, current_access
-from shoal.frontend.http.worker.bridge import Headers
-from shoal.frontend.http.worker.connection import Connection
+from shoal.frontend.access_log import HttpAccessRecord, current_access
+from shoal.frontend.http.worker.connection import HttpConnection
 from shoal.frontend.http.worker.reader import HttpRequest
 from shoal.frontend.inference.uploads import Upload
+from shoal.frontend.parameters import Headers
 
-_STATUS = slice(len("HTTP/1.1 "), len("HTTP/1.1 200"))
+_STATUS = slice(len("HTTP/1.1 "), len("HTTP/1.1 200"))  # Where the status is in a reply's head.
 
 
-class LoggedConnection(Connection):
-    _access: Access | None = None
-    _refused: Access | None = None  # By its head. It is answered after all that came before it.
+class LoggedConnection(HttpConnection):
+    _access: HttpAccessRecord | None = None  # The record of the request being answered.
+    _refused: HttpAccessRecord | None = (
+        # The record of a request that was refused after its head had arrived. It is answered after
+        # all earlier requests.
+        None
+    )
     _client: object = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -39,14 +46,14 @@ class LoggedConnection(Connection):
             self._access.response_bytes += len(data)
         await super().write_chunk(data)
 
-    def _begin(self, request: HttpRequest) -> Access:
-        return Access(self._client, request.method.decode("latin-1"), request.target)
+    def _begin(self, request: HttpRequest) -> HttpAccessRecord:
+        return HttpAccessRecord(self._client, request.method.decode("latin-1"), request.target)
 
     def _start(self, request: HttpRequest) -> None:
         body = request.body
         self._access = self._begin(request)
         self._access.request_bytes = len(body.view if isinstance(body, Upload) else body)
-        token = current_access.set(self._access)  # A task that Falcon runs in takes a copy.
+        token = current_access.set(self._access)  # An `AsgiCall`'s task inherits the context.
         try:
             super()._start(request)
         finally:
@@ -54,8 +61,10 @@ class LoggedConnection(Connection):
 
     def _send(self, head: bytes, body: bytes) -> None:
         if not self.transport.is_closing():
-            # There is none for a request that was refused before its head had been read.
-            access = self._access = self._access or self._refused or Access(self._client, "", b"")
+            # A request that was refused before its head was complete has no record yet.
+            access = self._access = (
+                self._access or self._refused or HttpAccessRecord(self._client, "", b"")
+            )
             access.status, access.response_bytes = int(head[_STATUS]), len(body)
         super()._send(head, body)
 

@@ -1,8 +1,9 @@
-"""The Gunicorn worker: keeps the deadlines of its connections, and stops gracefully."""
+"""A frontend's main loop: it serves until it is told to stop, and then stops gracefully."""
 
 import asyncio
 import os
 import signal
+import socket
 from contextlib import suppress
 from functools import partial
 from typing import Final
@@ -13,20 +14,25 @@ from gunicorn.workers.base import Worker
 from shoal.errors import Code, ShoalError
 from shoal.frontend.http.app import Application
 from shoal.frontend.http.worker.acceptor import Acceptor
-from shoal.frontend.http.worker.connection import STOP_GRACE_S, Connection
+from shoal.frontend.http.worker.connection import STOP_GRACE_S, HttpConnection
+from shoal.frontend.http.worker.connection_counts import CountSlot
+from shoal.frontend.http.worker.eviction import TOO_MANY_CONNECTIONS, make_room
 from shoal.frontend.http.worker.logged_connection import LoggedConnection
-from shoal.frontend.http.worker.room import TOO_MANY, make_room
-from shoal.frontend.http.worker.tally import Seat
+from shoal.frontend.security.tls import ProtocolFactory, with_tls
 from shoal.frontend.sockets.handover import Handover
 from shoal.ipc.reports.models import Refusal
 
 _TICK_S: Final = 0.5
 _STOPPING_TICK_S: Final = 0.02
-_TLS_GRACE_S: Final = 1.0  # Such a connection cannot be handed over, and may be in its handshake.
+# The stop grace is longer with TLS under systemd: a TLS connection cannot be handed over to the
+# next frontend, and may be in the middle of its handshake.
+_TLS_GRACE_S: Final = 1.0
 
 
-class TunedWorker(Worker):  # type: ignore[misc]
-    seat: Seat  # The arbiter sets it before the fork.
+class FrontendWorker(Worker):  # type: ignore[misc]
+    """The Gunicorn worker class. Each instance is one frontend process."""
+
+    slot: CountSlot  # The arbiter sets it before the fork.
 
     def run(self) -> None:
         uvloop.run(self._serve())
@@ -35,67 +41,82 @@ class TunedWorker(Worker):  # type: ignore[misc]
         loop = asyncio.get_running_loop()
         stop = asyncio.Event()
         loop.add_signal_handler(signal.SIGTERM, stop.set)
-        host = _Host(self.wsgi, self.seat)
-        await host.app.start()
-        kind = LoggedConnection if host.app.settings.access_log else Connection
-        for one in self.sockets:
-            factory = host.app.protocol_for(one.sock, lambda: kind(host))
-            await host.acceptor.listen(one.sock, factory)
+        app: Application = self.wsgi  # Gunicorn's name for any application that it has loaded.
         handover: Handover | None = self.app.handover
+        server = _HttpServer(app, self.slot)
+        await app.start()
+        for listener in self.sockets:
+            await server.listen(listener.sock)
         for sock in handover.adopt() if handover else ():
-            host.acceptor.adopt(sock, host.app.protocol_for(sock, lambda: kind(host)))
+            server.adopt(sock)
         while self.alive and not stop.is_set() and self.ppid == os.getppid():
             self.notify()
-            host.tick(_TICK_S)
+            server.tick(_TICK_S)
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _TICK_S)
-        beating = loop.create_task(self._keep_beating())
-        await host.acceptor.close()
-        grpc_stopped = host.app.grpc.stop() if host.app.grpc else None
-        await host.finish(self.cfg.graceful_timeout, handover)
+        heartbeats = loop.create_task(self._send_heartbeats())
+        await server.stop_accepting()
+        grpc_stopped = app.stop_grpc()
+        await server.finish(self.cfg.graceful_timeout, handover)
         if handover:
             handover.flush()
         if grpc_stopped:
             await grpc_stopped
-        beating.cancel()
+        heartbeats.cancel()
 
-    async def _keep_beating(self) -> None:
-        """Or the arbiter would take a frontend that waits for its last replies for stalled."""
+    async def _send_heartbeats(self) -> None:
+        """Keep up the heartbeat while stopping, or the arbiter would kill this frontend."""
         while True:
             self.notify()
             await asyncio.sleep(_TICK_S)
 
 
-class _Host:
-    def __init__(self, app: Application, seat: Seat) -> None:
+class _HttpServer:
+    """Owns a frontend's HTTP connections: their number, their deadlines and their closing."""
+
+    def __init__(self, app: Application, slot: CountSlot) -> None:
         self.app = app
         self.stopping = False
         self.clock_s = asyncio.get_running_loop().time()
-        self._connections: dict[Connection, None] = {}  # Oldest first.
-        self.acceptor = Acceptor(seat, self._connections)
+        self._connections: dict[HttpConnection, None] = {}  # Oldest first.
+        self._acceptor = Acceptor(slot, self._connections)
         self._max_connections = app.settings.http_max_connections
 
-    def opened(self, connection: Connection) -> None:
+    async def listen(self, listener: socket.socket) -> None:
+        await self._acceptor.listen(listener, self._protocol_for(listener))
+
+    def adopt(self, sock: socket.socket) -> None:
+        """Serve a connection that a frontend left open before the service restarted."""
+        self._acceptor.adopt(sock, self._protocol_for(sock))
+
+    async def stop_accepting(self) -> None:
+        await self._acceptor.close()
+
+    def opened(self, connection: HttpConnection) -> None:
+        self.app.count_http_connections(+1)
         refused = partial(self.app.link.count_refusal, Refusal.CONNECTIONS)
         while len(self._connections) >= self._max_connections:
             if not make_room(self._connections, self.clock_s, refused):
                 refused()
-                connection.refuse(ShoalError(TOO_MANY, Code.UNAVAILABLE))
+                connection.refuse(ShoalError(TOO_MANY_CONNECTIONS, Code.UNAVAILABLE))
                 break
         self._connections[connection] = None
 
-    def closed(self, connection: Connection) -> None:
+    def closed(self, connection: HttpConnection) -> None:
+        self.app.count_http_connections(-1)
         self._connections.pop(connection, None)
-        self.acceptor.recount()
+        self._acceptor.recount()
 
     def tick(self, period_s: float) -> None:
+        """Advance the connections' clock and check their deadlines. Call it every `period_s`."""
         now_s = asyncio.get_running_loop().time()
-        self.clock_s = now_s + period_s  # Ahead, so that no deadline comes early.
+        # The clock runs one tick ahead, so that no timeout fires early.
+        self.clock_s = now_s + period_s
         for connection in list(self._connections):
             connection.check_deadline(now_s)
 
     async def finish(self, limit_s: float, handover: Handover | None = None) -> None:
-        """Answer what has been accepted, and close each connection after its last reply."""
+        """Answer the accepted requests, and close each connection after its last reply."""
         loop = asyncio.get_running_loop()
         self.stopping = True
         started_s = loop.time()
@@ -109,3 +130,11 @@ class _Host:
                     handover.leave([one.transport for one in idle if one.reusable])
                 for connection in idle:
                     connection.transport.close()
+
+    def _protocol_for(self, sock: socket.socket) -> ProtocolFactory:
+        """Choose what to speak on a socket. The metrics port never uses TLS."""
+        app = self.app
+        plain = partial(LoggedConnection if app.settings.access_log else HttpConnection, self)
+        if app.tls is None or app.is_metrics_port(sock.getsockname()[1]):
+            return plain
+        return with_tls(plain, app.tls, app.settings)

@@ -11,13 +11,14 @@ from shoal.errors import ShoalError
 from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.shm.tensors import DTYPES, join_bytes
 
-MAX_CLASSES: Final = 1 << 20  # For all rows together. Each is formatted while the event loop waits.
+# The limit is on all rows together, because formatting each class blocks the event loop.
+MAX_CLASSES: Final = 1 << 20
 
 
 def classify(
     tensor: TensorRef, data: bytes | memoryview, classes: int, spec: ModelSpec
 ) -> tuple[Shape, bytes]:
-    """Return the shape and the binary form of the BYTES tensor that stands in for the output."""
+    """Return the shape and the binary form of the BYTES tensor that replaces the output."""
     if tensor.datatype == BYTES:
         raise ShoalError(f"output {tensor.name!r} is BYTES, but classification needs numbers")
     batch = tensor.shape[:1] if spec.max_batch_size else ()
@@ -29,10 +30,10 @@ def classify(
             f"and the limit is {MAX_CLASSES}"
         )
     scores = np.frombuffer(data, DTYPES[tensor.datatype]).reshape(math.prod(batch), width)
-    if whole := scores.dtype.kind in "biu":
-        descending = ~scores  # Negating would overflow.
+    if is_integer := scores.dtype.kind in "biu":
+        descending = ~scores  # Negating the lowest integer would overflow.
     else:
-        with np.errstate(invalid="ignore"):  # A signalling NaN is still a NaN.
+        with np.errstate(invalid="ignore"):  # Converting a signalling NaN would warn.
             scores = scores.astype(np.float64)
         descending = -scores
     best = np.argsort(descending, axis=1, kind="stable")[:, :classes]  # NaN sorts last.
@@ -40,7 +41,7 @@ def classify(
     pairs = zip(np.take_along_axis(scores, best, 1).flat, best.flat, strict=True)
     entries = []
     for score, index in pairs:
-        entry = f"{int(score)}:{index}" if whole else f"{score:f}:{index}"
+        entry = f"{int(score)}:{index}" if is_integer else f"{score:f}:{index}"
         label = labels[index] if index < len(labels) else ""
         entries.append(f"{entry}:{label}" if label else entry)
     return (*batch, classes), join_bytes(entries)

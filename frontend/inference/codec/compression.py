@@ -1,4 +1,4 @@
-"""gzip and deflate, in both directions."""
+"""Decompresses request bodies and compresses replies, with gzip or deflate."""
 
 import zlib
 from functools import lru_cache
@@ -8,12 +8,13 @@ from shoal.errors import Code, ShoalError, quote
 from shoal.frontend.statuses import HttpError
 
 _WINDOW_BITS: Final = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
-_EITHER_HEADER: Final = 32 + zlib.MAX_WBITS
+_EITHER_HEADER: Final = 32 + zlib.MAX_WBITS  # Makes zlib detect gzip or deflate by itself.
 _MAX_MEMBERS: Final = 64
-_LEVEL: Final = 1  # Tensors gain little from more effort.
+_LEVEL: Final = 1  # Tensors compress little better at higher levels.
 
 
 def is_compressed(content_encoding: str | None) -> bool:
+    """Return whether a Content-Encoding means compression. Raises for an unsupported one."""
     encoding = (content_encoding or "").strip().lower()
     if encoding not in ("", "identity", *_WINDOW_BITS):
         message = f"Content-Encoding {quote(encoding)} is not supported; use gzip or deflate"
@@ -22,8 +23,8 @@ def is_compressed(content_encoding: str | None) -> bool:
 
 
 def decompress(data: bytes, limit_bytes: int) -> bytes:
-    """Never holds more than the limit, however well the data compresses."""
-    members: list[bytes] = []  # A gzip file may have several.
+    """Decompress a body. It never allocates more than the limit, however well the data packs."""
+    members: list[bytes] = []  # A gzip file may be several compressed members, end to end.
     room_bytes = limit_bytes
     while data or not members:
         if len(members) == _MAX_MEMBERS:
@@ -51,7 +52,7 @@ def compress(data: bytes, encoding: str) -> bytes:
 
 @lru_cache(maxsize=64)
 def choose_encoding(accept_encoding: str) -> str | None:
-    """The encoding that the client likes best, or None if that is no encoding."""
+    """Return the supported encoding that the client prefers, or None to send a plain reply."""
     best, best_quality = None, 0.0
     for item in accept_encoding.lower().split(","):
         name, _, parameter = (part.strip() for part in item.partition(";"))

@@ -1,8 +1,8 @@
 """Parses a request's JSON, with the fastest parser that gives the exact result.
 
-msgspec is quickest for a small body. simdjson turns a large array into numbers without making a
-Python object of each. Neither takes `NaN`, so whatever they refuse goes to the standard library,
-which also words the error.
+msgspec is fastest for a small body. simdjson turns a large array into numbers without making a
+Python object of each. Neither accepts `NaN`, so whatever they refuse is parsed again by the
+standard library, whose error message is then the one that the client gets.
 """
 
 import codecs
@@ -20,15 +20,18 @@ from msgspec import Struct
 from shoal.errors import ShoalError, quote
 
 MAX_DEPTH: Final = 100
-# Each of these may become a Python object while the event loop waits.
+# These two limits bound how many Python objects a body can create, which blocks the event loop.
 MAX_ARRAYS: Final = 1 << 22
 MAX_FIELDS: Final = 1 << 16  # Objects and their keys, together.
 
-_SMALL_BYTES: Final = 2048
-_SHALLOW_BYTES: Final = 2 * MAX_DEPTH  # Too short to be valid and too deep.
-_KEPT_PARSER_BYTES: Final = 8 << 20  # A parser keeps several times its largest document.
+_SMALL_BYTES: Final = 2048  # msgspec parses a body up to this size, and simdjson a larger one.
+_SHALLOW_BYTES: Final = 2 * MAX_DEPTH  # Valid JSON this short cannot be nested too deeply.
+# A simdjson parser keeps buffers several times the size of its largest document, so a larger body
+# gets a parser of its own.
+_KEPT_PARSER_BYTES: Final = 8 << 20
 _FEW_FIELDS: Final = 1000
-_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+# Maps an opening bracket to +1 and a closing one to -1, as signed bytes.
+_DEPTH_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_MARKS: Final = bytes(set(range(256)) - set(b'[{]}:"'))
 _INPUT_KEYS: Final = ("name", "datatype", "shape", "parameters")
 _TENSOR_PATH: Final = re.compile(r"\$\.(input|output)s\[(\d+)\]")
@@ -39,7 +42,7 @@ Parameters = dict[str, Any] | tuple[()]  # PHP writes an empty map as `[]`.
 
 
 class HugeNumber:
-    """A number in JSON that no double can hold. It is kept so that an error can name its tensor."""
+    """A JSON number too large for a double. It is kept so that the error can name its tensor."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -49,6 +52,8 @@ class HugeNumber:
 
 
 class WireInput(Struct, gc=False):
+    """An input as the client described it. The gRPC and OpenAI decoders also make these."""
+
     name: str
     datatype: str
     shape: tuple[Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)], ...]
@@ -73,15 +78,19 @@ _parsers: Final = [simdjson.Parser()]
 
 
 def parse_request(text: bytes) -> WireRequest:
-    """An input's `data` may be a simdjson array. Drop it before parsing the next request."""
+    """Parse the JSON of an `/infer` request.
+
+    An input's `data` may be a simdjson array that points into the shared parser's buffer. Drop it
+    before parsing the next request.
+    """
     try:
         if (size_bytes := len(text)) <= _SMALL_BYTES:
             if size_bytes > _SHALLOW_BYTES and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
                 _check_structure(text)
             if not text.isascii():
-                text.decode()  # msgspec does not check the fields that it passes over.
+                text.decode()  # msgspec does not check the UTF-8 of fields that it skips.
             return _decode_small(text)
-        return msgspec.convert(_outline(text.rstrip(b"\0")), WireRequest)
+        return msgspec.convert(_parse_all_but_data(text.rstrip(b"\0")), WireRequest)
     except (msgspec.DecodeError, ShoalError, ValueError, RuntimeError, TypeError, KeyError):
         pass
     document = parse_json(text, HugeNumber)
@@ -96,9 +105,10 @@ def _refuse_huge(text: str) -> NoReturn:
 
 
 def parse_json(text: bytes, on_huge: Callable[[str], object] = _refuse_huge) -> Any:
-    """Any JSON value, with `NaN` and `Infinity`, in any encoding that JSON is saved in.
+    """Parse any JSON value, allowing `NaN` and `Infinity`, in UTF-8, UTF-16 or UTF-32.
 
-    `on_huge` is given the text of each number that no double can hold, and returns its stand-in.
+    `on_huge` is given the text of each number that is too large for a double, and returns the value
+    to use in its place.
     """
 
     def read_float(number: str) -> object:
@@ -114,9 +124,10 @@ def parse_json(text: bytes, on_huge: Callable[[str], object] = _refuse_huge) -> 
 
 
 def materialize(value: Any) -> Any:
-    """Turn what simdjson has parsed into Python objects.
+    """Turn a value that simdjson has parsed into Python objects.
 
-    Its own `as_list` and `as_dict` overrun the heap on an array of more than 2**24 - 1 elements.
+    simdjson's own `as_list` and `as_dict` overrun the heap on an array of more than 2**24 - 1
+    elements, so the value is parsed again with msgspec.
     """
     if isinstance(value, simdjson.Array | simdjson.Object):
         return msgspec.json.decode(value.mini)
@@ -124,19 +135,20 @@ def materialize(value: Any) -> Any:
 
 
 def _may_overflow(text: bytes) -> bool:
-    """Whether a number may pass 1e308. Checking each in Python would triple the time to parse."""
+    """Return whether some number may exceed 1e308. Checking each one would triple the time."""
     digits = text.translate(_DIGITS_AS_ZEROS, b"+")
     return b"0e000" in digits or b"0" * 200 in digits
 
 
-def _outline(text: bytes) -> dict[str, Any]:
-    """The request as Python objects, but for each input's `data`."""
+def _parse_all_but_data(text: bytes) -> dict[str, Any]:
+    """Parse a request with simdjson into Python objects, leaving each input's `data` as it is."""
     _check_structure(text)
     parser = _parsers[0] if len(text) <= _KEPT_PARSER_BYTES else simdjson.Parser()
     document: Any
     try:
         document = parser.parse(text)
-    except RuntimeError:  # Something, such as a traceback, still refers to its last document.
+    # Something, such as a traceback, still refers to the parser's last document.
+    except RuntimeError:
         parser = _parsers[0] = simdjson.Parser()
         document = parser.parse(text)
     outline = _fields(document, ("outputs", "parameters", "id"), "inputs")
@@ -146,7 +158,7 @@ def _outline(text: bytes) -> dict[str, Any]:
 
 
 def _fields(source: Any, keys: tuple[str, ...], unread: str) -> dict[str, Any]:
-    """The values of `keys` as Python objects, and that of `unread` as simdjson has it."""
+    """Return the values of `keys` as Python objects, and that of `unread` as a simdjson value."""
     if not isinstance(source, simdjson.Object):
         raise TypeError("not an object")
     present = set(source)
@@ -159,11 +171,12 @@ def _fields(source: Any, keys: tuple[str, ...], unread: str) -> dict[str, Any]:
 
 
 def _check_structure(text: bytes) -> None:
+    """Raise if the JSON is too deep, or has too many objects or arrays, without parsing it."""
     if _has_few(text, b"[{", MAX_DEPTH) and _has_few(text, b":", _FEW_FIELDS):
         return
     marks = _marks_outside_strings(text)
-    # Eight bits will do: the sum passes the limit before it can wrap.
-    depths = np.frombuffer(marks.translate(_STEPS, b':"'), np.int8).cumsum(dtype=np.int8)
+    # Eight bits are enough, because the depth passes the limit before it can wrap around.
+    depths = np.frombuffer(marks.translate(_DEPTH_STEPS, b':"'), np.int8).cumsum(dtype=np.int8)
     if depths.max(initial=0) > MAX_DEPTH:
         raise ShoalError(f"the request's JSON is nested more than {MAX_DEPTH} deep")
     if marks.count(b"{") + marks.count(b":") > MAX_FIELDS:
@@ -176,12 +189,14 @@ def _check_structure(text: bytes) -> None:
 
 
 def _marks_outside_strings(text: bytes) -> bytes:
+    """Return the JSON's brackets and colons, except those in strings. Some quotes remain."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_MARKS), np.uint8)
     return marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()
 
 
 def _has_few(text: bytes, characters: bytes, limit: int) -> bool:
+    """Return whether these characters occur at most `limit` times in all."""
     found = 0
     for character in characters:  # `find` uses memchr, and is twenty times faster than `count`.
         position = -1
@@ -192,8 +207,9 @@ def _has_few(text: bytes, characters: bytes, limit: int) -> bool:
     return True
 
 
-def _subject(document: Any, complaint: str) -> str:
-    if match := _TENSOR_PATH.search(complaint):
+def _subject(document: Any, message: str) -> str:
+    """Name the tensor that a msgspec error is about, or else the whole request."""
+    if match := _TENSOR_PATH.search(message):
         tensor = document[match[1] + "s"][int(match[2])]
         if isinstance(tensor, dict) and isinstance(tensor.get("name"), str):
             return f"{match[1]} {quote(tensor['name'])}"

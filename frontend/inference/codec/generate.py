@@ -12,18 +12,22 @@ from shoal.config.request_checks import RequestChecker
 from shoal.config.shapes import fits
 from shoal.errors import ShoalError, quote
 from shoal.frontend.inference.codec.document import HugeNumber, WireInput, parse_json
-from shoal.frontend.inference.codec.reply import trimmed
+from shoal.frontend.inference.codec.reply import without_spare_capacity
 from shoal.frontend.inference.codec.request import DecodedRequest
 from shoal.frontend.inference.codec.values import from_json, to_json
 from shoal.frontend.parameters import read_details
-from shoal.frontend.scheduler_client.session import Reader
+from shoal.frontend.scheduler_client.segment_calls import TensorReader
 from shoal.ipc.messages.inference import Reply
 
 
 def decode_generate(
     body: bytes, forwarded: Mapping[str, str], spec: ModelSpec, signature: RequestChecker
 ) -> DecodedRequest:
-    """A key that names an input is that tensor, inside `parameters` too. Others are parameters."""
+    """Decode the body of a `/generate` request.
+
+    A key that names one of the model's inputs is that tensor, even inside `parameters`. Any other
+    key, except `id`, is a parameter.
+    """
     document = parse_json(body, HugeNumber)
     if not isinstance(document, dict):
         raise ShoalError("the request must be a JSON object")
@@ -31,7 +35,7 @@ def decode_generate(
     inputs = []
     parameters = {}
     request_id = ""
-    for index, (key, value) in enumerate(fields):  # Grows by the keys of `parameters`.
+    for index, (key, value) in enumerate(fields):  # The loop appends the keys of `parameters`.
         outermost = index < len(document)
         if declared := signature.inputs.get(key):
             values = _flatten(value)
@@ -55,7 +59,7 @@ def decode_generate(
     return request
 
 
-def encode_generate(model: str, request_id: str, reply: Reply, read: Reader) -> bytes:
+def encode_generate(model: str, request_id: str, reply: Reply, read: TensorReader) -> bytes:
     document: dict[str, Any] = {"id": request_id} if request_id else {}
     document |= {"model_name": model, "model_version": str(reply.version)}
     for key, value in (reply.parameters or {}).items():
@@ -66,7 +70,7 @@ def encode_generate(model: str, request_id: str, reply: Reply, read: Reader) -> 
             document[tensor.name] = values
         else:  # One element is written without its brackets.
             document[tensor.name] = msgspec.Raw(msgspec.json.encode(values)[1:-1])
-    return trimmed(msgspec.json.encode(document))
+    return without_spare_capacity(msgspec.json.encode(document))
 
 
 def _flatten(value: object) -> list[object]:
@@ -78,7 +82,11 @@ def _flatten(value: object) -> list[object]:
 
 
 def _nested_shape(name: str, value: list[object], dims: Shape, flat_shape: Shape) -> Shape:
-    """Nested arrays say where the rows end, so the flat shape may only add or drop sizes of 1."""
+    """Return the shape of an input that was sent as nested arrays.
+
+    The nesting is used if it fits the model's dims. Otherwise `flat_shape`, which was worked out
+    from the number of values, is used only if it differs by dimensions of size 1.
+    """
     sizes: list[int] = []
     level: list[Any] = [value]
     while (kinds := set(map(type, level))) and list in kinds:
@@ -95,7 +103,10 @@ def _nested_shape(name: str, value: list[object], dims: Shape, flat_shape: Shape
 
 
 def _shape(name: str, dims: Shape, count: int) -> Shape:
-    """The innermost variable dimension takes what the fixed ones leave, and the others are 1."""
+    """Return a shape with these dims for `count` values.
+
+    The innermost variable dimension takes what the fixed ones leave, and the others are 1.
+    """
     fixed = math.prod(dim for dim in dims if dim != ANY_SIZE)
     variable = [axis for axis, dim in enumerate(dims) if dim == ANY_SIZE]
     if count % fixed if variable else count != fixed:

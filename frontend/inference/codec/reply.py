@@ -1,4 +1,4 @@
-"""Encodes a response. The result is a copy, so a slow client pins no shared memory."""
+"""Encodes the reply to `/infer`. The result is a copy, so a slow client pins no shared memory."""
 
 from collections.abc import Callable
 from typing import Final, final
@@ -10,7 +10,7 @@ from shoal.config.datatypes import BYTES
 from shoal.config.model import ModelSpec, Shape
 from shoal.frontend.inference.codec.classification import classify
 from shoal.frontend.inference.codec.request import Buffer, OutputForm
-from shoal.frontend.inference.codec.values import Values, exactly, to_json
+from shoal.frontend.inference.codec.values import Values, json_with_nan, to_json
 from shoal.ipc.messages.inference import Reply, TensorRef
 
 BINARY: Final = "application/octet-stream"
@@ -19,12 +19,14 @@ _TRIMMED_BYTES: Final = 4 << 20
 
 @final
 class EncodedReply(Struct, gc=False):
+    """The body of a successful HTTP reply."""
+
     body: bytes
     json_length: int | None = None  # Set if a binary tail follows the JSON.
 
 
 class ReplyPlan(Struct, gc=False):
-    """What encoding needs to remember of the request."""
+    """What must be remembered of a request in order to encode its replies."""
 
     spec: ModelSpec
     request_id: str
@@ -32,14 +34,14 @@ class ReplyPlan(Struct, gc=False):
     default_form: OutputForm
 
     def in_order(self, outputs: list[TensorRef]) -> list[TensorRef]:
-        """In the order that the client listed them in, or else in the model's."""
+        """Order the outputs as the client listed them. Without a list, keep the model's order."""
         if not self.forms or len(outputs) < 2:
             return outputs
         by_name = {tensor.name: tensor for tensor in outputs}
         return [by_name[name] for name in self.forms if name in by_name]
 
 
-class _Output(Struct, omit_defaults=True, gc=False):
+class _JsonOutput(Struct, omit_defaults=True, gc=False):
     name: str
     datatype: str
     shape: Shape
@@ -47,10 +49,10 @@ class _Output(Struct, omit_defaults=True, gc=False):
     parameters: dict[str, int] | None = None
 
 
-class _Document(Struct, omit_defaults=True, gc=False):
+class _JsonReply(Struct, omit_defaults=True, gc=False):
     model_name: str
     model_version: str
-    outputs: list[_Output]
+    outputs: list[_JsonOutput]
     id: str = ""
     parameters: msgspec.Raw | None = None
 
@@ -70,22 +72,27 @@ def encode_reply(
             datatype = BYTES
             shape, data = classify(tensor, data, form.classes, plan.spec)
         if form.binary:
-            outputs.append(_Output(name, datatype, shape, None, {"binary_data_size": len(data)}))
+            outputs.append(
+                _JsonOutput(name, datatype, shape, None, {"binary_data_size": len(data)})
+            )
             tail.append(data)
         elif form.window is not None:
             form.window.write(data)
-            outputs.append(_Output(name, datatype, shape))
+            outputs.append(_JsonOutput(name, datatype, shape))
         else:
-            outputs.append(_Output(name, datatype, shape, to_json(name, datatype, shape, data)))
-    parameters = exactly(reply.parameters) if reply.parameters else None
+            outputs.append(_JsonOutput(name, datatype, shape, to_json(name, datatype, shape, data)))
+    parameters = json_with_nan(reply.parameters) if reply.parameters else None
     text = _encode(
-        _Document(plan.spec.name, f"{reply.version}", outputs, plan.request_id, parameters)
+        _JsonReply(plan.spec.name, f"{reply.version}", outputs, plan.request_id, parameters)
     )
     if tail:
         return EncodedReply(b"".join([text, *tail]), len(text))
-    return EncodedReply(text if len(text) < _TRIMMED_BYTES else trimmed(text))
+    return EncodedReply(text if len(text) < _TRIMMED_BYTES else without_spare_capacity(text))
 
 
-def trimmed(text: bytes) -> bytes:
-    """msgspec's result keeps up to half as much again in spare room, which nothing would count."""
+def without_spare_capacity(text: bytes) -> bytes:
+    """Copy a large result of msgspec's into memory of exactly its size.
+
+    msgspec over-allocates by up to half, and the budget for unread replies would not count that.
+    """
     return text if len(text) < _TRIMMED_BYTES else bytes(memoryview(text))

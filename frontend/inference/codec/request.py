@@ -1,4 +1,4 @@
-"""Decodes and checks an inference request, down to the binary form of each input."""
+"""Decodes and checks an `/infer` request, as far as the binary form of each input."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.model import ANY_SIZE, ModelSpec
 from shoal.config.request_checks import RequestChecker
 from shoal.errors import ShoalError, quote
-from shoal.frontend.client_shm.regions import REGION, Regions, Window
+from shoal.frontend.client_shm.regions import REGION, Regions, RegionWindow
 from shoal.frontend.inference.codec.document import WireInput, WireOutput, parse_request
 from shoal.frontend.inference.codec.values import from_json
 from shoal.frontend.parameters import read_count, read_details, read_flag
@@ -23,23 +23,29 @@ Buffer = bytes | memoryview
 
 
 class OutputForm(Struct, frozen=True):
+    """How the client wants one output returned."""
+
     binary: bool = False
-    classes: int = 0
-    window: Window | None = None  # If set, the output goes there, and not in the reply.
+    classes: int = 0  # If not 0, return this many top classes instead of the values.
+    # If set, the output is written there instead of to the reply.
+    window: RegionWindow | None = None
 
 
 class DecodedRequest(Struct, gc=False):
+    """A request that has passed its model's checks, whichever protocol it came by."""
+
     inputs: list[WireInput]
-    contents: list[Buffer]  # One for each input.
+    contents: list[Buffer]  # The binary form of each input.
     rows: int
     # Where the contents start in the body, if they all lie there, one after another.
     tail_offset: int | None = None
-    outputs: dict[str, OutputForm] | None = None  # None asks for all, in `default_form`.
+    outputs: dict[str, OutputForm] | None = None  # None means all outputs, in `default_form`.
     default_form: OutputForm = OutputForm()
     details: RequestDetails | None = None
-    details_bytes: int = 0
-    # By index, the inputs that lie in a client's regions. Their contents are empty till submitted.
-    windows: dict[int, Window] | None = None
+    details_bytes: int = 0  # The size of `details` in a message.
+    # The inputs that lie in a client's regions, by index. Their `contents` are empty until the
+    # request is submitted.
+    windows: dict[int, RegionWindow] | None = None
 
 
 _BINARY: Final = OutputForm(binary=True)
@@ -47,6 +53,7 @@ _NO_REGIONS: Final = Regions()
 
 
 def read_json_length(header: str | None, body_bytes: int) -> int | None:
+    """Parse the header that says where a body's JSON ends and its binary tail begins."""
     if header is None:
         return None
     header = header.strip()
@@ -65,6 +72,10 @@ def decode_request(
     signature: RequestChecker,
     regions: Regions = _NO_REGIONS,
 ) -> DecodedRequest:
+    """Decode a body whose first `json_length` bytes are JSON. None means that all of it is.
+
+    `forwarded` has the headers that become parameters. Raises `ShoalError` for a bad request.
+    """
     if json_length == 0:
         request = _decode_raw(body, spec, signature)
         if forwarded:
@@ -77,7 +88,8 @@ def decode_request(
     parameters = wire.parameters
     if parameters and read_flag(parameters, "binary_data_output"):
         request.default_form = _BINARY
-        del parameters["binary_data_output"]  # Usually the only one, which saves the rest.
+        # This is usually the only parameter. Without it, the request needs no details.
+        del parameters["binary_data_output"]
     if parameters or wire.id or forwarded:
         details = read_details(wire.id or "", parameters or {}, forwarded)
         request.details, request.details_bytes = details
@@ -89,6 +101,7 @@ def decode_request(
 def _read_contents(
     request: DecodedRequest, body: Buffer, json_length: int | None, regions: Regions
 ) -> None:
+    """Find each input's bytes: in a client's region, in the binary tail, or in the JSON."""
     position = len(body) if json_length is None else json_length
     all_binary = bool(request.inputs)
     for tensor in request.inputs:
@@ -121,7 +134,7 @@ def _read_contents(
 
 
 def check_content(tensor: WireInput, content: Buffer) -> None:
-    """Raises unless this is the binary form of such a tensor."""
+    """Raise unless `content` is a valid binary form for the tensor's datatype and shape."""
     if tensor.datatype != BYTES:
         _check_size(tensor, len(content))
         return
@@ -163,11 +176,11 @@ def _check_binary(
 def output_forms(
     outputs: list[WireOutput], default: OutputForm, signature: RequestChecker, regions: Regions
 ) -> dict[str, OutputForm]:
-    """In the client's order. An output that is named twice in the same way is sent once."""
+    """Return each requested output's form, in the client's order. Exact repeats are merged."""
     forms: dict[str, OutputForm] = {}
     for output in outputs:
         if output.name not in signature.outputs:
-            signature.check_outputs([output.name])  # It words the error.
+            signature.check_outputs([output.name])  # This raises, with a hint.
         form = _output_form(output, default, signature, regions)
         if (first := forms.setdefault(output.name, form)) is not form and first != form:
             raise ShoalError(f"output {output.name!r} is asked for twice, in different forms")
@@ -189,7 +202,7 @@ def _output_form(
 
 
 def _decode_raw(body: Buffer, spec: ModelSpec, signature: RequestChecker) -> DecodedRequest:
-    """A body with no JSON is one row of the model's only input."""
+    """Decode a body that has no JSON. It is one row of the model's only input."""
     subject = f"a request with {JSON_LENGTH}: 0"
     if len(spec.inputs) != 1:
         raise ShoalError(
@@ -203,6 +216,7 @@ def _decode_raw(body: Buffer, spec: ModelSpec, signature: RequestChecker) -> Dec
             f"{subject} cannot give the shape of input {declared.name!r}, which is {list(dims)}"
         )
     if ANY_SIZE in dims:
+        # ANY_SIZE is -1, so the product is negative.
         step_bytes = -math.prod(dims) * DATATYPES[declared.datatype].size_bytes
         dims = tuple(len(body) // step_bytes if dim == ANY_SIZE else dim for dim in dims)
     tensor = WireInput(

@@ -1,4 +1,4 @@
-"""A tensor's values, between JSON and their binary form."""
+"""Converts a tensor's values between JSON and their binary form."""
 
 import array
 import json
@@ -21,6 +21,7 @@ Values = list[Any] | msgspec.Raw
 
 _FLOATS: Final = ("FP16", "BF16", "FP32", "FP64")
 _INTEGERS: Final = tuple(name for name, dtype in DTYPES.items() if dtype.kind in "iu")
+# For each datatype, the Python types that its values may have, and how an error describes them.
 _ACCEPTED: Final[dict[str, tuple[set[type], str]]] = {
     "BOOL": ({bool}, "true or false"),
     BYTES: ({str}, "strings"),
@@ -34,6 +35,7 @@ _TYPECODES: Final[dict[str, Any]] = {
     name: DTYPES[name].char for name in (*_INTEGERS, "FP32", "FP64")
 }
 _FP32_INF, _FP32_MINUS_INF = b"\0\0\x80\x7f", b"\0\0\x80\xff"
+# For each datatype, simdjson's letter for the 64-bit type that it is read as, and that type.
 _SIMDJSON_TYPES: Final[dict[str, tuple[Any, type]]] = {
     **dict.fromkeys(_INTEGERS, ("i", np.int64)),
     **dict.fromkeys(_FLOATS, ("d", np.float64)),
@@ -70,7 +72,8 @@ def from_json(tensor: WireInput) -> bytes | memoryview:
     try:
         if typecode := _TYPECODES.get(datatype):
             data = array.array(typecode, values).tobytes()
-            # `array` turns a float that is too large into infinity. NumPy, below, can tell which.
+            # `array` silently turns a float that is too large into infinity. If there is any
+            # infinity, NumPy converts the values below, and checks whether it was an overflow.
             if typecode != "f" or data.find(_FP32_INF) == data.find(_FP32_MINUS_INF) == -1:
                 return data
         if datatype == BYTES:
@@ -88,10 +91,10 @@ def from_json(tensor: WireInput) -> bytes | memoryview:
 
 
 def to_json(name: str, datatype: str, shape: Shape, data: bytes | memoryview) -> Values:
-    """Return the flat values, for msgspec to write.
+    """Return a tensor's values as a flat JSON array, in a form that msgspec can write.
 
-    As in Triton, every float is written as the double that equals it, and NaN and the infinities
-    by their bare names. The fast encoders would write those as `null`.
+    As in Triton, every float is written as the double that equals it, and NaN and the infinities by
+    their bare names. The fast encoders would write those as `null`.
     """
     if datatype == BYTES:
         try:
@@ -103,25 +106,28 @@ def to_json(name: str, datatype: str, shape: Shape, data: bytes | memoryview) ->
             ) from None
     if len(data) <= _SHORT_BYTES and (typecode := _TYPECODES.get(datatype)):
         values: list[Any] = memoryview(data).cast(typecode).tolist()
-        return values if math.isfinite(sum(values)) else exactly(values)
+        return values if math.isfinite(sum(values)) else json_with_nan(values)
     numbers = np.frombuffer(data, DTYPES[datatype])
     if datatype == "BOOL":
         numbers = numbers.view(np.uint8) != 0
     elif datatype in _FLOATS:
-        with np.errstate(invalid="ignore"):  # A signalling NaN is still a NaN.
+        with np.errstate(invalid="ignore"):  # Converting a signalling NaN would warn.
             numbers = numbers.astype(np.float64, copy=False)
         if not np.isfinite(numbers).all():
             return _with_bare_names(numbers)
     return msgspec.Raw(orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
-def exactly(value: object) -> msgspec.Raw:
-    """The slow way to write JSON, which keeps NaN and the infinities."""
+def json_with_nan(value: object) -> msgspec.Raw:
+    """Encode with the standard library, which is slow but keeps NaN and the infinities."""
     return msgspec.Raw(json.dumps(value, separators=(",", ":")))
 
 
 def _with_bare_names(numbers: Array) -> msgspec.Raw:
-    """Put the right name in place of each `null`: one masked logit need not slow the rest."""
+    """Encode with orjson, and then replace each `null` with the name of its NaN or infinity.
+
+    This keeps a large tensor fast when only a few values, such as masked logits, are not finite.
+    """
     special = numbers[~np.isfinite(numbers)]
     names = _BARE_NAMES[(special > 0) + 2 * (special < 0)]
     text = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY)
@@ -138,7 +144,10 @@ def _flatten(values: list[Any], flat: list[Any]) -> list[Any]:
 
 
 def _read_numbers(values: simdjson.Array, datatype: str) -> Array | None:
-    """None if they are not all numbers that the datatype can hold: the slow path says why."""
+    """Read a simdjson array as 64-bit numbers, without making a Python object of each.
+
+    Returns None unless all are numbers that suit the datatype. The slow path then finds the error.
+    """
     if datatype not in _SIMDJSON_TYPES:
         return None
     letter, wide = _SIMDJSON_TYPES[datatype]
@@ -154,6 +163,7 @@ def _read_numbers(values: simdjson.Array, datatype: str) -> Array | None:
 
 
 def _narrow(numbers: Array, tensor: WireInput) -> memoryview:
+    """Convert 64-bit numbers to the tensor's datatype. Raises if a float overflows."""
     with np.errstate(over="ignore", invalid="ignore"):
         narrowed = numbers.astype(DTYPES[tensor.datatype], copy=False)
         if tensor.datatype in _FLOATS and (infinite := np.isinf(narrowed)).any():

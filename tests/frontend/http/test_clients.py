@@ -1,4 +1,4 @@
-"""Inference as its users send it, with field reports 8 (lengths), 10 (sizes) and 12 (NaN)."""
+"""Inference as real clients send it: every datatype, mixed lengths, wrong sizes and NaN."""
 
 import asyncio
 import json
@@ -103,7 +103,7 @@ def negate(server, values):
     return server.infer("pairs", tensor("x", "FP32", [1, len(values)], values)).outputs
 
 
-def test_mixed_lengths_batch_with_their_like(server):
+def test_mixed_lengths_are_batched_by_length(server):
     rows = [list(range(start, start + length)) for start, length in enumerate([5, 7, 5, 7])]
     with ThreadPoolExecutor(4) as threads:
         outputs = list(threads.map(lambda row: negate(server, row), rows))
@@ -133,9 +133,8 @@ def test_matching_headers_reach_the_model_as_parameters(server):
     body = json.dumps({"inputs": [tensor("x", "INT32", [1], [0])], "parameters": {"own": 1}})
     fields = ["X-Trace_Id: a b ", "x-twice: 1", "x-twice: 2", "priority: u=1", "Other: no"]
     reply = exchange(server, post("/v2/models/stats/infer", body.encode(), *fields))
-    # Triton keeps a name's letter case, which ASGI loses.
-    name = "X-Trace_Id" if server.worker == "shoal" else "x-trace_id"
-    assert json.loads(reply.outputs["y"][0]) == {"own": 1, name: "a b", "x-twice": "1, 2"}
+    parameters = json.loads(reply.outputs["y"][0])  # As in Triton, a name keeps its letter case.
+    assert parameters == {"own": 1, "X-Trace_Id": "a b", "x-twice": "1, 2"}
 
 
 @pytest.mark.parametrize("name", ["stats", ODD_NAME])

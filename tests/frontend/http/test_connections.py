@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.clients.wire import ECHO, LIVE, Client, exchange, integers, post, post_binary
 from tests.support.server import wait_for
-from tests.support.servers.frontend_models import WORKERS, Gate, connections, serving
+from tests.support.servers.frontend_models import Gate, connections, serving
 
 LIMIT = 4
 GATED = post_binary("/v2/models/gated/infer", "x", b"\1", id="gated")
@@ -15,9 +15,8 @@ GATED = post_binary("/v2/models/gated/infer", "x", b"\1", id="gated")
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Gunicorn's own worker has neither of these limits."""
     flags = [f"--http-max-connections={LIMIT}", "--http-read-timeout-secs=1"]
-    with serving(tmp_path_factory.mktemp("server"), "shoal", ["echo", "gated"], *flags) as server:
+    with serving(tmp_path_factory.mktemp("server"), ["echo", "gated"], *flags) as server:
         yield server
 
 
@@ -64,7 +63,7 @@ def test_while_every_connection_waits_for_a_model_the_newest_makes_way(server, c
 @pytest.mark.slow
 def test_a_newcomer_is_refused_if_no_model_has_a_backlog(tmp_path):
     with (
-        serving(tmp_path, "shoal", ["gated"], "--http-max-connections=1") as server,
+        serving(tmp_path, ["gated"], "--http-max-connections=1") as server,
         Gate(server) as gate,
         Client(server, GATED) as busy,
     ):
@@ -82,9 +81,8 @@ def test_a_client_that_does_not_read_its_reply_is_dropped(server, connect):
     wait_for(lambda: not connections(server), "the connection to be dropped")
 
 
-@pytest.mark.parametrize("worker", WORKERS)
-def test_two_frontends_each_serve_and_share_their_counters(tmp_path, worker):
-    with serving(tmp_path, worker, ["echo"], "--frontends=2") as server:
+def test_two_frontends_each_serve_and_share_their_counters(tmp_path):
+    with serving(tmp_path, ["echo"], "--frontends=2") as server:
         wait_for(lambda: len(server.frontends()) == 2, "both frontends")
         for index, paused in enumerate(server.frontends()):
             paused.send_signal(signal.SIGSTOP)

@@ -9,7 +9,7 @@ from shoal.frontend.inference.uploads import MAX_HEAD_BYTES, MAX_HEADERS
 from tests.support.clients.wire import JSON_LENGTH, LIVE, Client, chunked, exchange, head, post
 from tests.support.clients.wire import binary_input as binary
 from tests.support.server import tensor
-from tests.support.servers.frontend_models import only_tuned, server_fixture
+from tests.support.servers.frontend_models import server_fixture
 
 LIMIT_BYTES = 200_000
 GRID = "/v2/models/grid/infer"
@@ -36,9 +36,9 @@ def others_are_unharmed(server):
     assert server.infer("grid", ONE).outputs == {"out_x": [1]}
 
 
-def assert_refused(reply, status, complaint):
+def assert_refused(reply, status, expected):
     assert (reply.status, reply.headers["Content-Type"]) == (status, "application/json")
-    assert complaint in reply.error
+    assert expected in reply.error
 
 
 @every_framing
@@ -76,7 +76,7 @@ def test_an_empty_tensor_may_have_a_vast_dimension(server):
 
 
 @pytest.mark.parametrize(
-    ("inputs", "complaint"),
+    ("inputs", "expected"),
     [
         ([ONE | {"shape": [0, 2**53 + 1]}], f"'x' has shape [0, {2**53 + 1}], which is too large"),
         (
@@ -96,14 +96,14 @@ def test_an_empty_tensor_may_have_a_vast_dimension(server):
         ([binary("x", "FP32", [1, 1], -4)], "'binary_data_size' of input 'x' must be an unsigned"),
     ],
 )
-def test_a_bad_tensor_is_named_and_never_queued(server, inputs, complaint):
+def test_a_bad_tensor_is_named_and_never_queued(server, inputs, expected):
     before = server.statistics("grid")
-    assert_refused(server.infer("grid", *inputs), 400, complaint)
+    assert_refused(server.infer("grid", *inputs), 400, expected)
     assert server.statistics("grid") == before
 
 
 @pytest.mark.parametrize(
-    ("tail_bytes", "length", "complaint"),
+    ("tail_bytes", "length", "expected"),
     [
         (3, "{}", "input 'x' declares 4 bytes of binary data, but the body has only 3 left"),
         (5, "{}", "the body has 1 bytes more than"),
@@ -111,10 +111,10 @@ def test_a_bad_tensor_is_named_and_never_queued(server, inputs, complaint):
         (4, "-{}", "must be a number of bytes"),
     ],
 )
-def test_a_binary_tail_must_be_as_long_as_declared(server, tail_bytes, length, complaint):
+def test_a_binary_tail_must_be_as_long_as_declared(server, tail_bytes, length, expected):
     text = json.dumps({"inputs": [binary("x", "FP32", [1, 1], 4)]}).encode()
     reply = server.post(GRID, text + bytes(tail_bytes), {JSON_LENGTH: length.format(len(text))})
-    assert_refused(reply, 400, complaint)
+    assert_refused(reply, 400, expected)
 
 
 def test_a_head_may_be_as_large_as_its_limit(server):
@@ -146,7 +146,6 @@ def test_an_unfinished_body_and_an_idle_connection_run_out_of_time(server):
         assert idle.rest() == b""
 
 
-@only_tuned("asgi has no deadline for a connection's first head")
 def test_an_unfinished_head_and_a_silent_connection_run_out_of_time(server):
     with Client(server, LIVE[:-1]) as unfinished, Client(server) as silent:
         assert_refused(unfinished.reply(), 408, "(--http-read-timeout-secs)")

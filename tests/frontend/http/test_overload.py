@@ -1,4 +1,4 @@
-"""Full queues, full memory, and clients that dawdle or leave (field report 9)."""
+"""Full queues, full memory, and clients that are slow or hang up."""
 
 from contextlib import ExitStack
 
@@ -31,9 +31,9 @@ def gated(name, size_bytes=1):
     return post_binary("/v2/models/gated/infer", "x", b"\1" * size_bytes, id=name)
 
 
-def assert_told_to_retry(server, reply, complaint):
+def assert_told_to_retry(server, reply, expected):
     assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
-    assert complaint in reply.error
+    assert expected in reply.error
     assert server.get("/v2/health/live").status == 200
     assert server.ready()
 

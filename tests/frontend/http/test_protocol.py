@@ -18,7 +18,7 @@ from tests.support.clients.wire import (
     post_binary,
 )
 from tests.support.server import wait_for
-from tests.support.servers.frontend_models import connections, only_tuned, server_fixture
+from tests.support.servers.frontend_models import connections, server_fixture
 
 server = server_fixture(["echo"])
 
@@ -120,7 +120,6 @@ def test_an_absolute_url_is_served(server):
     assert exchange(server, post(f"http://test{ECHO}", BODY)).outputs == SEVEN
 
 
-@only_tuned("asgi reads the length itself")
 def test_a_length_may_have_leading_zeros(server):
     length = "Content-Length: " + "0" * 5000 + "2"
     assert exchange(server, head("/v2/repository/index", length) + b"{}").status == 200
@@ -144,8 +143,7 @@ def test_doubtful_framing_is_refused_and_nothing_after_it_is_read(server, messag
         reply = client.reply()
         assert reply.status == 400
         assert client.rest() == b""
-    if server.worker == "shoal":
-        assert reply.error.startswith("the request is not valid HTTP")
+    assert reply.error.startswith("the request is not valid HTTP")
 
 
 def test_an_unknown_transfer_encoding_is_not_implemented(server):
@@ -153,12 +151,7 @@ def test_an_unknown_transfer_encoding_is_not_implemented(server):
     assert exchange(server, request).status == 501
 
 
-# Gunicorn's own worker logs a traceback for a pipelined request that it finds after a reset.
-@pytest.mark.parametrize(
-    ("server", "pipelined"),
-    [("shoal", False), ("shoal", True), ("asgi", False)],
-    indirect=["server"],
-)
+@pytest.mark.parametrize("pipelined", [False, True])
 def test_resets_at_awkward_moments_harm_nobody_and_leak_no_descriptor(server, pipelined):
     upload = post_binary(ECHO, "UINT8", bytes(100_000))
     messages = [

@@ -1,4 +1,4 @@
-"""The tuned worker's reader, with every cut of its input and an account of its memory."""
+"""The request reader, with its input split at every byte, and its memory accounted for."""
 
 import random
 from itertools import count, pairwise

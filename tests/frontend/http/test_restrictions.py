@@ -1,4 +1,4 @@
-"""`--http-restricted-api`, on every route that the router has, under both worker classes."""
+"""`--http-restricted-api`, on every route that the router has."""
 
 import asyncio
 import json
@@ -14,10 +14,10 @@ from shoal.config.server.restrictions import ApiGroup
 from shoal.config.server.settings import Settings
 from shoal.frontend.http.app import Application
 from shoal.frontend.http.routes.guard import GROUPS
-from shoal.frontend.http.routes.health import Live
+from shoal.frontend.http.routes.health import LiveResource
 from tests.support.clients.wire import JSON_LENGTH, Client, chunked, exchange, head, post
 from tests.support.server import tensor, wait_for
-from tests.support.servers.frontend_models import WORKERS, serving
+from tests.support.servers.frontend_models import serving
 
 INFER = "/v2/models/stats/infer"  # The model answers with its parameters.
 BODY = json.dumps({"inputs": [tensor("x", "INT32", [1], [1])]}).encode()
@@ -34,7 +34,7 @@ TRITONS = {
     r"(/v2/models|MODEL)/stats": "statistics",
     r"(/v2|MODEL)/trace/setting": "trace",
     r"/v2/logging": "logging",
-    # Triton's server has no such routes. Each is in the group of its like.
+    # Triton's server has no such routes. Each is in the group of the Triton route most like it.
     r"/v1/models.*": "metadata",
     r"/v1/(completions|chat/completions|embeddings)": "inference",
 }
@@ -72,8 +72,8 @@ async def status_of(app, path):
     return events[0]["status"]
 
 
-@pytest.fixture(scope="module", params=WORKERS)
-def server(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     """Each group has a key of its own. They come by a variable, and one of them from a file."""
     folder = tmp_path_factory.mktemp("server")
     (folder / "key").write_text(KEYS["trace"][1] + "\r\n", "utf-8-sig")
@@ -81,7 +81,7 @@ def server(request, tmp_path_factory):
     values["trace"] = f"trace:Key-trace@{folder}/key"
     flags = ["--http-header-forward-pattern=.*", "--log-verbose=1"]
     env = {"SHOAL_HTTP_RESTRICTED_API": json.dumps(list(values.values()))}
-    with serving(folder, request.param, ["stats"], *flags, env=env, ready=False) as server:
+    with serving(folder, ["stats"], *flags, env=env, ready=False) as server:
         health = dict([KEYS["health"]])
         wait_for(lambda: server.request("GET", "/v2/health/ready", None, health).status == 200)
         yield server
@@ -96,7 +96,7 @@ def test_every_route_has_a_group_and_nothing_is_served_past_the_router():
 
 def test_a_route_without_a_group_answers_nobody():
     app = Application(Settings(http_restricted_api=("logging:key=value",)))
-    app._api.add_route("/v2/new", Live())
+    app._api.add_route("/v2/new", LiveResource())
     assert asyncio.run(status_of(app, "/v2/new")) == 403
 
 

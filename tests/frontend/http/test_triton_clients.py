@@ -70,7 +70,7 @@ def test_a_client_that_has_shut_down_its_sending_side_gets_every_reply(server):
 
 
 @pytest.mark.parametrize("after_head", [False, True])
-def test_so_does_one_that_waits_for_a_stream(server, after_head):
+def test_a_client_that_has_shut_down_its_sending_side_gets_a_whole_stream(server, after_head):
     with socket.create_connection((HOST, server.port), LIMIT_S) as sock:
         sock.sendall(generate_request(0, "stream/generate_stream"))
         if after_head:

@@ -184,7 +184,7 @@ def test_a_damaged_body_is_read_or_refused_and_never_crashes(datatype, binary, r
 
 @every_parser
 @pytest.mark.parametrize(
-    ("datatype", "data", "complaint"),
+    ("datatype", "data", "expected"),
     [
         ("UINT8", b"[256]", "has the value 256, but UINT8 holds 0 to 255"),
         ("UINT64", b"[-1]", f"has the value -1, but UINT64 holds 0 to {2**64 - 1}"),
@@ -199,9 +199,9 @@ def test_a_damaged_body_is_read_or_refused_and_never_crashes(datatype, binary, r
         (BYTES, rb'["\ud800"]', "has a string that is not valid Unicode"),
     ],
 )
-def test_a_wrong_value_is_refused_by_name(parser, datatype, data, complaint):
+def test_a_wrong_value_is_refused_by_name(parser, datatype, data, expected):
     message = outcome(datatype, parser(body_of(datatype, (1, 1), data)))
-    assert message.startswith(f"input 'x' {complaint}")
+    assert message.startswith(f"input 'x' {expected}")
 
 
 @every_parser

@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 
 from shoal.config.model import ModelSpec
 from shoal.errors import Code, ShoalError
-from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.frontend.scheduler_client.catalog import FrontendCatalog
 from shoal.ipc.messages.catalog import CatalogUpdate, ModelEntry, VersionEntry
 
 SPEC = ModelSpec("m", "python", 0, (), ())
 
 
-def catalog_of(versions, traffic=None, troubled=(), loading=False):
-    entries = tuple(VersionEntry(v, v, SPEC, "crashed" * (v in troubled)) for v in versions)
+def catalog_of(versions, traffic=None, unavailable=(), loading=False):
+    entries = tuple(VersionEntry(v, v, SPEC, "crashed" * (v in unavailable)) for v in versions)
     entry = ModelEntry(entries, tuple((traffic or {}).items()), loading)
-    catalog = Catalog()
+    catalog = FrontendCatalog()
     catalog.update(CatalogUpdate(1, True, True, {"m": entry}))
     return catalog
 
@@ -52,14 +52,14 @@ def test_a_named_version_ignores_the_split(version):
 @pytest.mark.parametrize("version", ["0", "00"])
 def test_version_0_is_found_while_it_serves_and_while_it_lingers(version):
     entry = ModelEntry((VersionEntry(0, 2, SPEC),), (), False, (VersionEntry(0, 1, SPEC),))
-    catalog = Catalog()
+    catalog = FrontendCatalog()
     catalog.update(CatalogUpdate(1, True, True, {"m": entry}))
     assert catalog.find("m", version).generation == 2
     assert [target.generation for target in catalog.lingering("m", version)] == [1]
 
 
 def test_a_crashing_canary_gets_no_share():
-    assert turns(catalog_of([1, 2], {1: 1, 2: 1}, troubled=[2]), 3) == [1, 1, 1]
+    assert turns(catalog_of([1, 2], {1: 1, 2: 1}, unavailable=[2]), 3) == [1, 1, 1]
 
 
 def test_a_version_that_is_not_serving_gets_no_share():
@@ -83,7 +83,7 @@ def test_an_unknown_version_lists_those_that_serve():
 )
 def test_only_an_inference_that_comes_too_early_is_reported(name, version, starting, count):
     heard = []
-    catalog = Catalog(lambda: heard.append(name))
+    catalog = FrontendCatalog(lambda: heard.append(name))
     loading = {"m": ModelEntry((), (), True)}
     catalog.update(CatalogUpdate(1, False, True, loading, starting=starting))
     for look_up in (catalog.find, catalog.choose):
@@ -93,7 +93,7 @@ def test_only_an_inference_that_comes_too_early_is_reported(name, version, start
 
 
 def test_no_model_is_unknown_until_the_scheduler_has_started():
-    catalog = Catalog()
+    catalog = FrontendCatalog()
     for starting, code in ((True, Code.UNAVAILABLE), (False, Code.NOT_FOUND)):
         catalog.update(CatalogUpdate(1, False, True, {}, starting=starting))
         with pytest.raises(ShoalError) as raised:

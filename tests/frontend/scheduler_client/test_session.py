@@ -4,7 +4,7 @@ import asyncio
 import socket
 from types import SimpleNamespace
 
-from shoal.frontend.scheduler_client.session import LOST, Session
+from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc.memory_socket import accept_channel, offer_channel
 from shoal.ipc.messages.frame import Frame
 from shoal.ipc.messages.inference import SMALL_BYTES, Infer, Reply, TensorRef
@@ -18,7 +18,7 @@ class Rig:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             self.scheduler = offer_channel(theirs)
-        self.session = Session(ours, accept_channel(ours), lambda: None)
+        self.session = SchedulerSession(ours, accept_channel(ours), lambda: None)
         self.replies = asyncio.Queue()
 
     def submit(self, size_bytes=1, on_reply=None):
@@ -96,5 +96,17 @@ def test_blocks_that_are_freed_beside_a_trim_are_free_before_it():
         rig.session._arena = SimpleNamespace(free=calls.put_nowait, trim=calls.put_nowait)
         rig.scheduler.send(Frame([TrimArena(urgent=True)], [7]))
         assert [await calls.get(), await calls.get(), calls.qsize()] == [7, True, 0]
+
+    run(scenario)
+
+
+def test_the_trace_observer_hears_of_each_cancelled_request_once():
+    async def scenario(rig):
+        cancelled = []
+        rig.session.set_trace_observer(SimpleNamespace(on_cancel=cancelled.append))
+        rig.submit()
+        for request in (1, 1, 2):  # There is no request 2.
+            rig.session.cancel(request)
+        assert cancelled == [1]
 
     run(scenario)

@@ -1,3 +1,5 @@
+"""Which of the sockets that systemd passes serves HTTP, and which serves metrics."""
+
 import socket
 from contextlib import ExitStack
 from functools import partial

@@ -7,7 +7,7 @@ import pytest
 
 from shoal.config.server.tracing import TraceRule, Tracing
 from shoal.errors import ShoalError
-from shoal.frontend.http.routes.exchange import read_document
+from shoal.frontend.http.routes.common import read_document
 from shoal.frontend.management.trace_settings import changes_in, describe
 from shoal.frontend.tracing.sampling import Sampler, parent_in
 from shoal.ipc.reports.traces import TraceContext
@@ -97,7 +97,7 @@ def test_an_update_is_read_however_its_file_was_saved(encoding):
 
 
 @pytest.mark.parametrize(
-    ("body", "complaint"),
+    ("body", "expected"),
     [
         ("{", "not valid JSON"),
         ("[1]", "JSON object"),
@@ -112,8 +112,8 @@ def test_an_update_is_read_however_its_file_was_saved(encoding):
         ('{"log_frequency": "2147483648"}', "log_frequency"),
     ],
 )
-def test_a_bad_update_is_refused(body, complaint):
-    with pytest.raises(ShoalError, match=complaint):
+def test_a_bad_update_is_refused(body, expected):
+    with pytest.raises(ShoalError, match=expected):
         changes_in(read_document(body.encode(), object))
 
 
@@ -125,7 +125,7 @@ def test_what_is_read_back_has_the_file_but_no_password():
 
 def test_a_frontend_that_does_not_trace_imports_no_opentelemetry():
     code = (
-        "import sys; from shoal.frontend.inference.service import Settings, inference_for;"
-        "inference_for(Settings(), None); sys.exit('opentelemetry' in sys.modules)"
+        "import sys; from shoal.frontend.http.app import Application, Settings;"
+        "Application(Settings()); sys.exit('opentelemetry' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-P", "-c", code]).returncode == 0

@@ -8,11 +8,11 @@ from tritonclient.grpc import service_pb2 as pb
 from shoal.config.server.settings import Settings
 from shoal.frontend.grpc import framing
 from shoal.frontend.grpc.request import Decoder
-from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.frontend.scheduler_client.catalog import FrontendCatalog
 from tests.fuzz.models import MODELS, assert_fit_for_a_worker, attempt
 
 _PADDING = framing.field_head(15, framing._SMALL_BYTES) + b"\xff" * framing._SMALL_BYTES
-_SESSION = SimpleNamespace(catalog=Catalog())
+_SESSION = SimpleNamespace(catalog=FrontendCatalog())
 _decode = Decoder(Settings()).decode
 
 

@@ -1,18 +1,18 @@
-"""The tuned worker's replies do not depend on how the bytes arrive, and nothing stays held."""
+"""A connection's replies do not depend on how the bytes arrive, and it leaks no memory."""
 
 import asyncio
 
 from shoal.config.server.settings import Settings
 from shoal.frontend.http.worker.connection import SPILL_AFTER_S
 from tests.fuzz import streams
-from tests.fuzz.frontend import Host, Wire
+from tests.fuzz.frontend import FakeServer, Wire
 from tests.fuzz.mutation import chance_of, pieces_of
 
 SEEDS, WORDS, FOUND = streams.SEEDS, streams.WORDS, []
 
 _SIZE = {"http_max_input_size": streams.MAX_BODY_BYTES}
-_OPEN = Host(Settings(**_SIZE))
-_GUARDED = Host(Settings(**_SIZE, http_restricted_api=("inference:key=never-sent",)))
+_OPEN = FakeServer(Settings(**_SIZE))
+_GUARDED = FakeServer(Settings(**_SIZE, http_restricted_api=("inference:key=never-sent",)))
 
 
 def check(data):
@@ -40,8 +40,8 @@ def is_refusal(reply):
     return last and status in (400, 413)
 
 
-async def converse(host, pieces, chance=None, hang_up=False):
-    wire = Wire(host)
+async def converse(server, pieces, chance=None, hang_up=False):
+    wire = Wire(server)
     connection = wire.connection
     for piece in pieces:
         while piece and not wire.closed:
@@ -69,7 +69,7 @@ async def converse(host, pieces, chance=None, hang_up=False):
     await asyncio.sleep(0)
     while len(asyncio.all_tasks()) > 1:
         await asyncio.sleep(0)
-    host.assert_holds_nothing()
+    server.assert_holds_nothing()
     replies = streams.replies_in(wire.written) if not hang_up else []
     assert all(status != 500 for status, _, _ in replies)
     assert not any(last for _, last, _ in replies[:-1])

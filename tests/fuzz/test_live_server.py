@@ -1,12 +1,12 @@
-"""The two worker classes agree on where each request ends."""
+"""A real server finds where each request ends, and refuses one whose end is in doubt."""
 
 from itertools import islice, product
 
 import pytest
 
 from tests.fuzz import streams
+from tests.fuzz.live_server import answers, echo_server
 from tests.fuzz.mutation import mutants
-from tests.fuzz.workers import answers, both_servers, compare
 from tests.support.clients.wire import ECHO, JSON_LENGTH, LIVE, Client, head, integers, post
 
 pytestmark = pytest.mark.slow
@@ -15,7 +15,7 @@ BODY = integers(7)
 CHUNKS = b"%x\r\n%s\r\n0\r\n\r\n" % (len(BODY), BODY)
 CHUNKED, KEEP_ALIVE = "Transfer-Encoding: chunked", "Connection: keep-alive"
 
-# Each made them differ once. With it are the statuses that come before the connection ends.
+# HTTP parsers disagree about these. Each comes with the statuses sent before the connection ends.
 FOUND = {
     "chunks in HTTP/1.0": (head(ECHO, CHUNKED, KEEP_ALIVE, version="1.0") + CHUNKS, []),
     "no version": (b"GET /v2\r\n\r\n", []),
@@ -30,32 +30,33 @@ FOUND = {
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    with both_servers(tmp_path_factory.mktemp("servers")) as servers:
-        yield servers
+def server(tmp_path_factory):
+    with echo_server(tmp_path_factory.mktemp("server")) as server:
+        yield server
+
+
+def statuses_of(server, data):
+    return [status for status, _ in answers(server, data)]
 
 
 @pytest.mark.parametrize(("request_bytes", "statuses"), FOUND.values(), ids=FOUND)
-def test_what_once_parted_them_no_longer_does(servers, request_bytes, statuses):
-    for server in servers:
-        assert [status for status, _ in answers(server, request_bytes + LIVE)] == statuses
+def test_a_request_that_parsers_disagree_on_gets_its_known_replies(server, request_bytes, statuses):
+    assert statuses_of(server, request_bytes + LIVE) == statuses
 
 
-def test_nothing_is_served_after_a_refusal_that_says_it_closes(servers):
-    for server in servers:
-        with Client(server, post(ECHO, bytes(streams.MAX_BODY_BYTES + 1)) + LIVE) as client:
-            reply = client.reply()
-            assert (reply.status, reply.headers["Connection"]) == (413, "close")
-            assert client.rest() == b""
+def test_nothing_is_served_after_a_refusal_that_says_it_closes(server):
+    with Client(server, post(ECHO, bytes(streams.MAX_BODY_BYTES + 1)) + LIVE) as client:
+        reply = client.reply()
+        assert (reply.status, reply.headers["Connection"]) == (413, "close")
+        assert client.rest() == b""
 
 
-def test_valid_pipelines_get_the_same_replies(servers):
+def test_valid_pipelines_are_answered(server):
     for data in streams.SEEDS:
-        assert compare(servers, data), data
-        assert answers(servers[0], data)
+        assert answers(server, data), data
 
 
-def test_conflicting_lengths_get_the_same_replies(servers):
+def test_a_request_with_conflicting_lengths_is_refused_and_ends_the_connection(server):
     right, longer = len(BODY), len(BODY + LIVE)
     lengths = [[], [0], [right], [longer], [right, right], [right, longer], [f"{right}, {right}"]]
     codings = [[], ["chunked"], ["identity"], ["chunked", "chunked"]]
@@ -65,10 +66,14 @@ def test_conflicting_lengths_get_the_same_replies(servers):
         fields = [
             f"{name}: {one}" for name, some in zip(names, values, strict=True) for one in some
         ]
+        # The only clear framings are one plain length, one `chunked`, or neither.
+        is_clear = values[:2] in ([[], ["chunked"]], *([some, []] for some in lengths[:4]))
         for order in {tuple(fields), tuple(reversed(fields))}:
-            assert compare(servers, LIVE + head(ECHO, *order) + body + LIVE), order
+            statuses = statuses_of(server, LIVE + head(ECHO, *order) + body + LIVE)
+            assert statuses[:1] == [200], order
+            assert is_clear or statuses == [200], order
 
 
-def test_damaged_streams_never_get_different_replies(servers):
+def test_damaged_streams_are_answered_without_a_500_or_a_hang(server):
     for data in islice(mutants(streams.SEEDS, streams.WORDS), 150):
-        compare(servers, data)
+        answers(server, data)

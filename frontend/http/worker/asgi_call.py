@@ -1,32 +1,26 @@
-"""Runs one request, already read in full, through the ASGI application."""
+"""The ASGI side of the worker: runs a request that has been read in full through Falcon."""
 
 import asyncio
 import re
-from collections.abc import Iterable
 from typing import Final, Protocol
-from urllib.parse import unquote_to_bytes
 
-import httptools
-
-from shoal.errors import ShoalError
-from shoal.frontend.buffers import Holding, current_holding
+from shoal.frontend.buffers import ReplyAccount, current_reply_account
 from shoal.frontend.http.app import Application, Event
-from shoal.frontend.http.routes.exchange import EXCHANGE, NAMED_MODEL, SENT_HEADERS
-from shoal.frontend.http.worker.reader import HttpRequest
-from shoal.frontend.http.worker.sockets import reset
+from shoal.frontend.http.routes.common import NAMED_MODEL, RECEIVED, SENT_HEADERS
+from shoal.frontend.http.worker.reader import HttpRequest, split_target
+from shoal.frontend.http.worker.transports import reset
 from shoal.frontend.inference.uploads import Upload
+from shoal.frontend.parameters import Headers
 from shoal.frontend.statuses import error_reply
-
-Headers = Iterable[tuple[bytes, bytes]]
 
 _MODEL_PATH: Final = re.compile(r"/v2/(?:repository/)?models/([^/]+)")
 
 
 class Responder(Protocol):
-    """The connection, as a call sees it."""
+    """What an `AsgiCall` needs of the connection that its request came on."""
 
     transport: asyncio.Transport
-    holding: Holding
+    reply_account: ReplyAccount
 
     def respond(self, status: int, headers: Headers, body: bytes) -> None: ...
 
@@ -38,6 +32,11 @@ class Responder(Protocol):
 
 
 class AsgiCall:
+    """One request's task in the ASGI application, with the `receive` and `send` that it uses.
+
+    A reply with a Content-Length is collected and written at once. Any other is streamed.
+    """
+
     def __init__(self, app: Application, request: HttpRequest, connection: Responder) -> None:
         body = request.body
         self._body: bytes | None = bytes(body.view) if isinstance(body, Upload) else body
@@ -50,7 +49,7 @@ class AsgiCall:
 
     @property
     def model(self) -> str:
-        """The one that the request is about, or else its path."""
+        """The model that the request is for, or the request's path if it names none."""
         path: str = self._scope["path"]
         match = _MODEL_PATH.match(path)
         return match[1] if match else self._scope.get(NAMED_MODEL, path)
@@ -59,21 +58,25 @@ class AsgiCall:
         self._task.cancel()
 
     async def _run(self, app: Application, scope: Event) -> None:
-        current_holding.set(self._connection.holding)
+        current_reply_account.set(self._connection.reply_account)
         try:
             await app(scope, self._receive, self._send)
             start, body = self._start, b"".join(self._parts)
             status, headers = start["status"], start["headers"]
         except asyncio.CancelledError:
-            return  # The task would keep the traceback, and so the reply, in a cycle.
+            # Re-raising would leave the traceback, and with it the reply, in a reference cycle with
+            # the task.
+            return
         except Exception as error:
             reply = error_reply(error, scope["path"])
-            if self._streaming:  # Too late for a status; the client must not take it for whole.
+            # The status has been sent. A reset tells the client that the body is incomplete.
+            if self._streaming:
                 reset(self._connection.transport)
                 return
             status, headers, body = reply.status, reply.raw_headers(), reply.body
         finally:
-            scope.pop(EXCHANGE, None)  # It refers to this call, which would make a cycle.
+            # The entry refers to this call, which would be a reference cycle.
+            scope.pop(RECEIVED, None)
         if self._streaming:
             self._connection.end_stream()
         else:
@@ -84,8 +87,10 @@ class AsgiCall:
         if body is not None:
             return {"type": "http.request", "body": body}
         if not self._parts:
-            await asyncio.Future()  # A hang-up cancels the whole call instead.
-        return {"type": "http.disconnect"}  # A refusal is waiting for the rest of the body.
+            # Wait for ever. If the client leaves, the whole task is cancelled.
+            await asyncio.Future()
+        # The application has refused the request and is draining its body, which has all been read.
+        return {"type": "http.disconnect"}
 
     async def _send(self, event: Event) -> None:
         if event["type"] == "http.response.start":
@@ -99,31 +104,12 @@ class AsgiCall:
             await self._connection.write_chunk(data)
 
 
-def split_target(target: bytes) -> tuple[str, bytes, bytes]:
-    """The path as it is routed, the path as it was sent, and the query."""
-    try:
-        # A request has no fragment. Dropping one would serve a path that no proxy has seen.
-        url = httptools.parse_url(target.replace(b"#", b"%23"))
-    except httptools.HttpParserInvalidURLError:
-        raise ShoalError("the request's target is not a valid URL") from None
-    path = url.path or b"/"
-    return unquote_to_bytes(path).decode(errors="replace"), path, url.query or b""
-
-
-def path_of(target: bytes) -> str:
-    """Empty if the target has none that can be read."""
-    try:
-        return split_target(target)[0]
-    except ShoalError:
-        return ""
-
-
 def _scope(request: HttpRequest, transport: asyncio.Transport) -> Event:
     path, raw_path, query = split_target(request.target)
     return {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.3"},
-        "http_version": "1.0" if request.old_version else "1.1",
+        "http_version": "1.0" if request.is_http_10 else "1.1",
         "method": request.method.decode(),
         "scheme": "https" if transport.get_extra_info("ssl_object") else "http",
         "path": path,

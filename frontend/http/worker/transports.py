@@ -1,4 +1,4 @@
-"""What a connection needs of its socket that asyncio's transport does not offer."""
+"""Operations on a connection's socket that asyncio's transport does not offer."""
 
 import asyncio
 import math
@@ -7,14 +7,14 @@ import struct
 from contextlib import suppress
 from typing import Final
 
-from shoal.frontend.buffers import BufferBudget, Holding
+from shoal.frontend.buffers import BufferBudget, ReplyAccount
 from shoal.frontend.sockets.tcp import activity_of
 
 _NO_LINGER: Final = struct.pack("ii", 1, 0)
 
 
-class UnreadReplies(Holding):
-    """Those in a transport's write buffer, and a stream's responses that wait to be written."""
+class ConnectionReplyAccount(ReplyAccount):
+    """Accounts for a connection's write buffer, and for responses that wait to be streamed."""
 
     def __init__(self, budget: BufferBudget, transport: asyncio.Transport) -> None:
         super().__init__(budget)
@@ -27,7 +27,7 @@ class UnreadReplies(Holding):
             activity = activity_of(self._transport.get_extra_info("socket"))
         except OSError:
             return math.inf
-        # If the kernel has nothing left to send, it is the client that waits for this process.
+        # If the kernel has nothing left to send, the delay is this process's and not the client's.
         return activity.since_sent_s if activity.unsent_bytes else 0
 
     def drop(self) -> None:
@@ -35,13 +35,17 @@ class UnreadReplies(Holding):
 
 
 def reset(transport: asyncio.Transport) -> None:
-    """Unlike a close, this frees the kernel's buffers, and cannot pass for the end of a body."""
+    """End a connection with a TCP reset.
+
+    Unlike a close, this frees the kernel's buffers, and the client cannot mistake it for the end of
+    a body.
+    """
     if (sock := transport.get_extra_info("socket")) is not None:
-        with suppress(OSError):  # It is closed already.
+        with suppress(OSError):  # The socket is already closed.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
     transport.abort()
 
 
-def has_failed(transport: asyncio.Transport) -> bool:
-    """Whether the client has reset the connection."""
+def was_reset(transport: asyncio.Transport) -> bool:
+    """Return whether the client has reset the connection."""
     return bool(transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))

@@ -1,9 +1,9 @@
-"""Makes room for a new connection when a frontend is at its limit.
+"""Chooses which connections to close when a frontend is at `--http-max-connections`.
 
-A connection that has been silent for a while goes first. Otherwise the larger of two groups loses
-one: those with no request, or those that wait for the most backlogged model. So a stuck model
-cannot push out a health check that has yet to send its request, and a few waiting requests are safe
-from a crowd of new, silent connections.
+A connection that has been silent for a while goes first. Otherwise two groups are compared, and the
+larger loses a connection: those with no request, and those that wait for the model with the longest
+backlog. So a stuck model cannot push out a health check that has yet to send its request, and a
+crowd of new, silent connections cannot push out a few waiting requests.
 """
 
 from collections.abc import Callable
@@ -11,22 +11,25 @@ from operator import attrgetter
 from typing import Final
 
 from shoal.errors import Code, ShoalError, quote
-from shoal.frontend.http.worker.connection import Connection
+from shoal.frontend.http.worker.connection import HttpConnection
 from shoal.frontend.sockets.backlog import most_backlogged
 
-TOO_MANY: Final = "too many connections (--http-max-connections)"
+TOO_MANY_CONNECTIONS: Final = "too many connections (--http-max-connections)"
 
 _SILENT_AFTER_S: Final = 1.0
 _STREAM_STALLED_AFTER_S: Final = 5.0
-# Each search looks at every connection, so one in this many of a long backlog goes at once.
+# A search visits every connection, so it evicts one in this many of a long backlog at once.
 _BACKLOG_DIVISOR: Final = 256
 _SINCE: Final = attrgetter("waiting_since_s")
 
 
 def make_room(
-    connections: dict[Connection, None], now_s: float, on_refusal: Callable[[], None]
+    connections: dict[HttpConnection, None], now_s: float, on_refusal: Callable[[], None]
 ) -> bool:
-    """Close at least one and remove it, or return False. The oldest connection is first."""
+    """Close at least one connection and remove it from `connections`, or return False.
+
+    `connections` is ordered from the oldest to the newest.
+    """
     unanswered = [one for one in connections if not one.busy]
     slowest = min(unanswered, key=_SINCE, default=None)
     is_silent = slowest is not None and now_s - slowest.waiting_since_s >= _SILENT_AFTER_S
@@ -35,8 +38,9 @@ def make_room(
         for connection in newest:
             del connections[connection]
             on_refusal()
-            message = f"{TOO_MANY}: the request was cancelled, as most wait for {quote(model)}"
-            connection.give_way(ShoalError(message, Code.UNAVAILABLE))
+            reason = f"the request was cancelled, as most wait for {quote(model)}"
+            message = f"{TOO_MANY_CONNECTIONS}: {reason}"
+            connection.evict(ShoalError(message, Code.UNAVAILABLE))
         if newest:
             return True
     if slowest is not None:
@@ -46,9 +50,13 @@ def make_room(
 
 
 def _newest_of_backlog(
-    connections: dict[Connection, None], now_s: float, longer_than: int
-) -> tuple[str, list[Connection]]:
-    """The newest are the least likely to be running. A stream that is flowing is never taken."""
+    connections: dict[HttpConnection, None], now_s: float, longer_than: int
+) -> tuple[str, list[HttpConnection]]:
+    """Return the model with the longest backlog, and the connections of it to evict.
+
+    There are none unless the backlog exceeds `longer_than`. The newest requests are chosen, as the
+    least likely to be running. A stream that is making progress is never chosen.
+    """
     models = {one: one.model for one in reversed(connections) if one.busy}
     model, count = most_backlogged(models.values()) or ("", 0)
     if count <= longer_than:

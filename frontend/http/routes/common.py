@@ -1,4 +1,4 @@
-"""What every route has in common."""
+"""What the routes share: the received request, and reading and writing JSON."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,50 +16,60 @@ from shoal.frontend.inference.codec.document import parse_json
 from shoal.frontend.management.changes import Client
 from shoal.frontend.statuses import JSON
 
-EXCHANGE: Final = "shoal.exchange"  # Keys of the ASGI scope.
-SENT_HEADERS: Final = "shoal.sent_headers"
-NAMED_MODEL: Final = "shoal.model"  # In the scope, once a route has found one in the body.
+# Shoal adds these keys to the ASGI scope.
+RECEIVED: Final = "shoal.received"  # The request, as a `ReceivedRequest`.
+SENT_HEADERS: Final = "shoal.sent_headers"  # The headers in their original letter case.
+NAMED_MODEL: Final = "shoal.model"  # Set by a route that finds the model's name in the body.
 
 _Form = TypeVar("_Form")
 
 
-class Exchange(Struct):
-    """A request that has arrived in full."""
+class ReceivedRequest(Struct):
+    """A request whose body has arrived in full."""
 
     body: bytes
-    headers: list[tuple[bytes, bytes]]  # In the client's letter case, if the worker keeps it.
-    hang_up: Callable[[], Awaitable[Any]]  # Returns when the client has gone.
+    headers: list[tuple[bytes, bytes]]  # In the client's letter case, if the server preserves it.
+    disconnected: Callable[[], Awaitable[Any]]  # Returns when the client has gone.
 
 
-class Resource:
+class BaseResource:
+    """The base of every Falcon resource."""
+
     async def on_options(self, request: Request, response: Response, **fields: str) -> None:
-        """Falcon would answer 200, which a health check by OPTIONS would take for readiness."""
+        """Refuse OPTIONS.
+
+        Falcon would answer 200, which a health check would take for readiness.
+        """
         allowed = [name for name in ("GET", "POST") if hasattr(self, f"on_{name.lower()}")]
         raise falcon.HTTPMethodNotAllowed(allowed)
 
 
-def exchange_of(request: Request) -> Exchange:
-    exchange: Exchange = request.scope[EXCHANGE]
-    return exchange
+def received_of(request: Request) -> ReceivedRequest:
+    received: ReceivedRequest = request.scope[RECEIVED]
+    return received
 
 
 def client_of(request: Request) -> Client:
-    return Client.at(request.scope.get("client"), exchange_of(request).headers)
+    return Client.at(request.scope.get("client"), received_of(request).headers)
 
 
 async def read_body(request: Request, limit_bytes: int) -> bytes:
-    """Take the body, decompressed. The exchange lets go of it, so a queued request holds none."""
-    exchange = exchange_of(request)
-    body, exchange.body = exchange.body, b""
+    """Return the body, decompressed. Call it only once for a request.
+
+    The `ReceivedRequest` gives up its reference, so that a queued request keeps no copy.
+    """
+    received = received_of(request)
+    body, received.body = received.body, b""
     if is_compressed(request.get_header("Content-Encoding")):
         return await asyncio.to_thread(decompress, body, limit_bytes)
     return body
 
 
 def read_document(body: bytes, form: type[_Form]) -> _Form:
-    """The JSON of any request but inference.
+    """Parse the JSON body of a management request into `form`.
 
-    A blank body is an empty object. So are `null` and `[]`, which Go and PHP write for one.
+    A blank body counts as an empty object. So do `null` and `[]`, which is how Go and PHP write an
+    empty map.
     """
     document = parse_json(body) if body.strip(b"\0 \t\r\n") else None
     try:

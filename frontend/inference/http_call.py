@@ -12,7 +12,7 @@ from shoal.frontend.inference.codec.request import (
     decode_request,
     read_json_length,
 )
-from shoal.frontend.scheduler_client.catalog import ServedVersion
+from shoal.frontend.scheduler_client.catalog import TargetVersion
 from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.messages.inference import Reply
@@ -40,7 +40,7 @@ class HttpInferCall(Struct, eq=False):
         assert self._plan is not None
         return self._plan.spec.name
 
-    def decode(self, target: ServedVersion, session: SchedulerSession) -> DecodedRequest:
+    def decode(self, target: TargetVersion, session: SchedulerSession) -> DecodedRequest:
         spec, body, header = target.spec, self._body, self._json_length
         if spec.decoupled:
             message = f"model {spec.name!r} is decoupled: use /generate_stream, not /infer"

@@ -25,7 +25,7 @@ from shoal.frontend.inference.http_call import HttpInferCall, Respond
 from shoal.frontend.inference.inputs import copy_inputs, copy_inputs_from_regions, refer_to_upload
 from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.parameters import Headers, forwarded_headers
-from shoal.frontend.scheduler_client.catalog import ServedVersion
+from shoal.frontend.scheduler_client.catalog import TargetVersion
 from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.scheduler_client.response_stream import ResponseStream
 from shoal.frontend.scheduler_client.session import ReplyReceiver, SchedulerSession
@@ -40,7 +40,7 @@ from shoal.ipc.shm.arena import MemoryFullError
 from shoal.ipc.shm.digests import digest_of
 
 Submit = Callable[[Infer, int], None]  # Sends a traced request, given its model's version.
-Decode = Callable[[ServedVersion, SchedulerSession], DecodedRequest]
+Decode = Callable[[TargetVersion, SchedulerSession], DecodedRequest]
 ReceiverT = TypeVar("ReceiverT", bound=ReplyReceiver)
 
 _USUAL_DETAILS_BYTES: Final = 4096  # Larger details are refused while the pipe is backed up.
@@ -116,7 +116,7 @@ class Inference:
         """Begin a request to `/generate` or `/generate_stream`."""
         forwarded = self.forwarded(headers)
 
-        def decode(target: ServedVersion, session: SchedulerSession) -> DecodedRequest:
+        def decode(target: TargetVersion, session: SchedulerSession) -> DecodedRequest:
             return decode_generate(body, forwarded, target.spec, target.signature)
 
         return self.begin(model, version, headers, decode, _generate_stream)
@@ -153,7 +153,7 @@ def _generate_stream(request: int, session: SchedulerSession, plan: ReplyPlan) -
 
 def _find_lingering(
     session: SchedulerSession, model: str, version: str, decode: Decode
-) -> tuple[ServedVersion, DecodedRequest] | None:
+) -> tuple[TargetVersion, DecodedRequest] | None:
     """Try a refused request against the old generations that still serve open sequences.
 
     After a reload, a request that continues a sequence may suit only the old generation's
@@ -183,7 +183,7 @@ def _continues_sequence(request: DecodedRequest) -> bool:
 def _submit(
     request: DecodedRequest,
     body: Buffer | Upload,
-    target: ServedVersion,
+    target: TargetVersion,
     version: str,
     session: SchedulerSession,
     submit: Submit | None,

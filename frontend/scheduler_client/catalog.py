@@ -13,7 +13,7 @@ from shoal.ipc.reports.traces import TraceRules
 _UNKNOWN: Final = "Request for unknown model"  # Triton's words, which clients look for.
 
 
-class ServedVersion:
+class TargetVersion:
     """One generation of a model version, which requests are checked against and sent to."""
 
     def __init__(self, entry: VersionEntry) -> None:
@@ -29,9 +29,9 @@ class ServedModel:
     """A model's versions, and the rotation among them for requests that name no version."""
 
     def __init__(self, entry: ModelEntry) -> None:
-        self.targets = {str(version.version): ServedVersion(version) for version in entry.versions}
+        self.targets = {str(version.version): TargetVersion(version) for version in entry.versions}
         # Generations that a reload has replaced, but that still serve their open sequences.
-        self.lingering = [ServedVersion(version) for version in entry.lingering]
+        self.lingering = [TargetVersion(version) for version in entry.lingering]
         by_number = {target.version: target for target in self.targets.values()}
         shares = default_shares(by_number, entry.traffic)
         self.defaults = list(shares)  # The versions that get requests which name no version.
@@ -66,7 +66,7 @@ class FrontendCatalog:
             else:
                 self._models.pop(name, None)
 
-    def choose(self, name: str, version: str) -> ServedVersion:
+    def choose(self, name: str, version: str) -> TargetVersion:
         """Choose the version for one inference. If it names none, `shoal.traffic` decides."""
         model = self._models.get(name)
         if version or model is None or not model.targets:
@@ -76,7 +76,7 @@ class FrontendCatalog:
             return self.find(name, version)
         return next(model.turns)
 
-    def find(self, name: str, version: str) -> ServedVersion:
+    def find(self, name: str, version: str) -> TargetVersion:
         """Look up a version, or the default one, without advancing the traffic split."""
         model = self._model(name)
         if not version:
@@ -90,7 +90,7 @@ class FrontendCatalog:
         )
         raise ShoalError(message, Code.NOT_FOUND)
 
-    def lingering(self, name: str, version: str) -> list[ServedVersion]:
+    def lingering(self, name: str, version: str) -> list[TargetVersion]:
         """Return the replaced generations that still serve open sequences."""
         model = self._models.get(name)
         targets = model.lingering if model else []

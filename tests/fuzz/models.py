@@ -9,7 +9,7 @@ from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.model import ModelSpec, TensorSpec
 from shoal.config.shapes import fits
 from shoal.errors import Code, ShoalError
-from shoal.frontend.scheduler_client.catalog import ServedVersion
+from shoal.frontend.scheduler_client.catalog import TargetVersion
 from shoal.frontend.statuses import error_reply
 from shoal.ipc.messages.catalog import VersionEntry
 from shoal.ipc.messages.inference import RequestDetails
@@ -17,7 +17,7 @@ from shoal.ipc.messages.inference import RequestDetails
 
 def target(name, inputs, outputs, max_batch_size=0, **fields):
     spec = ModelSpec(name, "python", max_batch_size, tuple(inputs), tuple(outputs), **fields)
-    return ServedVersion(VersionEntry(1, 1, spec))
+    return TargetVersion(VersionEntry(1, 1, spec))
 
 
 def echoing(name, inputs, max_batch_size=0):

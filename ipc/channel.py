@@ -1,7 +1,7 @@
-"""Length-prefixed frames on a pair of pipes.
+"""Carries messages between the scheduler and a peer, as length-prefixed frames on two pipes.
 
-Pipes, because a round trip on them costs about 12 µs less than on a Unix socket, and a request
-makes two.
+It uses pipes because a round trip on them costs about 12 µs less than on a Unix socket, and every
+request makes two round trips.
 """
 
 import io
@@ -14,7 +14,7 @@ import msgspec
 from shoal.ipc.messages.frame import Frame
 
 MAX_FRAME_BYTES: Final = 1 << 30  # Also the most that may wait for a peer that does not read.
-_READ_BYTES: Final = 64 << 10  # What a pipe holds.
+_READ_BYTES: Final = 64 << 10  # The capacity of a pipe.
 _LENGTH: Final = struct.Struct("<I")
 _LENGTH_BYTES: Final = _LENGTH.size
 
@@ -27,7 +27,7 @@ class ChannelClosedError(Exception):
 
 
 class Channel:
-    """Owns its two descriptors, which may block or not."""
+    """One end of a connection. It owns its two descriptors, which may be blocking or not."""
 
     def __init__(self, reading: int, writing: int) -> None:
         self.reading = reading
@@ -35,12 +35,12 @@ class Channel:
         self._reader = io.FileIO(reading, "r")
         self._writer = io.FileIO(writing, "w")
         self._scratch = memoryview(bytearray(_READ_BYTES))
-        self._partial = bytearray()
-        self._needed_bytes = 0  # Before the partial frame is worth another look.
+        self._partial = bytearray()  # The start of a frame whose rest has not arrived.
+        self._needed_bytes = 0  # How long `_partial` must be before decoding can go on.
         self._unsent = bytearray()
 
     def send(self, frame: Frame) -> bool:
-        """Return whether all was written. If not, call `flush` when `writing` is writable."""
+        """Return whether it was all written. If not, call `flush` once `writing` is writable."""
         payload = _encode(frame)
         if len(payload) + len(self._unsent) > MAX_FRAME_BYTES:
             raise ChannelClosedError(f"more than {MAX_FRAME_BYTES} bytes are unsent")
@@ -49,7 +49,7 @@ class Channel:
             try:
                 sent_bytes = self._writer.write(data) or 0
             except OSError:
-                sent_bytes = 0  # `flush` meets the same error, and knows what it means.
+                sent_bytes = 0  # `flush` will meet the same error, and report it.
             if sent_bytes == len(data):
                 return True
             data = data[sent_bytes:]
@@ -57,6 +57,7 @@ class Channel:
         return self.flush()
 
     def flush(self) -> bool:
+        """Write as much of what is unsent as the pipe takes. Return whether nothing is left."""
         unsent = self._unsent
         try:
             while unsent:
@@ -69,7 +70,7 @@ class Channel:
         return True
 
     def receive(self) -> list[Frame] | None:
-        """Read once, and return the frames that this completes. None if it would block."""
+        """Read once, and return the frames that are now complete. None if reading would block."""
         try:
             total = self._reader.readinto(self._scratch)
         except OSError as error:
@@ -78,7 +79,7 @@ class Channel:
             if total is None:
                 return None
             raise ChannelClosedError("the connection was closed")
-        data = self._scratch  # Whole frames, the usual case, are decoded where they landed.
+        data = self._scratch  # Whole frames, the usual case, are decoded without a copy.
         if self._partial:
             self._partial += data[:total]
             if len(self._partial) < self._needed_bytes:
@@ -92,7 +93,7 @@ class Channel:
             if end <= total:
                 end += _LENGTH.unpack_from(data, start)[0]
             if end > total:
-                self._keep(data[start:total], end - start)
+                self._keep_partial(data[start:total], end - start)
                 break
             try:
                 frames.append(_decode(data[start + _LENGTH_BYTES : end]))
@@ -113,7 +114,7 @@ class Channel:
         self._reader.close()
         self._writer.close()
 
-    def _keep(self, beginning: memoryview, needed_bytes: int) -> None:
+    def _keep_partial(self, beginning: memoryview, needed_bytes: int) -> None:
         if needed_bytes - _LENGTH_BYTES > MAX_FRAME_BYTES:
             raise ChannelClosedError(f"a frame declares {needed_bytes - _LENGTH_BYTES} bytes")
         self._partial += beginning

@@ -1,7 +1,8 @@
-"""Flow control for streams.
+"""Flow control for the responses of a decoupled model.
 
-A stream's producer stops while its reader owes credit for a window's worth of responses, so a slow
-reader slows its own stream, and no process holds more of it than that.
+Each response uses up part of its stream's window, and the reader gives that part back with a
+`StreamCredit` once it has taken the response. The writer waits while the window is used up. So a
+slow reader slows only its own stream, and no process holds more than a window of it.
 """
 
 from typing import Final
@@ -14,21 +15,21 @@ _STEP_BYTES: Final = WINDOW_BYTES // 8
 
 
 def cost_bytes(reply: Reply) -> int:
-    """What a response that is not the last takes of its stream's window."""
+    """Return how much of its stream's window a response uses. The last response uses none."""
     size_bytes = _OVERHEAD_BYTES + sum(tensor.size_bytes for tensor in reply.outputs)
     if reply.failure is not None:
         size_bytes += len(reply.failure.message)
     return size_bytes + (len(str(reply.parameters)) if reply.parameters else 0)
 
 
-class Debt:
-    """The credit that a reader owes. It is paid in large steps, not a message for each token."""
+class UnsentCredit:
+    """Adds up the credit that a reader has yet to send, so that one message covers many tokens."""
 
     def __init__(self) -> None:
         self._owed_bytes = 0
 
     def add(self, size_bytes: int) -> int:
-        """Return the credit to send now, which may be 0."""
+        """Count a response that was taken. Return the credit to send now, which is often 0."""
         self._owed_bytes += size_bytes
         due_bytes = self._owed_bytes if self._owed_bytes >= _STEP_BYTES else 0
         self._owed_bytes -= due_bytes

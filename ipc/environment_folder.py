@@ -1,4 +1,7 @@
-"""Where a server's workers unpack environments. The scheduler clears it at start and at exit."""
+"""The folder in which workers unpack the Python environments that models bring as archives.
+
+The scheduler empties it when it starts and when it exits.
+"""
 
 import hashlib
 import os
@@ -15,9 +18,9 @@ _IN_MEMORY: Final = ("tmpfs", "ramfs")
 
 
 def environment_folder(settings: Settings) -> Path:
-    """It is named after the runtime folder, which only one server holds at a time.
+    """Return a folder that is named after the runtime folder, and so belongs to only one server.
 
-    It is not inside that folder, which is usually in memory: environments take gigabytes.
+    It is not inside the runtime folder, which is usually in memory: environments take gigabytes.
     """
     server = hashlib.sha256(os.fsencode(runtime_folder(settings).absolute())).hexdigest()[:12]
     parent = Path(settings.environment_dir or _temporary_parent())
@@ -26,7 +29,7 @@ def environment_folder(settings: Settings) -> Path:
 
 @contextmanager
 def clearing_environments(settings: Settings) -> Iterator[None]:
-    """Enter while holding the runtime folder, and leave once the workers have gone."""
+    """Enter this once the runtime folder is locked, and leave it once all workers have exited."""
     folder = environment_folder(settings)
     shutil.rmtree(folder, ignore_errors=True)
     try:
@@ -42,7 +45,7 @@ def _temporary_parent() -> str:
 
 
 def _drawbacks(folder: str) -> tuple[bool, bool]:
-    """Whether programs cannot run from `folder`, and whether its files take memory."""
+    """Return whether `folder` is mounted noexec, and whether it is in memory. Worse sorts later."""
     device = Path(folder).stat().st_dev
     number = f"{os.major(device)}:{os.minor(device)}"
     mounts = map(str.split, Path("/proc/self/mountinfo").read_text(errors="replace").splitlines())

@@ -1,4 +1,8 @@
-"""How a child process starts: with the server's settings, and bound to the scheduler's life."""
+"""How a child of the scheduler gets its settings, and is made to die when the scheduler does.
+
+The *lifeline* is a pipe whose only writing end the scheduler holds, and never writes to. However
+the scheduler exits, the kernel closes that end, which kills the child.
+"""
 
 import fcntl
 import os
@@ -12,21 +16,23 @@ import msgspec
 from shoal.config.server.settings import Settings
 
 INHERITANCE_VARIABLE: Final = "_SHOAL_INHERITANCE"
-# Among Gunicorn's descriptors: a pipe to which its arbiter writes while its loop turns.
+# The key in `Inheritance.sockets` of the pipe on which Gunicorn's arbiter shows that it is alive.
 HEARTBEAT_PIPE: Final = "heartbeat"
-STACK_DUMP_SIGNAL: Final = signal.SIGRTMIN + 7  # One that no model is likely to use.
+STACK_DUMP_SIGNAL: Final = signal.SIGRTMIN + 7  # A signal that no model is likely to use.
 
 
 class Inheritance(msgspec.Struct, frozen=True):
+    """What the scheduler passes to a child, as JSON in `INHERITANCE_VARIABLE`."""
+
     settings: Settings
-    lifeline: int  # The reading end of a pipe that only the scheduler could write to.
-    sockets: dict[str, int]
-    environment: str = ""  # The Python environment that a worker has yet to move into.
-    environment_digest: str = ""  # Of its archive, if the release store has that.
+    lifeline: int  # The descriptor of the lifeline's reading end.
+    sockets: dict[str, int]  # The other descriptors that the child inherits, by name.
+    environment: str = ""  # The model's own Python environment, if the worker has yet to enter it.
+    environment_digest: str = ""  # The hash of that environment's archive, if the store has one.
 
 
 def inherit() -> Inheritance:
-    """Call first in a child of the scheduler, which must lead its own process group."""
+    """Call this first in a child of the scheduler. The child must lead its own process group."""
     inheritance = msgspec.json.decode(os.environ.pop(INHERITANCE_VARIABLE), type=Inheritance)
     for descriptor in (inheritance.lifeline, *inheritance.sockets.values()):
         os.set_inheritable(descriptor, False)
@@ -45,5 +51,5 @@ def _die_when_closed(pipe: int) -> None:
     fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
     poll = select.poll()
     poll.register(pipe, select.POLLIN)
-    if poll.poll(0):  # It closed before it was armed.
+    if poll.poll(0):  # The scheduler had exited already, so no signal will come.
         sys.exit(1)

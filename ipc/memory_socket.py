@@ -1,7 +1,8 @@
-"""The Unix socket between the scheduler and a peer. It carries descriptors, in packets.
+"""The Unix socket between the scheduler and a peer, which exists to pass descriptors.
 
-The first are the peer's channel; the rest are segments. Apart from the channel, a call for a
-segment is answered at once whatever waits there, which keeps allocating and reading synchronous.
+Its first packet is the scheduler's greeting, with the pipes of the peer's channel. All later
+packets are about segments of shared memory (`shoal.ipc.messages.memory`). These do not queue behind
+the messages on the channel, so they are answered at once, and a peer can block until then.
 """
 
 import array
@@ -24,7 +25,7 @@ _decoder: Final = msgspec.msgpack.Decoder(MemoryCall | SegmentGrant)
 
 
 def offer_channel(sock: socket.socket) -> Channel:
-    """The scheduler's greeting: send the peer its ends of a new channel, and return the others."""
+    """In the scheduler: send the peer its end of a new channel, and return the scheduler's end."""
     with ExitStack() as ours, ExitStack() as theirs:
         their_reading, writing = os.pipe()
         theirs.callback(os.close, their_reading)
@@ -41,6 +42,7 @@ def offer_channel(sock: socket.socket) -> Channel:
 
 
 def accept_channel(sock: socket.socket) -> Channel:
+    """In a peer: receive the channel, and check that the scheduler speaks the same protocol."""
     sock.settimeout(CALL_LIMIT_S)
     greeting, descriptors = _receive(sock)
     if greeting != _greeting() or len(descriptors) != 2:
@@ -61,7 +63,10 @@ def send_packet(
 
 
 def receive_packet(sock: socket.socket) -> tuple[MemoryCall | SegmentGrant, int | None]:
-    """Raises `BlockingIOError` if the socket does not block and nothing has arrived."""
+    """Return a message and its descriptor, if it has one.
+
+    Raises `BlockingIOError` if the socket is non-blocking and nothing has arrived.
+    """
     data, descriptors = _receive(sock)
     try:
         return _decoder.decode(data), descriptors[0] if descriptors else None
@@ -77,7 +82,8 @@ def _send(sock: socket.socket, data: bytes, descriptors: list[int]) -> None:
 
 
 def _receive(sock: socket.socket) -> tuple[bytes, list[int]]:
-    # socket.recv_fds ignores its flags, and a model's children must not inherit the descriptor.
+    # `socket.recv_fds` ignores its flags, and without MSG_CMSG_CLOEXEC the programs that a model
+    # starts would inherit the descriptors.
     descriptors = array.array("i")
     room = socket.CMSG_LEN(2 * descriptors.itemsize)
     try:

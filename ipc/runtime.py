@@ -1,4 +1,7 @@
-"""The private folder in which a server's processes, and its operator's commands, meet."""
+"""The runtime folder, which holds the sockets by which frontends and commands find the scheduler.
+
+Whoever can write to the folder could pose as the scheduler, so both sides check that it is private.
+"""
 
 import os
 import socket
@@ -19,20 +22,21 @@ _CREDENTIALS: Final = struct.Struct("iII")
 
 
 def default_parent() -> Path:
+    """Return the folder that holds the default runtime folders, one for each HTTP port."""
     if in_session := _session_parent():
         with suppress(OSError):  # The variable outlives a logout, and survives `su`.
             if in_session.parent.stat().st_uid == os.geteuid():
                 return in_session
-    return _lasting_parent()
+    return _tmp_parent()
 
 
 def is_default_parent(folder: Path) -> bool:
-    """Whether it is the default now, or would be after a login or a logout."""
-    return folder in (_session_parent(), _lasting_parent())
+    """Whether `folder` is the default parent now, or would be after a login or a logout."""
+    return folder in (_session_parent(), _tmp_parent())
 
 
-def present_place(folder: Path) -> Path:
-    """The folder itself, unless it is the session's and a logout has taken that away."""
+def current_location(folder: Path) -> Path:
+    """Return where a runtime folder is now. It moves to /tmp if a logout removes its parent."""
     return default_parent() / folder.name if folder.parent == _session_parent() else folder
 
 
@@ -41,7 +45,7 @@ def _session_parent() -> Path | None:
     return Path(session, "shoal") if session else None
 
 
-def _lasting_parent() -> Path:
+def _tmp_parent() -> Path:
     return Path(f"/tmp/shoal-{os.geteuid()}")
 
 
@@ -54,14 +58,16 @@ def runtime_folder(settings: Settings) -> Path:
 def require_private(folder: Path, as_owner: bool = False) -> None:
     """Refuse a folder in which another user could replace the sockets.
 
-    Root may name a service's folder, unless `as_owner`. The default parent must be one's own, and
-    no link, because anybody could have made it first. Nor may a stranger's link lead to the folder.
+    The folder must belong to this user, and be writable by nobody else. Root may use another
+    user's folder, such as a service's, unless `as_owner` is true. No symbolic link on the way to it
+    may belong to a third user. The default parent may not be a link at all, and must be this user's
+    even for root, because anybody could have created it in /tmp first.
     """
-    if folder in (default_parent(), _lasting_parent()):
+    if folder in (default_parent(), _tmp_parent()):
         status = folder.lstat()
         ours = os.geteuid() == status.st_uid
     else:
-        if folder.parent in (default_parent(), _lasting_parent()):
+        if folder.parent in (default_parent(), _tmp_parent()):
             require_private(folder.parent)
         status = folder.stat()
         ours = os.geteuid() == status.st_uid or (os.geteuid() == 0 and not as_owner)
@@ -71,7 +77,7 @@ def require_private(folder: Path, as_owner: bool = False) -> None:
     if not ours or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise ShoalError(
             f"the runtime folder {folder} is not private to this user; "
-            "mend its owner and mode, or name another with --runtime-dir"
+            "fix its owner and mode, or name another with --runtime-dir"
         )
 
 
@@ -86,6 +92,7 @@ def socket_address(folder: Path, name: str) -> Iterator[str]:
 
 
 def connect(folder: Path, name: str, limit_s: float) -> socket.socket:
+    """Connect to a socket in the runtime folder, and check which user is listening on it."""
     require_private(folder)
     sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
@@ -93,7 +100,7 @@ def connect(folder: Path, name: str, limit_s: float) -> socket.socket:
         with socket_address(folder, name) as address:
             sock.connect(address)
         # The folder may have been swapped since it was checked.
-        uid = peer_of(sock)[1]
+        uid = peer_credentials(sock)[1]
         if uid not in (os.geteuid(), 0) and (os.geteuid() != 0 or uid != folder.stat().st_uid):
             raise ShoalError(f"user {uid} is listening in the runtime folder {folder}")
     except (OSError, ShoalError):
@@ -102,8 +109,8 @@ def connect(folder: Path, name: str, limit_s: float) -> socket.socket:
     return sock
 
 
-def peer_of(sock: socket.socket) -> tuple[int, int]:
-    """The process and the user at the other end, as the kernel knows them."""
+def peer_credentials(sock: socket.socket) -> tuple[int, int]:
+    """Return the pid and the uid at the other end of a Unix socket, as the kernel knows them."""
     raw = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(raw)
     return pid, uid

@@ -1,12 +1,15 @@
-"""Makes the links that lead from a working folder to the real entries of the folders above a model.
+"""The symbolic links by which a path such as `../common` still works from a model's private copy.
 
-The release store and the workers both make them. A symbolic link costs an inode, so each is made
-once, in a pool, and every working folder gets a hard link to it. The pool only saves inodes: it may
-be removed at any moment.
+A model runs in a working folder in the release store, below stand-ins for the folders that are
+above it in the repository. Each stand-in holds links to the other entries of the real folder. The
+store makes some of these links, and a worker makes the rest when its model may need them.
 
-A working folder also links to the real files that models have written before. The store needs to
-know whether a change to one is the model's doing, so a worker that writes through such a link
-changes the link's own modification time.
+A symbolic link costs an inode, so each is made once, in a pool, and every stand-in gets a hard link
+to it. The pool only saves inodes: it may be removed at any moment.
+
+A working folder also links to the real files that models have written before. When such a file
+changes, the store needs to know whether the model changed it. So the store gives the link a special
+modification time (`watch_link`), and a worker resets that before it writes (`note_write`).
 """
 
 import hashlib
@@ -23,13 +26,13 @@ _MAX_LINKS: Final = 40  # As in the kernel.
 
 
 def pool_of(working_folder: str, original: str) -> str:
-    """Where the links to the entries of the real folder `original` are kept, under their names."""
+    """Return the pool for the links to the entries of the real folder `original`."""
     area = Path(working_folder).parent.parent
     return f"{area}/tmp/links-{hashlib.sha256(os.fsencode(original)).hexdigest()[:32]}"
 
 
 def add_links(names: Collection[str], stand_in: str, original: str, pool: str) -> None:
-    """Link these entries of `original` in `stand_in`, unless it has them. Raises `OSError`."""
+    """Give `stand_in` links to those of these entries of `original` it lacks. Raises `OSError`."""
     if not names:
         return
     with ExitStack() as stack:
@@ -46,12 +49,13 @@ def add_links(names: Collection[str], stand_in: str, original: str, pool: str) -
 
 
 def watch_link(link: str) -> None:
+    """Mark a link as not yet written through."""
     os.utime(link, (_UNWRITTEN_S, _UNWRITTEN_S), follow_symlinks=False)
 
 
 def note_write(path: str) -> None:
-    """Call before writing to `path`, which may lead through a watched link."""
-    with suppress(OSError, ValueError):  # Most often, it is no link.
+    """Call this before writing to `path`. It marks each watched link that the write will follow."""
+    with suppress(OSError, ValueError):  # `readlink` fails at the first path that is no link.
         for _ in range(_MAX_LINKS):
             target = readlink(path)  # noqa: PTH115
             if lstat(path).st_mtime == _UNWRITTEN_S:
@@ -60,6 +64,7 @@ def note_write(path: str) -> None:
 
 
 def was_written_through(link: str) -> bool:
+    """Whether a worker has written through a link since `watch_link` marked it."""
     with suppress(OSError):
         status = lstat(link)
         return stat.S_ISLNK(status.st_mode) and status.st_mtime != _UNWRITTEN_S
@@ -67,13 +72,14 @@ def was_written_through(link: str) -> bool:
 
 
 def _link_from_pool(name: str, target: str, pool: int, folder: int) -> bool:
+    """Hard-link the pool's link into `folder`, creating it first if need be. False on failure."""
     for _ in range(2):
         try:
             os.link(name, name, src_dir_fd=pool, dst_dir_fd=folder, follow_symlinks=False)
         except FileNotFoundError:
             with suppress(OSError):
                 os.symlink(target, name, dir_fd=pool)
-        except OSError:  # It has too many hard links, or can have none.
+        except OSError:  # The link has too many hard links, or the file system allows none.
             return False
         else:
             return True

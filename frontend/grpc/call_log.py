@@ -1,4 +1,4 @@
-"""The access log's record of a call. Nothing here runs without --access-log."""
+"""Writes each gRPC call to the access log. Nothing here runs without --access-log."""
 
 import asyncio
 import logging
@@ -18,8 +18,8 @@ _Serve = Callable[[Any, Any], Awaitable[Any]]
 
 
 @dataclass
-class _Record:
-    """The names are those of a stream's first request. The sizes cover all its messages."""
+class _LoggedCall:
+    """What is logged of a call. A stream has its first request's names, and all messages' sizes."""
 
     model: str = ""
     version: str = ""
@@ -28,12 +28,14 @@ class _Record:
     response_bytes: int = 0
 
 
-_current: Final[ContextVar[_Record]] = ContextVar("call")  # Each call is a task of its own.
+_current: Final[ContextVar[_LoggedCall]] = ContextVar("call")  # Each call is a task of its own.
 
 
 def logged(path: str, serve: _Serve) -> _Serve:
+    """Wrap a handler so that each of its calls is logged when it ends."""
+
     async def serve_and_log(requests: Any, context: Any) -> Any:
-        _current.set(record := _Record())
+        _current.set(record := _LoggedCall())
         started_ns = monotonic_ns()
         client = peer_of(context)[0]
         status = "OK"
@@ -47,7 +49,7 @@ def logged(path: str, serve: _Serve) -> _Serve:
             status = "DEADLINE_EXCEEDED" if context.time_remaining() == 0 else "CANCELLED"
             raise
         except Exception:
-            status = "CANCELLED"  # Unless the call was given a status.
+            status = "CANCELLED"  # Used only if the call was not given a status.
             raise
         finally:
             fields: dict[str, str | float] = {
@@ -68,6 +70,8 @@ def logged(path: str, serve: _Serve) -> _Serve:
 
 
 def count_request(parse: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
+    """Wrap a parser so that it adds each request to the current call's record."""
+
     def counted(data: bytes) -> Any:
         record = _current.get()
         first = not record.request_bytes
@@ -80,15 +84,17 @@ def count_request(parse: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
     return counted
 
 
-def _note_names(record: _Record, request: Any) -> None:
+def _note_names(record: _LoggedCall, request: Any) -> None:
     if hasattr(request, "model_name"):
         record.model, record.version = request.model_name, getattr(request, "model_version", "")
         record.request_id = getattr(request, "id", "")
-    elif hasattr(request, "version"):  # Where there is none, `name` is that of a region.
+    elif hasattr(request, "version"):  # In a request without `version`, `name` is a region's.
         record.model, record.version = request.name, request.version
 
 
 def count_response(serialize: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
+    """Wrap a serializer so that it adds each response's size to the current call's record."""
+
     def counted(response: Any) -> bytes:
         data = serialize(response)
         _current.get().response_bytes += len(data)

@@ -2,8 +2,8 @@
 
 A handler is `async def Name(self, request, context)`. It returns a message or its bytes, and
 raises `ShoalError` to fail the call. If requests stream, `request` is an async iterator of them.
-If responses stream, it gives each to `context.write`, or yields it.
-The calls for inference get each request as an `InferRequest`, to spare large tensors a copy.
+If responses stream, it gives each to `context.write`, or yields it. The inference handlers get each
+request as an `InferRequest`, so that large tensors are not copied.
 """
 
 import asyncio
@@ -19,12 +19,12 @@ from google.protobuf.message import DecodeError, Message
 from shoal.config.server.restrictions import GRPC, ApiGroup
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError
-from shoal.frontend.grpc.arrivals import Arrivals
 from shoal.frontend.grpc.call_log import count_request, count_response, logged
-from shoal.frontend.grpc.connections import Running, peer_of
+from shoal.frontend.grpc.connections import RunningCalls, peer_of
 from shoal.frontend.grpc.framing import parse_request
+from shoal.frontend.grpc.read_timeout import ReadTimeout
 from shoal.frontend.grpc.statuses import status_of
-from shoal.frontend.management.changes import Action, Audited, Client, SettingsPolicy
+from shoal.frontend.management.audit import Action, AuditedCall, CallOrigin, SettingsPolicy
 from shoal.frontend.security.access import AccessRules
 
 Context = Any  # grpc.aio.ServicerContext, which has no annotations.
@@ -44,9 +44,9 @@ _CALLS: Final = {
     ApiGroup.TRACE: "TraceSetting",
     ApiGroup.LOGGING: "LogSettings",
 }
-# While anything is restricted, a call that is not here answers nobody.
+# Each method's API group. If any group is restricted, a method that is missing here is refused.
 GROUPS: Final = {name: group for group, names in _CALLS.items() for name in names.split()}
-# The calls that change something.
+# The methods that change the server, and so go in the audit log.
 _ACTIONS: Final = {
     "RepositoryModelLoad": Action.LOAD,
     "RepositoryModelUnload": Action.UNLOAD,
@@ -57,12 +57,13 @@ _ACTIONS: Final = {
     "CudaSharedMemoryRegister": Action.REGISTER,
     "CudaSharedMemoryUnregister": Action.UNREGISTER,
 }
+# The fields of a request that the audit log records, and its names for them.
 _AUDITED_FIELDS: Final = {"model_name": "model", "name": "region", "key": "key"}
 
 
 @dataclass(frozen=True)
-class Method:
-    """One call of a service, as its schema has it."""
+class GrpcMethod:
+    """One method of a service, as its schema declares it."""
 
     service: str
     name: str
@@ -72,26 +73,34 @@ class Method:
 
 
 def headers_of(context: Context) -> Iterator[tuple[bytes, bytes]]:
-    """A call's metadata, in the form that HTTP's headers have."""
+    """Yield a call's metadata as pairs of bytes, like HTTP's headers."""
     for name, value in context.invocation_metadata() or ():
         if isinstance(value, str):
             value = value.encode(errors="replace")
         yield name.encode(), value
 
 
-class Calls:
-    def __init__(self, settings: Settings, access: AccessRules | None, running: Running) -> None:
+class CallWrapper:
+    """Turns handlers into what grpcio calls, and keeps track of the calls in progress."""
+
+    def __init__(
+        self, settings: Settings, access: AccessRules | None, running: RunningCalls
+    ) -> None:
         """`running` is kept up to date with the calls that have begun and not ended."""
         self._running = running
         self._policy = SettingsPolicy(settings, GRPC)
         self._settings = settings
         self._access = access
-        self._arrivals = Arrivals(settings.http_read_timeout_secs)
-        self.begun = 0
-        self.held: asyncio.Event | None = None  # If there is one, no call ends until it is set.
+        self._read_timeout = ReadTimeout(settings.http_read_timeout_secs)
+        self.begun = 0  # How many calls there have been.
+        self._may_end: asyncio.Event | None = None
 
-    def wrap(self, method: Method, handler: Handler) -> grpc.RpcMethodHandler:
-        """grpcio is told that all requests stream, so that it reads none before the check."""
+    def delay_endings(self, until: asyncio.Event) -> None:
+        """From now on, no call sends its result or its error until the event is set."""
+        self._may_end = until
+
+    def wrap(self, method: GrpcMethod, handler: Handler) -> grpc.RpcMethodHandler:
+        """Tell grpcio that requests stream, so that it reads none before access is checked."""
         parse, serialize = _parser(method), _serialize
         if self._settings.access_log:
             parse, serialize = count_request(parse), count_response(serialize)
@@ -104,9 +113,9 @@ class Calls:
             return grpc.stream_stream_rpc_method_handler(serve, parse, serialize)
         return grpc.stream_unary_rpc_method_handler(serve, parse, serialize)
 
-    def _served(self, method: Method, handler: Handler) -> Serve:
+    def _served(self, method: GrpcMethod, handler: Handler) -> Serve:
         access, group = self._access, GROUPS.get(method.name)
-        single, read = not method.requests_stream, self._arrivals.read_only_request
+        single, read = not method.requests_stream, self._read_timeout.read_single_request
         action, running = _ACTIONS.get(method.name), self._running
         waits_for = () if method.responses_stream else (method.name,)
 
@@ -120,8 +129,8 @@ class Calls:
                     if access is not None:
                         access.check(group, headers_of(context))
                     response = await handler(await read(context) if single else requests, context)
-                if self.held is not None:
-                    await self.held.wait()
+                if self._may_end is not None:
+                    await self._may_end.wait()
                 return response
             except (grpc.aio.AbortError, grpc.aio.InternalError):  # The call has ended already.
                 raise
@@ -129,11 +138,11 @@ class Calls:
                 status, message = status_of(error)
             finally:
                 del running[context]
-            if self.held is not None:
-                await self.held.wait()
+            if self._may_end is not None:
+                await self._may_end.wait()
             try:
                 return await context.abort(status, message)
-            except grpc.aio.InternalError:  # It ended meanwhile, which needs no traceback.
+            except grpc.aio.InternalError:  # The call ended meanwhile, which is not worth logging.
                 raise asyncio.CancelledError from None
 
         return serve
@@ -141,16 +150,17 @@ class Calls:
     async def _change(
         self, action: Action, group: ApiGroup | None, handler: Handler, context: Context
     ) -> Any:
-        """Serve a call that may change something, and log it."""
-        call = Audited(action, Client.at(peer_of(context), headers_of(context)))
+        """Serve a call that may change the server, and write it to the audit log."""
+        call = AuditedCall(action, CallOrigin.at(peer_of(context), headers_of(context)))
         try:
             if self._access is not None:
                 self._access.check(group, headers_of(context))
-            request = await self._arrivals.read_only_request(context)
+            request = await self._read_timeout.read_single_request(context)
         except Exception as error:
             call.log_end(error)
             raise
-        call.fields |= {ours: getattr(request, its, "") for its, ours in _AUDITED_FIELDS.items()}
+        fields = {name: getattr(request, field, "") for field, name in _AUDITED_FIELDS.items()}
+        call.add_fields(**fields)
         with call:
             if hasattr(request, "settings"):
                 self._policy.admit(call, _settings_in(request))
@@ -158,14 +168,14 @@ class Calls:
 
 
 def _settings_in(request: Any) -> dict[str, object]:
-    """Each value is a message with one field, or with none if it clears the setting."""
+    """Return a request's settings as plain values. None stands for one that is being cleared."""
     return {
         key: next((value for _, value in one.ListFields()), None)
         for key, one in request.settings.items()
     }
 
 
-def _parser(method: Method) -> Callable[[bytes], Any]:
+def _parser(method: GrpcMethod) -> Callable[[bytes], Any]:
     inferring = GROUPS.get(method.name) is ApiGroup.INFERENCE
     from_bytes = parse_request if inferring else method.request.FromString
 
@@ -184,6 +194,8 @@ def _serialize(response: Any, /) -> bytes:
 
 
 def _writing(handler: Callable[[Any, Context], AsyncGenerator[Any, None]]) -> Handler:
+    """Turn a handler that yields its responses into one that writes them to the context."""
+
     async def write(request: Any, context: Context) -> None:
         async with aclosing(handler(request, context)) as responses:
             async for response in responses:

@@ -1,4 +1,4 @@
-"""Ends gRPC connections that hold what others need: a descriptor, or the memory of a response.
+"""Closes gRPC connections that are using up the connection limit, or the memory for responses.
 
 grpcio lets a server neither list its connections nor close one, and frees a response that it has
 been given only when the client takes it or the connection ends. So the sockets are looked up among
@@ -21,30 +21,36 @@ from shoal.frontend.buffers import STALLED_AFTER_S, BufferBudget, Holding
 from shoal.frontend.sockets.backlog import most_backlogged
 from shoal.frontend.sockets.tcp import activity_of
 
-IDLE_AFTER_S: Final = 0.5  # Without a byte.
-FLOODED_IDLE_AFTER_S: Final = 0.02  # While connections with no call have all but filled the port.
-MAX_WRITE_S: Final = 10.0  # After this, a client's other traffic is no sign that it is reading.
+IDLE_AFTER_S: Final = (
+    0.5  # A connection is idle after this long without a byte in either direction.
+)
+FLOODED_IDLE_AFTER_S: Final = 0.02  # The same, while connections with no call nearly fill the port.
+# A write counts as progressing while its connection is sending. But that traffic may belong to
+# other calls, so a write that has taken this long counts as stalled anyway.
+MAX_WRITE_S: Final = 10.0
 
 _MIN_SWEEP_S: Final = 0.02
 _MAX_SWEEP_S: Final = 0.25
 _CONNECTIONS_PER_S: Final = 20_000  # A burst fills a low limit sooner, so that is swept more often.
-_SWEEPING_SHARE: Final = 0.05  # Of the frontend's time, at most.
+_SWEEPING_SHARE: Final = 0.05  # The most of the frontend's time that sweeping may take.
 _FREE_DIVISOR: Final = 8  # An eighth of the limit is kept free for new connections.
 _DESCRIPTORS: Final = "/proc/self/fd"
 
 Peer = tuple[str, int]
-# What each running call waits for, by its context: models, or else the name of its method.
-# A stream with no request in flight waits for nothing.
-Running = dict[Any, Iterable[str]]
+# What each running call is waiting for, by the call's context: the names of models, or else the
+# name of its own method. A stream with no request in flight is waiting for nothing.
+RunningCalls = dict[Any, Iterable[str]]
 
 
 def peer_of(context: Any) -> Peer:
-    """The address and port of a call's client. grpcio gives `ipv6:%5B::1%5D:5000` or the like."""
+    """Return the address and port of a call's client, from text like `ipv6:%5B::1%5D:5000`."""
     host, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
-    return _plain(host.strip("[]")), int(port) if port.isdigit() else 0
+    return _plain_address(host.strip("[]")), int(port) if port.isdigit() else 0
 
 
 class GrpcConnections:
+    """Finds the sockets that grpcio has accepted, and closes some when there are too many."""
+
     def __init__(
         self,
         port: int,
@@ -53,16 +59,19 @@ class GrpcConnections:
         on_refusal: Callable[[], None],
     ) -> None:
         self.limit = limit
-        self.calls: Running = {}
+        self.calls: RunningCalls = {}
         self._port = port
-        self._most = max(limit - max(limit // _FREE_DIVISOR, 1), 1)
+        self._target_count = max(limit - max(limit // _FREE_DIVISOR, 1), 1)
         self._http_connections = http_connections
         self._on_refusal = on_refusal
         self._descriptors: dict[Peer, int] = {}  # As last seen. grpcio may have closed any since.
         self._searched_s = 0.0
 
     async def keep_room(self) -> None:
-        """For ever. grpcio refuses newcomers at its limit, health checks too, so stay below it."""
+        """Keep the number of connections below the limit, until cancelled.
+
+        At its limit, grpcio would refuse every new connection, even that of a health check.
+        """
         period_s = min(max(self.limit / _CONNECTIONS_PER_S, _MIN_SWEEP_S), _MAX_SWEEP_S)
         last_count = 0
         while True:
@@ -71,13 +80,15 @@ class GrpcConnections:
                 count = len(os.listdir(_DESCRIPTORS)) - self._http_connections()  # noqa: PTH208
                 changed, last_count = count != last_count, count
                 due = started_s - self._searched_s >= _MAX_SWEEP_S
-                if count > self._most and (changed or due or len(self._descriptors) > self._most):
+                if count > self._target_count and (
+                    changed or due or len(self._descriptors) > self._target_count
+                ):
                     self._search()
                     self._close_excess()
             await asyncio.sleep(max(period_s, (monotonic() - started_s) / _SWEEPING_SHARE))
 
     def since_sent_s(self, peer: Peer) -> float | None:
-        """For how long this client has been sent nothing, or None if that cannot be told."""
+        """Return how long ago this client was last sent anything, or None if that is unknown."""
         with suppress(OSError), self._socket_of(peer) as sock:
             return activity_of(sock).since_sent_s
         return None
@@ -87,11 +98,12 @@ class GrpcConnections:
             sock.shutdown(socket.SHUT_RDWR)
 
     def _close_excess(self) -> None:
-        """Those with no call go first, then those with idle streams, then those of a backlog.
+        """Close connections with no call, then idle streams, then those waiting in a backlog.
 
-        A later kind loses none for the sake of an earlier kind that is only too new to be closed.
+        Each kind is closed only as far as closing all the earlier kinds would not be enough. So a
+        busy connection never pays for an unused one that is merely too new to be closed yet.
         """
-        excess = len(self._descriptors) - self._most
+        excess = len(self._descriptors) - self._target_count
         if excess <= 0:
             return
         awaited: dict[Peer, set[str]] = {}  # In the order of each connection's oldest call.
@@ -99,11 +111,13 @@ class GrpcConnections:
             if (peer := peer_of(context)) in self._descriptors:
                 awaited.setdefault(peer, set()).update(models)
         unused = self._descriptors.keys() - awaited.keys()
-        flooded = 2 * excess > self.limit - self._most and len(unused) > 2 * excess
+        flooded = 2 * excess > self.limit - self._target_count and len(unused) > 2 * excess
         self._close_idlest(unused, excess, FLOODED_IDLE_AFTER_S if flooded else IDLE_AFTER_S)
         busy = {peer: models for peer, models in awaited.items() if models}
-        self._close_idlest(awaited.keys() - busy.keys(), len(awaited) - self._most, IDLE_AFTER_S)
-        self._close_backlogged(busy, len(busy) - self._most)
+        self._close_idlest(
+            awaited.keys() - busy.keys(), len(awaited) - self._target_count, IDLE_AFTER_S
+        )
+        self._close_backlogged(busy, len(busy) - self._target_count)
 
     def _close_idlest(self, peers: Iterable[Peer], count: int, idle_after_s: float) -> None:
         if count <= 0:
@@ -118,7 +132,10 @@ class GrpcConnections:
                 self.close(peer)
 
     def _close_backlogged(self, busy: dict[Peer, set[str]], count: int) -> None:
-        """The newest, and first those that wait for no other model. grpcio cancels their calls."""
+        """Close connections that wait for the most backlogged model, which cancels their calls.
+
+        Those that wait for no other model go first, and among them the newest.
+        """
         if count <= 0 or (found := most_backlogged(chain.from_iterable(busy.values()))) is None:
             return
         backlog = [peer for peer in reversed(busy) if found[0] in busy[peer]]
@@ -129,25 +146,26 @@ class GrpcConnections:
             self.close(peer)
 
     def _search(self) -> None:
+        """Look through all of this process's descriptors for connections to the gRPC port."""
         found = {}
         for descriptor in map(int, os.listdir(_DESCRIPTORS)):  # noqa: PTH208
-            with suppress(OSError), _copy_of(descriptor) as sock:
+            with suppress(OSError), _duplicate_socket(descriptor) as sock:
                 if (peer := self._client_of(sock)) is not None:
                     found[peer] = descriptor
         self._descriptors, self._searched_s = found, monotonic()
 
     def _socket_of(self, peer: Peer) -> socket.socket:
-        """A copy of it, to be closed. Raises `OSError` if the client has gone."""
+        """Return a duplicate of a client's socket, for the caller to close, or raise `OSError`."""
         with suppress(OSError):
             return self._known_socket_of(peer)
-        if monotonic() - self._searched_s > STALLED_AFTER_S:  # A newer one has not yet stalled.
+        if monotonic() - self._searched_s > STALLED_AFTER_S:  # Newer ones cannot have stalled.
             self._search()
         return self._known_socket_of(peer)
 
     def _known_socket_of(self, peer: Peer) -> socket.socket:
-        """The copy is checked, since gRPC's threads may close a descriptor and use it again."""
+        """Check the duplicate's peer too, since gRPC's threads may have reused the descriptor."""
         with ExitStack() as on_failure:
-            sock = on_failure.enter_context(_copy_of(self._descriptors.get(peer, -1)))
+            sock = on_failure.enter_context(_duplicate_socket(self._descriptors.get(peer, -1)))
             if self._client_of(sock) != peer:
                 raise ConnectionError
             on_failure.pop_all()
@@ -159,19 +177,22 @@ class GrpcConnections:
         if sock.getsockname()[1] != self._port:
             return None
         host, port = sock.getpeername()[:2]
-        return _plain(host), port
+        return _plain_address(host), port
 
 
 class UnreadResponses(Holding):
-    """Those of one call. The one that is being written counts twice, since grpcio copies it."""
+    """Counts one call's unread responses against --max-buffered-bytes.
+
+    The response that is being written counts twice, since grpcio copies it.
+    """
 
     def __init__(self, budget: BufferBudget, connections: GrpcConnections, context: Any) -> None:
         super().__init__(budget)
-        self.on_drop: Callable[[], None] | None = None  # Frees those that grpcio does not have.
+        self.on_drop: Callable[[], None] | None = None  # Frees responses not yet given to grpcio.
         self._connections = connections
         self._context = context
         self._writing = False
-        self._since_s = 0.0  # When it last got further, or began to hold something.
+        self._since_s = 0.0  # When the client last made progress, or the first response was added.
 
     def add(self, size_bytes: int) -> None:
         if not self._size_bytes:
@@ -179,7 +200,7 @@ class UnreadResponses(Holding):
         super().add(size_bytes)
 
     def begin_write(self, size_bytes: int) -> None:
-        """For a response that has been added."""
+        """Call this before giving grpcio a response that was counted with `add`."""
         self._writing, self._since_s = True, monotonic()
         self.add(size_bytes)
 
@@ -205,11 +226,11 @@ class UnreadResponses(Holding):
         self.on_drop = None  # It would keep the stream alive, in a cycle.
 
 
-Hold = Callable[[Any], UnreadResponses]  # Makes one for a call's context.
+MakeUnreadResponses = Callable[[Any], UnreadResponses]  # Takes a call's context.
 
 
-def _copy_of(descriptor: int) -> socket.socket:
-    """Raises `OSError` unless it is a socket."""
+def _duplicate_socket(descriptor: int) -> socket.socket:
+    """Duplicate a socket's descriptor. Raises `OSError` if it is not a socket."""
     if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):  # Closing a file's copy drops its locks.
         raise OSError(errno.ENOTSOCK, os.strerror(errno.ENOTSOCK))
     copy = os.dup(descriptor)
@@ -220,7 +241,7 @@ def _copy_of(descriptor: int) -> socket.socket:
         raise
 
 
-def _plain(host: str) -> str:
-    """As both grpcio and a socket would give it: with no zone, and IPv4 not mapped to IPv6."""
+def _plain_address(host: str) -> str:
+    """Drop an address's zone and IPv4 mapping, so that grpcio's form equals a socket's."""
     host = host.partition("%")[0]
     return host.removeprefix("::ffff:") if "." in host else host

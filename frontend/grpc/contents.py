@@ -1,4 +1,4 @@
-"""An input's binary form, from the typed fields of `InferTensorContents`."""
+"""Converts an input from the typed fields of `InferTensorContents` to its binary form."""
 
 import math
 from typing import Any, Final
@@ -22,7 +22,7 @@ _FIELDS: Final = {
     BYTES: "bytes_contents",
 }
 _FIXED_WIDTH: Final = ("BOOL", "FP32", "FP64")
-_NARROW: Final = ("INT8", "INT16", "UINT8", "UINT16")
+_NARROW: Final = ("INT8", "INT16", "UINT8", "UINT16")  # Sent as 32 bits, so they may overflow.
 
 
 def from_contents(tensor: WireInput, contents: Any) -> Buffer:
@@ -38,7 +38,8 @@ def from_contents(tensor: WireInput, contents: Any) -> Buffer:
     if datatype == BYTES:
         return join_bytes(values)
     dtype = DTYPES[datatype]
-    if datatype in _FIXED_WIDTH:  # Packed, they are in binary form, with no Python object for each.
+    if datatype in _FIXED_WIDTH:
+        # protobuf packs these in exactly the binary form, so no Python object is made for a value.
         contents.DiscardUnknownFields()
         return memoryview(contents.SerializeToString())[-count * dtype.itemsize :]
     if datatype not in _NARROW:
@@ -54,6 +55,7 @@ def from_contents(tensor: WireInput, contents: Any) -> Buffer:
 
 
 def _values(tensor: WireInput, contents: Any) -> Any:
+    """Return the input's values, which must be in the field that belongs to its datatype."""
     wanted = _FIELDS.get(tensor.datatype, "raw_input_contents")
     given = contents.ListFields()
     for field, _ in given:

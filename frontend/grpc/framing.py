@@ -1,6 +1,7 @@
 """Just enough of protobuf's framing to take tensors out of a message, and to put them into one.
 
-protobuf itself would copy each tensor twice more in either direction. It reads and writes the rest.
+protobuf itself would copy each tensor twice more in either direction. It still reads and writes
+every other field.
 """
 
 from typing import Any, Final
@@ -13,10 +14,11 @@ from shoal.errors import ShoalError
 from shoal.frontend.inference.codec.document import MAX_FIELDS
 from shoal.frontend.inference.codec.request import Buffer
 
-_SMALL_BYTES: Final = 16 << 10  # Below this, the copies cost less than the walk.
+_SMALL_BYTES: Final = 16 << 10  # Below this, protobuf's copies cost less than avoiding them.
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES: Final = {1: 8, 5: 4}  # By wire type.
-_GROUP_STEPS: Final = {3: 1, 4: -1}  # proto3 cannot write a group, but passes over one.
+# The wire types that open and close a group. proto3 never writes one, but its parser skips them.
+_GROUP_STEPS: Final = {3: 1, 4: -1}
 _RAW_INPUT_KEY: Final = 7 << 3 | _DELIMITED
 _MAX_KEY_BYTES: Final = 5
 _MAX_LENGTH_BYTES: Final = 5  # No encoder writes more, and protobuf's releases disagree about more.
@@ -25,12 +27,14 @@ _parse: Final = pb.ModelInferRequest.FromString
 
 
 class InferRequest(Struct, gc=False):
-    message: Any  # A `ModelInferRequest`, which may lack its `raw_input_contents`.
-    raw: list[Buffer]  # Those.
+    """A parsed `ModelInferRequest`, with its raw tensors kept apart."""
+
+    message: Any  # If it was large, it lacks its `raw_input_contents`.
+    raw: list[Buffer]  # The entries of `raw_input_contents`.
     size_bytes: int
 
     def release(self) -> None:
-        """Once its tensors are in the arena, a queued request need not keep a second copy."""
+        """Drop the message once its tensors are in shared memory, so they are not kept twice."""
         self.message = None
         self.raw.clear()
 
@@ -49,7 +53,7 @@ def parse_request(data: bytes) -> InferRequest:
 
 
 def field_head(number: int, size_bytes: int) -> bytes:
-    """What goes before a string, bytes or a message. `number` is under 16."""
+    """Return the key and the length that precede a field's bytes. `number` must be under 16."""
     head = [number << 3 | _DELIMITED]
     while size_bytes > 0x7F:
         head.append(size_bytes & 0x7F | 0x80)
@@ -59,7 +63,10 @@ def field_head(number: int, size_bytes: int) -> bytes:
 
 
 def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]] | None:
-    """Returns the message without its tensors, and the tensors; None if protobuf must judge it."""
+    """Return the message without its raw tensors, and views of those tensors.
+
+    Returns None for an unusual encoding, which only protobuf can accept or refuse.
+    """
     rest: list[Buffer] = []
     raw: list[Buffer] = []
     end = depth = 0

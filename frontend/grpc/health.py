@@ -15,7 +15,9 @@ from shoal.frontend.scheduler_client.link import Link
 _WATCH_INTERVAL_S: Final = 0.1
 
 
-class Health:
+class HealthHandlers:
+    """The handlers of `Check` and `Watch`."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._stopping = False
@@ -28,7 +30,7 @@ class Health:
         return self._response()
 
     async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
-        """The status now, and again whenever it changes."""
+        """Yield the status now, and again whenever it changes."""
         last = None
         while True:
             stopping = self._stopping

@@ -1,4 +1,4 @@
-"""Keeps gRPC's threads from hoarding the buffers of large messages that are long gone."""
+"""Returns the memory of large gRPC messages to the kernel, where malloc would keep it."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Final
 
 from shoal.linux.heap import trim_heap
 
-_IDLE_S: Final = 2.0  # As for a segment.
+_IDLE_S: Final = 2.0  # About as long as an idle segment of shared memory is kept.
 
 
 async def trim_when_idle(calls_begun: Callable[[], int]) -> None:

@@ -1,6 +1,7 @@
-"""`ModelInfer` and `ModelStreamInfer`. Both take what `framing` parses, and give bytes.
+"""The handlers of `ModelInfer` and `ModelStreamInfer`.
 
-grpcio cancels a handler when its deadline passes or its client goes, and that cancels its requests.
+Both take requests that `framing` has parsed, and give responses that are already encoded. grpcio
+cancels a handler when its deadline passes or its client goes, and the handler cancels its requests.
 """
 
 import asyncio
@@ -9,11 +10,11 @@ from typing import Any, Final
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError
 from shoal.frontend.buffers import no_room_error
-from shoal.frontend.grpc.connections import Hold, Running
+from shoal.frontend.grpc.connections import MakeUnreadResponses, RunningCalls
 from shoal.frontend.grpc.framing import InferRequest
-from shoal.frontend.grpc.request import Decoder, Metadata, read_version
+from shoal.frontend.grpc.request import CallHeaders, MessageDecoder, read_version
 from shoal.frontend.grpc.response import encode_response
-from shoal.frontend.grpc.stream import Stream
+from shoal.frontend.grpc.stream import InferStream
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import DecodedRequest
 from shoal.frontend.inference.service import Inference
@@ -22,11 +23,11 @@ from shoal.frontend.scheduler_client.session import LOST, Session
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.messages.inference import Reply
 
-_UNCOUNTED_BYTES: Final = 4096  # A response this small costs less than its call does.
+_UNCOUNTED_BYTES: Final = 4096  # Smaller responses do not count against --max-buffered-bytes.
 
 
-class _Call:
-    """A `ModelInfer` that the scheduler has."""
+class _UnaryCall:
+    """Waits for the reply to one `ModelInfer`, and encodes it while its outputs can be read."""
 
     __slots__ = ("_id", "_plan", "_session", "outcome")
 
@@ -41,7 +42,7 @@ class _Call:
 
     def on_reply(self, reply: Reply) -> None:
         outcome = self.outcome
-        if outcome.done():  # It was cancelled in this turn.
+        if outcome.done():  # The call was cancelled, and its handler has yet to notice.
             return
         if reply.failure is not None:
             outcome.set_result(reply.failure.as_error())
@@ -58,25 +59,31 @@ class _Call:
             outcome.set_result(error)
 
 
-class InferenceCalls:
+class InferenceHandlers:
+    """The inference handlers, and the streams that are open."""
+
     def __init__(
-        self, settings: Settings, inference: Inference, hold: Hold, running: Running
+        self,
+        settings: Settings,
+        inference: Inference,
+        make_unread: MakeUnreadResponses,
+        running: RunningCalls,
     ) -> None:
         self._inference = inference
-        self._hold = hold
+        self._make_unread = make_unread
         self._running = running
-        self._decoder = Decoder(settings)
-        self._streams: set[Stream] = set()
+        self._decoder = MessageDecoder(settings)
+        self._streams: set[InferStream] = set()
         self._draining = False
 
     def stopping(self) -> None:
-        """A client may keep an idle stream open for ever, which would hold up the exit."""
+        """End each stream once it is answered. An idle one would delay the exit for ever."""
         self._draining = True
         for stream in self._streams:
             stream.drain()
 
     async def ModelInfer(self, request: InferRequest, context: Any) -> bytes:
-        call = self._start(request, Metadata(context))
+        call = self._start(request, CallHeaders(context))
         self._running[context] = (request.message.model_name,)
         request.release()
         try:
@@ -94,8 +101,8 @@ class InferenceCalls:
         return result
 
     async def ModelStreamInfer(self, requests: Any, context: Any) -> None:
-        """It reads and writes through `context`, so that neither waits for the other."""
-        stream = Stream(self._inference, self._decoder, context, self._hold(context))
+        """Read and write through `context`, so that neither direction waits for the other."""
+        stream = InferStream(self._inference, self._decoder, context, self._make_unread(context))
         self._streams.add(stream)
         self._running[context] = stream
         if self._draining:
@@ -106,16 +113,19 @@ class InferenceCalls:
             self._streams.remove(stream)
 
     def _count_until_sent(self, size_bytes: int, context: Any) -> None:
-        """grpcio sends the response, and waits for the client to take it, in this same task."""
-        holding, task = self._hold(context), asyncio.current_task()
-        assert task is not None
-        if not holding.has_room(2 * size_bytes):
-            raise no_room_error()
-        holding.add(size_bytes)
-        holding.begin_write(size_bytes)
-        task.add_done_callback(lambda _: holding.close())
+        """Count a response against --max-buffered-bytes until the current task ends.
 
-    def _start(self, request: InferRequest, headers: Metadata) -> _Call:
+        grpcio sends the response, and waits for the client to take it, in the handler's own task.
+        """
+        unread, task = self._make_unread(context), asyncio.current_task()
+        assert task is not None
+        if not unread.has_room(2 * size_bytes):
+            raise no_room_error()
+        unread.add(size_bytes)
+        unread.begin_write(size_bytes)
+        task.add_done_callback(lambda _: unread.close())
+
+    def _start(self, request: InferRequest, headers: CallHeaders) -> _UnaryCall:
         message, raw = request.message, request.raw
         model = message.model_name
 
@@ -126,4 +136,4 @@ class InferenceCalls:
             return self._decoder.decode(message, raw, headers, target, session)
 
         version = read_version(message.model_version)
-        return self._inference.begin(model, version, headers, decode, _Call)
+        return self._inference.begin(model, version, headers, decode, _UnaryCall)

@@ -1,4 +1,4 @@
-"""The calls that ask about the server and its models, or change them."""
+"""The gRPC methods that ask about the server and its models, or change them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,15 +13,17 @@ from shoal.frontend.management import repository
 from shoal.frontend.management.health import is_server_ready, why_not_ready
 from shoal.frontend.management.log_settings import change_log_settings
 from shoal.frontend.management.metadata import describe_model, describe_server
-from shoal.frontend.management.statistics import check_choice, read_statistics
-from shoal.frontend.management.trace_settings import change_trace_settings, changes_in
+from shoal.frontend.management.statistics import read_statistics, resolve_version
+from shoal.frontend.management.trace_settings import change_trace_settings, read_trace_changes
 from shoal.frontend.scheduler_client.link import Link
 from shoal.ipc.messages.commands import SetTracing
 
 _LOG_FIELDS: Mapping[type, str] = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 
 
-class Management:
+class ManagementHandlers:
+    """Each handler converts between protobuf and a function of `shoal.frontend.management`."""
+
     def __init__(self, settings: Settings, link: Link) -> None:
         self._settings = settings
         self._link = link
@@ -52,7 +54,7 @@ class Management:
 
     async def ModelStatistics(self, request: Any, context: Any) -> Any:
         catalog = self._link.session().catalog
-        version = check_choice(catalog, request.name, read_version(request.version))
+        version = resolve_version(catalog, request.name, read_version(request.version))
         statistics = await read_statistics(self._link, request.name, version)
         return pb.ModelStatisticsResponse(model_stats=statistics)
 
@@ -74,14 +76,15 @@ class Management:
 
     async def TraceSetting(self, request: Any, context: Any) -> Any:
         given = {key: _trace_value(key, list(one.value)) for key, one in request.settings.items()}
-        command = SetTracing(request.model_name, changes_in(given))
+        command = SetTracing(request.model_name, read_trace_changes(given))
         response = pb.TraceSettingResponse()
         for key, value in (await change_trace_settings(self._link, command)).items():
             response.settings[key].value.extend(value if isinstance(value, list) else [value])
         return response
 
     async def LogSettings(self, request: Any, context: Any) -> Any:
-        # A setting without a value has the wrong type, as in Triton. JSON's null is no change.
+        # As in Triton, a setting without a value is an error. None would mean "no change", so it
+        # becomes a list, which no setting accepts.
         given = {key: [] if one is None else one for key, one in _values(request.settings).items()}
         response = pb.LogSettingsResponse()
         for key, value in (await change_log_settings(self._link, given)).items():
@@ -96,7 +99,7 @@ def _refuse_repository_name(request: Any) -> None:
 
 
 def _values(parameters: Any) -> dict[str, object]:
-    """Whichever field of each is set, or None."""
+    """Return each parameter's value, from whichever of its fields is set, or None if none is."""
     return {
         key: (field := one.WhichOneof("parameter_choice")) and getattr(one, field)
         for key, one in parameters.items()
@@ -110,7 +113,7 @@ def _read_file(key: str, value: object) -> bytes:
 
 
 def _trace_value(key: str, values: list[str]) -> object:
-    """As JSON would have it. An empty list clears the setting."""
+    """Convert a setting to the form that it has in JSON. An empty list clears the setting."""
     if not values:
         return None
     return values[0] if len(values) == 1 and key != "trace_level" else values

@@ -24,14 +24,14 @@ from shoal.frontend.scheduler_client.session import Session
 
 _EMPTY_FINAL: Final = "triton_enable_empty_final_response"
 _SECRET_PREFIX: Final = b"triton-grpc-protocol-"
-# No configuration has room for so many dimensions, so the rest need not become objects.
+# Only this much of a shape is read. No model has more dimensions, so a longer one fails anyway.
 _SHAPE: Final = slice(1 << 20)
 _PLAIN: Final = OutputForm()
 _NONE: Final[Mapping[str, str]] = {}
 
 
-class Metadata:
-    """A call's headers, as HTTP has them. Most calls never need them, so they are read late."""
+class CallHeaders:
+    """A call's metadata as HTTP headers. It is read only when iterated, as few calls need it."""
 
     __slots__ = ("_context",)
 
@@ -42,7 +42,9 @@ class Metadata:
         return headers_of(self._context)
 
 
-class Decoder:
+class MessageDecoder:
+    """Turns a message into the same `DecodedRequest` that an HTTP body becomes."""
+
     def __init__(self, settings: Settings) -> None:
         pattern = settings.grpc_header_forward_pattern
         self._forward_pattern = header_pattern(pattern) if pattern else None
@@ -78,18 +80,20 @@ class Decoder:
 
 
 def read_version(version: str) -> str:
+    """Return a request's version unchanged, or raise unless it is empty or a number."""
     if version and not (version.isascii() and version.isdigit()):
         raise ShoalError(f"a model's version must be a number, not {quote(version)}")
     return version
 
 
 def wants_empty_final(message: Any) -> bool:
-    parameters = message.parameters  # Indexing it would add the key.
+    """Whether the client wants an empty message to tell it that a decoupled request has ended."""
+    parameters = message.parameters  # Indexing a protobuf map with a missing key would add the key.
     return _EMPTY_FINAL in parameters and bool(parameters[_EMPTY_FINAL].bool_param)
 
 
 def sequence_id_of(message: Any) -> int | str:
-    """Even of a request that is malformed. 0 if it has none."""
+    """Return a request's sequence id, even if the request is malformed. 0 if it has none."""
     if "sequence_id" not in message.parameters:
         return 0
     given = message.parameters["sequence_id"]
@@ -97,7 +101,7 @@ def sequence_id_of(message: Any) -> int | str:
 
 
 def _own_parameters(message: Any) -> dict[str, object]:
-    """As HTTP would have them."""
+    """Return the request's own parameters, in the form that they have over HTTP."""
     parameters = _values(message.parameters)
     if _EMPTY_FINAL in parameters:
         read_flag(parameters, _EMPTY_FINAL)
@@ -123,7 +127,10 @@ def _values(parameters: Any) -> dict[str, object]:
 def _read_contents(
     request: DecodedRequest, given: list[Any], raw: list[Buffer], regions: Regions
 ) -> None:
-    """As in Triton, an input that lies in a region takes no entry of `raw`."""
+    """Find each input's bytes: in the client's shared memory, in typed fields, or in `raw`.
+
+    As in Triton, an input that lies in shared memory takes no entry of `raw`.
+    """
     taken = 0
     for index, source in enumerate(given):
         tensor = request.inputs[index]
@@ -163,7 +170,7 @@ def _read_contents(
 
 def _output(output: Any) -> WireOutput:
     parameters = _values(output.parameters)
-    parameters.pop("binary_data", None)  # It is HTTP's.
+    parameters.pop("binary_data", None)  # It only has a meaning over HTTP.
     if parameters.get("classification") == 0:
         subject = f"parameter 'classification' of output {quote(output.name)}"
         raise ShoalError(f"{subject} must be 1 or more")

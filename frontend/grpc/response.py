@@ -1,6 +1,7 @@
-"""Encodes a response. The result is a copy, so a slow client pins no shared memory.
+"""Encodes inference responses. The result is a copy, so a slow client holds no shared memory.
 
-Messages that are put end to end read as one, so the parts that repeat are encoded only once.
+protobuf reads several encoded messages that are put end to end as one. So a response is joined from
+parts, and the parts that repeat from one response to the next are encoded once and cached.
 """
 
 from collections.abc import Mapping
@@ -22,14 +23,14 @@ from shoal.ipc.messages.inference import Parameter, Reply
 MAX_RESPONSE_BYTES: Final = 2**31 - 1024  # protobuf's limit, less a stream's wrapping.
 
 _ID, _RAW_OUTPUT = 3, 6  # Fields of `ModelInferResponse`.
-_INFER_RESPONSE: Final = 2  # Of `ModelStreamInferResponse`.
+_INFER_RESPONSE: Final = 2  # A field of `ModelStreamInferResponse`.
 _PARAMETER_FIELDS: Final = {
     bool: "bool_param",
     int: "int64_param",
     float: "double_param",
     str: "string_param",
 }
-_REMEMBERED: Final = 1024
+_CACHE_ENTRIES: Final = 1024
 
 
 def encode_response(reply: Reply, plan: ReplyPlan, read: Reader) -> bytes:
@@ -37,6 +38,7 @@ def encode_response(reply: Reply, plan: ReplyPlan, read: Reader) -> bytes:
 
 
 def encode_streamed(reply: Reply, plan: ReplyPlan, read: Reader) -> bytes:
+    """Encode a response for a stream, which wraps it and says whether it is the final one."""
     parts, size_bytes = _parts(reply, plan, read)
     flag = _FINAL[reply.final]
     return b"".join([field_head(_INFER_RESPONSE, size_bytes + len(flag)), *parts, flag])
@@ -45,7 +47,7 @@ def encode_streamed(reply: Reply, plan: ReplyPlan, read: Reader) -> bytes:
 def encode_notice(
     request_id: str, model: str = "", version: str = "", final: bool | None = None, error: str = ""
 ) -> bytes:
-    """A stream's message without outputs: an error, or only the end of a request."""
+    """Encode a stream's message that has no outputs: an error, or just the end of a request."""
     response = pb.ModelInferResponse(id=request_id, model_name=model, model_version=version)
     if final is not None:
         response.MergeFromString(_FINAL[final])
@@ -57,6 +59,7 @@ def encode_notice(
 
 
 def _parts(reply: Reply, plan: ReplyPlan, read: Reader) -> tuple[list[Buffer], int]:
+    """Return the parts of a `ModelInferResponse`, and their total size."""
     parts: list[Buffer] = [_model(plan.spec.name, reply.version)]
     if plan.request_id:
         request_id = plan.request_id.encode()
@@ -71,7 +74,8 @@ def _parts(reply: Reply, plan: ReplyPlan, read: Reader) -> tuple[list[Buffer], i
             if form.classes:
                 datatype = BYTES
                 shape, data = classify(tensor, data, form.classes, plan.spec)
-            elif form.window is not None:  # As in Triton, it keeps an entry, which is empty.
+            elif form.window is not None:
+                # As in Triton, an output in the client's shared memory still has an empty entry.
                 form.window.write(data)
                 data = b""
         parts += _output(tensor.name, datatype, shape, len(data)), data
@@ -83,16 +87,16 @@ def _parts(reply: Reply, plan: ReplyPlan, read: Reader) -> tuple[list[Buffer], i
     return parts, size_bytes
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHE_ENTRIES)
 def _model(name: str, version: int) -> bytes:
     response = pb.ModelInferResponse(model_name=name, model_version=str(version))
     data: bytes = response.SerializeToString()
     return data
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(_CACHE_ENTRIES)
 def _output(name: str, datatype: str, shape: Shape, size_bytes: int) -> bytes:
-    """An entry of `outputs`, and the head of its entry in `raw_output_contents`."""
+    """Encode an entry of `outputs`, and the start of its entry in `raw_output_contents`."""
     response = pb.ModelInferResponse()
     response.outputs.add(name=name, datatype=datatype, shape=shape)
     data: bytes = response.SerializeToString()

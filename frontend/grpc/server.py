@@ -13,11 +13,11 @@ import grpc
 
 from shoal.config.server.settings import Settings
 from shoal.frontend.buffers import BufferBudget
-from shoal.frontend.grpc.calls import Calls
+from shoal.frontend.grpc.calls import CallWrapper
 from shoal.frontend.grpc.connections import GrpcConnections, UnreadResponses
 from shoal.frontend.grpc.heap import trim_when_idle
-from shoal.frontend.grpc.services import Services
-from shoal.frontend.grpc.threads import starting_patient_threads
+from shoal.frontend.grpc.services import GrpcServices
+from shoal.frontend.grpc.threads import starting_batch_threads
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES
 from shoal.frontend.scheduler_client.link import Link
@@ -30,19 +30,22 @@ from shoal.linux.heap import share_one_heap
 # cancel part of a burst that the queues have room for.
 MAX_WAITING_CALLS: Final = 32768
 
-# A grpcio server takes up one new call for each trip through its polling thread. Several on one
-# port take up several in a turn of the loop, which then reach the scheduler in one write. With 64
-# connections, eight spent about a third less processor time on a tiny request than one did.
-_MAX_LISTENERS: Final = 8
-_MIN_SHARE: Final = 1000  # Of the connections. The kernel would fill smaller shares unevenly.
-_LULL_S: Final = 0.1
+# A grpcio server accepts one new call for each trip through its polling thread. Several servers on
+# one port accept several calls in one turn of the loop, and those reach the scheduler in one write.
+# With 64 connections, eight servers need about a third less CPU time for a tiny request than one.
+_MAX_SERVERS: Final = 8
+# The connection limit is divided among the servers. The kernel would fill smaller shares unevenly.
+_MIN_CONNECTIONS_PER_SERVER: Final = 1000
+_LULL_S: Final = 0.1  # When stopping, this long without a new call means that clients are waiting.
 _MAX_LULL_WAIT_S: Final = 1.0
-_GOAWAY_S: Final = 0.02  # For gRPC's threads to send it.
+_GOAWAY_S: Final = 0.02  # The time that gRPC's threads are given to send GOAWAY.
 _MAX_INT32: Final = 2**31 - 1
 _LEVELS: Final = ("none", "low", "medium", "high")  # In the order of gRPC's numbers.
 
 
 class GrpcServer:
+    """Runs several grpcio servers on the gRPC port, and stops them without losing a call."""
+
     def __init__(
         self,
         settings: Settings,
@@ -54,19 +57,19 @@ class GrpcServer:
     ) -> None:
         self._settings = settings
         self._tls = credentials.grpc_tls
-        self._calls = Calls(settings, credentials.grpc_access, connections.calls)
-        self._services = Services(
+        self._calls = CallWrapper(settings, credentials.grpc_access, connections.calls)
+        self._services = GrpcServices(
             settings,
             link,
             inference,
             partial(UnreadResponses, budget, connections),
             connections.calls,
         )
-        count = min(connections.limit // _MIN_SHARE or 1, _MAX_LISTENERS)
+        count = min(connections.limit // _MIN_CONNECTIONS_PER_SERVER or 1, _MAX_SERVERS)
         options = list(_options(settings, connections.limit // count).items())
         share_one_heap()
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
-        with starting_patient_threads():
+        with starting_batch_threads():
             self._servers = [grpc.aio.server(options=options) for _ in range(count)]
         self._services.register(self._servers, self._calls)
         self._trimming = asyncio.create_task(trim_when_idle(lambda: self._calls.begun))
@@ -83,7 +86,7 @@ class GrpcServer:
             await server.start()
 
     def stop(self) -> asyncio.Task[None]:
-        """Take no more calls, and finish those that have begun. It may be called again."""
+        """Take no more calls, and finish those that have begun. This may be called again."""
         if self._stopping is None:
             self._stopping = asyncio.create_task(self._stop())
         return self._stopping
@@ -98,7 +101,8 @@ class GrpcServer:
         limit_s, started_s = self._settings.exit_timeout_secs, loop.time()
         self._trimming.cancel()
         self._sweeping.cancel()
-        calls.held = asyncio.Event()
+        goaway_sent = asyncio.Event()
+        calls.delay_endings(until=goaway_sent)
         seen = 0
         while seen != calls.begun and loop.time() - started_s < min(_MAX_LULL_WAIT_S, limit_s / 4):
             seen = calls.begun
@@ -106,7 +110,7 @@ class GrpcServer:
         grace_s = max(started_s + limit_s - loop.time(), 0)
         stopped = asyncio.gather(*(server.stop(grace_s) for server in self._servers))
         await asyncio.wait([stopped], timeout=_GOAWAY_S)
-        calls.held.set()
+        goaway_sent.set()
         self._services.stopping()
         await stopped
 
@@ -121,6 +125,7 @@ def _secured(pems: Pems) -> grpc.ServerCredentials:
 
 
 def _options(settings: Settings, max_connections: int) -> dict[str, int]:
+    """Return grpcio's channel arguments for one server."""
     options = {
         "grpc.so_reuseport": 1,
         "grpc.max_receive_message_length": min(settings.http_max_input_size, _MAX_INT32),

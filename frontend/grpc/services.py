@@ -1,4 +1,4 @@
-"""Which object answers each call. To add calls, add their class to `_handlers`."""
+"""Matches each gRPC method to its handler. To add methods, add their class to `_handlers`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,47 +9,58 @@ from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2
 
 from shoal.config.server.settings import Settings
-from shoal.frontend.grpc.calls import Calls, Method
-from shoal.frontend.grpc.connections import Hold, Running
-from shoal.frontend.grpc.health import Health
-from shoal.frontend.grpc.inference import InferenceCalls
-from shoal.frontend.grpc.management import Management
-from shoal.frontend.grpc.shared_memory import SharedMemory
+from shoal.frontend.grpc.calls import CallWrapper, GrpcMethod
+from shoal.frontend.grpc.connections import MakeUnreadResponses, RunningCalls
+from shoal.frontend.grpc.health import HealthHandlers
+from shoal.frontend.grpc.inference import InferenceHandlers
+from shoal.frontend.grpc.management import ManagementHandlers
+from shoal.frontend.grpc.shared_memory import SharedMemoryHandlers
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.scheduler_client.link import Link
 
 
 def _handlers(
-    settings: Settings, link: Link, inference: Inference, hold: Hold, running: Running
+    settings: Settings,
+    link: Link,
+    inference: Inference,
+    make_unread: MakeUnreadResponses,
+    running: RunningCalls,
 ) -> list[object]:
-    """Each has async methods that are named after calls; `calls.py` says what they are given.
+    """Return objects whose async methods are named after gRPC methods. See `calls.py` for those.
 
-    One may also have `def stopping(self)`, which is called when the frontend begins to stop, to
-    end the streams that would otherwise stay open.
+    Such an object may also have `def stopping(self)`, which is called when the frontend begins to
+    stop, to end the streams that would otherwise stay open.
     """
     return [
-        InferenceCalls(settings, inference, hold, running),
-        Management(settings, link),
-        SharedMemory(link),
-        Health(link),
+        InferenceHandlers(settings, inference, make_unread, running),
+        ManagementHandlers(settings, link),
+        SharedMemoryHandlers(link),
+        HealthHandlers(link),
     ]
 
 
 def _schemas() -> list[Any]:
-    """The services' descriptors."""
+    """Return the protobuf descriptors of the services that are offered."""
     return [
         service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"],
         health_pb2.DESCRIPTOR.services_by_name["Health"],
     ]
 
 
-class Services:
-    def __init__(
-        self, settings: Settings, link: Link, inference: Inference, hold: Hold, running: Running
-    ) -> None:
-        self._handlers = _handlers(settings, link, inference, hold, running)
+class GrpcServices:
+    """The handlers of all services. A method of a schema that has no handler is UNIMPLEMENTED."""
 
-    def register(self, servers: list[grpc.aio.Server], calls: Calls) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        link: Link,
+        inference: Inference,
+        make_unread: MakeUnreadResponses,
+        running: RunningCalls,
+    ) -> None:
+        self._handlers = _handlers(settings, link, inference, make_unread, running)
+
+    def register(self, servers: list[grpc.aio.Server], calls: CallWrapper) -> None:
         for schema in _schemas():
             table = {
                 method.name: calls.wrap(method, getattr(handler, method.name))
@@ -67,10 +78,10 @@ class Services:
                 stopping()
 
 
-def _methods(schema: Any) -> Iterator[Method]:
+def _methods(schema: Any) -> Iterator[GrpcMethod]:
     for method in schema.methods:
         method.CopyToProto(proto := descriptor_pb2.MethodDescriptorProto())
         request = message_factory.GetMessageClass(method.input_type)
-        yield Method(
+        yield GrpcMethod(
             schema.full_name, method.name, request, proto.client_streaming, proto.server_streaming
         )

@@ -1,4 +1,4 @@
-"""The calls that register clients' shared memory, list it and unregister it."""
+"""The gRPC methods that register clients' shared memory, list it and unregister it."""
 
 from typing import Any
 
@@ -8,7 +8,9 @@ from shoal.frontend.management import shared_memory
 from shoal.frontend.scheduler_client.link import Link
 
 
-class SharedMemory:
+class SharedMemoryHandlers:
+    """CUDA shared memory is not supported, so its methods act as if no region were registered."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
 

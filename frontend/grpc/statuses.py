@@ -10,8 +10,8 @@ from shoal.frontend.security.access import RestrictedError
 
 logger = logging.getLogger(__name__)
 
-# A message travels in a trailer, where a byte may take three. Given over 8 KiB of trailers, a
-# client may report that in place of the error.
+# An error's message travels in a trailer, where percent-encoding may turn a byte into three. A
+# client that gets over 8 KiB of trailers may report that in place of the error.
 _MAX_TRAILER_BYTES: Final = 7000
 _UNESCAPED: Final = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 
@@ -36,7 +36,7 @@ class GrpcError(ShoalError):
 
 
 def status_of(error: Exception) -> tuple[StatusCode, str]:
-    """The status, and the message for the client. An unexpected error is logged here."""
+    """Return the status and the message for the client. An unexpected error is logged here."""
     if isinstance(error, GrpcError):
         status = error.status
     elif isinstance(error, RestrictedError):
@@ -50,6 +50,7 @@ def status_of(error: Exception) -> tuple[StatusCode, str]:
 
 
 def _fitted(message: str) -> str:
+    """Shorten a message until it fits in a trailer once it is percent-encoded."""
     whole = message.encode(errors="backslashreplace")
     kept = whole[:_MAX_TRAILER_BYTES]
     while len(kept) + 2 * len(kept.translate(None, _UNESCAPED)) > _MAX_TRAILER_BYTES:

@@ -17,8 +17,8 @@ from shoal.frontend.buffers import NO_ROOM
 from shoal.frontend.grpc.connections import UnreadResponses
 from shoal.frontend.grpc.framing import InferRequest
 from shoal.frontend.grpc.request import (
-    Decoder,
-    Metadata,
+    CallHeaders,
+    MessageDecoder,
     read_version,
     sequence_id_of,
     wants_empty_final,
@@ -31,44 +31,50 @@ from shoal.frontend.inference.service import Inference
 from shoal.frontend.scheduler_client.catalog import Target
 from shoal.frontend.scheduler_client.session import LOST, Session
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.credit import Debt, cost_bytes
+from shoal.ipc.credit import UnsentCredit, cost_bytes
 from shoal.ipc.messages.inference import Reply, StreamCredit
 
-# At either of these, nothing more is read until some has been answered. The client then waits.
-MAX_REQUESTS: Final = 1024  # From when one is read until its last response is written.
-MAX_HELD_BYTES: Final = 128 << 20  # Of unanswered requests and unwritten responses.
-# Only a decoupled model waits for its reader, so the requests in flight can pass the limit above.
-# Their responses are bounded by the frontend's budget, in `frontend/buffers.py`.
+# At either of these limits, the stream reads no more requests until it has answered some.
+MAX_REQUESTS: Final = 1024  # A request counts from when it is read to its last response.
+# The size of unanswered requests and unwritten responses. Responses to requests that were already
+# read can still pass it, and only the frontend's --max-buffered-bytes bounds those.
+MAX_HELD_BYTES: Final = 128 << 20
 
 _STRICT: Final = (b"triton_grpc_error", b"true")
 
 
-class _Response(Struct, gc=False):
-    request: "_Request"
-    data: bytes
+class _StreamResponse(Struct, gc=False):
+    """An encoded response that is waiting to be written."""
+
+    request: "_StreamRequest"
+    data: bytes  # Empty if the request has ended, and the client is not to be told.
     last: bool = True
-    credit_bytes: int = 0  # What its producer gets back once it is written.
+    credit_bytes: int = 0  # The credit that the model gets once this response is written.
     fatal: tuple[grpc.StatusCode, str] | None = None  # If set, the stream ends with this instead.
 
 
-class _Request:
+class _StreamRequest:
     """A request of the stream, from when it is read until its last response is written."""
 
     __slots__ = (
-        "_debt", "_empty_final", "_id", "_plan", "_session", "_stream", "_version",
+        "_credit", "_empty_final", "_id", "_plan", "_session", "_stream", "_version",
         "decoupled", "model", "name", "size_bytes", "waiting",
     )  # fmt: skip
 
-    def __init__(self, stream: "Stream", size_bytes: int) -> None:
+    def __init__(self, stream: "InferStream", size_bytes: int) -> None:
         self._stream = stream
-        self._id = 0  # Set only while the scheduler has it.
+        self._id = 0  # Not 0 only while the scheduler has the request.
         self.size_bytes = size_bytes
-        self.name = self.model = ""
+        self.name = self.model = ""  # `name` is the id that the client gave the request.
         self.decoupled = False
-        self.waiting: _Response | None = None  # For those before it.
+        self.waiting: _StreamResponse | None = None  # A response that waits for earlier ones.
 
     def start(
-        self, given: InferRequest, inference: Inference, decoder: Decoder, headers: Metadata
+        self,
+        given: InferRequest,
+        inference: Inference,
+        decoder: MessageDecoder,
+        headers: CallHeaders,
     ) -> None:
         message, raw = given.message, given.raw
         self.name, self.model = message.id, message.model_name
@@ -87,7 +93,7 @@ class _Request:
             inference.cut_sequence(self.model, self._version, sequence_id_of(message), error)
             raise
         if self.decoupled:
-            self._debt = Debt()
+            self._credit = UnsentCredit()
             self._empty_final = wants_empty_final(message)
 
     def cancel(self) -> None:
@@ -95,8 +101,9 @@ class _Request:
             self._session.cancel(self._id)
             self._id = 0
 
-    def repay(self, size_bytes: int) -> None:
-        if self._id and self.decoupled and (due_bytes := self._debt.add(size_bytes)):
+    def give_credit(self, size_bytes: int) -> None:
+        """Give a decoupled model credit for a response that has been written."""
+        if self._id and self.decoupled and (due_bytes := self._credit.add(size_bytes)):
             self._session.send(StreamCredit(self._id, due_bytes))
 
     def on_reply(self, reply: Reply) -> None:
@@ -105,11 +112,12 @@ class _Request:
         if reply.failure is not None:
             self._fail(reply.failure.as_error(), reply.final, cost_bytes(reply))
         elif self.decoupled and reply.final and not (reply.outputs or reply.parameters):
-            self._stream.put(_Response(self, self._notice(True) if self._empty_final else b""))
+            data = self._notice(True) if self._empty_final else b""
+            self._stream.put(_StreamResponse(self, data))
         else:
             self._encode(reply)
 
-    def _submitted(self, request: int, session: Session, plan: ReplyPlan) -> "_Request":
+    def _submitted(self, request: int, session: Session, plan: ReplyPlan) -> "_StreamRequest":
         self._id, self._session, self._plan = request, session, plan
         return self
 
@@ -123,64 +131,67 @@ class _Request:
         except Exception as error:
             self._fail(error, reply.final, credit_bytes)
         else:
-            self._stream.put(_Response(self, data, reply.final, credit_bytes))
+            self._stream.put(_StreamResponse(self, data, reply.final, credit_bytes))
 
     def _fail(self, error: Exception, last: bool, credit_bytes: int) -> None:
         status = code, text = status_of(error)
         # A client takes an empty message for a success.
         data = self._notice(last, text or code.name)
         fatal = status if self._stream.strict else None
-        self._stream.put(_Response(self, data, last, credit_bytes, fatal))
+        self._stream.put(_StreamResponse(self, data, last, credit_bytes, fatal))
 
     def _notice(self, final: bool, error: str = "") -> bytes:
         return encode_notice(self.name, self.model, self._version, final, error)
 
 
-class Stream:
+class InferStream:
+    """One task reads requests and submits them, while the call's own task writes responses."""
+
     def __init__(
-        self, inference: Inference, decoder: Decoder, context: Any, holding: UnreadResponses
+        self, inference: Inference, decoder: MessageDecoder, context: Any, unread: UnreadResponses
     ) -> None:
         self._inference = inference
         self._decoder = decoder
         self._context = context
-        self._headers = Metadata(context)
+        self._headers = CallHeaders(context)
         self.strict = _STRICT in self._headers  # Whether a model's error ends the stream.
-        self._open: set[_Request] = set()
-        self._ordered: deque[_Request] = deque()
-        self._ready: deque[_Response] = deque()
+        self._open: set[_StreamRequest] = set()  # Read, and not yet answered in full.
+        self._ordered: deque[_StreamRequest] = deque()  # Must be answered in this order.
+        self._ready: deque[_StreamResponse] = deque()  # May be written now.
         self._held_bytes = 0
         self._writable = asyncio.Event()
         self._room = asyncio.Event()
         self._reader = asyncio.create_task(self._read())
-        self._reader.add_done_callback(self._read_all)
-        self._overrun = False
-        self._holding = holding
-        holding.on_drop = self._end_for_lack_of_room
+        self._reader.add_done_callback(self._reader_ended)
+        self._overrun = False  # Whether --max-buffered-bytes has ended the stream.
+        self._unread = unread
+        unread.on_drop = self._end_for_lack_of_room
 
     def __iter__(self) -> Iterator[str]:
-        """The model of each request that has not been answered in full."""
+        """Yield the model of each open request. This is how a stream appears in `RunningCalls`."""
         return (request.model for request in self._open)
 
     async def run(self) -> None:
-        """However it ends, by an error or by being cancelled, its requests are cancelled too."""
+        """Serve the stream until it ends. If it fails or is cancelled, so are its requests."""
         try:
             await self._write()
         finally:
             self._reader.cancel()
             self._cancel_requests()
-            self._holding.close()
+            self._unread.close()
 
     def drain(self) -> None:
         """Answer the requests that have been read, and then end."""
         self._reader.cancel()
 
-    def put(self, response: _Response) -> None:
+    def put(self, response: _StreamResponse) -> None:
+        """Queue a response for writing, behind those of earlier requests unless it is decoupled."""
         request = response.request
-        if not self._holding.has_room(len(response.data)):
+        if not self._unread.has_room(len(response.data)):
             self._end_for_lack_of_room()
         if self._overrun:
             return
-        self._holding.add(len(response.data))
+        self._unread.add(len(response.data))
         self._held_bytes += len(response.data)
         if response.last:
             self._held_bytes -= request.size_bytes
@@ -210,13 +221,13 @@ class Stream:
             self._start(given)
             given.release()
 
-    def _read_all(self, reader: asyncio.Task[None]) -> None:
+    def _reader_ended(self, reader: asyncio.Task[None]) -> None:
         if not reader.cancelled():
             reader.exception()  # If the call ends first, asyncio need not log it.
         self._writable.set()
 
     def _start(self, given: InferRequest) -> None:
-        request = _Request(self, given.size_bytes)
+        request = _StreamRequest(self, given.size_bytes)
         self._open.add(request)
         refusal = None
         try:
@@ -227,7 +238,7 @@ class Stream:
         if not request.decoupled:
             self._ordered.append(request)
         if refusal is not None:  # As in Triton, this does not end even a strict stream.
-            self.put(_Response(request, refusal))
+            self.put(_StreamResponse(request, refusal))
 
     async def _write(self) -> None:
         while not self._overrun:
@@ -241,20 +252,20 @@ class Stream:
             elif self._reader.cancelled():
                 raise ShoalError("the frontend is stopping", Code.UNAVAILABLE)
             else:
-                self._reader.result()  # Raises what it could not read.
+                self._reader.result()  # Raises if a request could not be parsed.
                 return
         raise GrpcError(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the stream was ended: {NO_ROOM}")
 
-    async def _write_one(self, response: _Response) -> None:
+    async def _write_one(self, response: _StreamResponse) -> None:
         if response.data:
-            self._holding.begin_write(len(response.data))
+            self._unread.begin_write(len(response.data))
             await self._context.write(response.data)  # It waits for HTTP/2's flow control.
-            self._holding.end_write(len(response.data))
+            self._unread.end_write(len(response.data))
         self._held_bytes -= len(response.data)
         if response.last:
             self._open.discard(response.request)
         else:
-            response.request.repay(response.credit_bytes)
+            response.request.give_credit(response.credit_bytes)
         self._room.set()
 
     def _cancel_requests(self) -> None:

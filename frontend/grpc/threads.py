@@ -1,4 +1,4 @@
-"""Keeps gRPC's own threads from interrupting whatever wakes them."""
+"""Keeps gRPC's own threads from preempting the thread that wakes them."""
 
 import os
 from collections.abc import Iterator
@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def starting_patient_threads() -> Iterator[None]:
+def starting_batch_threads() -> Iterator[None]:
     """Threads that are started within this, and any that they start, run under SCHED_BATCH.
 
-    They get the same share of the processor, but on a busy core wait for their turn. A thread then
-    finds a whole message to read, where it was woken for every few kilobytes: that halves the
-    context switches of a call. A policy that the operator has chosen is left alone.
+    They get the same share of the CPU, but on a busy core they wait for their turn. Such a thread
+    then finds a whole message to read, instead of being woken for every few kilobytes, which halves
+    the context switches of a call. A policy that the operator has chosen is left alone.
     """
     usual = os.sched_getscheduler(0) == os.SCHED_OTHER
     if usual:

@@ -15,7 +15,7 @@ def is_server_ready(link: Link) -> bool:
 
 
 async def why_not_ready(session: Session, model: str, version: str) -> str | None:
-    """None if it is ready. Only a model with an `is_ready` hook needs the scheduler."""
+    """Return None if the model is ready. The scheduler is asked only if it has an `is_ready`."""
     try:
         target = session.catalog.find(model, version)
     except ShoalError as error:

@@ -9,7 +9,7 @@ from shoal.log.settings import LogChange
 
 
 async def change_log_settings(link: Link, document: object) -> dict[str, object]:
-    """Return the settings that then hold. An empty document only reads them."""
+    """Apply the changes in a JSON document, and return all settings. An empty one only reads."""
     answer = await link.ask(ChangeLogging(_read_change(document)))
     settings: dict[str, object] = msgspec.to_builtins(answer.logging)
     return settings
@@ -23,6 +23,6 @@ def _read_change(document: object) -> LogChange:
         return msgspec.convert(document, LogChange)
     except (msgspec.ValidationError, UnicodeError) as error:
         cause = str(error)
-        if "log_format" in cause:  # It would repeat the value, however long.
+        if "log_format" in cause:  # msgspec's message would repeat the value, however long.
             cause = 'log_format must be "default", "ISO8601" or "json"'
         raise ShoalError(f"the logging settings are malformed: {cause}") from None

@@ -1,4 +1,4 @@
-"""What the server and its models say about themselves."""
+"""The metadata of the server and of a model, as the KServe v2 protocol defines them."""
 
 from typing import Final
 

@@ -12,7 +12,8 @@ from shoal.ipc.reports.models import Change, IndexEntry, ModelState
 MAX_UPLOADED_FILES: Final = 10_000
 _FILE_PREFIX: Final = "file:"
 
-# Gives a file's content from its parameter's key and value, whose form depends on the protocol.
+# Returns an uploaded file's content from its parameter's key and value. HTTP sends base64, and gRPC
+# sends bytes.
 FileReader = Callable[[str, object], bytes]
 
 
@@ -24,7 +25,7 @@ async def read_index(link: Link, only_ready: bool) -> list[dict[str, str]]:
 async def load(
     link: Link, model: str, parameters: Mapping[str, object], read_file: FileReader
 ) -> None:
-    """It is the scheduler that enforces `--allow-model-upload`."""
+    """Load a model, or raise why it failed. The scheduler enforces `--allow-model-upload`."""
     for outcome in (await link.ask(_load_command(model, parameters, read_file))).outcomes:
         if outcome.change is Change.FAILED:
             raise ShoalError(outcome.reason)
@@ -39,7 +40,7 @@ def _load_command(model: str, parameters: Mapping[str, object], read_file: FileR
     for key, value in parameters.items():
         try:
             if key.startswith(_FILE_PREFIX):
-                key.encode()
+                key.encode()  # Raises if the path is not valid Unicode.
                 command.files[key.removeprefix(_FILE_PREFIX)] = read_file(key, value)
             elif key != "config":
                 raise ShoalError(f"a load takes 'config' and 'file:PATH', not {quote(key)}")

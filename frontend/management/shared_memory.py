@@ -1,4 +1,4 @@
-"""Register, status and unregister for clients' shared memory, whatever protocol brought them."""
+"""Triton's shared memory extension: register, list and unregister clients' regions."""
 
 import os
 from typing import Final, NoReturn
@@ -13,7 +13,7 @@ MAX_NAME_LENGTH: Final = 1024
 
 
 async def register(link: Link, name: str, key: str, offset: int, size_bytes: int) -> None:
-    """Returns once every frontend has the region."""
+    """Check the client's file and register the region. Returns once every frontend has it."""
     link.session().catalog.regions.require_allowed()
     if not 0 < len(name) <= MAX_NAME_LENGTH:
         raise ShoalError(f"a shared memory region needs a name, of 1 to {MAX_NAME_LENGTH} letters")
@@ -21,7 +21,7 @@ async def register(link: Link, name: str, key: str, offset: int, size_bytes: int
     if offset < 0 or size_bytes < 1:
         raise ShoalError(f"{subject}: 'offset' must be 0 or more, and 'byte_size' 1 or more")
     descriptor, found = open_key(key, subject)
-    try:  # While it is open, no other file can get its inode.
+    try:  # The file stays open meanwhile, so that no other file can get its inode.
         if offset + size_bytes > found.st_size:
             raise ShoalError(
                 f"{subject}: it takes {quote(size_bytes)} bytes at offset {quote(offset)}, "
@@ -34,9 +34,9 @@ async def register(link: Link, name: str, key: str, offset: int, size_bytes: int
 
 
 async def unregister(link: Link, name: str) -> None:
-    """Without a name, all of them. Returns once no frontend will touch the region again."""
+    """Unregister a region, or all if `name` is empty. Returns once no frontend will touch it."""
     link.session().catalog.regions.require_allowed()
-    if len(name) <= MAX_NAME_LENGTH:  # No region has a longer one.
+    if len(name) <= MAX_NAME_LENGTH:  # A longer name cannot be registered, so is already gone.
         await link.ask(UnregisterRegion(name))
 
 

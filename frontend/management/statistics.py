@@ -1,4 +1,4 @@
-"""Triton's statistics extension."""
+"""Triton's statistics extension: the scheduler's counters, in the shape that Triton gives them."""
 
 import time
 from typing import Final
@@ -12,13 +12,16 @@ from shoal.ipc.reports import models
 _EPOCH_OFFSET_NS: Final = time.time_ns() - time.monotonic_ns()
 
 
-def check_choice(catalog: Catalog, model: str, version: str) -> str:
-    """Raises if there is no such model or version. Returns the version as statistics spell it."""
+def resolve_version(catalog: Catalog, model: str, version: str) -> str:
+    """Return the version without leading zeros, or raise if the model or version is not served.
+
+    An empty `model` or `version` means all of them, and gives an empty version.
+    """
     if not model:
         return ""
     try:
         target = catalog.find(model, version)
-    except ShoalError as error:  # As in Triton, it is an invalid argument here.
+    except ShoalError as error:  # Triton reports an unknown model as an invalid argument here.
         raise ShoalError(error.message) from None
     return version and str(target.version)
 

@@ -9,7 +9,7 @@ from shoal.frontend.scheduler_client.link import Link
 from shoal.ipc.messages.commands import SetTracing
 
 _LARGEST: Final = 2**31 - 1
-# By key in the document: the field of `TraceRule`, and its least value.
+# For each numeric setting: its field in `TraceRule`, and its least value.
 _NUMBERS: Final = {
     "trace_rate": ("rate", 0),
     "trace_count": ("count", -1),
@@ -18,18 +18,18 @@ _NUMBERS: Final = {
 
 
 async def change_trace_settings(link: Link, command: SetTracing) -> dict[str, object]:
-    """Return the settings that then hold."""
+    """Send the command, and return all the trace settings as they then are."""
     try:
         tracing = (await link.ask(command)).tracing
     except ShoalError as error:
-        if error.code is Code.NOT_FOUND:  # As in Triton, it is an invalid argument here.
+        if error.code is Code.NOT_FOUND:  # Triton reports this as an invalid argument here.
             raise ShoalError(error.message) from None
         raise
-    return describe(tracing)
+    return describe_tracing(tracing)
 
 
-def changes_in(document: object) -> dict[str, int | None]:
-    """By field of `TraceRule`. None clears one."""
+def read_trace_changes(document: object) -> dict[str, int | None]:
+    """Check a client's settings, and return them by field of `TraceRule`. None resets a field."""
     if not isinstance(document, dict):
         raise ShoalError("the request must be a JSON object of trace settings")
     if "trace_file" in document:
@@ -59,7 +59,8 @@ def _number(key: str, text: object, least: int) -> int:
     return int(text)
 
 
-def describe(tracing: Tracing) -> dict[str, object]:
+def describe_tracing(tracing: Tracing) -> dict[str, object]:
+    """Return the settings as Triton shows them, with every number in a string."""
     rule = tracing.rule
     document: dict[str, object] = {
         "trace_level": [name for name, bit in LEVELS.items() if rule.level & bit] or ["OFF"],
@@ -69,7 +70,7 @@ def describe(tracing: Tracing) -> dict[str, object]:
     if tracing.mode == TRITON:
         document |= {"log_frequency": str(rule.log_frequency), "trace_file": tracing.file}
     document["trace_mode"] = tracing.mode
-    if tracing.url:  # Without a password, or a query, which may hold a token.
+    if tracing.url:  # Leave out any password, and the query, which may hold a token.
         document["url"] = re.sub(r"(?<=://)[^/]*@|\?.*", "", tracing.url)
     if tracing.resources:
         document["resource"] = tracing.resources[-1]

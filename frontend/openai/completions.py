@@ -1,4 +1,4 @@
-"""A completion or a chat completion, from the request to the last thing that its client reads."""
+"""Serves /v1/completions and /v1/chat/completions."""
 
 from collections import deque
 from typing import Final
@@ -6,11 +6,16 @@ from typing import Final
 import msgspec
 
 from shoal.errors import Code, ShoalError
-from shoal.frontend.openai import abilities
-from shoal.frontend.openai.abilities import OPENAI_REQUEST, OPENAI_RESPONSE, TEXT_INPUT, TEXT_OUTPUT
-from shoal.frontend.openai.calls import Calls, flat_request, read_text
+from shoal.frontend.openai import capabilities
+from shoal.frontend.openai.capabilities import (
+    OPENAI_REQUEST,
+    OPENAI_RESPONSE,
+    TEXT_INPUT,
+    TEXT_OUTPUT,
+)
 from shoal.frontend.openai.fields import Fields
-from shoal.frontend.openai.plain_text import PlainText
+from shoal.frontend.openai.model_requests import ModelRequests, flat_request, read_text
+from shoal.frontend.openai.plain_text import PlainTextCompletion
 from shoal.frontend.scheduler_client.catalog import Target
 from shoal.frontend.scheduler_client.session import Reader
 from shoal.frontend.statuses import FieldError
@@ -20,13 +25,17 @@ _DONE: Final = b"[DONE]"
 
 
 class Completion:
-    """Gives the whole reply, or else each chunk and then `[DONE]`. An error is the last word."""
+    """One completion, which its route reads by calling `take` until that returns None.
 
-    def __init__(self, calls: Calls, fields: Fields) -> None:
+    `take` gives the whole response once or, for a stream, each chunk and then `[DONE]`. If it gives
+    an error, nothing follows.
+    """
+
+    def __init__(self, requests: ModelRequests, fields: Fields) -> None:
         self._streams = fields.get("stream")
-        self._translation: _Relay | PlainText
+        self._translation: _JsonPassThrough | PlainTextCompletion
         self._ending: deque[bytes] | None = None  # What is left to give, once the model is done.
-        self._responses = calls.start(lambda target: self._translate(target, fields))
+        self._responses = requests.start(lambda target: self._translate(target, fields))
 
     @property
     def has_more_now(self) -> bool:
@@ -49,11 +58,13 @@ class Completion:
         self._ending = deque()
         self._responses.cancel()
 
-    def _translate(self, target: Target, fields: Fields) -> "_Relay | PlainText":
+    def _translate(
+        self, target: Target, fields: Fields
+    ) -> "_JsonPassThrough | PlainTextCompletion":
         spec = target.spec
-        if abilities.speaks_openai(spec):
-            self._translation = _Relay(target, fields)
-        elif not abilities.continues_text(spec):
+        if capabilities.speaks_openai(spec):
+            self._translation = _JsonPassThrough(target, fields)
+        elif not capabilities.continues_text(spec):
             message = (
                 f"model {spec.name!r} does not generate text: "
                 f"that takes a string input {TEXT_INPUT!r} and a string output {TEXT_OUTPUT!r}"
@@ -63,17 +74,17 @@ class Completion:
             message = f"model {spec.name!r} cannot chat; send it a 'prompt' on /v1/completions"
             raise FieldError("model", message)
         else:
-            self._translation = PlainText(target, fields)
+            self._translation = PlainTextCompletion(target, fields)
         return self._translation
 
 
-class _Relay:
-    """For a model that reads and writes OpenAI's JSON itself, as an engine does."""
+class _JsonPassThrough:
+    """The `Translation` for a model that reads and writes OpenAI's JSON, as an engine does."""
 
     def __init__(self, target: Target, fields: Fields) -> None:
         inputs = {OPENAI_REQUEST: msgspec.json.encode(fields).decode()}
         if (text := target.signature.inputs.get(TEXT_INPUT)) and not text.optional:
-            inputs[TEXT_INPUT] = ""
+            inputs[TEXT_INPUT] = ""  # The model requires it, though the prompt is in the JSON.
         self.request = flat_request(target, inputs, OPENAI_RESPONSE)
 
     def encode(self, reply: Reply, read: Reader) -> bytes:

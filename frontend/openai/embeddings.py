@@ -1,4 +1,4 @@
-"""Embeddings for a list of texts, of whatever length, from a model that takes a batch at a time."""
+"""Serves /v1/embeddings, by splitting a list of texts into batches that the model can take."""
 
 import base64
 import math
@@ -13,9 +13,9 @@ from shoal.errors import Code, ShoalError
 from shoal.frontend.inference.codec.document import WireInput
 from shoal.frontend.inference.codec.request import DecodedRequest, OutputForm
 from shoal.frontend.inference.codec.values import to_json
-from shoal.frontend.openai.abilities import INPUT_TOKENS, counts_tokens, embedder_of
-from shoal.frontend.openai.calls import Calls, read_count
+from shoal.frontend.openai.capabilities import INPUT_TOKENS, counts_tokens, embedder_of
 from shoal.frontend.openai.fields import Fields
+from shoal.frontend.openai.model_requests import ModelRequests, read_count
 from shoal.frontend.scheduler_client.catalog import Target
 from shoal.frontend.scheduler_client.response_stream import ResponseStream
 from shoal.frontend.scheduler_client.session import Reader
@@ -28,22 +28,22 @@ MAX_BATCHES_AT_ONCE: Final = 4
 
 
 class Embeddings:
-    """Gives the whole reply, once."""
+    """One call for embeddings. `take` gives the whole response or an error, and after that None."""
 
     has_more_now = False
 
-    def __init__(self, calls: Calls, fields: Fields) -> None:
-        self._calls = calls
+    def __init__(self, requests: ModelRequests, fields: Fields) -> None:
+        self._requests = requests
         self._fields = fields
         self._unsent: deque[str] = deque(fields["input"])
-        self._batches: list[_Batch] = []
+        self._batches: list[_TextBatch] = []
         self._running: deque[ResponseStream] = deque()
         self._ended = False
 
     async def take(self) -> bytes | Exception | None:
         while self._unsent or self._running:
             while self._unsent and len(self._running) < MAX_BATCHES_AT_ONCE:
-                self._running.append(self._calls.start(self._next_batch))
+                self._running.append(self._requests.start(self._next_batch))
             result = await self._running[0].take()
             if isinstance(result, Exception):
                 return result
@@ -60,10 +60,10 @@ class Embeddings:
         while self._running:
             self._running.pop().cancel()
 
-    def _next_batch(self, target: Target) -> "_Batch":
+    def _next_batch(self, target: Target) -> "_TextBatch":
         rows = min(len(self._unsent), target.spec.max_batch_size or 1)
         texts = [self._unsent.popleft() for _ in range(rows)]
-        self._batches.append(_Batch(target, texts, self._fields))
+        self._batches.append(_TextBatch(target, texts, self._fields))
         return self._batches[-1]
 
     def _document(self) -> bytes:
@@ -80,7 +80,9 @@ class Embeddings:
         return msgspec.json.encode({"object": "list", "data": data, "model": model, "usage": usage})
 
 
-class _Batch:
+class _TextBatch:
+    """The `Translation` for one batch of texts. It keeps the vectors until all batches are done."""
+
     def __init__(self, target: Target, texts: list[str], fields: Fields) -> None:
         spec = target.spec
         if (embedder := embedder_of(spec)) is None:
@@ -89,7 +91,7 @@ class _Batch:
                 "vector of floats as the only output or as the one with 'embed' in its name"
             )
             raise FieldError("model", message)
-        self.vectors: list[object] = []  # Each is ready to be written.
+        self.vectors: list[object] = []  # Each is already in the form that the client asked for.
         self.tokens = 0
         self._fields = fields
         self._output = embedder.vector.name
@@ -118,10 +120,10 @@ class _Batch:
             if tensor.datatype == "FP64" and (np.isinf(vectors) & np.isfinite(given)).any():
                 message = f"output {tensor.name!r} has a value beyond FP32, in which it is sent"
                 raise ShoalError(message, Code.INTERNAL)
-            self.vectors += map(self._written, vectors)
+            self.vectors += map(self._encoded, vectors)
         return b""
 
-    def _written(self, vector: Array) -> object:
+    def _encoded(self, vector: Array) -> object:
         if self._fields.get("encoding_format") == "base64":
             return base64.b64encode(vector.tobytes()).decode()
         return to_json(self._output, "FP32", vector.shape, vector.tobytes())

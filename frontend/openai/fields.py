@@ -14,19 +14,21 @@ from shoal.errors import ShoalError, quote
 from shoal.frontend.inference.codec.document import parse_json
 from shoal.frontend.statuses import FieldError
 
-MAX_TEXTS: Final = 2048  # To embed at once. It is OpenAI's limit too, so its clients keep to it.
+MAX_TEXTS: Final = 2048  # In one call for embeddings. OpenAI has the same limit.
 MAX_STOPS: Final = 64
 
 Fields = dict[str, Any]
 
 
-class _Rule(Struct, frozen=True):
-    kind: Any
-    description: str
+class _FieldRule(Struct, frozen=True):
+    """What one field may hold."""
+
+    kind: Any  # A type, which msgspec checks the value against.
+    description: str  # The same in words, for errors.
     required: bool = False
 
 
-class _Message(Struct):
+class _ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[dict[str, Any]] | None = None
 
@@ -39,31 +41,31 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-def _number(least: int, most: int) -> _Rule:
-    return _Rule(Annotated[float, Meta(ge=least, le=most)], f"a number from {least} to {most}")
+def _number(least: int, most: int) -> _FieldRule:
+    return _FieldRule(Annotated[float, Meta(ge=least, le=most)], f"a number from {least} to {most}")
 
 
-def _integer(least: int, most: int = 2**31 - 1) -> _Rule:
-    return _Rule(Annotated[int, Meta(ge=least, le=most)], f"an integer from {least} to {most}")
+def _integer(least: int, most: int = 2**31 - 1) -> _FieldRule:
+    return _FieldRule(Annotated[int, Meta(ge=least, le=most)], f"an integer from {least} to {most}")
 
 
 _Text = Annotated[str, Meta(min_length=1)]
-_FLAG: Final = _Rule(bool, "true or false")
-_STRING: Final = _Rule(str, "a string")
-_ANY_REQUEST: Final = {"model": _Rule(_Text, "a model's name", required=True), "user": _STRING}
+_FLAG: Final = _FieldRule(bool, "true or false")
+_STRING: Final = _FieldRule(str, "a string")
+_ANY_REQUEST: Final = {"model": _FieldRule(_Text, "a model's name", required=True), "user": _STRING}
 _GENERATION: Final = _ANY_REQUEST | {
     "frequency_penalty": _number(-2, 2),
-    "logit_bias": _Rule(dict[str, float], "an object that maps token ids to numbers"),
+    "logit_bias": _FieldRule(dict[str, float], "an object that maps token ids to numbers"),
     "max_tokens": _integer(1),
     "n": _integer(1, 128),
     "presence_penalty": _number(-2, 2),
     "seed": _integer(-(2**63), 2**63 - 1),
-    "stop": _Rule(
+    "stop": _FieldRule(
         _Text | Annotated[list[_Text], Meta(max_length=MAX_STOPS)],
         f"a string or a list of up to {MAX_STOPS}, none of them empty",
     ),
     "stream": _FLAG,
-    "stream_options": _Rule(_StreamOptions, 'an object such as {"include_usage": true}'),
+    "stream_options": _FieldRule(_StreamOptions, 'an object such as {"include_usage": true}'),
     "temperature": _number(0, 2),
     "top_p": _number(0, 1),
 }
@@ -71,7 +73,7 @@ _COMPLETION: Final = _GENERATION | {
     "best_of": _integer(1, 128),
     "echo": _FLAG,
     "logprobs": _integer(0, 20),
-    "prompt": _Rule(
+    "prompt": _FieldRule(
         str | Annotated[list[str | int | list[int]], Meta(min_length=1)],
         "a string, or a list of strings or of token ids",
         required=True,
@@ -81,8 +83,8 @@ _COMPLETION: Final = _GENERATION | {
 _CHAT: Final = _GENERATION | {
     "logprobs": _FLAG,
     "max_completion_tokens": _integer(1),
-    "messages": _Rule(
-        Annotated[list[_Message], Meta(min_length=1)],
+    "messages": _FieldRule(
+        Annotated[list[_ChatMessage], Meta(min_length=1)],
         "a list of one or more messages, each with a 'role' and its 'content'",
         required=True,
     ),
@@ -90,8 +92,8 @@ _CHAT: Final = _GENERATION | {
 }
 _EMBEDDING: Final = _ANY_REQUEST | {
     "dimensions": _integer(1),
-    "encoding_format": _Rule(Literal["float", "base64"], "'float' or 'base64'"),
-    "input": _Rule(
+    "encoding_format": _FieldRule(Literal["float", "base64"], "'float' or 'base64'"),
+    "input": _FieldRule(
         _Text | Annotated[list[_Text], Meta(min_length=1, max_length=MAX_TEXTS)],
         f"a string or a list of 1 to {MAX_TEXTS}, none of them empty, and not token ids",
         required=True,
@@ -121,10 +123,13 @@ def read_embedding(body: bytes) -> Fields:
     return fields
 
 
-def _read_generation(body: bytes, rules: Mapping[str, _Rule], foreign: str, home: str) -> Fields:
+def _read_generation(
+    body: bytes, rules: Mapping[str, _FieldRule], wrong_field: str, other_route: str
+) -> Fields:
+    """`wrong_field` shows that the client meant to call `other_route`."""
     fields = _parse(body)
-    if foreign in fields:
-        raise FieldError(foreign, f"a request with {foreign!r} belongs on {home}")
+    if wrong_field in fields:
+        raise FieldError(wrong_field, f"a request with {wrong_field!r} belongs on {other_route}")
     _check(fields, rules)
     if "stream_options" in fields and not fields.get("stream"):
         raise FieldError("stream_options", "'stream_options' needs 'stream' to be true")
@@ -134,7 +139,7 @@ def _read_generation(body: bytes, rules: Mapping[str, _Rule], foreign: str, home
 
 
 def _parse(body: bytes) -> Fields:
-    """Without the fields that are null, which asks for the default."""
+    """Parse the body, and drop the fields that are null, since null asks for the default."""
     document = parse_json(body)
     if not isinstance(document, dict):
         raise ShoalError("the request must be a JSON object")
@@ -147,20 +152,20 @@ def _parse(body: bytes) -> Fields:
     return {name: value for name, value in document.items() if value is not None}
 
 
-def _check(fields: Fields, rules: Mapping[str, _Rule]) -> Fields:
+def _check(fields: Fields, rules: Mapping[str, _FieldRule]) -> Fields:
     for name, rule in rules.items():
         if name in fields:
             try:
                 msgspec.convert(fields[name], rule.kind)
             except msgspec.ValidationError as error:
-                raise FieldError(name, _complaint(name, fields[name], rule, error)) from None
+                raise FieldError(name, _explain(name, fields[name], rule, error)) from None
         elif rule.required:
             raise FieldError(name, f"the request needs {name!r}: {rule.description}")
     return fields
 
 
-def _complaint(name: str, value: object, rule: _Rule, error: msgspec.ValidationError) -> str:
-    problem, inside, place = str(error).rpartition(" - at `$")
-    if inside:  # The problem may quote the client, at any length.
-        return f"{name!r} must be {rule.description}; see {name}{place[:-1]}: {problem[:200]}"
+def _explain(name: str, value: object, rule: _FieldRule, error: msgspec.ValidationError) -> str:
+    cause, is_nested, path = str(error).rpartition(" - at `$")
+    if is_nested:  # msgspec's message may quote the client's value, however long.
+        return f"{name!r} must be {rule.description}; see {name}{path[:-1]}: {cause[:200]}"
     return f"{name!r} must be {rule.description}, not {quote(value)}"

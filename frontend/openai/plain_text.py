@@ -11,32 +11,33 @@ from typing import Final
 import msgspec
 
 from shoal.errors import Code, ShoalError, quote
-from shoal.frontend.openai.abilities import (
+from shoal.frontend.openai.capabilities import (
     INPUT_TOKENS,
     OUTPUT_TOKENS,
     TEXT_INPUT,
     TEXT_OUTPUT,
     counts_tokens,
 )
-from shoal.frontend.openai.calls import flat_request, read_count, read_text
 from shoal.frontend.openai.fields import Fields
+from shoal.frontend.openai.model_requests import flat_request, read_count, read_text
 from shoal.frontend.scheduler_client.catalog import Target
 from shoal.frontend.scheduler_client.session import Reader
 from shoal.frontend.statuses import FieldError
 from shoal.ipc.messages.inference import Reply
 
-MAX_WHOLE_BYTES: Final = 16 << 20  # Of a completion that is not streamed, and so must be kept.
+MAX_WHOLE_BYTES: Final = 16 << 20  # The limit on a completion that is not streamed.
 
 _FINISH_REASON: Final = "finish_reason"
 _SAMPLING: Final = "sampling_parameters"
-_DEFAULT_MAX_TOKENS: Final = 16  # OpenAI's, for a model that must be given one.
+_DEFAULT_MAX_TOKENS: Final = 16  # OpenAI's default, used if the model requires the input.
 _NOT_SETTINGS: Final = ("model", "prompt", "stream", "stream_options", "user")
-_OTHER_NAMES: Final = {"seed": "random_seed", "stop": "stop_words"}
+_OTHER_NAMES: Final = {"seed": "random_seed", "stop": "stop_words"}  # As TensorRT-LLM has them.
+# Boolean inputs that are always set to true, if the model has them.
 _SWITCHES: Final = (
     "exclude_input_in_output",
     *(f"return_{output}" for output in (_FINISH_REASON, INPUT_TOKENS, OUTPUT_TOKENS)),
 )
-# With these values a field asks for nothing, and many clients always send them.
+# The defaults, which many clients always send. They are accepted even if the model lacks the input.
 _NEUTRAL_SAMPLING: Final = {
     "frequency_penalty": 0,
     "logit_bias": {},
@@ -44,10 +45,13 @@ _NEUTRAL_SAMPLING: Final = {
     "temperature": 1,
     "top_p": 1,
 }
+# Any other value of these fields asks for more than one plain text, and is refused.
 _NEUTRAL_SHAPE: Final = {"best_of": 1, "echo": False, "logprobs": None, "n": 1, "suffix": ""}
 
 
-class PlainText:
+class PlainTextCompletion:
+    """The `Translation` that fills the model's inputs, and wraps its text in OpenAI's JSON."""
+
     def __init__(self, target: Target, fields: Fields) -> None:
         spec = target.spec
         self._streams = fields.get("stream", False)
@@ -68,14 +72,14 @@ class PlainText:
             "created": int(time.time()),
             "model": spec.name,
         }
-        # A character's bytes may be parted between two responses.
+        # A character's bytes may be split between two responses.
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._kept = bytearray()
+        self._kept = bytearray()  # The text so far, if the completion is not streamed.
         self._finish_reason = "stop"
         self._input_tokens = self._output_tokens = 0
 
     def encode(self, reply: Reply, read: Reader) -> bytes:
-        """A chunk, if there is one to send. Each response has only what is new."""
+        """Take in one response, which has only new text. Return a chunk if there is one to send."""
         if read_text(reply, read, _FINISH_REASON) == b"length":
             self._finish_reason = "length"
         self._input_tokens = read_count(reply, read, INPUT_TOKENS) or self._input_tokens
@@ -91,6 +95,7 @@ class PlainText:
         return b""
 
     def finish(self) -> list[bytes]:
+        """Return the whole response, or else the chunks that end the stream."""
         choices = [_choice(self._decode(self._kept, True), self._finish_reason)]
         if not self._streams:
             return [self._document(choices, with_usage=self._counts)]
@@ -113,7 +118,7 @@ def _choice(text: str, finish_reason: str | None) -> dict[str, object]:
 
 
 def _inputs(target: Target, fields: Fields) -> dict[str, object]:
-    """Each setting goes to an input of its name, or else into `sampling_parameters`."""
+    """Return the inputs. A setting goes to the input of its name, or to `sampling_parameters`."""
     declared, model = target.signature.inputs, f"model {target.spec.name!r}"
     if not isinstance(fields["prompt"], str):
         raise FieldError("prompt", f"{model} takes one prompt at a time, as a string")
@@ -127,8 +132,8 @@ def _inputs(target: Target, fields: Fields) -> dict[str, object]:
         if name in _NEUTRAL_SHAPE:
             if value != _NEUTRAL_SHAPE[name]:
                 raise FieldError(name, f"{model} gives one plain text; leave out {name!r}")
-        elif homes := [one for one in (name, _OTHER_NAMES.get(name)) if one in declared]:
-            inputs[homes[0]] = value
+        elif matches := [one for one in (name, _OTHER_NAMES.get(name)) if one in declared]:
+            inputs[matches[0]] = value
         elif _SAMPLING in declared:
             sampling[name] = value
         elif value != _NEUTRAL_SAMPLING.get(name):

@@ -9,6 +9,15 @@
 | `commands` | Anyone who manages or questions the server, and the scheduler |
 | `memory` | Every process that maps shared memory, and the scheduler |
 
+An ordinary request takes four messages:
+
+    frontend ── Infer ──► scheduler ── RunBatch ───► worker
+    frontend ◄── Reply ── scheduler ◄── BatchDone ── worker
+
+A request has two numbers. Its `id` is chosen by the client, and is unique only on that client's
+connection. Its `ticket` is chosen by the scheduler, and names it to a worker, whose batches mix
+the requests of many clients.
+
 Messages are msgspec structs, sent several at a time in a `frame.Frame`. To add one, define it in
 its conversation's module and list it in `frame.Message`. The protocol's version follows by itself.
 """

@@ -8,7 +8,10 @@ from shoal.errors import Code, ShoalError
 
 
 def _tag_for(class_name: str) -> int:
-    """An integer is quicker to decode than a name. msgspec refuses two classes with one tag."""
+    """Derive a class's tag from its name, because an integer is quicker to decode than a string.
+
+    If two names in one union ever collide, msgspec refuses the union when it is imported.
+    """
     return zlib.crc32(class_name.encode()) & 0xFFFF
 
 
@@ -21,7 +24,7 @@ class TaggedStruct(Struct, array_like=True, tag=_tag_for, gc=False):
 
 
 class Failure(TaggedStruct):
-    """A `ShoalError` as data."""
+    """A `ShoalError` in a form that a message can carry."""
 
     message: str
     code: Code = Code.INTERNAL

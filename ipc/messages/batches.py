@@ -5,47 +5,59 @@ from shoal.ipc.messages.inference import Infer, Reply, TensorRef
 
 
 class RunBatch(TaggedStruct):
+    """To an idle worker: run these requests as one batch, and answer with `BatchDone`."""
+
     requests: list[Infer]
 
 
 class RunNext(TaggedStruct):
-    """A batch to start as soon as the running one has ended, unless it is recalled by then."""
+    """To a busy worker: start this batch as soon as the running one ends.
 
-    after: int  # The number of the running one. A worker's first batch is 1.
+    The worker then does not sit idle for a round trip to the scheduler. Its next `BatchDone` says
+    whether it did start this batch.
+    """
+
+    # The number of the running batch, counting the worker's batches from 1. If that batch has
+    # already ended when this message arrives, the worker ignores the message.
+    after: int
     requests: list[Infer]
 
 
 class RecallNext(TaggedStruct):
-    pass
+    """To a worker: drop the batch from `RunNext`, unless it has already started."""
 
 
 class StreamedReply(TaggedStruct):
-    """A response that is sent by itself, during its request's batch or after."""
+    """From a worker: one response outside a `BatchDone`, sent during its batch or after it."""
 
     ticket: int
     reply: Reply
 
 
 class SequenceState(TaggedStruct):
-    """The new state of a request's sequence, by input name. It comes ahead of the response."""
+    """From a worker: a sequence's new implicit state. It comes before the request's response."""
 
     ticket: int
-    state: list[TensorRef]
+    state: list[TensorRef]  # Each is named as the input that it becomes in the next request.
 
 
 class BatchDone(TaggedStruct):
-    """Ends a batch, and acknowledges that the worker no longer reads its inputs."""
+    """From a worker: the batch has ended, and the worker no longer reads its inputs."""
 
-    replies: list[Reply | None]  # In the order of the requests. None is left to `StreamedReply`.
-    raised: bool = False  # Whether the batch failed as a whole.
-    input_ns: int = 0
-    infer_ns: int = 0
-    output_ns: int = 0
-    rescheduled: tuple[int, ...] = ()  # The tickets of those that are to be run again.
-    continues: bool = False  # Whether the worker has gone on to the batch that was sent ahead.
+    # One for each request, in order. None means that it is answered by `StreamedReply` instead.
+    replies: list[Reply | None]
+    raised: bool = False  # Whether the model raised an exception, which failed the whole batch.
+    input_ns: int = 0  # The time spent reading inputs.
+    infer_ns: int = 0  # The time spent in the model.
+    output_ns: int = 0  # The time spent writing outputs.
+    rescheduled: tuple[int, ...] = ()  # The tickets of the requests that the model wants again.
+    continues: bool = False  # Whether the worker has gone on to the batch from `RunNext`.
 
 
 class BatchFailedLate(TaggedStruct):
-    """A batch that went on after its `BatchDone` has raised. Its requests' failures follow."""
+    """From a worker: a batch raised an exception after its `BatchDone` had been sent.
 
-    requests: int
+    That can happen when the batches of an async model overlap. The requests' failures follow.
+    """
+
+    requests: int  # How many requests the batch had.

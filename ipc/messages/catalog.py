@@ -1,4 +1,8 @@
-"""The catalog, which tells frontends what is being served, and the heartbeat."""
+"""The catalog, which tells frontends what is being served, and the heartbeat.
+
+Each frontend keeps a copy of the catalog, so it can check a request, and answer most questions
+about models, without asking the scheduler.
+"""
 
 from msgspec import Struct, field
 
@@ -10,44 +14,54 @@ from shoal.log.settings import LogChange
 
 
 class VersionEntry(Struct, frozen=True):
+    """One version of a model, as frontends know it."""
+
     version: int
-    generation: int
+    generation: int  # Identifies this load of the version. A reload makes a new generation.
     spec: ModelSpec
-    unavailable_reason: str = ""  # Why it cannot serve at present.
-    hashed: bool = False  # Whether its inputs need digests.
+    unavailable_reason: str = ""  # Why the version cannot serve at present. Empty if it can.
+    hashed: bool = False  # Whether frontends must hash its inputs, for the response cache.
 
 
 class ModelEntry(Struct, frozen=True):
-    versions: tuple[VersionEntry, ...] = ()  # Ascending.
-    traffic: tuple[tuple[int, int], ...] = ()
+    """One model. An entry that has no versions and is not loading removes the model."""
+
+    versions: tuple[VersionEntry, ...] = ()  # In ascending order.
+    traffic: tuple[tuple[int, int], ...] = ()  # Each version with its weight in `shoal.traffic`.
     loading: bool = False
-    lingering: tuple[VersionEntry, ...] = ()  # Replaced, but still serving their live sequences.
+    # Generations that a reload has replaced, but that still serve the sequences they had begun.
+    replaced_versions: tuple[VersionEntry, ...] = ()
 
 
 class CatalogUpdate(TaggedStruct):
-    epoch: int
-    ready: bool
-    accepting: bool
-    models: dict[str, ModelEntry]  # Only those that changed.
-    secret: bytes = b""  # The key for digests, in the first that a frontend gets.
-    logging: LogChange = LogChange()  # All that differs from the flags.
+    """To every frontend: what has changed. A frontend's first update is the whole catalog."""
+
+    epoch: int  # Counts the updates. The frontend repeats it in `CatalogSeen`.
+    ready: bool  # Whether health checks should report the server as ready.
+    accepting: bool  # False once the server has begun to shut down.
+    models: dict[str, ModelEntry]  # By name, and only the models that changed.
+    secret: bytes = b""  # The key for hashing inputs. Only a frontend's first update has it.
+    logging: LogChange = LogChange()  # Every log setting that now differs from the flags.
     tracing: TraceRules = field(default_factory=dict)
-    starting: bool = False  # A model that is missing may only not have been found yet.
-    regions: dict[str, Region | None] = field(
-        default_factory=dict
-    )  # Only those that changed. None is unregistered.
+    starting: bool = False  # While true, a missing model may just not have been found yet.
+    # Clients' shared memory, by name, and only what changed. None means it was unregistered.
+    regions: dict[str, Region | None] = field(default_factory=dict)
 
 
 class CatalogSeen(TaggedStruct):
-    """No later request from this frontend is checked against an earlier catalog."""
+    """From a frontend: it has applied this update, and checks all later requests against it.
+
+    A reload keeps the old generation until every frontend has sent this.
+    """
 
     epoch: int
 
 
 class Heartbeat(TaggedStruct):
-    """The scheduler sends one to each frontend every second, and a worker may send it one.
+    """Asks for a sign of life, or gives one: the receiver of a question answers with its own.
 
-    Whoever is asked answers with one of its own.
+    The scheduler asks each frontend once a second. A worker asks the scheduler when it needs to
+    know whether the scheduler has stalled.
     """
 
-    allocation_error: str | None = None  # In a frontend's: why it can make no segment.
+    allocation_error: str | None = None  # In a frontend's answer: why it cannot create a segment.

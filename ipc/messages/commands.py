@@ -12,12 +12,7 @@ from shoal.ipc.messages.base import Failure, TaggedStruct
 from shoal.ipc.reports.devices import GpuReport
 from shoal.ipc.reports.history import HistoryReport
 from shoal.ipc.reports.metrics import Family
-from shoal.ipc.reports.models import (
-    IndexEntry,
-    InstanceReport,
-    Outcome,
-    Statistics,
-)
+from shoal.ipc.reports.models import IndexEntry, InstanceReport, Outcome, Statistics
 from shoal.ipc.reports.overview import Overview
 from shoal.ipc.reports.regions import Region
 from shoal.ipc.reports.rollouts import RolloutPlan, RolloutReport
@@ -97,7 +92,7 @@ ReplyT = TypeVar("ReplyT", bound=CommandReply)
 
 
 class Command(TaggedStruct, Generic[ReplyT]):
-    """The type parameter is the reply that the command gets if it succeeds."""
+    """The base of all commands. Its type parameter is the reply that a success brings."""
 
     def unwrap(self, result: CommandReply | Failure) -> ReplyT:
         """Return the scheduler's reply to this command, or raise its failure as a `ShoalError`."""
@@ -107,99 +102,130 @@ class Command(TaggedStruct, Generic[ReplyT]):
 
 
 class GetStatistics(Command[StatisticsReply]):
-    """The counters of each model version."""
+    """Read the counters of every model version."""
 
 
 class GetStatus(Command[StatusReply]):
-    """Everything that `shoal status` shows."""
+    """Read everything that `shoal status` shows."""
 
 
 class GetMetrics(Command[MetricsReply]):
+    """Read one page of a scrape. The reply says where the next page starts."""
+
     start: PageCursor = PageCursor()
 
 
 class GetIndex(Command[IndexReply]):
-    pass
+    """List the models in the repository, whether or not they are loaded."""
 
 
 class LoadModel(Command[ChangeReply]):
+    """Load a model, or reload it if it is loaded. The reply comes when the load has ended."""
+
     name: str
-    config_json: str = ""
-    files: dict[str, bytes] = field(default_factory=dict)  # By path inside the model's folder.
+    config_json: str = ""  # If given, it is used in place of the repository's configuration.
+    # Uploaded files, by their paths inside the model's folder.
+    files: dict[str, bytes] = field(default_factory=dict)
 
 
 class LoadModels(Command[ChangeReply]):
-    """From the repository, as one change: those that are tied switch together."""
+    """Load several models from the repository as one change, so tied models switch together."""
 
     names: tuple[str, ...]
 
 
 class UnloadModel(Command[ChangeReply]):
+    """Unload a model."""
+
     name: str
-    dependents: bool = False  # Whether the steps that only this ensemble needs go too.
-    by_operator: bool = False  # Whether it came from the command, and not over the network.
+    dependents: bool = False  # Whether to unload the models that only this ensemble needs, too.
+    # True from the command line, and false from the repository API. An operator's unload cancels
+    # a load of the model that is under way, where a client's waits for its turn.
+    by_operator: bool = False
 
 
 class CheckReady(Command[EmptyReply]):
-    """Answered by a failure that says why not, or by none."""
+    """Ask whether a model is ready, calling its `is_ready` if it has one.
+
+    If the model is not ready, the command fails with the reason.
+    """
 
     name: str
     version: int | None
 
 
 class Reload(Command[ChangeReply]):
-    names: tuple[str, ...] = ()  # With none, all.
+    """Scan the repository, and apply what has changed."""
+
+    names: tuple[str, ...] = ()  # The models to reload. Empty means all of them.
 
 
 class Rollback(Command[ChangeReply]):
-    """Also ends the model's rollout, if it has one."""
+    """Return a model to an earlier release. This also ends its rollout, if one is running."""
 
     name: str
-    release: str = ""  # The start of one in its history. By default, the previous one.
+    release: str = ""  # A prefix of a release in its history. Empty means the previous release.
 
 
 class GetHistory(Command[HistoryReply]):
+    """Read which releases of a model have served."""
+
     name: str
 
 
 class StartRollout(Command[RolloutReply]):
-    """Answered once the rollout has begun to load its releases."""
+    """Move a model's traffic to the repository's release in steps.
+
+    The reply comes as soon as the new release begins to load. `GetRollout` follows its progress.
+    """
 
     name: str
     plan: RolloutPlan
 
 
 class GetRollout(Command[RolloutReply]):
-    """The model's latest, running or ended."""
+    """Read the report of a model's latest rollout, whether it is running or has ended."""
 
     name: str
 
 
 class ChangeLogging(Command[LoggingReply]):
-    change: LogChange  # An empty one only asks.
+    """Change the log settings of every process. An empty change only reads them."""
+
+    change: LogChange
 
 
 class SetTracing(Command[TracingReply]):
-    model: str  # Empty for the server.
-    changes: dict[str, int | None] = field(
-        default_factory=dict
-    )  # By field of `TraceRule`. Without any, it only asks.
+    """Change the trace settings of a model or of the server. Without changes, only read them."""
+
+    model: str  # Empty means the server.
+    # By the name of a field of `TraceRule`. None resets a model's setting to the server's, and the
+    # server's to its flag.
+    changes: dict[str, int | None] = field(default_factory=dict)
 
 
 class SetDraining(Command[EmptyReply]):
+    """Begin or end a drain, in which the server reports that it is not ready but still serves."""
+
     draining: bool
 
 
 class GetGpus(Command[GpusReply]):
-    restore: str = ""  # First end this device's quarantine: a UUID, a number, or "all".
+    """Read the state of every GPU."""
+
+    restore: str = ""  # A device whose quarantine to end first: a UUID, a number, or "all".
 
 
 class RegisterRegion(Command[EmptyReply]):
+    """Register a client's shared memory. The reply comes once every frontend knows of it."""
+
     region: Region
 
 
 class UnregisterRegion(Command[EmptyReply]):
-    name: str  # Empty for all.
+    """Unregister a client's shared memory. The reply comes once every frontend has dropped it."""
+
+    name: str  # Empty means every region.
 
 
 AnyCommand = (
@@ -226,6 +252,8 @@ AnyCommand = (
 
 
 class Ask(TaggedStruct):
+    """To the scheduler: carry out a command."""
+
     id: int  # Chosen by the sender, and repeated in the `Answer`.
     command: AnyCommand
 
@@ -235,5 +263,7 @@ class Ask(TaggedStruct):
 
 
 class Answer(TaggedStruct):
+    """From the scheduler: the result of the `Ask` or `DeclareMetric` that had this id."""
+
     id: int
     result: CommandReply | Failure

@@ -100,9 +100,9 @@ Message = (
 
 
 class Frame(Struct, array_like=True, gc=False):
-    """All that one process has to say to another in one turn of its loop."""
+    """The messages that one process sends to another in one write."""
 
     messages: list[Message]
-    # To the scheduler: blocks that the sender has finished reading, once for each tensor.
-    # From the scheduler: blocks of the receiver's own that it may reuse.
+    # Blocks of shared memory. To the scheduler: those that the sender has finished reading, named
+    # once for each tensor. From the scheduler: the receiver's own blocks that it may now reuse.
     released: list[int]

@@ -1,4 +1,4 @@
-"""Messages between the scheduler and the GPU monitor."""
+"""Messages between the scheduler and the GPU monitor, the process that makes every call to NVML."""
 
 from msgspec import field
 
@@ -8,36 +8,43 @@ from shoal.ipc.reports.devices import DeviceReading
 
 
 class ListDevices(TaggedStruct):
-    """Look at the devices now. A monitor begins when it gets its first."""
+    """To the monitor: list the devices now. A new monitor does nothing until it gets this."""
 
-    ticket: int
-    known: list[Device] = field(
-        default_factory=list
-    )  # In the first: what earlier monitors saw. NVML names no lost GPU.
+    ticket: int  # Repeated in the `DevicesListed` that answers. 0 if nobody waits for the answer.
+    # For a new monitor: the devices that earlier monitors saw, since NVML cannot name a lost GPU.
+    known: list[Device] = field(default_factory=list)
 
 
 class DevicesListed(TaggedStruct):
-    """Sent unasked too, with ticket 0, often enough to serve as a heartbeat."""
+    """From the monitor: the devices and their readings.
+
+    The monitor also sends this regularly without being asked, with ticket 0, as its heartbeat.
+    """
 
     ticket: int
-    devices: list[Device]  # Each GPU and then its slices. A lost one stays, as it was last seen.
+    # Each GPU, followed by its MIG slices. A lost GPU stays in the list, as it was last seen.
+    devices: list[Device]
     readings: dict[str, DeviceReading]  # By UUID.
-    problem: str = ""  # Why NVML cannot say. The rest then means nothing.
+    problem: str = ""  # Why NVML could not list the devices. If set, ignore the list and readings.
 
 
 class DeviceFault(TaggedStruct):
-    """One event, or the beginning of a lasting condition."""
+    """From the monitor: a device has had an error. A lasting one is reported when it begins."""
 
     uuid: str
     kind: str  # Such as "xid79", "ecc" or "lost": see `shoal.config.server.gpu_faults`.
-    text: str
+    text: str  # A description for the log.
 
 
 class ProbeDevice(TaggedStruct):
+    """To the monitor: test whether a device works, and answer with `DeviceProbed`."""
+
     uuid: str
 
 
 class DeviceProbed(TaggedStruct):
+    """From the monitor: whether NVML finds the device well, and a new process can compute on it."""
+
     uuid: str
-    objection: str  # Empty if NVML finds nothing wrong, and a fresh process can compute on it.
-    conclusive: bool = True  # Not if the device was merely full, or busy.
+    device_error: str  # Why the probe failed. Empty if the device works.
+    conclusive: bool = True  # False if a failure proves nothing, as when the device was just full.

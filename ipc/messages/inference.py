@@ -10,16 +10,15 @@ from msgspec import Struct
 
 from shoal.config.model import Shape
 from shoal.ipc.messages.base import Failure, TaggedStruct
-from shoal.ipc.reports.models import (
-    Refusal,
-)
+from shoal.ipc.reports.models import Refusal
 from shoal.ipc.reports.rollouts import OutputDifference
 from shoal.ipc.reports.traces import Timing, TraceContext
 
 MAX_DETAILS_BYTES: Final = 1 << 20  # For the id and the parameters of a request or a response.
-# A frontend sends a larger request at once under any load, so its coming alone says nothing.
-SMALL_BYTES: Final = 64 << 10
-SEQUENCE_START: Final = 1  # The bits of `RequestDetails.flags`.
+# A busy frontend gathers requests up to this size into one frame, and sends a larger one at once.
+# So only a small request that arrives alone tells the scheduler that the load is light.
+SMALL_REQUEST_BYTES: Final = 64 << 10
+SEQUENCE_START: Final = 1  # This and the next are the bits of `RequestDetails.flags`.
 SEQUENCE_END: Final = 2
 MAX_SEQUENCE_ID_CHARACTERS: Final = 1024
 
@@ -27,137 +26,161 @@ Parameter = bool | int | float | str
 
 
 class TensorPiece(Struct, array_like=True, gc=False):
-    """Consecutive elements of a tensor that was split or rejoined: see `shoal.ipc.shm.pieces`."""
+    """Consecutive elements of a tensor that was split or rejoined: see `shoal.ipc.shm.pieces`.
+
+    The first four fields locate its bytes, as those of `TensorRef` do.
+    """
 
     block: int
     offset: int
     size_bytes: int
     block_bytes: int
     elements: int
-    # Only a reader can find an element of BYTES. It passes over this many, and takes `elements`.
+    # These two are for BYTES, whose elements vary in length. The scheduler cannot read them, so a
+    # piece refers to the bytes of all elements, and its reader skips this many from the start.
     skipped: int = 0
-    cut: int = 0  # If so, the number of the split, by which a reader remembers where it got to.
+    split_id: int = 0  # Shared by the pieces of one split. 0 if nothing has been split off.
 
 
 class TensorRef(Struct, array_like=True, gc=False):
-    """A reference to a tensor in shared memory. Several may lie in one block."""
+    """A reference to a tensor in shared memory. Several tensors may lie in one block."""
 
     name: str
     datatype: str
     shape: Shape
-    block: int
+    block: int  # The block's id: see `shoal.ipc.shm.blocks`.
     offset: int  # From the start of the block.
     size_bytes: int
-    block_bytes: int = 0  # The size of the whole block, which is what a hold on it keeps.
-    digest: bytes = b""  # Of its bytes, if the response cache may need it.
-    pieces: list[TensorPiece] | None = (
-        None  # If set, it lies in these, and `block` is 0, which is none.
-    )
+    block_bytes: int = 0  # The size of the whole block, all of which a hold on it keeps in use.
+    digest: bytes = b""  # A hash of the tensor's bytes, if the response cache may need one.
+    # Set if the tensor was split or rejoined. Its bytes are then in these, and `block` is 0.
+    pieces: list[TensorPiece] | None = None
 
 
 class RequestDetails(Struct, array_like=True, gc=False):
-    """What a client may say about a request besides its tensors. Most say nothing."""
+    """The optional parts of a request. Most requests have none, and leave this struct out."""
 
-    id: str = ""
+    id: str = ""  # The id that the user gave the request, which the response repeats.
     parameters: dict[str, Parameter] | None = None
-    correlation_id: int | str = 0
-    flags: int = 0
+    correlation_id: int | str = 0  # The request's sequence, or 0 if it is in none.
+    flags: int = 0  # `SEQUENCE_START` and `SEQUENCE_END`.
     priority: int = 0
     timeout_us: int = 0
-    trace: TraceContext | None = None  # Not the client's: the scheduler's, or a calling model's.
+    trace: TraceContext | None = None  # Set by the scheduler or a calling model, never by a user.
 
 
 class Infer(TaggedStruct):
-    id: int  # Chosen by the frontend.
-    generation: int  # The one whose spec the request was checked against.
-    rows: int
-    size_bytes: int  # What the request counts for in a queue.
+    """One request: from a frontend to the scheduler, and from there to a worker in a batch.
+
+    The scheduler answers with one `Reply`, or with several if the model is decoupled.
+    """
+
+    id: int  # Chosen by the client, and repeated in each `Reply`.
+    generation: int  # The generation whose signature the client checked the request against.
+    rows: int  # Its batch size.
+    size_bytes: int  # What it counts for against a queue's limit on bytes.
     inputs: list[TensorRef]
-    outputs: list[str] | None = None  # None asks for all.
+    outputs: list[str] | None = None  # The names of the outputs that it wants. None means all.
     details: RequestDetails | None = None
-    pinned: bool = False  # Whether the client named the version.
-    ticket: int = 0  # The scheduler's name for it, by which it is known to the worker.
-    hashes_outputs: bool = False  # Whether its outputs need digests.
-    hashing_ns: int = 0  # What its inputs' digests took.
-    slot: int = -1  # Its place in the batch, under the direct strategy for sequences.
-    state: list[TensorRef] | None = None  # Its sequence's, by input name. Any other is as at first.
+    pinned: bool = False  # Whether the user named the version, so that no other may answer.
+    ticket: int = 0  # Set by the scheduler. The worker knows the request by this number.
+    hashes_outputs: bool = False  # Whether the worker must hash the outputs, for the cache.
+    hashing_ns: int = 0  # How long it took to hash the inputs.
+    slot: int = -1  # Its sequence's slot in the batch under the direct strategy, or else -1.
+    # Its sequence's implicit state, by input name. A state that is not here has its initial value.
+    state: list[TensorRef] | None = None
 
 
 class ModelCall(TaggedStruct):
-    """A request from one model to another. The scheduler checks it, and answers with `Reply`."""
+    """From a worker: its model makes a request to another. The scheduler answers with `Reply`.
+
+    Workers have no catalog, so the scheduler finds the generation and checks the request.
+    """
 
     id: int
     model: str
     version: int | None
     inputs: list[TensorRef]
-    outputs: list[str]
+    outputs: list[str]  # Empty means all.
     details: RequestDetails
     streaming: bool  # Whether the caller can take more than one response.
-    blocking: bool  # Whether the caller's batch certainly cannot end without it.
-    origin: int = 0  # The first ticket of the batch that started the calling thread, if known.
+    blocking: bool  # Whether the caller's batch is certain to wait for this call.
+    # The batch that the call is made for, named by the ticket of its first request. 0 if unknown.
+    origin: int = 0
 
 
 class TracedInfer(TaggedStruct):
-    """In place of `Infer`, for a request that the frontend has sampled."""
+    """From a frontend, in place of `Infer`: a request that it has sampled for tracing."""
 
     infer: Infer
     context: TraceContext
-    counted_for: str | None = (
-        None  # The model, if it is under a `count`. `TraceGranted` then answers.
-    )
+    # The model's name, if its `trace_count` limits the traces. Only the scheduler can count for
+    # all frontends, so it then answers with `TraceGranted`.
+    counted_for: str | None = None
 
 
 class TraceGranted(TaggedStruct):
+    """To a frontend: whether a sampled request is within `trace_count`."""
+
     id: int
-    granted: bool  # If not, the count is used up, and the request runs without a trace.
+    granted: bool  # If not, the request still runs, but without a trace.
 
 
 class JobTimed(TaggedStruct):
-    """To the frontend that sampled a request, as each of its jobs ends."""
+    """To the frontend that sampled a request: one of the request's jobs has ended."""
 
     timing: Timing
 
 
 class Cancel(TaggedStruct):
-    id: int  # To a worker, the ticket.
+    """From a client to the scheduler, and from there to a worker: the request is not wanted."""
+
+    id: int  # The client's id for the request or, when sent to a worker, its ticket.
 
 
 class StreamCredit(TaggedStruct):
-    """The reader has taken this much of a stream: see `shoal.ipc.credit`."""
+    """A stream's reader has taken this much, so its writer may go on: see `shoal.ipc.credit`."""
 
-    id: int  # To a worker, the ticket.
+    id: int  # The client's id for the request or, when sent to a worker, its ticket.
     size_bytes: int
 
 
 class Refused(TaggedStruct):
-    """For the statistics: the frontend refused a request, and never sent it."""
+    """From a frontend: it refused a request without sending it, and the metrics should count it."""
 
-    generation: int  # 0 if it did not get as far as choosing one.
+    generation: int  # 0 if the frontend refused it before choosing a generation.
     refusal: Refusal = Refusal.MEMORY
 
 
 class SequenceRequestLost(TaggedStruct):
-    """The frontend refused a request of a sequence, so no later one may run on its state."""
+    """From a frontend: it refused a request that is part of a sequence.
+
+    The scheduler ends the sequence, because its later requests would run on the wrong state.
+    """
 
     model: str
-    version: int | None  # If the client named one.
+    version: int | None  # None if the user named no version.
     sequence_id: int | str
     reason: str
 
 
 class Reply(TaggedStruct):
-    """One of a request's responses. Whoever receives it must release its outputs' blocks."""
+    """One response to a request. Whoever receives it must release its outputs' blocks."""
 
     id: int
     outputs: list[TensorRef]
-    version: int = 0
+    version: int = 0  # The version of the model that answered.
     failure: Failure | None = None
     parameters: dict[str, Parameter] | None = None
-    final: bool = True
+    final: bool = True  # Whether it is the request's last response.
 
 
 class CompareOutputs(TaggedStruct):
-    """To a frontend: two releases' outputs for one request. It must release both."""
+    """To a frontend, in a shadow rollout: compare what two releases gave for one request.
+
+    The scheduler cannot read tensors itself. The frontend answers with `OutputsCompared`, and
+    must release the blocks of both lists.
+    """
 
     id: int
     old: list[TensorRef]
@@ -165,5 +188,7 @@ class CompareOutputs(TaggedStruct):
 
 
 class OutputsCompared(TaggedStruct):
+    """From a frontend: the answer to the `CompareOutputs` that had this id."""
+
     id: int
     differences: list[OutputDifference]  # One for each output that is not the same.

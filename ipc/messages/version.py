@@ -22,6 +22,7 @@ def protocol_version() -> int:
 
 
 def schema_hash(*types: object) -> int:
+    """Hash the names, order and types of the fields of these types, and of all that they hold."""
     words = _describe(inspect.multi_type_info(types), set())
     return zlib.crc32("\0".join(words).encode())
 

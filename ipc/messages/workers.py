@@ -1,4 +1,8 @@
-"""A worker's life, apart from its batches: loading, stopping, warnings and custom metrics."""
+"""Messages between the scheduler and a worker about everything but batches.
+
+A worker gets `LoadInstance` first, and answers with `Loaded` or `LoadFailed`. It then runs batches
+until it gets `StopWorker`, or until it reports that it cannot go on.
+"""
 
 from shoal.config.model import InstanceSpec, ModelSource, ModelSpec
 from shoal.ipc.messages.base import TaggedStruct
@@ -7,69 +11,92 @@ from shoal.log.settings import LogChange
 
 
 class LoadInstance(TaggedStruct):
+    """To a new worker: load this instance of this version of a model."""
+
     source: ModelSource
     version: int
     instance: InstanceSpec
 
 
 class Loaded(TaggedStruct):
-    spec: ModelSpec
+    """From a worker: its model has loaded, and it can take batches."""
+
+    spec: ModelSpec  # The model's configuration, with whatever the backend has filled in.
 
 
 class LoadFailed(TaggedStruct):
+    """From a worker: its model did not load."""
+
     reason: str
 
 
 class StopWorker(TaggedStruct):
-    pass
+    """To a worker: finalize the model, and exit."""
 
 
 class RestartRequested(TaggedStruct):
-    """At any time: the worker can do no more, through no fault of its batch, and must go."""
+    """From a worker, at any time: it cannot go on, and the scheduler should replace it.
+
+    The requests that it was running are not to blame.
+    """
 
     reason: str
 
 
 class CudaContextLost(TaggedStruct):
-    """In place of `Done`, or at any time: the worker's CUDA context is lost, and it must go."""
+    """From a worker, in place of `BatchDone` or at any time: its CUDA context is unusable.
+
+    Only a new process can get a new context, so the scheduler replaces the worker. One of the
+    requests that it was running may be the cause.
+    """
 
     reason: str
 
 
 class HashSettings(TaggedStruct):
-    """To a worker: the key for digests, and the models whose inputs need them."""
+    """To a worker: how to hash tensors for the response cache."""
 
-    secret: bytes
-    models: frozenset[str]
+    secret: bytes  # The key for every digest.
+    models: frozenset[str]  # A call to one of these models must come with its inputs' digests.
 
 
 class WorkerWarning(TaggedStruct):
-    """For the log, once for each topic however many of a generation's workers send it."""
+    """From a worker: a warning for the log.
+
+    The scheduler logs each topic once for a generation, however many of its workers send it.
+    """
 
     topic: str
     text: str
 
 
 class LoggingChanged(TaggedStruct):
-    """To a worker or the GPU monitor. Frontends find it in the catalog."""
+    """To a worker or the GPU monitor: new log settings. Frontends get them in the catalog."""
 
-    change: LogChange  # All that differs from the flags.
+    change: LogChange  # Every setting that now differs from the flags.
 
 
 class CallIsReady(TaggedStruct):
-    """Ask the model's own `is_ready`."""
+    """To a worker: call the model's own `is_ready`, and answer with `IsReadyResult`."""
 
 
 class IsReadyResult(TaggedStruct):
-    objection: str  # Empty if it is ready.
+    """From a worker: what the model's `is_ready` said."""
+
+    unavailable_reason: str  # Empty if the model is ready.
 
 
 class DeclareMetric(TaggedStruct):
-    """Make a family and its series if they are new. `Answer` has them as they stand."""
+    """From a worker: create this family of custom metrics, and its series, unless they exist.
+
+    The scheduler answers with an `Answer` whose `FamilyReply` has their present values.
+    """
 
     id: int
     family: Family
 
 
 class UpdateMetrics(TaggedStruct):
+    """From a worker: what its model has done to its custom metrics since the last such message."""
+
     updates: list[MetricUpdate]

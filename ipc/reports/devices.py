@@ -6,7 +6,7 @@ from shoal.config.devices import Device
 
 
 class DeviceReading(Struct, frozen=True):
-    """None is a value that NVML does not have for this device, or would not give."""
+    """What NVML measures on one device. A value is None if NVML does not give it for the device."""
 
     utilization: float | None = None  # From 0 to 1.
     memory_total_bytes: int | None = None
@@ -18,25 +18,31 @@ class DeviceReading(Struct, frozen=True):
 
 
 class PinnedInstance(Struct, frozen=True):
-    """An instance on a device."""
+    """An instance that is placed on a device."""
 
     model: str
     version: int
     instance: str
-    working: bool
-    exclusive: bool
+    working: bool  # Whether it has a worker that can take batches.
+    exclusive: bool  # Whether the device is reserved for its model.
 
 
 class DeviceReport(Struct, frozen=True):
+    """One GPU or MIG slice: its readings, its health, and the instances on it."""
+
     device: Device
-    ordinal: int | None  # Its number in `gpus`, or its GPU's. None if the server does not see it.
-    reading: DeviceReading  # Empty while the monitor is silent.
-    quarantine: str  # Why it gets no batches, if so.
-    faults: dict[str, int]  # By kind.
+    # The number by which an `instance_group` names the device, or else the GPU that it is a slice
+    # of. None if the server cannot see the device.
+    ordinal: int | None
+    reading: DeviceReading  # Has no values while the GPU monitor is not answering.
+    quarantine: str  # Why the device gets no batches. Empty if it is not quarantined.
+    faults: dict[str, int]  # How many faults it has had, by `DeviceFault.kind`.
     pins: list[PinnedInstance]
 
 
 class GpuReport(Struct, frozen=True):
+    """All the devices of the machine."""
+
     devices: list[DeviceReport] = []
     monitored: bool = False  # Whether the machine has NVML at all.
-    problem: str = ""  # Why the readings are missing, if they are.
+    problem: str = ""  # Why NVML is not giving readings. Empty if it is.

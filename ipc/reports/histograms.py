@@ -1,10 +1,15 @@
-"""Histograms of times as plain lists of counts, which cost one bisection for each observation."""
+"""Histograms of durations, kept as plain lists of counts over one fixed set of buckets.
+
+The scheduler records a duration with `counts[bisect_left(BOUNDS_NS, duration_ns)] += 1`, which is
+cheap enough to do for every request.
+"""
 
 from collections.abc import Sequence
 from typing import Final
 
 _STEPS: Final = (100, 125, 150, 200, 250, 300, 400, 500, 600, 800)
-# Upper bounds, inclusive: ten to a decade, from 10 µs to 800 s. One more bucket takes the rest.
+# The buckets' inclusive upper bounds: ten to a decade, from 10 µs to 800 s. A histogram has one
+# more bucket, for everything longer.
 BOUNDS_NS: Final[tuple[int, ...]] = tuple(
     step * 10**power for power in range(2, 10) for step in _STEPS
 )
@@ -15,13 +20,13 @@ def empty() -> list[int]:
 
 
 def since(earlier: Sequence[int], later: Sequence[int]) -> list[int]:
-    """What was observed between two snapshots. If the counts began again, all of the later one."""
+    """Return what was counted between two copies of a histogram, or `later` if it was reset."""
     counts = [after - before for before, after in zip(earlier, later, strict=True)]
     return counts if min(counts) >= 0 else list(later)
 
 
 def quantile_ns(counts: Sequence[int], quantile: float) -> float | None:
-    """An estimate, by interpolation within a bucket. None if nothing was observed."""
+    """Estimate a quantile by interpolating within its bucket. None if the histogram is empty."""
     rank = quantile * sum(counts)
     for index, count in enumerate(counts):
         if count and rank <= count:

@@ -8,11 +8,14 @@ from typing import Final
 
 from msgspec import Struct
 
-NO_RELEASE: Final = ""  # In place of a release: the model is unloaded, or not in the repository.
-UNREADABLE: Final = "unreadable"  # Likewise: the repository has the model, with a fault.
+# These two stand where the hash of a release would.
+NO_RELEASE: Final = ""  # The model is unloaded, or is not in the repository.
+UNREADABLE: Final = "unreadable"  # The repository has the model, but no release can be made of it.
 
 
 class HistoryAction(StrEnum):
+    """What caused an entry in a model's history."""
+
     LOAD = "load"
     UNLOAD = "unload"
     ROLLBACK = "rollback"
@@ -24,36 +27,44 @@ class HistoryEntry(Struct, frozen=True):
     """One change to what a model serves."""
 
     switch: int  # Counts up across the server. Models that switched together have the same number.
-    time_s: int  # Since 1970.
+    time_s: int  # Unix time.
     action: HistoryAction
     release: str
     versions: tuple[int, ...] = ()
-    uses: tuple[str, ...] = ()  # The models that its steps name, if it is an ensemble.
-    undone: bool = False  # Whether a later rollback has left it behind.
+    uses: tuple[str, ...] = ()  # If the model is an ensemble, the models that its steps name.
+    undone: bool = False  # Whether a later rollback has undone this change.
     note: str = ""
 
 
 class RollbackHold(Struct, frozen=True):
-    """A rollback in force: serve `release` while the repository has one of `instead_of`."""
+    """Keeps a rollback in force, so that the next reload does not bring the bad release back.
+
+    The model serves `release` for as long as the repository holds one of the releases in
+    `instead_of`.
+    """
 
     release: str
     instead_of: tuple[str, ...]
-    switch: int  # Holds with the same number end together.
-    failed: str | None = None  # A later release that did not load, and that a restart leaves out.
+    switch: int  # The holds of models that were rolled back together share this, and end together.
+    # A newer release that would have ended the rollback, but failed to load. A restarted server
+    # ignores it and serves `release`, since it would have nothing to fall back on.
+    failed: str | None = None
 
 
 class ModelHistory(Struct, frozen=True):
+    """Everything that the store remembers about one model."""
+
     entries: tuple[HistoryEntry, ...] = ()  # Oldest first.
     hold: RollbackHold | None = None
     calls: tuple[str, ...] = ()  # The models that its code has been seen to call.
 
 
-History = dict[str, ModelHistory]
+History = dict[str, ModelHistory]  # By the model's name.
 
 
 class HistoryReport(Struct, frozen=True):
-    """For `shoal history`. It is not stored."""
+    """What `shoal history` shows about one model. Unlike the structs above, this is not stored."""
 
     history: ModelHistory
-    serving: str
+    serving: str  # The release that serves now, or `NO_RELEASE`.
     stored: tuple[str, ...]  # The releases that a rollback could return to.

@@ -8,29 +8,33 @@ from shoal.ipc.reports.rollouts import RolloutReport
 
 
 class VersionState(StrEnum):
+    """A version's state in `shoal status`, which tells more apart than Triton's index does."""
+
     READY = "ready"
-    ASLEEP = "asleep"  # Ready too: its next request starts its workers.
+    ASLEEP = "asleep"  # It is ready, but has no workers until its next request starts them.
     RELOADING = "reloading"  # Its old workers serve meanwhile, or else its requests wait.
     LOADING = "loading"
     CANDIDATE = "candidate"  # A rollout is trying it.
     UNLOADING = "unloading"
     UNAVAILABLE = "unavailable"
-    QUARANTINED = "quarantined"  # Unavailable, because the devices of all its instances are.
+    QUARANTINED = "quarantined"  # Every one of its instances is on a quarantined device.
 
 
 class VersionStatus(Struct, frozen=True):
+    """One version of a model that is serving, loading or unloading."""
+
     model: str
     version: int
     state: VersionState
     backend: str
-    reason: str = ""
+    reason: str = ""  # Why it is unavailable, if it is.
     release: str = ""
-    share: float = 0  # Of the model's requests that name no version, from 0 to 1.
-    demotion: str = ""  # Why it gets none of them, though `shoal.traffic` gives it some.
+    share: float = 0  # Its share of the model's requests that name no version, from 0 to 1.
+    demotion: str = ""  # Why it has lost the share that `shoal.traffic` gives it, if it has.
 
 
 class SnapshotReport(Struct, frozen=True):
-    """A model whose files are being read into the release store."""
+    """The progress of copying a model's files into the release store."""
 
     model: str
     done_bytes: int
@@ -38,25 +42,29 @@ class SnapshotReport(Struct, frozen=True):
 
 
 class HoldReport(Struct, frozen=True):
-    """A model that serves an earlier release than the repository's."""
+    """A model that was rolled back, and so serves an earlier release than the repository's."""
 
     model: str
     release: str
 
 
 class LoadFailure(Struct, frozen=True):
+    """A model or a version that failed to load."""
+
     model: str
     version: int | None  # None if the model could not even be read.
     reason: str
 
 
 class Overview(Struct, frozen=True):
-    now_ns: int
-    unready_reasons: list[str]  # Why the server is not ready. With none, it is.
-    frontends: int
-    weight: int | None  # What the agent check reports, in per cent, if it is on.
+    """The state of the whole server at one moment."""
+
+    now_ns: int  # On the scheduler's monotonic clock.
+    unready_reasons: list[str]  # Why the server is not ready. Empty if it is ready.
+    frontends: int  # How many are connected.
+    weight: int | None  # What HAProxy's agent check is told, in per cent. None if that is off.
     versions: list[VersionStatus]
     failures: list[LoadFailure]
     snapshots: list[SnapshotReport] = []
     holds: list[HoldReport] = []
-    rollouts: list[RolloutReport] = []  # Those that are running.
+    rollouts: list[RolloutReport] = []  # Only the rollouts that are running.

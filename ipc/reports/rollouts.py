@@ -1,6 +1,8 @@
 """What an operator asks of a rollout, and what the scheduler reports about it.
 
-`RolloutReport` is the shape of `shoal rollout --json`. Add fields, and change none.
+A rollout moves a model's traffic from its old release to a new one in steps, and goes back if the
+new one does worse. `shoal rollout --json` prints `RolloutReport` as it is, so fields may be added
+to it and to the structs that it holds, but none may be renamed or removed.
 """
 
 from enum import StrEnum
@@ -9,29 +11,33 @@ from msgspec import Struct
 
 
 class RolloutPlan(Struct, frozen=True):
-    steps: tuple[int, ...] = (5, 25, 100)  # The new release's share at each, in per cent.
-    step_secs: float = 10  # A step lasts at least this long,
-    step_requests: int = 20  # and until the new release has answered this many requests,
-    step_limit_secs: float = 3600  # or else the rollout goes back after this long.
+    """The options of `shoal rollout`."""
+
+    steps: tuple[int, ...] = (5, 25, 100)  # The new release's share at each step, in per cent.
+    step_secs: float = 10  # A step lasts at least this long.
+    step_requests: int = 20  # A step also lasts until the new release has answered this many.
+    step_limit_secs: float = 3600  # If a step takes longer than this, the rollout goes back.
     max_slowdown: float = 2  # How many times slower than the old release the new one may be.
-    shadow: bool = False
+    shadow: bool = False  # Only send the new release copies of requests, and compare outputs.
 
 
 class RolloutState(StrEnum):
     LOADING = "loading"
     RUNNING = "running"
-    COMPLETED = "completed"  # The new release serves. Or, after shadowing, the report is whole.
+    COMPLETED = "completed"  # The new release serves, or a shadow rollout's report is complete.
     ROLLED_BACK = "rolled_back"
 
 
 class ReleaseChange(Struct, frozen=True):
+    """The releases between which a rollout moves one model."""
+
     model: str
     old: str
     new: str
 
 
 class SideReport(Struct, frozen=True):
-    """How one release has done since the rollout began."""
+    """How the old or the new release has performed since the rollout began."""
 
     requests: int = 0
     errors: int = 0
@@ -40,33 +46,41 @@ class SideReport(Struct, frozen=True):
 
 
 class OutputDifference(Struct, frozen=True):
+    """How one output of one request differed between the two releases."""
+
     name: str
-    # Between elements, where the two are numbers of one shape. Otherwise None.
+    # The differences between elements. None unless both tensors are numbers, of the same shape.
     max_abs: float | None = None
     mean_abs: float | None = None
 
 
 class OutputReport(Struct, frozen=True):
+    """How one output has differed over all the requests that were compared."""
+
     name: str
-    different: int  # How many of the compared requests it differed in.
+    different: int  # The number of requests in which it differed.
     max_abs_difference: float | None
-    mean_abs_difference: float | None  # Over those requests.
+    mean_abs_difference: float | None  # Over only the requests in which it differed.
 
 
 class ShadowReport(Struct, frozen=True):
-    compared: int
-    different: int
+    """What a shadow rollout has found by comparing the two releases' outputs."""
+
+    compared: int  # The number of requests that were compared.
+    different: int  # The number in which any output differed.
     outputs: list[OutputReport]
 
 
 class RolloutReport(Struct, frozen=True):
+    """A rollout's progress, or its result."""
+
     model: str
     state: RolloutState
-    reason: str  # Why it went back.
+    reason: str  # Why it was rolled back, if it was.
     releases: list[ReleaseChange]  # The model's, and those of the models that are tied to it.
     steps: tuple[int, ...]
-    step: int  # From 1. It is 0 while the new release loads.
-    percent: int
+    step: int  # The present step, counting from 1. It is 0 while the new release loads.
+    percent: int  # The new release's share of the requests at this step.
     old: SideReport
     new: SideReport
     shadow: ShadowReport | None = None

@@ -1,4 +1,8 @@
-"""What a scrape asks of the scheduler. It comes in pages, so that none holds up either loop."""
+"""What the scheduler gives a frontend for a scrape of /metrics.
+
+It comes in small pages, one for each `GetMetrics`, so that a server with many models blocks
+neither the scheduler's event loop nor the frontend's.
+"""
 
 from enum import IntEnum
 
@@ -10,32 +14,34 @@ from shoal.ipc.reports.models import CacheUsage, InstanceReport, Refusal, Statis
 
 
 class PageSection(IntEnum):
-    """In the order that they come."""
+    """The parts of a scrape, in order. A page holds some or all of one part."""
 
     MODELS = 0
     SERVER = 1
-    CUSTOM = 2
+    CUSTOM = 2  # The metrics that models define.
 
 
 class PageCursor(Struct, array_like=True, frozen=True):
-    """Where a page begins."""
+    """Where a page begins. The scheduler keeps no state between pages, so this has all of it."""
 
     part: PageSection = PageSection.MODELS
-    name: str = ""  # Of a model, or of a family of custom metrics.
-    position: int = 0  # The model's version, or how many of the family's series to pass over.
+    name: str = ""  # The first model, or the first family of custom metrics.
+    position: int = 0  # That model's first version, or how many of that family's series to skip.
 
 
 class VersionMetrics(Struct, array_like=True):
+    """Everything that /metrics shows about one model version."""
+
     statistics: Statistics
-    tags: Labels = ()
+    tags: Labels = ()  # The configuration's `metric_tags`, which become labels of every series.
     ready: bool = True
-    queue_limit: int = 0
+    queue_limit: int = 0  # How many requests may wait.
     working_instances: int = 0
     wanted_instances: int = 0
     instances: list[InstanceReport] = []
     release: str = ""
-    share: float = 0
-    demoted: bool = False
+    share: float = 0  # Its share of the model's requests that name no version, from 0 to 1.
+    demoted: bool = False  # Whether it is a canary that has lost its share for failing.
 
 
 class ReloadCounts(Struct, array_like=True):
@@ -44,20 +50,24 @@ class ReloadCounts(Struct, array_like=True):
 
 
 class ServerMetrics(Struct, array_like=True):
+    """Everything that /metrics shows about the server as a whole."""
+
     uptime_ns: int
     frontends: int
     frontend_exits: int
     reloads: ReloadCounts
-    refusals: dict[Refusal, int]  # Those that no model version was charged with.
-    shared_bytes: int
+    refusals: dict[Refusal, int]  # Only the refusals that were counted for no model version.
+    shared_bytes: int  # The size of all segments of shared memory.
     shared_budget_bytes: int
-    cache: CacheUsage | None
+    cache: CacheUsage | None  # None if there is no response cache.
     gpus: GpuReport
 
 
 class MetricsPage(Struct, array_like=True):
-    following: PageCursor | None
+    """One page. Only the fields of its `PageSection` are filled in."""
+
+    next_page: PageCursor | None  # Where the next page begins. None if this is the last.
     versions: list[VersionMetrics] = []
-    reloads: dict[str, ReloadCounts] = {}  # By model. Each comes with its first version.
+    reloads: dict[str, ReloadCounts] = {}  # By model, on the page with the model's first version.
     server: ServerMetrics | None = None
     families: list[Family] = []

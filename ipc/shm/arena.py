@@ -1,7 +1,7 @@
 """The allocator for one process's shared memory.
 
-Only the owner writes to an arena, and its free list is private. A block that has been named in
-a message is *published*: from then on only the scheduler's word may free it.
+Only the owner writes to an arena, and its free list is in the owner's private memory. Once a
+message has referred to a block, the owner may free the block only when the scheduler says so.
 """
 
 from bisect import bisect, bisect_left, insort
@@ -22,26 +22,34 @@ from shoal.ipc.shm.blocks import (
     aligned,
 )
 
-_MAX_SEARCHED_HOLES: Final = 32
+_MAX_SEARCHED_HOLES: Final = 32  # A search that passes this many holes builds an index by size.
 _MAX_SPARES: Final = 1024
 
 
 class MemoryFullError(ShoalError):
+    """Shared memory cannot be had just now. The request fails with 503, and may be sent again."""
+
     def __init__(self, message: str) -> None:
         super().__init__(message, Code.UNAVAILABLE)
 
 
 class Segment(Struct, frozen=True):
+    """A segment that this process owns, and a writable view of all of it."""
+
     id: int
     view: memoryview
 
 
 class Block(Struct, gc=False):
+    """An allocated part of a segment. `id` is what a `TensorRef` calls it."""
+
     id: int
     view: memoryview
 
 
 class SegmentSource(Protocol):
+    """Where an arena gets its segments, and returns them."""
+
     def create(self, size_bytes: int) -> Segment:
         """Raises `MemoryFullError`."""
 
@@ -51,25 +59,26 @@ class SegmentSource(Protocol):
 class _Holes:
     """The free ranges of one segment, in address order, never touching each other.
 
-    There are usually a few, and the lowest that fits is taken. Blocks that are kept, as by the
-    response cache, leave thousands: those are indexed by size, and the smallest that fits is taken.
+    There are usually only a few holes, and the lowest that fits is taken. But long-lived blocks,
+    such as those of the response cache, can leave thousands. The holes are then indexed by size
+    too, and the smallest that fits is taken.
     """
 
     def __init__(self, segment: Segment, oversized: bool) -> None:
         self.segment = segment
-        self.oversized = oversized
+        self.oversized = oversized  # Whether the segment is for one large block at a time.
         self.size_bytes = self.free_bytes = len(segment.view)
-        self.used_lately = True
+        self.used_lately = True  # Whether anything was allocated here since the last trim.
         self._starts = [0]
         self._ends = [self.size_bytes]
-        self._by_size: list[int] | None = None  # Of `_rank`s, ascending.
+        self._by_size: list[int] | None = None  # The index: each hole's `_rank`, ascending.
 
     @property
     def empty(self) -> bool:
         return self.free_bytes == self.size_bytes
 
     def take(self, size_bytes: int) -> int:
-        """Return the offset of a range that is large enough, or -1. Not if it is full."""
+        """Allocate a range, and return its offset, or -1 if none fits. There must be some hole."""
         starts, ends = self._starts, self._ends
         index = 0
         if self._by_size is not None and (index := self._claim(self._by_size, size_bytes)) < 0:
@@ -91,6 +100,7 @@ class _Holes:
         return start
 
     def give(self, start: int, size_bytes: int) -> None:
+        """Free a range, and merge it with the holes that it touches."""
         starts, ends = self._starts, self._ends
         self.free_bytes += size_bytes
         end = start + size_bytes
@@ -110,7 +120,7 @@ class _Holes:
             ends.insert(after, end)
 
     def _claim(self, by_size: list[int], size_bytes: int) -> int:
-        """Bring the index up to date for a `take`, and return which hole it is to use, or -1."""
+        """Choose the hole for a `take` and update the index. Return the hole's position, or -1."""
         place = bisect_left(by_size, size_bytes << OFFSET_BITS)
         if place == len(by_size):
             return -1
@@ -121,6 +131,7 @@ class _Holes:
         return index
 
     def _index_freed(self, by_size: list[int], start: int, end: int, after: int) -> None:
+        """Update the index for a `give`, or drop the index if few holes are left."""
         starts, ends = self._starts, self._ends
         if len(starts) < _MAX_SEARCHED_HOLES // 4:
             self._by_size = None
@@ -133,19 +144,21 @@ class _Holes:
 
 
 def _rank(start: int, end: int) -> int:
-    """Orders holes by size, and then by address."""
+    """Pack a hole into one integer that sorts by size, and then by address."""
     return (end - start) << OFFSET_BITS | start
 
 
 class Arena:
+    """Allocates blocks in this process's segments. It grows on demand, and shrinks on `trim`."""
+
     def __init__(self, source: SegmentSource) -> None:
         self._source = source
         self._segments: dict[int, _Holes] = {}
-        self._sizes: dict[int, int] = {}  # Of the blocks in use.
+        self._sizes: dict[int, int] = {}  # The bytes that each block in use takes, by its id.
         # Small blocks tend to be wanted in one size, again and again. While that lasts, those that
         # are freed are kept as spares, and handed out again without a search.
         self._usual_bytes = -1
-        self._usual: dict[int, Block] = {}  # Those of that size, in use or spare.
+        self._usual: dict[int, Block] = {}  # The blocks of that size, in use or spare.
         self._spares: list[Block] = []
 
     def __len__(self) -> int:
@@ -153,7 +166,7 @@ class Arena:
         return len(self._sizes)
 
     def allocate(self, size_bytes: int) -> Block:
-        """Return a block of exactly this size, or raise `MemoryFullError`. Never waits for one."""
+        """Return a block of exactly this size, or raise `MemoryFullError` without waiting."""
         taken_bytes = (size_bytes + ALIGNMENT_BYTES - 1) & -ALIGNMENT_BYTES or ALIGNMENT_BYTES
         if size_bytes != self._usual_bytes:
             self._free_spares()
@@ -191,9 +204,9 @@ class Arena:
             self._segments[block >> OFFSET_BITS].give(block & OFFSET_MASK, taken_bytes)
 
     def trim(self, urgent: bool) -> None:
-        """Return the segments that were not used since the last call, or every empty one.
+        """Retire the empty segments: all if `urgent`, or else those unused since the last trim.
 
-        A first segment of the smallest size stays, so that light traffic never has to ask.
+        A first segment of the smallest size stays, so light traffic never has to ask for one.
         """
         self._free_spares()
         for index, holes in enumerate(list(self._segments.values())):
@@ -204,7 +217,7 @@ class Arena:
                 self._source.retire(holes.segment)
 
     def disown(self) -> None:
-        """Drop every segment without retiring it: they belong to the process that forked."""
+        """In a forked child: forget the segments without retiring them, as the parent owns them."""
         self._segments.clear()
         self._usual.clear()
         self._spares.clear()
@@ -217,6 +230,7 @@ class Arena:
             self._segments[spare.id >> OFFSET_BITS].give(spare.id & OFFSET_MASK, taken_bytes)
 
     def _whole_segment(self, size_bytes: int) -> _Holes:
+        """Find or create a segment for one oversized block, wasting at most half of it."""
         for holes in self._segments.values():
             if holes.oversized and holes.empty and size_bytes <= holes.size_bytes <= 2 * size_bytes:
                 return holes
@@ -229,6 +243,7 @@ class Arena:
         return self._add(min(wanted_bytes, MAX_SHARED_SEGMENT_BYTES), size_bytes)
 
     def _add(self, wanted_bytes: int, needed_bytes: int) -> _Holes:
+        """Add a segment of the wanted size or, if memory is short, of just the needed size."""
         try:
             segment = self._create(wanted_bytes)
         except MemoryFullError:

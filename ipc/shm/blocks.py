@@ -1,18 +1,19 @@
-"""How a block of shared memory is named, and the sizes that segments come in."""
+"""How a block's id is formed, and the sizes that blocks and segments come in."""
 
 from typing import Final
 
-# A block's name is `segment << OFFSET_BITS | offset`: one integer hashes and encodes quickly.
+# A block's id is `segment << OFFSET_BITS | offset`, because one integer hashes and encodes quickly.
 OFFSET_BITS: Final = 28
 OFFSET_MASK: Final = (1 << OFFSET_BITS) - 1
 
 ALIGNMENT_BYTES: Final = 64
 PAGE_BYTES: Final = 4096
 MIN_SEGMENT_BYTES: Final = 64 << 10
-MAX_SHARED_SEGMENT_BYTES: Final = 16 << 20
+MAX_SHARED_SEGMENT_BYTES: Final = 16 << 20  # For a segment that holds several blocks.
 OVERSIZED_BYTES: Final = MAX_SHARED_SEGMENT_BYTES // 2  # A larger block has a segment to itself.
 MAX_SEGMENTS: Final = 512  # In one arena.
 
 
 def aligned(size_bytes: int, unit_bytes: int = ALIGNMENT_BYTES) -> int:
+    """Round a size up to a multiple of the unit."""
     return -(-size_bytes // unit_bytes) * unit_bytes

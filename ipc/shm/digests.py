@@ -1,7 +1,7 @@
-"""The digests by which the response cache knows a tensor's bytes.
+"""The keyed hashes by which the response cache recognises a tensor's bytes.
 
-Whoever writes a tensor hashes it, so the scheduler reads none. The key is made anew each time the
-scheduler starts and never leaves the server, so no client can search for a collision.
+Whoever writes a tensor hashes it, so the scheduler never has to read one. The key is made anew each
+time the scheduler starts and never leaves the server, so no client can search for a collision.
 """
 
 import hmac
@@ -15,6 +15,6 @@ def digest_of(content: bytes | memoryview, secret: bytes) -> bytes:
 
 
 def add_digests(tensors: Iterable[TensorRef], block: memoryview, secret: bytes) -> None:
-    """`block` is the view that the tensors' offsets count from."""
+    """Set the digest of each tensor. `block` is a view of the block that they all lie in."""
     for tensor in tensors:
         tensor.digest = digest_of(block[tensor.offset : tensor.offset + tensor.size_bytes], secret)

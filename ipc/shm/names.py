@@ -10,7 +10,7 @@ from typing import Final
 _NAME: Final = re.compile(r"shoal-([0-9]+)-[0-9a-f]{24}")
 
 
-def new_name() -> str:
+def new_segment_name() -> str:
     return f"/shoal-{os.getpid()}-{secrets.token_hex(12)}"
 
 
@@ -19,7 +19,7 @@ def is_segment_name(name: str) -> bool:
 
 
 def remove_stray_names() -> None:
-    """Unlink the names whose creators were killed in that moment."""
+    """Unlink the segments whose creators were killed before they could unlink them."""
     try:
         paths = list(Path("/dev/shm").glob("shoal-*"))
     except OSError:  # Out of descriptors. A later call will do it.

@@ -1,7 +1,7 @@
 """Tensors that lie in several blocks, or in part of one, because a request was split.
 
-Cutting and joining go by rows and move no bytes, so the scheduler can do both. The reader then
-puts the pieces together: in binary form, rows simply follow each other.
+Splitting and joining go by rows, and only rewrite references, so the scheduler can do both without
+reading a tensor. The reader concatenates the pieces: in binary form, rows simply follow each other.
 """
 
 import math
@@ -18,12 +18,13 @@ _MAX_BOOKMARKS: Final = 256
 
 
 def parts_of(tensors: Iterable[TensorRef]) -> Iterator[TensorRef | TensorPiece]:
+    """Yield each tensor that is whole, and each piece of the others."""
     for tensor in tensors:
         yield from tensor.pieces or (tensor,)
 
 
 def blocks_of(tensors: Iterable[TensorRef]) -> list[int]:
-    """What a reader must release: a block for each whole tensor, and one for each piece."""
+    """Return the blocks that a reader must release: one for each whole tensor or piece."""
     blocks = []
     for tensor in tensors:  # This runs for every request, and a generator takes twice as long.
         if tensor.pieces is None:
@@ -33,8 +34,11 @@ def blocks_of(tensors: Iterable[TensorRef]) -> list[int]:
     return blocks
 
 
-def rows_of(tensor: TensorRef, start: int, rows: int, cut: int) -> TensorRef:
-    """`cut` is the same for all that are taken from one request, and different for any other."""
+def rows_of(tensor: TensorRef, start: int, rows: int, split_id: int) -> TensorRef:
+    """Return a reference to `rows` rows of a tensor, beginning with row `start`.
+
+    `split_id` must be the same for all the parts of one request, and differ between requests.
+    """
     row_elements = math.prod(tensor.shape[1:])
     skip, wanted = start * row_elements, rows * row_elements
     element_bytes = DATATYPES[tensor.datatype].size_bytes
@@ -42,7 +46,7 @@ def rows_of(tensor: TensorRef, start: int, rows: int, cut: int) -> TensorRef:
     for piece in _pieces(tensor):
         if skip < piece.elements or not wanted:
             taken = min(piece.elements - skip, wanted)
-            chosen.append(_part_of(piece, skip, taken, element_bytes, cut))
+            chosen.append(_part_of(piece, skip, taken, element_bytes, split_id))
             if not (wanted := wanted - taken):
                 break
         skip = max(skip - piece.elements, 0)
@@ -53,7 +57,7 @@ def rows_of(tensor: TensorRef, start: int, rows: int, cut: int) -> TensorRef:
 
 
 def joined(tensors: Sequence[TensorRef]) -> TensorRef:
-    """They must differ only in their first dimension."""
+    """Return a reference to the rows of all these tensors, which may differ only in row count."""
     first = tensors[0]
     shape = (sum(tensor.shape[0] for tensor in tensors), *first.shape[1:])
     size_bytes = sum(tensor.size_bytes for tensor in tensors)
@@ -64,12 +68,12 @@ def joined(tensors: Sequence[TensorRef]) -> TensorRef:
 
 
 class Assembler:
-    """Reads tensors that are in pieces."""
+    """Reads a tensor that is in pieces as one buffer. It copies only if there are several."""
 
     def __init__(self, read: Callable[[TensorPiece], memoryview]) -> None:
         self._read = read
-        # Where the last piece of each BYTES tensor ended, as a count and an offset. Searching from
-        # the start for every piece would take quadratic time.
+        # Where the last piece that was read of each split BYTES tensor ended, as a number of
+        # elements and an offset. Searching from the start for each piece would take quadratic time.
         self._bookmarks: dict[tuple[int, int, int], tuple[int, int]] = {}
 
     def assemble(self, datatype: str, pieces: list[TensorPiece]) -> memoryview:
@@ -78,9 +82,9 @@ class Assembler:
 
     def _strings(self, piece: TensorPiece) -> memoryview:
         data = self._read(piece)
-        if not piece.cut:
+        if not piece.split_id:
             return data
-        key = piece.cut, piece.block, piece.offset
+        key = piece.split_id, piece.block, piece.offset
         passed, offset = self._bookmarks.get(key, (0, 0))
         if passed > piece.skipped:
             passed = offset = 0
@@ -93,12 +97,14 @@ class Assembler:
 
 
 def _skip(data: memoryview, offset: int, elements: int) -> int:
+    """Return the offset that lies this many BYTES elements after `offset`."""
     for _ in range(elements):
         offset += _LENGTH.size + _LENGTH.unpack_from(data, offset)[0]
     return offset
 
 
 def _pieces(tensor: TensorRef) -> list[TensorPiece]:
+    """Return the tensor's pieces, treating a whole tensor as one piece."""
     return tensor.pieces or [
         TensorPiece(
             tensor.block,
@@ -111,11 +117,13 @@ def _pieces(tensor: TensorRef) -> list[TensorPiece]:
 
 
 def _part_of(
-    piece: TensorPiece, skip: int, elements: int, element_bytes: int, cut: int
+    piece: TensorPiece, skip: int, elements: int, element_bytes: int, split_id: int
 ) -> TensorPiece:
     block, offset, block_bytes = piece.block, piece.offset, piece.block_bytes
-    if not element_bytes:
+    if not element_bytes:  # BYTES, whose elements only a reader can find.
         skipped = piece.skipped + skip
-        return TensorPiece(block, offset, piece.size_bytes, block_bytes, elements, skipped, cut)
+        return TensorPiece(
+            block, offset, piece.size_bytes, block_bytes, elements, skipped, split_id
+        )
     offset += skip * element_bytes
     return TensorPiece(block, offset, elements * element_bytes, block_bytes, elements)

@@ -1,4 +1,4 @@
-"""Whether this process can make a segment of shared memory, apart from the server's budget."""
+"""Tests whether the system lets this process create shared memory, for the server's readiness."""
 
 import errno
 import mmap
@@ -8,13 +8,13 @@ from typing import Final
 
 from shoal.ipc.shm.blocks import MIN_SEGMENT_BYTES
 
-FOLDER: Final = "/dev/shm"
+SHM_FOLDER: Final = "/dev/shm"
 
 
-def allocation_error(folder: str = FOLDER) -> str | None:
-    """Make a segment of the smallest size and drop it. Returns why that failed, if it did.
+def allocation_error(folder: str = SHM_FOLDER) -> str | None:
+    """Create a file like the smallest segment, and drop it. Return why that failed, if it did.
 
-    A full folder is not reported: only the scheduler can tell that from a budget that is used up.
+    A full folder is not reported here. Only the scheduler knows whether the server filled it.
     """
     try:
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:

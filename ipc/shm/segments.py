@@ -1,6 +1,7 @@
-"""Real segments: POSIX shared memory without a name, passed around by descriptor.
+"""Creates and maps segments: POSIX shared memory without a name, passed around by descriptor.
 
-A segment holds other requests' blocks, now and later. So a forked child inherits no mapping of one.
+A segment holds the tensors of other requests too, now and later. So a child that a model forks
+inherits neither a mapping of a segment nor a descriptor.
 """
 
 import ctypes
@@ -22,7 +23,7 @@ from shoal.ipc.messages.inference import TensorPiece, TensorRef
 from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, RetireSegment, SegmentGrant
 from shoal.ipc.shm.arena import MemoryFullError, Segment
 from shoal.ipc.shm.blocks import OFFSET_BITS, OFFSET_MASK
-from shoal.ipc.shm.names import new_name
+from shoal.ipc.shm.names import new_segment_name
 from shoal.ipc.shm.pieces import Assembler
 from shoal.linux.heap import HugeBuffers
 
@@ -35,14 +36,16 @@ class SegmentMapping(mmap.mmap):
     """One process's mapping of one segment. It is the `base` of every array that is read there."""
 
     is_released = False
-    file: os.stat_result  # To recognise the descriptor that `mmap` keeps.
-    # For whoever has pinned its pages. Called once, on any thread, while they are still mapped.
+    file: os.stat_result  # Lets a forked child find the private descriptor that `mmap` keeps.
+    # Set by code that has pinned the pages for a GPU, and must unpin them. It is called once, on
+    # any thread, while the pages are still mapped.
     on_release: Callable[["SegmentMapping"], None] | None = None
-    # A reader's, until it is released. What is written to such a mapping stays in this process.
+    # Maps the segment again, copy-on-write. Only a reader's mapping has it, until it is released.
     map_privately: Callable[[], mmap.mmap]
 
     def release(self) -> None:
-        self.is_released = True  # First, so that nobody pins it after the callback.
+        """Mark the segment as no longer in use. It stays mapped until no array refers to it."""
+        self.is_released = True  # Set first, so that nobody pins the pages after the callback.
         callback, self.on_release = self.on_release, None
         if callback is not None:
             callback(self)
@@ -64,11 +67,11 @@ def _forget_in_child() -> None:
     files = set()
     for mapping in _mappings:
         files.add((mapping.file.st_dev, mapping.file.st_ino))
-        # It must never be freed: that would unmap whatever the child has put at its addresses.
+        # Leak the object. Freeing it would unmap whatever the child has since put at its addresses.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
     _mappings.clear()
     for descriptor in map(int, os.listdir("/proc/self/fd") if files else ()):  # noqa: PTH208
-        with suppress(OSError):  # One was that of the listing.
+        with suppress(OSError):  # The descriptor that `listdir` itself used is closed by now.
             file = os.fstat(descriptor)
             if (file.st_dev, file.st_ino) in files:
                 os.close(descriptor)
@@ -78,9 +81,10 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class SharedMemory:
-    """One process's access to the server's segments: a source for its arena, and a reader.
+    """One process's access to segments: it creates those of its own arena, and reads any other.
 
-    It lasts for one connection to the scheduler. Raises `ChannelClosedError` when that is lost.
+    It lasts for one connection to the scheduler. Its methods raise `ChannelClosedError` once that
+    connection is lost.
     """
 
     def __init__(self, memory_socket: socket.socket) -> None:
@@ -111,11 +115,11 @@ class SharedMemory:
     def retire(self, segment: Segment) -> None:
         mapping = _mapping_of(segment.view)
         mapping.release()
-        mapping.madvise(mmap.MADV_REMOVE)  # The pages go now, though a busy reader maps them.
+        mapping.madvise(mmap.MADV_REMOVE)  # Free the pages even if a reader still maps them.
         send_packet(self._socket, RetireSegment(segment.id))
 
     def read(self, tensor: TensorRef) -> memoryview:
-        """A read-only view, valid until this process releases the tensor's block."""
+        """Return a read-only view, which is valid until this process releases the block."""
         if tensor.pieces is not None:
             return self._assembler.assemble(tensor.datatype, tensor.pieces)
         block = tensor.block
@@ -124,9 +128,10 @@ class SharedMemory:
         return view[start : start + tensor.size_bytes]
 
     def forget(self, segment: int) -> None:
+        """Drop this process's mapping of another process's segment."""
         if (view := self._views.pop(segment, None)) is not None:
             _mapping_of(view).release()
-            self._heap.follow(map(len, list(self._views.values())))
+            self._heap.adjust_to(map(len, list(self._views.values())))
 
     def close(self) -> None:
         for segment in list(self._views):
@@ -140,12 +145,12 @@ class SharedMemory:
         mapping = self._map(segment, _MAP_FLAGS, mmap.PROT_READ)
         mapping.map_privately = partial(self._map, segment, mmap.MAP_PRIVATE, _WRITABLE)
         view = self._views[segment] = memoryview(mapping)
-        self._heap.follow(map(len, list(self._views.values())))
+        self._heap.adjust_to(map(len, list(self._views.values())))
         return view
 
     def _map(self, segment: int, flags: int, protection: int) -> SegmentMapping:
         _, descriptor = self._call(OpenSegment(segment))
-        if descriptor is None:  # The kernel drops what it has no room for.
+        if descriptor is None:  # The kernel drops a descriptor that the receiver has no room for.
             raise MemoryFullError("the server has run out of file descriptors")
         try:
             return _map_file(descriptor, 0, flags, protection)
@@ -157,6 +162,7 @@ class SharedMemory:
     def _call(
         self, call: ReserveSegment | OpenSegment, sent: int | None = None
     ) -> tuple[SegmentGrant, int | None]:
+        """Send a call with the descriptor `sent`, and wait for the grant and its descriptor."""
         with self._calling:
             send_packet(self._socket, call, sent)
             grant, received = receive_packet(self._socket)
@@ -174,7 +180,7 @@ def _mapping_of(view: memoryview) -> SegmentMapping:
 def _nameless_file() -> Iterator[tuple[int, int]]:
     """Yield a writable and a read-only descriptor of a new, empty file in /dev/shm."""
     with ExitStack() as descriptors:
-        created = posix_ipc.SharedMemory(new_name(), posix_ipc.O_CREX, 0o600)
+        created = posix_ipc.SharedMemory(new_segment_name(), posix_ipc.O_CREX, 0o600)
         descriptors.callback(created.close_fd)
         try:
             reopened = posix_ipc.SharedMemory(created.name, read_only=True)

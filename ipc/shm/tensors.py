@@ -20,9 +20,10 @@ Array = NDArray[Any]
 
 
 def _bfloat16() -> np.dtype[Any]:
-    """In a model's own environment, ml_dtypes may be missing, or built for another NumPy.
+    """Return the dtype for BF16, which NumPy itself lacks.
 
-    BF16 is then two opaque bytes, which can be passed on but cannot be mistaken for a number.
+    In a model's own environment, ml_dtypes may be missing, or built for another NumPy. BF16 is then
+    two opaque bytes, which can be passed on but cannot be mistaken for a number.
     """
     try:
         import ml_dtypes
@@ -42,6 +43,7 @@ _LENGTH: Final = struct.Struct("<I")
 
 
 def datatype_of(array: Array) -> str:
+    """Return Triton's name for an array's type, whatever its byte order. Strings are BYTES."""
     if datatype := _DATATYPE_OF.get(array.dtype):
         return datatype
     if array.dtype.kind in "SUT":
@@ -52,7 +54,7 @@ def datatype_of(array: Array) -> str:
 
 
 def join_bytes(elements: Iterable[object]) -> bytes:
-    """Frame BYTES elements. Anything but `bytes` is written as the UTF-8 of its `str`."""
+    """Lay out a BYTES tensor. An element that is not `bytes` becomes the UTF-8 of its `str`."""
     framed = io.BytesIO()  # Joining a list would take 250 bytes for each element.
     write = framed.write
     for element in elements:

@@ -14,7 +14,7 @@ def schema(inner_fields=(("a", int), ("b", str)), members=("ON", "OFF")):
     return defstruct("Outer", [("inner", dict[str, list[inner]] | None)])
 
 
-def test_a_change_anywhere_in_a_message_changes_it():
+def test_a_change_anywhere_in_a_message_changes_the_version():
     variants = [
         schema(),
         schema([("a", int)]),
@@ -27,6 +27,6 @@ def test_a_change_anywhere_in_a_message_changes_it():
     assert schema_hash(schema()) == schema_hash(variants[0])
 
 
-def test_another_process_computes_the_same():
+def test_another_process_computes_the_same_version():
     code = "from shoal.ipc.messages.version import protocol_version as v; print(v())"
     assert int(subprocess.check_output([sys.executable, "-c", code])) == protocol_version()

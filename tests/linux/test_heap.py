@@ -1,3 +1,5 @@
+"""When glibc keeps a huge buffer for reuse."""
+
 import subprocess
 import sys
 
@@ -6,7 +8,7 @@ import psutil
 from shoal.linux.heap import HugeBuffers
 
 def kept_mib(sizes):
-    heap.follow(sizes)
+    heap.adjust_to(sizes)
     buffer = b"x" * (60 << 20)
     del buffer
     return (psutil.Process().memory_info().rss - start) >> 20

@@ -8,7 +8,7 @@ from shoal.errors import ShoalError
 def listen(
     service: str, address: str, port: int, backlog: int, reuse_port: bool = False
 ) -> socket.socket:
-    """`service` is what its flags start with, for the error."""
+    """Return a listening socket. `service`, such as "http", names the flags in an error."""
     try:
         return socket.create_server(
             (address, port),

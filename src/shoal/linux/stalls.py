@@ -1,7 +1,7 @@
-"""Telling a process that has stalled from one that is busy, or that was frozen with its observer.
+"""Tells a process that has hung from one that is only busy, or that was frozen with its watcher.
 
-A watched process gives a heartbeat from its main loop. Whoever watches it counts only the time in
-which the watcher itself was running, so that freezing a container or a machine condemns nobody.
+A watched process gives a heartbeat from its main loop. The watcher counts only the time in which it
+was running itself, so that pausing a container or a machine does not get a healthy process killed.
 """
 
 import time
@@ -10,15 +10,17 @@ from typing import Final
 
 import psutil
 
-STALL_LIMIT_S: Final = 8.0  # Without a heartbeat, and without computing.
-BUSY_LIMIT_S: Final = 60.0  # Without a heartbeat at all. The costliest body takes 20 s to decode.
+# How long a process may go without a heartbeat if it uses no CPU, and if it does. The second limit
+# allows for the costliest request body, which takes 20 s to decode.
+STALL_LIMIT_S: Final = 8.0
+BUSY_LIMIT_S: Final = 60.0
 
 _MAX_STEP_S: Final = 1.5  # Watchers look about once a second.
-_BUSY_SHARE: Final = 0.1  # Of a core. A library's idle threads use less.
+_BUSY_SHARE: Final = 0.1  # The share of a core that counts as computing. Idle threads use less.
 
 
 class RunningClock:
-    """Seconds for which this process has run. It must be read at least every `max_step_s`.
+    """A clock that stops while this process is frozen. Read it at least every `max_step_s`.
 
     Any longer gap between two readings is taken for a freeze, and counts as `max_step_s`.
     """
@@ -36,15 +38,15 @@ class RunningClock:
 
 
 class StallDetector:
-    """Watches one process."""
+    """Decides when one process has gone too long without a heartbeat."""
 
     def __init__(self, pid: int, now_s: float) -> None:
         self._pid = pid
         self._checked_s = self._beat_s = self._active_s = now_s
-        self._cpu_s: float | None = None  # At the last check, if it was silent then.
+        self._cpu_s: float | None = None  # Its CPU time at the last check, if it was silent then.
 
     def check(self, has_beaten: bool, now_s: float) -> str | None:
-        """Why the process must be replaced, if it must. Call it about once a second."""
+        """Return why the process must be replaced, or None. Call this about once a second."""
         interval_s, self._checked_s = now_s - self._checked_s, now_s
         if has_beaten:
             self._beat_s = self._active_s = now_s
@@ -59,7 +61,7 @@ class StallDetector:
         return None
 
     def _is_computing(self, interval_s: float) -> bool:
-        """One that waits for a core counts too."""
+        """Whether the process has used CPU time since the last check, or is waiting for a core."""
         with suppress(psutil.Error, OSError):
             process = psutil.Process(self._pid)
             times = process.cpu_times()

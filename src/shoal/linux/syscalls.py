@@ -40,7 +40,7 @@ def _checked(result: int) -> int:
 def clone_file(original: int, clone: int) -> bool:
     """Give an empty file the content of another, sharing its blocks until either is written.
 
-    False if the file system cannot, or if the two are on different ones.
+    Returns False if the file system cannot clone, or if the files are on different file systems.
     """
     try:
         fcntl.ioctl(clone, _FICLONE, original)

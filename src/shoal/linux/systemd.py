@@ -19,16 +19,18 @@ from shoal.errors import ShoalError
 logger = logging.getLogger(__name__)
 
 _FIRST_DESCRIPTOR: Final = 3
-_DESCRIPTORS_A_MESSAGE: Final = 128  # The kernel takes 253.
+_DESCRIPTORS_PER_MESSAGE: Final = 128  # The kernel's limit is 253.
 
 
-class Passed(Struct, frozen=True):
+class PassedSocket(Struct, frozen=True):
+    """A socket that systemd passed to this process, and its name in LISTEN_FDNAMES."""
+
     name: str
     sock: socket.socket
 
 
-def take_sockets() -> list[Passed]:
-    """The sockets of socket activation, and any that the last run of this service stored."""
+def take_sockets() -> list[PassedSocket]:
+    """Return the sockets of socket activation, and any that the service's last run stored."""
     pid, count, names = _take("LISTEN_PID"), _take("LISTEN_FDS"), _take("LISTEN_FDNAMES")
     _take("LISTEN_PIDFDID")
     if _number(pid) != os.getpid():
@@ -44,18 +46,20 @@ def take_sockets() -> list[Passed]:
                 f"LISTEN_FDS promises a socket as descriptor {descriptor}: {error.strerror}"
             ) from error
         sock.set_inheritable(False)
-        passed.append(Passed(named.get(index, ""), sock))
+        passed.append(PassedSocket(named.get(index, ""), sock))
     return passed
 
 
 class Notifier:
+    """Sends systemd the messages of sd_notify. A failure is logged, and never raised."""
+
     def __init__(self, address: str, watchdog_s: float = 0) -> None:
-        self.watchdog_s = watchdog_s  # 0 if there is none.
+        self.watchdog_s = watchdog_s  # The period of the service's watchdog. 0 if it has none.
         self._address = "\0" + address[1:] if address.startswith("@") else address
-        self._complained = False
+        self._failure_logged = False
 
     def send(self, *lines: str, descriptors: Sequence[int] = (), wait_s: float = 0) -> bool:
-        """Whether the message was queued. Each line is `NAME=value`, and stays one line."""
+        """Send lines of `NAME=value`, with line breaks escaped. Return whether they were queued."""
         text = "\n".join(line if line.isprintable() else ascii(line)[1:-1] for line in lines)
         rights = struct.pack(f"{len(descriptors)}i", *descriptors)
         extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if descriptors else []
@@ -65,17 +69,17 @@ class Notifier:
                 sock.connect(self._address)
                 sock.sendmsg([text.encode()], extras)
         except OSError as error:
-            if not self._complained:
+            if not self._failure_logged:
                 logger.warning("cannot notify systemd: %s", error)
-            self._complained = True
+            self._failure_logged = True
             return False
-        self._complained = False
+        self._failure_logged = False
         return True
 
     def store(self, name: str, descriptors: Sequence[int], wait_s: float) -> None:
-        """Have systemd keep copies of these for the service's next run."""
-        for start in range(0, len(descriptors), _DESCRIPTORS_A_MESSAGE):
-            some = descriptors[start : start + _DESCRIPTORS_A_MESSAGE]
+        """Have systemd keep copies of these descriptors for the service's next run."""
+        for start in range(0, len(descriptors), _DESCRIPTORS_PER_MESSAGE):
+            some = descriptors[start : start + _DESCRIPTORS_PER_MESSAGE]
             if not self.send("FDSTORE=1", f"FDNAME={name}", descriptors=some, wait_s=wait_s):
                 return
 
@@ -92,7 +96,7 @@ class Notifier:
 
 
 def take_notifier() -> Notifier | None:
-    """None unless this process is a service of `Type=notify`."""
+    """Return a notifier if this process is a service of `Type=notify`, or else None."""
     address, pid, period_us = _take("NOTIFY_SOCKET"), _take("WATCHDOG_PID"), _take("WATCHDOG_USEC")
     if not address:
         return None
@@ -100,8 +104,8 @@ def take_notifier() -> Notifier | None:
     return Notifier(address, _number(period_us) / 1e6 if watched else 0)
 
 
-def extension(seconds: float) -> str:
-    """The line that puts off the timeout of a start, reload or stop until this long from now."""
+def extend_timeout_line(seconds: float) -> str:
+    """Return the line that moves the timeout of a start, reload or stop to this long from now."""
     return f"EXTEND_TIMEOUT_USEC={int(seconds * 1e6)}"
 
 

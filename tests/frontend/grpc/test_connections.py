@@ -1,4 +1,4 @@
-"""The sweep of a gRPC port, over plain sockets."""
+"""Closing idle connections to a full gRPC port. Plain sockets stand in for grpcio's."""
 
 import asyncio
 import select

@@ -1,7 +1,9 @@
+"""The standard gRPC health service."""
+
 import asyncio
 from types import SimpleNamespace
 
-from shoal.frontend.grpc.health import Health
+from shoal.frontend.grpc.health import HealthHandlers
 from shoal.frontend.scheduler_client.catalog import Catalog
 
 
@@ -9,7 +11,7 @@ def test_a_watch_reports_each_change_and_ends_when_the_frontend_stops():
     catalog, link = Catalog(), SimpleNamespace(current=None)
     session, health = (
         SimpleNamespace(catalog=catalog, stalled=False, allocation_error=None),
-        Health(link),
+        HealthHandlers(link),
     )
 
     async def story():

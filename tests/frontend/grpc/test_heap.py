@@ -1,3 +1,5 @@
+"""Returning the memory that gRPC's threads have freed."""
+
 import subprocess
 import sys
 
@@ -33,7 +35,7 @@ print((before - start) >> 20, (psutil.Process().memory_info().rss - start) >> 20
 
 
 def kept_mib(heaps):
-    """Before a pause in the calls, and after it."""
+    """Return how much freed memory a process keeps before a pause in the calls, and after it."""
     done = subprocess.run([sys.executable, "-c", PROGRAM, heaps], capture_output=True, check=True)
     return map(int, done.stdout.split())
 

@@ -6,7 +6,7 @@ import pytest
 
 from shoal.config.model import ModelSpec, TensorSpec
 from shoal.errors import ShoalError
-from shoal.frontend.openai.abilities import embedder_of
+from shoal.frontend.openai.capabilities import embedder_of
 from shoal.frontend.openai.fields import read_chat, read_completion, read_embedding
 from shoal.frontend.statuses import FieldError
 

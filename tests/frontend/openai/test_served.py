@@ -1,4 +1,4 @@
-"""OpenAI's routes and the official client, under both of Gunicorn's worker classes."""
+"""OpenAI's routes on a real server, called by the official client."""
 
 import base64
 import json
@@ -20,12 +20,12 @@ BEARER = f"Authorization: Bearer {KEY}"
 HELLO = [{"role": "user", "content": "héllo"}]
 
 
-@pytest.fixture(scope="module", params=["shoal", "asgi"])
-def server(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("openai")
     populate(folder / "models")
     (folder / "key").write_text(f"{KEY}\n")
-    flags = [f"--http-worker={request.param}", "--http-max-input-size=100000", "--access-log=true"]
+    flags = ["--http-max-input-size=100000", "--access-log=true"]
     flags += [f"--http-restricted-api=inference,metadata:Authorization@{folder}/key"]
     flags += ["--http-header-forward-pattern=^(x-tenant|authorization)$"]
     with (
@@ -136,7 +136,7 @@ def test_a_model_with_only_text_in_and_out_completes(client):
     assert choices == [("héllo", None), ("", "stop")]
 
 
-def test_responses_are_joined_and_counted_even_if_they_part_a_character(client):
+def test_responses_are_joined_and_counted_even_if_they_split_a_character(client):
     fields = {"model": "writer", "prompt": "héllo", "max_tokens": 4}
     whole = client.completions.create(**fields)
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == ("hél", "length")

@@ -47,9 +47,9 @@ def test_any_cuts_of_any_joins_read_as_the_same_rows_in_any_order(data, datatype
         tensor = pieces.joined(written)
         assert memory.read(tensor) == whole.tolist()
     for _ in range(3):  # A piece may be cut again, by a step of the ensemble that cut it.
-        step, cut = data.draw(st.integers(1, len(whole))), next(cuts)
+        step, split_id = data.draw(st.integers(1, len(whole))), next(cuts)
         parts = {
-            start: pieces.rows_of(tensor, start, min(step, len(whole) - start), cut)
+            start: pieces.rows_of(tensor, start, min(step, len(whole) - start), split_id)
             for start in range(0, len(whole), step)
         }
         for start in data.draw(st.permutations(list(parts))):

@@ -41,15 +41,15 @@ def test_whatever_is_accepted_is_the_framing_of_its_elements(data, count):
 
 
 @pytest.mark.parametrize(
-    ("data", "count", "complaint"),
+    ("data", "count", "cause"),
     [
         (b"\1\0\0\0a", 2**60, f"the data ends after 1 of {2**60} elements"),
         (b"\xff\xff\xff\xffab", 1, "element 0 declares 4294967295 bytes, but 2 are left"),
         (b"\1\0\0\0abc", 1, "2 bytes are left over after 1 elements"),
     ],
 )
-def test_a_refusal_gives_both_sizes(data, count, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_a_refusal_gives_both_sizes(data, count, cause):
+    with pytest.raises(ValueError, match=cause):
         split_bytes(data, count)
 
 

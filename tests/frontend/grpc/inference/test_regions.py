@@ -70,7 +70,7 @@ def test_a_decoupled_model_takes_and_gives_bytes_in_a_region(stub, region):
         (mixed(target=(8, 3)), "INVALID_ARGUMENT", "has 4 bytes"),
     ],
 )
-def test_a_window_that_will_not_do_is_named(stub, region, request_, code, cause):
+def test_an_invalid_part_of_a_region_is_refused_with_its_cause(stub, region, request_, code, cause):
     with pytest.raises(grpc.RpcError) as raised:
         stub.ModelInfer(request_)
     assert raised.value.code().name == code

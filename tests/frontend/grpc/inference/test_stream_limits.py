@@ -21,14 +21,14 @@ from tests.support.servers.grpc_models import gated
 
 
 class Surroundings:
-    """The client never runs out of requests, of 1000 bytes each."""
+    """Plays the call's context, the session and the scheduler, with endless 1000-byte requests."""
 
     def __init__(self):
         self.callers, self.cancelled, self.written = [], [], []
         self.memory = SimpleNamespace(read=lambda tensor: bytes(tensor.size_bytes))
         self.budget = BufferBudget(Settings(max_buffered_bytes=100_000), lambda refusal: None)
         self.cancel = self.cancelled.append
-        self.stream = module.Stream(self, None, self, UnreadResponses(self.budget, None, self))
+        self.stream = module.InferStream(self, None, self, UnreadResponses(self.budget, None, self))
         self.running = asyncio.create_task(self.stream.run())
 
     def invocation_metadata(self):

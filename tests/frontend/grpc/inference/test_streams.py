@@ -35,7 +35,7 @@ def test_a_decoupled_models_responses_say_which_is_final(stub, text, values, exp
     assert run(stub, order("talker", text, "1", **values)) == [("1", *one) for one in expected]
 
 
-def test_a_stream_without_requests_ends_well(stub):
+def test_a_stream_without_requests_ends_without_an_error(stub):
     assert run(stub) == []
 
 
@@ -72,7 +72,7 @@ def test_a_request_that_is_refused_does_not_end_even_a_strict_stream(stub):
     assert run(stub, *requests, metadata=STRICT) == expected
 
 
-def test_what_is_no_request_ends_the_stream_after_what_came_before(channel):
+def test_a_malformed_message_ends_the_stream_after_earlier_requests_are_answered(channel):
     method = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer")
     call = method(iter([gated("good").SerializeToString(), b"\xff"]), timeout=LIMIT_S)
     assert b"good" in next(call)

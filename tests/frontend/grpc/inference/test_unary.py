@@ -101,7 +101,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("cause", MISTAKES)
-def test_a_mistake_is_named(stub, cause):
+def test_an_invalid_request_is_refused_with_its_cause(stub, cause):
     code, message = refusal(stub.ModelInfer, MISTAKES[cause])
     assert code == StatusCode.INVALID_ARGUMENT
     assert cause in message
@@ -121,7 +121,7 @@ def test_an_error_has_tritons_status(stub, request_, code):
 
 
 @pytest.mark.parametrize("data", [b"\xff", b"\x3a\xff\xff\x7f" + bytes(20_000)], ids=len)
-def test_what_is_no_request_is_refused(channel, data):
+def test_a_malformed_message_is_refused(channel, data):
     call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
     assert refusal(call, data) == (
         StatusCode.INTERNAL,

@@ -1,4 +1,4 @@
-"""The way from an OpenAI request to a model, which is the one that every inference takes."""
+"""Submits the inference requests behind an OpenAI call, and reads tensors from their responses."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,15 +22,19 @@ from shoal.ipc.shm.tensors import read_array, split_bytes
 
 
 class Translation(Protocol):
-    """One inference request, and what becomes of each of its responses."""
+    """An inference request that was built from OpenAI's fields, and how to read its responses."""
 
     request: DecodedRequest
 
-    def encode(self, reply: Reply, read: Reader) -> bytes: ...
+    def encode(self, reply: Reply, read: Reader) -> bytes:
+        """Take in one response, and return what to send the client now, which may be nothing."""
 
 
-class Calls:
-    """Those that one HTTP request makes."""
+class ModelRequests:
+    """Submits the requests that one HTTP call needs: one for a completion, several for embeddings.
+
+    They all go to the version that the first went to, so two versions' results are never mixed.
+    """
 
     def __init__(self, inference: Inference, model: str, headers: Headers) -> None:
         note_model(model)
@@ -38,9 +42,10 @@ class Calls:
         self._model = model
         self._headers = headers
         self._forwarded = inference.forwarded(headers)
-        self._version = ""  # The first call's, after it: two versions' results must not be mixed.
+        self._version = ""  # Empty until the first request has chosen one.
 
     def start(self, translate: Callable[[Target], Translation]) -> ResponseStream:
+        """Choose the model's version, have `translate` build a request for it, and submit that."""
         translation: Translation
 
         def decode(target: Target, session: Session) -> DecodedRequest:
@@ -58,14 +63,14 @@ class Calls:
 
 
 def flat_request(target: Target, inputs: Mapping[str, object], *outputs: str) -> DecodedRequest:
-    """The inputs get their datatypes and shapes as they would on `/generate`."""
+    """Build a request from plain values, which get datatypes and shapes as on `/generate`."""
     request = decode_generate(msgspec.json.encode(inputs), {}, target.spec, target.signature)
     request.outputs = dict.fromkeys(outputs, OutputForm())
     return request
 
 
 def read_text(reply: Reply, read: Reader, name: str) -> bytes:
-    """Empty if this response lacks the output."""
+    """Return the one string of an output, or an empty one if this response lacks the output."""
     for tensor in reply.outputs:
         if tensor.name == name and (count := math.prod(tensor.shape)):
             if tensor.datatype != BYTES or count > 1:
@@ -76,6 +81,6 @@ def read_text(reply: Reply, read: Reader, name: str) -> bytes:
 
 
 def read_count(reply: Reply, read: Reader, name: str) -> int:
-    """The sum of an output's elements, or 0 if this response lacks it."""
+    """Return the sum of an output's elements, or 0 if this response lacks it."""
     tensors = [one for one in reply.outputs if one.name == name]
     return sum(int(read_array(read(one), one.datatype, one.shape).sum()) for one in tensors)

@@ -1,4 +1,4 @@
-"""Calls that change the server, over HTTP or gRPC: who may change settings, and the audit log."""
+"""The audit log of calls that change the server, and the rule for who may change its settings."""
 
 import ipaddress
 from enum import StrEnum
@@ -14,7 +14,7 @@ from shoal.frontend.parameters import Headers
 from shoal.frontend.security.access import RestrictedError
 from shoal.log import logs
 
-# A proxy names its client in one of these. They are logged, but never believed.
+# A proxy names its client in one of these headers. Anybody can forge them, so they are only logged.
 _CLIENT_HEADERS: Final = (b"x-forwarded-for", b"forwarded", b"x-real-ip")
 # Other signs that a call began elsewhere. A browser adds `Origin` to what a web page sends.
 _RELAY_HEADERS: Final = (b"via", b"origin")
@@ -22,6 +22,8 @@ _RELAY_PREFIXES: Final = (b"x-forwarded-", b"x-envoy-")
 
 
 class Action(StrEnum):
+    """A change that a client can ask for. Each value is how the audit log names it."""
+
     LOAD = "load model"
     UNLOAD = "unload model"
     LOG_SETTINGS = "change log settings"
@@ -36,10 +38,12 @@ _SETTINGS_GROUPS: Final = {
 }
 
 
-class Client(Struct, frozen=True):
+class CallOrigin(Struct, frozen=True):
+    """Where a call came from."""
+
     address: str
-    forwarded_for: str  # Whom a proxy says that it calls for.
-    is_local: bool  # It came over loopback, with no sign of a proxy.
+    forwarded_for: str  # The client that a proxy says it is calling for. Empty without a proxy.
+    is_local: bool  # Whether the call came over loopback, with no sign of a proxy or a browser.
 
     @classmethod
     def at(cls, peer: object, headers: Headers) -> Self:
@@ -54,14 +58,17 @@ class Client(Struct, frozen=True):
         return cls(address, forwarded_for, _is_loopback(address) and not relayed)
 
 
-class Audited:
-    """Logs how the call inside its `with` ends. A load may take minutes, so its start is too."""
+class AuditedCall:
+    """A context manager that writes the outcome of the call inside it to the audit log.
 
-    def __init__(self, action: Action, client: Client, **fields: str) -> None:
+    A load may take minutes, so its start is logged too. `fields` are added to each record.
+    """
+
+    def __init__(self, action: Action, client: CallOrigin, **fields: str) -> None:
         self.action = action
         self.client = client
-        self.fields = fields
-        self.only_reads = False
+        self._fields = fields
+        self._only_reads = False
 
     def __enter__(self) -> Self:
         if self.action is Action.LOAD:
@@ -71,10 +78,18 @@ class Audited:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if not self.only_reads:
+        if not self._only_reads:
             self.log_end(error)
 
+    def add_fields(self, **fields: str) -> None:
+        self._fields |= fields
+
+    def mark_read_only(self) -> None:
+        """The call has turned out to change nothing, so its end is not logged."""
+        self._only_reads = True
+
     def log_end(self, error: BaseException | None) -> None:
+        """Log the outcome. Call this directly for a call that is refused before it can begin."""
         if error is None:
             self._log("done")
         elif isinstance(error, RestrictedError):
@@ -85,28 +100,32 @@ class Audited:
             self._log("abandoned: the client did not wait, and the change may still be made")
 
     def _log(self, outcome: str) -> None:
-        fields = {"forwarded_for": self.client.forwarded_for, **self.fields}
+        fields = {"forwarded_for": self.client.forwarded_for, **self._fields}
         given = {name: value for name, value in fields.items() if value}
         logs.audit(self.action, self.client.address, outcome, given)
 
 
 class SettingsPolicy:
-    """Who may change the log and trace settings, over one protocol."""
+    """Decides who may change the log and trace settings over one protocol.
+
+    A client on this machine may. Any other needs the secret of the settings' API group, or else
+    --allow-remote-settings.
+    """
 
     def __init__(self, settings: Settings, wire: ClientProtocol) -> None:
         texts = settings.grpc_restricted_protocol if wire is GRPC else settings.http_restricted_api
         restrictions = parse_restrictions(texts, wire)
-        # A call of one of these groups gets this far only with the secret.
+        # The access check has already refused any call of these groups that lacks the secret.
         self._restricted = {group for one in restrictions for group in one.groups}
         self._open_to_all = settings.allow_remote_settings
         self._flag = wire.flag
 
-    def admit(self, call: Audited, changes: object) -> None:
-        """Raises `RestrictedError` unless the client may make them. Anybody may make none."""
+    def admit(self, call: AuditedCall, changes: object) -> None:
+        """Raise `RestrictedError` unless the client may make these changes. Anybody may read."""
         if changes == {}:
-            call.only_reads = True
+            call.mark_read_only()
             return
-        call.fields["settings"] = quote(changes)
+        call.add_fields(settings=quote(changes))
         group = _SETTINGS_GROUPS[call.action]
         if not (call.client.is_local or self._open_to_all or group in self._restricted):
             raise RestrictedError(

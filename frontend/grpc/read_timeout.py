@@ -1,7 +1,4 @@
-"""Waits for the one request of a call, within --http-read-timeout-secs.
-
-All calls share one timer. `asyncio.timeout` would make and cancel one for each.
-"""
+"""Limits how long a call may take to send its request, to --http-read-timeout-secs."""
 
 import asyncio
 from time import monotonic
@@ -13,13 +10,16 @@ from shoal.errors import Code, ShoalError
 from shoal.frontend.grpc.statuses import GrpcError
 
 
-class Arrivals:
+class ReadTimeout:
+    """All calls share one timer, because `asyncio.timeout` would make and cancel one for each."""
+
     def __init__(self, limit_s: float) -> None:
         self._limit_s = limit_s
         self._deadlines_s: dict[asyncio.Task[Any], float] = {}  # The earliest is first.
         self._watching = False
 
-    async def read_only_request(self, context: Any) -> Any:
+    async def read_single_request(self, context: Any) -> Any:
+        """Wait for the request of a call that has exactly one."""
         task = asyncio.current_task()
         assert task is not None
         self._deadlines_s[task] = monotonic() + self._limit_s
@@ -28,7 +28,7 @@ class Arrivals:
         try:
             request = await context.read()
         except asyncio.CancelledError:
-            if task in self._deadlines_s or task.uncancel():  # grpcio has cancelled it.
+            if task in self._deadlines_s or task.uncancel():  # grpcio cancelled it, not the timer.
                 raise
             limit = f"{self._limit_s:g} s (--http-read-timeout-secs)"
             message = f"the request did not arrive in {limit}"
@@ -40,6 +40,7 @@ class Arrivals:
         return request
 
     def _expire(self) -> None:
+        """Cancel the tasks that are overdue, and set the timer for the next deadline."""
         now_s = monotonic()
         self._watching = False
         for task, deadline_s in list(self._deadlines_s.items()):

@@ -20,20 +20,28 @@ _FLOATS: Final = ("FP16", "BF16", "FP32", "FP64")
 
 
 class Embedder(Struct, frozen=True):
+    """The input and the output through which a model embeds text."""
+
     text: TensorSpec
     vector: TensorSpec
 
 
 def speaks_openai(spec: ModelSpec) -> bool:
+    """Whether the model takes OpenAI's request, and gives its response, as JSON."""
     return _has_text(spec.inputs, OPENAI_REQUEST) and _has_text(spec.outputs, OPENAI_RESPONSE)
 
 
 def continues_text(spec: ModelSpec) -> bool:
+    """Whether the model takes a plain prompt, and gives plain text."""
     return _has_text(spec.inputs, TEXT_INPUT) and _has_text(spec.outputs, TEXT_OUTPUT)
 
 
 def embedder_of(spec: ModelSpec) -> Embedder | None:
-    """Beside other outputs, a vector may be anything, such as scores, unless its name tells."""
+    """Return the tensors by which the model embeds text, or None if it does not.
+
+    It must need exactly one input, a string, and give one vector of floats. If it has several
+    outputs, a vector could be anything, such as scores, so its name must then contain "embed".
+    """
     needed = [one for one in spec.inputs if not one.optional] or spec.inputs
     results = [one for one in spec.outputs if one.name != INPUT_TOKENS]
     if len(results) > 1:
@@ -45,22 +53,24 @@ def embedder_of(spec: ModelSpec) -> Embedder | None:
 
 
 def counts_tokens(spec: ModelSpec, output: str) -> bool:
+    """Whether the model has an integer output of this name."""
     return any(one.name == output and "INT" in one.datatype for one in spec.outputs)
 
 
 def list_models(catalog: Catalog, created_s: int) -> dict[str, object]:
+    """Return the body of /v1/models, which lists only the models that some /v1 route can use."""
     names = [name for name in sorted(catalog.names()) if _has_route(catalog.find(name, "").spec)]
-    return {"object": "list", "data": [_card(name, created_s) for name in names]}
+    return {"object": "list", "data": [_model_object(name, created_s) for name in names]}
 
 
 def describe_model(catalog: Catalog, name: str, created_s: int) -> dict[str, object]:
     if not _has_route(catalog.find(name, "").spec):
         message = f"model {name!r} neither generates nor embeds text; see /v2/models/{name}"
         raise ShoalError(message, Code.NOT_FOUND)
-    return _card(name, created_s)
+    return _model_object(name, created_s)
 
 
-def _card(name: str, created_s: int) -> dict[str, object]:
+def _model_object(name: str, created_s: int) -> dict[str, object]:
     return {"id": name, "object": "model", "created": created_s, "owned_by": "shoal"}
 
 
@@ -77,7 +87,10 @@ def _is_text(tensor: TensorSpec) -> bool:
 
 
 def _is_vector(tensor: TensorSpec, spec: ModelSpec) -> bool:
-    """A model that does not batch may have a first dimension of its own for the texts."""
+    """Whether the tensor is one vector of floats for each text.
+
+    A model that does not batch may declare a first dimension of its own for the texts.
+    """
     *outer, length = tensor.dims
     if not spec.max_batch_size and outer[:1] == [ANY_SIZE]:
         del outer[0]

@@ -7,20 +7,19 @@ from tritonclient.grpc import service_pb2 as pb
 
 from shoal.config.server.restrictions import GRPC, HTTP
 from shoal.config.server.settings import Settings
-from shoal.frontend.management.changes import Action, Audited, Client, SettingsPolicy
+from shoal.frontend.management.audit import Action, AuditedCall, CallOrigin, SettingsPolicy
 from shoal.frontend.security.access import RestrictedError
 from tests.frontend.sized import write_sized_models
 from tests.support.clients.grpc_calls import channel, outcome
 from tests.support.clients.wire import exchange, head
 from tests.support.server import HOST, Server
-from tests.support.servers.frontend_models import WORKERS
 
 ELSEWHERE = "192.0.2.7"  # Only ever a value: nothing connects to it.
 PROXIED = {"x-forwarded-for": ELSEWHERE}
 
 
 def may_change(address, headers=(), wire=HTTP, action=Action.LOG_SETTINGS, **flags):
-    call = Audited(action, Client.at(address and (address, 5000), headers))
+    call = AuditedCall(action, CallOrigin.at(address and (address, 5000), headers))
     try:
         SettingsPolicy(Settings(**flags), wire).admit(call, {"log_info": False})
     except RestrictedError:
@@ -52,10 +51,10 @@ def test_a_secret_opens_only_its_own_group_and_protocol_and_the_flag_opens_all()
     assert may_change(ELSEWHERE, wire=GRPC, allow_remote_settings=True)
 
 
-@pytest.fixture(scope="module", params=WORKERS)
-def server(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     flags = [f"--log-{level}=false" for level in ("warning", "error")]
-    flags += [f"--http-worker={request.param}", "--model-control-mode=explicit"]
+    flags += ["--model-control-mode=explicit"]
     flags += ["--http-restricted-api=shared-memory:key=hunter2"]
     flags += ["--grpc-restricted-protocol=shared-memory:key=hunter2"]
     with Server(write_sized_models(tmp_path_factory.mktemp("models")), *flags, grpc=True) as server:
@@ -130,7 +129,7 @@ def test_every_change_over_http_is_logged_with_logging_turned_off(server, audite
 
 
 @pytest.mark.slow
-def test_so_is_every_change_over_grpc(server, audited):
+def test_every_change_over_grpc_is_logged_with_logging_turned_off(server, audited):
     absent = pb.RepositoryModelLoadRequest(model_name="absent").SerializeToString()
     region = pb.SystemSharedMemoryRegisterRequest(name="r").SerializeToString()
     log = pb.LogSettingsRequest()

@@ -8,28 +8,28 @@ from operator import add, itemgetter
 from typing import Final
 
 from shoal.config.server.metrics import FIRST_RESPONSE, MetricsConfig
-from shoal.frontend.metrics.text import Exposition, Metric, number
+from shoal.frontend.metrics.text import Exposition, LabelValues, MetricSpec, number_text
 from shoal.ipc.reports.histograms import BOUNDS_NS, quantile_ns
 from shoal.ipc.reports.models import Latencies, Statistics, SummaryKind
 
-# Each bucket is a series for Prometheus to store, so only these of the scheduler's are shown.
+# Prometheus stores a series for each bucket, so only these of the scheduler's bounds are shown.
 _SHOWN_NS: Final = (
     *(step * 10**power for power in range(3, 8) for step in (100, 250, 500)),
     *(seconds * 10**9 for seconds in (10, 30, 60)),
 )
-_SECONDS: Final = (*(number(bound_ns / 1e9) for bound_ns in _SHOWN_NS), "+Inf")
-_shown: Final = itemgetter(*map(BOUNDS_NS.index, _SHOWN_NS), len(BOUNDS_NS))
+_TIME_LABELS: Final = (*(number_text(bound_ns / 1e9) for bound_ns in _SHOWN_NS), "+Inf")
+_pick_shown: Final = itemgetter(*map(BOUNDS_NS.index, _SHOWN_NS), len(BOUNDS_NS))
 _BOUNDS_ROWS: Final = tuple(2**power for power in range(11))
-_ROWS: Final = (*map(str, _BOUNDS_ROWS), "+Inf")
+_ROW_LABELS: Final = (*map(str, _BOUNDS_ROWS), "+Inf")
 
-_REQUEST: Final = Metric(
+_REQUEST: Final = MetricSpec(
     "shoal_request_duration_seconds", "histogram", "Time from queueing to reply, of successes"
 )
-_QUEUE: Final = Metric("shoal_queue_duration_seconds", "histogram", "Time in the queue")
-_BATCH: Final = Metric("shoal_batch_size", "histogram", "Rows in each batch")
-_FIRST: Final = Metric(FIRST_RESPONSE, "histogram", "Time from queueing to the first response")
+_QUEUE: Final = MetricSpec("shoal_queue_duration_seconds", "histogram", "Time in the queue")
+_BATCH: Final = MetricSpec("shoal_batch_size", "histogram", "Rows in each batch")
+_FIRST: Final = MetricSpec(FIRST_RESPONSE, "histogram", "Time from queueing to the first response")
 
-# Each one's name and description, and how to read its count and its sum in nanoseconds.
+# Each summary's name and description, and how to read its count and its sum in nanoseconds.
 _SUMMARIES: Final[dict[SummaryKind, tuple[str, str, Callable[[Statistics], tuple[int, int]]]]] = {
     SummaryKind.REQUEST: (
         "nv_inference_request_summary_us",
@@ -70,37 +70,38 @@ _SUMMARIES: Final[dict[SummaryKind, tuple[str, str, Callable[[Statistics], tuple
 
 
 def add_distributions(
-    exposition: Exposition, labels: str, statistics: Statistics, config: MetricsConfig
+    exposition: Exposition, labels: LabelValues, statistics: Statistics, config: MetricsConfig
 ) -> None:
     for metric, counts, total_ns in (
         (_REQUEST, statistics.request_times, statistics.request_ns),
         (_QUEUE, statistics.queue_times, statistics.queue_ns),
     ):
-        totals = list(_shown(list(accumulate(counts))))
-        exposition.add_histogram(metric, labels, _SECONDS, totals, total_ns / 1e9)
-    counts, total_rows = [0] * len(_ROWS), 0
+        cumulative = list(_pick_shown(list(accumulate(counts))))
+        exposition.add_histogram(metric, labels, _TIME_LABELS, cumulative, total_ns / 1e9)
+    counts, total_rows = [0] * len(_ROW_LABELS), 0
     for rows, times in statistics.batches.items():
         counts[bisect_left(_BOUNDS_ROWS, rows)] += times.count
         total_rows += rows * times.count
-    exposition.add_histogram(_BATCH, labels, _ROWS, list(accumulate(counts)), total_rows)
+    exposition.add_histogram(_BATCH, labels, _ROW_LABELS, list(accumulate(counts)), total_rows)
     if (latencies := statistics.latencies) is None:
         return
     if latencies.counts:
-        bounds = map(number, (*latencies.bounds_ms, math.inf))
-        totals = list(accumulate(latencies.counts))
-        exposition.add_histogram(_FIRST, labels, bounds, totals, latencies.first_response_ns / 1e6)
+        bounds = map(number_text, (*latencies.bounds_ms, math.inf))
+        cumulative, total_ms = list(accumulate(latencies.counts)), latencies.first_response_ns / 1e6
+        exposition.add_histogram(_FIRST, labels, bounds, cumulative, total_ms)
     if latencies.present:
         for summary, (name, description, read) in _SUMMARIES.items():
             if latencies.cached or summary not in (SummaryKind.CACHE_HIT, SummaryKind.CACHE_MISS):
                 count, total_ns = read(statistics)
                 quantiles = _quantiles_us(latencies, summary, config.summary_quantiles)
-                metric = Metric(name, "summary", description)
+                metric = MetricSpec(name, "summary", description)
                 exposition.add_summary(metric, labels, quantiles, count, total_ns // 1000)
 
 
 def _quantiles_us(
     latencies: Latencies, summary: SummaryKind, quantiles: tuple[float, ...]
 ) -> dict[float, float]:
+    """Estimate each quantile over the last two windows of time. NaN if both are empty."""
     counts = list(map(add, latencies.previous[summary], latencies.present[summary]))
     if not any(counts):
         return dict.fromkeys(quantiles, math.nan)

@@ -1,4 +1,4 @@
-"""The metrics of the GPUs and slices that the server sees: Triton's, and their health."""
+"""The metrics of each GPU and MIG slice that the server sees: NVML's readings, and its health."""
 
 from collections.abc import Callable
 from typing import Final
@@ -18,7 +18,10 @@ _READINGS: Final[dict[str, tuple[str, Callable[[DeviceReading], float | None]]]]
 
 
 def gpu_families(report: GpuReport, readings: bool) -> list[Family]:
-    """Without `readings` there is only health. A value that NVML lacks has no series."""
+    """Return the health metrics, and NVML's readings too if `readings` is true.
+
+    A reading that NVML does not have for a device gets no series.
+    """
     if not report.monitored:
         return []
     seen = [(_labels(one.device.uuid), one) for one in report.devices if one.ordinal is not None]

@@ -1,4 +1,7 @@
-"""What the kernel says of the machine and of each worker. Read it off the event loop."""
+"""The metrics that come from /proc: the CPU time and memory of the machine and of each worker.
+
+Reading /proc can block, so `add_workers` and `MachineMetrics.add_to` belong on another thread.
+"""
 
 import time
 from collections.abc import Iterable
@@ -7,59 +10,69 @@ from typing import Final
 import psutil
 from msgspec import Struct
 
-from shoal.frontend.metrics.text import Exposition, Metric, label_text
-from shoal.ipc.reports.metrics import Labels
+from shoal.frontend.metrics.text import Exposition, LabelValues, MetricSpec
 from shoal.ipc.reports.scrapes import VersionMetrics
 
-_UTILIZATION: Final = Metric("nv_cpu_utilization", "gauge", "Share of all cores' time in use")
-_TOTAL: Final = Metric("nv_cpu_memory_total_bytes", "gauge", "Size of the machine's memory")
-_USED: Final = Metric("nv_cpu_memory_used_bytes", "gauge", "Memory that is not available")
-_MEMORY: Final = Metric("shoal_worker_resident_memory_bytes", "gauge", "Resident size of a worker")
-_CPU: Final = Metric("shoal_worker_cpu_seconds_total", "counter", "CPU time of its workers")
+_UTILIZATION: Final = MetricSpec("nv_cpu_utilization", "gauge", "Share of all cores' time in use")
+_TOTAL: Final = MetricSpec("nv_cpu_memory_total_bytes", "gauge", "Size of the machine's memory")
+_USED: Final = MetricSpec("nv_cpu_memory_used_bytes", "gauge", "Memory that is not available")
+_MEMORY: Final = MetricSpec(
+    "shoal_worker_resident_memory_bytes", "gauge", "Resident size of a worker"
+)
+_CPU: Final = MetricSpec("shoal_worker_cpu_seconds_total", "counter", "CPU time of its workers")
 
 
-class Post(Struct):
-    """An instance's name, and its workers: two during a reload, none between two."""
+class InstanceWorkers(Struct):
+    """The workers of one instance: usually one, two during a reload, and none during a restart."""
 
-    labels: Labels
-    ended_cpu_ns: int
+    labels: LabelValues
+    ended_cpu_ns: int  # The CPU time of the instance's earlier workers, which have exited.
     pids: list[int] = []
 
 
-def posts_of(report: VersionMetrics) -> Iterable[Post]:
-    statistics = report.statistics
-    posts: dict[str, Post] = {}
+def workers_by_instance(report: VersionMetrics) -> Iterable[InstanceWorkers]:
+    by_name: dict[str, InstanceWorkers] = {}
     for instance in report.instances:
-        if (post := posts.get(instance.name)) is None:
-            # Not `instance`, which is Prometheus's own label for the server.
-            own = ("model", instance.model), ("model_instance", instance.name)
-            labels = (*report.tags, *own, ("version", str(instance.version)))
-            ended_cpu_ns = statistics.instance_counts[instance.name].ended_cpu_ns
-            post = posts[instance.name] = Post(labels, ended_cpu_ns)
+        if instance.name not in by_name:
+            labels = dict(report.tags) | {
+                "model": instance.model,
+                "model_instance": instance.name,  # Prometheus uses `instance` for the server.
+                "version": str(instance.version),
+            }
+            ended_cpu_ns = report.statistics.instance_counts[instance.name].ended_cpu_ns
+            by_name[instance.name] = InstanceWorkers(labels, ended_cpu_ns)
         if instance.worker:
-            post.pids.append(instance.pid)
-    return posts.values()
+            by_name[instance.name].pids.append(instance.pid)
+    return by_name.values()
 
 
-def add_workers(exposition: Exposition, posts: list[Post]) -> None:
-    for post in posts:
-        if not all(post.pids):
-            continue  # One has only just gone.
-        resident_bytes, cpu_s = 0, post.ended_cpu_ns / 1e9
+def add_workers(exposition: Exposition, instances: list[InstanceWorkers]) -> None:
+    """Add each instance's memory and CPU time.
+
+    An instance is left out of this scrape if one of its workers has just exited. Its CPU counter
+    would be too low, and Prometheus takes a counter that falls for one that was reset.
+    """
+    for instance in instances:
+        if not all(instance.pids):
+            continue
+        resident_bytes, cpu_s = 0, instance.ended_cpu_ns / 1e9
         try:
-            for process in map(psutil.Process, post.pids):
+            for process in map(psutil.Process, instance.pids):
                 times = process.cpu_times()
                 cpu_s += times.user + times.system
                 resident_bytes += process.memory_info().rss
         except (psutil.Error, OSError):
-            continue  # Leave it out: a counter that fell would seem to have been reset.
-        labels = label_text(post.labels)
-        exposition.add(_MEMORY, labels, resident_bytes)
-        exposition.add(_CPU, labels, round(cpu_s, 3))
+            continue
+        exposition.add(_MEMORY, instance.labels, resident_bytes)
+        exposition.add(_CPU, instance.labels, round(cpu_s, 3))
 
 
-class Machine:
-    """Utilization is over the time between two readings, which are at least an interval apart."""
+class MachineMetrics:
+    """Triton's `nv_cpu_*` metrics.
+
+    Utilization is the average between two readings. Scrapes within `interval_s` of the last
+    reading repeat its result, because a shorter time would give mostly noise.
+    """
 
     def __init__(self, interval_s: float) -> None:
         self._interval_s = interval_s
@@ -76,16 +89,16 @@ class Machine:
                 self._busy_s, self._total_s = busy_s, total_s
                 self._due_s = time.monotonic() + self._interval_s
         memory = psutil.virtual_memory()
-        exposition.add(_UTILIZATION, "", self._utilization)
-        exposition.add(_TOTAL, "", memory.total)
-        exposition.add(_USED, "", memory.total - memory.available)
+        exposition.add(_UTILIZATION, {}, self._utilization)
+        exposition.add(_TOTAL, {}, memory.total)
+        exposition.add(_USED, {}, memory.total - memory.available)
 
 
 def _cpu_times() -> tuple[float, float]:
-    """Busy and total. A guest's time is in `user` and `nice` already."""
+    """Return the busy and the total seconds of all cores since boot."""
     try:
         times = psutil.cpu_times()
-    except OSError:  # /proc/stat is hidden, which must not stop a frontend.
+    except OSError:  # A sandbox may hide /proc/stat, which must not stop a frontend.
         return 0.0, 0.0
-    total_s = sum(times) - times.guest - times.guest_nice
+    total_s = sum(times) - times.guest - times.guest_nice  # `user` and `nice` include these.
     return total_s - times.idle - times.iowait, total_s

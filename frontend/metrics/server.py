@@ -1,12 +1,13 @@
-"""The metrics of the server as a whole."""
+"""The metrics of the server as a whole, and of its response cache."""
 
 from collections.abc import Callable
 from typing import Final
 
-from shoal.frontend.metrics.text import Exposition, Metric
+from shoal.frontend.metrics.text import Exposition, MetricSpec
 from shoal.ipc.reports.models import SERVER_REFUSALS, CacheUsage
 from shoal.ipc.reports.scrapes import ServerMetrics
 
+# By each gauge's name: its description, and how to read its value.
 _GAUGES: Final[dict[str, tuple[str, Callable[[ServerMetrics], float]]]] = {
     "shoal_uptime_seconds": ("Time since the scheduler started", lambda s: s.uptime_ns / 1e9),
     "shoal_frontends": ("Frontends connected to the scheduler", lambda s: s.frontends),
@@ -16,6 +17,7 @@ _GAUGES: Final[dict[str, tuple[str, Callable[[ServerMetrics], float]]]] = {
     "nv_pinned_memory_pool_total_bytes": ("Always 0: there is no pool", lambda s: 0),
     "nv_pinned_memory_pool_used_bytes": ("Always 0: there is no pool", lambda s: 0),
 }
+# The same, with `nv_cache_` left off each name.
 _CACHE: Final[dict[str, tuple[str, Callable[[CacheUsage], float]]]] = {
     "util": ("Share of the cache's size in use", lambda c: c.used_bytes / c.budget_bytes),
     "num_entries": ("Responses in the cache", lambda c: c.entries),
@@ -24,27 +26,29 @@ _CACHE: Final[dict[str, tuple[str, Callable[[CacheUsage], float]]]] = {
     "num_misses": ("Requests not found in the cache", lambda c: c.misses),
     "num_evictions": ("Responses dropped to make room", lambda c: c.evictions),
 }
-_READY: Final = Metric("shoal_ready", "gauge", "1 while /v2/health/ready answers 200")
-_RESTARTS: Final = Metric("shoal_frontend_restarts_total", "counter", "Frontends that have exited")
-_RELOADS: Final = Metric("shoal_reloads_total", "counter", "Reloads of the whole repository")
-_REFUSALS: Final = Metric(
+_READY: Final = MetricSpec("shoal_ready", "gauge", "1 while /v2/health/ready answers 200")
+_RESTARTS: Final = MetricSpec(
+    "shoal_frontend_restarts_total", "counter", "Frontends that have exited"
+)
+_RELOADS: Final = MetricSpec("shoal_reloads_total", "counter", "Reloads of the whole repository")
+_REFUSALS: Final = MetricSpec(
     "shoal_server_refusals_total", "counter", "Refusals that concern no loaded model, by cause"
 )
 
 
 def add_server(exposition: Exposition, server: ServerMetrics, ready: bool) -> None:
-    exposition.add(_READY, "", int(ready))
+    exposition.add(_READY, {}, int(ready))
     for name, (description, read) in _GAUGES.items():
-        exposition.add(Metric(name, "gauge", description), "", read(server))
-    exposition.add(_RESTARTS, "", server.frontend_exits)
-    exposition.add(_RELOADS, 'outcome="succeeded"', server.reloads.succeeded)
-    exposition.add(_RELOADS, 'outcome="failed"', server.reloads.failed)
+        exposition.add(MetricSpec(name, "gauge", description), {}, read(server))
+    exposition.add(_RESTARTS, {}, server.frontend_exits)
+    exposition.add(_RELOADS, {"outcome": "succeeded"}, server.reloads.succeeded)
+    exposition.add(_RELOADS, {"outcome": "failed"}, server.reloads.failed)
     for cause in SERVER_REFUSALS:
-        exposition.add(_REFUSALS, f'cause="{cause}"', server.refusals.get(cause, 0))
+        exposition.add(_REFUSALS, {"cause": cause}, server.refusals.get(cause, 0))
     add_cache(exposition, server.cache)
 
 
 def add_cache(exposition: Exposition, cache: CacheUsage | None) -> None:
     if cache is not None:
         for name, (description, measure) in _CACHE.items():
-            exposition.add(Metric(f"nv_cache_{name}", "gauge", description), "", measure(cache))
+            exposition.add(MetricSpec(f"nv_cache_{name}", "gauge", description), {}, measure(cache))

@@ -1,110 +1,191 @@
-"""Prometheus's text format.
+"""Renders metrics with prometheus-client, a little at a time, in Triton's spelling.
 
-It is written here because prometheus-client renames counters and turns 1 into 1.0, where scripts
-and dashboards expect what Triton prints, and because it cannot write a text a part at a time.
+Only the library's metric families and `generate_latest` are used. They keep no global state, so the
+library's default registry and PROMETHEUS_MULTIPROC_DIR have no effect on the text.
+
+Dashboards and scripts that were written for Triton match the text itself, so `_spell_as_triton`
+undoes the few things that the library writes differently:
+
+| prometheus-client | Triton |
+|---|---|
+| Adds `_total` to a counter's name | Leaves the name alone |
+| `3.0`, `1.234567e+06` | `3`, `1234567` |
+| Sorts `le` and `quantile` among the other labels | Puts them last |
+| Writes a HELP line even without a description | Leaves it out |
 """
 
-from collections.abc import Iterable, Iterator
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from msgspec import Struct
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    SummaryMetricFamily,
+)
 
-from shoal.ipc.reports.metrics import Family, Labels, MetricKind
+from shoal.ipc.reports.metrics import Family, MetricKind
 
-_HELP_ESCAPES: Final = {ord("\\"): r"\\", ord("\n"): r"\n"}
-_LABEL_ESCAPES: Final = _HELP_ESCAPES | {ord('"'): r"\""}
-_NOT_FINITE: Final = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
+STEP_SAMPLES: Final = 100  # About a millisecond of work for `render_step`.
+
+LabelValues = dict[str, str]  # By the label's name.
+MetricType = Literal["counter", "gauge", "histogram", "summary"]
+
+_FAMILY_CLASSES: Final = {
+    "counter": CounterMetricFamily,
+    "gauge": GaugeMetricFamily,
+    "histogram": HistogramMetricFamily,
+    "summary": SummaryMetricFamily,
+}
+_TYPES: Final[dict[MetricKind, MetricType]] = {
+    MetricKind.COUNTER: "counter",
+    MetricKind.GAUGE: "gauge",
+    MetricKind.HISTOGRAM: "histogram",
+}
+_EXPONENT_VALUE: Final = re.compile(r" ([\d.]+e\+\d+)\n")
+# Matches the label that belongs last, and the labels after it. It cannot match inside a label's
+# value, where every quote is escaped. It begins with plain text because `re` finds that fastest.
+_MISPLACED_LABEL: Final = {
+    kind: re.compile(rf'({label}="(?<=[{{,]{label}=")[\w.+-]+"),(.*)(?=}})')
+    for kind, label in (("histogram", "le"), ("summary", "quantile"))
+}
 
 
-class Metric(Struct, frozen=True):
+class MetricSpec(Struct, frozen=True):
+    """A metric's name, type and help text, exactly as /metrics shows them."""
+
     name: str
-    kind: Literal["counter", "gauge", "histogram", "summary"]
+    kind: MetricType
     description: str
 
 
 class Exposition:
-    """Takes samples in any order, and keeps each family's together, as the format requires.
+    """The text of one scrape, while it is being built.
 
-    Wherever a method takes `labels`, they are a text that `label_text` made.
+    Samples may be added in any order, and rendered in any number of steps. The finished text has
+    all the lines of each metric together under one header, as Prometheus requires.
     """
 
     def __init__(self) -> None:
-        self._families: dict[str, list[str]] = {}  # What was added since the last `settle`.
-        self._settled: dict[str, list[bytes]] = {}
+        self._unrendered: deque[Metric] = deque()
+        # The unrendered family that takes further samples, by the metric's name and label names.
+        self._filling: dict[tuple[str, ...], Metric] = {}
+        self._rendered: dict[str, list[bytes]] = {}  # The pieces of each metric's text, by name.
 
-    def add(self, metric: Metric, labels: str, value: float) -> None:
-        series = f"{metric.name}{{{labels}}}" if labels else metric.name
-        text = value if type(value) is int else number(value)
-        self._lines(metric.name, metric.kind, metric.description).append(f"{series} {text}\n")
+    def add(self, metric: MetricSpec, labels: LabelValues, value: float) -> None:
+        """Add one series of a counter or a gauge."""
+        self._family_for(metric, labels).add_metric(labels.values(), value)
 
     def add_histogram(
-        self, metric: Metric, labels: str, bounds: Iterable[str], totals: list[int], total: float
+        self,
+        metric: MetricSpec,
+        labels: LabelValues,
+        bounds: Iterable[str],
+        cumulative_counts: list[int],
+        total: float,
     ) -> None:
-        """`totals` has how many were at most each bound. The last bound is infinite."""
-        lines = self._count_and_sum(metric, labels, totals[-1], total)
-        start = f'{metric.name}_bucket{{{labels},le="'
-        lines += [f'{start}{bound}"}} {n}\n' for bound, n in zip(bounds, totals, strict=True)]
+        """`bounds` are the `le` labels, ending in "+Inf". `total` is the sum of what was seen."""
+        family = self._family_for(metric, labels)
+        # The library would put these after the buckets, and omit them if a bound is negative.
+        family.add_sample(f"{metric.name}_count", labels, cumulative_counts[-1])
+        family.add_sample(f"{metric.name}_sum", labels, total)
+        family.add_metric(labels.values(), list(zip(bounds, cumulative_counts, strict=True)), None)
 
     def add_summary(
-        self, metric: Metric, labels: str, quantiles: dict[float, float], count: int, total: float
+        self,
+        metric: MetricSpec,
+        labels: LabelValues,
+        quantiles: Mapping[float, float],
+        count: int,
+        total: float,
     ) -> None:
-        lines = self._count_and_sum(metric, labels, count, total)
-        start = f'{metric.name}{{{labels},quantile="'
-        lines += [f'{start}{number(one)}"}} {number(value)}\n' for one, value in quantiles.items()]
+        family = self._family_for(metric, labels)
+        family.add_metric(labels.values(), count, total)
+        for quantile, value in quantiles.items():  # The library's summaries have no quantiles.
+            family.add_sample(metric.name, labels | {"quantile": number_text(quantile)}, value)
 
     def add_families(self, families: Iterable[Family]) -> None:
+        """Add metrics that come with their own names, as those that models define do."""
         for family in families:
-            if family.series:
-                lines = self._lines(family.name, family.kind.name.lower(), family.description)
-                lines += [f"{sample} {number(value)}\n" for sample, value in samples(family)]
+            metric = MetricSpec(family.name, _TYPES[family.kind], family.description)
+            for series in family.series:
+                labels = dict(series.labels)
+                if family.kind is MetricKind.HISTOGRAM:
+                    bounds, counts = map(number_text, series.bounds), accumulate(series.counts)
+                    self.add_histogram(metric, labels, bounds, list(counts), series.value)
+                else:
+                    self.add(metric, labels, series.value)
 
-    def settle(self) -> None:
-        """Encode what has been added, so that `text` is left with little to do."""
-        for name, lines in self._families.items():
-            self._settled.setdefault(name, []).append("".join(lines).encode())
-        self._families.clear()
+    def render_step(self) -> bool:
+        """Render about `STEP_SAMPLES` of the samples added so far. Return whether any are left."""
+        self._filling.clear()
+        rendered_samples = 0
+        while self._unrendered and rendered_samples < STEP_SAMPLES:
+            family = self._unrendered.popleft()
+            rendered_samples += len(family.samples)
+            header, lines = _spell_as_triton(generate_latest(_OneFamily(family)).decode(), family)
+            self._rendered.setdefault(family.name, [header.encode()]).append(lines.encode())
+        return bool(self._unrendered)
 
     def text(self) -> bytes:
-        self.settle()
-        return b"".join([part for parts in self._settled.values() for part in parts])
+        """Render whatever is left, and return the whole text."""
+        while self.render_step():
+            pass
+        return b"".join([piece for pieces in self._rendered.values() for piece in pieces])
 
-    def _count_and_sum(self, metric: Metric, labels: str, count: int, total: float) -> list[str]:
-        name = metric.name
-        lines = self._lines(name, metric.kind, metric.description)
-        lines.append(f"{name}_count{{{labels}}} {count}\n{name}_sum{{{labels}}} {number(total)}\n")
-        return lines
+    def _family_for(self, metric: MetricSpec, labels: LabelValues) -> Any:
+        """A metric may need several families: each has one set of label names, and fits a step."""
+        key = (metric.name, *labels)
+        family = self._filling.get(key)
+        if family is None or len(family.samples) >= STEP_SAMPLES:
+            # Every counter gets one more `_total`, so that there is always one to remove later.
+            name = f"{metric.name}_total" if metric.kind == "counter" else metric.name
+            family = _FAMILY_CLASSES[metric.kind](name, metric.description, labels=list(labels))
+            self._filling[key] = family
+            self._unrendered.append(family)
+        return family
 
-    def _lines(self, name: str, kind: str, description: str) -> list[str]:
-        if (lines := self._families.get(name)) is None:
-            lines = self._families[name] = []
-            if name not in self._settled:
-                if description:
-                    lines.append(f"# HELP {name} {description.translate(_HELP_ESCAPES)}\n")
-                lines.append(f"# TYPE {name} {kind}\n")
-        return lines
+
+class _OneFamily:
+    """A collector, which is what `generate_latest` takes."""
+
+    def __init__(self, family: Metric) -> None:
+        self._family = family
+
+    def collect(self) -> Iterable[Metric]:
+        return [self._family]
+
+
+def _spell_as_triton(text: str, family: Metric) -> tuple[str, str]:
+    """Respell the library's text of one family. Return its header, and its samples' lines."""
+    if family.type == "counter":
+        for start in (f"# HELP {family.name}", f"\n# TYPE {family.name}"):
+            text = text.replace(f"{start}_total", start, 1)
+        text = text.replace(f"\n{family.name}_total", f"\n{family.name}")
+    help_line, type_line, lines = text.split("\n", 2)
+    lines = lines.replace(".0\n", "\n")
+    if "e+" in lines:
+        lines = _EXPONENT_VALUE.sub(lambda value: f" {number_text(float(value[1]))}\n", lines)
+    if misplaced := _MISPLACED_LABEL.get(family.type):
+        lines = misplaced.sub(lambda labels: f"{labels[2]},{labels[1]}", lines)
+    return f"{help_line}\n{type_line}\n" if family.documentation else f"{type_line}\n", lines
+
+
+def number_text(value: float) -> str:
+    """A positive value, a bucket's bound or a quantile, as Triton writes it."""
+    return repr(value).removesuffix(".0").replace("inf", "+Inf")
 
 
 def samples(family: Family) -> Iterator[tuple[str, float]]:
-    """Each line's name with its labels, and its value."""
-    name = family.name
-    for series in family.series:
-        pairs = label_text(series.labels)
-        labels = f"{{{pairs}}}" if pairs else ""
-        if family.kind is not MetricKind.HISTOGRAM:
-            yield name + labels, series.value
-            continue
-        yield f"{name}_count{labels}", sum(series.counts)
-        yield f"{name}_sum{labels}", series.value
-        before = f"{pairs}," if pairs else ""
-        for bound, count in zip(series.bounds, accumulate(series.counts), strict=True):
-            yield f'{name}_bucket{{{before}le="{number(bound)}"}}', count
-
-
-def label_text(labels: Labels) -> str:
-    return ",".join([f'{name}="{value.translate(_LABEL_ESCAPES)}"' for name, value in labels])
-
-
-def number(value: float) -> str:
-    text = repr(value).removesuffix(".0")
-    return _NOT_FINITE.get(text, text)
+    """Yield the name with its labels, and the value, of each line that /metrics would show."""
+    exposition = Exposition()
+    exposition.add_families([family])
+    for line in exposition.text().splitlines():
+        if not line.startswith(b"#"):
+            series, _, value = line.rpartition(b" ")
+            yield series.decode(), float(value)

@@ -1,6 +1,10 @@
 """The text of /metrics, which scripts written for Triton match."""
 
 import asyncio
+import math
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +18,9 @@ from shoal.frontend.inference.uploads import Uploads
 from shoal.frontend.metrics import scraper
 from shoal.frontend.metrics.models import add_version
 from shoal.frontend.metrics.server import add_cache
-from shoal.frontend.metrics.text import Exposition
+from shoal.frontend.metrics.text import STEP_SAMPLES, Exposition, MetricSpec, samples
 from shoal.ipc.messages.commands import MetricsReply
+from shoal.ipc.reports.metrics import Family, MetricKind, Series
 from shoal.ipc.reports.models import CacheUsage, ComputeTimes, FailureCause, Statistics
 from shoal.ipc.reports.scrapes import MetricsPage, VersionMetrics
 
@@ -81,7 +86,7 @@ def render(versions, cache=None, tags=()):
     exposition = Exposition()
     for statistics in versions:
         add_version(exposition, VersionMetrics(statistics, tags), MetricsConfig())
-        exposition.settle()
+        exposition.render_step()
     add_cache(exposition, cache)
     return exposition.text()
 
@@ -132,8 +137,82 @@ def test_names_and_tags_come_back_from_a_parser_as_they_were_written():
     assert {(one.labels["model"], one.labels["_team"]) for one in samples} == {(text, text)}
 
 
+def lines_of(*families):
+    exposition = Exposition()
+    exposition.add_families(families)
+    return exposition.text().decode().splitlines()
+
+
+@pytest.mark.parametrize("name", ["a", "a_total", "a_total_total", "_total", "a:b"])
+def test_a_counter_keeps_its_name_and_its_description(name):
+    description = f"{name}_total is not 1.0"
+    series = Series((("of", f"{name}_total"),), value=1)
+    assert lines_of(Family(name, MetricKind.COUNTER, description, [series])) == [
+        f"# HELP {name} {description}",
+        f"# TYPE {name} counter",
+        f'{name}{{of="{name}_total"}} 1',
+    ]
+
+
+@pytest.mark.parametrize(
+    "text", ["0", "10", "10000000", "85899345920", "12345678.25", "-10000000", "1e-07", "1e+16"]
+)
+def test_a_number_has_no_needless_fraction_or_exponent(text):
+    series = Series((("like", " 1e+07\n1.0\n"),), value=float(text))
+    line = lines_of(Family("g", MetricKind.GAUGE, "", [series]))[-1]
+    assert line == rf'g{{like=" 1e+07\n1.0\n"}} {text}'
+
+
+def test_a_bucket_label_comes_last_and_a_negative_bound_keeps_the_count_and_sum():
+    labels = (("a", "x,le="), ("quantile", "1"), ("z", '{le="1",}'))
+    family = Family("h", MetricKind.HISTOGRAM, "", [Series(labels, (-1.0, math.inf), -3.0, [1, 2])])
+    own = r'a="x,le=",quantile="1",z="{le=\"1\",}"'
+    assert list(samples(family)) == [
+        (f"h_count{{{own}}}", 3),
+        (f"h_sum{{{own}}}", -3),
+        (f'h_bucket{{{own},le="-1"}}', 1),
+        (f'h_bucket{{{own},le="+Inf"}}', 3),
+    ]
+
+
+def test_a_summarys_quantile_label_comes_last():
+    exposition = Exposition()
+    exposition.add_summary(MetricSpec("s", "summary", ""), {"version": "1"}, {1.0: 7}, 2, 9)
+    assert exposition.text().decode().splitlines() == [
+        "# TYPE s summary",
+        's_count{version="1"} 2',
+        's_sum{version="1"} 9',
+        's{version="1",quantile="1"} 7',
+    ]
+
+
+def test_a_large_metric_is_rendered_in_steps_and_stays_under_one_header():
+    exposition, count = Exposition(), 3 * STEP_SAMPLES
+    for number in range(count):
+        for name in ("a", "b"):
+            exposition.add(MetricSpec(name, "gauge", ""), {"n": str(number)}, number)
+    assert [exposition.render_step() for _ in range(6)] == [True] * 5 + [False]
+    assert exposition.text().decode().splitlines() == [
+        line
+        for name in ("a", "b")
+        for line in (f"# TYPE {name} gauge", *(f'{name}{{n="{n}"}} {n}' for n in range(count)))
+    ]
+
+
+def test_the_librarys_default_registry_and_multiprocess_mode_change_nothing(tmp_path):
+    code = (
+        "from shoal.frontend.metrics.text import Exposition, MetricSpec; e = Exposition(); "
+        "e.add(MetricSpec('c', 'counter', ''), {}, 1); print(e.text().decode(), end='')"
+    )
+    env = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=env) == b"# TYPE c counter\nc 1\n"
+    )
+    assert not list(tmp_path.iterdir())
+
+
 class SlowLink:
-    """Its scheduler has counted one more row each time that it is asked."""
+    """A link to a scheduler that answers when told to, with one more row counted each time."""
 
     def __init__(self):
         self.asked = 0
@@ -164,6 +243,32 @@ def test_scrapes_that_come_during_one_share_the_next_even_if_one_hangs_up():
     assert b'nv_inference_count{model="m",version="1"} 1\n' in first
     (shared,) = set(others)
     assert b'nv_inference_count{model="m",version="1"} 2\n' in shared
+
+
+def test_the_event_loop_gets_a_turn_before_each_step_of_rendering(monkeypatch):
+    turns_at_steps, turns = [], 0
+    render_step = Exposition.render_step
+
+    def recorded_step(exposition):
+        turns_at_steps.append(turns)
+        return render_step(exposition)
+
+    async def ask(command):
+        return MetricsReply(
+            MetricsPage(None, [VersionMetrics(Statistics("m", n)) for n in range(9)])
+        )
+
+    async def scrape():
+        nonlocal turns
+        text = asyncio.create_task(scraper.Scraper(Settings(), SimpleNamespace(ask=ask)).text())
+        while not text.done():
+            turns += 1
+            await asyncio.sleep(0)
+        return text.result()
+
+    monkeypatch.setattr(Exposition, "render_step", recorded_step)
+    lines = asyncio.run(scrape()).count(b"\n")
+    assert len(set(turns_at_steps)) >= lines / (2 * STEP_SAMPLES) > 4
 
 
 def test_a_scrape_gives_up_on_a_silent_scheduler_and_the_next_one_works(monkeypatch):

@@ -2,15 +2,12 @@
 
 import json
 import struct
-import sys
-import tarfile
-import venv
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from tests.support.backends import write_model
+from tests.support.environments import make_environment, pack
 from tests.support.server import Server, alive, tensor, wait_for
 
 pytestmark = pytest.mark.slow
@@ -37,23 +34,6 @@ class TritonPythonModel:
             outputs.append(pb.Tensor.from_dlpack("SAME", half.to_dlpack()))
         return [pb.InferenceResponse(outputs)]
 """
-SITE = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
-
-
-def make_environment(root, *, numpy=True, **modules):
-    """As one made for Triton: Python, NumPy and the model's packages, and nothing of Shoal's."""
-    venv.create(root, symlinks=True)
-    for package in Path(np.__file__).parents[1].glob("numpy*") if numpy else ():
-        (root / SITE / package.name).symlink_to(package)
-    for name, code in modules.items():
-        (root / SITE / f"{name}.py").write_text(code)
-    return root
-
-
-def pack(root, archive):
-    with tarfile.open(archive, "w:gz") as file:
-        file.add(root, ".")
-    return archive
 
 
 def add_model(repository, name, environment, more=""):
@@ -160,8 +140,8 @@ def test_an_override_may_keep_the_environment_but_not_change_it(server, home):
 
 def other_python(root, version):
     """Stands in for a Python of another version, as far as being asked what it has."""
-    survey = json.dumps({"version": version, "abi": "other", "modules": ["numpy"]})
-    write_model(root, "", {"bin/python": f"#!/bin/sh\necho '{survey}'"})
+    info = json.dumps({"version": version, "abi": "other", "modules": ["numpy"]})
+    write_model(root, "", {"bin/python": f"#!/bin/sh\necho '{info}'"})
     (root / "bin/python").chmod(0o700)
 
 

@@ -4,7 +4,6 @@ import copy
 import ctypes
 import inspect
 import json
-import venv
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from shoal.ipc.shm.tensors import DTYPES
 from shoal.workers.backends.python.pb_utils.response import to_result
 from shoal.workers.cuda import reading
 from tests.support.backends import write_model
+from tests.support.environments import make_environment
 from tests.support.fakes import cuda_tensor
 from tests.support.fakes.cuda_tensor import CudaTensor, describe
 from tests.support.gpus import ILLEGAL_ADDRESS, FakeGpus
@@ -168,10 +168,7 @@ output { name: "OUTPUT0" data_type: TYPE_FP32 dims: [2, 2] }
 def test_a_model_in_its_own_environment_calls_and_answers_from_the_gpu(tmp_path):
     gpus = FakeGpus(tmp_path)
     _, second = gpus.add(), gpus.add()
-    venv.create(tmp_path / "env", symlinks=True)
-    site = next((tmp_path / "env").glob("lib/*/site-packages"))
-    for package in Path(np.__file__).parents[1].glob("numpy*"):
-        (site / package.name).symlink_to(package)
+    make_environment(tmp_path / "env")
     value = f'value {{ string_value: "{tmp_path / "env"}" }}'
     config = f'{CONFIG} parameters {{ key: "EXECUTION_ENV_PATH" {value} }}'
     files = {"1/model.py": MODEL, "1/cuda_tensor.py": inspect.getsource(cuda_tensor)}

@@ -1,4 +1,4 @@
-"""The worker process, as the scheduler starts it."""
+"""The entry point of a worker process. The scheduler runs it as `python -m shoal.workers`."""
 
 import atexit
 import faulthandler
@@ -31,7 +31,9 @@ def main() -> None:
 
     serve_stacks(inheritance.sockets["stacks"])
 
-    from shoal.workers.loop import run_worker  # Slow, so only once the lifeline is armed.
+    # This import is slow, so it comes after `inherit`, which ties the life of this process to the
+    # scheduler's.
+    from shoal.workers.loop import run_worker
 
     status = run_worker(
         inheritance.settings, socket.socket(fileno=inheritance.sockets["scheduler"])
@@ -43,7 +45,7 @@ def _exit_without_joining(status: int) -> None:
     """Exit as Python would, but without waiting for threads that the model left running."""
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):  # The model may have closed or replaced it.
+        with suppress(Exception):  # The model may have closed or replaced the stream.
             stream.flush()
     os._exit(status)
 

@@ -1,8 +1,8 @@
-"""A worker's connection to the scheduler.
+"""A worker's connection to the scheduler: the message channel, and the shared memory behind it.
 
-Most models only ever answer batches, and for them the main thread does the reading. The first
-that needs to hear from the scheduler at other times, such as to call another model, moves the
-reading to a thread of its own.
+Most models only answer batches, and for them the main thread reads the channel between batches.
+Some need messages at other times too, such as the reply to a call to another model. The first such
+need calls `listen`, and from then on a listener thread does the reading.
 """
 
 import os
@@ -22,28 +22,37 @@ from shoal.ipc.messages.workers import HashSettings, RestartRequested
 from shoal.ipc.shm.arena import Arena
 from shoal.ipc.shm.segments import SharedMemory
 
-Order = Message | Callable[[], None]  # For the main thread.
+# A message that has no handler, or a function to call.
+MainThreadWork = Message | Callable[[], None]
 
-_PROMPT_S: Final = 0.25  # A scheduler that takes longer to answer has stood still.
+# A scheduler that takes longer than this to answer a heartbeat counts as stalled.
+_STALL_THRESHOLD_S: Final = 0.25
 
 
-class Link:
+class WorkerLink:
+    """Sends messages from any thread, and routes those that arrive.
+
+    A message whose type has a handler (see `on`) is handled by the thread that reads it. Any other
+    message goes to the main thread, through `wait_for_work`.
+    """
+
     def __init__(self, sock: socket.socket) -> None:
         self._channel = accept_channel(sock)
-        # A call for a segment outwaits a stalled scheduler. If that dies, so does this process.
+        # A request for a segment must survive a stalled scheduler, so it has no timeout. If the
+        # scheduler dies, the kernel kills this process.
         sock.settimeout(None)
         self.memory = SharedMemory(sock)
         self.arena = Arena(self.memory)
-        self.lock = threading.RLock()  # Over the arena, writing, and whatever handlers change.
+        # Guards the arena, writes to the channel, and all state that handlers change.
+        self.lock = threading.RLock()
         self.hashing = HashSettings(b"", frozenset())  # The latest that the scheduler has sent.
-        # Asked before every message, for a model whose files could change under it. A reason that
-        # it gives is sent in place of that message, and the scheduler then ends this process.
-        self.reason_to_resign: Callable[[], str | None] | None = None
+        self._restart_reason: Callable[[], str | None] | None = None
         self.batches_ended = 0
         self._unanswered_heartbeats = 0
         self._answered = threading.Condition(self.lock)
         self._handlers: dict[type, Callable[[Any], None]] = {}
-        self._orders: SimpleQueue[list[Order]] = SimpleQueue()
+        self._main_thread_queue: SimpleQueue[list[MainThreadWork]] = SimpleQueue()
+        # `_listening` says that a listener thread is wanted, and `_has_listener` that it runs.
         self._listening = self._main_is_reading = self._has_listener = False
         self._readable = select.poll()
         self._readable.register(self._channel.reading, select.POLLIN)
@@ -51,49 +60,62 @@ class Link:
         self.on(ForgetSegment, lambda forget: self.memory.forget(forget.segment))
         self.on(HashSettings, self._set_hashing)
         self.on(Heartbeat, self._count_heartbeat)
-        os.register_at_fork(after_in_child=self._disown)
+        os.register_at_fork(after_in_child=self._close_in_forked_child)
 
     def on(self, kind: type, handler: Callable[[Any], None]) -> None:
-        """Handle these messages on whichever thread reads them, with the lock held."""
+        """Call `handler` for each message of this type, on the reading thread, under the lock."""
         self._handlers[kind] = handler
+
+    def check_before_sending(self, restart_reason: Callable[[], str | None]) -> None:
+        """Call `restart_reason` before every send, for a model whose files could change under it.
+
+        Once it returns a reason, `RestartRequested` is sent in place of each message, and the
+        scheduler ends this process.
+        """
+        self._restart_reason = restart_reason
 
     def send(self, message: Message) -> None:
         with self.lock:
             self.batches_ended += type(message) is BatchDone
-            if self.reason_to_resign is None or not self._resign_if_due():
+            if self._restart_reason is None or not self._request_restart_if_needed():
                 self._channel.send(Frame([message], []))
 
     def send_together(self, messages: list[Message]) -> None:
+        """Send the messages in one frame, so that the scheduler gets all of them or none."""
         with self.lock:
             self.batches_ended += type(messages[-1]) is BatchDone
-            if self.reason_to_resign is None or not self._resign_if_due():
+            if self._restart_reason is None or not self._request_restart_if_needed():
                 self._channel.send(Frame(messages, []))
 
     def release(self, blocks: Sequence[int]) -> None:
+        """Tell the scheduler that this worker has finished reading these blocks."""
         with self.lock:
             self._channel.send(Frame([], list(blocks)))
 
-    def post(self, chore: Callable[[], None]) -> None:
-        """Have the main thread do it between batches. Takes no lock, so `__del__` may call it."""
-        self._orders.put([chore])
+    def run_on_main_thread(self, task: Callable[[], None]) -> None:
+        """Queue `task` to run between batches. This takes no lock, so `__del__` may call it."""
+        self._main_thread_queue.put([task])
 
-    def orders(self) -> list[Order]:
-        """For the main thread: wait until something arrives, and return what is for it."""
-        # This and `listen` each raise their own flag before reading the other's, so that at least
-        # one of them sees both, and two threads never read at once.
+    def wait_for_work(self) -> list[MainThreadWork]:
+        """Block the main thread until something arrives, and return what it must handle."""
+        # This method and `listen` each set their own flag before they read the other's. So at least
+        # one of them sees both flags, and two threads never read the channel at once.
         self._main_is_reading = True
-        orders = self._read() if not self._listening and self._orders.empty() else None
+        work = self._read() if not self._listening and self._main_thread_queue.empty() else None
         self._main_is_reading = False
         if self._listening:
             self._start_listener()
-        return self._orders.get() if orders is None else orders
+        return self._main_thread_queue.get() if work is None else work
 
     def catch_up(self) -> None:
-        """Handle what has arrived, without waiting. Not while the main thread is reading."""
-        with self.lock:  # So that no listener starts meanwhile.
+        """Handle the messages that have already arrived, without waiting for more.
+
+        This must not be called while the main thread is reading the channel.
+        """
+        with self.lock:  # The lock keeps a listener thread from starting meanwhile.
             while not self._has_listener and self._readable.poll(0):
-                if orders := self._read():
-                    self._orders.put(orders)
+                if work := self._read():
+                    self._main_thread_queue.put(work)
 
     def listen(self) -> None:
         """From now on, handle messages as they come, whatever the main thread is doing."""
@@ -101,13 +123,16 @@ class Link:
         if not self._main_is_reading:
             self._start_listener()
 
-    def outwait_stall(self) -> bool:
-        """Wait until the scheduler answers, without the lock. True if it was standing still."""
+    def wait_for_scheduler(self) -> bool:
+        """Wait until the scheduler answers a heartbeat, and return whether it had stalled.
+
+        The link's lock is released during the wait.
+        """
         self.listen()
         with self._answered:
             self._unanswered_heartbeats += 1
             self.send(Heartbeat())
-            if self._answered.wait_for(lambda: not self._unanswered_heartbeats, _PROMPT_S):
+            if self._answered.wait_for(lambda: not self._unanswered_heartbeats, _STALL_THRESHOLD_S):
                 return False
             return self._answered.wait_for(lambda: not self._unanswered_heartbeats)
 
@@ -115,20 +140,20 @@ class Link:
         self._unanswered_heartbeats -= 1
         self._answered.notify_all()
 
-    def _resign_if_due(self) -> bool:
-        assert self.reason_to_resign is not None
-        if (reason := self.reason_to_resign()) is None:
+    def _request_restart_if_needed(self) -> bool:
+        assert self._restart_reason is not None
+        if (reason := self._restart_reason()) is None:
             return False
-        self.reason_to_resign = lambda: reason  # Even if the file comes back.
+        self._restart_reason = lambda: reason  # The reason stands even if the file is restored.
         self._channel.send(Frame([RestartRequested(reason)], []))
         return True
 
     def _set_hashing(self, hashing: HashSettings) -> None:
         self.hashing = hashing
 
-    def _disown(self) -> None:
-        """A model's fork that returns from `execute` must not answer, or write to the arena."""
-        self.lock = threading.RLock()  # Another thread may have held it.
+    def _close_in_forked_child(self) -> None:
+        """A child that the model forks must not answer requests, or write to the arena."""
+        self.lock = threading.RLock()  # Another thread may have held the lock during the fork.
         self._channel.close()
         self.memory.close()
         self.arena.disown()
@@ -139,20 +164,22 @@ class Link:
         with self.lock:
             if self._has_listener:
                 return
-            self.catch_up()  # The caller may be about to ask what has already been said.
+            # The caller may be about to check for a message that has already arrived, such as a
+            # `Cancel`.
+            self.catch_up()
             threading.Thread(target=self._keep_reading, name="shoal listener", daemon=True).start()
             self._has_listener = True
 
     def _keep_reading(self) -> None:
         try:
             while True:
-                if orders := self._read():
-                    self._orders.put(orders)
+                if work := self._read():
+                    self._main_thread_queue.put(work)
         except Exception as error:
-            self.post(_raiser(error))
+            self.run_on_main_thread(_raiser(error))
 
-    def _read(self) -> list[Order]:
-        orders: list[Order] = []
+    def _read(self) -> list[MainThreadWork]:
+        work: list[MainThreadWork] = []
         for frame in self._channel.receive() or ():
             with self.lock:
                 for block in frame.released:
@@ -161,8 +188,8 @@ class Link:
                     if handler := self._handlers.get(type(message)):
                         handler(message)
                     else:
-                        orders.append(message)
-        return orders
+                        work.append(message)
+        return work
 
 
 def _raiser(error: Exception) -> Callable[[], None]:

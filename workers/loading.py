@@ -1,4 +1,4 @@
-"""From a model's files to a backend that is initialized."""
+"""Finds a model's backend, and takes it through the steps of a load."""
 
 import os
 from pathlib import Path
@@ -24,6 +24,7 @@ from shoal.workers.backends.interface import Host
 
 
 def load_model(load: LoadInstance, settings: Settings, host: Host) -> tuple[Backend, ModelSpec]:
+    """Return the initialized backend, and the model's spec after auto-completion."""
     source = load.source
     pinnings = [one.cores for one in source.instances]
     context = Context(
@@ -44,7 +45,8 @@ def load_model(load: LoadInstance, settings: Settings, host: Host) -> tuple[Back
     if max_concurrent_batches(config) and source.backend != "python" and not source.backend_file:
         field, hint = parameter_field(MAX_CONCURRENT_BATCHES), "add instances instead"
         raise ConfigError("only a Python model's batches can overlap", field, hint)
-    # Only the constructor sees the choice of file, so that every instance reports the same spec.
+    # Instances on different GPUs may load different files (`cc_model_filenames`). Only the
+    # constructor is told which, so that every instance reports the same spec.
     own_config = with_own_file(config, load.instance, context.version_directory)
     backend = backend_for(source)(context, own_config)
     if not settings.disable_auto_complete_config:

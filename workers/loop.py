@@ -1,4 +1,4 @@
-"""A worker's life: load one model, run its batches, finalize."""
+"""A worker's main loop: load one model, run its batches, and finalize it."""
 
 import gc
 import logging
@@ -16,26 +16,26 @@ from shoal.linux.heap import reuse_large_buffers
 from shoal.log.flood_limits import report_left_out
 from shoal.log.logs import change_logging, set_subject
 from shoal.log.records import Subject
-from shoal.workers.execution.adapter import Adapter
+from shoal.workers.execution.adapter import BatchAdapter
 from shoal.workers.execution.executor import Executor
 from shoal.workers.execution.warmup import warm_up
-from shoal.workers.host import WorkerHost
-from shoal.workers.link import Link
+from shoal.workers.files.outside_paths import redirect_outside_paths
+from shoal.workers.files.release_files import changed_file_reason, copy_before_writing
+from shoal.workers.host.worker_host import WorkerHost
+from shoal.workers.link import WorkerLink
 from shoal.workers.loading import load_model
 from shoal.workers.outputs.writer import OutputWriter
+from shoal.workers.process.batch_origin import pass_origin_to_threads
 from shoal.workers.process.exhaustion import ExhaustionCheck
 from shoal.workers.process.failures import explain_load_failure
 from shoal.workers.process.fatal_errors import watch_for_exhaustion
-from shoal.workers.process.outside_paths import redirect_outside_paths
-from shoal.workers.process.release_files import changed_file_reason, copy_before_writing
-from shoal.workers.streaming.origin import pass_origin_to_threads
 
 logger = logging.getLogger(__name__)
 
 
 def run_worker(settings: Settings, sock: socket.socket) -> int:
-    """Returns the exit status."""
-    sys.argv.pop()  # A model that parses arguments must find none.
+    """Serve the scheduler until it stops this worker, and return the process's exit status."""
+    sys.argv.pop()  # Remove the worker's label: a model that parses its arguments must find none.
     reuse_large_buffers()
     try:
         return _Worker(settings, sock).run()
@@ -50,32 +50,35 @@ def run_worker(settings: Settings, sock: socket.socket) -> int:
 
 
 class _Worker:
+    """Carries out, on the main thread, the scheduler's messages to load, run and stop."""
+
     def __init__(self, settings: Settings, sock: socket.socket) -> None:
         self._settings = settings
-        self._link = Link(sock)
+        self._link = WorkerLink(sock)
         self._link.on(LoggingChanged, lambda message: change_logging(message.change))
         self._executor: Executor | None = None
 
     def run(self) -> int:
         while True:
-            for order in self._link.orders():
-                if isinstance(order, RunBatch):
+            for work in self._link.wait_for_work():
+                if isinstance(work, RunBatch):
                     assert self._executor is not None
-                    self._executor.run(order.requests)
-                elif isinstance(order, LoadInstance):
-                    self._load(order)
-                elif isinstance(order, StopWorker):
+                    self._executor.run(work.requests)
+                elif isinstance(work, LoadInstance):
+                    self._load(work)
+                elif isinstance(work, StopWorker):
                     assert self._executor is not None
                     self._executor.finalize()
                     return 0
-                elif callable(order):
-                    order()
+                elif callable(work):
+                    work()
 
     def _load(self, load: LoadInstance) -> None:
         link, settings = self._link, self._settings
         host = WorkerHost(link, settings.http_read_timeout_secs)
 
         def subject() -> Subject:
+            """The model and the requests that a log record is about."""
             ids = tuple(one.details.id if one.details else "" for one in host.streams.batch)
             return Subject(load.source.name, load.version, load.instance.name, ids)
 
@@ -84,12 +87,13 @@ class _Worker:
             if reason := changed_file_reason(pinned):
                 link.send(LoadFailed(reason))
                 return
-            link.reason_to_resign = partial(changed_file_reason, pinned)  # Covers `Loaded` too.
+            # This also checks before `Loaded` is sent, in case a file changes during the load.
+            link.check_before_sending(partial(changed_file_reason, pinned))
         copy_before_writing(load.source)
         redirect_outside_paths(load.source.files.above)
         try:
             backend, spec = load_model(load, settings, host)
-            adapter = Adapter(spec, backend.context.directory)
+            adapter = BatchAdapter(spec, backend.context.directory)
             warm_up(backend, spec, adapter, host.local_streams)
         except Exception as error:
             report_left_out()
@@ -98,12 +102,14 @@ class _Worker:
         if spec.decoupled:
             pass_origin_to_threads()
         writer = OutputWriter(spec, load.version, link, settings.strict_outputs)
-        self._executor = Executor(backend, spec, adapter, writer, host.streams)
+        self._executor = Executor(backend, spec, adapter, writer, link, host.streams)
+        if spec.padding is None:  # An output that is trimmed has to be copied again anyway.
+            host.enable_staging(writer.staging)
         if check := backend.readiness_check():
-            host.answer_probes(check)
+            host.serve_readiness_checks(check)
             spec = msgspec.structs.replace(spec, has_ready_hook=True)
         spec = msgspec.structs.replace(spec, repeatable=backend.repeatable)
-        gc.freeze()  # The model's modules are here to stay, and need not be traversed again.
+        gc.freeze()  # The model's modules are permanent, so the collector need not scan them again.
         on_gpu = bool(load.instance.devices)
         watch_for_exhaustion(ExhaustionCheck(lambda: link.batches_ended, on_gpu))
         link.send(Loaded(spec))

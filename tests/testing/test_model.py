@@ -19,6 +19,7 @@ CONFIG = """backend: "python"
 input { name: "x" data_type: TYPE_INT32 dims: [-1] }
 output { name: "y" data_type: TYPE_INT32 dims: [-1] }
 """
+BATCHED = CONFIG + "max_batch_size: 2 dynamic_batching {}"
 DECOUPLED = CONFIG + "model_transaction_policy { decoupled: true }"
 HEADER = """import asyncio, threading, numpy as np, triton_python_backend_utils as pb
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -138,17 +139,18 @@ def test_parameters_go_both_ways(load):
 
 
 def test_errors_belong_to_their_requests_and_exceptions_pass_through(load):
-    model = load("""
+    body = """
         def execute(self, requests):
             error = pb.InferenceResponse(error=pb.TritonError("zero", pb.TritonError.INVALID_ARG))
-            return [answer([len(requests)]) if x(one)[0] else error for one in requests]
-    """)
-    assert ys(model.infer_batch([{"x": [1]}, {"x": [0]}])) == [[2], "zero"]
+            return [answer([[len(requests)]]) if x(one)[0, 0] else error for one in requests]
+    """
+    model = load(body, BATCHED)
+    assert ys(model.infer_batch([{"x": [[1]]}, {"x": [[0]]}])) == [[[2]], "zero"]
     with pytest.raises(ShoalError, match="zero") as raised:
-        model.infer({"x": [0]})
+        model.infer({"x": [[0]]})
     assert raised.value.code == Code.INVALID_ARG
     with pytest.raises(IndexError):
-        model.infer({"x": []})
+        model.infer({"x": [[]]})
 
 
 def test_a_decoupled_model_gives_all_of_its_responses(load):

@@ -82,8 +82,8 @@ def test_a_sequence_keeps_its_slot_and_a_third_has_none(load):
 @pytest.mark.parametrize(
     ("batch", "ids", "problem"),
     [
-        ([[[1]]], [], "give a sequence_id"),
-        ([[[1]]], ["a"], "are integers"),
+        ([[[1]]], [], "needs a sequence_id"),
+        ([[[1]]], ["a"], "needs an integer as its sequence_id"),
         ([[[1], [2]]], [1], "batch size 1, and input 'x' has 2"),
         ([[[1]], [[2]]], [1, 1], "at most one request of each sequence"),
     ],
@@ -91,6 +91,64 @@ def test_a_sequence_keeps_its_slot_and_a_third_has_none(load):
 def test_what_the_server_would_not_run_is_refused(load, batch, ids, problem):
     with pytest.raises(ShoalError, match=problem):
         load().infer_batch([{"x": x} for x in batch], sequence_ids=ids, sequence_start=True)
+
+
+def test_a_sequence_id_may_not_be_too_long(load):
+    model = load(CONFIG.replace("TYPE_UINT64", "TYPE_STRING") % ("", ""))
+    assert add(model, 1, "a" * 1024, sequence_start=True) == 1
+    with pytest.raises(ShoalError, match="1024 characters at most"):
+        add(model, 1, "a" * 1025, sequence_start=True)
+
+
+def test_two_ids_that_a_narrow_control_cannot_tell_apart_are_refused(load):
+    model = load(CONFIG.replace("TYPE_UINT64", "TYPE_UINT32") % ("", ""))
+    add(model, 1, 7, sequence_start=True)
+    with pytest.raises(ShoalError, match="only the low 32 bits"):
+        add(model, 1, 2**32 + 7, sequence_start=True)
+
+
+def test_the_oldest_strategy_runs_more_sequences_than_one_batch_holds(load):
+    model = load(CONFIG % ("", "oldest { max_candidate_sequences: 3 }"))
+    model.infer_batch([{"x": [[1]]}] * 3, sequence_ids=[7, 8, 9], sequence_start=True)
+    assert [[request["id"] for request in batch] for batch in model.instance.batches] == [
+        [7, 8],
+        [9],
+    ]
+
+
+GROWING_STATE = """backend: "python" max_batch_size: 4
+input { name: "x" data_type: TYPE_INT32 dims: [%s] }
+output { name: "y" data_type: TYPE_INT32 dims: [1] }
+sequence_batching { %s
+    state { input_name: "past" output_name: "next" data_type: TYPE_INT32 dims: [-1] } }
+"""
+APPENDER = """import numpy as np, triton_python_backend_utils as pb
+class TritonPythonModel:
+    def initialize(self, args): self.batches = []
+    def execute(self, requests):
+        self.batches.append([one.correlation_id() for one in requests if one.correlation_id()])
+        return [self.one(*(tensor.as_numpy() for tensor in one.inputs())) for one in requests]
+    def one(self, x, past):
+        outputs = [pb.Tensor("y", x[:, :1]), pb.Tensor("next", np.hstack([past, x]))]
+        return pb.InferenceResponse(outputs)
+"""
+
+
+@pytest.mark.parametrize("strategy", ["direct {}", "oldest {}"])
+def test_sequences_whose_inputs_differ_in_shape_run_apart(load, strategy):
+    model = load(GROWING_STATE % (-1, strategy), {"1/model.py": APPENDER})
+    batch = [{"x": [[1]]}, {"x": [[1, 2]]}, {"x": [[3]]}]
+    model.infer_batch(batch, sequence_ids=[7, 8, 9], sequence_start=True)
+    assert model.instance.batches == [[7, 9], [8]]
+
+
+@pytest.mark.parametrize("strategy", ["direct {}", "oldest {}"])
+def test_sequences_whose_states_differ_in_shape_run_apart(load, strategy):
+    model = load(GROWING_STATE % (1, strategy), {"1/model.py": APPENDER})
+    model.infer_batch([{"x": [[1]]}] * 3, sequence_ids=[7, 8, 9], sequence_start=True)
+    add(model, 1, 8)
+    model.infer_batch([{"x": [[1]]}] * 3, sequence_ids=[7, 8, 9])
+    assert model.instance.batches == [[7, 8, 9], [8], [7, 9], [8]]
 
 
 def test_a_rescheduled_request_has_its_new_state_and_starts_only_once(load):

@@ -33,7 +33,7 @@ def python_model(tmp_path):
 def start_worker(monkeypatch):
     monkeypatch.setattr(gc, "freeze", lambda: None)
     monkeypatch.setattr("os.register_at_fork", lambda **hooks: None)
-    monkeypatch.setattr(imports, "_working_folder", list)  # Wherever pytest is run from.
+    monkeypatch.setattr(imports, "_current_folder", list)  # Wherever pytest is run from.
     for name, value in vars(runtime).items():
         monkeypatch.setattr(runtime, name, value)  # So that it is put back.
     with isolated_imports(), ExitStack() as rigs:

@@ -90,7 +90,7 @@ class WorkerRig:
         return self._unread.pop(0)
 
     def run(self, *batch):
-        """All that the worker says up to the end of the batch."""
+        """Send a batch, and return every message from the worker up to its `BatchDone`."""
         self.send(RunBatch(list(batch)))
         messages = [self.receive()]
         while not isinstance(messages[-1], BatchDone):
@@ -98,6 +98,7 @@ class WorkerRig:
         return messages
 
     def _keep(self, sock):
+        """Answer requests for segments on this socket, as the scheduler does."""
         with sock, suppress(ChannelClosedError):
             while True:
                 match receive_packet(sock):

@@ -1,8 +1,8 @@
 """Extracts a tar archive without writing outside its folder, or filling the disk.
 
-A symbolic link may point anywhere, as a virtual environment's `bin/python` does. None is followed:
-links are made last, and never inside one another. `tarfile`'s own filters would refuse such a link,
-and early releases of Python 3.11 lack them.
+A symbolic link may point anywhere, as a virtual environment's `bin/python` does. No link is ever
+followed: links are made last, and never inside one another. `tarfile`'s own filters would refuse
+such links, and early releases of Python 3.11 lack those filters.
 """
 
 import lzma
@@ -20,8 +20,9 @@ from shoal.workers.environments.headers import BoundedMember, members
 MAX_MEMBERS: Final = 1_000_000
 MAX_BYTES: Final = 100 * 2**30
 MAX_DEPTH: Final = 100
-MAX_LINKS_BYTES: Final = 64 * 2**20  # Their names and targets, which are kept until the end.
-SPARE_BYTES: Final = 64 * 2**20  # Of the disk, left for everything else.
+# Limits the names and targets of symbolic links, which are kept in memory until the end.
+MAX_LINKS_BYTES: Final = 64 * 2**20
+SPARE_BYTES: Final = 64 * 2**20  # The disk space that extraction leaves free.
 
 _TAIL_BYTES: Final = 2**20
 
@@ -42,7 +43,8 @@ def extract(file: BinaryIO, folder: Path) -> None:
 
 
 def _extract(archive: tarfile.TarFile, root: Path) -> None:
-    links: dict[str, str] = {}  # Not by `Path`, which takes several times the memory.
+    # The keys are strings, because a `Path` takes several times the memory.
+    links: dict[str, str] = {}
     total_bytes = links_bytes = 0
     for count, member in enumerate(members(archive), start=1):
         total_bytes += member.size
@@ -96,4 +98,5 @@ def _write(archive: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> Non
     with path.open("xb") as file:
         shutil.copyfileobj(content, file)
     path.chmod(0o700 if member.mode & stat.S_IXUSR else 0o600)
-    os.utime(path, (member.mtime, member.mtime))  # Or every cached .pyc would be out of date.
+    # With a new time, every cached .pyc would be stale.
+    os.utime(path, (member.mtime, member.mtime))

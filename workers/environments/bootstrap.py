@@ -1,8 +1,8 @@
-"""The script that an environment's Python runs: `bootstrap.py LOANS MODULE [ARGUMENT ...]`.
+"""The script that an environment's Python runs: `bootstrap.py BORROWED MODULE [ARGUMENT ...]`.
 
-Shoal is not installed there, so this imports only the standard library. LOANS is a JSON object,
-from the name of a package to the server's folder that holds it. Only those names are looked for
-there: on `sys.path`, the folder would show the model every package that the server has.
+Shoal is not installed in the environment, so this script imports only the standard library.
+BORROWED is a JSON object that maps the name of a package to the server's folder that holds it.
+Those folders are not put on `sys.path`, which would show the model every package of the server's.
 """
 
 import json
@@ -12,7 +12,9 @@ from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 
 
-class _Lender:
+class _ServerPackageFinder:
+    """An import finder that looks for each named package in one given folder."""
+
     def __init__(self, folders: Mapping[str, str]) -> None:
         self._folders = folders
 
@@ -21,11 +23,12 @@ class _Lender:
 
 
 def main() -> None:
-    _, loans, module, *arguments = sys.argv
-    folders = json.loads(loans)
-    # The environment's packages come first, but for Shoal: a worker must match its scheduler.
-    sys.meta_path.insert(0, _Lender({"shoal": folders.pop("shoal")}))
-    sys.meta_path.append(_Lender(folders))
+    _, borrowed, module, *arguments = sys.argv
+    folders = json.loads(borrowed)
+    # The environment's own packages take precedence, except that Shoal must always be the server's:
+    # a worker has to match its scheduler.
+    sys.meta_path.insert(0, _ServerPackageFinder({"shoal": folders.pop("shoal")}))
+    sys.meta_path.append(_ServerPackageFinder(folders))
     sys.argv[1:] = arguments
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 

@@ -1,6 +1,6 @@
-"""A new worker replaces itself with the environment's Python.
+"""Replaces a new worker's process with the Python of its model's environment.
 
-It keeps its pid, its descriptors and its lifeline, so the scheduler sees only a slower load.
+The process keeps its pid and its descriptors, so the scheduler sees only a slower load.
 """
 
 import os
@@ -24,7 +24,7 @@ from shoal.workers.process.failures import as_failure
 
 
 def enter_environment(inheritance: Inheritance) -> NoReturn:
-    """Start again in `inheritance.environment`, or else tell the scheduler why not."""
+    """Restart this worker in `inheritance.environment`, or tell the scheduler why it cannot."""
     label, path = sys.argv[-1], Path(inheritance.environment)
     try:
         _restart(Interpreter(_root(path, inheritance)), inheritance, label)
@@ -36,7 +36,8 @@ def enter_environment(inheritance: Inheritance) -> NoReturn:
 
 def _root(path: Path, inheritance: Inheritance) -> Path:
     if is_unpacked(path):
-        return path.resolve()  # A link may be repointed while this worker still imports from it.
+        # Resolve links now, since one may be changed while this worker still imports through it.
+        return path.resolve()
     return unpacked(path, environment_folder(inheritance.settings), inheritance.environment_digest)
 
 
@@ -53,6 +54,6 @@ def _refuse_load(reason: str, sock: socket.socket) -> NoReturn:
     with suppress(ChannelClosedError):
         channel = accept_channel(sock)
         channel.send(Frame([LoadFailed(reason)], []))
-        while True:  # The scheduler ends this process, once it has read that.
+        while True:  # The scheduler ends this process when it reads that message.
             channel.receive()
     sys.exit(1)

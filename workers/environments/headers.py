@@ -10,7 +10,7 @@ from typing import Any, Final, Self
 
 from shoal.errors import ShoalError
 
-MAX_HEADER_BYTES: Final = 2**20  # Of one member: its names, attributes and map of holes.
+MAX_HEADER_BYTES: Final = 2**20  # For one member's names, attributes and sparse-file map.
 
 _TOO_LARGE: Final = (
     f"one of its members has over {MAX_HEADER_BYTES >> 20} MiB of names and attributes; "
@@ -18,8 +18,8 @@ _TOO_LARGE: Final = (
 )
 
 
-class _Metered:
-    """Stands in for the archive's stream while one member's headers are read."""
+class _LimitedReader:
+    """Wraps the archive's stream while one member's headers are read, and limits their size."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -40,23 +40,25 @@ class _Metered:
 
 
 class BoundedMember(tarfile.TarInfo):
-    """For the `tarinfo` of `tarfile.open`."""
+    """A `TarInfo` whose headers have a limited size, for `tarfile.open(tarinfo=...)`."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
         stream = archive.fileobj
-        if not isinstance(stream, _Metered):  # It already is for the header after an extended one.
-            archive.fileobj = _Metered(stream)
+        # `tarfile` calls this again for the header after an extended one. Both share one limit.
+        if not isinstance(stream, _LimitedReader):
+            archive.fileobj = _LimitedReader(stream)
         try:
             return super().fromtarfile(archive)
-        except (RecursionError, ValueError):  # Extended headers without end, or with bad numbers.
+        # An endless chain of extended headers, or a bad number in one.
+        except (RecursionError, ValueError):
             raise tarfile.ReadError("a member's headers are malformed") from None
         finally:
             archive.fileobj = stream
 
 
 def members(archive: Any) -> Iterator[tarfile.TarInfo]:
-    """Each is forgotten once the next is asked for."""
+    """Yield the archive's members, without letting `tarfile` accumulate them."""
     while (member := archive.next()) is not None:
         archive.members.clear()
         # Global attributes pile up from one member to the next.

@@ -1,4 +1,4 @@
-"""An environment's Python: its variables, what it lacks, and how to run Shoal with it."""
+"""Finds and checks an environment's Python, and builds the command that runs Shoal in it."""
 
 import json
 import logging
@@ -20,14 +20,15 @@ from shoal.workers.environments import bootstrap
 logger = logging.getLogger(__name__)
 
 _OLDEST_PYTHON: Final = (3, 11)
-# What a worker imports, and what pip calls it.
+# The packages that a worker imports, each with its name for pip.
 _REQUIRED: Final = {"numpy": "numpy", "msgspec": "msgspec", "posix_ipc": "posix-ipc"}
-# NumPy is never lent: the model's packages were built for the one that they came with.
-_LENDABLE: Final = ("msgspec", "posix_ipc", "ml_dtypes")
+# The packages that an environment may borrow from the server. NumPy is not one, because the model's
+# packages were built for the NumPy that they came with.
+_BORROWABLE: Final = ("msgspec", "posix_ipc", "ml_dtypes")
 _SERVERS_OWN_VARIABLES: Final = ("PYTHONHOME", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 
-# Any Python 3 can run this.
-_SURVEY: Final = """
+# Prints a `_PythonInfo` as its last line. It must run on any Python 3, however old.
+_INFO_SCRIPT: Final = """
 import importlib.util, json, sys, sysconfig
 print()
 print(json.dumps({
@@ -48,33 +49,43 @@ command -p env -0
 """
 
 
-class _Survey(msgspec.Struct, frozen=True):
+class _PythonInfo(msgspec.Struct, frozen=True):
     version: tuple[int, int]
     abi: str
     modules: frozenset[str]
 
 
 class Interpreter:
-    """Raises `ShoalError`, naming what is missing, unless the environment can run a worker."""
+    """The Python of one environment.
+
+    The constructor raises `ShoalError`, naming what is missing, if it cannot run a worker.
+    """
 
     def __init__(self, root: Path) -> None:
         self._python = str(find_python(root))
         self.variables = activated(root)
-        self._lent = _loans(self._survey())
+        self._borrowed = _packages_to_borrow(self._ask_for_info())
 
     def command(self, module: str, *arguments: str) -> list[str]:
-        """Like `python -m module`, with the server's packages that this Python borrows."""
-        return [self._python, "-P", bootstrap.__file__, json.dumps(self._lent), module, *arguments]
+        """Return a command like `python -m module` that can import the borrowed packages too."""
+        return [
+            self._python,
+            "-P",
+            bootstrap.__file__,
+            json.dumps(self._borrowed),
+            module,
+            *arguments,
+        ]
 
     def try_importing(self, module: str) -> None:
-        """Find a broken package now: after the exec, nothing would be left to report it."""
+        """Raise `ShoalError` if the import fails. After the exec, nothing could report that."""
         _run(self.command(module), self.variables, "a worker cannot start in it")
 
-    def _survey(self) -> _Survey:
-        argv = [self._python, "-c", _SURVEY, *_REQUIRED]
-        # In the root folder, because an old Python has no -P to keep this one off its path.
+    def _ask_for_info(self) -> _PythonInfo:
+        argv = [self._python, "-c", _INFO_SCRIPT, *_REQUIRED]
+        # Run in `/`, because an old Python has no -P to keep the current folder off its path.
         output = _run(argv, self.variables, "its Python does not start", folder="/")
-        return msgspec.json.decode(output.splitlines()[-1], type=_Survey)
+        return msgspec.json.decode(output.splitlines()[-1], type=_PythonInfo)
 
 
 def find_python(root: Path) -> Path:
@@ -91,36 +102,41 @@ def find_python(root: Path) -> Path:
 
 
 def activated(root: Path) -> dict[str, str]:
-    """The server's variables, as activating the environment leaves them."""
+    """Return the server's environment variables as they are once `root` has been activated."""
     variables = {key: text for key, text in os.environ.items() if key not in _SERVERS_OWN_VARIABLES}
     if bash := shutil.which("bash"):
         output = _run([bash, "-c", _ACTIVATION, str(root)], variables, "its bin/activate failed")
         pairs = (os.fsdecode(entry).partition("=") for entry in output.split(b"\0") if entry)
         variables = {key: text for key, _, text in pairs}
-    # A virtual environment's script has the path that it was made at, and it may have moved since.
+    # A virtual environment's script names the path at which it was made, and it may have moved.
     for key, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib")):
         variables[key] = os.pathsep.join(filter(None, (str(root / folder), variables.get(key))))
     return variables | {"PYTHONNOUSERSITE": "1"}
 
 
-def _loans(survey: _Survey) -> dict[str, str]:
-    """For each package that the environment may borrow, the server's folder that holds it."""
-    theirs, ours = _dotted(survey.version), _dotted(sys.version_info[:2])
-    if survey.version < _OLDEST_PYTHON:
+def _packages_to_borrow(info: _PythonInfo) -> dict[str, str]:
+    """Map each package that the environment may borrow to the server's folder that holds it.
+
+    Raise `ShoalError` if the environment could not run a worker even with those.
+    """
+    theirs, ours = _dotted(info.version), _dotted(sys.version_info[:2])
+    if info.version < _OLDEST_PYTHON:
         raise ShoalError(
             f"it has Python {theirs}, and a worker needs {_dotted(_OLDEST_PYTHON)} or later; "
             f"make it again with Python {ours}, numpy and the model's packages"
         )
-    # Shoal is pure Python. The others are compiled for one version.
-    same_python = survey.abi == sysconfig.get_config_var("EXT_SUFFIX")
-    lent = _locations(("shoal", *_LENDABLE) if same_python else ("shoal",))
-    if missing := [pip for name, pip in _REQUIRED.items() if name not in {*survey.modules, *lent}]:
+    # Shoal is pure Python. The other packages are compiled for one version of Python.
+    same_python = info.abi == sysconfig.get_config_var("EXT_SUFFIX")
+    borrowed = _locations(("shoal", *_BORROWABLE) if same_python else ("shoal",))
+    if missing := [
+        pip for name, pip in _REQUIRED.items() if name not in {*info.modules, *borrowed}
+    ]:
         why = "" if same_python else f" (it has Python {theirs}, and the server {ours})"
         raise ShoalError(
             f"it lacks {', '.join(missing)}{why}; "
             f"run its bin/python -m pip install {' '.join(missing)}"
         )
-    return lent
+    return borrowed
 
 
 def _locations(names: Iterable[str]) -> dict[str, str]:
@@ -140,9 +156,9 @@ def _run(
     except OSError as error:
         raise ShoalError(f"{failure}: {error.strerror}") from None
     if process.returncode:
-        said = process.stderr.decode(errors="replace").strip()
-        logger.error("%s:\n%s", failure, said)
-        last_line = said.rpartition("\n")[2] or f"status {process.returncode}"
+        stderr = process.stderr.decode(errors="replace").strip()
+        logger.error("%s:\n%s", failure, stderr)
+        last_line = stderr.rpartition("\n")[2] or f"status {process.returncode}"
         raise ShoalError(f"{failure}: {last_line}")
     return process.stdout
 

@@ -1,11 +1,11 @@
-"""The archives that a server's workers have unpacked, each once, whoever else needs it.
+"""Unpacks each environment's archive once, for all of the server's workers that need it.
 
     FOLDER/KEY/          every worker that runs in it holds a shared lock on this, until it exits
     FOLDER/KEY/lock      held by the one worker that may unpack
     FOLDER/KEY/partial/  being written or removed, or left by a worker that was killed
-    FOLDER/KEY/ready/    complete, because it gets and loses this name by renaming
+    FOLDER/KEY/ready/    always complete, because it gets and loses this name by renaming
 
-The kernel drops a dead worker's locks, so any of them may be killed at any moment.
+The kernel drops a dead worker's locks, so any worker may be killed at any moment.
 """
 
 import fcntl
@@ -31,9 +31,10 @@ def is_unpacked(path: Path) -> bool:
 
 
 def unpacked(archive: Path, folder: Path, digest: str = "") -> Path:
-    """The environment in `archive` as it is now. It stays for as long as this process lives.
+    """Return the folder of the unpacked archive, which is kept while this process lives.
 
-    Each release has the archive at a path of its own. With its `digest`, they share one copy.
+    Each release has its own path to the archive. Releases that give the same `digest` share one
+    unpacked copy.
     """
     make_private(folder)
     with archive.open("rb") as file:
@@ -54,6 +55,7 @@ def unpacked(archive: Path, folder: Path, digest: str = "") -> Path:
 
 
 def make_private(folder: Path) -> None:
+    """Create the folder if need be. Raise `ShoalError` unless only this user can enter it."""
     hint = "name another with --environment-dir"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -76,7 +78,7 @@ def _unpack(file: BinaryIO, entry: Path) -> None:
 
 
 def _remove_unused(folder: Path) -> None:
-    """Empty the entries that no worker holds. Each one's folder stays: another may wait on it."""
+    """Empty the entries that no worker uses. Each folder stays: a worker may await its lock."""
     for entry in folder.iterdir():
         descriptor = os.open(entry, os.O_RDONLY)
         try:
@@ -89,6 +91,6 @@ def _remove_unused(folder: Path) -> None:
 
 
 def _unwrapped(root: Path) -> Path:
-    """conda-pack archives an environment's contents, and `tar cf env.tar env` its folder."""
+    """Find the environment's root: conda-pack archives its contents, but `tar` often its folder."""
     entries = list(root.iterdir())
     return entries[0] if len(entries) == 1 and (entries[0] / "bin").is_dir() else root

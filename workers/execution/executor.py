@@ -1,4 +1,4 @@
-"""Runs one batch: views of the inputs, the backend, and the outputs into shared memory."""
+"""Runs the scheduler's batches: reads the inputs, calls the backend, and writes the outputs."""
 
 import logging
 from collections.abc import Sequence
@@ -13,46 +13,46 @@ from shoal.ipc.messages.inference import Infer
 from shoal.ipc.shm.tensors import read_array
 from shoal.workers.backends import Backend, Request
 from shoal.workers.backends.interface import Later, Result
-from shoal.workers.execution.adapted_outputs import AdaptedWriter
-from shoal.workers.execution.adapter import Adapter
-from shoal.workers.execution.ahead import NextBatch
-from shoal.workers.outputs.writer import OutputWriter, Writer
-from shoal.workers.process.exits import as_exception
-from shoal.workers.process.failures import as_failure
-from shoal.workers.streaming.streams import Streams
+from shoal.workers.execution.adapted_writer import AdaptedWriter
+from shoal.workers.execution.adapter import BatchAdapter
+from shoal.workers.execution.next_batch import NextBatch
+from shoal.workers.host.streams import ResponseStreams
+from shoal.workers.link import WorkerLink
+from shoal.workers.outputs.writer import OutputWriter, ReplyWriter
+from shoal.workers.process.failures import as_exception, as_failure
 
 logger = logging.getLogger(__name__)
 
 
 class Executor:
+    """Runs one model's batches on the main thread. This is the worker's hot path."""
+
     def __init__(
         self,
         backend: Backend,
         spec: ModelSpec,
-        adapter: Adapter,
+        adapter: BatchAdapter,
         writer: OutputWriter,
-        streams: Streams,
+        link: WorkerLink,
+        streams: ResponseStreams,
     ) -> None:
         self._backend = backend
+        self._link = link
         self._streams = streams
-        self._link = streams.link
         self._adapter = adapter if adapter.needed else None
-        self._carries: list[
-            SequenceState
-        ] = []  # Of the present batch. They leave with its `BatchDone`.
-        self._writer: Writer = writer
-        streams.writer, streams.instance = writer, backend.context.instance
+        # The sequence states that the running batch has set. They are sent with its `BatchDone`.
+        self._new_states: list[SequenceState] = []
         self._staging = writer.staging
-        if spec.padding is None:  # An output that is trimmed has to be copied again anyway.
-            streams.staging = writer.staging
+        self._writer: ReplyWriter = writer
+        stream_writer: ReplyWriter = writer
         if adapter.needed:
-            arena = self._link.arena
-            self._writer = AdaptedWriter(writer, adapter, arena, self._carries.append)
-            streams.writer = AdaptedWriter(writer, adapter, arena, self._link.send)
-        self._errors: list[str] = []  # Of the present batch.
+            self._writer = AdaptedWriter(writer, adapter, link.arena, self._new_states.append)
+            stream_writer = AdaptedWriter(writer, adapter, link.arena, link.send)
+        streams.start_serving(stream_writer, backend.context.instance)
+        self._errors: list[str] = []  # The messages of the running batch's failed requests.
         self._batches = 0
-        self._next = NextBatch(self._link)
-        self._read = streams.link.memory.read
+        self._next = NextBatch(link)
+        self._read = link.memory.read
         self._all_outputs = tuple(tensor.name for tensor in spec.outputs)
         self._reshapes = {
             tensor.name: (tensor.dims, tensor.reshape)
@@ -61,22 +61,23 @@ class Executor:
         }
 
     def run(self, batch: list[Infer]) -> None:
-        """Run it, and any that are sent ahead of time to follow it."""
+        """Run the batch, and then each batch that the scheduler has sent ahead to follow it."""
         while batch:
             self._streams.batch = batch
             self._batches += 1
             done = self._run(batch)
-            # Only now are the responses and any traceback gone, which may refer to the inputs.
+            # The responses and any traceback may refer to the inputs, and are gone only now that
+            # `_run` has returned.
             self._backend.release_inputs()
             if self._staging.unclaimed:
                 self._staging.free_unclaimed()
-            if self._errors and self._is_poisoned():
+            if self._errors and self._report_if_fatal():
                 return  # The scheduler ends this process, and takes the batch back.
             batch = self._next.take(self._batches) if self._next.expected else []
             done.continues = bool(batch)
-            if self._carries:
-                self._link.send_together([*self._carries, done])
-                self._carries.clear()
+            if self._new_states:
+                self._link.send_together([*self._new_states, done])
+                self._new_states.clear()
             else:
                 self._link.send(done)
 
@@ -92,16 +93,17 @@ class Executor:
         results: Sequence[Result]
         try:
             requests = list(map(self._request, batch))
-            places = None
+            indexes = None
             if self._adapter is not None:
-                requests, places = self._adapt(self._adapter, batch, requests)
+                requests, indexes = self._adapt(self._adapter, batch, requests)
             read_ns = monotonic_ns()
             results = self._backend.execute(requests)
             if len(results) != len(requests):
                 message = f"the backend gave {len(results)} responses to {len(requests)} requests"
                 raise ShoalError(message, Code.INTERNAL)
-            if places is not None:  # Whatever a not-ready request got is dropped.
-                results = list(map(results.__getitem__, places))
+            # Drop the results for the not-ready requests that only filled empty slots.
+            if indexes is not None:
+                results = list(map(results.__getitem__, indexes))
         except ChannelClosedError:
             raise
         except BaseException as error:
@@ -123,12 +125,12 @@ class Executor:
         done.output_ns = monotonic_ns() - executed_ns
         return done
 
-    def _is_poisoned(self) -> bool:
+    def _report_if_fatal(self) -> bool:
         errors, self._errors = self._errors, []
-        return self._streams.report_poisoning(errors)
+        return self._streams.report_fatal_error(errors)
 
     def _adapt(
-        self, adapter: Adapter, batch: list[Infer], requests: list[Request]
+        self, adapter: BatchAdapter, batch: list[Infer], requests: list[Request]
     ) -> tuple[list[Request], Sequence[int]]:
         states = [
             {t.name: read_array(self._read(t), t.datatype, t.shape) for t in infer.state or ()}
@@ -137,10 +139,11 @@ class Executor:
         return adapter.prepare(requests, states, [infer.slot for infer in batch])
 
     def _leave_batch(self, ticket: int, result: Result, done: BatchDone) -> None:
+        """Note a rescheduled request, and close a request's stream unless it is to go on."""
         if result is Later.RESCHEDULED:
             done.rescheduled += (ticket,)
         if result is not Later.STREAMED and (stream := self._streams.open.get(ticket)):
-            stream.cancelled = True  # Any thread that still sends to it is wasting its time.
+            stream.cancel()  # This tells any of the model's threads that still sends to it to stop.
             stream.end()
 
     def _request(self, infer: Infer) -> Request:

@@ -10,11 +10,11 @@ from shoal.config.scheduling import Padding
 from shoal.errors import Code, ShoalError
 from shoal.ipc.shm.tensors import Array
 from shoal.workers.backends.interface import Request, Response
-from shoal.workers.execution.made_inputs import read_only
+from shoal.workers.execution.local_inputs import read_only
 
 
 def pad(padding: Padding, requests: Sequence[Request]) -> list[Request]:
-    """An input that is the longest of its name is not copied."""
+    """Pad each input to the longest of that name in the batch. The longest is not copied."""
     axis = padding.axis
     padded = [replace(request, inputs=dict(request.inputs)) for request in requests]
     for name, value in padding.values.items():
@@ -29,7 +29,7 @@ def pad(padding: Padding, requests: Sequence[Request]) -> list[Request]:
 def trim(
     padding: Padding, response: Response, wanted: Collection[str], shapes: Mapping[str, Shape]
 ) -> Response:
-    """`shapes` are those of the request's inputs before they were padded."""
+    """Cut the wanted outputs back to their inputs' lengths, which `shapes` has before padding."""
     axis, outputs = padding.axis, dict(response.outputs)
     for name, source in padding.trimmed.items():
         if name not in wanted or name not in outputs:

@@ -1,4 +1,4 @@
-"""What a model gets for `sequence_batching`, whatever its backend: controls and implicit state."""
+"""The tensors that `sequence_batching` gives a model of any backend: controls and state."""
 
 from collections.abc import Mapping, Sequence
 from itertools import count
@@ -15,46 +15,55 @@ from shoal.errors import Code, ShoalError
 from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from shoal.ipc.shm.tensors import DTYPES, Array, datatype_of
 from shoal.workers.backends.interface import Request, Response
-from shoal.workers.execution.made_inputs import blank, from_file, read_only
-from shoal.workers.streaming.dropped_stream import FIRST_NOT_READY_TICKET
+from shoal.workers.execution.local_inputs import blank, from_file, read_only
+from shoal.workers.host.local_streams import FIRST_NOT_READY_TICKET
 
 
 class SequenceTensors:
+    """Adds control inputs and implicit state to requests, and finds new state in responses."""
+
     def __init__(self, sequences: Sequences, batched: bool, directory: Path) -> None:
         self._row: Shape = (1,) if batched else ()  # A sequence's request has one row.
         self._states = sequences.states
-        self._initial = {one.input_name: self._first(one, directory) for one in self._states}
+        self._initial = {
+            one.input_name: self._initial_state(one, directory) for one in self._states
+        }
         self._state_outputs = [state.output_name for state in self._states]
-        self._ids = [control for control in sequences.controls if control.signal is ControlKind.ID]
-        self._switches = [
+        self._id_controls = [
+            control for control in sequences.controls if control.signal is ControlKind.ID
+        ]
+        self._flag_controls = [
             (one.name, one.signal, [self._control(value, one.datatype) for value in one.false_true])
             for one in sequences.controls
             if one.signal is not ControlKind.ID
         ]
         self._tickets = count(FIRST_NOT_READY_TICKET, -1)
 
-    def supply(self, request: Request, state: Mapping[str, Array]) -> Request:
-        """Add the controls and states, in place of a client's, and ask for the state outputs."""
+    def add_controls_and_state(self, request: Request, state: Mapping[str, Array]) -> Request:
+        """Add the control and state inputs, and request the state outputs.
+
+        They replace any inputs of the same names that the client sent.
+        """
         controls = self._controls(request.correlation_id, request.flags, ready=True)
         inputs = {**request.inputs, **controls, **self._initial, **state}
         more = [name for name in self._state_outputs if name not in request.outputs]
         return replace(request, inputs=inputs, outputs=[*request.outputs, *more])
 
-    def seat(self, requests: Sequence[Request], slots: Sequence[int]) -> list[Request]:
-        """Put each request at the index of its slot, and not-ready requests in the gaps."""
-        seated = dict(zip(slots, requests, strict=True))
-        first, size = seated[min(slots)], max(slots) + 1
-        if size == len(seated):
-            return [seated[slot] for slot in range(size)]
+    def arrange_by_slot(self, requests: Sequence[Request], slots: Sequence[int]) -> list[Request]:
+        """Put each request at the index of its slot, and not-ready requests in empty slots."""
+        by_slot = dict(zip(slots, requests, strict=True))
+        first, size = by_slot[min(slots)], max(slots) + 1
+        if size == len(by_slot):
+            return [by_slot[slot] for slot in range(size)]
         inputs = {name: blank(datatype_of(one), one.shape) for name, one in first.inputs.items()}
         inputs |= self._controls(0, 0, ready=False)
         return [
-            seated.get(slot) or Request(dict(inputs), (), ticket=next(self._tickets))
+            by_slot.get(slot) or Request(dict(inputs), (), ticket=next(self._tickets))
             for slot in range(size)
         ]
 
     def new_state(self, response: Response) -> dict[str, Array]:
-        """The state outputs that `response` holds, under the names that they come back by."""
+        """Return the response's state outputs, keyed by the inputs that they will come back as."""
         arrays = {}
         for state in self._states:
             if (array := response.outputs.get(state.output_name)) is None:
@@ -69,7 +78,7 @@ class SequenceTensors:
             arrays[state.input_name] = array
         return arrays
 
-    def _first(self, state: StateSpec, directory: Path) -> Array:
+    def _initial_state(self, state: StateSpec, directory: Path) -> Array:
         shape = (*self._row, *state.initial_dims)
         if not state.data_file:
             return blank(state.datatype, shape)
@@ -82,8 +91,8 @@ class SequenceTensors:
             ControlKind.END: bool(flags & SEQUENCE_END),
             ControlKind.READY: ready,
         }
-        arrays = {name: false_true[on[signal]] for name, signal, false_true in self._switches}
-        for control in self._ids:
+        arrays = {name: false_true[on[signal]] for name, signal, false_true in self._flag_controls}
+        for control in self._id_controls:
             arrays[control.name] = self._id(sequence, control.datatype)
         return arrays
 

@@ -1,4 +1,4 @@
-"""`model_warmup`: made-up batches that an instance runs before it takes traffic."""
+"""`model_warmup`: the synthetic batches that an instance runs before it takes traffic."""
 
 from pathlib import Path
 
@@ -11,23 +11,24 @@ from shoal.errors import ShoalError
 from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends import Backend, Request
-from shoal.workers.execution.adapter import Adapter
-from shoal.workers.execution.local_batch import LocalRequest, made_up_id, run_locally
-from shoal.workers.execution.made_inputs import blank, from_file, read_only
-from shoal.workers.process.exits import as_exception
-from shoal.workers.process.failures import as_failure
-from shoal.workers.streaming.local_stream import LocalStream
+from shoal.workers.execution.adapter import BatchAdapter
+from shoal.workers.execution.local_batch import LocalRequest, run_locally, synthetic_sequence_id
+from shoal.workers.execution.local_inputs import blank, from_file, read_only
+from shoal.workers.host.local_streams import LocalStream
+from shoal.workers.process.failures import as_exception, as_failure
 
 
 def warm_up(
-    backend: Backend, spec: ModelSpec, adapter: Adapter, streams: dict[int, LocalStream]
+    backend: Backend, spec: ModelSpec, adapter: BatchAdapter, streams: dict[int, LocalStream]
 ) -> None:
     for warmup in spec.warmups:
         try:
             inputs = _inputs(warmup, spec, backend.context.directory)
             for _ in range(max(warmup.count, 1)):
                 batch = [_request(spec, inputs, number) for number in range(1, warmup.rows + 1)]
-                run_locally(backend, adapter, batch, streams)
+                unfinished = batch
+                while unfinished:
+                    unfinished = run_locally(backend, adapter, streams, unfinished)
                 for result in (response for one in batch for response in one.responses):
                     if isinstance(result, ShoalError):
                         raise result
@@ -41,7 +42,7 @@ def _inputs(warmup: Warmup, spec: ModelSpec, directory: Path) -> dict[str, Array
     inputs = {}
     for sample in warmup.inputs:
         array = _sample(sample, directory)
-        tensor = declared.get(sample.name)  # None for a control or a state.
+        tensor = declared.get(sample.name)  # A control or a state input is not declared.
         if tensor and tensor.reshape is not None and fits(array.shape, tensor.dims):
             array = array.reshape(reshape(array.shape, tensor.dims, tensor.reshape))
         inputs[sample.name] = read_only(array[np.newaxis] if spec.max_batch_size else array)
@@ -49,12 +50,14 @@ def _inputs(warmup: Warmup, spec: ModelSpec, directory: Path) -> dict[str, Array
 
 
 def _request(spec: ModelSpec, inputs: dict[str, Array], number: int) -> LocalRequest:
-    """As in Triton, a batch of n rows is n requests of one row."""
+    """Make one request of one row. As in Triton, a warm-up of n rows is n such requests."""
     request = Request(dict(inputs), [tensor.name for tensor in spec.outputs], ticket=-number)
-    if spec.sequences or spec.iterative:  # A whole sequence, so that the model keeps nothing of it.
-        request.correlation_id = made_up_id(spec, number)
+    # The request is a whole sequence, so that the model keeps nothing of it.
+    if spec.sequences or spec.iterative:
+        request.correlation_id = synthetic_sequence_id(spec, number)
         request.flags = SEQUENCE_START if spec.iterative else SEQUENCE_START | SEQUENCE_END
-    # Given as state too, a control or a state in the sample takes the place of the server's.
+    # State overrides the adapter's own inputs. So passing the sample as state lets it supply its
+    # own value for a control or a state input.
     return LocalRequest(request, state=dict(inputs) if spec.sequences else {})
 
 
@@ -64,7 +67,7 @@ def _sample(sample: WarmupInput, directory: Path) -> Array:
         return from_file(directory, file, sample.name, sample.datatype, sample.dims)
     if sample.datatype == BYTES or not sample.random:  # As in Triton, random strings are empty too.
         return blank(sample.datatype, sample.dims)
-    # Random bytes would be NaNs and wild indices, which many models refuse.
+    # Random bytes would give NaNs and out-of-range indices, which many models refuse.
     dtype, generator = DTYPES[sample.datatype], np.random.default_rng()
     if dtype.kind in "biu":
         return generator.integers(0, 2, sample.dims).astype(dtype)

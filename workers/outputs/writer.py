@@ -16,29 +16,31 @@ from shoal.ipc.shm.blocks import ALIGNMENT_BYTES
 from shoal.ipc.shm.digests import add_digests
 from shoal.ipc.shm.tensors import DTYPES, Array, datatype_of, join_bytes
 from shoal.workers.backends.interface import Response
-from shoal.workers.link import Link
-from shoal.workers.outputs.names import OutputNames
-from shoal.workers.outputs.shapes import OutputShapes
+from shoal.workers.link import WorkerLink
+from shoal.workers.outputs.checks import OutputNames, OutputShapes
+from shoal.workers.outputs.staging import OutputStaging
 from shoal.workers.process.failures import as_failure
-from shoal.workers.staging import Staging
 
 _PADDING: Final = ALIGNMENT_BYTES - 1
-_SMALL_BYTES: Final = 4096  # Up to here, copying twice is quicker than making another array.
+# Up to this size, copying through `tobytes` is quicker than making an array over the block.
+_SMALL_BYTES: Final = 4096
 
 _T = TypeVar("_T")
 
 
-class Writer(Protocol):
+class ReplyWriter(Protocol):
+    """An `OutputWriter`, or the `AdaptedWriter` that wraps one."""
+
     def reply(self, infer: Infer, response: Response | ShoalError) -> Reply: ...
 
 
 class OutputWriter:
-    """Call it with the link's lock held."""
+    """Makes the reply to a request from its response. Call `reply` with the link's lock held."""
 
-    def __init__(self, spec: ModelSpec, version: int, link: Link, strict: bool) -> None:
+    def __init__(self, spec: ModelSpec, version: int, link: WorkerLink, strict: bool) -> None:
         self._declared = {tensor.name: tensor for tensor in spec.outputs}
         self._names = OutputNames(spec)
-        self.staging = Staging(link, self._declared)
+        self.staging = OutputStaging(link, self._declared)
         self._batched = spec.max_batch_size > 0
         self._shapes = OutputShapes(spec, self._mismatch)
         self._version = version
@@ -47,6 +49,7 @@ class OutputWriter:
         self._warned: set[str] = set()
 
     def reply(self, infer: Infer, response: Response | ShoalError) -> Reply:
+        """Write the outputs to shared memory. Any error in doing so becomes the reply's failure."""
         if not isinstance(response, Response):
             return Reply(infer.id, [], self._version, as_failure(response))
         tensors, contents = [], []
@@ -81,11 +84,11 @@ class OutputWriter:
     def _store_or_claim(
         self, tensors: list[TensorRef], contents: list[Array], secret: bytes | None
     ) -> None:
-        """Copy only those contents that are not in a block already."""
+        """Claim the blocks of the staged outputs, and copy the others into a new block."""
         staged = self.staging.unclaimed
         rest = [index for index, array in enumerate(contents) if id(array) not in staged]
         if rest:
-            # First, since this can fail, and a block that has been claimed must be published.
+            # Copy first: that can fail, and a block that is claimed but never sent would leak.
             arena = self._link.arena
             _store([tensors[i] for i in rest], [contents[i] for i in rest], arena, secret)
         for tensor, array in zip(tensors, contents, strict=True):
@@ -106,7 +109,7 @@ class OutputWriter:
 def write_tensors(
     arrays: dict[str, Array], arena: Arena, secret: bytes | None = None
 ) -> list[TensorRef]:
-    """Write arrays as they are. With a `secret`, they get digests."""
+    """Write the arrays to one block, unchecked. With a `secret`, each tensor gets a digest."""
     tensors, contents = [], []
     for name, array in arrays.items():
         datatype, content = _binary_form(array)
@@ -118,7 +121,11 @@ def write_tensors(
 
 
 def sendable(value: _T, kind: type[_T], what: str) -> _T:
-    """Return a value from a model as its receiver will decode it, who must never fail to."""
+    """Return a model's value as the receiver will decode it, or raise `ShoalError`.
+
+    The receiver must never get a message that it cannot decode, so the value makes the round trip
+    here first. `what` names the value in the error.
+    """
     try:
         encoded = msgspec.msgpack.encode(value)
         if len(encoded) > MAX_DETAILS_BYTES:

@@ -1,4 +1,4 @@
-"""Turns an exception into words for the client, and a traceback for the log."""
+"""Turns a model's exception into a message for the client, and a traceback for the log."""
 
 import logging
 from typing import Final
@@ -13,7 +13,17 @@ logger = logging.getLogger(__name__)
 MAX_MESSAGE_CHARACTERS: Final = 16_384
 
 
+def as_exception(error: BaseException) -> Exception:
+    """Wrap `SystemExit` and the like, so that `sys.exit` in a model fails only its batch."""
+    if isinstance(error, Exception):
+        return error
+    wrapped = RuntimeError(f"the model raised {error!r}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
 def as_failure(error: Exception) -> Failure:
+    """A `ShoalError` explains itself. Any other exception is also logged with its traceback."""
     if isinstance(error, ShoalError):
         return Failure(_sendable(error.message), error.code)
     logger.error("the model raised an exception", exc_info=error)
@@ -27,4 +37,5 @@ def explain_load_failure(error: Exception, source: ModelSource) -> str:
 
 
 def _sendable(text: str) -> str:
+    """Shorten the text, and escape any lone surrogates, which a message cannot encode."""
     return text[:MAX_MESSAGE_CHARACTERS].encode(errors="backslashreplace").decode()

@@ -1,6 +1,6 @@
-"""After a model's error: whether only a new process can serve.
+"""Decides, after a model's error, whether the worker must be replaced by a new process.
 
-That is so if its CUDA context is lost, or it has run out of descriptors, threads or memory.
+It must if its CUDA context is lost, or if it has run out of descriptors, threads or memory.
 """
 
 import re
@@ -11,7 +11,8 @@ from shoal.config.model import InstanceSpec
 from shoal.ipc.messages.workers import CudaContextLost, RestartRequested
 from shoal.workers.process.exhaustion import ExhaustionCheck
 
-# As CUDA words the sticky errors, and as its runtime and its driver name them.
+# After a "sticky" error, every later CUDA call in the process fails. These are the descriptions of
+# those errors, and their names in CUDA's runtime and driver.
 _STICKY_TEXT: Final = (
     r"an illegal (memory access|instruction) was encountered|device-side assert triggered"
     r"|unspecified launch failure|the launch timed out and was terminated|misaligned address"
@@ -21,7 +22,7 @@ _STICKY_TEXT: Final = (
     r"|misaligned_?address|hardware_?stack|invalid_?(pc|address_?space)|(ecc|nvlink)_?uncorrectable)"
 )
 
-_exhaustion: ExhaustionCheck | None = None  # There is one for the process, once it has loaded.
+_exhaustion: ExhaustionCheck | None = None  # Set once the model has loaded.
 
 
 def watch_for_exhaustion(check: ExhaustionCheck) -> None:
@@ -29,11 +30,14 @@ def watch_for_exhaustion(check: ExhaustionCheck) -> None:
     _exhaustion = check
 
 
-def poisoning(
+def diagnose_fatal_error(
     errors: Sequence[str], instance: InstanceSpec
 ) -> CudaContextLost | RestartRequested | None:
-    """It may wait for the GPU, so call it without the link's lock."""
-    # First, for the import needs a descriptor.
+    """Return the message that tells the scheduler to replace this worker, or None if it is fine.
+
+    This may wait for the GPU, so call it without the link's lock.
+    """
+    # This check comes first, because the import below needs a free descriptor.
     if _exhaustion is not None and (reason := _exhaustion.reason(errors)):
         return RestartRequested(reason)
 
@@ -41,9 +45,10 @@ def poisoning(
 
     driver = Driver.load(only_if_loaded=True)
     sticky = driver.sticky_error() if driver else None
-    telling = [error for error in errors if re.search(_STICKY_TEXT, error, re.IGNORECASE)]
-    # A client can get its words into an error, so they count only where there is nothing better.
-    if sticky or (sticky is None and telling and instance.kind != "CPU"):
+    matching = [error for error in errors if re.search(_STICKY_TEXT, error, re.IGNORECASE)]
+    # A client can get its own words into an error. So the text counts only if the driver cannot be
+    # asked, which is when `sticky` is None.
+    if sticky or (sticky is None and matching and instance.kind != "CPU"):
         name = f" ({sticky})" if sticky else ""
-        return CudaContextLost(f"its CUDA context is lost{name}: {(telling or errors)[0]}")
+        return CudaContextLost(f"its CUDA context is lost{name}: {(matching or errors)[0]}")
     return None

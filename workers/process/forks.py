@@ -1,7 +1,7 @@
 """Keeps a child that a model forks from acting as the worker.
 
-Such a child has a copy of the worker's stack and objects. It has none of its shared memory (see
-`shoal.ipc.shm.segments`), and must say nothing to the scheduler.
+Such a child has a copy of the worker's stack and objects. It has none of the worker's shared memory
+(see `shoal.ipc.shm.segments`), and must send nothing to the scheduler.
 """
 
 import ctypes
@@ -13,13 +13,14 @@ from contextlib import suppress
 from typing import Final
 
 _Handler: Final = ctypes.CFUNCTYPE(None)
-_handlers: Final[list[object]] = []  # The C library keeps only their addresses.
+# Keeps the callbacks alive, since the C library has only their addresses.
+_handlers: Final[list[object]] = []
 
 
 def before_every_fork(action: Callable[[], None]) -> None:
-    """Call `action` on the thread that is about to fork, whether Python or a C library does it.
+    """Call `action` on the thread that is about to fork, whether Python or a C library forks.
 
-    It may be called twice for one fork. Running a program, as `subprocess` does, is no fork.
+    `action` may be called twice for one fork. It is not called when `subprocess` runs a program.
     """
     os.register_at_fork(before=action)
     libc, handler = ctypes.CDLL(None), _Handler(action)
@@ -31,9 +32,10 @@ def before_every_fork(action: Callable[[], None]) -> None:
 
 
 def exit_if_forked(pid: int) -> None:
-    """Call it in a `finally` around the model's code, with the pid that went into that code.
+    """End this process if it is a forked child that has returned from the model's code.
 
-    A child that comes out of it ends here, with the status that a script would have had.
+    Call this in a `finally` around that code, with the pid from before it. The child exits with the
+    status that a script would have had.
     """
     if os.getpid() == pid:
         return
@@ -47,7 +49,7 @@ def exit_if_forked(pid: int) -> None:
         else:
             traceback.print_exception(error)
         for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):  # The model may have closed or replaced it.
+            with suppress(Exception):  # The model may have closed or replaced the stream.
                 stream.flush()
     finally:
         os._exit(status)

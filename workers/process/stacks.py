@@ -1,7 +1,8 @@
-"""Writes the worker's Python stacks whenever the scheduler asks, and lets it run on.
+"""Writes the worker's Python stacks whenever the scheduler asks, without disturbing the model.
 
-The signal that does so for a worker that is about to be killed interrupts system calls, and its
-handler can crash on the frames of a thread that is running. This thread holds the GIL instead.
+A worker that is about to be killed gets `STACK_DUMP_SIGNAL` instead. That signal is not safe for a
+worker that should live: it interrupts system calls, and its handler can crash on the frames of a
+running thread. The thread in this module holds the GIL while it reads the frames.
 """
 
 import faulthandler
@@ -10,7 +11,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-further_stacks: list[Callable[[], str]] = []  # Of what is not a thread, such as a waiting task.
+# Each of these describes stacks that belong to no thread, such as those of waiting asyncio tasks.
+extra_stack_sources: list[Callable[[], str]] = []
 
 
 def serve_stacks(descriptor: int) -> None:
@@ -21,5 +23,5 @@ def _serve(descriptor: int) -> None:
     with suppress(OSError):
         while os.read(descriptor, 64):
             faulthandler.dump_traceback(descriptor)
-            for describe in further_stacks:
+            for describe in extra_stack_sources:
                 os.write(descriptor, describe().encode(errors="backslashreplace"))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def python_path(variables: Mapping[str, str]) -> str:
-    """The PYTHONPATH of `variables`, with this folder first."""
+    """Return the PYTHONPATH in `variables`, with this folder put first."""
     own = str(Path(__file__).parent)
     others = variables.get("PYTHONPATH", "").split(os.pathsep)
     return os.pathsep.join([own, *(folder for folder in others if folder not in ("", own))])

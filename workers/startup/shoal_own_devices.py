@@ -18,15 +18,17 @@ from typing import Any
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 _ASSIGNMENT = re.compile(rf"""(\b{VARIABLE}=["']?)([0-9]+(?:,[0-9]+)*)(?![\w,-])""")
-_POPEN_ENV_POSITION = 10  # Among the arguments of `subprocess.Popen`.
+_POPEN_ENV_POSITION = 10  # The index of `env` among the arguments of `subprocess.Popen`.
 
 
 class OwnDevices:
+    """Rewrites the device numbers in variables and commands as this instance's UUIDs."""
+
     def __init__(self, uuids: list[str]) -> None:
         self._uuids = uuids
 
     def translate(self, listed: str) -> str:
-        """UUIDs stay as they are, and so do "" and "-1", which hide every GPU."""
+        """Rewrite a value of the variable. UUIDs are kept, as are "" and "-1" (no GPUs)."""
         entries = [entry.strip() for entry in listed.split(",")]
         if not any(entry.isdecimal() for entry in entries):
             return listed
@@ -37,13 +39,13 @@ class OwnDevices:
         return ",".join(dict.fromkeys(filter(None, own))) or ",".join(self._uuids)
 
     def value_for(self, key: Any, value: Any) -> Any:
-        """For any variable, as text or as bytes."""
+        """Return the value to set for any environment variable, given as text or as bytes."""
         if key == VARIABLE or (isinstance(key, bytes) and key == VARIABLE.encode()):
             return _edited(value, self.translate)
         return value
 
     def environment(self, given: Mapping[Any, Any] | None) -> dict[Any, Any] | None:
-        """A child's variables. Without ours, it would see every GPU of the machine."""
+        """Rewrite a child's environment, adding the variable so that it does not see all GPUs."""
         if given is None:
             return None
         variables = {key: self.value_for(key, value) for key, value in given.items()}
@@ -52,7 +54,7 @@ class OwnDevices:
         return variables
 
     def command(self, command: Any) -> Any:
-        """A shell's command line or a list of arguments, either of which may set the variable."""
+        """Rewrite any assignment to the variable in a shell command or a list of arguments."""
         if isinstance(command, (list, tuple)):
             return [self.command(word) for word in command]
         return _edited(command, functools.partial(_ASSIGNMENT.sub, self._assignment))
@@ -65,7 +67,10 @@ class OwnDevices:
 
 
 def install() -> bool:
-    """Return False, and change nothing, unless this process was given its devices by UUID."""
+    """Patch each way of setting the variable, and return True.
+
+    If this process was not given its devices by UUID, change nothing and return False.
+    """
     uuids = os.environ.get(VARIABLE, "").split(",")
     if not all(uuid.startswith(("GPU-", "MIG-")) for uuid in uuids):
         return False

@@ -1,9 +1,9 @@
 """Makes an engine that can only be given a TCP port listen on a private Unix socket instead.
 
-Every local user can connect to a loopback port, and would get past the server's access check. The
+Any local user can connect to a loopback port, and would so bypass the server's access check. The
 variable SHOAL_PRIVATE_PORT is `PORT:PATH`. A socket that is bound to that port becomes a Unix
-socket at that path, with the same descriptor. The worker holds the port itself, so an engine in
-which this did not run fails to bind, and is never left open.
+socket at that path, with the same descriptor. The worker keeps the port bound itself. So if this
+module did not run in an engine, the engine fails to bind, and is never left exposed.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def install() -> None:
 
 
 def _bind_for_uvloop(private_port: int) -> None:
-    """uvloop treats a socket that it makes itself as TCP, but looks at one that it is given."""
+    """Make uvloop's socket for it: it assumes that its own are TCP, but inspects a given one."""
     import uvloop
 
     real_create = uvloop.Loop.create_server

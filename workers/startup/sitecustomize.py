@@ -8,7 +8,7 @@ from importlib.util import module_from_spec
 
 
 def _run_hidden_sitecustomize() -> None:
-    """Python imports only the first one on its path, and the environment may have its own."""
+    """Run the environment's own `sitecustomize`: Python imports only the first on its path."""
     later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]  # noqa: PTH120
     spec = PathFinder.find_spec("sitecustomize", later)
     if spec and spec.loader:

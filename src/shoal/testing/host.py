@@ -1,4 +1,4 @@
-"""What takes the server's place around a model under test."""
+"""The `Host` that takes the server's place around a model under test."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,26 +10,26 @@ from shoal.ipc.messages.workers import UpdateMetrics
 from shoal.ipc.reports.metrics import Family
 from shoal.ipc.shm.tensors import Array
 from shoal.scheduler.core.custom_metrics import CustomMetrics
-from shoal.testing.residence import Residence
+from shoal.testing.sandbox import ModuleSandbox
 from shoal.testing.tensors import Inputs, Outputs
 from shoal.workers.backends import Request, Response, Stream
-from shoal.workers.execution.made_inputs import as_received
+from shoal.workers.execution.local_inputs import as_received
+from shoal.workers.host.local_streams import FIRST_NOT_READY_TICKET, DroppedStream, LocalStream
 from shoal.workers.meters import Meters
-from shoal.workers.streaming.dropped_stream import FIRST_NOT_READY_TICKET, DroppedStream
-from shoal.workers.streaming.local_stream import LocalStream
 
+# A function that answers in place of a model that the model under test calls.
 StandIn = Callable[[dict[str, Array]], Inputs | Iterable[Inputs | ShoalError]]
 
 
 class LocalHost:
     """Implements `shoal.workers.backends.Host`. A call runs on the thread that makes it."""
 
-    def __init__(self, stand_ins: Mapping[str, StandIn], residence: Residence) -> None:
+    def __init__(self, stand_ins: Mapping[str, StandIn], sandbox: ModuleSandbox) -> None:
         self.streams: dict[int, LocalStream] = {}
         self.metrics = _LocalMetrics()
         self.meters = Meters(self.metrics, self.metrics.declare)
         self._stand_ins = stand_ins
-        self._residence = residence
+        self._sandbox = sandbox
         self._unloaded: set[str] = set()
 
     def stream(self, ticket: int) -> Stream:
@@ -53,7 +53,7 @@ class LocalHost:
         except ShoalError as error:
             return _LocalCall(iter([error]))
         finally:
-            self._residence.enter()  # The stand-in may have run another model.
+            self._sandbox.enter()  # The stand-in may have run another model.
         if isinstance(answer, Mapping):
             return _LocalCall(iter([_response(answer, request)]))
         if streaming:
@@ -77,7 +77,7 @@ class LocalHost:
 
 
 class _LocalMetrics:
-    """The scheduler's own registry, with no pipe in between."""
+    """A `MetricsSink` that passes updates straight to the scheduler's own registry."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -92,6 +92,8 @@ class _LocalMetrics:
 
 
 class _LocalCall:
+    """Implements `shoal.workers.backends.Call` over the results of a stand-in."""
+
     def __init__(self, results: Iterator[Response | ShoalError]) -> None:
         self._results = results
 
@@ -104,7 +106,7 @@ class _LocalCall:
         self._results = iter([ShoalError("the request was cancelled", Code.CANCELLED)])
 
     def abandon(self) -> None:
-        pass  # Nothing runs unless it is read.
+        pass  # A stand-in runs only while its results are read, so there is nothing to stop.
 
 
 def _responses(
@@ -116,7 +118,8 @@ def _responses(
     except ShoalError as error:
         yield error
     else:
-        yield Response({})  # As most decoupled models end, and so as callers must allow for.
+        # Most decoupled models end with an empty response, so callers must allow for one.
+        yield Response({})
 
 
 def _response(answer: Inputs, request: Request) -> Response:

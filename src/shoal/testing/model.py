@@ -1,4 +1,4 @@
-"""A model that is loaded as a worker would load it, but into the present process."""
+"""`Model`, which loads a model as a worker would, but into the test's own process."""
 
 import json
 import os
@@ -18,16 +18,16 @@ from shoal.frontend.metrics.text import samples
 from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from shoal.ipc.messages.workers import LoadInstance
 from shoal.ipc.shm.tensors import Array
-from shoal.testing.batches import batches_of, pieces_of, rejoined
+from shoal.testing.batches import run_in_batches
 from shoal.testing.host import LocalHost, StandIn
-from shoal.testing.residence import Residence
+from shoal.testing.sandbox import ModuleSandbox
 from shoal.testing.sequences import LiveSequences, SequenceId
-from shoal.testing.tensors import Inputs, Outputs, to_outputs, to_request
+from shoal.testing.tensors import Inputs, Outputs, to_request
 from shoal.workers.backends import Request
 from shoal.workers.backends.interface import Parameter
 from shoal.workers.backends.python import PythonBackend
-from shoal.workers.execution.adapter import Adapter
-from shoal.workers.execution.local_batch import run_locally
+from shoal.workers.execution.adapter import BatchAdapter
+from shoal.workers.execution.local_batch import LocalRequest, run_locally
 from shoal.workers.execution.warmup import warm_up
 from shoal.workers.loading import load_model
 
@@ -37,13 +37,15 @@ Parameters = Mapping[str, Parameter]
 class Model:
     """One instance of the model in `directory`. Close it, or use it in a `with` statement.
 
-    `version` is by default the highest that would be served. `calls` has a function for each
-    model that this one calls: from inputs to outputs, or to several of them if it is decoupled.
-    `timeout_s` is the wait for a request's last response once `execute` has returned.
+    `version` defaults to the highest that would be served. `calls` has a function for each model
+    that this one calls, which takes inputs and returns outputs, or several sets of outputs for a
+    decoupled model. `timeout_s` is the wait for a request's last response once `execute` has
+    returned.
 
     The instance is on the CPU, whatever `instance_group` asks for, unless the backend is TensorRT.
 
-    What a client would get as an error is a `ShoalError`. What `execute` raises is raised as it is.
+    An error that a client would get is a `ShoalError`. An exception from `execute` reaches the test
+    unchanged.
     """
 
     def __init__(
@@ -60,18 +62,18 @@ class Model:
             version = max(source.fingerprints)
         source = off_server(source, present_filenames(source.config, folder / str(version))[0])
         load = LoadInstance(source, version, source.instances[0])
-        self._residence = Residence(folder / str(load.version), folder)
-        self._host = LocalHost({} if calls is None else calls, self._residence)
+        self._sandbox = ModuleSandbox(folder / str(load.version), folder)
+        self._host = LocalHost({} if calls is None else calls, self._sandbox)
         self._timeout_s = timeout_s
         self._tickets = count(1)
         self._closed = False
-        self._residence.enter()
+        self._sandbox.enter()
         try:
             self._backend, self._spec = load_model(load, Settings(), self._host)
-            self._adapter = Adapter(self._spec, self._backend.context.directory)
+            self._adapter = BatchAdapter(self._spec, self._backend.context.directory)
             warm_up(self._backend, self._spec, self._adapter, self._host.streams)
         except BaseException as error:
-            self._residence.leave()
+            self._sandbox.leave()
             if isinstance(error, ConfigError):
                 raise ShoalError(explain(error, source.origin)) from None
             raise
@@ -130,10 +132,11 @@ class Model:
         sequence_start: bool = False,
         sequence_end: bool = False,
     ) -> list[Outputs | ShoalError]:
-        """Give `execute` several requests at once, and return the outputs or the error of each.
+        """Run requests that arrive together, and return the outputs or the error of each.
 
-        Those that do not fit in `max_batch_size` rows run in further batches.
-        `sequence_ids` has one for each request, and the two flags apply to them all.
+        They form the batches that a server would form. So they share a call of `execute` only if
+        the model has `dynamic_batching` or `sequence_batching`, and their shapes allow it.
+        `sequence_ids` has an id for each request, and the two flags apply to all of them.
         """
         self._refuse_decoupled()
         requests = [to_request(self._spec, inputs, ()) for inputs in batch]
@@ -185,12 +188,12 @@ class Model:
         finally:
             if isinstance(self._backend, PythonBackend):
                 self._backend.stop_event_loop()
-            self._residence.leave()
+            self._sandbox.leave()
 
     def _enter(self) -> None:
         if self._closed:
             raise ShoalError(f"model {self._spec.name!r} has been closed", Code.UNAVAILABLE)
-        self._residence.enter()
+        self._sandbox.enter()
 
     def _refuse_decoupled(self) -> None:
         if self._spec.decoupled:
@@ -199,38 +202,13 @@ class Model:
 
     def _run(self, requests: list[Request]) -> list[list[Outputs | ShoalError]]:
         self._enter()
-        max_rows = self._spec.max_batch_size
-        if self._spec.sequences is not None:  # Such a batch is admitted or refused as a whole.
-            return self._run_batch(requests)
-        results = []
-        for batch in batches_of(requests, max_rows):
-            oversized = 0 < max_rows < batch[0].rows
-            results += [[self._run_split(batch[0])]] if oversized else self._run_batch(batch)
-        return results
-
-    def _run_split(self, request: Request) -> Outputs | ShoalError:
-        parts, rows = [], []
-        for start, piece in pieces_of(request, self._spec.max_batch_size):
-            ((result,),) = self._run_batch([piece])
-            if isinstance(result, ShoalError):
-                where = f"in rows {start} to {start + piece.rows - 1}"
-                return ShoalError(f"{where}: {result.message}", result.code)
-            parts.append(result)
-            rows.append(piece.rows)
-        return rejoined(parts, rows)
-
-    def _run_batch(self, requests: list[Request]) -> list[list[Outputs | ShoalError]]:
         for request in requests:
             request.ticket = next(self._tickets)
-        batch = self._sequences.admit(requests)
-        run_locally(self._backend, self._adapter, batch, self._host.streams, self._timeout_s)
-        return [
-            [
-                one if isinstance(one, ShoalError) else to_outputs(self._spec, local.request, one)
-                for one in local.responses
-            ]
-            for local in batch
-        ]
+        admitted = self._sequences.admit(requests)
+        return run_in_batches(self._spec, admitted, self._execute, self._tickets)
+
+    def _execute(self, batch: Sequence[LocalRequest]) -> list[LocalRequest]:
+        return run_locally(self._backend, self._adapter, self._host.streams, batch, self._timeout_s)
 
 
 def _flags(start: bool, end: bool) -> int:

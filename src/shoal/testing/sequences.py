@@ -1,31 +1,34 @@
-"""The live sequences of a model under test: what the scheduler would know about them."""
+"""The open sequences of a model under test, which in a server the scheduler would track."""
 
 from collections.abc import Sequence
 
 from msgspec import Struct
 
-from shoal.config.datatypes import BYTES
 from shoal.config.model import ModelSpec
-from shoal.config.scheduling import ControlKind, Sequences
+from shoal.config.scheduling import Sequences
 from shoal.errors import Code, ShoalError
 from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from shoal.ipc.shm.tensors import Array
+from shoal.scheduler.core.sequences.register import check_distinct, check_id
+from shoal.testing.tensors import to_infer
 from shoal.workers.backends import Request
-from shoal.workers.execution.local_batch import LocalRequest, made_up_id
+from shoal.workers.execution.local_batch import LocalRequest, synthetic_sequence_id
 
 SequenceId = int | str
 
 
-class _Live(Struct):
+class _OpenSequence(Struct):
     slot: int
     state: dict[str, Array] = {}
 
 
 class LiveSequences:
+    """Gives each sequence a slot and keeps its state, from its first request to its last."""
+
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._model = f"model {spec.name!r}"
-        self._live: dict[SequenceId, _Live] = {}
+        self._live: dict[SequenceId, _OpenSequence] = {}
 
     def state(self, sequence: SequenceId) -> dict[str, Array]:
         if sequence not in self._live:
@@ -35,25 +38,23 @@ class LiveSequences:
     def admit(self, requests: Sequence[Request]) -> list[LocalRequest]:
         """Give each request its sequence's slot and state, or refuse them all."""
         iterative = self._spec.iterative
-        for request in requests if iterative else ():  # Each is a sequence of its own.
-            own = request.correlation_id or made_up_id(self._spec, request.ticket)
+        for request in requests if iterative else ():  # Each request is a sequence of its own.
+            own = request.correlation_id or synthetic_sequence_id(self._spec, request.ticket)
             request.correlation_id, request.flags = own, SEQUENCE_START
         if (rules := self._spec.sequences) is None:
             return [LocalRequest(request) for request in requests]
         if len({request.correlation_id for request in requests}) < len(requests):
             raise ShoalError("a batch has at most one request of each sequence")
-        if 0 < self._spec.max_batch_size < len(requests):
-            raise ShoalError(
-                f"a batch has at most {self._spec.max_batch_size} rows (max_batch_size)"
-            )
         live = dict(self._live)
         batch = []
         for request in requests:
-            self._check(request, rules)
+            check_id(to_infer(request), self._spec)
             sequence = request.correlation_id
             if request.flags & SEQUENCE_START:
+                if not iterative:
+                    check_distinct(sequence, live, self._spec)
                 held = live.get(sequence)
-                live[sequence] = _Live(held.slot if held else self._free_slot(live, rules))
+                live[sequence] = _OpenSequence(held.slot if held else self._free_slot(live, rules))
             elif sequence not in live:
                 message = f"sequence {sequence!r} has not started: give sequence_start=True"
                 raise ShoalError(message)
@@ -63,19 +64,9 @@ class LiveSequences:
         self._live = {sequence: one for sequence, one in live.items() if sequence not in ended}
         return batch
 
-    def _check(self, request: Request, rules: Sequences) -> None:
-        if not request.correlation_id:
-            raise ShoalError(f"{self._model} runs sequences: give a sequence_id other than 0")
-        for control in rules.controls:
-            is_text = control.datatype == BYTES
-            if control.signal is ControlKind.ID and is_text != isinstance(
-                request.correlation_id, str
-            ):
-                kind = "strings" if is_text else "integers"
-                raise ShoalError(f"the sequence ids of {self._model} are {kind}")
-
-    def _free_slot(self, live: dict[SequenceId, _Live], rules: Sequences) -> int:
-        if len(live) >= rules.slots:  # A server would have it wait, which here would be for ever.
+    def _free_slot(self, live: dict[SequenceId, _OpenSequence], rules: Sequences) -> int:
+        # A server would make the sequence wait for a slot, but here none would ever come free.
+        if len(live) >= rules.slots:
             message = f"all {rules.slots} slots of {self._model} are taken: end a sequence first"
             raise ShoalError(message, Code.UNAVAILABLE)
         return min(set(range(len(live) + 1)) - {one.slot for one in live.values()})

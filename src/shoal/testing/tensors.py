@@ -4,18 +4,18 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from shoal.config.model import ModelSpec, Shape
+from shoal.config.model import ModelSpec
 from shoal.config.request_checks import RequestChecker
 from shoal.config.shapes import reshape
 from shoal.errors import ShoalError
+from shoal.ipc.messages.inference import Infer, RequestDetails, TensorRef
 from shoal.ipc.shm.tensors import DTYPES, Array, datatype_of
 from shoal.workers.backends import Request, Response
 from shoal.workers.backends.interface import Parameter
-from shoal.workers.execution.made_inputs import as_received
-from shoal.workers.outputs.shapes import OutputShapes
+from shoal.workers.execution.local_inputs import as_received
+from shoal.workers.outputs.checks import OutputShapes
 
 Inputs = Mapping[str, ArrayLike]
 
@@ -30,10 +30,12 @@ class Outputs(dict[str, Array]):
         self.parameters = dict(parameters or {})
 
 
-class _Described(Struct):
-    name: str
-    datatype: str
-    shape: Shape
+def describe(arrays: Mapping[str, Array]) -> list[TensorRef]:
+    """Describe the arrays as the server's checks and queues expect. They are in no block."""
+    return [
+        TensorRef(name, datatype_of(array), array.shape, 0, 0, array.nbytes)
+        for name, array in arrays.items()
+    ]
 
 
 def to_request(spec: ModelSpec, inputs: Inputs, outputs: Sequence[str]) -> Request:
@@ -44,8 +46,7 @@ def to_request(spec: ModelSpec, inputs: Inputs, outputs: Sequence[str]) -> Reque
         if name in signature.inputs and not isinstance(data, np.ndarray):
             data = _converted(name, data, signature.inputs[name].datatype)
         arrays[name] = as_received(data)
-    described = [_Described(name, datatype_of(one), one.shape) for name, one in arrays.items()]
-    rows = signature.check_inputs(described)
+    rows = signature.check_inputs(describe(arrays))
     signature.check_outputs(outputs)
     for name, array in arrays.items():
         declared = signature.inputs[name]
@@ -55,8 +56,14 @@ def to_request(spec: ModelSpec, inputs: Inputs, outputs: Sequence[str]) -> Reque
     return Request(arrays, outputs or list(signature.outputs), rows)
 
 
+def to_infer(request: Request) -> Infer:
+    """Return the message by which the scheduler would know the request."""
+    details = RequestDetails(correlation_id=request.correlation_id, flags=request.flags)
+    return Infer(0, 0, request.rows, 0, describe(request.inputs), details=details)
+
+
 def _converted(name: str, data: ArrayLike, datatype: str) -> Array:
-    """As in the server, a number that the datatype cannot hold is an error."""
+    """Convert a list to an array. As in the server, a number that does not fit is an error."""
     dtype = DTYPES[datatype]
     if dtype.hasobject:
         return np.array(data, dtype)
@@ -77,7 +84,7 @@ def _converted(name: str, data: ArrayLike, datatype: str) -> Array:
 
 
 def to_outputs(spec: ModelSpec, request: Request, response: Response) -> Outputs:
-    """As the server does, pass on with a warning an output that is not what was declared."""
+    """Return what the client gets, with a warning for an output that is not as declared."""
     shapes = OutputShapes(spec, lambda name, problem: warnings.warn(problem, stacklevel=2))
     arrays = {}
     declared = {tensor.name: tensor for tensor in spec.outputs}

@@ -9,6 +9,7 @@ from shoal.testing import Model
 from shoal.workers.backends import Request
 from shoal.workers.execution.padding import pad
 from tests.support.backends import onnx_model, write_model
+from tests.support.configs import parameter
 
 CONFIG = """max_batch_size: 8 dynamic_batching {}
 input { name: "x" data_type: TYPE_INT32 dims: [-1] }
@@ -39,14 +40,17 @@ def test_inputs_are_padded_and_the_named_outputs_trimmed(python_model, start_wor
 
 def test_what_a_sender_sends_is_trimmed_too(python_model, start_worker):
     worker = start_worker(python_model(CONFIG, BY_SENDER))
-    *responds, _ = worker.run(*map(worker.infer, BATCH))
-    assert [worker.read(respond.reply.outputs) for respond in responds] == ANSWERS
+    *streamed_messages, _ = worker.run(*map(worker.infer, BATCH))
+    assert [
+        worker.read(streamed_message.reply.outputs) for streamed_message in streamed_messages
+    ] == ANSWERS
 
 
 def test_an_onnx_model_runs_them_as_one_tensor(tmp_path):
     graph = """g (int32[N, L] x) => (int32[N, L] y, int32[N, L] whole)
         { y = Add(x, x) whole = Identity(x) }"""
-    with Model(write_model(tmp_path / "m", CONFIG, {"1/model.onnx": onnx_model(graph)})) as model:
+    config = CONFIG + parameter("shoal.length_buckets", "3")  # An empty input then shares a bucket.
+    with Model(write_model(tmp_path / "m", config, {"1/model.onnx": onnx_model(graph)})) as model:
         results = model.infer_batch(BATCH)
     assert [{name: array.tolist() for name, array in one.items()} for one in results] == ANSWERS
 

@@ -92,22 +92,22 @@ def test_gaps_between_slots_are_filled_with_requests_that_are_not_ready(python_m
     ]
 
 
-def test_state_is_carried_in_a_block_of_its_own_ahead_of_the_reply(python_model, start_worker):
+def test_state_is_sent_in_a_block_of_its_own_ahead_of_the_reply(python_model, start_worker):
     worker = start_worker(python_model(config(STATE), ADD))
-    carry, done = worker.run(worker.infer(x(2), 1, SEQUENCE_START, slot=2))
-    assert (carry.ticket, worker.read(carry.state)) == (1, {"total": [[2]]})
+    new_state, done = worker.run(worker.infer(x(2), 1, SEQUENCE_START, slot=2))
+    assert (new_state.ticket, worker.read(new_state.state)) == (1, {"total": [[2]]})
     assert worker.read(done.replies[0].outputs) == {"y": [[2]]}
-    assert carry.state[0].block != done.replies[0].outputs[0].block
+    assert new_state.state[0].block != done.replies[0].outputs[0].block
     assert len(worker.worker_arena) == 2  # Nothing was written for the slots before it.
-    carry, done = worker.run(worker.infer(x(3), 1, slot=2, state=carry.state))
-    assert worker.read(carry.state) == {"total": [[5]]}
+    new_state, done = worker.run(worker.infer(x(3), 1, slot=2, state=new_state.state))
+    assert worker.read(new_state.state) == {"total": [[5]]}
 
 
-def test_state_is_carried_from_a_sender_and_a_gaps_sender_goes_nowhere(python_model, start_worker):
+def test_state_is_sent_from_a_sender_and_a_gaps_sender_goes_nowhere(python_model, start_worker):
     worker = start_worker(python_model(config(STATE), ADD_BY_SENDER))
-    carry, respond, done = worker.run(worker.infer(x(2), 1, SEQUENCE_START, slot=1))
-    assert (type(carry), type(respond), done.replies) == (SequenceState, StreamedReply, [None])
-    assert worker.read(carry.state + respond.reply.outputs) == {"total": [[2]], "y": [[2]]}
+    new_state, streamed, done = worker.run(worker.infer(x(2), 1, SEQUENCE_START, slot=1))
+    assert (type(new_state), type(streamed), done.replies) == (SequenceState, StreamedReply, [None])
+    assert worker.read(new_state.state + streamed.reply.outputs) == {"total": [[2]], "y": [[2]]}
 
 
 @pytest.mark.parametrize(("outputs", "sent"), [(None, ["y"]), (["y"], ["y"]), (["seen"], [])])
@@ -120,12 +120,12 @@ def test_a_state_output_that_is_declared_is_sent_if_asked_for(
             return [answer(y=np.int32([[4]]))]
     """
     worker = start_worker(python_model(config(STATE.replace('"next"', '"y"')), body))
-    carry, done = worker.run(worker.infer(x(2), 1, slot=0, outputs=outputs))
-    assert worker.read(carry.state) == {"total": [[4]]}
+    new_state, done = worker.run(worker.infer(x(2), 1, slot=0, outputs=outputs))
+    assert worker.read(new_state.state) == {"total": [[4]]}
     assert [tensor.name for tensor in done.replies[0].outputs] == sent
 
 
-def test_a_response_without_the_state_carries_nothing(python_model, start_worker):
+def test_a_response_without_the_state_sends_no_state(python_model, start_worker):
     worker = start_worker(
         python_model(config(STATE), "def one(self, x, total): return answer(y=x)")
     )
@@ -139,15 +139,15 @@ def test_a_response_without_the_state_carries_nothing(python_model, start_worker
 def test_a_wrong_state_fails_its_own_request(python_model, start_worker, state, found):
     body = f"def one(self, x, total): return answer(y=x, next={state} if x[0, 0] else x)"
     worker = start_worker(python_model(config(STATE), body))
-    carry, done = worker.run(worker.infer(x(1), 1, slot=0), worker.infer(x(0), 2, slot=1))
-    assert carry.ticket == 2
+    new_state, done = worker.run(worker.infer(x(1), 1, slot=0), worker.infer(x(0), 2, slot=1))
+    assert new_state.ticket == 2
     assert done.replies[0].failure.message == (
         f"state output 'next' is {found}, but the configuration declares INT32 [1, -1]"
     )
 
 
 @pytest.mark.parametrize("outputs", ["y=x, next=large", "y=large, next=x"])
-def test_without_memory_for_either_block_nothing_is_carried_or_kept(
+def test_without_memory_for_either_block_no_state_is_sent_or_kept(
     python_model, start_worker, outputs
 ):
     body = f"""

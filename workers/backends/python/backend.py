@@ -1,4 +1,4 @@
-"""Calls a Python model's methods at the right moments."""
+"""Runs a Python model: calls its `auto_complete_config`, `initialize`, `execute` and the rest."""
 
 import inspect
 import json
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,43 +21,69 @@ from shoal.config.sections.parameters import (
     parameter_field,
 )
 from shoal.errors import Code, ConfigError, ShoalError, shared_message
-from shoal.ipc.messages.batches import BatchFailedLate
 from shoal.workers.backends.batch_inputs import with_shares
 from shoal.workers.backends.interface import Backend, Context, Later, Request, Result
 from shoal.workers.backends.python.loading import import_model_class, locating_errors
 from shoal.workers.backends.python.pb_utils import ModelConfig
-from shoal.workers.backends.python.pb_utils.batch_rows import BatchRows
+from shoal.workers.backends.python.pb_utils.batch_rows import BatchRowsCheck
 from shoal.workers.backends.python.pb_utils.exchange import (
     ServedRequest,
     collect_responses,
     fail_unanswered,
     send_responses,
-    serve,
+    wrap_requests,
 )
-from shoal.workers.backends.python.pb_utils.lending import Lender
+from shoal.workers.backends.python.pb_utils.lending import OutputStager, TensorLender
 from shoal.workers.backends.python.pb_utils.runtime import runtime
-from shoal.workers.host import WorkerHost
-from shoal.workers.process.exits import as_exception
-from shoal.workers.process.failures import as_failure
+from shoal.workers.backends.python.pb_utils.tensor import stage_large_outputs_with
+from shoal.workers.process.batch_origin import origin, pass_origin_to_threads
+from shoal.workers.process.failures import as_exception, as_failure
 from shoal.workers.process.forks import exit_if_forked
-from shoal.workers.streaming.origin import origin, pass_origin_to_threads
 
 if TYPE_CHECKING:
     from shoal.workers.backends.python.event_loop import EventLoopThread
 
 
+@runtime_checkable
+class WorkerProcessHost(Protocol):
+    """What a worker's `Host` has and `shoal.testing`'s lacks.
+
+    With such a host the process belongs to the model alone, so the backend may change how the
+    process imports modules and starts threads.
+    """
+
+    @property
+    def staging(self) -> OutputStager | None:
+        """Where large outputs go. None during a warm-up, and if outputs are trimmed."""
+
+    def report_late_failure(self, requests: int) -> None:
+        """Tell the scheduler that an `execute` has raised after its batch had ended."""
+
+
 class PythonBackend(Backend):
+    """One instance of a `TritonPythonModel`.
+
+    Normally a batch ends when `execute` returns. An async `execute` *overlaps* instead if its model
+    is decoupled or has `shoal.max_concurrent_batches`: the batch ends at once, the coroutine runs
+    on beside later ones, and its requests are answered through their streams.
+    """
+
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
         runtime.host = context.host
+        self._worker = context.host if isinstance(context.host, WorkerProcessHost) else None
         filename = config.get("default_model_filename") or "model.py"
-        self._model_class = import_model_class(context, filename)
+        self._model_class = import_model_class(context, filename, self._worker is not None)
         self._model: Any = None
-        self._lender = runtime.lender = Lender()
-        self._streams = context.host.streams if isinstance(context.host, WorkerHost) else None
-        self._worker_pid = 0 if self._streams is None else os.getpid()
+        self._lender = TensorLender()
+        self._worker_pid: int | None = None
+        if self._worker is not None:
+            self._worker_pid = os.getpid()
+            stage_large_outputs_with(self._lender.stage)
         self._max_batches = max_concurrent_batches(config)
-        self._places: threading.Semaphore | None = None  # For batches beside the one in hand.
+        self._overlap_slots: threading.Semaphore | None = (
+            None  # Counts how many more batches may overlap. None if there is no limit.
+        )
         self._batch_inputs: Sequence[BatchInput] = ()
         self._loop: EventLoopThread | None = None
         self._starting_loop = threading.Lock()
@@ -84,9 +110,9 @@ class PythonBackend(Backend):
         context = self.context
         self._batch_inputs = spec.batch_inputs
         runtime.decoupled = spec.decoupled
-        # An iterative model's batch must wait to learn what it reschedules.
+        # An iterative model's batch cannot end early: it must report which requests to reschedule.
         runtime.overlapping = spec.decoupled and not spec.iterative
-        self._batch_rows = BatchRows(spec)
+        self._batch_rows = BatchRowsCheck(spec)
         if self._max_batches is not None:
             self._limit_overlap(spec, self._max_batches)
         args = {
@@ -108,14 +134,16 @@ class PythonBackend(Backend):
     def execute(self, requests: Sequence[Request]) -> list[Result]:
         if self._batch_inputs:
             requests = self._with_batch_inputs(requests)
-        served = serve(requests, self._lender, self._batch_rows)
+        served = wrap_requests(requests, self._lender, self._batch_rows)
         if runtime.decoupled or runtime.overlapping:
-            for request in served:  # The model may ask for a sender long after the batch has ended.
+            # A stream can be opened only during its batch, and the model may ask for one later.
+            for request in served:
                 request.get_response_sender()
             origin.set(requests[0].ticket)
-        elif self._streams is not None and (staging := self._streams.staging) is not None:
+        elif self._worker is not None and (staging := self._worker.staging) is not None:
             self._lender.start_staging(staging, requests)
-        pid = self._worker_pid or os.getpid()  # A test's process may have been forked since.
+        # Under `shoal.testing`, the test itself may have forked since the load.
+        pid = self._worker_pid or os.getpid()
         try:
             returned = self._model.execute(served.copy())
         finally:
@@ -124,9 +152,10 @@ class PythonBackend(Backend):
             loop = self._loop or self._start_loop()
             if runtime.overlapping:
                 loop.start(returned, partial(self._end_overlapping, served))
-                if self._places is not None:
-                    # Until there is room for another, the scheduler is to see this one as busy.
-                    self._places.acquire()
+                if self._overlap_slots is not None:
+                    # Keep this batch open until another may start, so that the scheduler sends
+                    # none.
+                    self._overlap_slots.acquire()
                 return [Later.STREAMED] * len(served)
             returned = loop.run(returned)
         return collect_responses(returned, served)
@@ -135,7 +164,7 @@ class PythonBackend(Backend):
         return self._is_ready if callable(getattr(self._model, "is_ready", None)) else None
 
     def release_inputs(self) -> None:
-        self._lender.recall()
+        self._lender.end_loans()
         self._flush_metrics()  # This is the last call before the batch's responses leave.
 
     def finalize(self) -> None:
@@ -148,7 +177,7 @@ class PythonBackend(Backend):
         self._flush_metrics()
 
     def stop_event_loop(self) -> None:
-        """For a process that outlives the model."""
+        """End the event loop's thread. Only `shoal.testing` needs this, as a worker just exits."""
         if self._loop is not None:
             self._loop.stop()
 
@@ -163,25 +192,26 @@ class PythonBackend(Backend):
                 message = "batches can overlap only if the model's execute is async"
                 raise ConfigError(message, field, "write `async def execute`, or add instances")
             runtime.overlapping = True
-            if self._streams is not None and not spec.decoupled:  # Else the worker sees to it.
+            if self._worker is not None and not spec.decoupled:  # The worker does it if decoupled.
                 pass_origin_to_threads()
-        self._places = threading.Semaphore(max_batches - 1)
+        self._overlap_slots = threading.Semaphore(max_batches - 1)
 
     def _end_overlapping(self, requests: list[ServedRequest], outcome: Future[object]) -> None:
+        """Answer the requests of an overlapping `execute` that has now returned or raised."""
         try:
             returned = outcome.result()
             if not runtime.decoupled:
                 send_responses(returned, requests)
         except BaseException as error:
             failure = as_failure(as_exception(error))
-            if self._streams is not None:
-                self._streams.link.send(BatchFailedLate(len(requests)))
+            if self._worker is not None:
+                self._worker.report_late_failure(len(requests))
             if len(requests) > 1:
                 failure.message = shared_message(failure.message, len(requests))
             fail_unanswered(requests, failure.as_error())
         finally:
-            if self._places is not None:
-                self._places.release()
+            if self._overlap_slots is not None:
+                self._overlap_slots.release()
 
     def _with_batch_inputs(self, requests: Sequence[Request]) -> list[Request]:
         inputs = with_shares(self._batch_inputs, [request.inputs for request in requests])
@@ -196,7 +226,8 @@ class PythonBackend(Backend):
             ready = self._model.is_ready()
             if isinstance(ready, CoroutineType):
                 ready = self._start_loop().run(ready)
-        except SystemExit as error:  # It would end only this thread, and never be answered.
+        # It would end only this thread, and the scheduler would get no answer.
+        except SystemExit as error:
             raise ShoalError(f"its is_ready raised {error!r}") from None
         if not isinstance(ready, bool | np.bool_):
             raise ShoalError(f"its is_ready returned {type(ready).__name__}, and not a bool")
@@ -206,7 +237,7 @@ class PythonBackend(Backend):
         # Imported late: asyncio would cost every other worker several megabytes.
         from shoal.workers.backends.python.event_loop import EventLoopThread
 
-        with self._starting_loop:  # `is_ready` and `execute` may both want it first.
+        with self._starting_loop:  # `is_ready` and `execute` run on different threads.
             if self._loop is None:
                 self._loop = EventLoopThread()
                 runtime.loop_thread = self._loop.thread

@@ -12,27 +12,28 @@ from typing import Final
 
 from shoal.errors import Code, ShoalError
 from shoal.workers.process.forks import exit_if_forked
-from shoal.workers.process.stacks import further_stacks
+from shoal.workers.process.stacks import extra_stack_sources
 
 _MAX_DESCRIBED_TASKS: Final = 16
 
 
 class EventLoopThread:
-    """One loop for the life of the worker.
+    """One event loop for the life of the worker.
 
-    It has a thread of its own so that the tasks a model starts go on running between batches.
+    The loop has a thread of its own, so that the tasks which a model starts keep running between
+    batches.
     """
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self._loop)  # For `finalize`, which may ask for it.
+        asyncio.set_event_loop(self._loop)  # The model's `finalize` may ask for the loop.
         self._tasks: set[Future[None]] = set()  # The loop itself refers to them only weakly.
         self.thread = threading.Thread(target=self._run, name="event loop", daemon=True)
         self.thread.start()
-        further_stacks.append(self._describe_tasks)
+        extra_stack_sources.append(self._describe_tasks)
 
     def start(self, call: Awaitable[object], on_end: Callable[[Future[object]], None]) -> None:
-        """Let `call` run on the loop, beside others. `on_end` gets its outcome, on the loop."""
+        """Start `call` on the loop and return. `on_end` gets its outcome, on the loop's thread."""
         outcome: Future[object] = Future()
         outcome.add_done_callback(on_end)
         self._submit(call, outcome)
@@ -45,12 +46,12 @@ class EventLoopThread:
 
     def stop(self) -> None:
         """Have the thread cancel what still runs, close the loop and end."""
-        further_stacks.remove(self._describe_tasks)
+        extra_stack_sources.remove(self._describe_tasks)
         self._loop.call_soon_threadsafe(self._loop.stop)
         asyncio.set_event_loop(None)
 
     def _describe_tasks(self) -> str:
-        """Where each task waits. No thread's stack shows that."""
+        """Describe where each task is waiting, which no thread's stack shows."""
         lines = []
         for task in islice(asyncio.all_tasks(self._loop), _MAX_DESCRIBED_TASKS):
             lines.append("\nTask (most recent call last):")
@@ -67,7 +68,8 @@ class EventLoopThread:
         pid = os.getpid()
         with asyncio.Runner(loop_factory=lambda: self._loop):
             while True:
-                # asyncio lets these out of a task, which also holds them for whoever awaits it.
+                # When a task raises one of these, asyncio stores it in the task and also stops the
+                # loop. The loop must go on.
                 with suppress(SystemExit, KeyboardInterrupt):
                     try:
                         return self._loop.run_forever()
@@ -75,12 +77,12 @@ class EventLoopThread:
                         exit_if_forked(pid)
 
     def _submit(self, call: Awaitable[object], outcome: Future[object]) -> None:
-        task = asyncio.run_coroutine_threadsafe(_settle(call, outcome), self._loop)
+        task = asyncio.run_coroutine_threadsafe(_run_to_outcome(call, outcome), self._loop)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
 
-async def _settle(call: Awaitable[object], outcome: Future[object]) -> None:
+async def _run_to_outcome(call: Awaitable[object], outcome: Future[object]) -> None:
     pid = os.getpid()
     try:
         try:

@@ -1,4 +1,9 @@
-"""Lets a model in a worker import what it would under Triton."""
+"""Lets a model in a worker import the same modules that it would under Triton.
+
+A worker has imported packages that Triton's Python backend has not, and a model may have a module
+of its own with one of those names. The model must then get its own, and the worker must keep the
+installed one.
+"""
 
 import builtins
 import importlib
@@ -10,41 +15,43 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, Final
 
-# What a worker has imported and Triton has not. A model may have its own module of such a name.
+# The packages that a worker has imported before it loads a model.
 _WORKERS_PACKAGES: Final = ("shoal", "msgspec", "posix_ipc", "ml_dtypes", "psutil")
-# The same goes for these, which are installed only because other parts of Shoal need them.
+# The packages that a worker does not import, but that are installed because Shoal needs them.
 _SERVERS_PACKAGES: Final = (
     *("falcon", "grpc", "grpc_health", "gunicorn", "httptools", "orjson", "pynvml", "rich"),
     *("simdjson", "tritonclient", "uvloop"),
 )
-# The parts of a Python model's worker that are otherwise imported only when they are first needed.
+# Modules that a worker imports only on first use. They must be imported before the model takes over
+# a name that they need.
 _LATE_MODULES: Final = (
     "shoal.workers.backends.python.event_loop",
     "shoal.workers.cuda.driver",
-    "shoal.workers.backends.python.pb_utils.device_tensor",
+    "shoal.workers.backends.python.pb_utils.device_memory",
 )
 
 
 def prepare_imports(model_name: str, model_folders: Sequence[Path]) -> None:
-    """Call it once, before importing the model, whose top-level module is `model_name`."""
-    first = _working_folder()
+    """Call once, before importing the model, whose top-level module is `model_name`."""
+    first = _current_folder()
     folders = [str(folder) for folder in (*first, *model_folders)]
     names = (*_WORKERS_PACKAGES, *_SERVERS_PACKAGES)
-    own = {name: folders for name in names if _has_own(name, folders)}
+    own = {name: folders for name in names if _model_has_module(name, folders)}
     if not own.keys().isdisjoint(_WORKERS_PACKAGES):
-        _set_aside(own)
-    # The working folder may hold another model's `1/model.py`, which must not be taken for this.
+        _give_names_to_model(own)
+    # The current folder may hold another model's `1/model.py`, which must not be imported instead.
     if first:
         own[model_name] = [str(model_folders[-1])]
     if own:
-        sys.meta_path.insert(0, _OwnFinder(own))
+        sys.meta_path.insert(0, _ModelModuleFinder(own))
     sys.path[:0] = map(str, first)
 
 
-def _working_folder() -> list[Path]:
-    """Triton looks there first. Not so if any user could put code there, as in /tmp.
+def _current_folder() -> list[Path]:
+    """Return the current folder, where Triton looks for modules first, if it is safe to search.
 
-    Nor in Shoal's own checkout, whose `config` and `workers` would hide a model's.
+    It is not safe if any user could put code there, as in /tmp. Shoal's own checkout is left out
+    too, because its `config` and `workers` would hide a model's.
     """
     with suppress(OSError):  # It may have been removed.
         folder = Path.cwd()
@@ -53,28 +60,33 @@ def _working_folder() -> list[Path]:
     return []
 
 
-def _has_own(name: str, folders: list[str]) -> bool:
+def _model_has_module(name: str, folders: list[str]) -> bool:
     spec = PathFinder.find_spec(name, folders)
-    if spec is None or spec.origin is None:  # A mere folder of that name hides nothing.
+    if spec is None or spec.origin is None:  # A folder with no `__init__.py` hides no package.
         return False
     return spec.origin != getattr(sys.modules.get(name), "__file__", None)
 
 
-class _OwnFinder:
-    """Looks for some names in given folders, ahead of `sys.path`."""
+class _ModelModuleFinder:
+    """An import finder that looks for certain names in given folders, ahead of `sys.path`."""
 
     def __init__(self, folders: Mapping[str, list[str]]) -> None:
         self._folders = folders
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, self._folders[name]) if name in self._folders else None
-        if spec is not None and spec.origin is None:  # Or its folders would follow `sys.path`.
+        # Fix a namespace package's folders, or Python would recompute them from `sys.path`.
+        if spec is not None and spec.origin is None:
             spec.submodule_search_locations = list(spec.submodule_search_locations or ())
         return spec
 
 
-def _set_aside(own: Collection[str]) -> None:
-    """Give these names to the model's modules. The worker's code goes on getting the worker's."""
+def _give_names_to_model(own: Collection[str]) -> None:
+    """Free these package names for the model's modules.
+
+    The worker's modules are taken out of `sys.modules`, and `__import__` is patched so that the
+    worker's own code still gets them.
+    """
     for name in _LATE_MODULES:
         importlib.import_module(name)
     workers = {

@@ -15,16 +15,16 @@ from shoal.workers.backends.interface import Context
 from shoal.workers.backends.python import pb_utils
 from shoal.workers.backends.python.imports import prepare_imports
 from shoal.workers.backends.python.pb_utils.runtime import runtime
-from shoal.workers.host import WorkerHost
 from shoal.workers.process.forks import exit_if_forked
 
 _log: Final = logging.getLogger(__name__)
 
 
-def import_model_class(context: Context, filename: str) -> type[Any]:
-    """Import `filename` as Triton does, as `1.model` for version 1. This can be done only once.
+def import_model_class(context: Context, filename: str, owns_process: bool) -> type[Any]:
+    """Import `filename` as Triton does, as `1.model` for version 1. Call this only once.
 
     A backend that is written in Python takes the file's place, and is imported as `model`.
+    `owns_process` says that the process is the model's alone, so its imports may be patched.
     """
     if context.backend_file:
         path, folders = Path(Path(context.backend_file).name), [Path(context.backend_file).parent]
@@ -34,10 +34,10 @@ def import_model_class(context: Context, filename: str) -> type[Any]:
 
     sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = pb_utils
     runtime.model_dir = context.version_directory
-    if isinstance(context.host, WorkerHost):  # The process is the model's alone.
+    if owns_process:
         prepare_imports(path.with_suffix("").parts[0], folders)
     sys.path += map(str, folders)
-    # The repository is the user's, and a change to it can start a reload.
+    # Write no .pyc files: the folder is the user's, and a change to it can start a reload.
     sys.dont_write_bytecode = True
     with locating_errors(context):
         module = importlib.import_module(".".join(path.with_suffix("").parts))
@@ -86,7 +86,7 @@ def _describe(error: BaseException, directory: Path) -> str:
         places.append((error.filename, error.lineno))
         detail = error.msg
     cause = f"{type(error).__name__}: {detail}" if detail else type(error).__name__
-    # The innermost line that is the model's own: a library's would not show what to mend.
+    # Name the innermost line of the model's own code. A library's line would not show what to fix.
     for filename, line in reversed(places):
         if (path := Path(filename).absolute()).is_relative_to(directory.absolute()):
             return f"{path.relative_to(directory.absolute())}, line {line}: {cause}"

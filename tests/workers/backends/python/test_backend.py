@@ -12,7 +12,7 @@ from shoal.errors import Code, ShoalError
 from shoal.workers.backends.python.imports import prepare_imports
 from shoal.workers.backends.python.pb_utils import Tensor
 from shoal.workers.backends.python.pb_utils.copy_on_write import MIN_BYTES
-from shoal.workers.backends.python.pb_utils.lending import Lender
+from shoal.workers.backends.python.pb_utils.lending import TensorLender
 from tests.support.backends import Instance, isolated_imports, write_model
 
 CONFIG = """backend: "python"
@@ -250,31 +250,31 @@ def lend_spied(lender, on_copy):
 
 
 def test_a_large_input_is_copied_only_if_it_is_read_or_kept():
-    lender, copied = Lender(), []
+    lender, copied = TensorLender(), []
     lend_spied(lender, lambda: copied.append("dropped"))[1].shape()
     lend_spied(lender, lambda: copied.append("read"))[1].as_numpy()
     _, kept = lend_spied(lender, lambda: copied.append("kept"))
-    lender.recall()
+    lender.end_loans()
     assert isinstance(kept, Tensor)
     assert kept.as_numpy() is kept.as_numpy()
     assert copied == ["read", "kept"]
 
 
 def test_a_loan_does_not_end_while_a_models_thread_is_copying():
-    lender, copying, resume, arrays = Lender(), threading.Event(), threading.Event(), []
+    lender, copying, resume, arrays = TensorLender(), threading.Event(), threading.Event(), []
 
     def pause_the_first_copy():
         if not copying.is_set():
             copying.set()
             resume.wait(10)
 
-    def recall_and_reuse():
-        lender.recall()
+    def end_loans_and_reuse():
+        lender.end_loans()
         view[:] = 0
 
     view, tensor = lend_spied(lender, pause_the_first_copy)
     reader = threading.Thread(target=lambda: arrays.append(tensor.as_numpy()))
-    worker = threading.Thread(target=recall_and_reuse)
+    worker = threading.Thread(target=end_loans_and_reuse)
     reader.start()
     assert copying.wait(10)
     worker.start()

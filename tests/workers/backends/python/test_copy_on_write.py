@@ -14,7 +14,7 @@ from shoal.ipc.shm.arena import Arena
 from shoal.ipc.shm.tensors import read_array
 from shoal.workers.backends.python.pb_utils import copy_on_write
 from shoal.workers.backends.python.pb_utils.copy_on_write import MIN_BYTES
-from shoal.workers.backends.python.pb_utils.lending import Lender
+from shoal.workers.backends.python.pb_utils.lending import TensorLender
 from tests.support.segments import Keeper
 
 SIZE = MIN_BYTES + 64  # Neighbours share a page.
@@ -27,7 +27,7 @@ class Rig:
     def __init__(self, keeper):
         self.arena, self.reader = Arena(keeper.connect()), keeper.connect()
         self.block = self.arena.allocate(3 * SIZE)
-        self.lender = Lender()
+        self.lender = TensorLender()
         self.fill(1)
 
     def fill(self, value):
@@ -41,7 +41,7 @@ class Rig:
         return self.lend(offset, size_bytes).as_numpy()
 
     def next_batch(self, value):
-        self.lender.recall()
+        self.lender.end_loans()
         self.fill(value)
 
 
@@ -135,7 +135,7 @@ def test_what_the_model_keeps_outlives_the_block_and_its_segment(rig, keep):
     rig.next_batch(2)
     assert values(kept()) == {1}
     assert values(rig.read(SIZE)) == {2}
-    rig.lender.recall()
+    rig.lender.end_loans()
     rig.arena.free(rig.block.id)
     rig.arena.trim(urgent=True)
     assert values(rig.block.view) == {0}, "the segment's pages have been returned"

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from shoal.frontend.metrics.text import Exposition
 from shoal.scheduler.core import custom_metrics
 from shoal.testing.host import LocalHost
-from shoal.testing.residence import Residence
+from shoal.testing.sandbox import ModuleSandbox
 from shoal.workers.backends.python.pb_utils.runtime import runtime
 
 COUNTER, GAUGE, HISTOGRAM = pb.MetricKind
@@ -19,7 +19,7 @@ COUNTER, GAUGE, HISTOGRAM = pb.MetricKind
 
 @pytest.fixture(autouse=True)
 def host(monkeypatch):
-    monkeypatch.setattr(runtime, "host", LocalHost({}, Residence()))
+    monkeypatch.setattr(runtime, "host", LocalHost({}, ModuleSandbox()))
     return runtime.host
 
 

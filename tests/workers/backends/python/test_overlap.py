@@ -47,18 +47,17 @@ def test_batches_overlap_up_to_the_limit(gated, start_worker, tmp_path):
     first, beside, unlucky, last = (rig.infer({"x": [[x]]}) for x in (1, 2, 13, 3))
     assert [one.replies for one in rig.run(first, beside)] == [[None, None]]
     assert [one.replies for one in rig.run(unlucky)] == [[None]]
-    rig.send(
-        RunBatch([last])
-    )  # The third at once. Its `BatchDone` would invite a fourth, so it waits.
+    # This is the third batch at once. Its `BatchDone` would invite a fourth, so it is held back.
+    rig.send(RunBatch([last]))
     (tmp_path / "3").touch()
-    respond, done = rig.receive(), rig.receive()
-    assert (type(respond), type(done)) == (StreamedReply, BatchDone)
-    assert (respond.ticket, rig.read(respond.reply.outputs)) == (last.ticket, {"y": [[6]]})
+    streamed, done = rig.receive(), rig.receive()
+    assert (type(streamed), type(done)) == (StreamedReply, BatchDone)
+    assert (streamed.ticket, rig.read(streamed.reply.outputs)) == (last.ticket, {"y": [[6]]})
     (tmp_path / "13").touch()
-    notice, respond = rig.receive(), rig.receive()
+    notice, streamed = rig.receive(), rig.receive()
     assert notice == BatchFailedLate(1)
-    assert (respond.ticket, respond.reply.final) == (unlucky.ticket, True)
-    assert respond.reply.failure.message == "AssertionError: unlucky"
+    assert (streamed.ticket, streamed.reply.final) == (unlucky.ticket, True)
+    assert streamed.reply.failure.message == "AssertionError: unlucky"
     (tmp_path / "1").touch()
     replies = [rig.receive().reply for _ in range(2)]
     assert [(rig.read(one.outputs)["y"], one.final) for one in replies] == [
@@ -67,7 +66,7 @@ def test_batches_overlap_up_to_the_limit(gated, start_worker, tmp_path):
     ]
 
 
-def test_such_a_model_can_be_tested(gated, tmp_path):
+def test_a_model_whose_batches_overlap_runs_under_shoal_testing(gated, tmp_path):
     (tmp_path / "4").touch()
     with Model(gated(SIGNATURE + concurrent(2))) as model:
         assert model.infer({"x": [[4]]})["y"].item() == 8
@@ -87,7 +86,7 @@ def test_a_model_whose_batches_cannot_overlap_does_not_load(python_model, config
         Model(python_model(SIGNATURE + config, body))
 
 
-def test_nor_does_a_model_of_another_backend(tmp_path):
+def test_only_a_python_model_may_have_concurrent_batches(tmp_path):
     config = 'backend: "identity"' + SIGNATURE + concurrent(2)
     with pytest.raises(ShoalError, match="only a Python model's batches can overlap"):
         Model(write_model(tmp_path / "m", config, {"1/empty": ""}))

@@ -14,6 +14,7 @@ from shoal.workers.backends.python.pb_utils.copy_on_write import MIN_BYTES
 SIGNATURE = """max_batch_size: 8 input { name: "x" data_type: TYPE_INT64 dims: -1 }
 output [{ name: "y" data_type: TYPE_INT64 dims: -1 }, { name: "z" data_type: TYPE_INT64 dims: -1 }]
 """
+BATCHED = SIGNATURE + "dynamic_batching {}"
 DECOUPLED = "model_transaction_policy { decoupled: true }"
 STATE = """sequence_batching {
   state { input_name: "total" output_name: "new_total" data_type: TYPE_INT64 dims: 1 } }"""
@@ -52,7 +53,7 @@ def test_responses_that_are_made_first_and_sent_later_keep_their_values(python_m
         assert ys(model.stream({"x": [[0]]})) == [[[1]], [[2]], [[3]]]
 
 
-def test_an_object_in_a_response_is_written_down_at_once():
+def test_an_object_in_a_response_becomes_text_at_once():
     document = {"n": 1}
     response = pb.InferenceResponse([pb.Tensor("y", np.array([document, b"\xff"], object))])
     document["n"] = 2
@@ -168,7 +169,7 @@ UNDIVIDED = "output 'y' has 3 rows for a request of 1"
 )
 @pytest.mark.parametrize("values", [(1, 2, 3), (1, 1, 3), (1, -1, 2, 3)])
 def test_the_whole_batchs_array_reaches_no_client(python_model, y, values):
-    with Model(python_model(SIGNATURE, JOINING % y)) as model:
+    with Model(python_model(BATCHED, JOINING % y)) as model:
         for _ in range(2):
             results = ys(model.infer_batch(batch(*values)))
             assert [UNDIVIDED in one for one in results] == [value > 0 for value in values]
@@ -185,8 +186,10 @@ def test_the_whole_batchs_array_reaches_no_client(python_model, y, values):
         ("2", "np.repeat(whole, 2)"),
     ],
 )
-def test_nor_does_it_padded_wrapped_or_flattened(python_model, dims, y):
-    config = SIGNATURE.replace(
+def test_the_whole_batchs_array_is_refused_though_padded_wrapped_or_flattened(
+    python_model, dims, y
+):
+    config = BATCHED.replace(
         '"y" data_type: TYPE_INT64 dims: -1', f'"y" data_type: TYPE_INT64 dims: {dims}'
     )
     with Model(python_model(config, JOINING % y)) as model:
@@ -197,7 +200,9 @@ def test_nor_does_it_padded_wrapped_or_flattened(python_model, dims, y):
             )
 
 
-def test_nor_does_it_when_only_one_client_asks_for_it(python_model, start_worker):
+def test_the_whole_batchs_array_is_refused_when_only_one_client_asks_for_it(
+    python_model, start_worker
+):
     body = """
     def execute(self, requests):
         whole = np.concatenate([given(request)["x"] for request in requests])
@@ -213,7 +218,9 @@ def test_nor_does_it_when_only_one_client_asks_for_it(python_model, start_worker
 
 
 @pytest.mark.parametrize("others", [0, 1], ids=["all joined", "one left out"])
-def test_nor_does_it_through_senders(python_model, start_worker, others):
+def test_the_whole_batchs_array_is_refused_when_a_sender_sends_it(
+    python_model, start_worker, others
+):
     body = """
     def execute(self, requests):
         whole = np.concatenate([given(request)["x"] for request in requests[:3]])
@@ -241,7 +248,7 @@ def test_nor_does_it_through_senders(python_model, start_worker, others):
     ids=["three each", "as many as it finds", "all alike", "a table"],
 )
 def test_an_output_may_have_rows_of_its_own(python_model, y, batches):
-    with Model(python_model(SIGNATURE, f"def one(self, x): return answer(y={y})")) as model:
+    with Model(python_model(BATCHED, f"def one(self, x): return answer(y={y})")) as model:
         for values in batches:
             expected = [eval(y, {"np": np, "x": np.array([[n]])}).tolist() for n in values]
             assert ys(model.infer_batch(batch(*values))) == expected

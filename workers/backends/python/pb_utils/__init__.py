@@ -1,7 +1,17 @@
 """The API that Python models import as `triton_python_backend_utils`.
 
 Names and signatures are Triton's, so that its models run unchanged. A leading underscore hides an
-attribute from models; the modules of this package share such attributes among themselves.
+attribute from models, but the modules of this package use such attributes of each other.
+
+A batch enters through `exchange`, which wraps each request (`request`) and its inputs (`tensor`).
+Small inputs are copied out of shared memory. Large ones are lent to the model without a copy
+(`lending`, `copy_on_write`). The model answers with a `response`, which it returns or gives to a
+`sender`. `exchange` unwraps it, after `batch_rows` has checked that it holds no other request's
+rows.
+
+The rest of the API is `calls` to other models, `metrics`, `model_config`, `server` (logging and
+loading), and the exchange of tensors with other libraries (`dlpack`, `device_memory`). All of it
+reaches the worker through the global state in `runtime`.
 """
 
 from shoal.ipc.reports.metrics import MetricKind

@@ -1,15 +1,16 @@
-"""Catches a model that joins a batch's inputs, and gives the undivided result to each request.
+"""Catches a model that concatenates a batch's inputs, and gives each request the whole result.
 
-Every client would get the others' rows. But as in Triton, an output may rightly have more rows than
-its request: one for each object that a detector finds, say. So an output is refused only if
+Each client would then see the other clients' rows. But as in Triton, an output may rightly have
+more rows than its request, such as one for each object that a detector finds. So an output is
+refused as *undivided* only if all of these hold:
 
-- it has at least the rows of the requests that were given it, and no more than a batch may have;
-- its rows are not all the same;
-- those requests differ, and yet were all given the same values; and
-- the model has not shown that this output has rows of its own.
+1. It has at least as many rows as the requests that were given it, and at most `max_batch_size`.
+2. Its rows are not all the same.
+3. Those requests differ, and yet were all given the same values.
+4. The model has never shown that this output's rows are independent of its request's.
 
-A sender's response leaves before the others are known, so the third test is left out for it, and it
-may have no more rows than its own batch.
+A response that goes through a sender leaves before the others are known. So the third test is
+skipped for it, and in the first the upper limit is the rows of its own batch.
 """
 
 import math
@@ -22,9 +23,12 @@ from shoal.workers.backends.interface import Response, Result
 from shoal.workers.backends.python.pb_utils.request import InferenceRequest
 
 
-class BatchRows:
+class BatchRowsCheck:
+    """Checks one model's responses, and remembers which outputs no longer need checking."""
+
     def __init__(self, spec: ModelSpec) -> None:
-        # The dims of the outputs that have not yet shown that they have rows of their own.
+        # The dims of each output that is still checked. An output is dropped from here once it has
+        # shown that it has rows of its own.
         self._watched = {
             tensor.name: tensor.dims if tensor.reshape is None else tensor.reshape
             for tensor in (spec.outputs if spec.max_batch_size > 1 else ())
@@ -63,16 +67,20 @@ class BatchRows:
                 for index, result in enumerate(results)
                 if isinstance(result, Response) and name in result.outputs
             }
-            for index in self._sharing(name, arrays, requests, rows):
+            for index in self._given_undivided(name, arrays, requests, rows):
                 if name in requests[index]._output_names:
-                    refused[index] = _refusal(name, len(arrays[index]), rows[index])
+                    refused[index] = _undivided_error(name, len(arrays[index]), rows[index])
         for index, error in refused.items():
             results[index] = error
 
     def check_sent(
         self, response: Response, wanted: Sequence[str], rows: int, batch: Sequence[int]
     ) -> ShoalError | None:
-        """The error to send in its place, if any. `batch` has the rows of each of its requests."""
+        """Return the error to send in place of a sender's response, or None if it may go.
+
+        `rows` is the size of the response's request, and `batch` has the size of each request in
+        its batch.
+        """
         for name, given in response.outputs.items():
             if (dims := self._watched.get(name)) is None:
                 continue
@@ -84,11 +92,11 @@ class BatchRows:
             if self._has_own_rows(array, rows, alone=len(batch) == 1):
                 self._watched.pop(name, None)
             elif least_rows <= len(array) <= sum(batch) and name in wanted and _rows_differ(array):
-                return _refusal(name, len(array), rows)
+                return _undivided_error(name, len(array), rows)
         return None
 
     def _as_rows(self, name: str, array: Array) -> Array:
-        """With its rows on the first axis, though the model may have flattened or wrapped them."""
+        """Return the array with its rows on the first axis, undoing flattening or extra axes."""
         dims: Shape = self._watched.get(name, ())
         if (row_size := self._row_sizes.get(name)) and array.size % row_size == 0:
             return array.reshape(-1, *dims)
@@ -97,20 +105,20 @@ class BatchRows:
         return array if array.ndim else array.reshape(1)
 
     def _has_own_rows(self, array: Array, rows: int, alone: bool) -> bool:
-        """Whether a result with more rows than its request cannot be that of a batch."""
+        """Whether a result with more rows than its request cannot be a whole batch's result."""
         if len(array) > self._max_rows:
             return True
         looks_padded = len(array) > rows + 1 and not _rows_differ(array[rows:])
         return alone and not looks_padded
 
-    def _sharing(
+    def _given_undivided(
         self,
         name: str,
         arrays: Mapping[int, Array],
         requests: Sequence[InferenceRequest],
         rows: Sequence[int],
     ) -> list[int]:
-        """The requests whose output `name` is an undivided result."""
+        """Return the indexes of the requests whose output `name` is an undivided result."""
         dims, batch_rows = self._watched.get(name, ()), sum(rows)
         larger = {index: array for index, array in arrays.items() if len(array) > rows[index]}
         if any(self._has_own_rows(one, rows[i], len(rows) == 1) for i, one in larger.items()):
@@ -119,24 +127,25 @@ class BatchRows:
         groups: dict[tuple[object, ...], list[int]] = {}
         for index, array in larger.items():
             groups.setdefault(_content(array), []).append(index)
-        sharing = []
+        undivided = []
         for group in groups.values():
             array = arrays[group[0]]
-            # A model may join only some of a batch, such as the requests that it finds valid, and
-            # may pad what it has joined. Without the batch dimension, only a close count tells.
+            # A model may concatenate only part of a batch, such as the valid requests, and may pad
+            # the result. An output without a batch dimension is not allowed for as padded, because
+            # its row count is then the only evidence.
             least_rows = sum(rows[index] for index in group) if len(group) > 1 else batch_rows
             may_be_padded = len(group) > 1 and array.ndim == len(dims) + 1
             most_rows = self._max_rows if may_be_padded else batch_rows
-            if len(group) < len(arrays):  # Others got something else, and did not just fail.
+            if len(group) < len(arrays):  # Other requests got different values for it.
                 most_rows = least_rows if len(group) > 1 else 0
             is_whole = len(group) == len(arrays) and len(array) == batch_rows
             joined = requests if is_whole else [requests[index] for index in group]
             fits = least_rows <= len(array) <= most_rows
-            if fits and _rows_differ(array) and len(set(map(_question, joined))) > 1:
-                sharing += group
-        if len(groups) > 1 and not sharing:
+            if fits and _rows_differ(array) and len(set(map(_request_content, joined))) > 1:
+                undivided += group
+        if len(groups) > 1 and not undivided:
             self._watched.pop(name, None)
-        return sharing
+        return undivided
 
 
 def _content(array: Array) -> tuple[object, ...]:
@@ -149,13 +158,13 @@ def _rows_differ(array: Array) -> bool:
     return any(_content(array[row : row + 1]) != first for row in range(1, len(array)))
 
 
-def _question(request: InferenceRequest) -> tuple[object, ...]:
-    """All that a request's answer should depend on."""
+def _request_content(request: InferenceRequest) -> tuple[object, ...]:
+    """Return everything that a request's answer should depend on, in a hashable form."""
     inputs = [(name, _content(one._on_host())) for name, one in sorted(request._inputs.items())]
     return request.correlation_id(), request.parameters(), *inputs
 
 
-def _refusal(name: str, count: int, rows: int) -> ShoalError:
+def _undivided_error(name: str, count: int, rows: int) -> ShoalError:
     return ShoalError(
         f"output {name!r} has {count} rows for a request of {rows}, as if for a whole "
         "batch, so it would show other requests' results; give each request only its own rows",

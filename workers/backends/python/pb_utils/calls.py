@@ -9,23 +9,24 @@ from shoal.workers.backends.interface import Call, Response
 from shoal.workers.backends.python.pb_utils.errors import TritonModelException
 from shoal.workers.backends.python.pb_utils.response import InferenceResponse, from_result
 
-# How much of a stream is kept for reading it again, so that an endless one does not fill memory.
+# How much of a stream is kept so that it can be read again. An endless one must not fill memory.
 MAX_KEPT_BYTES: Final = 64 << 20
-_OVERHEAD_BYTES: Final = 512  # For each response.
+_OVERHEAD_BYTES: Final = 512  # Added to the size of each response.
 
 
 class ResponseIterator(Iterator[InferenceResponse]):
-    """A decoupled model's responses. As in Triton, the last may have no outputs.
+    """A decoupled model's responses. As in Triton, the last one may have no outputs.
 
-    A new loop over it goes on where the last one stopped, or starts again if that reached the end.
+    A new loop over the iterator resumes where the previous loop stopped. If that loop had reached
+    the end, the new one starts again from the first response.
     """
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._asked: Future[Response | ShoalError | None] | None = None  # The call's next response.
+        self._next_result: Future[Response | ShoalError | None] | None = None
         self._kept: list[InferenceResponse] = []
         self._received_bytes = 0
-        self._position = 0  # In `_kept`.
+        self._position = 0  # The index in `_kept` of the next response to give.
         self._has_looped = False
 
     def __iter__(self) -> Self:
@@ -44,7 +45,7 @@ class ResponseIterator(Iterator[InferenceResponse]):
         if (result := self._upcoming().result()) is None:
             self._has_looped = True
             raise StopIteration
-        self._asked = None
+        self._next_result = None
         response = from_result(result)
         self._received_bytes += _size_bytes(result)
         if self._received_bytes <= MAX_KEPT_BYTES:
@@ -55,16 +56,16 @@ class ResponseIterator(Iterator[InferenceResponse]):
         return response
 
     def cancel(self) -> None:
-        """After the responses that have already arrived comes one with the error `CANCELLED`."""
+        """Cancel the call. The responses that have arrived are followed by a `CANCELLED` error."""
         self._call.cancel()
 
     def __del__(self) -> None:
         self._call.abandon()
 
     def _upcoming(self) -> Future[Response | ShoalError | None]:
-        if self._asked is None:
-            self._asked = self._call.next()
-        return self._asked
+        if self._next_result is None:
+            self._next_result = self._call.next()
+        return self._next_result
 
     def _has_ended(self) -> bool:
         upcoming = self._upcoming()
@@ -87,7 +88,7 @@ def only_response(call: Call) -> InferenceResponse:
 
 
 async def awaited_iterator(call: Call) -> ResponseIterator:
-    import asyncio  # Not above: it would cost every other worker several megabytes.
+    import asyncio  # Imported late: it would cost every other worker several megabytes.
 
     iterator = ResponseIterator(call)
     await asyncio.wrap_future(iterator._upcoming())
@@ -95,7 +96,7 @@ async def awaited_iterator(call: Call) -> ResponseIterator:
 
 
 async def awaited_response(call: Call) -> InferenceResponse:
-    import asyncio  # Not above: it would cost every other worker several megabytes.
+    import asyncio  # Imported late: it would cost every other worker several megabytes.
 
     result = await asyncio.wrap_future(call.next())
     assert result is not None

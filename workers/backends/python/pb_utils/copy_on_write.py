@@ -1,14 +1,17 @@
-"""Private, writable arrays of large inputs, which the kernel copies only if it has to.
+"""Gives a model private, writable arrays of its large inputs, usually without copying them.
 
-Most models only read their inputs. So a segment is mapped a second time, privately: its pages are
-the segment's own until they are written. That is sound while the batch holds the block, and
-`settle` sees that nothing depends on it afterwards:
+Most models only read their inputs. So the segment that holds an input is mapped a second time, with
+MAP_PRIVATE. That mapping shares the segment's pages until one is written, and the kernel then
+copies that page. This is safe while the batch holds the input's block. Afterwards the block is
+reused, so `end_batch` deals with two cases:
 
-- An array that is still alive would show the block's next use, so its pages are copied.
-- A page that was written would hide the block's next use, so the mappings are dropped.
+- The model has kept an array, which would show the block's next contents. The array's pages are
+  copied, and the rest of its mapping is replaced with zeros.
+- The model has written to a page, whose copy would hide the block's next contents. The mappings are
+  dropped.
 
-Either costs several times a plain copy. A model that does one of them once, or that forks, gets
-plain copies from then on. The rest of a mapping that such an array keeps alive becomes zeros.
+Either case costs several times as much as a plain copy. So a model that does one of them once, or
+that forks, gets plain copies from then on.
 """
 
 import ctypes
@@ -29,13 +32,14 @@ from shoal.ipc.shm.blocks import ALIGNMENT_BYTES, aligned
 from shoal.ipc.shm.segments import SegmentMapping
 from shoal.ipc.shm.tensors import Array
 
-MIN_BYTES: Final = 256 << 10  # Below this, copying is as quick as keeping track.
+MIN_BYTES: Final = 256 << 10  # Below this size, copying an array is as quick as tracking it.
 
 _MADV_POPULATE_WRITE: Final = 23  # Since Linux 5.14.
 _MAP_FIXED: Final = 0x10  # The same on x86 and Arm.
 _PAGEMAP: Final = "/proc/self/pagemap"
 _ENTRY_BYTES: Final = 8
-# The top byte of a page's entry says: present (0x80), swapped (0x40), and a file's (0x20).
+# The top byte of a page's entry in the pagemap has the flags present (0x80), swapped (0x40) and
+# file-backed (0x20). These are the values that it has for a page that has not been copied.
 _NOT_COPIED: Final = bytes(top for top in range(256) if top & 0x20 or not top & 0xC0)
 
 # Python's own `mmap` cannot map over an existing range.
@@ -44,73 +48,85 @@ _mmap: Final = ctypes.CFUNCTYPE(
 )(("mmap", ctypes.CDLL(None)))
 
 
-class _Twin(Struct):
-    """The private mapping of a segment."""
+class _PrivateMapping(Struct):
+    """The second, private mapping of a segment."""
 
     mapping: mmap.mmap
     address: int
-    shared_address: int
+    shared_address: int  # Where the segment's ordinary, shared mapping starts.
 
 
 class _Loan(Struct):
-    twin: _Twin
+    """An array that a model was given in a private mapping."""
+
+    private: _PrivateMapping
     offset: int
     size_bytes: int
-    array: "weakref.ref[Array]"  # Every view of it refers to it.
+    array: "weakref.ref[Array]"  # Every view refers to this array, so it lives as long as any does.
 
     def pages(self) -> range:
-        """Counted from the start of the mapping."""
+        """The numbers of the array's pages, counted from the start of the mapping."""
         last = (self.offset + self.size_bytes - 1) // mmap.PAGESIZE
         return range(self.offset // mmap.PAGESIZE, last + 1)
 
 
-class CopyOnWrite:
-    """For one thread at a time."""
+class CopyOnWriteInputs:
+    """Makes the private arrays, and tracks them until their batch ends. It is not thread-safe."""
 
     def __init__(self) -> None:
-        self.loans: list[_Loan] = []  # Since the last `settle`.
-        self._edges: list[int] = []  # The addresses at which those begin and end, in order.
-        self._twins: weakref.WeakKeyDictionary[SegmentMapping, _Twin] = weakref.WeakKeyDictionary()
+        self.loans: list[_Loan] = []  # The arrays made since the last `end_batch`.
+        self._edges: list[int] = []  # The sorted start and end addresses of their inputs.
+        self._private_mappings: weakref.WeakKeyDictionary[SegmentMapping, _PrivateMapping] = (
+            weakref.WeakKeyDictionary()
+        )
         self._pagemap: int | None = None
-        self._faults = -1  # Of the whole process, when the pages were last known to be clean.
-        self._given_up = False
+        # The process's count of page faults when the pages were last known to be unwritten.
+        self._faults = -1
+        self._copies_only = False
 
-    def private(self, view: Array) -> Array:
-        """An array that behaves as `view.copy()` does, provided that `settle` is called in time."""
+    def private_array(self, view: Array) -> Array:
+        """Return an array that acts as `view.copy()`, if `end_batch` is called in time."""
         segment = view.base
-        if self._given_up or not isinstance(segment, SegmentMapping) or segment.is_released:
+        if self._copies_only or not isinstance(segment, SegmentMapping) or segment.is_released:
             return view.copy()
-        if view.flags.writeable:  # An output, in this process's own arena.
+        # This is a staged output in the worker's own arena, and not an input.
+        if view.flags.writeable:
             return view.copy()
-        twin = self._twins.get(segment) or self._map(segment)
+        private = self._private_mappings.get(segment) or self._map(segment)
         start = _address(view)
-        if twin is None or start % ALIGNMENT_BYTES or not self._claim(start, view.nbytes):
+        if private is None or start % ALIGNMENT_BYTES or not self._claim(start, view.nbytes):
             return view.copy()
-        offset = start - twin.shared_address
-        array: Array = np.ndarray(view.shape, view.dtype, twin.mapping, offset)
-        self.loans.append(_Loan(twin, offset, view.nbytes, weakref.ref(array)))
-        return array.view()  # Or its `base` would be the whole segment, and not be tracked.
+        offset = start - private.shared_address
+        array: Array = np.ndarray(view.shape, view.dtype, private.mapping, offset)
+        self.loans.append(_Loan(private, offset, view.nbytes, weakref.ref(array)))
+        # Return a view, whose `base` is the tracked array. The `base` of `array` itself would let
+        # the model keep the whole mapping unnoticed.
+        return array.view()
 
-    def settle(self) -> None:
-        """Call it before the blocks are released."""
-        if self._any_kept() or self._any_written():  # In this order: a thread may be writing.
-            self.give_up()
+    def end_batch(self) -> None:
+        """Call before the batch's blocks are released."""
+        # Check for kept arrays first: a thread that still has one may yet write to it.
+        if self._any_kept() or self._any_written():
+            self.switch_to_copies()
         self.loans.clear()
         self._edges.clear()
 
-    def give_up(self) -> None:
-        """Make every living array independent of its segment, and only plain copies from now on."""
-        self._given_up = True
-        self._twins.clear()
+    def switch_to_copies(self) -> None:
+        """Detach every live array from its segment, and make only plain copies from now on."""
+        self._copies_only = True
+        self._private_mappings.clear()
         kept: dict[int, list[_Loan]] = {}
         while self.loans:
             if (loan := self.loans.pop()).array() is not None:
-                kept.setdefault(loan.twin.address, []).append(loan)
+                kept.setdefault(loan.private.address, []).append(loan)
         for loans in kept.values():
-            _keep_only(loans[0].twin, loans)
+            _keep_only(loans[0].private, loans)
 
     def _claim(self, start: int, size_bytes: int) -> bool:
-        """Two inputs can be the same bytes, and neither may see what is written to the other."""
+        """Reserve these bytes for one array, or return False if another array overlaps them.
+
+        Two inputs can be the same bytes, and neither may see what is written to the other.
+        """
         edges = self._edges
         index = bisect(edges, start)
         if index % 2 or (index < len(edges) and edges[index] < start + size_bytes):
@@ -125,27 +141,29 @@ class CopyOnWrite:
         return False
 
     def _any_written(self) -> bool:
-        """No page is copied without a fault, and counting those is far quicker than looking."""
+        """Whether a page was copied. A copy needs a fault, and counting those is quick."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
         before, self._faults = self._faults, usage.ru_minflt + usage.ru_majflt
         if self._faults == before or (pagemap := self._pagemap) is None:
             return False
-        return any(_has_copies(pagemap, loan.twin.address, loan.pages()) for loan in self.loans)
+        return any(_has_copies(pagemap, loan.private.address, loan.pages()) for loan in self.loans)
 
-    def _map(self, segment: SegmentMapping) -> _Twin | None:
+    def _map(self, segment: SegmentMapping) -> _PrivateMapping | None:
         if self._pagemap is None:
             self._pagemap = _open_pagemap()
-        if self._pagemap is not None and not self._given_up:
+        if self._pagemap is not None and not self._copies_only:
             with suppress(ShoalError, ChannelClosedError):
                 mapping = segment.map_privately()
-                twin = self._twins[segment] = _Twin(mapping, _start(mapping), _start(segment))
-                return twin
-        self.give_up()
+                private = self._private_mappings[segment] = _PrivateMapping(
+                    mapping, _start(mapping), _start(segment)
+                )
+                return private
+        self.switch_to_copies()
         return None
 
 
 def _open_pagemap() -> int | None:
-    """None unless this kernel can both copy pages on request, and say that it has."""
+    """Open the pagemap, or return None unless the kernel can copy pages and report it there."""
     try:
         pagemap = os.open(_PAGEMAP, os.O_RDONLY)
     except OSError:
@@ -159,28 +177,29 @@ def _open_pagemap() -> int | None:
 
 
 def _copy_pages(mapping: mmap.mmap, pages: range) -> None:
-    """As a write to each would, but safely while another thread is writing."""
+    """Have the kernel copy the pages as a write would, but safely while other threads write."""
     mapping.madvise(_MADV_POPULATE_WRITE, pages.start * mmap.PAGESIZE, len(pages) * mmap.PAGESIZE)
 
 
-def _keep_only(twin: _Twin, loans: list[_Loan]) -> None:
-    """Copy the pages of these loans, and put zeros in place of all else that `twin` shows."""
+def _keep_only(private: _PrivateMapping, loans: list[_Loan]) -> None:
+    """Copy the pages of these loans, and replace the rest of the mapping with zeros."""
     end = 0
     for loan in sorted(loans, key=lambda loan: loan.offset):
-        _copy_pages(twin.mapping, loan.pages())
-        _blank(twin, end, loan.offset)
+        _copy_pages(private.mapping, loan.pages())
+        _blank(private, end, loan.offset)
         end = loan.offset + loan.size_bytes
-    _blank(twin, end, len(twin.mapping))
-    twin.mapping.madvise(mmap.MADV_DOFORK)  # It no longer shows the segment.
+    _blank(private, end, len(private.mapping))
+    # The mapping no longer shows the segment, so a forked child may have it.
+    private.mapping.madvise(mmap.MADV_DOFORK)
 
 
-def _blank(twin: _Twin, start: int, end: int) -> None:
+def _blank(private: _PrivateMapping, start: int, end: int) -> None:
     first = min(aligned(start, mmap.PAGESIZE), end)
     last = max(end - end % mmap.PAGESIZE, first)
-    twin.mapping[start:first] = bytes(first - start)
-    twin.mapping[last:end] = bytes(end - last)
+    private.mapping[start:first] = bytes(first - start)
+    private.mapping[last:end] = bytes(end - last)
     if first < last:
-        address, protection = twin.address + first, mmap.PROT_READ | mmap.PROT_WRITE
+        address, protection = private.address + first, mmap.PROT_READ | mmap.PROT_WRITE
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
         if _mmap(address, last - first, protection, flags, -1, 0) != address:
             raise MemoryError("an input that the model keeps cannot be unmapped from its segment")

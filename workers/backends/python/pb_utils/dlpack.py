@@ -1,8 +1,8 @@
-"""DLPack's capsules.
+"""Makes and consumes the capsules of DLPack, by which libraries share tensors without a copy.
 
-NumPy makes every capsule and consumes those of CPU memory, so it keeps that memory alive and calls
-deleters. It has no bfloat16, so those tensors pass through it as uint16, with the capsule's type
-code rewritten.
+NumPy makes every capsule, and consumes those of CPU memory, so it is NumPy that keeps memory alive
+and calls deleters. NumPy has no bfloat16. Such a tensor passes through it as uint16, and the
+capsule's type code is rewritten.
 """
 
 import ctypes
@@ -22,10 +22,12 @@ _HOST_DEVICE_TYPES: Final = (1, 3)  # Ordinary memory, and memory pinned by CUDA
 _LEGACY_DEFAULT_STREAM: Final = 1
 _UINT_CODE: Final = 1
 _BFLOAT_CODE: Final = 4
-_UNUSED_CAPSULE: Final = b"dltensor"  # Its consumer renames it.
-_USED_CAPSULE: Final = b"used_dltensor"  # A capsule points at its name, so this must stay alive.
+_UNUSED_CAPSULE: Final = b"dltensor"  # The consumer of a capsule renames it, to mark it as used.
+# A capsule keeps only a pointer to its name, so this constant must stay alive.
+_USED_CAPSULE: Final = b"used_dltensor"
 
-# Prototypes of our own: those of `ctypes.pythonapi` are shared with every other library.
+# These are new prototypes, because changing those of `ctypes.pythonapi` would affect every other
+# library in the process.
 _capsule_is_valid: Final = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
 )
@@ -58,7 +60,7 @@ class Header(ctypes.Structure):
 
 
 class _Producer:
-    """Offers a bare capsule to NumPy, which only takes objects."""
+    """Wraps a bare capsule for `np.from_dlpack`, which takes only objects with `__dlpack__`."""
 
     def __init__(self, capsule: object) -> None:
         self._capsule = capsule
@@ -71,7 +73,7 @@ class _Producer:
 
 
 class _Writable:
-    """Offers an imported array as writable: its capsule allows that, but NumPy assumes not."""
+    """Presents an imported array as writable. Its capsule allows writes, but NumPy assumes not."""
 
     def __init__(self, array: Array) -> None:
         self._owner = array
@@ -92,7 +94,7 @@ def to_capsule(array: Array) -> object:
 
 
 def capsule_of(source: object) -> object:
-    """`source` if it is an unused capsule, or else the one that its `__dlpack__` gives."""
+    """Return `source` if it is an unused capsule, or else the capsule from its `__dlpack__`."""
     capsule = source
     if hasattr(source, "__dlpack__"):
         if hasattr(source, "__dlpack_device__") and (
@@ -110,7 +112,7 @@ def capsule_of(source: object) -> object:
 
 
 def to_array(capsule: object) -> Array:
-    """View the memory of a capsule, which this uses up."""
+    """Consume a capsule of CPU memory, and return an array that shares that memory."""
     fields = header(capsule)
     if fields.device_type not in _HOST_DEVICE_TYPES:
         raise TritonModelException(
@@ -127,7 +129,7 @@ def to_array(capsule: object) -> Array:
 
 
 def take_over(capsule: object) -> Callable[[], object]:
-    """Use up a capsule. Its memory lasts until the returned function is called, once."""
+    """Consume a capsule, and return the function that frees its memory. Call that only once."""
     fields = header(capsule)
     _rename_capsule(capsule, _USED_CAPSULE)
     if not fields.deleter:

@@ -1,4 +1,4 @@
-"""The error that a model returns, and the exception that it raises or catches."""
+"""The error that a model returns, the exception that it raises, and checks on its arguments."""
 
 import operator
 from typing import Final, SupportsIndex
@@ -41,7 +41,7 @@ class TritonError:
 
 
 def as_text(text: object, what: str) -> str:
-    """Text may be `bytes`, as it is when a model reads it from an input."""
+    """Return `text` as a `str`. It may be `bytes`, as it is when a model reads it from an input."""
     if not isinstance(text, str | bytes):
         raise wrong_type(what, "a string", text)
     return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
@@ -64,7 +64,7 @@ def as_integer(number: SupportsIndex, what: str, signed: bool = False) -> int:
 
 
 def not_a_tensor(what: str, value: object) -> Exception:
-    """As in Triton, None among tensors is not a `TypeError`."""
+    """Return the exception for a value among tensors. As in Triton, None is not a `TypeError`."""
     error = wrong_type(what, "a Tensor", value)
     return TritonModelException(str(error)) if value is None else error
 

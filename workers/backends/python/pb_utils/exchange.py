@@ -13,16 +13,16 @@ from msgspec import Struct
 
 from shoal.errors import Code, ShoalError
 from shoal.workers.backends.interface import Later, Request, Response, Result
-from shoal.workers.backends.python.pb_utils.batch_rows import BatchRows
+from shoal.workers.backends.python.pb_utils.batch_rows import BatchRowsCheck
 from shoal.workers.backends.python.pb_utils.errors import TritonModelException, as_integer
-from shoal.workers.backends.python.pb_utils.lending import Lender
+from shoal.workers.backends.python.pb_utils.lending import TensorLender
 from shoal.workers.backends.python.pb_utils.request import (
     TRITONSERVER_REQUEST_RELEASE_ALL,
     TRITONSERVER_REQUEST_RELEASE_RESCHEDULE,
     InferenceRequest,
 )
 from shoal.workers.backends.python.pb_utils.response import InferenceResponse, to_result
-from shoal.workers.backends.python.pb_utils.runtime import asking_host, on_shared_loop, runtime
+from shoal.workers.backends.python.pb_utils.runtime import asking_host, on_overlapping_loop, runtime
 from shoal.workers.backends.python.pb_utils.sender import InferenceResponseSender
 from shoal.workers.backends.python.pb_utils.tensor import Tensor
 
@@ -30,10 +30,13 @@ _opening: Final = threading.Lock()
 
 
 class ServedRequest(InferenceRequest):
+    """A request that the server gave to `execute`, as opposed to one that the model has built."""
+
     __slots__ = ("_batch", "_rescheduled", "_rows", "_sender", "_ticket")
 
-    def __init__(self, request: Request, inputs: dict[str, Tensor], batch: "_Batch") -> None:
-        # Field by field: a model that kept `request` itself would keep its views.
+    def __init__(self, request: Request, inputs: dict[str, Tensor], batch: "_ServedBatch") -> None:
+        # Copy the fields. Keeping `request` would keep its views of shared memory for as long as
+        # the model keeps this object.
         self._inputs = inputs
         self._output_names = request.outputs
         self._id = request.id
@@ -57,7 +60,7 @@ class ServedRequest(InferenceRequest):
         flags = as_integer(flags, "flags")
         if flags not in (TRITONSERVER_REQUEST_RELEASE_ALL, TRITONSERVER_REQUEST_RELEASE_RESCHEDULE):
             raise TritonModelException(f"{flags!r} is not a release flag")
-        if flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE and on_shared_loop():
+        if flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE and on_overlapping_loop():
             raise TritonModelException(
                 "an async execute whose calls overlap can reschedule only with "
                 "sequence_batching { iterative_sequence: true }"
@@ -65,7 +68,8 @@ class ServedRequest(InferenceRequest):
         self._rescheduled = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
 
     def get_response_sender(self) -> InferenceResponseSender:
-        with _opening:  # There must be only one, since dropping it abandons the request.
+        # A request must have only one sender, since dropping a sender abandons the request.
+        with _opening:
             if self._sender is None:
                 check = partial(self._batch.check_sent, self._rows, self._output_names)
                 with asking_host() as host:
@@ -73,19 +77,22 @@ class ServedRequest(InferenceRequest):
             return self._sender
 
 
-class _Batch(Struct, gc=False):
-    """What each request keeps of its batch, for checking what its sender sends."""
+class _ServedBatch(Struct, gc=False):
+    """What each request keeps of its batch, to check the responses that its sender sends."""
 
-    checker: BatchRows
+    checker: BatchRowsCheck
     rows: list[int]
 
     def check_sent(self, rows: int, wanted: Sequence[str], response: Response) -> ShoalError | None:
         return self.checker.check_sent(response, wanted, rows, self.rows)
 
 
-def serve(requests: Sequence[Request], lender: Lender, checker: BatchRows) -> list[ServedRequest]:
+def wrap_requests(
+    requests: Sequence[Request], lender: TensorLender, checker: BatchRowsCheck
+) -> list[ServedRequest]:
+    """Return the batch as the objects that the model's `execute` takes."""
     served: list[ServedRequest] = []
-    batch = _Batch(checker, [])
+    batch = _ServedBatch(checker, [])
     for request in requests:
         inputs: dict[str, Tensor] = {}
         for name, view in request.inputs.items():
@@ -96,7 +103,7 @@ def serve(requests: Sequence[Request], lender: Lender, checker: BatchRows) -> li
 
 
 def collect_responses(returned: object, requests: list[ServedRequest]) -> list[Result]:
-    """Unpack what `execute` returned. None leaves a request to its sender."""
+    """Unwrap what `execute` returned. None in place of a response leaves it to the sender."""
     if returned is None:
         returned = [None] * len(requests)
     if not isinstance(returned, list):
@@ -120,12 +127,12 @@ def collect_responses(returned: object, requests: list[ServedRequest]) -> list[R
             results.append(_bad_return("None for a request that it reschedules"))
         elif (error := response._error) is not None:
             results.append(ShoalError(error.message(), error.code()))
-        elif runtime.overlapping:  # Then it is sent after its batch has ended.
+        elif runtime.overlapping:  # It will be sent after its batch has ended.
             results.append(to_result(response))
         else:
             outputs = {}
             for tensor in response._tensors:
-                outputs[tensor._name] = tensor._array  # Uncopied, if it is in shared memory.
+                outputs[tensor._name] = tensor._array  # A staged array is passed on without a copy.
             results.append(Response(outputs, response._parameters))
     batch = requests[0]._batch
     batch.checker.check_returned(results, requests, batch.rows)
@@ -133,7 +140,7 @@ def collect_responses(returned: object, requests: list[ServedRequest]) -> list[R
 
 
 def send_responses(returned: object, requests: list[ServedRequest]) -> None:
-    """As `collect_responses`, for an `execute` that has outlasted its batch."""
+    """Send what an overlapping `execute` returned, whose batch has already ended."""
     for request, result in zip(requests, collect_responses(returned, requests), strict=True):
         if not isinstance(result, Later):
             request.get_response_sender()._finish(result)
@@ -147,9 +154,11 @@ def fail_unanswered(requests: list[ServedRequest], error: ShoalError) -> None:
 def _later(request: ServedRequest) -> Later:
     if request._rescheduled:
         if request._sender is not None:
-            request._sender._closed = "it was rescheduled; ask it for its sender again"
+            request._sender._close("it was rescheduled; ask it for its sender again")
         return Later.RESCHEDULED
-    request.get_response_sender()  # If the model keeps neither, dropping this one fails it.
+    # Open the sender now. If the model keeps neither it nor the request, collecting it fails the
+    # request, which would otherwise never be answered.
+    request.get_response_sender()
     return Later.STREAMED
 
 

@@ -50,7 +50,7 @@ class Metric:
         if self._kind is not _HISTOGRAM:
             raise self._cannot("observe")
         number = _number(value)
-        if math.isnan(number):  # It would be the sum for ever.
+        if math.isnan(number):  # NaN would make the histogram's sum NaN for ever.
             raise TritonModelException(f"metric {self._name!r} has no bucket for NaN")
         self._meter.observe(number)
 
@@ -66,7 +66,7 @@ class Metric:
 
 
 class MetricFamily:
-    """A name on `/metrics`. Its series last until the model is unloaded."""
+    """A metric's name on `/metrics`. Its series last until the model is unloaded."""
 
     COUNTER: Final = MetricKind.COUNTER
     GAUGE: Final = MetricKind.GAUGE
@@ -110,7 +110,7 @@ def _labels(labels: Mapping[str, str] | None) -> Labels:
     for name, value in labels.items():
         if not (isinstance(name, str) and isinstance(value, str)):
             raise TritonModelException(f"labels must be strings, unlike {name!r}: {value!r}")
-    # To Prometheus an empty label is an absent one, and it refuses a series that comes twice.
+    # Prometheus treats an empty label as absent, and refuses a series that appears twice.
     return tuple(sorted((str(name), str(value)) for name, value in labels.items() if value))
 
 

@@ -12,7 +12,7 @@ _UNSET: Final[tuple[object, ...]] = (None, "TYPE_INVALID", [], False)
 
 
 class ModelConfig:
-    """A configuration being completed. Contradicting what its file says raises ValueError."""
+    """The argument of `auto_complete_config`. Contradicting config.pbtxt raises ValueError."""
 
     def __init__(self, model_config: str) -> None:
         self._model_config: Config = json.loads(model_config)

@@ -1,4 +1,4 @@
-"""A request: one that a model is given, or one that it builds for another model."""
+"""`InferenceRequest`: a request that a model is given, or that it builds for another model."""
 
 import json
 from collections.abc import Awaitable, Iterable, Sequence
@@ -61,6 +61,8 @@ class PreferredMemory:
 
 
 class InferenceTrace:
+    """A request's place in a trace. Passing it to a call makes that call a child span."""
+
     def __init__(self, context: TraceContext | None = None) -> None:
         self._context = context or UNTRACED
 
@@ -72,10 +74,14 @@ class InferenceTrace:
 
 
 _ANY_MEMORY: Final = PreferredMemory(TRITONSERVER_MEMORY_CPU)
-_NO_TRACE: Final = InferenceTrace()  # Unlike an untraced request's, it lets the worker choose.
+# The default for a call, which lets the worker choose the parent. Passing an untraced request's
+# trace instead turns tracing off for the call.
+_NO_TRACE: Final = InferenceTrace()
 
 
 class InferenceRequest:
+    """A request that a model builds to call another. Those that it is given are a subclass."""
+
     __slots__ = (
         "__weakref__",
         "_correlation_id",
@@ -157,7 +163,7 @@ class InferenceRequest:
         self._flags = as_integer(flags, "flags")
 
     def timeout(self) -> int:
-        """In microseconds; 0 if there is none."""
+        """The timeout in microseconds, or 0 if there is none."""
         return self._timeout_us
 
     def parameters(self) -> str:
@@ -192,18 +198,18 @@ class InferenceRequest:
     def async_exec(
         self, decoupled: bool = False
     ) -> Awaitable[InferenceResponse | ResponseIterator]:
-        """As `exec`, from a coroutine. The call begins at once, before it is awaited.
+        """Like `exec`, for a coroutine. The call begins at once, before it is awaited.
 
-        A decoupled call's iterator is given once it has its first response.
+        Awaiting a decoupled call gives its iterator once the first response has arrived.
         """
-        import asyncio  # Not above: it would cost every other worker several megabytes.
+        import asyncio  # Imported late: it would cost every other worker several megabytes.
 
         loop = asyncio.get_running_loop()
         call = self._call(decoupled)
         task: asyncio.Task[InferenceResponse | ResponseIterator] = loop.create_task(
             awaited_iterator(call) if decoupled else awaited_response(call)
         )
-        # Here, because the task may be cancelled before it starts.
+        # Cancel the call from a callback, because the task may be cancelled before its code starts.
         task.add_done_callback(lambda done: call.cancel() if done.cancelled() else None)
         return task
 
@@ -235,5 +241,5 @@ def _not_served() -> TritonModelException:
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
     try:
         return inference_request._inputs.get(name)
-    except AttributeError:  # Models pass stand-ins of their own, which only have the public method.
+    except AttributeError:  # Some models pass objects of their own, with only `inputs()`.
         return next((each for each in inference_request.inputs() if each.name() == name), None)

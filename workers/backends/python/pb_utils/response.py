@@ -1,4 +1,4 @@
-"""The answer to one request."""
+"""`InferenceResponse`, and its conversion to and from the backend interface's `Response`."""
 
 from collections.abc import Iterable
 from typing import Final
@@ -17,9 +17,9 @@ TRITONSERVER_RESPONSE_COMPLETE_FINAL: Final = 1
 
 
 class InferenceResponse:
-    """Outputs, or an error. If it has both, the client gets the error.
+    """A request's outputs, or its error. If it has both, the client gets the error.
 
-    It holds the values that its tensors had when it was made, so a model may reuse their memory.
+    A response copies its tensors' values when it is made, so the model may then reuse their memory.
     """
 
     __slots__ = ("__weakref__", "_error", "_parameters", "_tensors")
@@ -63,7 +63,11 @@ def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) 
 
 
 def to_result(response: InferenceResponse) -> Response | ShoalError:
-    """For a response that is sent. Unlike a returned one, it may outlast the loan of an input."""
+    """Unwrap a response that a sender sends.
+
+    Unlike a returned response, it may be written after its batch has ended, so it must not refer to
+    shared memory.
+    """
     if (error := response._error) is not None:
         return ShoalError(error.message(), error.code())
     outputs = {}
@@ -73,6 +77,7 @@ def to_result(response: InferenceResponse) -> Response | ShoalError:
 
 
 def from_result(result: Response | ShoalError) -> InferenceResponse:
+    """Wrap the response of a model that was called."""
     if isinstance(result, ShoalError):
         return InferenceResponse(error=TritonError(result.message, result.code))
     response = InferenceResponse(parameters=result.parameters)

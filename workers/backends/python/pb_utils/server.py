@@ -1,4 +1,4 @@
-"""What a model can ask of the server around it."""
+"""What a model can ask of the server: logging, its own folder, and loading other models."""
 
 import logging
 from enum import IntEnum
@@ -58,7 +58,7 @@ class Logger:
 
 def _write(level: _LogLevel, message: str) -> None:
     text = as_text(message, "a log message")
-    _log.log(int(level), text, stacklevel=3)  # Credit the model's own line.
+    _log.log(int(level), text, stacklevel=3)  # The record names the model's own line.
 
 
 def get_model_dir() -> str:
@@ -69,7 +69,7 @@ def get_model_dir() -> str:
 
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
-    """As the repository API's load. The keys of `files` are `file:PATH`."""
+    """Load a model, as the repository API does. The keys of `files` are `file:PATH`."""
     name, config = as_name(model_name, "model_name"), as_text(config, "config")
     if not isinstance(files, dict | None):
         raise TritonModelException(f"files must be a dict, not {type(files).__name__}")

@@ -9,13 +9,14 @@ from typing import ClassVar
 from shoal.workers.backends.python.pb_utils.runtime import runtime
 
 
-class Residence:
-    """One model's share of the process: its modules, its part of `sys.path`, and the API's state.
+class ModuleSandbox:
+    """One model's share of the process: its modules, its part of `sys.path`, and `runtime`.
 
-    A model stays in place until another enters, so that its threads go on working between calls.
+    Only one sandbox is entered at a time. It stays entered until another is, so that the model's
+    threads go on working between the test's calls.
     """
 
-    _current: ClassVar["Residence | None"] = None
+    _current: ClassVar["ModuleSandbox | None"] = None
 
     def __init__(self, *folders: Path) -> None:
         """`folders` are those that loading the model adds to `sys.path`."""
@@ -27,11 +28,12 @@ class Residence:
         self._modules_before: set[str] = set()
 
     def enter(self) -> None:
-        if Residence._current is self:
+        """Put this model's modules and state in place, after taking out any other model's."""
+        if ModuleSandbox._current is self:
             return
-        if Residence._current is not None:
-            Residence._current.leave()
-        Residence._current = self
+        if ModuleSandbox._current is not None:
+            ModuleSandbox._current.leave()
+        ModuleSandbox._current = self
         self._modules_before = set(sys.modules)
         sys.modules |= self._modules
         sys.path += self._path
@@ -39,11 +41,12 @@ class Residence:
         self._swap_settings()
 
     def leave(self) -> None:
-        if Residence._current is not self:
+        """Take this model's modules and state out of the process, and keep them for `enter`."""
+        if ModuleSandbox._current is not self:
             return
-        Residence._current = None
+        ModuleSandbox._current = None
         added = sys.modules.keys() - self._modules_before
-        packages = {name for name in added if self._holds(sys.modules[name])}
+        packages = {name for name in added if self._is_models_module(sys.modules[name])}
         own = {name for name in added if name.partition(".")[0] in packages}
         self._modules = {name: sys.modules.pop(name) for name in own | self._modules.keys()}
         self._path = [str(folder) for folder in self._folders if str(folder) in sys.path]
@@ -51,7 +54,7 @@ class Residence:
             sys.path.remove(entry)
         self._swap_settings()
 
-    def _holds(self, module: ModuleType) -> bool:
+    def _is_models_module(self, module: ModuleType) -> bool:
         """Whether `module` lies directly in one of the model's folders."""
         attributes = getattr(module, "__dict__", {})  # Some modules import more on `getattr`.
         if (spec := attributes.get("__spec__")) is None or "." in spec.name:

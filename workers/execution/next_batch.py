@@ -1,20 +1,24 @@
-"""The batch that a worker may be sent while it is still running the one before."""
+"""The batch that the scheduler may send ahead, while a worker still runs the one before it."""
 
 from shoal.ipc.messages.batches import RecallNext, RunNext
 from shoal.ipc.messages.inference import Infer
-from shoal.workers.link import Link
+from shoal.workers.link import WorkerLink
 
 
 class NextBatch:
-    def __init__(self, link: Link) -> None:
-        self.expected = False  # Looking costs a system call, so not until one has been sent.
+    """Holds a batch that was sent ahead, until the worker starts it or the scheduler recalls it."""
+
+    def __init__(self, link: WorkerLink) -> None:
+        # Checking for a next batch costs a system call, so the executor checks only once the
+        # scheduler has sent ahead at least once.
+        self.expected = False
         self._link = link
         self._ahead: RunNext | None = None
         link.on(RunNext, self._hold)
         link.on(RecallNext, self._drop)
 
     def take(self, after: int) -> list[Infer]:
-        """The batch to follow this one, if it has come and has not been recalled."""
+        """Return the batch that follows batch number `after`, or no requests if none is held."""
         with self._link.lock:
             self._link.catch_up()
             ahead, self._ahead = self._ahead, None

@@ -1,4 +1,4 @@
-"""Inputs that do not come through shared memory: blank, from a file, or copied."""
+"""Makes inputs that do not come through shared memory: blank ones, from a file, or copies."""
 
 import math
 from pathlib import Path
@@ -13,13 +13,13 @@ from shoal.ipc.shm.tensors import DTYPES, Array, datatype_of, join_bytes, read_a
 
 
 def blank(datatype: str, shape: Shape) -> Array:
-    """Zeros, or empty strings."""
+    """Return an input of zeros, or of empty strings."""
     dtype = DTYPES[datatype]
     return read_only(np.full(shape, b"", dtype) if datatype == BYTES else np.zeros(shape, dtype))
 
 
 def from_file(directory: Path, file: str, name: str, datatype: str, shape: Shape) -> Array:
-    """The input `name`, from `file` in the model's folder. It is in a tensor's binary form."""
+    """Read the input `name` from a file in the model's folder that holds its binary form."""
     try:
         data = (directory / file).read_bytes()
     except OSError as error:
@@ -34,7 +34,7 @@ def from_file(directory: Path, file: str, name: str, datatype: str, shape: Shape
 
 
 def as_received(data: ArrayLike) -> Array:
-    """A copy of `data`, in which any text has become objects of `bytes`."""
+    """Return a copy of `data` as it would arrive from a client, with any text as `bytes`."""
     array = np.asarray(data)
     datatype = datatype_of(array)
     if datatype == BYTES:
@@ -43,6 +43,6 @@ def as_received(data: ArrayLike) -> Array:
 
 
 def read_only(array: Array) -> Array:
-    """As every input is, so that requests can share one."""
+    """Make the array read-only, as every input is, so that several requests can share it."""
     array.flags.writeable = False
     return array

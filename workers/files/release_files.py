@@ -1,39 +1,29 @@
-"""Guards the files of a working folder that are not the release's own copies.
+"""Guards the files of a working folder that are links, and not the release's own copies.
 
 A *shared* file is a link to the release store's one copy of a large file, which other releases use
-too. A *pinned* file is a link into the repository, because the store had no room for it. A model
-must write to neither, and must give no answer once a pinned file has changed.
+too. A *pinned* file is a link into the repository, because the store had no room for a copy. A
+model must write to neither, and must give no answer once a pinned file has changed.
 """
 
 import fcntl
 import os
 import shutil
 import stat
-import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
-from urllib.parse import unquote, urlsplit
 
 from shoal.config.model import ModelSource, PinnedFile
+from shoal.workers.files.audit import CHANGE_EVENTS, as_path, on_audit_events, parse_sqlite_database
 
 _WRITING: Final = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
-_MAX_LINKS: Final = 40  # As in the kernel.
-# Audit events that change the file in their first argument.
-_CHANGES: Final = (
-    "os.chmod",
-    "os.chown",
-    "os.removexattr",
-    "os.setxattr",
-    "os.truncate",
-    "os.utime",
-)
+_MAX_LINKS: Final = 40  # The most symbolic links that the kernel follows in one path.
 
 
 def changed_file_reason(pinned: Sequence[PinnedFile]) -> str | None:
-    """Why the worker must stop answering, if a pinned file is not as it was when it was read."""
+    """Return why the worker must stop answering if a pinned file has changed, or else None."""
     for file in pinned:
         with suppress(OSError):
             now = os.stat(file.raw_path or file.path)
@@ -49,65 +39,67 @@ def changed_file_reason(pinned: Sequence[PinnedFile]) -> str | None:
 
 
 def copy_before_writing(source: ModelSource) -> None:
-    """From now on, when Python code is about to change a shared file, it gets a private copy.
+    """From now on, replace a shared file with a private copy before Python code changes it.
 
-    File modes will not do: root ignores them, and any other user would be refused a write that
-    works in the repository. Native code and child processes raise no audit events. The release
-    store protects other releases from them: see `shoal.scheduler.store.sharing`.
+    Read-only file modes would not work: root ignores them, and any other user would be refused a
+    write that succeeds in the repository. Writes by native code and child processes are not seen
+    here. The release store protects other releases from those: see `shoal.scheduler.store.sharing`.
     """
     if source.files.shared:
-        sys.addaudithook(_CopyOnWrite(source).audit)
+        copier = _SharedFileCopier(source)
+        on_audit_events(["open"], copier.before_open)
+        on_audit_events(["sqlite3.connect"], copier.before_connect)
+        on_audit_events(CHANGE_EVENTS, copier.before_change)
+        on_audit_events(["import"], copier.before_import)
 
 
-class _CopyOnWrite:
+class _SharedFileCopier:
+    """Handles the audit events that come before a write to one of a release's shared files."""
+
     def __init__(self, source: ModelSource) -> None:
         self._paths = [os.fsdecode(path) for path in source.files.shared]
         self._pinned = {os.fsdecode(file.raw_path or file.path) for file in source.files.pinned}
-        self._inodes: set[tuple[int, int]] = set()  # Not paths, which a model may rename.
+        # Files are recognised by device and inode, because a model may rename them.
+        self._inodes: set[tuple[int, int]] = set()
         for path in self._paths:
             with suppress(OSError):
                 status = os.lstat(path)
                 self._inodes.add((status.st_dev, status.st_ino))
-        self._handlers: dict[str, Callable[[tuple[Any, ...]], None]] = {
-            "open": self._opening,
-            "sqlite3.connect": self._connecting,
-            "import": self._importing,
-            **dict.fromkeys(_CHANGES, lambda arguments: self._make_private(arguments[0])),
-        }
+        self._has_imported_onnx = False
 
-    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in self._handlers:  # This runs for every event in the process, even `id()`.
-            self._handlers[event](arguments)
-
-    def _opening(self, arguments: tuple[Any, ...]) -> None:
+    def before_open(self, event: str, arguments: tuple[Any, ...]) -> None:
         path, _, flags = arguments
         if flags & _WRITING and not flags & os.O_EXCL:
             self._make_private(path, keep_content=not flags & os.O_TRUNC)
 
-    def _connecting(self, arguments: tuple[Any, ...]) -> None:
-        database = arguments[0]
-        if isinstance(database, str) and database.startswith("file:"):
-            address = urlsplit(database)
-            if {"mode=ro", "immutable=1"}.intersection(address.query.split("&")):
-                return
-            database = unquote(address.path)
-        self._make_private(database)
+    def before_connect(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if (database := as_path(arguments[0])) is not None:
+            path, is_read_only = parse_sqlite_database(database)
+            if not is_read_only:
+                self._make_private(path)
 
-    def _importing(self, arguments: tuple[Any, ...]) -> None:
-        """The `onnx` package, unlike ONNX Runtime, refuses weights that are links of any kind."""
-        if arguments[0].partition(".")[0] != "onnx":
+    def before_change(self, event: str, arguments: tuple[Any, ...]) -> None:
+        self._make_private(arguments[0])
+
+    def before_import(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Copy the weights beside each `.onnx` file when the `onnx` package is first imported.
+
+        That package, unlike ONNX Runtime, refuses external weights that are links of any kind.
+        """
+        if self._has_imported_onnx or arguments[0].partition(".")[0] != "onnx":
             return
-        self._handlers["import"] = lambda arguments: None
+        self._has_imported_onnx = True
         for path in map(Path, self._paths):
-            with suppress(OSError):  # With no room, only a model that loads those weights fails.
-                is_pinned = os.path.realpath(path) in self._pinned  # So too large to copy.
+            # If the disk has no room, only a model that loads those weights should fail.
+            with suppress(OSError):
+                is_pinned = os.path.realpath(path) in self._pinned  # Then it is too large to copy.
                 if not is_pinned and path.suffix != ".onnx" and any(path.parent.glob("*.onnx")):
                     self._make_private(path)
 
     def _make_private(self, target: object, keep_content: bool = True) -> None:
-        if not isinstance(target, str | bytes | os.PathLike):
-            return  # A descriptor, which was dealt with when it was opened.
-        if (path := self._shared_file_at(os.fsdecode(target))) is None:
+        if (given := as_path(target)) is None:
+            return  # It is a descriptor, and its file was handled when it was opened.
+        if (path := self._shared_file_at(given)) is None:
             return
         folder = os.open(os.path.dirname(path) or ".", os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -118,7 +110,10 @@ class _CopyOnWrite:
             os.close(folder)
 
     def _shared_file_at(self, path: str) -> str | None:
-        """Follows links one at a time, because a shared file may itself be one."""
+        """Return the path of the shared file that `path` leads to, if it leads to one.
+
+        Links are followed one at a time, because a shared file may itself be a link.
+        """
         with suppress(OSError, ValueError):  # The operation itself will report these.
             for _ in range(_MAX_LINKS):
                 status = os.lstat(path)
@@ -130,8 +125,8 @@ class _CopyOnWrite:
         return None
 
     def _is_shared(self, status: os.stat_result) -> bool:
-        # A private copy is writable. Its inode is listed if another worker made it before this one
-        # started.
+        # Only a private copy is writable. Its inode may be in `_inodes` all the same, if another
+        # worker made the copy before this one started.
         is_private = stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IWUSR
         return not is_private and (status.st_dev, status.st_ino) in self._inodes
 
@@ -144,7 +139,8 @@ def _replace_with_copy(path: str, keep_content: bool) -> None:
             shutil.copyfile(path, copy)
         status = os.stat(path)
         os.chmod(copy, stat.S_IMODE(status.st_mode) | stat.S_IWUSR)
-        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))  # A new time means a write.
+        # The store takes a new modification time to mean that the model wrote to the file.
+        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
         os.rename(copy, path)
     except BaseException:
         os.unlink(copy)

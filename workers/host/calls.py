@@ -1,4 +1,4 @@
-"""Requests that a model makes of other models."""
+"""Requests that a model makes of other models, which Triton calls business logic scripting."""
 
 import logging
 import os
@@ -18,10 +18,10 @@ from shoal.ipc.shm.pieces import blocks_of
 from shoal.ipc.shm.tensors import read_array
 from shoal.log.logs import MISSING_CALLEE
 from shoal.workers.backends.interface import Request, Response
-from shoal.workers.link import Link
+from shoal.workers.host.streams import ResponseStreams
+from shoal.workers.link import WorkerLink
 from shoal.workers.outputs.writer import sendable, write_tensors
-from shoal.workers.streaming.origin import current_origin
-from shoal.workers.streaming.streams import Streams
+from shoal.workers.process.batch_origin import current_origin
 
 logger = logging.getLogger(__name__)
 
@@ -29,18 +29,20 @@ _Result = Response | ShoalError | None
 
 
 def log_missing_callee(model: str) -> None:
+    """Record that a model which this one calls is not loaded, in words that `shoal check` finds."""
     logger.debug("%s%s", MISSING_CALLEE, model)
 
 
-class Calls:
-    """The calls that one worker has made. All of their state is under the link's lock."""
+class ModelCalls:
+    """Sends a worker's calls, and routes the replies. The link's lock guards all of its state."""
 
-    def __init__(self, link: Link, streams: Streams) -> None:
+    def __init__(self, link: WorkerLink, streams: ResponseStreams) -> None:
         self._link = link
         self._streams = streams
         self._ids = count(1)
         self._open: dict[int, OpenCall] = {}
-        self._abandoned: SimpleQueue[OpenCall] = SimpleQueue()  # Safe to add to from `__del__`.
+        # A `SimpleQueue` is safe to add to from `__del__`.
+        self._abandoned: SimpleQueue[OpenCall] = SimpleQueue()
         self._canceller: threading.Thread | None = None
         link.on(Reply, self._receive)
 
@@ -79,7 +81,11 @@ class Calls:
         return call
 
     def _parent_of(self, request: Request, blocking: bool) -> TraceContext | None:
-        """A call that names no parent belongs to the running request, if it can have no other."""
+        """Return the trace that a call belongs to.
+
+        A call that names no parent joins the running request's trace, but only if no other request
+        could have made it.
+        """
         if request.trace is not None:
             return request.trace if request.trace.root_id else None
         batch = self._streams.batch
@@ -90,13 +96,17 @@ class Calls:
         return details.trace if blocking or alone else None
 
     def _cancel_abandoned(self) -> None:
-        """Not on the main thread, which may be waiting for the model that such a call holds up."""
-        with suppress(ChannelClosedError):  # The listener reports it.
+        """Cancel the calls whose readers are gone.
+
+        This has its own thread, because the main thread may be waiting on the very model that an
+        abandoned call keeps busy.
+        """
+        with suppress(ChannelClosedError):  # The listener thread reports the lost connection.
             while True:
                 self._abandoned.get().cancel()
 
     def _receive(self, reply: Reply) -> None:
-        """Outputs are copied at once, so that a model may keep them and pins no shared memory."""
+        """Copy a reply's outputs at once, so that the model can keep them and hold no block."""
         call = self._open.pop(reply.id) if reply.final else self._open[reply.id]
         if reply.failure and reply.failure.code in (Code.NOT_FOUND, Code.UNAVAILABLE):
             log_missing_callee(call.model)
@@ -116,8 +126,13 @@ class Calls:
 
 
 class OpenCall:
+    """Implements `shoal.workers.backends.Call`: matches responses with the futures that await them.
+
+    As the model takes the responses of a stream, the called model is given credit to send more.
+    """
+
     def __init__(
-        self, call: int, model: str, link: Link, abandoned: "SimpleQueue[OpenCall]"
+        self, call: int, model: str, link: WorkerLink, abandoned: "SimpleQueue[OpenCall]"
     ) -> None:
         self.id = call
         self.model = model
@@ -131,8 +146,10 @@ class OpenCall:
 
     def next(self) -> Future[_Result]:
         future: Future[_Result] = Future()
-        future.set_running_or_notify_cancel()  # So that only `cancel` below can cancel it.
-        if os.getpid() != self._pid:  # It would wait for ever, or speak for its parent.
+        # A running future cannot be cancelled, so only this class's `cancel` ends the call.
+        future.set_running_or_notify_cancel()
+        # A forked child would wait for ever, or send messages in its parent's name.
+        if os.getpid() != self._pid:
             raise ShoalError("a forked process cannot read its parent's calls", Code.INTERNAL)
         with self._link.lock:
             self._waiting.append(future)

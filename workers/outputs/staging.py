@@ -1,7 +1,7 @@
-"""Large outputs that go into shared memory as soon as their response is made.
+"""Copies large outputs into shared memory as soon as the model makes their response.
 
-A Python model may reuse an array once it has made a response of it, so the values have to be copied
-then. Copying them straight to the block that the reply will name saves copying them again.
+A Python model may reuse an array once it has made a response from it, so the values must be copied
+at that moment. Copying them straight into the block that the reply will name saves a second copy.
 """
 
 import os
@@ -11,20 +11,20 @@ import numpy as np
 
 from shoal.ipc.shm.arena import Block, MemoryFullError
 from shoal.ipc.shm.tensors import Array
-from shoal.workers.link import Link
+from shoal.workers.link import WorkerLink
 
 
-class Staging:
-    """Holds the blocks of one batch, until a reply claims them or the batch ends."""
+class OutputStaging:
+    """Keeps the running batch's staged blocks, until a reply claims them or the batch ends."""
 
-    def __init__(self, link: Link, declared: Collection[str]) -> None:
+    def __init__(self, link: WorkerLink, declared: Collection[str]) -> None:
         self.unclaimed: dict[int, tuple[Array, Block]] = {}  # By the `id` of the array.
         self._link = link
         self._pid = os.getpid()  # A model's forked child must not touch the arena.
         self._declared = declared
 
     def stage(self, name: str, array: Array) -> Array | None:
-        """A copy of the output in a block of its own, or None if it is not to have one."""
+        """Return a copy of the output in a block of its own, or None if it cannot be staged."""
         if name not in self._declared or array.dtype.kind in "OSUT" or os.getpid() != self._pid:
             return None
         with self._link.lock:
@@ -38,12 +38,15 @@ class Staging:
         return staged
 
     def claim(self, array: Array) -> Block | None:
-        """The block that holds `array`, which the caller must publish. Hold the link's lock."""
+        """Take the block that holds `array`, if it was staged.
+
+        The caller holds the link's lock, and must name the block in a message, or it will leak.
+        """
         entry = self.unclaimed.pop(id(array), None)
         return None if entry is None else entry[1]
 
     def free_unclaimed(self) -> None:
-        """Call it once the model can no longer reach them."""
+        """Free the blocks that no reply used. The model must no longer be able to reach them."""
         with self._link.lock:
             while self.unclaimed:
                 _, (_, block) = self.unclaimed.popitem()

@@ -1,8 +1,11 @@
-"""Which batch the running code is working for, so that its calls reach that batch's releases.
+"""Tracks which batch the running code works for, so that its calls reach the right releases.
 
-A decoupled model may go on working for a batch after the next has begun, and a reload may fall
-between the two. asyncio's tasks carry a context variable along by themselves. Threads do not, so
-starting a thread, and submitting to a thread pool, are made to pass this one on.
+The scheduler sends a model's calls to the releases that were serving when the calling request
+arrived. But a decoupled model may go on working for one batch after the next has begun, and a
+reload may fall between the two. So each call names its *origin*: the first ticket of its batch.
+
+The origin is a context variable, which asyncio's tasks inherit. Threads do not, so
+`pass_origin_to_threads` patches `Thread.start` and `ThreadPoolExecutor.submit` to pass it on.
 """
 
 import threading
@@ -11,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, Final
 
-origin: Final = ContextVar("origin", default=0)  # The first ticket of the batch.
+origin: Final = ContextVar("origin", default=0)  # 0 means that the batch is unknown.
 _THREAD_ATTRIBUTE: Final = "_shoal_origin"
 
 
@@ -21,7 +24,7 @@ def current_origin() -> int:
 
 
 def pass_origin_to_threads() -> None:
-    """Call once, in the worker of a decoupled model."""
+    """Call once, in a worker whose model goes on working after its batch has ended."""
     start, submit = threading.Thread.start, ThreadPoolExecutor.submit
 
     def start_with_origin(thread: threading.Thread) -> None:

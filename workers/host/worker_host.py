@@ -1,4 +1,4 @@
-"""The server, as a worker presents it to its backend."""
+"""The `Host` that a worker gives to its backend."""
 
 import os
 import threading
@@ -12,6 +12,7 @@ from typing import Final, NoReturn
 from shoal.errors import Code, ShoalError
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.messages.base import Failure
+from shoal.ipc.messages.batches import BatchFailedLate
 from shoal.ipc.messages.commands import (
     Answer,
     Ask,
@@ -27,24 +28,30 @@ from shoal.ipc.messages.workers import CallIsReady, DeclareMetric, IsReadyResult
 from shoal.ipc.reports.metrics import Family
 from shoal.ipc.reports.models import Change
 from shoal.workers.backends.interface import Call, Request, Response, Stream
-from shoal.workers.link import Link
+from shoal.workers.host.calls import ModelCalls, log_missing_callee
+from shoal.workers.host.local_streams import LocalStream
+from shoal.workers.host.streams import ResponseStreams
+from shoal.workers.link import WorkerLink
 from shoal.workers.meters import Meters
+from shoal.workers.outputs.staging import OutputStaging
 from shoal.workers.outputs.writer import sendable
 from shoal.workers.process.failures import as_failure
-from shoal.workers.streaming.calls import Calls, log_missing_callee
-from shoal.workers.streaming.local_stream import LocalStream
-from shoal.workers.streaming.streams import Streams
 
-METRICS_INTERVAL_S: Final = 0.25  # For updates that no response carries along.
+# How often updates to metrics are sent when there is no response to send them with.
+METRICS_INTERVAL_S: Final = 0.25
 
 
 class WorkerHost:
-    """Implements `shoal.workers.backends.Host`."""
+    """Implements `shoal.workers.backends.Host` with messages to the scheduler.
 
-    def __init__(self, link: Link, stall_limit_s: float) -> None:
-        self.streams = Streams(link, stall_limit_s)
-        self.local_streams: dict[int, LocalStream] = {}
-        self._calls = Calls(link, self.streams)
+    It also implements the Python backend's `WorkerProcessHost`.
+    """
+
+    def __init__(self, link: WorkerLink, stall_limit_s: float) -> None:
+        self.streams = ResponseStreams(link, stall_limit_s)
+        self.local_streams: dict[int, LocalStream] = {}  # The streams of a warm-up, by ticket.
+        self.staging: OutputStaging | None = None
+        self._calls = ModelCalls(link, self.streams)
         self._pid = os.getpid()
         self.meters = Meters(link, self._declare)
         self._flusher = threading.Thread(target=self._keep_flushing, name="metrics", daemon=True)
@@ -90,21 +97,32 @@ class WorkerHost:
 
     def resign(self, reason: str) -> NoReturn:
         self._link.send(RestartRequested(reason))
-        while True:  # The scheduler ends this process, once it has read that.
+        while True:  # The scheduler ends this process when it reads that message.
             time.sleep(60)
 
-    def answer_probes(self, check: Callable[[], bool]) -> None:
-        """The scheduler sends one probe at a time, so a check that hangs costs one thread."""
+    def enable_staging(self, staging: OutputStaging) -> None:
+        """Call after the warm-up, whose outputs must not go to shared memory."""
+        self.staging = staging
+
+    def report_late_failure(self, requests: int) -> None:
+        self._link.send(BatchFailedLate(requests))
+
+    def serve_readiness_checks(self, check: Callable[[], bool]) -> None:
+        """Run `check` on a new thread each time that the scheduler asks if the model is ready.
+
+        The scheduler waits for one answer before it asks again, so a check that hangs costs only
+        one thread.
+        """
 
         def answer() -> None:
             try:
-                objection = "" if check() else "its is_ready returned False"
+                reason = "" if check() else "its is_ready returned False"
             except Exception as error:
-                objection = as_failure(error).message
-            self._link.send(IsReadyResult(objection))
+                reason = as_failure(error).message
+            self._link.send(IsReadyResult(reason))
 
         self._link.on(
-            CallIsReady, lambda probe: threading.Thread(target=answer, daemon=True).start()
+            CallIsReady, lambda message: threading.Thread(target=answer, daemon=True).start()
         )
         self._link.listen()
 
@@ -127,7 +145,7 @@ class WorkerHost:
         return answer.result.family
 
     def _keep_flushing(self) -> None:
-        with suppress(ChannelClosedError):  # The main thread reports it.
+        with suppress(ChannelClosedError):  # The main thread reports the lost connection.
             while True:
                 time.sleep(METRICS_INTERVAL_S)
                 self.meters.flush()
@@ -137,7 +155,11 @@ class WorkerHost:
         return command.unwrap(self._exchange(Ask.of(next(self._ids), command)).result)
 
     def _exchange(self, ask: Ask | DeclareMetric) -> Answer:
-        """The scheduler answers every command, within the limits on scans and loads."""
+        """Send a question and wait for its answer.
+
+        No timeout is needed: the scheduler answers every command, and limits how long its scans and
+        loads may take.
+        """
         self._link.listen()
         answer: Future[Answer] = Future()
         self._answers[ask.id] = answer
@@ -146,6 +168,7 @@ class WorkerHost:
 
 
 def _refuse_fork(pid: int) -> None:
+    """Raise `ShoalError` in a child that the model has forked from the worker `pid`."""
     if os.getpid() != pid:
         raise ShoalError(
             "a process that the model has forked cannot talk to the server; "
@@ -155,7 +178,7 @@ def _refuse_fork(pid: int) -> None:
 
 
 class _MeteredStream:
-    """Sends the updates to metrics ahead of each response, so that a scrape after it sees them."""
+    """Flushes the metrics before each response, so that a scrape after the response is current."""
 
     def __init__(self, stream: Stream, meters: Meters, pid: int) -> None:
         self._pid = pid

@@ -1,4 +1,8 @@
-"""The connections to workers, frontends and operators, and the descriptors of their segments."""
+"""The scheduler's connections to its *peers*: workers, frontends and operators' commands.
+
+Every peer has a channel for messages. Workers and frontends also have a memory socket, on which
+they pass the descriptors of shared-memory segments. Whatever arrives becomes an event for the core.
+"""
 
 import logging
 import os
@@ -24,39 +28,56 @@ from shoal.scheduler.shell.reactor import Reactor
 
 logger = logging.getLogger(__name__)
 
-EXIT_GRACE_S: Final = 2.0  # Between closing its socket and being killed for not exiting.
-_STACK_DUMP_S: Final = 0.2
+EXIT_GRACE_S: Final = 2.0  # A peer that disconnects is killed if it has not exited after this long.
+_STACK_DUMP_S: Final = 0.2  # Time for a worker to write its stack before it is killed.
 
-Handle = Callable[[Event, int], None]  # Takes an event and the time.
+EventHandler = Callable[[Event, int], None]  # Gives the core an event and the current time.
 
 
-class Connection:
-    """A channel to a peer that holds no memory."""
+class PeerConnection:
+    """The channel to one peer. An operator's command, which uses no shared memory, needs only this.
 
-    def __init__(self, peer: Peer, channel: Channel, pid: int, peers: "Peers") -> None:
+    `forget` is called when the connection has ended for good.
+    """
+
+    def __init__(
+        self,
+        peer: Peer,
+        channel: Channel,
+        pid: int,
+        reactor: Reactor,
+        handle: EventHandler,
+        forget: Callable[[Peer], object],
+    ) -> None:
         self.peer = peer
         self.pid = pid
-        self._peers = peers
-        self._reactor = peers.reactor
+        self._reactor = reactor
+        self._handle = handle
+        self._forget = forget
         self._channel: Channel | None = channel
-        self._backed_up = False
+        self._waiting_to_write = False
         self._reactor.watch(channel.reading, self._on_readable)
 
     def send(self, frame: Frame) -> None:
         if (channel := self._channel) is None:
             return
         try:
-            if not channel.send(frame) and not self._backed_up:
-                self._backed_up = True
+            if not channel.send(frame) and not self._waiting_to_write:
+                self._waiting_to_write = True
                 self._reactor.watch(channel.writing, self._on_writable, writing=True)
         except ChannelClosedError:
-            self._reactor.post(self._disconnect)  # Not now: effects must not cause events.
+            # Disconnect later: that delivers events, and the core must get none while its effects
+            # are being performed.
+            self._reactor.post(self._disconnect)
+
+    def _emit(self, event: Event) -> None:
+        self._handle(event, self._reactor.now_ns)
 
     def _on_readable(self) -> None:
         assert self._channel is not None
         try:
             for frame in self._channel.receive() or ():
-                self._peers.handle(Received(self.peer, frame), self._reactor.now_ns)
+                self._handle(Received(self.peer, frame), self._reactor.now_ns)
         except ChannelClosedError as error:
             logger.debug("peer %d: %s", self.peer, error)
             self._disconnect()
@@ -65,51 +86,72 @@ class Connection:
         assert self._channel is not None
         try:
             if self._channel.flush():
-                self._backed_up = False
+                self._waiting_to_write = False
                 self._reactor.unwatch(self._channel.writing)
         except ChannelClosedError:
             self._disconnect()
 
     def _disconnect(self) -> None:
         self._close_channel()
-        self._peers.connections.pop(self.peer, None)
+        self._forget(self.peer)
 
     def _close_channel(self) -> None:
-        """Deliver what has arrived, and close."""
+        """Deliver the messages that have already arrived, and close the channel."""
         channel, self._channel = self._channel, None
         if channel is None:
             return
         with suppress(ChannelClosedError):
             while (frames := channel.receive()) is not None:
                 for frame in frames:
-                    self._peers.emit(Received(self.peer, frame))
+                    self._emit(Received(self.peer, frame))
         self._reactor.unwatch(channel.reading)
-        if self._backed_up:
+        if self._waiting_to_write:
             self._reactor.unwatch(channel.writing)
         channel.close()
 
 
-class Process(Connection):
-    """A peer that reads and writes shared memory. Only its confirmed exit ends its holds."""
+class ProcessConnection(PeerConnection):
+    """The connection to a worker or a frontend, which reads and writes shared memory.
+
+    Its holds on shared memory end only when a pidfd confirms its exit, because a process that has
+    closed its sockets may still be running. `segments` is the table of descriptors that all such
+    connections share. `reap` collects the exited process and says how it ended.
+    """
 
     def __init__(
-        self, peer: Peer, sock: socket.socket, pid: int, reap: Callable[[], str], peers: "Peers"
+        self,
+        peer: Peer,
+        sock: socket.socket,
+        pid: int,
+        reactor: Reactor,
+        handle: EventHandler,
+        forget: Callable[[Peer], object],
+        segments: dict[int, int],
+        reap: Callable[[], str],
     ) -> None:
         self._pidfd: int | None = pidfd_open(pid)
         try:
-            super().__init__(peer, offer_channel(sock), pid, peers)
+            super().__init__(peer, offer_channel(sock), pid, reactor, handle, forget)
         except (ChannelClosedError, OSError):
             os.close(self._pidfd)
             raise
         self._memory: socket.socket | None = sock
+        self._segments = segments
         self._reap = reap
-        self._offered: int | None = None  # The descriptor that came with a `ReserveSegment`.
+        self._offered_descriptor: int | None = (
+            None  # The descriptor that came with a `ReserveSegment`.
+        )
         self._reactor.watch(self._pidfd, self._on_exit)
         self._reactor.watch(sock.fileno(), self._on_memory_call)
 
     def grant(self, grant: SegmentGrant) -> None:
-        segments = self._peers.segments
-        offered, self._offered = self._offered, None
+        """Send the core's answer to the peer's call for a segment.
+
+        If the peer offered a new segment, keep its descriptor unless the core refused it. Otherwise
+        the peer asked to open an existing segment, so send it that segment's descriptor.
+        """
+        segments = self._segments
+        offered, self._offered_descriptor = self._offered_descriptor, None
         if offered is None:
             self._answer(grant, segments.get(grant.segment))
             return
@@ -148,8 +190,8 @@ class Process(Connection):
             if descriptor is None:
                 self._answer(SegmentGrant(0, "the scheduler has run out of file descriptors"))
                 return
-            self._offered = descriptor
-        self._peers.emit(MemoryCalled(self.peer, call))
+            self._offered_descriptor = descriptor
+        self._emit(MemoryCalled(self.peer, call))
 
     def _answer(self, grant: SegmentGrant, descriptor: int | None = None) -> None:
         if self._memory is not None:
@@ -172,11 +214,11 @@ class Process(Connection):
         self._reactor.unwatch(self._pidfd)
         os.close(self._pidfd)
         self._pidfd = None
-        if self._offered is not None:
-            os.close(self._offered)
-        del self._peers.connections[self.peer]
-        cpu_ns = _cpu_ns(self.pid)  # Until it is reaped, the kernel still knows.
-        self._peers.emit(Exited(self.peer, self._reap(), cpu_ns))
+        if self._offered_descriptor is not None:
+            os.close(self._offered_descriptor)
+        self._forget(self.peer)
+        cpu_ns = _cpu_ns(self.pid)  # Read this first: the kernel forgets it at the reaping.
+        self._emit(Exited(self.peer, self._reap(), cpu_ns))
         remove_stray_names()
 
 
@@ -189,25 +231,33 @@ def _cpu_ns(pid: int) -> int:
 
 
 class Peers:
-    def __init__(self, reactor: Reactor, handle: Handle) -> None:
-        self.reactor = reactor
-        self.handle = handle
-        self.connections: dict[Peer, Connection] = {}
-        self.segments: dict[int, int] = {}  # Kept open, never mapped: a block outlives its writer.
-        self._ids = count(-1, -1)
+    """Accepts and holds all connections, and gives their events to the core."""
+
+    def __init__(self, reactor: Reactor, handle: EventHandler) -> None:
+        self._reactor = reactor
+        self._handle = handle
+        self.connections: dict[Peer, PeerConnection] = {}
+        # The descriptor of each segment. Keeping it open lets a block outlive the process that
+        # wrote it. The scheduler never maps one.
+        self._segments: dict[int, int] = {}
+        self._ids = count(-1, -1)  # The core numbers its workers upwards from 1.
         self._listeners: dict[socket.socket, bool] = {}  # Whether each is being watched.
 
     def emit(self, event: Event) -> None:
-        self.handle(event, self.reactor.now_ns)
+        """Give the core an event."""
+        self._handle(event, self._reactor.now_ns)
 
-    def process(self, peer: Peer) -> Process | None:
+    def process(self, peer: Peer) -> ProcessConnection | None:
+        """The connection to a worker or a frontend, or None if it has exited."""
         connection = self.connections.get(peer)
-        return connection if isinstance(connection, Process) else None
+        return connection if isinstance(connection, ProcessConnection) else None
 
-    def add_worker(
+    def add_process(
         self, peer: Peer, sock: socket.socket, pid: int, reap: Callable[[], str]
     ) -> None:
-        self.connections[peer] = Process(peer, sock, pid, reap, self)
+        self.connections[peer] = ProcessConnection(
+            peer, sock, pid, self._reactor, self._handle, self._forget, self._segments, reap
+        )
 
     def listen(self, listeners: Mapping[str, socket.socket]) -> None:
         """Accept connections on the sockets of the runtime folder, which are given by name."""
@@ -219,18 +269,23 @@ class Peers:
         while self._listeners:
             listener, is_watched = self._listeners.popitem()
             if is_watched:
-                self.reactor.unwatch(listener.fileno())
+                self._reactor.unwatch(listener.fileno())
 
     def close_segment(self, segment: int) -> None:
-        if segment in self.segments:  # Unless its owner died before hearing of the grant.
-            os.close(self.segments.pop(segment))
+        if segment in self._segments:  # It is missing if its owner died before the grant.
+            os.close(self._segments.pop(segment))
+
+    def _forget(self, peer: Peer) -> None:
+        self.connections.pop(peer, None)
 
     def _add_frontend(self, peer: Peer, sock: socket.socket, pid: int) -> None:
-        self.connections[peer] = Process(peer, sock, pid, lambda: "exited", self)
+        self.add_process(peer, sock, pid, lambda: "exited")
         self.emit(FrontendJoined(peer))
 
     def _add_operator(self, peer: Peer, sock: socket.socket, pid: int) -> None:
-        self.connections[peer] = Connection(peer, offer_channel(sock), pid, self)
+        self.connections[peer] = PeerConnection(
+            peer, offer_channel(sock), pid, self._reactor, self._handle, self._forget
+        )
         sock.close()
 
     def _listen(
@@ -239,16 +294,17 @@ class Peers:
         def watch() -> None:
             if listener in self._listeners:
                 self._listeners[listener] = True
-                self.reactor.watch(listener.fileno(), accept)
+                self._reactor.watch(listener.fileno(), accept)
 
         def accept() -> None:
             try:
                 sock, _ = listener.accept()
             except OSError as error:
                 logger.error("cannot accept a connection: %s", error)
-                self.reactor.unwatch(listener.fileno())  # Or it would be reported without end.
+                # Pause, or epoll would report the same waiting connection in every turn.
+                self._reactor.unwatch(listener.fileno())
                 self._listeners[listener] = False
-                self.reactor.call_later(0.5, watch)
+                self._reactor.call_later(0.5, watch)
                 return
             try:
                 pid, uid = peer_of(sock)

@@ -1,4 +1,4 @@
-"""The scheduler's main loop: feed the core what happened, and do what it decides."""
+"""The scheduler's main loop, which gives the core its events and performs its effects."""
 
 import gc
 import logging
@@ -25,26 +25,26 @@ from shoal.log.settings import LogSettings
 from shoal.scheduler.core import events
 from shoal.scheduler.core.core import Core
 from shoal.scheduler.core.events import Effect, Event
-from shoal.scheduler.shell.agent_port import AgentPort, bind_agent_port
-from shoal.scheduler.shell.checkup import Checkup
-from shoal.scheduler.shell.children import Child, Children
-from shoal.scheduler.shell.gunicorn import GunicornChild
-from shoal.scheduler.shell.home import Home, occupy
-from shoal.scheduler.shell.output import Outputs
+from shoal.scheduler.shell.core_config import busy_poll_ns, limits_for, policy_for
+from shoal.scheduler.shell.health.agent_port import AgentPort, bind_agent_port
+from shoal.scheduler.shell.health.periodic_check import PeriodicCheck
+from shoal.scheduler.shell.health.systemd_reporter import SystemdReporter
 from shoal.scheduler.shell.peers import Peers
-from shoal.scheduler.shell.pinning import pinned_to
+from shoal.scheduler.shell.processes.children import Child, ChildProcesses
+from shoal.scheduler.shell.processes.cpu_share import pinned_to, thread_variables
+from shoal.scheduler.shell.processes.gunicorn import GunicornChild
+from shoal.scheduler.shell.processes.output import WorkerOutputs
+from shoal.scheduler.shell.processes.stacks import StackLogger
 from shoal.scheduler.shell.reactor import Reactor
-from shoal.scheduler.shell.releases import Releases
-from shoal.scheduler.shell.scanner import Scanner
-from shoal.scheduler.shell.service import Service
-from shoal.scheduler.shell.sizing import busy_poll_ns, limits_for, policy_for
-from shoal.scheduler.shell.stacks import Stacks
-from shoal.scheduler.shell.thread_variables import thread_variables
+from shoal.scheduler.shell.releases.scanner import Scanner
+from shoal.scheduler.shell.releases.store_runner import StoreRunner
+from shoal.scheduler.shell.runtime_folder import RuntimeFolder, claim_runtime_folder
 from shoal.scheduler.store.store import ReleaseStore
 
 logger = logging.getLogger(__name__)
 
-Announce = Callable[[list[Outcome], bool], None]  # The second says whether the server goes on.
+# Reports the outcomes of the first loads, and whether the server will go on to serve.
+Announce = Callable[[list[Outcome], bool], None]
 
 
 def run_scheduler(
@@ -53,29 +53,35 @@ def run_scheduler(
     announce: Announce,
     max_instances: int | None = None,
 ) -> int:
-    """Serve until stopped, with frontends on `listeners` if any. Returns the exit status."""
+    """Serve until stopped, and return the exit status.
+
+    If there are `listeners`, the scheduler also runs Gunicorn on them. `max_instances` caps the
+    instances of each model version, for `shoal check --load`.
+    """
     limits, policy = limits_for(settings, max_instances), policy_for(settings)
     folder = runtime_folder(settings)
-    # Children must not work out the default again, for it changes when the user logs out.
+    # Children are given the resolved folder, because the default changes when the user logs out.
     settings = replace(settings, runtime_dir=str(folder.absolute()))
     share_one_heap()
     remove_stray_names()
     with (
-        occupy(folder) as home,
+        claim_runtime_folder(folder) as runtime,
         clearing_environments(settings),
         closing(ReleaseStore(settings, folder)) as store,
     ):
         logger.info("keeping releases in %s", store.folder.path)
         core = Core(limits, policy, store.history)
-        return _Shell(settings, core, home, store, listeners, announce).run()
+        return _Shell(settings, core, runtime, store, listeners, announce).run()
 
 
 class _Shell:
+    """Connects the core with the shell's parts, and routes each effect to the one that does it."""
+
     def __init__(
         self,
         settings: Settings,
         core: Core,
-        home: Home,
+        runtime: RuntimeFolder,
         store: ReleaseStore,
         listeners: dict[str, socket.socket],
         announce: Announce,
@@ -85,21 +91,21 @@ class _Shell:
         self._announce = announce
         self._running = True
         self._stopping = False
-        self._status = 0
+        self._exit_status = 0
         self._reactor = reactor = Reactor(busy_poll_ns(settings))
-        self._service = Service(take_notifier(), settings, reactor, core.condition)
+        self._systemd = SystemdReporter(take_notifier(), settings, reactor, core.condition)
         if core.agent is not None:
             AgentPort(bind_agent_port(settings), reactor, core.agent.reply)
-        self._children = Children(settings)
-        self._outputs = Outputs(reactor)
+        self._children = ChildProcesses(settings)
+        self._outputs = WorkerOutputs(reactor)
         core.logging.flags = LogSettings.of(settings)
         self._peers = Peers(reactor, core.handle)
-        self._stacks = Stacks(reactor)
-        self._releases = Releases(store, reactor.post, self._peers.emit)
-        self._scanner = Scanner(settings, store, home.uploads, self._releases.deliver)
-        self._peers.listen(home.listeners)
-        Checkup(home, self._peers, reactor, core.unused_budget_bytes)
-        reactor.on_resume = lambda stalled_ns: self._peers.emit(events.Resumed(stalled_ns))
+        self._stacks = StackLogger(reactor)
+        self._store_runner = StoreRunner(store, reactor.post, self._peers.emit)
+        self._scanner = Scanner(settings, store, runtime.uploads, self._store_runner.deliver)
+        self._peers.listen(runtime.listeners)
+        PeriodicCheck(runtime, self._peers, reactor, core.unused_budget_bytes)
+        reactor.on_resume(lambda stalled_ns: self._peers.emit(events.Resumed(stalled_ns)))
         self._gunicorn = None
         if listeners:
             self._gunicorn = GunicornChild(listeners, self._children, reactor, self._fail)
@@ -116,6 +122,7 @@ class _Shell:
             while self._running:
                 reactor.turn(core.next_deadline_ns(), may_poll=core.services.lightly_loaded)
                 for effect in core.advance(reactor.now_ns):
+                    # Nearly every effect is a `Send`, so that one is handled here, without a call.
                     if not isinstance(effect, events.Send):
                         self._perform(effect)
                     elif connection := connections.get(effect.peer):
@@ -123,9 +130,9 @@ class _Shell:
         finally:
             self._children.kill_all()
             self._outputs.close_all()
-            self._releases.close()
+            self._store_runner.close()
             remove_stray_names()
-        return self._status
+        return self._exit_status
 
     def _emit_later(self, event: Event) -> None:
         self._reactor.post(partial(self._peers.emit, event))
@@ -153,13 +160,13 @@ class _Shell:
             case events.Scan():
                 self._scanner.start(effect)
             case events.TakeSnapshot():
-                self._releases.take_snapshot(effect)
+                self._store_runner.take_snapshot(effect)
             case events.OpenRelease():
-                self._releases.open_release(effect)
+                self._store_runner.open_release(effect)
             case events.Retain():
-                self._releases.retain(effect)
+                self._store_runner.retain(effect)
             case events.SaveHistory():
-                self._releases.save_history(effect)
+                self._store_runner.save_history(effect)
             case events.RemoveUpload(directory):
                 self._scanner.remove_upload(directory)
             case events.Log(level, text, subject):
@@ -174,7 +181,7 @@ class _Shell:
             case events.Started():
                 self._started(effect)
             case events.Reloading(under_way):
-                self._service.reloading(under_way)
+                self._systemd.reloading(under_way)
             case events.StopFrontends():
                 stopped = partial(self._emit_later, events.FrontendsStopped())
                 if self._gunicorn is None:
@@ -187,6 +194,7 @@ class _Shell:
                 assert_never(effect)
 
     def _client_name(self, peer: events.Peer | None) -> str:
+        """Name whoever asked for an action, for the audit log."""
         if peer is None:
             return "signal"
         kind = "worker" if peer > 0 else "command"
@@ -194,6 +202,7 @@ class _Shell:
         return f"{kind}:{connection.pid}" if connection else kind
 
     def _spawn(self, module: str, spawn: events.Spawn) -> None:
+        """Start a worker or the GPU monitor. A failure reaches the core as an `Exited` event."""
         peer, label = spawn.peer, spawn.label
         ours = child = None
         try:
@@ -202,8 +211,9 @@ class _Shell:
                 sockets = {"scheduler": theirs.fileno(), "stacks": stacks.fileno()}
                 sockets["log"] = logs.log_descriptor()
                 output = self._outputs.open(peer, label, spawn.subject)
-                arguments = [ascii(label)[1:-1]]  # To be seen in `ps` and in the log.
-                digest = self._releases.environment_digest(spawn.environment)
+                # The label identifies the child in `ps` and in the log.
+                arguments = [ascii(label)[1:-1]]
+                digest = self._store_runner.environment_digest(spawn.environment)
                 with pinned_to(spawn.cores):
                     child = self._children.spawn(
                         module,
@@ -217,7 +227,7 @@ class _Shell:
                     )
                 self._outputs.started(peer, child.process.pid)
                 reap = partial(self._reap, peer, child)
-                self._peers.add_worker(peer, ours, child.process.pid, reap)
+                self._peers.add_process(peer, ours, child.process.pid, reap)
         except (OSError, ChannelClosedError) as error:
             if ours is not None:
                 ours.close()
@@ -228,32 +238,33 @@ class _Shell:
 
     def _reap(self, peer: events.Peer, child: Child) -> str:
         how = self._children.reap(child)
-        self._outputs.close(peer)  # So its last words come before the news of its end.
+        self._outputs.close(peer)  # Log the worker's last output before the core logs its exit.
         return how
 
     def _started(self, started: events.Started) -> None:
+        """Announce the end of start-up, or begin to shut down if it failed."""
         if self._stopping:
             return
         failed = any(outcome.change is Change.FAILED for outcome in started.outcomes)
-        going_on = not started.error and not (failed and self._settings.exit_on_error)
-        self._announce(started.outcomes, going_on)
-        if not going_on:
-            advice = "a model failed to load; --exit-on-error=false serves the others all the same"
-            logger.error("%s", started.error or advice)
+        serving = not started.error and not (failed and self._settings.exit_on_error)
+        self._announce(started.outcomes, serving)
+        if not serving:
+            hint = "a model failed to load; --exit-on-error=false serves the others all the same"
+            logger.error("%s", started.error or hint)
             reasons = (one.reason for one in started.outcomes if one.change is Change.FAILED)
-            self._service.failed(started.error or next(reasons))
+            self._systemd.failed(started.error or next(reasons))
             self._fail()
-        self._service.started()
-        gc.freeze()  # What start-up made is here to stay, and need not be traversed again.
+        self._systemd.started()
+        gc.freeze()  # Objects made during start-up live on, so the collector can skip them.
 
     def _child_ended(self) -> None:
         self._children.reap_orphans()
 
     def _stop(self, drain: bool) -> None:
         self._stopping = True
-        self._service.stopping()
+        self._systemd.stopping()
         self._peers.emit(events.StopSignalled(drain))
 
     def _fail(self) -> None:
-        self._status = 1
+        self._exit_status = 1
         self._reactor.post(partial(self._stop, drain=False))

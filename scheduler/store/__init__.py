@@ -1,29 +1,26 @@
 """The release store: private, unchanging copies of models' files, kept on disk by content.
 
-A *release* is a model's files and configuration at one moment. Workers read only the store, so
-nothing that is done to the repository changes an answer before a reload.
+A *release* is a model's files and configuration at one moment. Workers read only the store, so no
+change to the repository can affect an answer before a reload.
 
-`store.ReleaseStore` is the way in. Its methods block, so the shell calls them on threads, which
-`jobs` provides. A model passes through the other modules in this order:
+`store.ReleaseStore` is the entry point. Its methods block, so the shell calls them on threads,
+which `jobs` provides. Loading a model takes these steps:
 
-1. `drafts` reads its configuration in the repository, and `listing` finds its files with `stat`
-   alone. If they are as they were at the last snapshot, that is all that a scan does.
-2. `snapshot` waits until the files stand still (`settling`), has `intake` copy them into `objects`,
-   where equal files are kept once, and checks that none changed meanwhile. The result is a
-   `manifest`, which has all that is needed to run the release again without the repository.
-3. `mirror` builds from the manifest the *working folder* that workers run in, and `siblings` makes
-   the paths that leave the model's folder lead back to the real file system. `sharing` says
-   which large files it may link to, and which it must copy.
-4. `inventory` knows which releases and working folders exist, and removes those that the
-   scheduler's core no longer needs or that the budget has no room for.
+1. **Scan.** The model's configuration is read in the repository, and its files are listed with
+   `stat` alone (`files/`). If nothing has changed since the last snapshot, the model's existing
+   working folder is returned. Otherwise the result is a *draft*: a `ModelSource` whose paths still
+   lead into the repository, and which no worker may run.
+2. **Snapshot** (`snapshots/`). When the core asks, the draft's files are copied into *objects*,
+   which hold each distinct content once (`disk/`). The result is a *manifest*, which has all that
+   is needed to run the release again without the repository.
+3. **Working folder** (`working_folders/`). From the manifest, a tree is built that looks like the
+   model's place in the repository. Workers run in it. A rollback begins at this step.
+4. **Write-back** (`write_back/`). While the release runs and when it stops, whatever the model
+   wrote there that was meant for the real file system is copied out.
+5. **Collection** (`inventory`). The core says what it still needs. Other working folders are
+   removed, and earlier releases are kept for rollbacks while the budget has room.
 
-`write_back` takes what a model writes outside its own folder to the real file system: `outside`
-finds it, `moving` has the file operations, and `outputs` keeps it out of the next release.
-
-`location` chooses the store's folder, `layout` defines what is in it, `history` keeps the core's
-record of what has served, and `stale` removes the stores of servers that are long gone.
-
-A file that there is no room for is *pinned*: the working folder links to it in the repository, and
-workers stop answering if it changes. `shoal.workers.process.release_files` is the
-workers' side of that.
+A file that the store has no room for is *pinned*: the working folder links to it in the repository,
+and workers stop answering if it changes. `shoal.workers.process.release_files` is the workers' side
+of that.
 """

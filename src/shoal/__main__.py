@@ -1,4 +1,4 @@
-"""`python -m shoal`."""
+"""Makes `python -m shoal` the same as the `shoal` command."""
 
 import sys
 

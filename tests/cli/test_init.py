@@ -10,7 +10,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from shoal.cli import check, init
+from shoal.cli.main import run_command
 from shoal.errors import Code, ShoalError
 from tests.support.backends import Instance, isolated_imports
 
@@ -51,7 +51,7 @@ def build_color_model():
 @pytest.fixture
 def starter(tmp_path):
     directory = tmp_path / "new" / "my models"
-    assert init.run([str(directory), "--quiet"]) == 0
+    assert run_command(["init", str(directory), "--quiet"]) == 0
     return directory
 
 
@@ -67,7 +67,7 @@ def test_the_packaged_onnx_model_is_the_one_that_this_file_builds():
 
 def test_the_starter_repository_passes_check_without_a_warning(starter, capsys):
     assert set(stamps(starter)) == STARTER_FILES
-    assert check.run([str(starter)]) == 0
+    assert run_command(["check", str(starter)]) == 0
     assert "warning" not in capsys.readouterr().out
 
 
@@ -92,7 +92,7 @@ def test_the_slugify_model_fails_only_the_request_that_is_not_text(starter):
 
 def test_a_second_run_touches_nothing(starter):
     before = stamps(starter)
-    assert init.run([str(starter)]) == 0
+    assert run_command(["init", str(starter)]) == 0
     assert stamps(starter) == before
 
 
@@ -100,7 +100,7 @@ def test_a_changed_file_is_kept_and_a_missing_one_is_restored(starter, capsys):
     changed, missing = starter / "slugify/1/model.py", starter / "color/labels.txt"
     changed.write_text("# mine")
     missing.unlink()
-    init.run([str(starter)])
+    run_command(["init", str(starter)])
     output = capsys.readouterr().out
     assert changed.read_text() == "# mine"
     assert missing.read_text().startswith("black\n")
@@ -109,7 +109,7 @@ def test_a_changed_file_is_kept_and_a_missing_one_is_restored(starter, capsys):
 
 
 def test_the_printed_commands_survive_the_shell(starter, capsys):
-    init.run([str(starter)])
+    run_command(["init", str(starter)])
     lines = capsys.readouterr().out.splitlines()
     serve, curl = (shlex.split(line) for line in lines if line.startswith(("  shoal", "  curl")))
     assert serve[:3] == ["shoal", "serve", f"--model-repository={starter}"]
@@ -119,7 +119,7 @@ def test_the_printed_commands_survive_the_shell(starter, capsys):
 def test_a_file_in_the_way_is_an_error_that_names_it(tmp_path):
     (tmp_path / "models").write_text("mine")
     with pytest.raises(ShoalError, match=r"cannot write .*models/color.*Not a directory"):
-        init.run([str(tmp_path / "models")])
+        run_command(["init", str(tmp_path / "models")])
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from shoal.cli.main import main
-from shoal.cli.systemd import out_of_reach, unit_text
+from shoal.cli.systemd import access_warnings, unit_text
 from shoal.config.server.flags import read_settings
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
@@ -101,4 +101,4 @@ def test_paths_are_quoted_or_refused():
     ],
 )
 def test_a_place_that_the_service_cannot_reach_is_pointed_out(path, cause):
-    assert cause in out_of_reach([Path("/usr/bin"), Path("/homely"), Path(path)])[0]
+    assert cause in access_warnings([Path("/usr/bin"), Path("/homely"), Path(path)])[0]

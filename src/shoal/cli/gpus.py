@@ -1,6 +1,9 @@
-"""`shoal gpus`: the GPUs and MIG slices, their health, and who is pinned where."""
+"""`shoal gpus`: lists the GPUs and MIG slices, their health, and the instances pinned to each.
 
-import json
+It asks the running server. If there is none, it reads NVML itself, in a child process.
+"""
+
+import argparse
 import os
 import subprocess
 import sys
@@ -13,8 +16,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from shoal.cli.control_socket import NotRunningError, ask, operator_parser
-from shoal.cli.report import rendered
+from shoal.cli.control_socket import NotRunningError, add_common_options, ask
+from shoal.cli.output import print_json, rendered
 from shoal.config.server.flags import read_settings
 from shoal.errors import ShoalError
 from shoal.ipc.messages.commands import GetGpus
@@ -23,8 +26,8 @@ from shoal.ipc.reports.devices import DeviceReport, GpuReport, PinnedInstance
 _GIB: Final = 1 << 30
 
 
-def run(argv: Sequence[str]) -> int:
-    parser = operator_parser("gpus", wait_s=30)
+def run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    add_common_options(parser, wait_s=30)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--restore", metavar="UUID|NUMBER|all", help="end a quarantine first")
     options, rest = parser.parse_known_args(argv)
@@ -32,10 +35,8 @@ def run(argv: Sequence[str]) -> int:
         raise ShoalError("--restore needs a device's UUID, its number, or `all`")
     settings = read_settings(rest, os.environ)[0]
     try:
-        report, serving = (
-            ask(settings, GetGpus(options.restore or ""), options.wait_secs).gpus,
-            True,
-        )
+        report = ask(settings, GetGpus(options.restore or ""), options.wait_secs).gpus
+        serving = True
     except NotRunningError as error:
         if options.restore:
             raise
@@ -45,8 +46,8 @@ def run(argv: Sequence[str]) -> int:
     if not report.monitored:
         problem = "the server found no NVIDIA driver (libnvidia-ml.so.1) when it started"
     if options.json:
-        devices = [_flat(one) for one in report.devices]
-        print(json.dumps({"server": serving, "problem": problem, "devices": devices}, indent=2))
+        devices = [_device_json(one) for one in report.devices]
+        print_json({"server": serving, "problem": problem, "devices": devices})
     elif report.devices:
         print(_table(report.devices, serving), end="")
     elif not problem:
@@ -57,6 +58,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _from_nvml(limit_s: float) -> GpuReport:
+    """List the devices in a child process, so that a hung driver cannot hang this command."""
     argv = [sys.executable, "-P", "-m", "shoal.workers.gpu_monitor.listing"]
     child = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     try:
@@ -66,10 +68,10 @@ def _from_nvml(limit_s: float) -> GpuReport:
     except msgspec.DecodeError:
         return GpuReport([], True, f"reading NVML ended with status {child.returncode}")
     finally:
-        child.kill()  # And no waiting: a process that is stuck in the driver may never exit.
+        child.kill()  # Do not wait for it: a process that is stuck in the driver may never exit.
 
 
-def _flat(one: DeviceReport) -> dict[str, object]:
+def _device_json(one: DeviceReport) -> dict[str, object]:
     return {
         "number": one.ordinal,
         **msgspec.to_builtins(one.device),
@@ -82,7 +84,7 @@ def _flat(one: DeviceReport) -> dict[str, object]:
 
 def _table(devices: Sequence[DeviceReport], serving: bool) -> str:
     table = Table("GPU", "UUID", "Type", "Health", "Memory (GiB)", box=box.SIMPLE_HEAD)
-    table.columns[1].no_wrap = True  # It is there to be copied.
+    table.columns[1].no_wrap = True  # A UUID stays on one line, so that it can be copied.
     if serving:
         table.add_column("Instances")
     for one in devices:
@@ -90,7 +92,7 @@ def _table(devices: Sequence[DeviceReport], serving: bool) -> str:
         number = "-" if one.ordinal is None else str(one.ordinal)
         kind = f"MIG {device.profile}" if device.parent else device.name
         cells = [Text(number), Text(device.uuid), Text(kind), _health(one, serving), _memory(one)]
-        table.add_row(*cells, *([Text(_pins(one.pins))] if serving else []))
+        table.add_row(*cells, *([Text(_describe_pins(one.pins))] if serving else []))
     quarantined = {one.device.uuid for one in devices if one.quarantine}
     reasons = [
         f"{one.device.uuid} is quarantined: {one.quarantine}\n"
@@ -118,7 +120,7 @@ def _memory(one: DeviceReport) -> Text:
     return Text(f"{'?' if used is None else f'{used / _GIB:.1f}'} of {total / _GIB:.1f}")
 
 
-def _pins(pins: Sequence[PinnedInstance]) -> str:
+def _describe_pins(pins: Sequence[PinnedInstance]) -> str:
     lines = []
     for (model, version), count in Counter((pin.model, pin.version) for pin in pins).items():
         own = [pin for pin in pins if (pin.model, pin.version) == (model, version)]

@@ -19,11 +19,10 @@ Then, from another terminal:
   curl 127.0.0.1:8000/v2/models/slugify/infer -d '{request}'"""
 
 
-def run(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="shoal init",
-        description="Write a model repository with one ONNX model and one Python model. "
-        "Files that already exist are left as they are.",
+def run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    parser.description = (
+        "Write a model repository with one ONNX model and one Python model. "
+        "Files that already exist are left as they are."
     )
     parser.add_argument("directory", type=Path, metavar="DIR", help="created if it does not exist")
     parser.add_argument("--quiet", action="store_true", help="print nothing but errors")
@@ -41,6 +40,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _walk(folder: Traversable, destination: Path) -> Iterator[tuple[Path, bytes]]:
+    """Yield the destination and the content of each file under a packaged folder."""
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
         if entry.is_file():
             yield destination / entry.name, entry.read_bytes()
@@ -49,7 +49,7 @@ def _walk(folder: Traversable, destination: Path) -> Iterator[tuple[Path, bytes]
 
 
 def _write_if_absent(path: Path, content: bytes) -> str:
-    """Returns a word for what happened to `path`."""
+    """Write a file unless it exists. Returns "created", "unchanged" or "kept"."""
     try:
         if path.is_file():
             return "unchanged" if path.read_bytes() == content else "kept"

@@ -1,17 +1,21 @@
-"""`shoal serve`, and its two halves, `shoal scheduler` and `shoal frontend`."""
+"""`shoal serve`, and its two halves, `shoal scheduler` and `shoal frontend`.
 
+Under `serve`, this process binds the ports and becomes the scheduler, which starts Gunicorn and its
+frontends as a child. The other two commands each run one half, so that either can restart alone.
+"""
+
+import argparse
 import logging
 import os
 import resource
 import socket
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Final, NoReturn
 
 import msgspec
 
-from shoal.cli.report import print_startup
+from shoal.cli.output import print_startup
 from shoal.config.server.flag_help import help_text
 from shoal.config.server.flags import read_settings
 from shoal.config.server.restrictions import SECRET_VARIABLES
@@ -25,47 +29,47 @@ from shoal.ipc.runtime import runtime_folder
 from shoal.linux.systemd import take_notifier, take_sockets
 from shoal.log.flood_limits import limit_floods
 from shoal.log.logs import start_logging
-from shoal.scheduler.shell.home import FolderInUseError
+from shoal.scheduler.shell.runtime_folder import FolderInUseError
 from shoal.scheduler.shell.shell import run_scheduler
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTORS: Final = 65536
+_WANTED_DESCRIPTORS: Final = 65536
 
 
-def serve(argv: Sequence[str]) -> NoReturn:
-    settings = _prepare("serve", argv)
+def serve(parser: argparse.ArgumentParser, argv: Sequence[str]) -> NoReturn:
+    settings = _prepare("serve", parser, argv)
     _require_repository(settings)
     listeners, settings = bind_listeners(settings, take_sockets())
     try:
-        _schedule(settings, listeners)
+        _run_scheduler_and_exit(settings, listeners)
     except FolderInUseError:
         if settings.runtime_dir:
             raise
-    # Another server has this port number, on another address or by --reuse-http-port.
+    # The default runtime folder is named after the HTTP port, and another server has the same port,
+    # on another address or through --reuse-http-port. So use a folder of our own.
     folder = f"{runtime_folder(settings)}-{os.getpid()}"
     logger.info("to reach this server, give `shoal reload` --runtime-dir=%s", folder)
-    _schedule(msgspec.structs.replace(settings, runtime_dir=folder), listeners)
+    _run_scheduler_and_exit(msgspec.structs.replace(settings, runtime_dir=folder), listeners)
 
 
-def scheduler(argv: Sequence[str]) -> NoReturn:
-    settings = _prepare("scheduler", argv)
+def scheduler(parser: argparse.ArgumentParser, argv: Sequence[str]) -> NoReturn:
+    settings = _prepare("scheduler", parser, argv)
     _require_repository(settings)
     for passed in take_sockets():
         logger.warning("a socket from systemd is for `shoal frontend`; nothing answers on it here")
         passed.sock.close()
-    _schedule(settings, {})
+    _run_scheduler_and_exit(settings, {})
 
 
-def frontend(argv: Sequence[str]) -> int:
-    from shoal.frontend.process.server import (
-        run_frontends,  # The scheduler has no use for these imports.
-    )
+def frontend(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    # Imported here, so that the scheduler's process does not load the frontend.
+    from shoal.frontend.process.server import run_frontends
     from shoal.frontend.process.supervisor import Supervisor
 
-    settings = _prepare("frontend", argv)
+    settings = _prepare("frontend", parser, argv)
     passed = take_sockets()
-    listeners, settings = bind_listeners(_pin_folder(settings), passed)
+    listeners, settings = bind_listeners(_with_fixed_runtime_folder(settings), passed)
     if not listeners:
         raise ShoalError("HTTP, gRPC and metrics are all off: there is nothing to serve")
     print_startup([], True, addresses=_addresses(listeners, settings))
@@ -83,21 +87,25 @@ def frontend(argv: Sequence[str]) -> int:
     return 0
 
 
-def _prepare(command: str, argv: Sequence[str]) -> Settings:
+def _prepare(command: str, parser: argparse.ArgumentParser, argv: Sequence[str]) -> Settings:
+    """Read the settings and set up this process: its logging, environment and limits."""
+    # argparse never sees these flags. It does not follow Triton's syntax, and its errors quote
+    # whole arguments, which may hold secrets.
     if "-h" in argv or "--help" in argv:
-        print(f"usage: shoal {command} [FLAGS]\n\n{help_text()}")
-        sys.exit(0)
+        print(f"usage: {parser.prog} [FLAGS]\n\n{help_text()}")
+        parser.exit()
     settings, notices = read_settings(argv, os.environ)
     start_logging(settings, "frontend" if command == "frontend" else "scheduler")
     limit_floods()
     require_exporter(settings)
-    for variable in SECRET_VARIABLES:  # Workers would inherit them.
+    for variable in SECRET_VARIABLES:  # Workers must not inherit the secrets.
         os.environ.pop(variable, None)
     restricted = settings.http_restricted_api or settings.grpc_restricted_protocol
     if command != "scheduler" and (restricted or settings.uses_tls() or settings.grpc_uses_tls()):
-        from shoal.frontend.security.credentials import load_credentials  # It imports OpenSSL.
+        # Imported here, because it loads OpenSSL.
+        from shoal.frontend.security.credentials import load_credentials
 
-        load_credentials(settings)  # A bad file stops the start, before any model is loaded.
+        load_credentials(settings)  # Only a check, so that a bad file fails before any model loads.
     for notice in notices:
         logger.info("%s", notice)
     raise_descriptor_limit()
@@ -106,7 +114,7 @@ def _prepare(command: str, argv: Sequence[str]) -> Settings:
 
 def raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
 
 
 def _require_repository(settings: Settings) -> None:
@@ -117,20 +125,26 @@ def _require_repository(settings: Settings) -> None:
             raise ShoalError(f"the model repository {root} is not a folder")
 
 
-def _pin_folder(settings: Settings) -> Settings:
-    """Name the folder after the port as it was given, for the other half cannot know a real one."""
+def _with_fixed_runtime_folder(settings: Settings) -> Settings:
+    """Choose the runtime folder before the ports are bound.
+
+    The default folder is named after the HTTP port. With port 0, binding changes that setting, and
+    `shoal scheduler` cannot know the new number.
+    """
     return msgspec.structs.replace(settings, runtime_dir=str(runtime_folder(settings)))
 
 
-def _schedule(settings: Settings, listeners: dict[str, socket.socket]) -> NoReturn:
+def _run_scheduler_and_exit(settings: Settings, listeners: dict[str, socket.socket]) -> NoReturn:
     announce = partial(print_startup, addresses=_addresses(listeners, settings))
     status = run_scheduler(settings, listeners, announce)
-    # A scan may be under way. It cannot be joined, for a disk can hang, and Python's teardown
-    # crashes on a thread that is half-way through an import. All output is already flushed.
+    # Exit without Python's teardown. A thread may be scanning the repository: joining it could hang
+    # on a dead disk, and the teardown crashes on a thread that is in the middle of an import. All
+    # output is already flushed.
     os._exit(status)
 
 
 def _addresses(listeners: dict[str, socket.socket], settings: Settings) -> dict[str, str]:
+    """The addresses to print at start-up, by the name of their listener, with metrics last."""
     paths = {"http": "", "metrics": "/metrics"}
     urls = {}
     for name, sock in listeners.items():
@@ -140,7 +154,7 @@ def _addresses(listeners: dict[str, socket.socket], settings: Settings) -> dict[
         url = url_of(sock) + paths[service]
         secure = service == "http" and settings.uses_tls()
         urls[name] = url.replace("http:", "https:", 1) if secure else url
-    if grpc_port.PORT in listeners:  # As a gRPC client wants it, without a scheme.
+    if grpc_port.PORT in listeners:  # gRPC clients take an address without a scheme.
         address = grpc_port.endpoint(*listeners[grpc_port.PORT].getsockname()[:2])
         urls[grpc_port.PORT] = address
     return dict(sorted(urls.items(), key=lambda item: item[0].startswith("metrics")))

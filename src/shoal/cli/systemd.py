@@ -31,9 +31,10 @@ _UNITS: Final = (
 _UNIT_FOLDER: Final = Path("etc/systemd/system")
 _SYSUSERS: Final = Path("etc/sysusers.d/shoal.conf")
 _SETTINGS: Final = Path("etc/shoal/shoal.toml")
-_STATE_FOLDER: Final = Path("/var/lib/shoal")  # systemd gives it to the user.
-_PLAIN_COMMAND: Final = "/usr/bin/env shoal"
-_HIDDEN: Final = {
+_STATE_FOLDER: Final = Path("/var/lib/shoal")  # systemd makes the service's user its owner.
+_TEMPLATE_COMMAND: Final = "/usr/bin/env shoal"
+# The folders that each sandboxing setting of the units hides from the services.
+_HIDDEN_BY_SETTING: Final = {
     "ProtectHome": ("/home", "/root", "/run/user"),
     "PrivateTmp": ("/tmp", "/var/tmp"),
 }
@@ -44,8 +45,9 @@ _NEXT_STEPS: Final = """Next:
 A server that is running takes up the new files at `systemctl restart shoal.target`."""
 
 
-def run(argv: Sequence[str]) -> int:
-    options = _parser().parse_args(argv)
+def run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
+    _add_arguments(parser)
+    options = parser.parse_args(argv)
     root: Path = options.root.absolute()
     has_settings = os.path.lexists(root / _SETTINGS)
     settings = _read_settings(root / _SETTINGS) if has_settings else Settings()
@@ -64,13 +66,13 @@ def run(argv: Sequence[str]) -> int:
             print(f"kept {root / _SETTINGS}")
         print(_NEXT_STEPS)
     places = [sys.prefix, sys.base_prefix, sys.executable, *shoal.__path__]
-    for warning in out_of_reach(map(Path, [*places, *settings.model_repository])):
+    for warning in access_warnings(map(Path, [*places, *settings.model_repository])):
         print(f"shoal: warning: {warning}", file=sys.stderr)
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="shoal systemd", allow_abbrev=False)
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
     summary = "Write the units, the user's entry and, unless there is one, /etc/shoal/shoal.toml"
     install = parser.add_subparsers(required=True, dest="action").add_parser(
         "install", help=summary, description=summary, allow_abbrev=False
@@ -81,45 +83,46 @@ def _parser() -> argparse.ArgumentParser:
     install.add_argument(
         "--print", "--dry-run", action="store_true", help="print the files, and write nothing"
     )
-    return parser
 
 
 def unit_text(name: str, command: Sequence[str], settings: Settings) -> str:
-    text = _template(name).replace(_PLAIN_COMMAND, " ".join(map(_quoted, command)))
+    """Fill in a unit's template with the command that runs Shoal, and with the ports."""
+    text = _template(name).replace(_TEMPLATE_COMMAND, " ".join(map(_quoted, command)))
     if name.endswith(".socket"):
         lines = "".join(f"{line}\n" for line in _socket_lines(settings))
         text = re.sub(r"(?m)(^ListenStream=.*\n)+", lambda _: lines, text)
     return text
 
 
-def out_of_reach(paths: Iterable[Path]) -> list[str]:
-    """Why the services could not read these: a line for each folder that is in the way."""
-    obstacles: dict[Path, str] = {}
+def access_warnings(paths: Iterable[Path]) -> list[str]:
+    """Return a warning for each folder that would keep the services from reading these paths."""
+    warnings: dict[Path, str] = {}
     for given in paths:
         for path in (given.absolute(), Path(os.path.realpath(given))):
-            for folder, reason in _obstacles(path):
-                obstacles.setdefault(folder, f"the services cannot reach {path}: {reason}")
-    return list(dict.fromkeys(obstacles.values()))
+            for folder, reason in _blocking_folder(path):
+                warnings.setdefault(folder, f"the services cannot reach {path}: {reason}")
+    return list(dict.fromkeys(warnings.values()))
 
 
-def _obstacles(path: Path) -> Iterator[tuple[Path, str]]:
-    for setting, folders in _HIDDEN.items():
+def _blocking_folder(path: Path) -> Iterator[tuple[Path, str]]:
+    """Yield the first folder, if any, that keeps the services from `path`, with the reason."""
+    for setting, folders in _HIDDEN_BY_SETTING.items():
         for folder in filter(path.is_relative_to, map(Path, folders)):
             yield folder, f"{setting} hides {folder}; put it elsewhere, such as in /opt"
             return
     for part in (*reversed(path.parents), path):
-        if part != _STATE_FOLDER and not _open_to_user(part):
-            yield part, f"{part} is closed to the user {_USER}; mend its mode or its group"
+        if part != _STATE_FOLDER and not _user_can_enter(part):
+            yield part, f"{part} is closed to the user {_USER}; change its mode or its group"
             return
 
 
-def _open_to_user(path: Path) -> bool:
+def _user_can_enter(path: Path) -> bool:
     try:
         status = path.stat()
-    except OSError:  # It may be made later.
+    except OSError:  # The folder may be created later.
         return True
     bit = stat.S_IXOTH
-    with suppress(KeyError):  # The user may be made later, too.
+    with suppress(KeyError):  # The user may not exist yet.
         user = pwd.getpwnam(_USER)
         if status.st_uid == user.pw_uid:
             bit = stat.S_IXUSR
@@ -133,7 +136,7 @@ def _template(name: str) -> str:
 
 
 def _read_settings(file: Path) -> Settings:
-    """Only what the units depend on: other settings may name files that are not there yet."""
+    """Read only the settings that the units need. Others may name files that do not exist yet."""
     options = file_options()
     needed = r"allow-(http|metrics)|(http|metrics)-(address|port)|reuse-http-port"
     values: dict[str, object] = {}
@@ -150,6 +153,7 @@ def _read_settings(file: Path) -> Settings:
 
 
 def _command() -> list[str]:
+    """The command that runs this installation of Shoal: its script, or else `python -m`."""
     script = Path(sysconfig.get_path("scripts"), "shoal")
     in_this_environment = Path(shoal.__file__).is_relative_to(sys.prefix)
     if os.access(script, os.X_OK) and (in_this_environment or sys.prefix != sys.base_prefix):
@@ -158,7 +162,11 @@ def _command() -> list[str]:
 
 
 def _quoted(word: str) -> str:
-    """A word of `ExecStart=`. Only the first can hold a `$`, and there it stands for itself."""
+    """Quote one word of an `ExecStart=` line.
+
+    A `$` needs no escaping: only the program's path can contain one, and systemd expands none
+    there.
+    """
     if not word.isprintable() or re.search(r"""["'\\]""", word):
         raise ShoalError(
             f"systemd cannot run {word!r}, for its quote, backslash or control character; "
@@ -169,6 +177,7 @@ def _quoted(word: str) -> str:
 
 
 def _socket_lines(settings: Settings) -> list[str]:
+    """The lines of shoal.socket that open the HTTP and metrics ports."""
     places = {}
     if settings.allow_http:
         places["http"] = settings.http_address, settings.http_port
@@ -189,7 +198,7 @@ def _endpoint(service: str, host: str, port: int) -> str:
     try:
         if ipaddress.ip_address(address).version == 6:
             return f"[{address}]:{port}{percent * 2}{interface}"
-    except ValueError:  # A name, which systemd would not look up.
+    except ValueError:  # It is a host name, and systemd accepts only addresses.
         try:
             address = socket.gethostbyname(host)
         except (OSError, UnicodeError) as error:
@@ -198,7 +207,7 @@ def _endpoint(service: str, host: str, port: int) -> str:
 
 
 def _write(path: Path, text: str) -> None:
-    """Whole or not at all, and readable by the service whatever the umask."""
+    """Replace a file atomically, and make it readable by the service whatever the umask."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     umask = os.umask(0o022)
     try:

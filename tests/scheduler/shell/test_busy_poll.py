@@ -2,7 +2,7 @@
 
 from shoal.ipc.messages.inference import SMALL_BYTES, TracedInfer
 from shoal.ipc.reports.traces import TraceContext
-from shoal.scheduler.shell.busy_poll import BusyPoll
+from shoal.scheduler.shell.reactor import BusyPoll
 from tests.support.core.rig import FRONTEND, Rig
 from tests.support.core.sources import source
 
@@ -29,7 +29,7 @@ def test_a_model_that_is_slower_than_the_window_is_never_polled_for():
         assert poll.allowance_ns(start + 9000) == 0
 
 
-def test_a_miss_bars_polling_in_proportion_to_the_time_that_it_lost():
+def test_a_miss_pauses_polling_in_proportion_to_the_time_that_it_lost():
     poll = after_short_waits(2)
     poll.waited(1000, 3000, 4000)
     after_short_waits(2, poll, start=5000)
@@ -59,7 +59,7 @@ def test_the_load_is_light_only_after_a_small_request_that_was_its_frontends_onl
     assert not light_after(1, size_bytes=SMALL_BYTES + 1)
 
 
-def test_a_crowd_of_traced_requests_ends_a_light_load():
+def test_several_traced_requests_at_once_end_a_light_load():
     rig = Rig(source())
     rig.send()
     rig.tell(FRONTEND, *(TracedInfer(rig.request(), TraceContext(b"t" * 16, 7)) for _ in range(2)))

@@ -8,9 +8,9 @@ import pytest
 from shoal.config.model import BrokenModel
 from shoal.ipc.reports.history import ModelHistory
 from shoal.scheduler.core import events
-from shoal.scheduler.shell.releases import Releases
+from shoal.scheduler.shell.releases.store_runner import StoreRunner
 from shoal.scheduler.store import jobs, progress
-from shoal.scheduler.store.jobs import LARGE_THREADS, SMALL_THREADS, Job, Jobs
+from shoal.scheduler.store.jobs import LARGE_THREADS, SMALL_THREADS, StoreJob, StoreJobPool
 from tests.support.server import LIMIT_S, wait_for
 from tests.support.store_rig import MIB, folder_of, key_of, large
 
@@ -20,7 +20,7 @@ NOTHING = events.Retain(frozenset(), frozenset(), ())
 class Loop:
     def __init__(self, store):
         self.posted, self.events = SimpleQueue(), []
-        self.releases = Releases(store, self.posted.put, self.events.append)
+        self.releases = StoreRunner(store, self.posted.put, self.events.append)
 
     def until(self, kind):
         while not (self.events and isinstance(self.events[-1], kind)):
@@ -85,11 +85,11 @@ def test_history_that_could_not_be_saved_is_reported_and_tried_again_at_exit(rig
 
 
 def submit(pool, model, work, results):
-    pool.submit(Job(model, work, lambda done, total: None, results.append))
+    pool.submit(StoreJob(model, work, lambda done, total: None, results.append))
 
 
 def test_a_small_job_never_waits_for_large_ones():
-    pool, results, copying, go = Jobs(), [], [], threading.Event()
+    pool, results, copying, go = StoreJobPool(), [], [], threading.Event()
 
     def copy(progress):
         progress.begin(1 << 40, 1)
@@ -110,7 +110,7 @@ def test_a_small_job_never_waits_for_large_ones():
 
 def test_every_job_is_answered_even_if_it_fails_or_finds_no_room(monkeypatch):
     monkeypatch.setattr(jobs, "MAX_JOBS", 1)
-    pool, results, go = Jobs(), [], threading.Event()
+    pool, results, go = StoreJobPool(), [], threading.Event()
     submit(pool, "a", lambda progress: go.wait(LIMIT_S) / 0, results)
     submit(pool, "b", lambda progress: None, results)
     go.set()

@@ -13,6 +13,7 @@ import os
 import statistics
 import time
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import msgspec
 
@@ -40,6 +41,10 @@ class TimingLink:
         self.steps_ms[whose].append((now_ns - self._since_ns) / 1e6)
         self._since_ns = now_ns
 
+    async def yield_to_loop(self, delay_s):
+        """Stands in for the `asyncio.sleep(0)` with which the scraper ends a step."""
+        self.lap("frontend")
+
     async def ask(self, command):
         self.lap("frontend")
         answer = self._rig.ask(command)
@@ -65,12 +70,13 @@ async def measure(models, entries):
     gc.freeze()  # As both processes do after start-up.
     link = TimingLink(rig)
     scraper = Scraper(Settings(metrics_config=entries), link)
-    began_s = time.perf_counter()
-    for _ in range(SCRAPES):
-        text = await scraper.text()
-        link.lap("frontend")
-    each_ms = (time.perf_counter() - began_s) / SCRAPES * 1000
-    print(f"{len(text.splitlines())} lines, {len(text)} bytes, {each_ms:.0f} ms a scrape")
+    began_s = time.process_time()
+    with patch("asyncio.sleep", link.yield_to_loop):
+        for _ in range(SCRAPES):
+            text = await scraper.text()
+            link.lap("frontend")
+    each_ms = (time.process_time() - began_s) / SCRAPES * 1000
+    print(f"{len(text.splitlines())} lines, {len(text)} bytes, {each_ms:.0f} ms of CPU a scrape")
     for whose, steps_ms in link.steps_ms.items():
         median, p99 = statistics.median(steps_ms), statistics.quantiles(steps_ms, n=100)[-1]
         times = f"median {median:.2f} ms, p99 {p99:.2f} ms, longest {max(steps_ms):.2f} ms"

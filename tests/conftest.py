@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from shoal.scheduler.store.layout import remove
+from shoal.scheduler.store.disk.layout import remove
 
 _numbers = count()
 

@@ -17,7 +17,7 @@ from time import monotonic
 from typing import Any, Final
 from urllib.parse import unquote
 
-from shoal.frontend.buffers import STALLED_AFTER_S, BufferBudget, Holding
+from shoal.frontend.buffers import STALLED_AFTER_S, BufferBudget, ReplyAccount
 from shoal.frontend.sockets.backlog import most_backlogged
 from shoal.frontend.sockets.tcp import activity_of
 
@@ -180,7 +180,7 @@ class GrpcConnections:
         return _plain_address(host), port
 
 
-class UnreadResponses(Holding):
+class UnreadResponses(ReplyAccount):
     """Counts one call's unread responses against --max-buffered-bytes.
 
     The response that is being written counts twice, since grpcio copies it.

@@ -10,7 +10,7 @@ from typing import Any, Final
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from shoal.frontend.management.health import is_server_ready
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 
 _WATCH_INTERVAL_S: Final = 0.1
 
@@ -18,7 +18,7 @@ _WATCH_INTERVAL_S: Final = 0.1
 class HealthHandlers:
     """The handlers of `Check` and `Watch`."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: SchedulerLink) -> None:
         self._link = link
         self._stopping = False
 

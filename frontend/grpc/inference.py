@@ -18,8 +18,8 @@ from shoal.frontend.grpc.stream import InferStream
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import DecodedRequest
 from shoal.frontend.inference.service import Inference
-from shoal.frontend.scheduler_client.catalog import Target
-from shoal.frontend.scheduler_client.session import LOST, Session
+from shoal.frontend.scheduler_client.catalog import TargetVersion
+from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.messages.inference import Reply
 
@@ -31,7 +31,7 @@ class _UnaryCall:
 
     __slots__ = ("_id", "_plan", "_session", "outcome")
 
-    def __init__(self, request: int, session: Session, plan: ReplyPlan) -> None:
+    def __init__(self, request: int, session: SchedulerSession, plan: ReplyPlan) -> None:
         self._id = request
         self._session = session
         self._plan = plan
@@ -129,7 +129,7 @@ class InferenceHandlers:
         message, raw = request.message, request.raw
         model = message.model_name
 
-        def decode(target: Target, session: Session) -> DecodedRequest:
+        def decode(target: TargetVersion, session: SchedulerSession) -> DecodedRequest:
             if target.spec.decoupled:
                 text = f"model {model!r} is decoupled: use ModelStreamInfer, not ModelInfer"
                 raise ShoalError(text, Code.UNSUPPORTED)

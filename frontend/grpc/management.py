@@ -15,7 +15,7 @@ from shoal.frontend.management.log_settings import change_log_settings
 from shoal.frontend.management.metadata import describe_model, describe_server
 from shoal.frontend.management.statistics import read_statistics, resolve_version
 from shoal.frontend.management.trace_settings import change_trace_settings, read_trace_changes
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.ipc.messages.commands import SetTracing
 
 _LOG_FIELDS: Mapping[type, str] = {bool: "bool_param", int: "uint32_param", str: "string_param"}
@@ -24,7 +24,7 @@ _LOG_FIELDS: Mapping[type, str] = {bool: "bool_param", int: "uint32_param", str:
 class ManagementHandlers:
     """Each handler converts between protobuf and a function of `shoal.frontend.management`."""
 
-    def __init__(self, settings: Settings, link: Link) -> None:
+    def __init__(self, settings: Settings, link: SchedulerLink) -> None:
         self._settings = settings
         self._link = link
 

@@ -19,8 +19,8 @@ from shoal.frontend.inference.codec.request import (
     output_forms,
 )
 from shoal.frontend.parameters import Headers, forwarded_headers, read_details, read_flag
-from shoal.frontend.scheduler_client.catalog import Target
-from shoal.frontend.scheduler_client.session import Session
+from shoal.frontend.scheduler_client.catalog import TargetVersion
+from shoal.frontend.scheduler_client.session import SchedulerSession
 
 _EMPTY_FINAL: Final = "triton_enable_empty_final_response"
 _SECRET_PREFIX: Final = b"triton-grpc-protocol-"
@@ -53,7 +53,12 @@ class MessageDecoder:
         self._secret_headers = {restriction.header.lower() for restriction in restrictions}
 
     def decode(
-        self, message: Any, raw: list[Buffer], headers: Headers, target: Target, session: Session
+        self,
+        message: Any,
+        raw: list[Buffer],
+        headers: Headers,
+        target: TargetVersion,
+        session: SchedulerSession,
     ) -> DecodedRequest:
         signature, regions = target.signature, session.catalog.regions
         given = message.inputs[:]  # Iterating over a list is several times quicker.

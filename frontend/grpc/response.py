@@ -17,7 +17,7 @@ from shoal.frontend.grpc.framing import field_head
 from shoal.frontend.inference.codec.classification import classify
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import Buffer
-from shoal.frontend.scheduler_client.session import Reader
+from shoal.frontend.scheduler_client.segment_calls import TensorReader
 from shoal.ipc.messages.inference import Parameter, Reply
 
 MAX_RESPONSE_BYTES: Final = 2**31 - 1024  # protobuf's limit, less a stream's wrapping.
@@ -33,11 +33,11 @@ _PARAMETER_FIELDS: Final = {
 _CACHE_ENTRIES: Final = 1024
 
 
-def encode_response(reply: Reply, plan: ReplyPlan, read: Reader) -> bytes:
+def encode_response(reply: Reply, plan: ReplyPlan, read: TensorReader) -> bytes:
     return b"".join(_parts(reply, plan, read)[0])
 
 
-def encode_streamed(reply: Reply, plan: ReplyPlan, read: Reader) -> bytes:
+def encode_streamed(reply: Reply, plan: ReplyPlan, read: TensorReader) -> bytes:
     """Encode a response for a stream, which wraps it and says whether it is the final one."""
     parts, size_bytes = _parts(reply, plan, read)
     flag = _FINAL[reply.final]
@@ -58,7 +58,7 @@ def encode_notice(
     return data
 
 
-def _parts(reply: Reply, plan: ReplyPlan, read: Reader) -> tuple[list[Buffer], int]:
+def _parts(reply: Reply, plan: ReplyPlan, read: TensorReader) -> tuple[list[Buffer], int]:
     """Return the parts of a `ModelInferResponse`, and their total size."""
     parts: list[Buffer] = [_model(plan.spec.name, reply.version)]
     if plan.request_id:

@@ -20,7 +20,7 @@ from shoal.frontend.grpc.services import GrpcServices
 from shoal.frontend.grpc.threads import starting_batch_threads
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.security.credentials import Credentials, Pems
 from shoal.frontend.security.tls import HANDSHAKE_LIMIT_S
 from shoal.frontend.sockets.grpc_port import endpoint
@@ -50,7 +50,7 @@ class GrpcServer:
         self,
         settings: Settings,
         credentials: Credentials,
-        link: Link,
+        link: SchedulerLink,
         inference: Inference,
         budget: BufferBudget,
         connections: GrpcConnections,

@@ -16,12 +16,12 @@ from shoal.frontend.grpc.inference import InferenceHandlers
 from shoal.frontend.grpc.management import ManagementHandlers
 from shoal.frontend.grpc.shared_memory import SharedMemoryHandlers
 from shoal.frontend.inference.service import Inference
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 
 
 def _handlers(
     settings: Settings,
-    link: Link,
+    link: SchedulerLink,
     inference: Inference,
     make_unread: MakeUnreadResponses,
     running: RunningCalls,
@@ -53,7 +53,7 @@ class GrpcServices:
     def __init__(
         self,
         settings: Settings,
-        link: Link,
+        link: SchedulerLink,
         inference: Inference,
         make_unread: MakeUnreadResponses,
         running: RunningCalls,

@@ -5,13 +5,13 @@ from typing import Any
 from tritonclient.grpc import service_pb2 as pb
 
 from shoal.frontend.management import shared_memory
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 
 
 class SharedMemoryHandlers:
     """CUDA shared memory is not supported, so its methods act as if no region were registered."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: SchedulerLink) -> None:
         self._link = link
 
     async def SystemSharedMemoryStatus(self, request: Any, context: Any) -> Any:

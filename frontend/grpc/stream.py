@@ -28,8 +28,8 @@ from shoal.frontend.grpc.statuses import GrpcError, status_of
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import DecodedRequest
 from shoal.frontend.inference.service import Inference
-from shoal.frontend.scheduler_client.catalog import Target
-from shoal.frontend.scheduler_client.session import LOST, Session
+from shoal.frontend.scheduler_client.catalog import TargetVersion
+from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.credit import UnsentCredit, cost_bytes
 from shoal.ipc.messages.inference import Reply, StreamCredit
@@ -80,7 +80,7 @@ class _StreamRequest:
         self.name, self.model = message.id, message.model_name
         self._version = read_version(message.model_version)
 
-        def decode(target: Target, session: Session) -> DecodedRequest:
+        def decode(target: TargetVersion, session: SchedulerSession) -> DecodedRequest:
             self.decoupled = target.spec.decoupled
             request = decoder.decode(message, raw, headers, target, session)
             if request.windows:  # These take as much of the arena as if they had been sent.
@@ -117,7 +117,9 @@ class _StreamRequest:
         else:
             self._encode(reply)
 
-    def _submitted(self, request: int, session: Session, plan: ReplyPlan) -> "_StreamRequest":
+    def _submitted(
+        self, request: int, session: SchedulerSession, plan: ReplyPlan
+    ) -> "_StreamRequest":
         self._id, self._session, self._plan = request, session, plan
         return self
 

@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any, Final
 import msgspec
 
 from shoal.config.server.settings import Settings
-from shoal.config.server.tracing import OPENTELEMETRY, tracing_of
+from shoal.config.server.trace_flags import OPENTELEMETRY
+from shoal.config.server.tracing import tracing_of
 from shoal.frontend.http.routes import inference_routes, metrics_routes
 from shoal.frontend.http.routes.common import RECEIVED, SENT_HEADERS, ReceivedRequest
 from shoal.frontend.http.routes.guard import RouteGuard, audit_refusal
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.inference.uploads import Uploads, check_codings, check_head
-from shoal.frontend.management.changes import Client
+from shoal.frontend.management.audit import CallOrigin
 from shoal.frontend.parameters import Headers
 from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.security.credentials import Credentials, load_credentials
@@ -82,7 +83,7 @@ class Application:
     ) -> None:
         """Write the audit record of a request that was refused before it reached its route."""
         if method == "POST":
-            audit_refusal(self._api, path, Client.at(peer, headers), error)
+            audit_refusal(self._api, path, CallOrigin.at(peer, headers), error)
 
     async def start(self) -> None:
         """Connect to the scheduler and start gRPC. Call it on the loop that will serve requests."""

@@ -159,7 +159,7 @@ def _find_lingering(
     After a reload, a request that continues a sequence may suit only the old generation's
     signature. The scheduler routes it there, but only if the frontend does not refuse it first.
     """
-    for target in session.catalog.lingering(model, version):
+    for target in session.catalog.replaced_versions(model, version):
         with suppress(ShoalError):
             if _continues_sequence(request := decode(target, session)):
                 return target, request

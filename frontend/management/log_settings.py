@@ -3,12 +3,12 @@
 import msgspec
 
 from shoal.errors import Code, ShoalError
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.ipc.messages.commands import ChangeLogging
 from shoal.log.settings import LogChange
 
 
-async def change_log_settings(link: Link, document: object) -> dict[str, object]:
+async def change_log_settings(link: SchedulerLink, document: object) -> dict[str, object]:
     """Apply the changes in a JSON document, and return all settings. An empty one only reads."""
     answer = await link.ask(ChangeLogging(_read_change(document)))
     settings: dict[str, object] = msgspec.to_builtins(answer.logging)

@@ -5,7 +5,7 @@ from typing import Final
 import shoal
 from shoal.config.model import ModelSpec, TensorSpec
 from shoal.config.server.settings import Settings
-from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.frontend.scheduler_client.catalog import FrontendCatalog
 
 EXTENSIONS: Final = (
     "binary_tensor_data",
@@ -28,7 +28,7 @@ def describe_server(settings: Settings) -> dict[str, object]:
     return {"name": settings.id, "version": shoal.__version__, "extensions": extensions}
 
 
-def describe_model(catalog: Catalog, model: str, version: str) -> dict[str, object]:
+def describe_model(catalog: FrontendCatalog, model: str, version: str) -> dict[str, object]:
     target = catalog.find(model, version)
     spec = target.spec
     return {

@@ -5,7 +5,7 @@ from typing import Final
 
 from shoal.errors import ShoalError, quote
 from shoal.frontend.parameters import read_flag
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.ipc.messages.commands import GetIndex, LoadModel, UnloadModel
 from shoal.ipc.reports.models import Change, IndexEntry, ModelState
 
@@ -17,13 +17,13 @@ _FILE_PREFIX: Final = "file:"
 FileReader = Callable[[str, object], bytes]
 
 
-async def read_index(link: Link, only_ready: bool) -> list[dict[str, str]]:
+async def read_index(link: SchedulerLink, only_ready: bool) -> list[dict[str, str]]:
     index = (await link.ask(GetIndex())).index
     return [_render(entry) for entry in index if entry.state is ModelState.READY or not only_ready]
 
 
 async def load(
-    link: Link, model: str, parameters: Mapping[str, object], read_file: FileReader
+    link: SchedulerLink, model: str, parameters: Mapping[str, object], read_file: FileReader
 ) -> None:
     """Load a model, or raise why it failed. The scheduler enforces `--allow-model-upload`."""
     for outcome in (await link.ask(_load_command(model, parameters, read_file))).outcomes:
@@ -31,7 +31,7 @@ async def load(
             raise ShoalError(outcome.reason)
 
 
-async def unload(link: Link, model: str, parameters: Mapping[str, object]) -> None:
+async def unload(link: SchedulerLink, model: str, parameters: Mapping[str, object]) -> None:
     await link.ask(UnloadModel(model, read_flag(parameters, "unload_dependents")))
 
 

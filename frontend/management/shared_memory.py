@@ -5,14 +5,14 @@ from typing import Final, NoReturn
 
 from shoal.errors import Code, ShoalError, quote
 from shoal.frontend.client_shm.region_files import open_key
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.ipc.messages.commands import RegisterRegion, UnregisterRegion
 from shoal.ipc.reports.regions import Region
 
 MAX_NAME_LENGTH: Final = 1024
 
 
-async def register(link: Link, name: str, key: str, offset: int, size_bytes: int) -> None:
+async def register(link: SchedulerLink, name: str, key: str, offset: int, size_bytes: int) -> None:
     """Check the client's file and register the region. Returns once every frontend has it."""
     link.session().catalog.regions.require_allowed()
     if not 0 < len(name) <= MAX_NAME_LENGTH:
@@ -33,14 +33,14 @@ async def register(link: Link, name: str, key: str, offset: int, size_bytes: int
         os.close(descriptor)
 
 
-async def unregister(link: Link, name: str) -> None:
+async def unregister(link: SchedulerLink, name: str) -> None:
     """Unregister a region, or all if `name` is empty. Returns once no frontend will touch it."""
     link.session().catalog.regions.require_allowed()
     if len(name) <= MAX_NAME_LENGTH:  # A longer name cannot be registered, so is already gone.
         await link.ask(UnregisterRegion(name))
 
 
-def status(link: Link, name: str) -> list[Region]:
+def status(link: SchedulerLink, name: str) -> list[Region]:
     return link.session().catalog.regions.status(name)
 
 

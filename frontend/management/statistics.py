@@ -4,15 +4,15 @@ import time
 from typing import Final
 
 from shoal.errors import ShoalError
-from shoal.frontend.scheduler_client.catalog import Catalog
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.catalog import FrontendCatalog
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.ipc.messages.commands import GetStatistics
 from shoal.ipc.reports import models
 
 _EPOCH_OFFSET_NS: Final = time.time_ns() - time.monotonic_ns()
 
 
-def resolve_version(catalog: Catalog, model: str, version: str) -> str:
+def resolve_version(catalog: FrontendCatalog, model: str, version: str) -> str:
     """Return the version without leading zeros, or raise if the model or version is not served.
 
     An empty `model` or `version` means all of them, and gives an empty version.
@@ -26,7 +26,7 @@ def resolve_version(catalog: Catalog, model: str, version: str) -> str:
     return version and str(target.version)
 
 
-async def read_statistics(link: Link, model: str, version: str) -> list[dict[str, object]]:
+async def read_statistics(link: SchedulerLink, model: str, version: str) -> list[dict[str, object]]:
     """An empty `model` or `version` means all."""
     return [
         _render(one)

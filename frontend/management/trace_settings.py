@@ -3,9 +3,10 @@
 import re
 from typing import Final
 
-from shoal.config.server.tracing import LEVELS, TRITON, Tracing
+from shoal.config.server.trace_flags import LEVELS, TRITON
+from shoal.config.server.tracing import Tracing
 from shoal.errors import Code, ShoalError, quote
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.ipc.messages.commands import SetTracing
 
 _LARGEST: Final = 2**31 - 1
@@ -17,7 +18,7 @@ _NUMBERS: Final = {
 }
 
 
-async def change_trace_settings(link: Link, command: SetTracing) -> dict[str, object]:
+async def change_trace_settings(link: SchedulerLink, command: SetTracing) -> dict[str, object]:
     """Send the command, and return all the trace settings as they then are."""
     try:
         tracing = (await link.ask(command)).tracing

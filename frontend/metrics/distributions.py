@@ -7,7 +7,8 @@ from itertools import accumulate
 from operator import add, itemgetter
 from typing import Final
 
-from shoal.config.server.metrics import FIRST_RESPONSE, MetricsConfig
+from shoal.config.sections.metrics import FIRST_RESPONSE
+from shoal.config.server.metrics import MetricsConfig
 from shoal.frontend.metrics.text import Exposition, LabelValues, MetricSpec, number_text
 from shoal.ipc.reports.histograms import BOUNDS_NS, quantile_ns
 from shoal.ipc.reports.models import Latencies, Statistics, SummaryKind

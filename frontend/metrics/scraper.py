@@ -17,7 +17,7 @@ from shoal.frontend.metrics.processes import (
 )
 from shoal.frontend.metrics.server import add_server
 from shoal.frontend.metrics.text import Exposition
-from shoal.frontend.scheduler_client.link import Link
+from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.ipc.messages.commands import GetMetrics
 from shoal.ipc.reports.scrapes import MetricsPage, PageCursor
 
@@ -31,7 +31,7 @@ class Scraper:
     costs no more than two, and none gets figures from before it arrived.
     """
 
-    def __init__(self, settings: Settings, link: Link) -> None:
+    def __init__(self, settings: Settings, link: SchedulerLink) -> None:
         self._link = link
         self._config = metrics_config(settings.metrics_config)
         self._gpu_readings = settings.allow_gpu_metrics

@@ -7,7 +7,7 @@ from msgspec import Struct
 from shoal.config.datatypes import BYTES
 from shoal.config.model import ANY_SIZE, ModelSpec, TensorSpec
 from shoal.errors import Code, ShoalError
-from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.frontend.scheduler_client.catalog import FrontendCatalog
 
 OPENAI_REQUEST: Final = "openai_request"
 OPENAI_RESPONSE: Final = "openai_response"
@@ -57,13 +57,13 @@ def counts_tokens(spec: ModelSpec, output: str) -> bool:
     return any(one.name == output and "INT" in one.datatype for one in spec.outputs)
 
 
-def list_models(catalog: Catalog, created_s: int) -> dict[str, object]:
+def list_models(catalog: FrontendCatalog, created_s: int) -> dict[str, object]:
     """Return the body of /v1/models, which lists only the models that some /v1 route can use."""
     names = [name for name in sorted(catalog.names()) if _has_route(catalog.find(name, "").spec)]
     return {"object": "list", "data": [_model_object(name, created_s) for name in names]}
 
 
-def describe_model(catalog: Catalog, name: str, created_s: int) -> dict[str, object]:
+def describe_model(catalog: FrontendCatalog, name: str, created_s: int) -> dict[str, object]:
     if not _has_route(catalog.find(name, "").spec):
         message = f"model {name!r} neither generates nor embeds text; see /v2/models/{name}"
         raise ShoalError(message, Code.NOT_FOUND)

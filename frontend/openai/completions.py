@@ -16,8 +16,8 @@ from shoal.frontend.openai.capabilities import (
 from shoal.frontend.openai.fields import Fields
 from shoal.frontend.openai.model_requests import ModelRequests, flat_request, read_text
 from shoal.frontend.openai.plain_text import PlainTextCompletion
-from shoal.frontend.scheduler_client.catalog import Target
-from shoal.frontend.scheduler_client.session import Reader
+from shoal.frontend.scheduler_client.catalog import TargetVersion
+from shoal.frontend.scheduler_client.segment_calls import TensorReader
 from shoal.frontend.statuses import FieldError
 from shoal.ipc.messages.inference import Reply
 
@@ -59,7 +59,7 @@ class Completion:
         self._responses.cancel()
 
     def _translate(
-        self, target: Target, fields: Fields
+        self, target: TargetVersion, fields: Fields
     ) -> "_JsonPassThrough | PlainTextCompletion":
         spec = target.spec
         if capabilities.speaks_openai(spec):
@@ -81,13 +81,13 @@ class Completion:
 class _JsonPassThrough:
     """The `Translation` for a model that reads and writes OpenAI's JSON, as an engine does."""
 
-    def __init__(self, target: Target, fields: Fields) -> None:
+    def __init__(self, target: TargetVersion, fields: Fields) -> None:
         inputs = {OPENAI_REQUEST: msgspec.json.encode(fields).decode()}
         if (text := target.signature.inputs.get(TEXT_INPUT)) and not text.optional:
             inputs[TEXT_INPUT] = ""  # The model requires it, though the prompt is in the JSON.
         self.request = flat_request(target, inputs, OPENAI_RESPONSE)
 
-    def encode(self, reply: Reply, read: Reader) -> bytes:
+    def encode(self, reply: Reply, read: TensorReader) -> bytes:
         text = read_text(reply, read, OPENAI_RESPONSE)
         try:
             return text and msgspec.json.format(text, indent=-1)  # An event must be one line.

@@ -16,9 +16,9 @@ from shoal.frontend.inference.codec.values import to_json
 from shoal.frontend.openai.capabilities import INPUT_TOKENS, counts_tokens, embedder_of
 from shoal.frontend.openai.fields import Fields
 from shoal.frontend.openai.model_requests import ModelRequests, read_count
-from shoal.frontend.scheduler_client.catalog import Target
+from shoal.frontend.scheduler_client.catalog import TargetVersion
 from shoal.frontend.scheduler_client.response_stream import ResponseStream
-from shoal.frontend.scheduler_client.session import Reader
+from shoal.frontend.scheduler_client.segment_calls import TensorReader
 from shoal.frontend.statuses import FieldError
 from shoal.ipc.messages.inference import Reply
 from shoal.ipc.shm.tensors import Array, join_bytes, read_array
@@ -60,7 +60,7 @@ class Embeddings:
         while self._running:
             self._running.pop().cancel()
 
-    def _next_batch(self, target: Target) -> "_TextBatch":
+    def _next_batch(self, target: TargetVersion) -> "_TextBatch":
         rows = min(len(self._unsent), target.spec.max_batch_size or 1)
         texts = [self._unsent.popleft() for _ in range(rows)]
         self._batches.append(_TextBatch(target, texts, self._fields))
@@ -83,7 +83,7 @@ class Embeddings:
 class _TextBatch:
     """The `Translation` for one batch of texts. It keeps the vectors until all batches are done."""
 
-    def __init__(self, target: Target, texts: list[str], fields: Fields) -> None:
+    def __init__(self, target: TargetVersion, texts: list[str], fields: Fields) -> None:
         spec = target.spec
         if (embedder := embedder_of(spec)) is None:
             message = (
@@ -102,7 +102,7 @@ class _TextBatch:
         self.request = DecodedRequest(inputs, [join_bytes(texts)], rows)
         self.request.outputs = dict.fromkeys(outputs, OutputForm())
 
-    def encode(self, reply: Reply, read: Reader) -> bytes:
+    def encode(self, reply: Reply, read: TensorReader) -> bytes:
         self.tokens += read_count(reply, read, INPUT_TOKENS)
         for tensor in reply.outputs:
             if tensor.name != self._output:

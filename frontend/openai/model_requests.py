@@ -14,9 +14,10 @@ from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import DecodedRequest, OutputForm
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.parameters import Headers, read_details
-from shoal.frontend.scheduler_client.catalog import Target
+from shoal.frontend.scheduler_client.catalog import TargetVersion
 from shoal.frontend.scheduler_client.response_stream import ResponseStream
-from shoal.frontend.scheduler_client.session import Reader, Session
+from shoal.frontend.scheduler_client.segment_calls import TensorReader
+from shoal.frontend.scheduler_client.session import SchedulerSession
 from shoal.ipc.messages.inference import Reply
 from shoal.ipc.shm.tensors import read_array, split_bytes
 
@@ -26,7 +27,7 @@ class Translation(Protocol):
 
     request: DecodedRequest
 
-    def encode(self, reply: Reply, read: Reader) -> bytes:
+    def encode(self, reply: Reply, read: TensorReader) -> bytes:
         """Take in one response, and return what to send the client now, which may be nothing."""
 
 
@@ -44,11 +45,11 @@ class ModelRequests:
         self._forwarded = inference.forwarded(headers)
         self._version = ""  # Empty until the first request has chosen one.
 
-    def start(self, translate: Callable[[Target], Translation]) -> ResponseStream:
+    def start(self, translate: Callable[[TargetVersion], Translation]) -> ResponseStream:
         """Choose the model's version, have `translate` build a request for it, and submit that."""
         translation: Translation
 
-        def decode(target: Target, session: Session) -> DecodedRequest:
+        def decode(target: TargetVersion, session: SchedulerSession) -> DecodedRequest:
             nonlocal translation
             translation = translate(target)
             request = translation.request
@@ -56,20 +57,22 @@ class ModelRequests:
             self._version = str(target.version)
             return request
 
-        def listen(request: int, session: Session, plan: ReplyPlan) -> ResponseStream:
+        def listen(request: int, session: SchedulerSession, plan: ReplyPlan) -> ResponseStream:
             return ResponseStream(request, session, translation.encode, not plan.spec.decoupled)
 
         return self._inference.begin(self._model, self._version, self._headers, decode, listen)
 
 
-def flat_request(target: Target, inputs: Mapping[str, object], *outputs: str) -> DecodedRequest:
+def flat_request(
+    target: TargetVersion, inputs: Mapping[str, object], *outputs: str
+) -> DecodedRequest:
     """Build a request from plain values, which get datatypes and shapes as on `/generate`."""
     request = decode_generate(msgspec.json.encode(inputs), {}, target.spec, target.signature)
     request.outputs = dict.fromkeys(outputs, OutputForm())
     return request
 
 
-def read_text(reply: Reply, read: Reader, name: str) -> bytes:
+def read_text(reply: Reply, read: TensorReader, name: str) -> bytes:
     """Return the one string of an output, or an empty one if this response lacks the output."""
     for tensor in reply.outputs:
         if tensor.name == name and (count := math.prod(tensor.shape)):
@@ -80,7 +83,7 @@ def read_text(reply: Reply, read: Reader, name: str) -> bytes:
     return b""
 
 
-def read_count(reply: Reply, read: Reader, name: str) -> int:
+def read_count(reply: Reply, read: TensorReader, name: str) -> int:
     """Return the sum of an output's elements, or 0 if this response lacks it."""
     tensors = [one for one in reply.outputs if one.name == name]
     return sum(int(read_array(read(one), one.datatype, one.shape).sum()) for one in tensors)

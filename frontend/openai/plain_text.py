@@ -20,8 +20,8 @@ from shoal.frontend.openai.capabilities import (
 )
 from shoal.frontend.openai.fields import Fields
 from shoal.frontend.openai.model_requests import flat_request, read_count, read_text
-from shoal.frontend.scheduler_client.catalog import Target
-from shoal.frontend.scheduler_client.session import Reader
+from shoal.frontend.scheduler_client.catalog import TargetVersion
+from shoal.frontend.scheduler_client.segment_calls import TensorReader
 from shoal.frontend.statuses import FieldError
 from shoal.ipc.messages.inference import Reply
 
@@ -52,7 +52,7 @@ _NEUTRAL_SHAPE: Final = {"best_of": 1, "echo": False, "logprobs": None, "n": 1, 
 class PlainTextCompletion:
     """The `Translation` that fills the model's inputs, and wraps its text in OpenAI's JSON."""
 
-    def __init__(self, target: Target, fields: Fields) -> None:
+    def __init__(self, target: TargetVersion, fields: Fields) -> None:
         spec = target.spec
         self._streams = fields.get("stream", False)
         self._streams_usage = fields.get("stream_options", {}).get("include_usage", False)
@@ -78,7 +78,7 @@ class PlainTextCompletion:
         self._finish_reason = "stop"
         self._input_tokens = self._output_tokens = 0
 
-    def encode(self, reply: Reply, read: Reader) -> bytes:
+    def encode(self, reply: Reply, read: TensorReader) -> bytes:
         """Take in one response, which has only new text. Return a chunk if there is one to send."""
         if read_text(reply, read, _FINISH_REASON) == b"length":
             self._finish_reason = "length"
@@ -117,7 +117,7 @@ def _choice(text: str, finish_reason: str | None) -> dict[str, object]:
     return {"index": 0, "text": text, "logprobs": None, "finish_reason": finish_reason}
 
 
-def _inputs(target: Target, fields: Fields) -> dict[str, object]:
+def _inputs(target: TargetVersion, fields: Fields) -> dict[str, object]:
     """Return the inputs. A setting goes to the input of its name, or to `sampling_parameters`."""
     declared, model = target.signature.inputs, f"model {target.spec.name!r}"
     if not isinstance(fields["prompt"], str):

@@ -12,17 +12,14 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import partial
 from typing import Final
 
-from shoal.linux.stalls import RunningClock, StallDetector
+from shoal.linux.stalls import CHECK_INTERVAL_S, KILL_DELAY_S, RunningClock, StallDetector
 from shoal.linux.syscalls import pidfd_open
 
 logger = logging.getLogger(__name__)
 
-_CHECK_INTERVAL_S: Final = 1.0
-_FINISH_S: Final = 2.0  # How long a stalled arbiter's frontends get to finish their requests.
 _STOPS: Final = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
 _FORWARDED: Final = _STOPS | {  # Every signal that Gunicorn handles.
     *(signal.SIGHUP, signal.SIGTTIN, signal.SIGTTOU),
@@ -77,18 +74,15 @@ class Supervisor:
         """Wait until the arbiter exits or stalls. Return a description of the stall, or None."""
         clock, detector = RunningClock(), StallDetector(self._arbiter, 0)
         with os.fdopen(pidfd_open(self._arbiter), "rb", buffering=0) as exited:
-            while not select.select([exited], [], [], _CHECK_INTERVAL_S)[0]:
-                has_beaten = False
-                with suppress(BlockingIOError):
-                    has_beaten = bool(os.read(heartbeats, 1 << 16))
-                if stall := detector.check(has_beaten, clock.elapsed_s()):
+            while not select.select([exited], [], [], CHECK_INTERVAL_S)[0]:
+                if stall := detector.check_pipe(heartbeats, clock.elapsed_s()):
                     return stall
         return None
 
     def _end_stalled(self, stall: str) -> None:
         logger.error("Gunicorn's arbiter %s; replacing it and its frontends", stall)
         os.killpg(self._arbiter, signal.SIGTERM)
-        time.sleep(_FINISH_S)
+        time.sleep(KILL_DELAY_S)
         os.killpg(self._arbiter, signal.SIGKILL)
 
 

@@ -31,7 +31,7 @@ class ServedModel:
     def __init__(self, entry: ModelEntry) -> None:
         self.targets = {str(version.version): TargetVersion(version) for version in entry.versions}
         # Generations that a reload has replaced, but that still serve their open sequences.
-        self.lingering = [TargetVersion(version) for version in entry.lingering]
+        self.replaced_versions = [TargetVersion(version) for version in entry.replaced_versions]
         by_number = {target.version: target for target in self.targets.values()}
         shares = default_shares(by_number, entry.traffic)
         self.defaults = list(shares)  # The versions that get requests which name no version.
@@ -90,10 +90,10 @@ class FrontendCatalog:
         )
         raise ShoalError(message, Code.NOT_FOUND)
 
-    def lingering(self, name: str, version: str) -> list[TargetVersion]:
+    def replaced_versions(self, name: str, version: str) -> list[TargetVersion]:
         """Return the replaced generations that still serve open sequences."""
         model = self._models.get(name)
-        targets = model.lingering if model else []
+        targets = model.replaced_versions if model else []
         return [one for one in targets if not version or str(one.version) == _unpadded(version)]
 
     def names(self) -> list[str]:

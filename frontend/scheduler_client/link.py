@@ -80,10 +80,10 @@ class SchedulerLink:
             await asyncio.sleep(_RETRY_S)
 
     def _connect(self) -> tuple[socket.socket, Channel]:
-        folder = runtime.present_place(self._folder)
+        folder = runtime.current_location(self._folder)
         sock = runtime.connect(folder, runtime.FRONTEND_SOCKET, CALL_LIMIT_S)
         try:
-            if self._required_pid not in (None, runtime.peer_of(sock)[0]):
+            if self._required_pid not in (None, runtime.peer_credentials(sock)[0]):
                 raise ShoalError("another server's scheduler has taken the folder")
             return sock, accept_channel(sock)
         except (ChannelClosedError, ShoalError):

@@ -8,7 +8,7 @@ from shoal.frontend.buffers import current_reply_account, no_room_error
 from shoal.frontend.scheduler_client.segment_calls import TensorReader
 from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.credit import Debt, cost_bytes
+from shoal.ipc.credit import UnsentCredit, cost_bytes
 from shoal.ipc.messages.inference import Reply, StreamCredit
 
 
@@ -34,7 +34,7 @@ class ResponseStream:
         # Each response or error, with the credit that taking it gives back.
         self._arrived: deque[tuple[bytes | Exception, int]] = deque()
         self._changed = asyncio.Event()
-        self._debt = Debt()
+        self._debt = UnsentCredit()
         self._ended = False
         self._account = current_reply_account.get()
         self._held_bytes = 0

@@ -17,7 +17,7 @@ from shoal.ipc.messages.catalog import CatalogSeen, CatalogUpdate, Heartbeat
 from shoal.ipc.messages.commands import Answer, Ask, CheckReady, Command, ReplyT
 from shoal.ipc.messages.frame import Frame, Message
 from shoal.ipc.messages.inference import (
-    SMALL_BYTES,
+    SMALL_REQUEST_BYTES,
     Cancel,
     CompareOutputs,
     Infer,
@@ -143,7 +143,11 @@ class SchedulerSession:
         # Send at once if no other request is in flight, since more are then unlikely in this turn.
         # Also send a large request at once: the next probably takes longer to read than this does
         # to send.
-        if not self._receivers or len(waiting) >= _FRAME_REQUESTS or infer.size_bytes > SMALL_BYTES:
+        if (
+            not self._receivers
+            or len(waiting) >= _FRAME_REQUESTS
+            or infer.size_bytes > SMALL_REQUEST_BYTES
+        ):
             self._flush()
         elif not self._flush_scheduled:
             self._flush_soon()

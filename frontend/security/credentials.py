@@ -9,7 +9,7 @@ from typing import Final, NoReturn
 
 from msgspec import Struct
 
-from shoal.config.pbtxt.files import read_text
+from shoal.config.files import read_text
 from shoal.config.server.restrictions import GRPC, parse_restrictions
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError

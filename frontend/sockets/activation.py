@@ -11,19 +11,21 @@ from typing import Final
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
 from shoal.frontend.sockets.handover import IDLE
-from shoal.linux.systemd import Passed
+from shoal.linux.systemd import PassedSocket
 
 logger = logging.getLogger(__name__)
 
 _WILDCARDS: Final = ("0.0.0.0", "::")
 
 
-def sort_sockets(passed: Sequence[Passed], settings: Settings) -> dict[str, list[socket.socket]]:
+def sort_sockets(
+    passed: Sequence[PassedSocket], settings: Settings
+) -> dict[str, list[socket.socket]]:
     """Return the listening sockets by service.
 
     They are matched by name, or else by the ports in the settings, or else in the order passed.
     """
-    by_port: dict[int, list[Passed]] = {}
+    by_port: dict[int, list[PassedSocket]] = {}
     for one in passed:
         if one.name != IDLE:
             by_port.setdefault(_port(one.sock), []).append(one)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Final
 
 from shoal.config.server.settings import Settings
-from shoal.linux.systemd import Notifier, Passed, extension
+from shoal.linux.systemd import Notifier, PassedSocket, extend_timeout_line
 
 if TYPE_CHECKING:  # The scheduler imports this module too, and has no use for asyncio.
     from asyncio import BaseTransport
@@ -32,7 +32,7 @@ class Handover:
         self,
         settings: Settings,
         notifier: Notifier,
-        passed: Sequence[Passed],
+        passed: Sequence[PassedSocket],
         listeners: Iterable[socket.socket],
     ) -> None:
         self._settings = settings
@@ -68,7 +68,7 @@ class Handover:
     def stopping(self) -> None:
         """In the arbiter, tell systemd and the frontends that the whole service is stopping."""
         self._service_stopping[0] = True
-        limit = extension(self._settings.exit_timeout_secs + _EXIT_MARGIN_S)
+        limit = extend_timeout_line(self._settings.exit_timeout_secs + _EXIT_MARGIN_S)
         self._notifier.send("STOPPING=1", "STATUS=Stopping", limit, wait_s=_WAIT_S)
 
     def frontend_started(self) -> None:

@@ -10,13 +10,13 @@ from shoal.config.server.settings import Settings
 from shoal.frontend.sockets.activation import sort_sockets
 from shoal.frontend.sockets.grpc_port import reserve_grpc_port
 from shoal.linux.ports import listen
-from shoal.linux.systemd import Passed
+from shoal.linux.systemd import PassedSocket
 
 BACKLOG: Final = 4096
 
 
 def bind_listeners(
-    settings: Settings, passed: Sequence[Passed] = ()
+    settings: Settings, passed: Sequence[PassedSocket] = ()
 ) -> tuple[dict[str, socket.socket], Settings]:
     """Return the sockets by service, and the settings with their real ports.
 

@@ -2,7 +2,7 @@
 
 from msgspec import field
 
-from shoal.config.devices import Device
+from shoal.config.devices import GpuDevice
 from shoal.ipc.messages.base import TaggedStruct
 from shoal.ipc.reports.devices import DeviceReading
 
@@ -12,7 +12,7 @@ class ListDevices(TaggedStruct):
 
     ticket: int  # Repeated in the `DevicesListed` that answers. 0 if nobody waits for the answer.
     # For a new monitor: the devices that earlier monitors saw, since NVML cannot name a lost GPU.
-    known: list[Device] = field(default_factory=list)
+    known: list[GpuDevice] = field(default_factory=list)
 
 
 class DevicesListed(TaggedStruct):
@@ -23,7 +23,7 @@ class DevicesListed(TaggedStruct):
 
     ticket: int
     # Each GPU, followed by its MIG slices. A lost GPU stays in the list, as it was last seen.
-    devices: list[Device]
+    devices: list[GpuDevice]
     readings: dict[str, DeviceReading]  # By UUID.
     problem: str = ""  # Why NVML could not list the devices. If set, ignore the list and readings.
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from shoal.config.devices import Device
+from shoal.config.devices import GpuDevice
 
 
 class DeviceReading(Struct, frozen=True):
@@ -30,7 +30,7 @@ class PinnedInstance(Struct, frozen=True):
 class DeviceReport(Struct, frozen=True):
     """One GPU or MIG slice: its readings, its health, and the instances on it."""
 
-    device: Device
+    device: GpuDevice
     # The number by which an `instance_group` names the device, or else the GPU that it is a slice
     # of. None if the server cannot see the device.
     ordinal: int | None

@@ -118,7 +118,7 @@ def gpu_rules(settings: Settings) -> GpuRules:
         },
         actions=actions(settings.gpu_health),
         probe_ns=int(settings.gpu_probe_secs * 1e9),
-        patience_ns=int(settings.gpu_timeout_secs * 1e9),
+        monitor_timeout_ns=int(settings.gpu_timeout_secs * 1e9),
     )
 
 

@@ -20,7 +20,7 @@ from shoal.ipc.lifeline import STACK_DUMP_SIGNAL
 from shoal.ipc.memory_socket import offer_channel, receive_packet, send_packet
 from shoal.ipc.messages.frame import Frame
 from shoal.ipc.messages.memory import ReserveSegment, SegmentGrant
-from shoal.ipc.runtime import FRONTEND_SOCKET, peer_of
+from shoal.ipc.runtime import FRONTEND_SOCKET, peer_credentials
 from shoal.ipc.shm.names import remove_stray_names
 from shoal.linux.syscalls import pidfd_open, pidfd_send_signal
 from shoal.scheduler.core.events import Event, Exited, FrontendJoined, MemoryCalled, Peer, Received
@@ -307,7 +307,7 @@ class Peers:
                 self._reactor.call_later(0.5, watch)
                 return
             try:
-                pid, uid = peer_of(sock)
+                pid, uid = peer_credentials(sock)
                 if uid not in (os.geteuid(), 0):
                     raise PermissionError(f"it comes from user {uid}")
                 add(next(self._ids), sock, pid)

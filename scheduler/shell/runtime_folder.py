@@ -45,7 +45,7 @@ class RuntimeFolder:
             return True
         # A fallback folder is right only while the session's folder is missing. After the next
         # login, commands look in the session's folder again.
-        return claim.folder not in (self._folder, runtime.present_place(self._folder))
+        return claim.folder not in (self._folder, runtime.current_location(self._folder))
 
     def repair(self) -> None:
         """Recreate the folder and its listeners. Connections that are already open continue."""
@@ -66,7 +66,7 @@ class RuntimeFolder:
         # The session's folder is gone and only root can create it, so use the fallback that
         # commands also try.
         except ShoalError:
-            return _FolderClaim(runtime.present_place(self._folder))
+            return _FolderClaim(runtime.current_location(self._folder))
 
     def close(self) -> None:
         claim, self._claim = self._claim, None

@@ -21,6 +21,6 @@ which `jobs` provides. Loading a model takes these steps:
    removed, and earlier releases are kept for rollbacks while the budget has room.
 
 A file that the store has no room for is *pinned*: the working folder links to it in the repository,
-and workers stop answering if it changes. `shoal.workers.process.release_files` is the workers' side
+and workers stop answering if it changes. `shoal.workers.files.release_files` is the workers' side
 of that.
 """

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shoal.linux import syscalls
-from shoal.scheduler.shell.sweeper import sweep
+from shoal.scheduler.shell.processes.sweeper import sweep
 
 LIMIT_S = 30
 

@@ -3,7 +3,7 @@
 from itertools import count
 
 from shoal.errors import Code, ShoalError
-from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.frontend.scheduler_client.catalog import FrontendCatalog
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.catalog import CatalogSeen, CatalogUpdate
@@ -65,7 +65,7 @@ class Session:
     def __init__(self, frontend):
         self.frontend = frontend
         self.world = frontend.world
-        self.catalog = Catalog()
+        self.catalog = FrontendCatalog()
         self.served = {}  # The versions of each model, by its name.
         self.callers = {}  # The requests that a client still waits for.
         self.unanswered = {}  # Those that the scheduler has yet to answer.

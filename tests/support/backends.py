@@ -9,7 +9,7 @@ import onnx
 import onnx.parser
 
 from shoal.config.model import BrokenModel
-from shoal.config.placement.assign import off_server
+from shoal.config.placement.assign import place_without_server
 from shoal.config.repository.source import read_source
 from shoal.config.sections.spec import build_spec
 from shoal.workers.backends import Context, Request, find_backend
@@ -38,7 +38,7 @@ class Instance:
         source = read_source(directory.name, directory, shown_as=directory)
         assert not isinstance(source, BrokenModel), source.reason
         if source.backend == "tensorrt":  # Its instance is on a GPU, and has its profiles.
-            source = off_server(source, source.config["default_model_filename"])
+            source = place_without_server(source, source.config["default_model_filename"])
         context = Context(source.name, 1, directory, source.instances[0], 1, settings or {})
         self.backend = find_backend(source.backend)(context, source.config)
         config = self.backend.complete(source.config) if auto_complete else source.config

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from shoal.config.devices import Device, DeviceInventory, GpuRules, visible_among
+from shoal.config.devices import DeviceInventory, GpuDevice, GpuRules, visible_among
 from shoal.config.repository.source import read_source
 from tests.support.configs import parameter
 
@@ -21,13 +21,13 @@ def short(device):
 
 
 def gpu(index, capability="8.0", **traits):
-    return Device(f"GPU-{index}0f", index, capability=capability, **traits)
+    return GpuDevice(f"GPU-{index}0f", index, capability=capability, **traits)
 
 
 def sliced(index, **profiles):
     parent = gpu(index, mig_enabled=True)
     slices = (
-        Device(uuid(letter), index, capability="8.0", parent=parent.uuid, profile=profile)
+        GpuDevice(uuid(letter), index, capability="8.0", parent=parent.uuid, profile=profile)
         for letter, profile in profiles.items()
     )
     return [parent, *slices]

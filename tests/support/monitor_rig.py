@@ -90,4 +90,4 @@ class MonitorRig:
     def probe(self, uuid):
         self.send(ProbeDevice(uuid))
         answer = self.take(DeviceProbed, uuid=uuid)
-        return answer.objection, answer.conclusive
+        return answer.device_error, answer.conclusive

@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from shoal.config.devices import Device
+from shoal.config.devices import GpuDevice
 from shoal.config.model import InstanceSpec
 from shoal.config.repository.source import read_source
 from shoal.config.sections.spec import build_spec
 from shoal.workers.backends import Context, find_backend
 from tests.support.backends import Instance
 
-A100 = Device("GPU-0", 0, "NVIDIA A100", "8.0")
+A100 = GpuDevice("GPU-0", 0, "NVIDIA A100", "8.0")
 
 
 def gpu_context(directory, device=A100, **fields):

@@ -8,7 +8,7 @@ from pathlib import Path
 from shoal.config.model import BrokenModel, ModelSource
 from shoal.config.server.settings import Settings
 from shoal.scheduler.core.events import Retain, Scan
-from shoal.scheduler.shell.scanner import Scanner
+from shoal.scheduler.shell.releases.scanner import Scanner
 from shoal.scheduler.store.inventory import WorkingFolder
 from shoal.scheduler.store.progress import Progress
 from shoal.scheduler.store.store import ReleaseStore

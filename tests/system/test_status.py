@@ -9,7 +9,7 @@ import pytest
 
 from shoal.config.server.flags import read_settings
 from shoal.errors import ShoalError
-from shoal.scheduler.shell.agent_port import MAX_CONNECTIONS
+from shoal.scheduler.shell.health.agent_port import MAX_CONNECTIONS
 from tests.support.clients.agent import agent_reply, free_ports
 from tests.support.paths import ROOT
 from tests.support.server import HOST, Server, wait_for

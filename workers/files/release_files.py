@@ -43,7 +43,8 @@ def copy_before_writing(source: ModelSource) -> None:
 
     Read-only file modes would not work: root ignores them, and any other user would be refused a
     write that succeeds in the repository. Writes by native code and child processes are not seen
-    here. The release store protects other releases from those: see `shoal.scheduler.store.sharing`.
+    here. The release store protects other releases from those: see
+    `shoal.scheduler.store.working_folders.sharing`.
     """
     if source.files.shared:
         copier = _SharedFileCopier(source)

@@ -8,7 +8,7 @@ from typing import Final
 import pynvml
 from msgspec.structs import replace
 
-from shoal.config.devices import PROFILE, Device
+from shoal.config.devices import MIG_PROFILE_PATTERN, GpuDevice
 from shoal.workers.gpu_monitor.gauges import read_memory
 from shoal.workers.gpu_monitor.nvml import LOST, UNAVAILABLE, WHOLE, Handle, if_available, optional
 
@@ -17,7 +17,7 @@ _GIB: Final = 1 << 30
 _NO_SLICE: Final = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT, *UNAVAILABLE)
 
 
-def describe(handle: Handle, known: Device) -> Device:
+def describe(handle: Handle, known: GpuDevice) -> GpuDevice:
     """What cannot change is read only until NVML has given it."""
     modes = if_available(pynvml.nvmlDeviceGetMigMode, handle)
     return replace(
@@ -30,8 +30,8 @@ def describe(handle: Handle, known: Device) -> Device:
 
 
 def find_slices(
-    handle: Handle, gpu: Device, known: dict[str, Device]
-) -> tuple[list[tuple[Device, Handle]], bool]:
+    handle: Handle, gpu: GpuDevice, known: dict[str, GpuDevice]
+) -> tuple[list[tuple[GpuDevice, Handle]], bool]:
     """Those that could be read, and whether there is certainly no other."""
     found, complete = [], True
     for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if gpu.mig_enabled else 0):
@@ -54,12 +54,14 @@ def instance_ids(handle: Handle) -> tuple[int, int] | None:
     return None if outer is None else (outer, WHOLE if inner is None else inner)
 
 
-def _describe_slice(handle: Handle, uuid: str, parent: Handle, gpu: Device) -> Device:
+def _describe_slice(handle: Handle, uuid: str, parent: Handle, gpu: GpuDevice) -> GpuDevice:
     # It is described only once, so an error that may pass must not leave it without a profile.
     name = if_available(pynvml.nvmlDeviceGetName, handle) or gpu.name
-    named = re.search(PROFILE, name.lower())  # Such as "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
+    named = re.search(
+        MIG_PROFILE_PATTERN, name.lower()
+    )  # Such as "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
     profile = named[0] if named else _measured_profile(handle, parent)
-    return Device(uuid, gpu.index, name, gpu.capability, 0, gpu.cores, False, gpu.uuid, profile)
+    return GpuDevice(uuid, gpu.index, name, gpu.capability, 0, gpu.cores, False, gpu.uuid, profile)
 
 
 def _measured_profile(handle: Handle, parent: Handle) -> str:

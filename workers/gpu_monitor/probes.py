@@ -75,10 +75,10 @@ class Probes:
         free = [uuid for uuid in self._wanted if uuid not in self._running | self._next_s]
         return free[: MAX_RUNNING - len(self._running)]
 
-    def begin(self, uuid: str, targets: Sequence[str], objection: str = "") -> None:
-        """With no target, NVML's `objection` or its lack of one is the answer."""
+    def begin(self, uuid: str, targets: Sequence[str], device_error: str = "") -> None:
+        """With no target, NVML's `device_error` or its lack of one is the answer."""
         del self._wanted[uuid]
-        results = [] if targets else [DeviceProbed(uuid, objection, bool(objection))]
+        results = [] if targets else [DeviceProbed(uuid, device_error, bool(device_error))]
         self._running[uuid] = _Probe(list(targets), results)
 
     def outdate(self, uuid: str) -> None:
@@ -94,7 +94,7 @@ class Probes:
                 del self._running[uuid]
                 self._next_s[uuid] = time.monotonic() + self._gap_s
                 found = _answers(uuid, probe.results)
-                answers += [one for one in found if one.objection or not probe.outdated]
+                answers += [one for one in found if one.device_error or not probe.outdated]
         return answers
 
     def _advance(self, probe: _Probe) -> bool:
@@ -125,6 +125,6 @@ class Probes:
 
 def _answers(uuid: str, results: list[DeviceProbed]) -> list[DeviceProbed]:
     """A GPU in MIG mode works if any slice does. A slice that fails then answers for itself."""
-    best = min(results, key=lambda one: (bool(one.objection), one.conclusive))
-    failed = [] if best.objection else [one for one in results if one.objection]
-    return [*failed, DeviceProbed(uuid, best.objection, best.conclusive)]
+    best = min(results, key=lambda one: (bool(one.device_error), one.conclusive))
+    failed = [] if best.device_error else [one for one in results if one.device_error]
+    return [*failed, DeviceProbed(uuid, best.device_error, best.conclusive)]

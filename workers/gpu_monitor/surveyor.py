@@ -8,7 +8,7 @@ from contextlib import suppress
 import pynvml
 from msgspec.structs import replace
 
-from shoal.config.devices import Device
+from shoal.config.devices import GpuDevice
 from shoal.config.server.settings import Settings
 from shoal.ipc.messages.gpu_monitor import DeviceFault, DevicesListed
 from shoal.ipc.reports.devices import DeviceReading
@@ -23,10 +23,10 @@ logger = logging.getLogger(__name__)
 class Gpu:
     """A GPU and its slices, as last seen. It keeps its index, whatever becomes of the others."""
 
-    def __init__(self, device: Device, symptoms: Symptoms) -> None:
+    def __init__(self, device: GpuDevice, symptoms: Symptoms) -> None:
         self.device = device
         self.symptoms = symptoms
-        self.slices: dict[str, Device] = {}
+        self.slices: dict[str, GpuDevice] = {}
         self.slice_ids: dict[str, tuple[int, int]] = {}
         self.handle: Handle | None = None  # None if the last survey could not read it.
         self.seen_s = time.monotonic()
@@ -52,7 +52,7 @@ class Gpu:
 
 
 class Surveyor:
-    def __init__(self, settings: Settings, known: Sequence[Device] = ()) -> None:
+    def __init__(self, settings: Settings, known: Sequence[GpuDevice] = ()) -> None:
         """`known` is what an earlier monitor saw: NVML will not name a GPU that is lost."""
         self.gpus: dict[str, Gpu] = {}
         self.faults: list[DeviceFault] = []  # For the caller to take.
@@ -66,7 +66,7 @@ class Surveyor:
                 self.gpus[device.uuid] = self._new(device)
 
     @property
-    def devices(self) -> list[Device]:
+    def devices(self) -> list[GpuDevice]:
         gpus = sorted(self.gpus.values(), key=lambda gpu: gpu.device.index)
         return [device for gpu in gpus for device in (gpu.device, *gpu.slices.values())]
 
@@ -110,7 +110,7 @@ class Surveyor:
             try:
                 handle = pynvml.nvmlDeviceGetHandleByIndex(place)
                 uuid = pynvml.nvmlDeviceGetUUID(handle)
-                gpu = self.gpus.get(uuid) or self._new(Device(uuid, self._free_index(index)))
+                gpu = self.gpus.get(uuid) or self._new(GpuDevice(uuid, self._free_index(index)))
                 index = gpu.device.index
                 readings |= gpu.read(handle)
                 self.gpus[uuid] = gpu
@@ -132,9 +132,9 @@ class Surveyor:
         taken = {gpu.device.index for gpu in self.gpus.values()}
         return max(taken) + 1 if wanted in taken else wanted
 
-    def _new(self, device: Device) -> Gpu:
+    def _new(self, device: GpuDevice) -> Gpu:
         return Gpu(device, Symptoms(device.uuid, self._settings.gpu_max_temperature, self.faults))
 
 
-def _sized(device: Device, reading: DeviceReading) -> Device:
+def _sized(device: GpuDevice, reading: DeviceReading) -> GpuDevice:
     return replace(device, memory_bytes=device.memory_bytes or reading.memory_total_bytes or 0)

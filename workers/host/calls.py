@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 from shoal.errors import Code, ShoalError
 from shoal.ipc.channel import ChannelClosedError
-from shoal.ipc.credit import Debt, cost_bytes
+from shoal.ipc.credit import UnsentCredit, cost_bytes
 from shoal.ipc.messages.inference import Cancel, ModelCall, Reply, RequestDetails, StreamCredit
 from shoal.ipc.reports.traces import TraceContext
 from shoal.ipc.shm.pieces import blocks_of
@@ -140,7 +140,7 @@ class OpenCall:
         self._link = link
         self._arrived: deque[tuple[Response | ShoalError, int]] = deque()
         self._waiting: deque[Future[_Result]] = deque()
-        self._debt = Debt()
+        self._debt = UnsentCredit()
         self._pid = os.getpid()
         self._ended = False
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from shoal.errors import ShoalError
 from shoal.frontend.inference.codec.compression import decompress, is_compressed
 from shoal.frontend.inference.codec.document import parse_json
-from shoal.frontend.management.changes import Client
+from shoal.frontend.management.audit import CallOrigin
 from shoal.frontend.statuses import JSON
 
 # Shoal adds these keys to the ASGI scope.
@@ -49,8 +49,8 @@ def received_of(request: Request) -> ReceivedRequest:
     return received
 
 
-def client_of(request: Request) -> Client:
-    return Client.at(request.scope.get("client"), received_of(request).headers)
+def client_of(request: Request) -> CallOrigin:
+    return CallOrigin.at(request.scope.get("client"), received_of(request).headers)
 
 
 async def read_body(request: Request, limit_bytes: int) -> bytes:

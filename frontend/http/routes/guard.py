@@ -7,7 +7,7 @@ from falcon.asgi import App
 
 from shoal.config.server.restrictions import ApiGroup
 from shoal.errors import quote
-from shoal.frontend.management.changes import Action, Audited, Client
+from shoal.frontend.management.audit import Action, AuditedCall, CallOrigin
 from shoal.frontend.security.access import AccessRules
 from shoal.frontend.statuses import HttpError
 
@@ -61,11 +61,11 @@ _ACTIONS: Final = {
 }
 
 
-def audit_refusal(api: App[Any, Any], path: str, client: Client, error: Exception) -> None:
+def audit_refusal(api: App[Any, Any], path: str, client: CallOrigin, error: Exception) -> None:
     """Audit a POST that was refused early. Normally its route writes the audit record."""
     route = api._router.find(path)
     if route and (action := _ACTIONS.get((route[3] or "").rpartition("/")[2])):
-        Audited(action, client, **route[2]).log_end(error)
+        AuditedCall(action, client, **route[2]).log_end(error)
 
 
 class RouteGuard:

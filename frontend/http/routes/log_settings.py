@@ -11,7 +11,7 @@ from shoal.frontend.http.routes.common import (
     read_body,
     read_document,
 )
-from shoal.frontend.management.changes import Action, Audited, SettingsPolicy
+from shoal.frontend.management.audit import Action, AuditedCall, SettingsPolicy
 from shoal.frontend.management.log_settings import change_log_settings
 from shoal.frontend.scheduler_client.link import SchedulerLink
 
@@ -26,7 +26,7 @@ class LogSettingsResource(BaseResource):
         answer_json(response, await change_log_settings(self._link, {}))
 
     async def on_post(self, request: Request, response: Response) -> None:
-        with Audited(Action.LOG_SETTINGS, client_of(request)) as call:
+        with AuditedCall(Action.LOG_SETTINGS, client_of(request)) as call:
             document = read_document(await read_body(request, self._limit_bytes), object)
             self._policy.admit(call, document)
             answer_json(response, await change_log_settings(self._link, document))

@@ -5,7 +5,7 @@ from falcon.asgi import Request, Response
 from shoal.config.server.settings import Settings
 from shoal.frontend.http.routes.common import BaseResource, answer_json
 from shoal.frontend.management.metadata import describe_model, describe_server
-from shoal.frontend.management.statistics import check_choice, read_statistics
+from shoal.frontend.management.statistics import read_statistics, resolve_version
 from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.statuses import JSON
 
@@ -46,5 +46,5 @@ class StatisticsResource(BaseResource):
     async def on_get(
         self, request: Request, response: Response, model: str = "", version: str = ""
     ) -> None:
-        version = check_choice(self._link.session().catalog, model, version)
+        version = resolve_version(self._link.session().catalog, model, version)
         answer_json(response, {"model_stats": await read_statistics(self._link, model, version)})

@@ -17,11 +17,11 @@ from shoal.frontend.http.routes.common import (
 )
 from shoal.frontend.http.routes.responses import ResponseReader, ResponseSource
 from shoal.frontend.inference.service import Inference
-from shoal.frontend.openai.abilities import describe_model, list_models
-from shoal.frontend.openai.calls import Calls
+from shoal.frontend.openai.capabilities import describe_model, list_models
 from shoal.frontend.openai.completions import Completion
 from shoal.frontend.openai.embeddings import Embeddings
 from shoal.frontend.openai.fields import Fields, read_chat, read_completion, read_embedding
+from shoal.frontend.openai.model_requests import ModelRequests
 from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.statuses import JSON
 
@@ -66,7 +66,7 @@ class _OpenAiInferResource(BaseResource):
         settings: Settings,
         inference: Inference,
         read: Callable[[bytes], Fields],
-        start: Callable[[Calls, Fields], ResponseSource],
+        start: Callable[[ModelRequests, Fields], ResponseSource],
     ) -> None:
         self._limit_bytes = settings.http_max_input_size
         self._inference = inference
@@ -76,7 +76,7 @@ class _OpenAiInferResource(BaseResource):
     async def on_post(self, request: Request, response: Response) -> None:
         fields = self._read(await read_body(request, self._limit_bytes))
         model = request.scope[NAMED_MODEL] = fields["model"]
-        calls = Calls(self._inference, model, received_of(request).headers)
+        calls = ModelRequests(self._inference, model, received_of(request).headers)
         reader = ResponseReader(self._start(calls, fields), request)
         if fields.get("stream"):
             await reader.stream_to(response)

@@ -16,7 +16,7 @@ from shoal.frontend.http.routes.common import (
     read_document,
 )
 from shoal.frontend.inference.codec.document import Parameters
-from shoal.frontend.management.changes import Action, Audited
+from shoal.frontend.management.audit import Action, AuditedCall
 from shoal.frontend.management.repository import load, read_index, unload
 from shoal.frontend.scheduler_client.link import SchedulerLink
 
@@ -48,14 +48,14 @@ class IndexResource(_RepositoryResource):
 
 class LoadResource(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
-        with Audited(Action.LOAD, client_of(request), model=model):
+        with AuditedCall(Action.LOAD, client_of(request), model=model):
             parameters = (await self._read(request, _ChangeBody)).parameters or {}
             await load(self._link, model, parameters, _read_file)
 
 
 class UnloadResource(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
-        with Audited(Action.UNLOAD, client_of(request), model=model):
+        with AuditedCall(Action.UNLOAD, client_of(request), model=model):
             parameters = (await self._read(request, _ChangeBody)).parameters or {}
             await unload(self._link, model, parameters)
 

@@ -11,8 +11,8 @@ from shoal.frontend.http.routes.common import (
     read_body,
     read_document,
 )
-from shoal.frontend.management.changes import Action, Audited, SettingsPolicy
-from shoal.frontend.management.trace_settings import change_trace_settings, changes_in
+from shoal.frontend.management.audit import Action, AuditedCall, SettingsPolicy
+from shoal.frontend.management.trace_settings import change_trace_settings, read_trace_changes
 from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.ipc.messages.commands import SetTracing
 
@@ -33,10 +33,10 @@ class TraceSettingsResource(BaseResource):
     async def on_post(
         self, request: Request, response: Response, model: str = "", version: str = ""
     ) -> None:
-        with Audited(Action.TRACE_SETTINGS, client_of(request), model=model) as call:
+        with AuditedCall(Action.TRACE_SETTINGS, client_of(request), model=model) as call:
             document = read_document(await read_body(request, self._limit_bytes), object)
             self._policy.admit(call, document)
-            await self._answer(response, SetTracing(model, changes_in(document)))
+            await self._answer(response, SetTracing(model, read_trace_changes(document)))
 
     async def _answer(self, response: Response, command: SetTracing) -> None:
         answer_json(response, await change_trace_settings(self._link, command))

@@ -12,7 +12,7 @@ from shoal.ipc.messages.catalog import CatalogSeen, Heartbeat
 from shoal.ipc.messages.commands import Ask
 from shoal.ipc.messages.frame import Message
 from shoal.ipc.messages.inference import (
-    SMALL_BYTES,
+    SMALL_REQUEST_BYTES,
     CompareOutputs,
     Infer,
     OutputsCompared,
@@ -105,7 +105,7 @@ class FrontendClient(RequestClient):
         single = len(received) == 1
         for message in received:
             if isinstance(message, Infer):
-                alone = single and message.size_bytes <= SMALL_BYTES
+                alone = single and message.size_bytes <= SMALL_REQUEST_BYTES
                 self._counts.lightly_loaded = alone and not self.jobs
                 if sink := self._sinks.get(message.generation):
                     job = Job(message, self, self._timers.now_ns, self._tables.current)

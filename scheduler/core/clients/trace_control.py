@@ -5,13 +5,8 @@ from typing import Final
 
 from msgspec.structs import asdict, replace
 
-from shoal.config.server.tracing import (
-    ONLY_OPENTELEMETRY,
-    OPENTELEMETRY,
-    TRITON,
-    TraceRule,
-    Tracing,
-)
+from shoal.config.server.trace_flags import OPENTELEMETRY, TRITON
+from shoal.config.server.tracing import ONLY_OPENTELEMETRY, TraceRule, Tracing
 from shoal.errors import ShoalError
 from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.commands import SetTracing, TracingReply

@@ -11,6 +11,7 @@ from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
 from shoal.ipc.reports.models import FailureCause, Refusal
 from shoal.ipc.shm import pieces
 from shoal.scheduler.core.gates.context import GateContext
+from shoal.scheduler.core.gates.split_rules import check_rejoinable, piece_failure, piece_rows
 from shoal.scheduler.core.instances.owner import InstanceOwner
 from shoal.scheduler.core.instances.runner import BatchRunner
 from shoal.scheduler.core.memory.ledger import Ledger
@@ -66,7 +67,7 @@ class Split:
         self._width = width
         self._timers = timers
         self._ledger = ledger
-        self._starts = range(0, job.infer.rows, context.spec.max_batch_size)
+        self._pieces = piece_rows(job.infer.rows, context.spec.max_batch_size)
         self._sent = 0
         self._running: dict[Job, None] = {}
         self._replies: dict[int, Reply] = {}  # By the number of the piece.
@@ -101,9 +102,7 @@ class Split:
         if isinstance(job.runner, BatchRunner):
             self._makers.add(job.runner.owner)
         if self._failure is None and (failure := reply.failure) is not None:
-            start = self._starts[job.piece - 1]
-            rows = f"rows {start} to {start + job.infer.rows - 1}"
-            self._failure = Failure(f"in {rows}: {failure.message}", failure.code)
+            self._failure = piece_failure(self._pieces[job.piece - 1], failure)
             self._refusal = job.refusal or self._refusal
         self._timers.wake(self)
 
@@ -112,11 +111,11 @@ class Split:
             return
         if len(self._makers) > 1 and not (self._running or self._failure):
             self._restart()
-        while self._sent < len(self._starts) and len(self._running) < self._width:
+        while self._sent < len(self._pieces) and len(self._running) < self._width:
             if self._failure is not None or len(self._makers) > 1:
                 break
             self._send_next()
-        if self._failure is not None or len(self._replies) == len(self._starts):
+        if self._failure is not None or len(self._replies) == len(self._pieces):
             self._finish(now_ns)
 
     def _restart(self) -> None:
@@ -136,8 +135,8 @@ class Split:
             self._ledger.release(self._replies.popitem()[1].outputs)
 
     def _send_next(self) -> None:
-        whole, start = self._job, self._starts[self._sent]
-        rows = self._rows_from(start)
+        whole = self._job
+        start, rows = self._pieces[self._sent].start, len(self._pieces[self._sent])
         inputs = [pieces.rows_of(tensor, start, rows, self._cut) for tensor in whole.infer.inputs]
         size_bytes = sum(tensor.size_bytes for tensor in inputs)
         infer = replace(whole.infer, rows=rows, size_bytes=size_bytes, inputs=inputs)
@@ -147,9 +146,6 @@ class Split:
         piece.admitted |= piece.piece > 1 or self._restarted
         self._running[piece] = None
         self._inner.submit(piece)
-
-    def _rows_from(self, start: int) -> int:
-        return min(self._starts.step, self._starts.stop - start)
 
     def _finish(self, now_ns: int) -> None:
         job, sender = self._job, self._context.sender
@@ -169,25 +165,13 @@ class Split:
 
     def _joined(self) -> Reply:
         """Raises `ShoalError` unless each piece gave the same outputs, with one row for each."""
-        replies = [self._replies[number + 1] for number in range(len(self._starts))]
+        replies = [self._replies[number + 1] for number in range(len(self._pieces))]
         parts: dict[str, list[TensorRef]] = {}
         parameters: dict[str, Parameter] = {}
-        for start, reply in zip(self._starts, replies, strict=True):
+        check_rejoinable(self._context.label, self._pieces, [reply.outputs for reply in replies])
+        for reply in replies:
             parameters |= reply.parameters or {}
             for tensor in reply.outputs:
-                earlier = parts.setdefault(tensor.name, [])
-                earlier.append(tensor)
-                expected = (self._rows_from(start), *earlier[0].shape[1:])
-                if (tensor.datatype, tensor.shape) != (earlier[0].datatype, expected):
-                    found = f"{tensor.datatype} {list(tensor.shape)}"
-                    wanted = f"{earlier[0].datatype} {list(expected)}"
-                    raise self._mismatch(tensor.name, f"is {found} from row {start}, not {wanted}")
-        for name, tensors in parts.items():
-            if len(tensors) < len(replies):
-                raise self._mismatch(name, "was given for some rows only")
+                parts.setdefault(tensor.name, []).append(tensor)
         outputs = [pieces.joined(tensors) for tensors in parts.values()]
         return Reply(self._job.infer.id, outputs, replies[0].version, None, parameters or None)
-
-    def _mismatch(self, name: str, problem: str) -> ShoalError:
-        subject = f"{self._context.label} cannot rejoin the request that it split"
-        return ShoalError(f"{subject}: output {name!r} {problem}", Code.INTERNAL)

@@ -9,7 +9,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from shoal.config.devices import Device, DeviceInventory, FaultAction, GpuRules, visible_among
+from shoal.config.devices import DeviceInventory, FaultAction, GpuDevice, GpuRules, visible_among
 from shoal.errors import Code, ShoalError, quote
 from shoal.ipc.messages.gpu_monitor import DeviceFault, DeviceProbed, DevicesListed
 from shoal.ipc.reports.devices import DeviceReading, DeviceReport, GpuReport, PinnedInstance
@@ -40,7 +40,7 @@ class DeviceHealth:
         self._rules = rules
         self._timers = timers
         self._outbox = outbox
-        self._devices: dict[str, Device] = {}
+        self._devices: dict[str, GpuDevice] = {}
         self._readings: dict[str, DeviceReading] = {}
         self._instances: dict[DeviceUser, None] = {}
         self._quarantines: dict[str, _Quarantine] = {}
@@ -64,7 +64,7 @@ class DeviceHealth:
     def after_fresh_listing(self, then: Callable[[], None]) -> None:
         self._monitor.after_survey(then)
 
-    def error_on(self, devices: Iterable[Device]) -> str | None:
+    def error_on(self, devices: Iterable[GpuDevice]) -> str | None:
         """Why no worker may run on these at present, if so."""
         for device in devices:
             if reason := self._quarantine_of(device):
@@ -101,7 +101,7 @@ class DeviceHealth:
         elif (times := self._faults[fault.uuid][fault.kind]).bit_count() == 1:  # Storms are common.
             self._outbox.warning(text if times == 1 else f"{text} ({times} times so far)")
 
-    def suspect(self, devices: Iterable[Device]) -> None:
+    def suspect(self, devices: Iterable[GpuDevice]) -> None:
         """A worker on them has failed. That may be a request's doing, so a probe decides."""
         for device in devices:
             if not self.error_on([device]):
@@ -110,10 +110,12 @@ class DeviceHealth:
     def probed(self, result: DeviceProbed) -> None:
         quarantine = self._quarantines.get(result.uuid)
         if quarantine is None:
-            if result.objection and result.conclusive:
-                self.fault(DeviceFault(result.uuid, "probe", f"a probe failed: {result.objection}"))
-        elif result.objection:
-            self._outbox.warning(f"{result.uuid} stays in quarantine: {result.objection}")
+            if result.device_error and result.conclusive:
+                self.fault(
+                    DeviceFault(result.uuid, "probe", f"a probe failed: {result.device_error}")
+                )
+        elif result.device_error:
+            self._outbox.warning(f"{result.uuid} stays in quarantine: {result.device_error}")
         elif quarantine.probing:
             self._release(result.uuid, "a probe succeeded")
 
@@ -206,7 +208,7 @@ class DeviceHealth:
         for instance in list(self._instances):
             instance.set_device_error(self.error_on(instance.spec.devices))
 
-    def _quarantine_of(self, device: Device) -> str:
+    def _quarantine_of(self, device: GpuDevice) -> str:
         quarantine = self._quarantines.get(device.uuid) or self._quarantines.get(device.parent)
         return quarantine.reason if quarantine else ""
 

@@ -53,7 +53,7 @@ class MonitorLink:
         self._peers = peers
         self._timers = timers
         self._outbox = outbox
-        self._patience_ns = rules.patience_ns
+        self._patience_ns = rules.monitor_timeout_ns
         self._peer = 0
         self._heard_once = False
         self._deadline_ns = 0 if rules.monitored else NEVER

@@ -325,7 +325,7 @@ class Instance:
             case WorkerWarning():
                 self._owner.warn_once(message)
             case IsReadyResult():
-                self._ready_probes.answered(message.objection)
+                self._ready_probes.answered(message.unavailable_reason)
             case Loaded() | LoadFailed() if self._life.phase is not Phase.LOADING:
                 pass  # The worker was killed while this was on its way.
             case Loaded():

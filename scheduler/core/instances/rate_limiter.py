@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Protocol
 
 from shoal.config.model import InstanceSpec
-from shoal.config.scheduling import Resource
+from shoal.config.scheduling import RateLimitResource
 from shoal.scheduler.core.timers import Timers
 
 # A resource's name; and unless it is global, its GPU's number and any slice's UUID. As in Triton,
@@ -125,7 +125,7 @@ class RateLimiter:
     def _stated_count(self, key: _Key) -> int | None:
         return self._stated.get(key[:2], self._stated.get((key[0], None)))
 
-    def _claim_error(self, claimant: _ClaimRecord, resource: Resource) -> str | None:
+    def _claim_error(self, claimant: _ClaimRecord, resource: RateLimitResource) -> str | None:
         name, stated = resource.name, self._stated_count(_key(resource, claimant.spec))
         if stated is not None and resource.count > stated:
             return (
@@ -140,7 +140,7 @@ class RateLimiter:
         return None
 
 
-def _key(resource: Resource, spec: InstanceSpec) -> _Key:
+def _key(resource: RateLimitResource, spec: InstanceSpec) -> _Key:
     if resource.is_global:
         return resource.name, None, ""
     return resource.name, spec.ordinal, "".join(one.uuid for one in spec.devices if one.parent)

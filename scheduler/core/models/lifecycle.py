@@ -434,12 +434,12 @@ class ModelLifecycle:
         self._tables.publish(self.name, route)
         self._directory.changed(self.name)
         self._cache.set_hashed(self.name, any(one.hashed for one in versions))
-        lingering = tuple(
+        replaced_versions = tuple(
             one.catalog_entry()
             for one in self._leaving
             if served and not one.closed and one.spec.sequences
         )
-        entry = ModelEntry(versions, self.traffic, loading, lingering)
+        entry = ModelEntry(versions, self.traffic, loading, replaced_versions)
         self._catalog.publish(self.name, entry, healthy)
 
 

@@ -12,7 +12,7 @@ from typing import Final
 from msgspec import structs
 
 from shoal.config.model import ModelOptions, ModelSpec
-from shoal.errors import quote, shared_message
+from shoal.errors import batch_failure_message, quote
 from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.batches import BatchDone
 from shoal.ipc.messages.inference import SEQUENCE_START, Infer, RequestDetails
@@ -206,7 +206,7 @@ class Dispatcher(ABC):
             f"{self._label}: a batch of {len(batch.jobs)} requests failed: {quote(failure.message)}"
         )
         self._outbox.error(text, Subject(self.spec.name, self._statistics.version))
-        return Failure(shared_message(failure.message, len(batch.jobs)), failure.code)
+        return Failure(batch_failure_message(failure.message, len(batch.jobs)), failure.code)
 
     def _retry_or_fail(self, batch: Batch, failure: Failure) -> None:
         """Only the culprit should fail, so run each request again alone. Alone, none is rerun."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Final
 
 from shoal.config.model import ModelSpec
-from shoal.config.server.metrics import tag_labels
+from shoal.config.sections.metrics import tag_labels
 from shoal.ipc.messages.base import Failure
 from shoal.ipc.reports.models import Change, Outcome
 from shoal.ipc.reports.scrapes import (
@@ -115,7 +115,7 @@ class Scrapes:
                     continue
                 if lines >= PAGE_LINES:
                     begun = resumed or name in page.reloads
-                    page.following = PageCursor(PageSection.MODELS, name, version if begun else 0)
+                    page.next_page = PageCursor(PageSection.MODELS, name, version if begun else 0)
                     return page
                 if not resumed:
                     page.reloads[name] = model.reloads

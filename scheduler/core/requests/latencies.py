@@ -4,7 +4,8 @@ from bisect import bisect_left
 from typing import Final
 
 from shoal.config.model import Config
-from shoal.config.server.metrics import MetricsConfig, first_response_bounds_ms
+from shoal.config.sections.metrics import first_response_bounds_ms
+from shoal.config.server.metrics import MetricsConfig
 from shoal.ipc.reports import histograms
 from shoal.ipc.reports.models import Latencies, Statistics, SummaryKind
 from shoal.scheduler.core.timers import MILLISECOND_NS, SECOND_NS

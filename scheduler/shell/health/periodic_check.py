@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Final
 
-from shoal.ipc.shm.segment_check import FOLDER, allocation_error
+from shoal.ipc.shm.segment_check import SHM_FOLDER, allocation_error
 from shoal.scheduler.core.events import CheckedUp
 from shoal.scheduler.shell.core_config import MIN_BUDGET_BYTES
 from shoal.scheduler.shell.peers import Peers
@@ -40,7 +40,7 @@ class PeriodicCheck:
         self._peers.emit(CheckedUp(shared_memory_error(self._unused_budget_bytes())))
 
 
-def shared_memory_error(unused_budget_bytes: int, folder: str = FOLDER) -> str | None:
+def shared_memory_error(unused_budget_bytes: int, folder: str = SHM_FOLDER) -> str | None:
     """Why no shared-memory segment can be created, or None if one can.
 
     It is no error if the server has filled the folder within its own budget. That is only overload.

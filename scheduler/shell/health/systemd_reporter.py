@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from shoal.config.server.settings import Settings
-from shoal.linux.systemd import Notifier, extension
+from shoal.linux.systemd import Notifier, extend_timeout_line
 from shoal.scheduler.core.condition import Condition
 from shoal.scheduler.shell.reactor import Reactor
 
@@ -86,11 +86,11 @@ class SystemdReporter:
             if phase == _RELOADING:
                 lines.append(f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
             elif phase == _STOPPING:
-                lines.append(extension(self._stop_limit_s))
+                lines.append(extend_timeout_line(self._stop_limit_s))
         if status != self._sent_status:
             lines.append(f"STATUS={status}")
         if phase in ("", _RELOADING):
-            lines.append(extension(_TIMEOUT_EXTENSION_S))
+            lines.append(extend_timeout_line(_TIMEOUT_EXTENSION_S))
         if self._notifier.watchdog_s:
             lines.append("WATCHDOG=1")
         if lines and self._notifier.send(*lines):

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Final
 
 from shoal.ipc.lifeline import HEARTBEAT_PIPE
-from shoal.linux.stalls import StallDetector
+from shoal.linux.stalls import CHECK_INTERVAL_S, KILL_DELAY_S, StallDetector
 from shoal.linux.syscalls import pidfd_open
 from shoal.scheduler.shell.processes.children import Child, ChildProcesses
 from shoal.scheduler.shell.reactor import Reactor
@@ -18,8 +18,6 @@ logger = logging.getLogger(__name__)
 
 _RESTART_DELAY_S: Final = 0.2
 _SIGTERM_INTERVAL_S: Final = 1.0
-_CHECK_INTERVAL_S: Final = 1.0
-_KILL_DELAY_S: Final = 2.0  # Time for the frontends of a stalled arbiter to finish their requests.
 _MAX_QUICK_EXITS: Final = 5
 _QUICK_EXIT_NS: Final = 5 * 10**9
 
@@ -88,18 +86,15 @@ class GunicornChild:
     def _check_for_stall(self, child: Child, detector: StallDetector) -> None:
         if child is not self._child:
             return
-        got_heartbeat = False
-        with suppress(BlockingIOError):
-            got_heartbeat = bool(os.read(self._heartbeats, 1 << 16))
-        if stall := detector.check(got_heartbeat, self._reactor.now_ns / 1e9):
+        if stall := detector.check_pipe(self._heartbeats, self._reactor.now_ns / 1e9):
             logger.error("Gunicorn's arbiter %s; replacing it and its frontends", stall)
             self._signal_group(child, signal.SIGTERM)
             self._reactor.call_later(
-                _KILL_DELAY_S, lambda: self._signal_group(child, signal.SIGKILL)
+                KILL_DELAY_S, lambda: self._signal_group(child, signal.SIGKILL)
             )
         else:
             self._reactor.call_later(
-                _CHECK_INTERVAL_S, lambda: self._check_for_stall(child, detector)
+                CHECK_INTERVAL_S, lambda: self._check_for_stall(child, detector)
             )
 
     def _signal_group(self, child: Child, number: signal.Signals) -> None:

@@ -12,7 +12,7 @@ from collections import deque
 from typing import Final
 
 from shoal.log import logs
-from shoal.log.flood_limits import BURST_LINES, CHARACTERS_A_LINE, LINES_A_SECOND, Allowance
+from shoal.log.flood_limits import BURST_LINES, CHARACTERS_A_LINE, LINES_A_SECOND, TokenBucket
 from shoal.log.records import Subject
 from shoal.scheduler.core.events import Peer
 from shoal.scheduler.shell.reactor import Reactor
@@ -31,7 +31,7 @@ class LineSplitter:
 
     def __init__(self) -> None:
         self._unfinished = b""
-        self._allowance = Allowance(BURST_LINES, LINES_A_SECOND)
+        self._allowance = TokenBucket(BURST_LINES, LINES_A_SECOND)
         self._excess = 0  # How many lines were over the rate limit since the last flush.
         self._last: deque[bytes] = deque(maxlen=LAST_LINES)
 

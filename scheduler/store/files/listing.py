@@ -19,8 +19,8 @@ from typing import Final, NamedTuple
 
 from msgspec import Struct
 
-from shoal.config.pbtxt.files import config_file
-from shoal.config.repository.versions import is_shared, is_version
+from shoal.config.files import config_file
+from shoal.config.repository.versions import is_shared_by_versions, is_version
 from shoal.errors import ShoalError
 from shoal.scheduler.store.disk.layout import TEMPORARY_PREFIX
 
@@ -257,7 +257,7 @@ def list_model(
     if top != scope.directory:
         walker.tree.links[scope.directory] = top
     names = walker.entries(top)
-    shared_names = [name for name in names if is_shared(Path(top, name))]
+    shared_names = [name for name in names if is_shared_by_versions(Path(top, name))]
     on_disk = config_file(Path(top), scope.config_name)
     in_use = "" if scope.overridden else on_disk or ""
 

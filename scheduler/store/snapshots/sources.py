@@ -19,7 +19,7 @@ from shoal.config.model import (
     ReleaseFiles,
 )
 from shoal.config.repository.model_files import model_filenames
-from shoal.config.repository.overrides import vetted
+from shoal.config.repository.overrides import restrict_override
 from shoal.config.repository.runtimes import environment_path
 from shoal.config.sections.platforms import PYTHON_RUNTIME, runs_python
 from shoal.config.server.settings import Settings
@@ -43,7 +43,7 @@ def read_in_repository(
 
     model = read(override.config_json if override else "")
     if isinstance(model, ModelSource) and override and not settings.allow_model_upload:
-        return vetted(model, lambda name: read(""))
+        return restrict_override(model, lambda name: read(""))
     return model
 
 

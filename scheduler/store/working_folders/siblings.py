@@ -6,7 +6,7 @@ A working folder repeats the whole absolute path of the model's folder. Each fol
 
 A thousand models in one repository would need a million links, and few models use any. So only
 `MAX_SIBLINGS` are made in advance in each folder. A worker adds the others when its model may need
-them: see `shoal.workers.process.outside_paths`.
+them: see `shoal.workers.files.outside_paths`.
 """
 
 import heapq

@@ -10,7 +10,7 @@ its release stops. Take /srv/models/m, which has a link `logs -> /var/log/m`:
     var/log/m/         a copy of the link's target     is written back to /var/log/m/
 
 A worker redirects Python's own writes in a stand-in straight to the real folder (see
-`shoal.workers.process.outside_paths`). That leaves this package the writes of native code and child
+`shoal.workers.files.outside_paths`). That leaves this package the writes of native code and child
 programs, and all writes through the model's links.
 
 When the model appends to `logs/today`, this happens:

@@ -4,6 +4,7 @@ A watched process gives a heartbeat from its main loop. The watcher counts only 
 was running itself, so that pausing a container or a machine does not get a healthy process killed.
 """
 
+import os
 import time
 from contextlib import suppress
 from typing import Final
@@ -14,6 +15,8 @@ import psutil
 # allows for the costliest request body, which takes 20 s to decode.
 STALL_LIMIT_S: Final = 8.0
 BUSY_LIMIT_S: Final = 60.0
+CHECK_INTERVAL_S: Final = 1.0
+KILL_DELAY_S: Final = 2.0  # Between SIGTERM and SIGKILL for a stalled process and its children.
 
 _MAX_STEP_S: Final = 1.5  # Watchers look about once a second.
 _BUSY_SHARE: Final = 0.1  # The share of a core that counts as computing. Idle threads use less.
@@ -59,6 +62,13 @@ class StallDetector:
         if now_s - self._beat_s >= BUSY_LIMIT_S:
             return f"has been busy with one thing for {BUSY_LIMIT_S:g} s"
         return None
+
+    def check_pipe(self, pipe: int, now_s: float) -> str | None:
+        """As `check`, for a process that writes its heartbeats to a non-blocking pipe."""
+        has_beaten = False
+        with suppress(BlockingIOError):
+            has_beaten = bool(os.read(pipe, 1 << 16))
+        return self.check(has_beaten, now_s)
 
     def _is_computing(self, interval_s: float) -> bool:
         """Whether the process has used CPU time since the last check, or is waiting for a core."""

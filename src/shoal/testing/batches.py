@@ -14,10 +14,10 @@ from shoal.config.model import ModelSpec
 from shoal.errors import ShoalError
 from shoal.ipc.messages.base import Failure
 from shoal.scheduler.core.gates.split_rules import check_rejoinable, piece_failure, piece_rows
-from shoal.scheduler.core.job import Job
 from shoal.scheduler.core.queues.batching import queue_for
 from shoal.scheduler.core.queues.lanes import Lanes
-from shoal.scheduler.core.sequences.seat import SlotQueue
+from shoal.scheduler.core.requests.job import Job
+from shoal.scheduler.core.sequences.sequence import SlotQueue
 from shoal.scheduler.core.sequences.state import shapes_of
 from shoal.testing.tensors import Outputs, describe, to_infer, to_outputs
 from shoal.workers.execution.local_batch import LocalRequest

@@ -9,12 +9,11 @@ from typing import Any, Self
 
 from shoal.config.model import ENSEMBLE, BrokenModel, Config, ModelSource
 from shoal.config.pbtxt.diagnostics import explain
-from shoal.config.placement.assign import off_server
+from shoal.config.placement.assign import place_without_server
 from shoal.config.repository.model_files import present_filenames
 from shoal.config.repository.source import read_source
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ConfigError, ShoalError
-from shoal.frontend.metrics.text import samples
 from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from shoal.ipc.messages.workers import LoadInstance
 from shoal.ipc.shm.tensors import Array
@@ -60,7 +59,9 @@ class Model:
         source = _read(folder)
         if version is None:
             version = max(source.fingerprints)
-        source = off_server(source, present_filenames(source.config, folder / str(version))[0])
+        source = place_without_server(
+            source, present_filenames(source.config, folder / str(version))[0]
+        )
         load = LoadInstance(source, version, source.instances[0])
         self._sandbox = ModuleSandbox(folder / str(load.version), folder)
         self._host = LocalHost({} if calls is None else calls, self._sandbox)
@@ -173,6 +174,9 @@ class Model:
 
     def metrics(self) -> dict[str, float]:
         """The custom metrics, keyed as on `/metrics`: for example, `words_total{lang="en"}`."""
+        # Imported late, so that prometheus_client does not hide a model's own module of that name.
+        from shoal.frontend.metrics.text import samples
+
         self._host.meters.flush()
         families = self._host.metrics.registry.snapshot()
         return dict(sample for family in families for sample in samples(family))

@@ -9,7 +9,7 @@ from shoal.config.scheduling import Sequences
 from shoal.errors import Code, ShoalError
 from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from shoal.ipc.shm.tensors import Array
-from shoal.scheduler.core.sequences.register import check_distinct, check_id
+from shoal.scheduler.core.sequences.router import check_distinct, check_id
 from shoal.testing.tensors import to_infer
 from shoal.workers.backends import Request
 from shoal.workers.execution.local_batch import LocalRequest, synthetic_sequence_id

@@ -18,8 +18,8 @@ from shoal.errors import ShoalError
 from tests.cli.check.test_static import onnx_model, run, signature, write
 from tests.support.configs import parameter
 from tests.support.engines import FakeEngines
+from tests.support.environments import make_environment, pack
 from tests.support.server import LIMIT_S, SHOAL, Server, alive, tensor, wait_for
-from tests.workers.environments.test_environments import make_environment, pack
 
 slow = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from shoal.config.server.capacity import share_of_cores
 from shoal.config.server.flags import read_settings
 from shoal.config.server.host_policies import HostPolicy, host_policies, read_cores, write_cores
 from shoal.errors import ShoalError
-from shoal.scheduler.shell.machine import gpu_rules, policy_cores
+from shoal.scheduler.shell.core_config import gpu_rules, policy_cores
 
 
 def rules_of(*flags):

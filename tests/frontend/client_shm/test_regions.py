@@ -10,7 +10,7 @@ from shoal.errors import Code, ShoalError
 from shoal.frontend.client_shm.region_files import open_key
 from shoal.frontend.client_shm.regions import Regions
 from shoal.ipc.reports.regions import Region
-from shoal.ipc.shm.names import new_name
+from shoal.ipc.shm.names import new_segment_name
 from tests.support.clients.regions import shm_path_fixture
 
 shm_path = shm_path_fixture()
@@ -62,7 +62,7 @@ def test_a_key_names_what_shm_open_would(file, slashes):
     [
         *[(key, "directly in /dev/shm") for key in ("", "/", ".", "/..", "FILE/", "FILE\0x")],
         *[(key, "directly in /dev/shm") for key in ("./FILE", "/../shm/FILE", "/dev/shm/FILE")],
-        (new_name(), "reserved"),
+        (new_segment_name(), "reserved"),
         ("//triton_python_backend_shm_region_FILE", "reserved"),
         ("FILE" * 20, "longer than 256"),
         ("FILE\ud800", "not valid Unicode"),

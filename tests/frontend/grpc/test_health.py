@@ -4,11 +4,11 @@ import asyncio
 from types import SimpleNamespace
 
 from shoal.frontend.grpc.health import HealthHandlers
-from shoal.frontend.scheduler_client.catalog import Catalog
+from shoal.frontend.scheduler_client.catalog import FrontendCatalog
 
 
 def test_a_watch_reports_each_change_and_ends_when_the_frontend_stops():
-    catalog, link = Catalog(), SimpleNamespace(current=None)
+    catalog, link = FrontendCatalog(), SimpleNamespace(current=None)
     session, health = (
         SimpleNamespace(catalog=catalog, stalled=False, allocation_error=None),
         HealthHandlers(link),

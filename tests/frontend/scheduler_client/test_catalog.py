@@ -55,7 +55,7 @@ def test_version_0_is_found_while_it_serves_and_while_it_lingers(version):
     catalog = FrontendCatalog()
     catalog.update(CatalogUpdate(1, True, True, {"m": entry}))
     assert catalog.find("m", version).generation == 2
-    assert [target.generation for target in catalog.lingering("m", version)] == [1]
+    assert [target.generation for target in catalog.replaced_versions("m", version)] == [1]
 
 
 def test_a_crashing_canary_gets_no_share():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc.memory_socket import accept_channel, offer_channel
 from shoal.ipc.messages.frame import Frame
-from shoal.ipc.messages.inference import SMALL_BYTES, Infer, Reply, TensorRef
+from shoal.ipc.messages.inference import SMALL_REQUEST_BYTES, Infer, Reply, TensorRef
 from shoal.ipc.messages.memory import TrimArena
 
 LIMIT_S = 30
@@ -55,7 +55,7 @@ def test_a_turn_sends_its_first_request_at_once_then_sixteen_at_a_time_and_then_
 
 def test_a_large_request_leaves_at_once_behind_those_that_were_waiting():
     async def scenario(rig):
-        for size_bytes in (1, SMALL_BYTES, SMALL_BYTES + 1):
+        for size_bytes in (1, SMALL_REQUEST_BYTES, SMALL_REQUEST_BYTES + 1):
             rig.submit(size_bytes)
         assert rig.sent() == [[1], [2, 3]]
         await asyncio.sleep(0)
@@ -83,7 +83,7 @@ def test_a_request_that_is_sent_while_a_reply_is_being_read_does_not_acknowledge
         assert rig.sent() == [[1]]
         rig.scheduler.send(Frame([Reply(1, [TensorRef("y", "UINT8", (1,), 7, 0, 1)])], []))
         (early,) = await rig.replies.get()
-        rig.submit(SMALL_BYTES + 1)
+        rig.submit(SMALL_REQUEST_BYTES + 1)
         assert early.released == []
         assert [block for frame in rig.scheduler.receive() for block in frame.released] == [7]
 

@@ -10,7 +10,7 @@ from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
 from shoal.frontend.sockets import activation
 from shoal.frontend.sockets.listeners import bind_listeners
-from shoal.linux.systemd import Passed
+from shoal.linux.systemd import PassedSocket
 from tests.support.server import HOST
 
 LocalSettings = partial(Settings, http_address=HOST, allow_grpc=False)
@@ -42,7 +42,7 @@ def test_sockets_are_told_apart(sockets, monkeypatch, names, wanted, expected, w
     monkeypatch.setattr(activation.logger, "warning", lambda *line: logged.append(line))
     http, metrics = (port(sockets[index]) for index in wanted)
     given = LocalSettings(http_port=http, metrics_port=metrics)
-    listeners, settings = bind_listeners(given, list(map(Passed, names, sockets)))
+    listeners, settings = bind_listeners(given, list(map(PassedSocket, names, sockets)))
     assert listeners == {"http": sockets[expected[0]], "metrics": sockets[expected[1]]}
     assert [settings.http_port, settings.metrics_port] == [port(sockets[one]) for one in expected]
     assert len(logged) == warnings
@@ -50,14 +50,14 @@ def test_sockets_are_told_apart(sockets, monkeypatch, names, wanted, expected, w
 
 def test_a_service_without_a_socket_binds_its_own(sockets):
     given = LocalSettings(http_port=0, metrics_port=0)
-    listeners, settings = bind_listeners(given, [Passed("unit", sockets[0])])
+    listeners, settings = bind_listeners(given, [PassedSocket("unit", sockets[0])])
     with listeners["metrics"] as metrics:
         assert (listeners["http"], settings.metrics_port) == (sockets[0], port(metrics))
 
 
 def test_the_socket_of_a_service_that_is_off_serves_nothing_else(sockets):
     given = LocalSettings(http_port=0, allow_metrics=False)
-    listeners, _ = bind_listeners(given, [Passed("unit", sock) for sock in sockets[:2]])
+    listeners, _ = bind_listeners(given, [PassedSocket("unit", sock) for sock in sockets[:2]])
     assert (listeners, sockets[1].fileno()) == ({"http": sockets[0]}, -1)
 
 
@@ -68,19 +68,21 @@ def test_a_socket_that_is_open_to_more_than_the_settings_allow_is_refused(socket
 
     sock = Everywhere(fileno=sockets[0].dup().detach())
     with sock, pytest.raises(ShoalError, match=f"keep http to {HOST}"):
-        bind_listeners(LocalSettings(allow_metrics=False), [Passed("unit", sock)])
+        bind_listeners(LocalSettings(allow_metrics=False), [PassedSocket("unit", sock)])
 
 
 def test_a_port_may_have_several_addresses(sockets):
     given = LocalSettings(http_port=0, allow_metrics=False)
     with socket.create_server(("127.0.0.2", port(sockets[0]))) as second:
-        listeners, _ = bind_listeners(given, [Passed("", sockets[0]), Passed("", second)])
+        listeners, _ = bind_listeners(
+            given, [PassedSocket("", sockets[0]), PassedSocket("", second)]
+        )
         assert listeners == {"http": sockets[0], "http 2": second}
 
 
 def test_sockets_that_cannot_be_served_are_refused(sockets):
     settings = LocalSettings(http_port=0, metrics_port=0)
     with pytest.raises(ShoalError, match="empty ListenStream="):
-        bind_listeners(settings, [Passed("unit", sock) for sock in sockets])
+        bind_listeners(settings, [PassedSocket("unit", sock) for sock in sockets])
     with socket.socket(socket.AF_UNIX) as other, pytest.raises(ShoalError, match="listen for TCP"):
-        bind_listeners(settings, [Passed("unit", other)])
+        bind_listeners(settings, [PassedSocket("unit", other)])

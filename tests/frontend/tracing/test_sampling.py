@@ -8,7 +8,7 @@ import pytest
 from shoal.config.server.tracing import TraceRule, Tracing
 from shoal.errors import ShoalError
 from shoal.frontend.http.routes.common import read_document
-from shoal.frontend.management.trace_settings import changes_in, describe
+from shoal.frontend.management.trace_settings import describe_tracing, read_trace_changes
 from shoal.frontend.tracing.sampling import Sampler, parent_in
 from shoal.ipc.reports.traces import TraceContext
 
@@ -86,14 +86,14 @@ def test_span_ids_wrap_round_and_are_never_zero():
     ],
 )
 def test_an_update_is_read(body, changes):
-    assert changes_in(read_document(body.encode(), object)) == changes
+    assert read_trace_changes(read_document(body.encode(), object)) == changes
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_an_update_is_read_however_its_file_was_saved(encoding):
-    assert changes_in(read_document('{"trace_rate": "5"}\r\n'.encode(encoding), object)) == {
-        "rate": 5
-    }
+    assert read_trace_changes(
+        read_document('{"trace_rate": "5"}\r\n'.encode(encoding), object)
+    ) == {"rate": 5}
 
 
 @pytest.mark.parametrize(
@@ -114,13 +114,13 @@ def test_an_update_is_read_however_its_file_was_saved(encoding):
 )
 def test_a_bad_update_is_refused(body, expected):
     with pytest.raises(ShoalError, match=expected):
-        changes_in(read_document(body.encode(), object))
+        read_trace_changes(read_document(body.encode(), object))
 
 
 def test_what_is_read_back_has_the_file_but_no_password():
-    assert describe(Tracing(file="a.json"))["trace_file"] == "a.json"
+    assert describe_tracing(Tracing(file="a.json"))["trace_file"] == "a.json"
     tracing = Tracing("opentelemetry", url="https://me:hunter2@h/v1/traces?key=hunter2")
-    assert describe(tracing)["url"] == "https://h/v1/traces"
+    assert describe_tracing(tracing)["url"] == "https://h/v1/traces"
 
 
 def test_a_frontend_that_does_not_trace_imports_no_opentelemetry():

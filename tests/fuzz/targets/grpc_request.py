@@ -7,13 +7,13 @@ from tritonclient.grpc import service_pb2 as pb
 
 from shoal.config.server.settings import Settings
 from shoal.frontend.grpc import framing
-from shoal.frontend.grpc.request import Decoder
+from shoal.frontend.grpc.request import MessageDecoder
 from shoal.frontend.scheduler_client.catalog import FrontendCatalog
 from tests.fuzz.models import MODELS, assert_fit_for_a_worker, attempt
 
 _PADDING = framing.field_head(15, framing._SMALL_BYTES) + b"\xff" * framing._SMALL_BYTES
 _SESSION = SimpleNamespace(catalog=FrontendCatalog())
-_decode = Decoder(Settings()).decode
+_decode = MessageDecoder(Settings()).decode
 
 
 def tensor(datatype, count, **contents):

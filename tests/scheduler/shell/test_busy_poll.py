@@ -1,6 +1,6 @@
 """When the scheduler polls for its next message, and when it sleeps."""
 
-from shoal.ipc.messages.inference import SMALL_BYTES, TracedInfer
+from shoal.ipc.messages.inference import SMALL_REQUEST_BYTES, TracedInfer
 from shoal.ipc.reports.traces import TraceContext
 from shoal.scheduler.shell.reactor import BusyPoll
 from tests.support.core.rig import FRONTEND, Rig
@@ -53,10 +53,10 @@ def test_the_load_is_light_only_after_a_small_request_that_was_its_frontends_onl
     assert not light_after()
     assert light_after(1)
     assert not light_after(2)
-    assert light_after(1, size_bytes=SMALL_BYTES)
+    assert light_after(1, size_bytes=SMALL_REQUEST_BYTES)
     assert not light_after(1, 1)
     assert light_after(1)
-    assert not light_after(1, size_bytes=SMALL_BYTES + 1)
+    assert not light_after(1, size_bytes=SMALL_REQUEST_BYTES + 1)
 
 
 def test_several_traced_requests_at_once_end_a_light_load():

@@ -10,7 +10,7 @@ import pytest
 from shoal.ipc.reports.history import HistoryAction, HistoryEntry, ModelHistory, RollbackHold
 from shoal.scheduler.core.events import Retain
 from shoal.scheduler.store.snapshots import importer
-from shoal.workers.process.release_files import changed_file_reason
+from shoal.workers.files.release_files import changed_file_reason
 from tests.support.store_rig import MIB, folder_of, key_of, large, link, write
 
 HISTORY = {

@@ -1,6 +1,6 @@
 """Two GPUs whose layout and health change, and the monitor that watches them."""
 
-from shoal.config.devices import Device
+from shoal.config.devices import GpuDevice
 from shoal.ipc.messages.frame import Frame
 from shoal.ipc.messages.gpu_monitor import (
     DeviceFault,
@@ -30,11 +30,11 @@ class Machine:
         random = self._timeline.random
         self.devices = []
         for index, count in enumerate([random.choice([0, 0, 0, 1]), random.randint(1, 2)]):
-            gpu = Device(f"GPU-{index}", index, mig_enabled=count > 0)
+            gpu = GpuDevice(f"GPU-{index}", index, mig_enabled=count > 0)
             self.devices.append(gpu)
             for letter in sorted(random.sample("abc", count)):
                 uuid = f"MIG-{index}{letter}"
-                self.devices.append(Device(uuid, index, parent=gpu.uuid, profile=PROFILE))
+                self.devices.append(GpuDevice(uuid, index, parent=gpu.uuid, profile=PROFILE))
 
     def sicken(self, uuid, duration_ns):
         self._ill_until_ns[uuid] = self._timeline.now_ns + duration_ns

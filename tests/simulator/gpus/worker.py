@@ -7,7 +7,7 @@ from msgspec import Struct
 from shoal.ipc.messages.frame import Frame
 from shoal.ipc.messages.inference import SEQUENCE_START
 from shoal.ipc.messages.workers import CudaContextLost, LoadFailed
-from shoal.workers.execution.ahead import NextBatch
+from shoal.workers.execution.next_batch import NextBatch
 from tests.simulator.policies import worker
 from tests.simulator.timeline import require
 from tests.support.core.sources import MS, SECOND

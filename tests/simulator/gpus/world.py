@@ -121,6 +121,6 @@ class GpuWorld(PolicyWorld):
             shm_budget_bytes=2 * limits.shm_budget_bytes,
             resources=choice([None, limits.resources]),  # A claim keeps batches from going ahead.
             gpus=GpuRules(
-                monitored=True, actions=ACTIONS, probe_ns=probe_ns, patience_ns=PATIENCE_NS
+                monitored=True, actions=ACTIONS, probe_ns=probe_ns, monitor_timeout_ns=PATIENCE_NS
             ),
         )

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from msgspec import Struct, field
 
-from shoal.ipc.credit import WINDOW_BYTES, Debt, cost_bytes
+from shoal.ipc.credit import WINDOW_BYTES, UnsentCredit, cost_bytes
 from shoal.ipc.messages.inference import Cancel, StreamCredit
 from tests.simulator import frontend
 from tests.simulator.timeline import require
@@ -15,7 +15,7 @@ class Reading(Struct):
     responses: list[dict[str, str]] = []
     unread_bytes: int = 0
     free_ns: int = 0  # When the client will have read all that has come.
-    debt: Debt = field(default_factory=Debt)
+    debt: UnsentCredit = field(default_factory=UnsentCredit)
 
 
 class Session(frontend.Session):

@@ -9,7 +9,7 @@ from shoal.config.scheduling import (
     Batching,
     Padding,
     QueuePolicy,
-    Resource,
+    RateLimitResource,
     ResourceClaim,
     Sequences,
     StateSpec,
@@ -22,10 +22,10 @@ from tests.support.core.sources import MS, SECOND
 STATE = StateSpec("s", "next_s", "UINT8", (-1,), (1,))
 _CLAIMS = (
     (),
-    (Resource("cores", 1),),
-    (Resource("cores", 2),),
-    (Resource("licence", 1, is_global=True),),
-    (Resource("cores", 1), Resource("licence", 2, is_global=True)),
+    (RateLimitResource("cores", 1),),
+    (RateLimitResource("cores", 2),),
+    (RateLimitResource("licence", 1, is_global=True),),
+    (RateLimitResource("cores", 1), RateLimitResource("licence", 2, is_global=True)),
 )
 
 

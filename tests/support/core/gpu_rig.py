@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from shoal.config.devices import Device, FaultAction, GpuRules
+from shoal.config.devices import FaultAction, GpuDevice, GpuRules
 from shoal.config.model import PlacementRequest
 from shoal.ipc.messages.commands import CheckReady, GetGpus
 from shoal.ipc.messages.frame import Frame
@@ -28,12 +28,12 @@ PATIENCE_NS = 15 * SECOND
 
 
 def gpu(index):
-    return Device(f"GPU-{index}", index)
+    return GpuDevice(f"GPU-{index}", index)
 
 
 def sliced(index, *names):
-    parent = Device(f"GPU-{index}", index, mig_enabled=True)
-    return [parent, *(Device(f"MIG-{one}", index, parent=parent.uuid) for one in names)]
+    parent = GpuDevice(f"GPU-{index}", index, mig_enabled=True)
+    return [parent, *(GpuDevice(f"MIG-{one}", index, parent=parent.uuid) for one in names)]
 
 
 def on_gpus(name="m", gpus=(), kind="GPU", **traits):
@@ -54,7 +54,7 @@ class GpuRig(PipelineRig):
         self.probes = []
         self.objections = {}  # What a probe of each device finds.
         rules = GpuRules(
-            monitored=True, actions=ACTIONS, probe_ns=probe_ns, patience_ns=PATIENCE_NS
+            monitored=True, actions=ACTIONS, probe_ns=probe_ns, monitor_timeout_ns=PATIENCE_NS
         )
         super().__init__(*sources, gpus=rules, **settings)
 

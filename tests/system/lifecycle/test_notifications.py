@@ -9,7 +9,7 @@ import pytest
 
 from shoal.linux.systemd import Notifier
 from shoal.scheduler.core.condition import Condition
-from shoal.scheduler.shell.service import summary
+from shoal.scheduler.shell.health.systemd_reporter import summary
 from tests.support.server import LIMIT_S, Server, wait_for
 
 CONFIG = """backend: "python"

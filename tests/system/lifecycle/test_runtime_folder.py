@@ -11,7 +11,7 @@ import pytest
 
 from shoal.errors import ShoalError
 from shoal.ipc import runtime
-from shoal.scheduler.shell.home import FolderInUseError, occupy
+from shoal.scheduler.shell.runtime_folder import FolderInUseError, claim_runtime_folder
 from tests.support.server import LIMIT_S, SHOAL, Server, wait_for
 from tests.support.servers import probes
 
@@ -54,8 +54,8 @@ def test_commands_find_a_server_by_its_port(repository, session):
 
 
 def test_a_folder_holds_one_scheduler(tmp_path):
-    with occupy(tmp_path / "run"):
-        with pytest.raises(FolderInUseError), occupy(tmp_path / "run"):
+    with claim_runtime_folder(tmp_path / "run"):
+        with pytest.raises(FolderInUseError), claim_runtime_folder(tmp_path / "run"):
             pass
         assert (tmp_path / "run" / runtime.CONTROL_SOCKET).is_socket()
 
@@ -63,22 +63,22 @@ def test_a_folder_holds_one_scheduler(tmp_path):
 @pytest.mark.parametrize("lost", ["", runtime.CONTROL_SOCKET])
 def test_what_is_lost_is_made_again_with_its_lock(tmp_path, lost):
     folder = tmp_path / "run"
-    with occupy(folder) as home:
+    with claim_runtime_folder(folder) as home:
         assert not home.needs_repair()
         (os.unlink if lost else shutil.rmtree)(folder / lost)
         assert home.needs_repair()
         home.repair()
         assert not home.needs_repair()
         runtime.connect(folder, runtime.CONTROL_SOCKET, 1).close()
-        with pytest.raises(FolderInUseError), occupy(folder):
+        with pytest.raises(FolderInUseError), claim_runtime_folder(folder):
             pass
 
 
 def test_a_folder_that_another_server_has_taken_meanwhile_is_left_to_it(tmp_path):
     folder = tmp_path / "run"
-    with occupy(folder) as home:
+    with claim_runtime_folder(folder) as home:
         shutil.rmtree(folder)
-        with occupy(folder) as other:
+        with claim_runtime_folder(folder) as other:
             home.repair()
             assert (home.listeners, home.needs_repair(), other.needs_repair()) == ({}, True, False)
         home.repair()
@@ -93,10 +93,10 @@ def test_a_server_moves_when_its_session_folder_goes_for_good_and_returns_after_
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(session))
     monkeypatch.setattr(runtime, "_lasting_parent", lambda: lasting)
     folder = runtime.default_parent() / "8000"
-    with occupy(folder) as home:
+    with claim_runtime_folder(folder) as home:
         shutil.rmtree(session.parent)
         home.repair()
-        assert (runtime.present_place(folder), home.needs_repair()) == (lasting / "8000", False)
+        assert (runtime.current_location(folder), home.needs_repair()) == (lasting / "8000", False)
         runtime.connect(lasting / "8000", runtime.FRONTEND_SOCKET, 1).close()
         session.mkdir(parents=True)
         assert home.needs_repair()
@@ -107,7 +107,7 @@ def test_a_server_moves_when_its_session_folder_goes_for_good_and_returns_after_
 
 def test_a_folder_that_others_can_write_to_is_refused(tmp_path):
     tmp_path.chmod(0o777)
-    with pytest.raises(ShoalError, match="not private"), occupy(tmp_path):
+    with pytest.raises(ShoalError, match="not private"), claim_runtime_folder(tmp_path):
         pass
 
 
@@ -116,7 +116,7 @@ def test_not_even_root_uses_a_default_folder_that_another_user_prepared(session)
     folder = runtime.default_parent() / "8000"
     folder.mkdir(parents=True)
     os.chown(folder.parent, SOMEBODY_ELSE, -1)
-    with pytest.raises(ShoalError, match="not private"), occupy(folder):
+    with pytest.raises(ShoalError, match="not private"), claim_runtime_folder(folder):
         pass
     with pytest.raises(ShoalError, match="not private"):
         runtime.connect(folder, runtime.CONTROL_SOCKET, 1)
@@ -137,7 +137,7 @@ def test_the_folder_and_its_sockets_are_private_whatever_the_umask(tmp_path):
     folder = tmp_path / "run"
     umask = os.umask(0)
     try:
-        with occupy(folder):
+        with claim_runtime_folder(folder):
             modes = {path.name: path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())}
     finally:
         os.umask(umask)
@@ -148,7 +148,7 @@ def test_the_folder_and_its_sockets_are_private_whatever_the_umask(tmp_path):
 def test_root_may_command_another_users_server_but_not_serve_from_its_folder(tmp_path):
     os.chown(tmp_path, SOMEBODY_ELSE, -1)
     runtime.require_private(tmp_path)
-    with pytest.raises(ShoalError, match="not private"), occupy(tmp_path):
+    with pytest.raises(ShoalError, match="not private"), claim_runtime_folder(tmp_path):
         pass
 
 
@@ -158,10 +158,10 @@ def test_a_strangers_link_to_the_folder_is_refused_and_ones_own_is_not(tmp_path,
     (tmp_path / "real").mkdir(mode=0o700)
     link = tmp_path / "link"
     link.symlink_to("real")
-    with occupy(link / below):
+    with claim_runtime_folder(link / below):
         pass
     os.lchown(link, SOMEBODY_ELSE, -1)
-    with pytest.raises(ShoalError, match="not private"), occupy(link / below):
+    with pytest.raises(ShoalError, match="not private"), claim_runtime_folder(link / below):
         pass
 
 

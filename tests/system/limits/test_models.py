@@ -12,7 +12,12 @@ from shoal.scheduler.core.custom_metrics import (
     MAX_SAMPLES,
     MAX_TEXT_BYTES,
 )
-from shoal.scheduler.shell.output import BURST_LINES, LAST_LINES, LINES_A_SECOND, MAX_LINE_BYTES
+from shoal.scheduler.shell.processes.output import (
+    BURST_LINES,
+    LAST_LINES,
+    LINES_A_SECOND,
+    MAX_LINE_BYTES,
+)
 from tests.support.server import wait_for
 from tests.support.servers.probes import load, unload
 from tests.system.limits.capped import FULL_SIZE, MIB, capped_server, spend, within

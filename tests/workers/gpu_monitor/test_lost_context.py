@@ -3,7 +3,7 @@
 import pytest
 
 from shoal.config.model import InstanceSpec
-from shoal.workers.process.fatal_errors import poisoning
+from shoal.workers.process.fatal_errors import diagnose_fatal_error
 from tests.support.configs import parameter
 from tests.support.gpus import HANG, FakeGpus
 from tests.support.server import Server, wait_for
@@ -113,6 +113,6 @@ def test_with_probes_off_only_an_operator_ends_a_quarantine(server, gpus):
     ],
 )
 def test_without_a_context_the_words_count_but_never_for_a_cpu_instance(error, sticky):
-    found = poisoning(["another request's error", error], InstanceSpec("m_0", "GPU"))
+    found = diagnose_fatal_error(["another request's error", error], InstanceSpec("m_0", "GPU"))
     assert (found and found.reason) == (f"its CUDA context is lost: {error}" if sticky else None)
-    assert poisoning([error], InstanceSpec("m_0", "CPU")) is None
+    assert diagnose_fatal_error([error], InstanceSpec("m_0", "CPU")) is None

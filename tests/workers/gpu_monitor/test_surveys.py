@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shoal.config.devices import Device
+from shoal.config.devices import GpuDevice
 from shoal.ipc.messages.gpu_monitor import DeviceFault, DevicesListed
 from shoal.ipc.reports.devices import DeviceReading
 from tests.support.gpus import (
@@ -37,10 +37,14 @@ def test_it_describes_gpus_and_slices_with_the_values_that_each_has(gpus):
     with MonitorRig(gpus) as rig:
         a100 = "NVIDIA A100-SXM4-80GB"
         assert rig.first.devices == [
-            Device(old, 0, "Tesla T4", "7.5", 80 * GIB, (1, 5)),
-            Device(sliced, 1, a100, "8.0", mig_enabled=True),
-            Device(small, 1, f"{a100} MIG 1g.10gb", "8.0", 10 * GIB, (), False, sliced, "1g.10gb"),
-            Device(large, 1, f"{a100} MIG 3g.40gb", "8.0", 40 * GIB, (), False, sliced, "3g.40gb"),
+            GpuDevice(old, 0, "Tesla T4", "7.5", 80 * GIB, (1, 5)),
+            GpuDevice(sliced, 1, a100, "8.0", mig_enabled=True),
+            GpuDevice(
+                small, 1, f"{a100} MIG 1g.10gb", "8.0", 10 * GIB, (), False, sliced, "1g.10gb"
+            ),
+            GpuDevice(
+                large, 1, f"{a100} MIG 3g.40gb", "8.0", 40 * GIB, (), False, sliced, "3g.40gb"
+            ),
         ]
         assert rig.first.readings[old] == DeviceReading(0.25, 80 * GIB, GIB, 61.5, 400, 0, 40)
         assert rig.first.readings[sliced] == DeviceReading(None, None, None, 61.5, 400, 0, 40)

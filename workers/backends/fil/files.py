@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Final
 
+from shoal.config.files import read_text
 from shoal.config.model import Config
-from shoal.config.pbtxt.files import read_text
 from shoal.errors import Code, ShoalError
 from shoal.workers.backends.fil.forests import (
     Forest,

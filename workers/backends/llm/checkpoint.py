@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Final
 
-from shoal.config.pbtxt.files import read_text
+from shoal.config.files import read_text
 from shoal.errors import ConfigError, ShoalError
 from shoal.workers.backends.llm.description import Json
 from shoal.workers.backends.llm.model_json import MAX_FILE_BYTES

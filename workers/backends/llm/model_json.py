@@ -8,8 +8,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Final
 
+from shoal.config.files import confined_path, read_text
 from shoal.config.model import Config
-from shoal.config.pbtxt.files import confined, read_text
 from shoal.config.repository.runtimes import ENVIRONMENT_KEY
 from shoal.config.sections.parameters import read_parameter
 from shoal.errors import ConfigError
@@ -41,7 +41,7 @@ def read_options(context: Context, config: Config, reserved: Collection[str]) ->
 def read_object(context: Context, name: str) -> Json | None:
     """The JSON object in a file of the version's folder, if there is such a file."""
     shown, field = f"{context.version}/{name}", ("default_model_filename",)
-    path = confined(context.directory, str(context.version), name, field)
+    path = confined_path(context.directory, str(context.version), name, field)
     if not os.path.lexists(path):
         return None
     try:

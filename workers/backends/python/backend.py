@@ -20,7 +20,7 @@ from shoal.config.sections.parameters import (
     max_concurrent_batches,
     parameter_field,
 )
-from shoal.errors import Code, ConfigError, ShoalError, shared_message
+from shoal.errors import Code, ConfigError, ShoalError, batch_failure_message
 from shoal.workers.backends.batch_inputs import with_shares
 from shoal.workers.backends.interface import Backend, Context, Later, Request, Result
 from shoal.workers.backends.python.loading import import_model_class, locating_errors
@@ -207,7 +207,7 @@ class PythonBackend(Backend):
             if self._worker is not None:
                 self._worker.report_late_failure(len(requests))
             if len(requests) > 1:
-                failure.message = shared_message(failure.message, len(requests))
+                failure.message = batch_failure_message(failure.message, len(requests))
             fail_unanswered(requests, failure.as_error())
         finally:
             if self._overlap_slots is not None:

@@ -19,8 +19,8 @@ from typing import Any, Final
 _WORKERS_PACKAGES: Final = ("shoal", "msgspec", "posix_ipc", "ml_dtypes", "psutil")
 # The packages that a worker does not import, but that are installed because Shoal needs them.
 _SERVERS_PACKAGES: Final = (
-    *("falcon", "grpc", "grpc_health", "gunicorn", "httptools", "orjson", "pynvml", "rich"),
-    *("simdjson", "tritonclient", "uvloop"),
+    *("falcon", "grpc", "grpc_health", "gunicorn", "httptools", "orjson"),
+    *("prometheus_client", "pynvml", "rich", "simdjson", "tritonclient", "uvloop"),
 )
 # Modules that a worker imports only on first use. They must be imported before the model takes over
 # a name that they need.

@@ -8,7 +8,7 @@ import json
 import logging
 from typing import Any, Final
 
-from shoal.config.pbtxt.files import confined, read_text
+from shoal.config.files import confined_path, read_text
 from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.tensorflow.formats import Stored
@@ -80,9 +80,9 @@ def _uses_gpu(context: Context) -> bool:
 
 
 def _read_init_ops(context: Context, name: str) -> list[str]:
-    path = confined(context.directory, str(context.version), name, _INIT_OPS)
+    path = confined_path(context.directory, str(context.version), name, _INIT_OPS)
     if not path.exists():
-        path = confined(context.directory, "", name, _INIT_OPS)
+        path = confined_path(context.directory, "", name, _INIT_OPS)
     hint = 'put {"init_ops": ["NAME"]} in that file, in the folder of the version or of the model'
     try:
         content = json.loads(read_text(path, _MAX_INIT_OPS_BYTES))

@@ -16,8 +16,8 @@ from shoal.cli.check.load import LoadChecker, LoadedVersion, LoadResult
 from shoal.cli.check.static import Findings, ReadingOptions, check_paths
 from shoal.cli.check.temporary_scheduler import LOAD_FLAGS
 from shoal.cli.control_socket import check_wait
+from shoal.config.server.flag_values import refuse_remote
 from shoal.config.server.flags import OPTIONS, read_settings
-from shoal.config.server.remote import refuse_remote
 from shoal.errors import ShoalError
 from shoal.log.records import escaped
 

@@ -21,7 +21,7 @@ from shoal.config.model import (
 )
 from shoal.config.pbtxt import parse
 from shoal.config.pbtxt.diagnostics import explain, summarize
-from shoal.config.placement.assign import off_server
+from shoal.config.placement.assign import place_without_server
 from shoal.config.repository.model_files import present_filenames
 from shoal.config.repository.runtimes import ENVIRONMENT_FIELD
 from shoal.config.repository.scan import Repository
@@ -104,7 +104,9 @@ def _check_file(path: Path) -> Findings:
     except ConfigError as error:
         return Findings(path, [explain(error, ConfigText(str(path), text))])
     origin = ConfigText(str(path), text)
-    return Findings(path, warnings=[summarize(doubt, origin) for doubt in parse.doubts(text)])
+    return Findings(
+        path, warnings=[summarize(doubt, origin) for doubt in parse.text_warnings(text)]
+    )
 
 
 def _check_model(folder: Path, options: ReadingOptions) -> Findings:
@@ -126,7 +128,7 @@ def _check_model(folder: Path, options: ReadingOptions) -> Findings:
         version_folder = folder / str(version)
         try:
             for filename in reversed(present_filenames(source.config, version_folder)):
-                local = off_server(source, filename)
+                local = place_without_server(source, filename)
                 findings.specs[version] = _static_spec(local, version_folder, options.auto_complete)
         # A backend's library may raise anything, and the other models must still be checked.
         except Exception as error:

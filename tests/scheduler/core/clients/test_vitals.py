@@ -6,7 +6,7 @@ from shoal.scheduler.core import events
 from shoal.scheduler.core.clients.frontend import MAX_MISSED_HEARTBEATS
 from shoal.scheduler.core.clock_lag import ClockLag
 from shoal.scheduler.core.limits import ControlPolicy
-from shoal.scheduler.shell.checkup import shared_memory_error
+from shoal.scheduler.shell.health.periodic_check import shared_memory_error
 from tests.support.core.rig import FRONTEND, Rig
 from tests.support.core.sources import source
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from shoal.config.scheduling import Batching, Resource, ResourceClaim
+from shoal.config.scheduling import Batching, RateLimitResource, ResourceClaim
 from shoal.ipc.messages.inference import Cancel
 from shoal.ipc.reports.models import Change
 from tests.support.core.pipeline_rig import PipelineRig
@@ -15,7 +15,7 @@ from tests.support.core.sources import MS, SECOND, source, spec
 
 def claiming(name, priority=1, instances=1, declares=None, is_global=False, options=None, **needs):
     claim = ResourceClaim(
-        tuple(Resource(key, count, is_global) for key, count in needs.items()), priority
+        tuple(RateLimitResource(key, count, is_global) for key, count in needs.items()), priority
     )
     model = source(name, instances=instances, declares=declares, **options or {})
     return replace(model, instances=tuple(replace(one, claim=claim) for one in model.instances))

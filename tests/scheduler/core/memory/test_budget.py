@@ -9,7 +9,7 @@ from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.messages.memory import ForgetSegment, OpenSegment, RetireSegment, TrimArena
 from shoal.ipc.shm.blocks import OFFSET_BITS
 from shoal.scheduler.core.events import CloseSegment, MemoryCalled, Send
-from shoal.scheduler.shell.sizing import shm_budget_bytes
+from shoal.scheduler.shell.core_config import shm_budget_bytes
 from tests.support.core.rig import FRONTEND, Rig
 from tests.support.core.sources import source
 

@@ -10,7 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from shoal.config.scheduling import Batching, QueuePolicy
-from shoal.config.server.metrics import FIRST_RESPONSE, MetricsConfig
+from shoal.config.sections.metrics import FIRST_RESPONSE
+from shoal.config.server.metrics import MetricsConfig
 from shoal.config.server.settings import Settings
 from shoal.frontend.metrics.scraper import Scraper
 from shoal.ipc.messages.batches import StreamedReply

@@ -32,7 +32,7 @@ def test_live_sequences_finish_on_the_old_worker_and_others_start_on_the_new(suc
     assert rig.play("a <c c <b b a") == [1, 2, 2, 2, 2, 1]
     assert rig.play("a>") == [1]
     assert rig.states == {2: "serving"}
-    assert not rig.models["m"].lingering
+    assert not rig.models["m"].replaced_versions
     rig.assert_nothing_is_left()
 
 
@@ -88,7 +88,7 @@ def test_a_version_that_is_gone_lingers_for_those_who_name_it():
     rig = SequenceRig(model())
     rig.play("<a", version=1)
     rig.reload(model(versions={2: "b"}))
-    [old] = rig.models["m"].lingering
+    [old] = rig.models["m"].replaced_versions
     assert rig.play("<a") == [2]
     request = replace(rig.request(details=details("a>")), generation=old.generation, pinned=True)
     rig.tell(FRONTEND, request)

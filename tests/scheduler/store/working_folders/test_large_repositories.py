@@ -12,7 +12,7 @@ from tests.support.store_rig import folder_of, write
 PRELUDE = """
 import ctypes, os, subprocess, sys, msgspec
 from shoal.config.model import ModelSource
-from shoal.workers.process.outside_paths import redirect_outside_paths
+from shoal.workers.files.outside_paths import redirect_outside_paths
 source = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=ModelSource)
 redirect_outside_paths(source.files.above)
 os.chdir(source.directory)

@@ -15,7 +15,7 @@ from tests.support.store_rig import MIB, folder_of, large, link
 PRELUDE = """
 import os, sys, msgspec
 from shoal.config.model import ModelSource
-from shoal.workers.process.release_files import copy_before_writing
+from shoal.workers.files.release_files import copy_before_writing
 source = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=ModelSource)
 copy_before_writing(source)
 os.chdir(source.directory + "/1")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from shoal.config.devices import Device
+from shoal.config.devices import GpuDevice
 from shoal.testing import Code, Model, ShoalError
 from shoal.workers.backends.tensorflow.options import read_options
 from shoal.workers.backends.tensorflow.session import session_config
@@ -205,7 +205,7 @@ def test_threads_and_gpu_memory_are_shared_with_other_workers(write):
 
 def test_an_instance_whose_gpu_is_out_of_reach_needs_leave_to_use_the_cpu(write, caplog):
     context = Instance(write(with_signatures("only"))).backend.context
-    on_gpu = replace(context.instance, kind="GPU", devices=(Device("GPU-1", 0),))
+    on_gpu = replace(context.instance, kind="GPU", devices=(GpuDevice("GPU-1", 0),))
     context = replace(context, instance=on_gpu)
     options = read_options(context, config_of(""))
     with pytest.raises(ShoalError, match=r"tensorflow\[and-cuda\].*--cpu-fallback=true"):

@@ -8,7 +8,7 @@ from unittest.mock import create_autospec
 import numpy as np
 import pytest
 
-from shoal.config.devices import Device as Gpu
+from shoal.config.devices import GpuDevice as Gpu
 from shoal.config.model import InstanceSpec
 from shoal.ipc.shm.segments import SegmentMapping
 from shoal.testing import ShoalError

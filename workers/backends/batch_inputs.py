@@ -1,4 +1,9 @@
-"""`batch_input`: tensors that tell a model how its batch is made up."""
+"""Computes Triton's `batch_input` tensors, which tell a model how its batch is made up.
+
+A model with ragged inputs gets all the requests' elements in one flat tensor. A batch input tells
+it where each request's part is, for example by the number of elements in each. A request's *share*
+is its own part of such a tensor.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -15,7 +20,10 @@ _EXACT_IN_FP32: Final = 2**24
 
 
 def shares(batch_input: BatchInput, batch: Sequence[Mapping[str, Array]]) -> list[Array]:
-    """Each request's part of it. Joined along the first axis, they are the whole."""
+    """Return each request's share of `batch_input`. Joined on axis 0, the shares are the whole.
+
+    A count that the configured datatype cannot hold exactly raises `ShoalError`.
+    """
     sources = source_arrays(batch, batch_input.source, f"batch input {batch_input.name!r}")
     dtype = DTYPES[batch_input.datatype]
     total = sum(source.size for source in sources)
@@ -27,7 +35,7 @@ def shares(batch_input: BatchInput, batch: Sequence[Mapping[str, Array]]) -> lis
 
 
 def _shares(batch_input: BatchInput, sources: list[Array], dtype: np.dtype[Any]) -> list[Array]:
-    counts = [source.size for source in sources]  # Of all of a request's rows together.
+    counts = [source.size for source in sources]  # Each counts all of a request's rows.
     match batch_input.kind:
         case "BATCH_ELEMENT_COUNT":
             return [np.array([count], dtype) for count in counts]
@@ -48,7 +56,7 @@ def _shares(batch_input: BatchInput, sources: list[Array], dtype: np.dtype[Any])
 def with_shares(
     batch_inputs: Sequence[BatchInput], batch: Sequence[Mapping[str, Array]]
 ) -> list[dict[str, Array]]:
-    """Each request's inputs, with its part of every batch input."""
+    """Return a copy of each request's inputs, with its share of every batch input added."""
     extended = [dict(inputs) for inputs in batch]
     for batch_input in batch_inputs:
         for inputs, share in zip(extended, shares(batch_input, batch), strict=True):
@@ -57,12 +65,13 @@ def with_shares(
 
 
 def source_arrays(batch: Sequence[Mapping[str, Array]], source: str, user: str) -> list[Array]:
+    """Return each request's input `source`. `user` names what needs it, for the error."""
     if any(source not in inputs for inputs in batch):
         raise ShoalError(f"{user} needs input {source!r}, which was left out", Code.INVALID_ARG)
     return [inputs[source] for inputs in batch]
 
 
 def _item_shapes(source: Array) -> Array:
-    """A row for each of the request's rows, which holds that row's shape."""
+    """Return the shape of one of the request's rows, repeated once for each row."""
     rows, *dims = source.shape or (1,)
     return np.tile(np.array(dims, np.int64), (rows, 1))

@@ -9,17 +9,22 @@ from shoal.ipc.shm.tensors import Array, datatype_of
 
 
 def checked_cast(array: Array, dtype: np.dtype[Any], subject: str, code: Code) -> Array:
-    """An integer must stay the same. A float may be rounded, but must not become infinite."""
+    """Return `array` as `dtype`, or raise a `ShoalError` with `code` that names `subject`.
+
+    An integer must keep its value. A float may be rounded, but must not become infinite.
+    """
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
         if array.dtype.kind not in "biu":
             changed = np.isfinite(array) & ~np.isfinite(converted)
-        elif array.itemsize == 1 and dtype == np.float32:  # Images, which always fit.
+        # 8-bit values, such as pixels, always fit in FP32, so the check can be skipped.
+        elif array.itemsize == 1 and dtype == np.float32:
             return converted
         else:
-            # Comparing the two directly would round both to FP64. A sign can wrap there and back.
+            # The values are converted back, because comparing the two types directly would round
+            # both to FP64. A value can wrap around and back again, so the signs are compared too.
             changed = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
             changed |= ~np.isfinite(converted)
     if changed.any():

@@ -1,4 +1,8 @@
-"""The `identity` backend, which returns each INPUTn as OUTPUTn. It measures the server alone."""
+"""The `identity` backend, which returns each INPUTn as OUTPUTn.
+
+It has no model, so it shows what the server itself costs. Its parameters, which are those of
+Triton's identity backend, add delays that stand in for a model's work.
+"""
 
 import time
 from collections.abc import Sequence
@@ -11,8 +15,10 @@ from shoal.errors import ConfigError
 from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.interface import Backend, Context, Request, Response
 from shoal.workers.backends.joining import model_dims
+from shoal.workers.backends.options import OptionReader, integer
 
 _INPUT, _OUTPUT = "INPUT", "OUTPUT"
+_MAX_DELAY = 999_999_999
 
 
 class IdentityBackend(Backend):
@@ -20,10 +26,13 @@ class IdentityBackend(Backend):
 
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
-        place = int(context.instance.name.rpartition("_")[2])  # In its instance group.
-        factor = max(_number(config, "instance_wise_delay_multiplier") * place, 1)
-        self._delay_s = _number(config, "execute_delay_ms") * factor / 1000
-        self._creation_delay_s = _number(config, "creation_delay_sec")
+        reader = OptionReader(context, config)
+        index_in_group = int(context.instance.name.rpartition("_")[2])
+        multiplier = reader.parameter("instance_wise_delay_multiplier", _delay) or 0
+        delay_ms = reader.parameter("execute_delay_ms", _delay) or 0
+        self._delay_s = delay_ms * max(multiplier * index_in_group, 1) / 1000
+        self._creation_delay_s = reader.parameter("creation_delay_sec", _delay) or 0
+        reader.ignore_unread()
         self._sources: dict[str, TensorSpec] = {}
         self._batched = False
 
@@ -66,14 +75,12 @@ class IdentityBackend(Backend):
 
 
 def _sources(spec: ModelSpec) -> dict[str, TensorSpec]:
-    """Each input, by the name of the output that copies it."""
+    """Map each OUTPUTn to the input that it copies."""
     inputs = (tensor for tensor in spec.inputs if tensor.name.startswith(_INPUT))
     return {_OUTPUT + tensor.name.removeprefix(_INPUT): tensor for tensor in inputs}
 
 
-def _number(config: Config, key: str) -> int:
-    text = config["parameters"].get(key, {}).get("string_value", "").strip() or "0"
-    if not (text.isdecimal() and len(text) < 10):
-        field = ("parameters", key, "string_value")
-        raise ConfigError(f"{key} cannot be {text!r}", field, 'give a whole number, such as "10"')
-    return int(text)
+def _delay(text: str) -> int:
+    if not 0 <= (value := integer(text)) <= _MAX_DELAY:
+        raise ValueError(f"write a whole number from 0 to {_MAX_DELAY}")
+    return value

@@ -1,4 +1,9 @@
-"""The interface between a worker and the library that runs its model."""
+"""The interface between a worker and the library that runs its model.
+
+A backend implements `Backend`. The worker gives it a `Context` at load and a list of `Request` for
+each batch, and gets a `Result` back for each request. Through `Host`, which the worker implements,
+a backend can stream responses, call other models and publish metrics.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -21,64 +26,81 @@ Parameter = bool | int | float | str
 class Request(Struct, gc=False):
     """One request of a batch, already checked against the model's configuration."""
 
-    # Read-only views of shared memory, valid until `execute`'s responses have been read. They
-    # are contiguous but may be unaligned. `reshape` is applied. BYTES are object arrays.
-    # A forked child has no shared memory, so copy what it needs before the fork.
+    # The arrays are read-only views of shared memory, valid until `Backend.release_inputs` returns.
+    # They are contiguous but may be unaligned, and already have the shape that `reshape` asks for.
+    # A BYTES tensor is an object array of `bytes`. A forked child does not inherit shared memory,
+    # so copy what it needs before the fork.
     inputs: dict[str, Array]
     outputs: Sequence[str]  # The names of the outputs that are wanted.
     rows: int = 1  # The size of the batch dimension, or 1 if the model has none.
-    id: str = ""
+    id: str = ""  # The id that the client gave the request, if any.
     parameters: dict[str, Parameter] | None = None
-    correlation_id: int | str = 0
-    flags: int = 0  # 1 starts a sequence, 2 ends one.
+    correlation_id: int | str = 0  # The id of the request's sequence, or 0 outside a sequence.
+    # A bit set: 1 means that the request starts its sequence, and 2 that it ends it.
+    flags: int = 0
     timeout_us: int = 0
-    ticket: int = 0  # Names it to the `Host`. The same each time that it is rescheduled.
-    trace: TraceContext | None = None  # If it is being traced. In a call, that of its parent.
+    # Identifies the request in calls to `Host`. A rescheduled request keeps its ticket.
+    ticket: int = 0
+    # Set if the request is being traced. In a request for `Host.call`, give the trace of the
+    # request that the call is made for.
+    trace: TraceContext | None = None
 
 
 class Response(Struct, gc=False):
-    outputs: dict[str, Array]  # Any layout. Sent in this order; those not asked for are dropped.
+    """The outputs for one request, or one response of a stream."""
+
+    # The arrays may have any memory layout. They are sent in this order, except for those that the
+    # request did not ask for, which are dropped.
+    outputs: dict[str, Array]
     parameters: dict[str, Parameter] | None = None
 
 
 @final
 class Later(Enum):
-    """In place of a response."""
+    """What `Backend.execute` returns for a request that it does not answer in its result."""
 
-    STREAMED = auto()  # It is answered through `Host.stream`, now or afterwards.
-    RESCHEDULED = auto()  # It is to come again in a later batch of this instance.
+    STREAMED = auto()  # The request is answered through `Host.stream`, now or afterwards.
+    RESCHEDULED = auto()  # The request is to come again in a later batch of this instance.
 
 
 Result = Response | ShoalError | Later
 
 
 class Stream(Protocol):
-    """The way to answer one request from any thread, at any time."""
+    """Sends the responses to one request. It may be used from any thread, at any time."""
 
     @property
     def cancelled(self) -> bool:
-        """Whether nobody reads it any more. What is sent is then dropped."""
+        """Whether the reader has gone. Anything that is sent after that is dropped."""
 
     def send(
         self, result: Response | ShoalError | None, final: bool, may_wait: bool = True
     ) -> None:
-        """Waits while the reader is behind. Without `may_wait`, other streams go first: if any
-        is open, it runs 8 MiB ahead, and then a reader that stands still for a second loses it."""
+        """Send a response or an error. `final` ends the stream, and then `result` may be None.
+
+        The call blocks while the reader is behind. Pass `may_wait=False` on a thread that other
+        streams depend on. If another stream is open, this one may then run 8 MiB ahead of its
+        reader, and beyond that it fails if the reader makes no progress for a second.
+        """
 
     def abandon(self) -> None:
-        """Fail it if it has not ended. Safe to call from `__del__`."""
+        """Fail the request, unless its stream has ended. Safe to call from `__del__`."""
 
 
 class Call(Protocol):
     """The responses to a request that this model has made of another."""
 
     def next(self) -> "Future[Response | ShoalError | None]":
-        """The next response, or None after the last. Ask for one at a time."""
+        """Return a future of the next response, or of None after the last.
 
-    def cancel(self) -> None: ...
+        Wait for each future before asking for another.
+        """
+
+    def cancel(self) -> None:
+        """Cancel the request to the other model."""
 
     def abandon(self) -> None:
-        """Cancel it soon. Safe to call from `__del__`."""
+        """Have the request cancelled soon. Unlike `cancel`, this is safe to call from `__del__`."""
 
 
 class Host(Protocol):
@@ -86,26 +108,43 @@ class Host(Protocol):
 
     @property
     def meters(self) -> Meters:
-        """Custom metrics. Flush them at the end of a batch, for a scrape after it to see them."""
+        """The model's custom metrics.
+
+        Flush them at the end of a batch, so that a scrape that follows the batch sees the updates.
+        """
 
     def stream(self, ticket: int) -> Stream:
-        """Open it during the request's batch."""
+        """Open the stream of the request with this ticket.
 
-    def is_cancelled(self, ticket: int) -> bool: ...
+        Call it while that request's batch runs.
+        """
+
+    def is_cancelled(self, ticket: int) -> bool:
+        """Return whether a request of the current batch has been cancelled."""
 
     def call(
         self, model: str, version: int | None, request: Request, streaming: bool, blocking: bool
     ) -> Call:
-        """`blocking` says that the present batch cannot end until this call has."""
+        """Send a request to another model. With no `version`, the server chooses one.
 
-    def load_model(self, name: str, config_json: str, files: dict[str, bytes]) -> None: ...
+        `streaming` says that the caller accepts any number of responses. `blocking` says that the
+        current batch cannot end until the call has, which lets the server detect a deadlock.
+        """
 
-    def unload_model(self, name: str, dependents: bool) -> None: ...
+    def load_model(self, name: str, config_json: str, files: dict[str, bytes]) -> None:
+        """Load or reload a model, as the repository API does."""
 
-    def is_model_ready(self, name: str, version: int | None) -> bool: ...
+    def unload_model(self, name: str, dependents: bool) -> None:
+        """Unload a model, as the repository API does."""
+
+    def is_model_ready(self, name: str, version: int | None) -> bool:
+        """Return what the model's ready route would say."""
 
     def resign(self, reason: str) -> NoReturn:
-        """Have this worker replaced. Its open streams fail, and its batch may be run again."""
+        """Have this worker replaced by a new one.
+
+        The worker's open streams fail, and its current batch may be run again.
+        """
 
 
 class Context(Struct, frozen=True):
@@ -116,13 +155,15 @@ class Context(Struct, frozen=True):
     directory: Path  # The model's folder; the version's folder is inside it.
     instance: InstanceSpec
     cores: int  # This instance's share of the cores that the server may use.
-    settings: dict[str, str] = {}  # What `--backend-config` says about this backend.
-    host: Host | None = None  # None under `shoal check`.
-    backend_file: str = ""  # For a backend written as a Python model: its code.
+    settings: dict[str, str] = {}  # This backend's settings from `--backend-config`.
+    host: Host | None = None  # None under `shoal check`, where there is no server.
+    backend_file: str = ""  # The path of the code, for a backend that is written as a Python model.
     cpu_fallback: bool = False  # Whether a GPU instance that cannot use its GPU may use the CPU.
-    engine_cache_dir: str = ""  # As the server's setting of that name.
-    scratch_dir: str = ""  # For an engine: a folder that the server clears when it starts and ends.
-    files: ReleaseFiles = ReleaseFiles()  # Empty outside a server.
+    engine_cache_dir: str = ""  # The server's `--engine-cache-dir`, for TensorRT's engines.
+    # A folder for a language model's engine. The server clears it when it starts and when it ends.
+    scratch_dir: str = ""
+    # Where the release's files are stored. Empty outside a server.
+    files: ReleaseFiles = ReleaseFiles()
 
     @property
     def version_directory(self) -> Path:
@@ -136,21 +177,23 @@ class Backend(ABC):
     exception is logged with its traceback.
     """
 
-    # Whether `shoal check` may construct the backend and call `complete` and `verify`: true if
-    # they only read the model's files, and run none of its code.
+    # Whether `shoal check` may construct the backend and call `complete` and `verify`. Set it if
+    # those only read the model's files, and run none of the model's code.
     inspectable: ClassVar[bool] = False
-    # Whether it has no side effects, so that the requests of a failed batch may be run again. On a
-    # GPU, such a backend's worker is also sent its next batch while one runs, unless it streams.
+    # Whether running a request has no side effects, so that the requests of a failed batch may be
+    # run again. On a GPU, the worker of such a backend is also sent its next batch while one is
+    # still running, unless the model streams.
     repeatable: ClassVar[bool] = False
-    # Whether an output that has no `reshape` comes without the axes that its `dims` fix at 1.
+    # Whether outputs lack the axes that their `dims` fix at 1, as those of Triton's FIL backend do.
+    # This does not apply to an output that has a `reshape`.
     squeezes_outputs: ClassVar[bool] = False
 
     def __init__(self, context: Context, config: Config) -> None:
-        """Open the model's files. `config` is as written, with defaults."""
+        """Open the model's files. `config` has its defaults, but is not auto-completed yet."""
         self.context = context
 
     def complete(self, config: Config) -> Config:
-        """Return `config` with whatever the model says about itself added."""
+        """Return `config`, auto-completed with what the model's files say about it."""
         return config
 
     def verify(self, spec: ModelSpec) -> None:  # noqa: B027
@@ -167,11 +210,14 @@ class Backend(ABC):
         """
 
     def readiness_check(self) -> Callable[[], bool] | None:
-        """The model's own test of readiness, if it has one. That runs on another thread."""
+        """Return the model's own test of readiness, if it has one.
+
+        The worker asks once, after `initialize`, and runs the test on another thread.
+        """
         return None
 
     def release_inputs(self) -> None:  # noqa: B027
-        """Copy any input of the last batch that is still needed: its memory is to be reused."""
+        """Copy any input of the last batch that is still needed, before its memory is reused."""
 
     def finalize(self) -> None:  # noqa: B027
         """Clean up before the process exits."""

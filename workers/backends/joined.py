@@ -1,4 +1,4 @@
-"""A base for backends whose library runs a batch as one set of NumPy arrays."""
+"""A base class for backends whose library runs a batch as one set of NumPy arrays."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -9,7 +9,10 @@ from shoal.workers.backends.joining import Joiner, Tensors, model_dims
 
 
 class JoinedBackend(Backend):
-    """A subclass that has an `initialize` of its own calls this one too."""
+    """Implements `execute` by joining the requests, calling `run`, and splitting its outputs.
+
+    A subclass implements `run`. If it overrides `initialize`, it must call this one too.
+    """
 
     def initialize(self, spec: ModelSpec) -> None:
         self._joiner = Joiner(spec)
@@ -37,7 +40,8 @@ class JoinedBackend(Backend):
     def _run_joined(self, requests: Sequence[Request]) -> list[Response]:
         wanted = list(dict.fromkeys(name for request in requests for name in request.outputs))
         inputs = self._joiner.join([request.inputs for request in requests])
-        outputs = self.run(inputs, wanted) if wanted else {}  # Not-ready requests want nothing.
+        # The not-ready requests that fill a sequence batch's empty slots want no outputs.
+        outputs = self.run(inputs, wanted) if wanted else {}
         for name, dims in self._scalar_dims.items():
             if name in outputs and outputs[name].ndim == 0:
                 outputs[name] = outputs[name].reshape(dims)

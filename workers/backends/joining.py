@@ -1,4 +1,4 @@
-"""For backends that run a batch as one set of tensors: joins its inputs, and splits its outputs."""
+"""Joins a batch's inputs into one set of tensors, and splits its outputs among the requests."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,12 @@ Tensors = dict[str, Array]
 
 
 class Joiner:
+    """Joins and splits the batches of one model, as its configuration describes.
+
+    Besides plain batching along axis 0, it handles ragged inputs, `batch_input` and `batch_output`.
+    If `joins_all` is false, join each of the batch's `groups` separately.
+    """
+
     def __init__(self, spec: ModelSpec) -> None:
         self._batches = spec.max_batch_size > 0
         self._ragged = [tensor.name for tensor in spec.inputs if tensor.ragged]
@@ -28,11 +34,15 @@ class Joiner:
         }
         states = spec.sequences.states if spec.sequences else ()
         self._growing = [state.input_name for state in states if ANY_SIZE in state.dims]
-        # Whether every batch can be joined as it is, with no need to ask for its `groups`.
+        # Whether every batch can be joined whole, so that there is no need to call `groups`.
         self.joins_all = self._batches and not self._growing
 
     def groups(self, requests: Sequence[Request]) -> list[list[int]]:
-        """The indexes of the requests that can be joined: those whose states have equal shapes."""
+        """Divide a batch into groups that can be joined, each a list of indexes into `requests`.
+
+        Requests can be joined if their sequence states have equal shapes. If the model has no batch
+        dimension, each request is a group by itself.
+        """
         if not self._batches:
             return [[index] for index in range(len(requests))]
         groups: dict[tuple[Shape, ...], list[int]] = {}
@@ -44,7 +54,7 @@ class Joiner:
     def join(self, inputs: Sequence[Tensors]) -> Tensors:
         """Stack the requests' rows, lay ragged inputs end to end, and add the batch inputs.
 
-        A lone request's inputs are read where they lie, if aligned.
+        The inputs of a lone request are not copied, unless they are unaligned.
         """
         if not self._is_plain:
             inputs = self._flattened(inputs)
@@ -56,13 +66,20 @@ class Joiner:
         return {name: np.concatenate([each[name] for each in inputs]) for name in inputs[0]}
 
     def pieces(self, inputs: Sequence[Tensors]) -> dict[str, list[Array]]:
-        """What `join` would lay end to end, for a caller that copies each piece to its place."""
+        """Return, for each input, the arrays that `join` would concatenate.
+
+        This saves a copy for a backend that copies each piece straight to its place on a GPU.
+        """
         if not self._is_plain:
             inputs = self._flattened(inputs)
         return {name: [each[name] for each in inputs] for name in inputs[0]}
 
     def split(self, outputs: Tensors, requests: Sequence[Request]) -> list[Response]:
-        """Give each request views of its part of the outputs that it wants, if there are any."""
+        """Give each request views of its own part of the outputs that it asked for.
+
+        A name that is missing from `outputs` is left out. An output whose size does not match the
+        batch raises `ShoalError`, so that no request gets another's rows.
+        """
         if self._batches and not self._scattered:
             _check_rows(outputs, requests)
             responses = []
@@ -96,14 +113,17 @@ class Joiner:
 
 
 def model_dims(tensor: TensorSpec) -> Shape:
-    """The shape that the configuration says the model uses, without the batch dimension."""
+    """Return the tensor's shape as the model sees it: after `reshape`, with no batch dimension."""
     return tensor.dims if tensor.reshape is None else tensor.reshape
 
 
 def _scatter(
     name: str, array: Array, requests: Sequence[Request], source: str, dims: Shape
 ) -> list[Array]:
-    """Each variable dimension of a request's part is the same dimension of its `source`."""
+    """Split a `batch_output` of the kind BATCH_SCATTER_WITH_INPUT_SHAPE among the requests.
+
+    Each variable axis in `dims` takes its size from the same axis of the request's input `source`.
+    """
     shapes = []
     for given in source_arrays([each.inputs for each in requests], source, f"output {name!r}"):
         if ANY_SIZE in dims[given.ndim :]:

@@ -1,4 +1,4 @@
-"""The few calls to CUDA's driver that judging a device or a context takes.
+"""Calls to CUDA's driver that test whether a device works, and whether a context is lost.
 
 They go through ctypes, because a model's own environment need not have cuda-bindings.
 """
@@ -8,25 +8,26 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
-from typing import Final
+from typing import Final, NamedTuple
 
 LIBRARY: Final = "libcuda.so.1"
 
-# After one of these, every call fails until the process exits. Among them are ECC (214), NVLink
-# (220), an illegal address (700) and a device-side assertion (710). 999, "unknown", is what a
-# context gives once its GPU has been reset under it.
+# After one of these errors the context is lost: every call fails until the process exits. Among
+# them are ECC (214), NVLink (220), an illegal address (700) and a device-side assertion (710). A
+# context gives 999, "unknown", once its GPU has been reset.
 STICKY: Final = frozenset(
     {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999}
 )
-# These say nothing of a device's health: it is full (2), or another process's (46), or the library
-# is a stub (34) or does not match the kernel's (803, 804), or MPS takes no client (805 to 809).
-CIRCUMSTANTIAL: Final = frozenset({2, 34, 46, 803, 804, 805, 806, 807, 808, 809})
+# These errors say nothing about a device's health. The device is full (2) or in exclusive use (46),
+# the library is a stub (34) or does not match the kernel module (803, 804), or MPS takes no client
+# (805 to 809).
+INCONCLUSIVE: Final = frozenset({2, 34, 46, 803, 804, 805, 806, 807, 808, 809})
 _NO_COMPILER: Final = frozenset({221, 222, 223})
 
 _BLOCKS: Final = 256
 _THREADS: Final = 256
 _SEED: Final = 0x12345678
-# words[index] = 3 * words[index] + index
+# The test kernel, in PTX: words[index] = 3 * words[index] + index
 _KERNEL: Final = b"""
 .version 6.0
 .target sm_50
@@ -50,18 +51,30 @@ _KERNEL: Final = b"""
 
 
 class DriverError(Exception):
+    """A call to the driver has failed, with CUDA's error `code` and its `name`."""
+
     def __init__(self, function: str, code: int, name: str) -> None:
         super().__init__(f"{function} gave {name}")
         self.code = code
         self.name = name
 
 
+class ContextCheck(NamedTuple):
+    """What synchronising a process's CUDA contexts has shown."""
+
+    has_context: bool  # False if there was no context to ask.
+    sticky_error: str | None = None  # CUDA's name for the error that a context is stuck with.
+
+
 class Driver:
+    """libcuda, with calls that raise `DriverError`."""
+
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
 
     @classmethod
     def load(cls, only_if_loaded: bool = False) -> "Driver | None":
+        """Return None if libcuda is missing or, with `only_if_loaded`, is not loaded yet."""
         try:
             return cls(ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD if only_if_loaded else os.RTLD_LOCAL))
         except OSError:
@@ -78,7 +91,10 @@ class Driver:
             raise DriverError(function, code, (name.value or b"CUDA error %d" % code).decode())
 
     def computes_correctly(self) -> bool:
-        """Run a kernel on device 0. For a process that then exits, so nothing is given back."""
+        """Run the test kernel on device 0, and return whether its result is right.
+
+        This frees nothing, so call it in a process that then exits.
+        """
         self.call("cuInit", 0)
         context, address, words = c_void_p(), c_uint64(), (c_uint32 * (_BLOCKS * _THREADS))()
         size_bytes = c_size_t(ctypes.sizeof(words))
@@ -92,24 +108,25 @@ class Driver:
         expected = range(3 * _SEED, 3 * _SEED + len(words)) if launched else [_SEED] * len(words)
         return list(words) == list(expected)
 
-    def sticky_error(self) -> str | None:
-        """The name of one that a context has, or "". None if there is no context to ask.
+    def check_contexts(self) -> ContextCheck:
+        """Find out whether any CUDA context of this process is lost.
 
-        It waits for the work that is under way, and neither starts CUDA nor makes a context.
+        This waits for the GPU work that is under way. It neither starts CUDA nor makes a context.
         """
-        answer = None
+        has_context = False
         for code, name in self._synchronize_all():
             if code in STICKY:
-                return name
-            answer = "" if code == 0 else answer
-        return answer
+                return ContextCheck(True, name)
+            has_context |= code == 0
+        return ContextCheck(has_context)
 
     def _synchronize_all(self) -> Iterator[tuple[int, str]]:
+        """Synchronise every context that exists, and yield the code and name of each result."""
         count, current = c_int(), c_void_p()
         try:
             self.call("cuDeviceGetCount", byref(count))
             self.call("cuCtxGetCurrent", byref(current))
-            if current:  # It need not be a primary one.
+            if current:  # The current context need not be a primary one.
                 self.call("cuCtxSynchronize")
                 yield 0, ""
         except DriverError as error:
@@ -122,7 +139,7 @@ class Driver:
                 yield error.code, error.name
 
     def _synchronize_primary(self, device: c_int) -> bool:
-        """Return whether it is active."""
+        """Synchronise the device's primary context. Return False if there is none."""
         flags, active, context = c_uint(), c_int(), c_void_p()
         self.call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(active))
         if not active:
@@ -141,7 +158,7 @@ class Driver:
         return True
 
     def _launch(self, address: c_uint64) -> bool:
-        """False if the driver has no compiler for PTX, which is no fault of the device."""
+        """Launch the test kernel. Return False if the driver has no compiler for PTX."""
         module, function = c_void_p(), c_void_p()
         try:
             self.call("cuModuleLoadData", byref(module), _KERNEL)

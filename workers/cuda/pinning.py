@@ -1,6 +1,6 @@
 """Pins the segments that inputs lie in, so that the GPU reads them where they are.
 
-    pins = Pins(register, unregister)
+    pins = PinnedMemory(register, unregister)
     pins.pin(array)  # Before each copy from it.
 
 The two functions stand for cudaHostRegister and cudaHostUnregister, so any binding will do.
@@ -27,7 +27,9 @@ PORTABLE: Final = 0x01  # cudaHostRegisterPortable: pinned for every GPU that th
 READ_ONLY: Final = 0x08  # cudaHostRegisterReadOnly, which a read-only mapping needs.
 
 
-class Pins:
+class PinnedMemory:
+    """The mappings that this process has pinned for CUDA. It may be used from any thread."""
+
     def __init__(
         self, register: Callable[[int, int, int], object], unregister: Callable[[int], object]
     ) -> None:
@@ -36,13 +38,17 @@ class Pins:
         They must not leave that failure as CUDA's last error, for a later kernel launch to find.
         """
         self._register, self._unregister = register, unregister
-        self._addresses: dict[mmap.mmap, int | None] = {}  # None where pinning failed.
+        # The address is None where pinning failed.
+        self._addresses: dict[mmap.mmap, int | None] = {}
         self._lock = threading.Lock()
         self._pid = os.getpid()
         self._has_warned = False
 
     def pin(self, array: Array) -> bool:
-        """Whether the array is now pinned. One that is not in a segment is left alone."""
+        """Pin the segment that the array is in, and return whether it is pinned.
+
+        An array that is not in a segment is left alone.
+        """
         owner: object = array
         while isinstance(owner, np.ndarray | memoryview):
             owner = owner.obj if isinstance(owner, memoryview) else owner.base
@@ -50,20 +56,22 @@ class Pins:
             return False
         with self._lock:
             if owner not in self._addresses:
-                owner.on_release = self.remove  # Before the test: `release` has the reverse order.
+                # The callback is set before `is_released` is tested. `release` does the two in the
+                # opposite order, so one side always sees the other.
+                owner.on_release = self.remove
                 if owner.is_released:
                     return False
                 self._add(owner)
             return self._addresses[owner] is not None
 
     def add(self, mapping: mmap.mmap) -> None:
-        """Pin memory of the caller's own, if that can be done, until `remove`."""
+        """Try to pin a mapping that the caller owns. It stays pinned until `remove`."""
         with self._lock:
             self._add(mapping)
 
     def remove(self, mapping: mmap.mmap) -> None:
         if os.getpid() != self._pid:
-            return  # A fork has no CUDA context, and may have been born with the lock held.
+            return  # A forked child has no CUDA context, and may have inherited the lock held.
         with self._lock:
             if (address := self._addresses.pop(mapping, None)) is None:
                 return

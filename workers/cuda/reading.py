@@ -16,22 +16,29 @@ from shoal.errors import Code, ShoalError
 from shoal.ipc.shm.tensors import Array
 from shoal.workers.cuda.driver import LIBRARY, Driver, DriverError
 
-# About what the bus carries in the time that it takes to start a copy. A tensor with gaps is read
-# whole, unless reading it in parts skips this much for each part.
+# The bus carries about this much in the time that it takes to start a copy. A tensor with gaps is
+# read in one copy, gaps and all, unless reading it in parts skips this much for each part.
 _COPY_COST_BYTES: Final = 128 * 1024
 _LEGACY_STREAM: Final = ctypes.c_void_p(1)  # CU_STREAM_LEGACY, on which a blocking copy runs.
 
 
 class DeviceView(Struct, frozen=True):
-    ordinal: int
-    address: int  # Of the first element. Strides may be negative, so it need not be the lowest.
+    """Where a strided tensor is in a GPU's memory."""
+
+    ordinal: int  # CUDA's number for the device.
+    # The address of the first element. Strides may be negative, so it need not be the lowest.
+    address: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     strides_bytes: tuple[int, ...]
 
 
 def wait_for_writes(view: DeviceView, is_ordered: bool) -> None:
-    """Unless the default stream `is_ordered` after the writes, they may be on any stream."""
+    """Wait until the GPU has finished writing the tensor.
+
+    `is_ordered` says that the default stream comes after the writes, so that it is enough to wait
+    for that. Otherwise this waits for the whole context.
+    """
     if all(view.shape):
         with _current(view.ordinal):
             if is_ordered:
@@ -41,7 +48,7 @@ def wait_for_writes(view: DeviceView, is_ordered: bool) -> None:
 
 
 def read_to_host(view: DeviceView, is_ordered: bool) -> Array:
-    """A contiguous copy, made once the writes to `view` have ended."""
+    """Return a contiguous copy of the tensor. `is_ordered` is as for `wait_for_writes`."""
     array = np.empty(view.shape, view.dtype)
     if array.size:
         with _current(view.ordinal):
@@ -52,6 +59,7 @@ def read_to_host(view: DeviceView, is_ordered: bool) -> Array:
 
 
 def _read(target: Array, address: int, strides: tuple[int, ...]) -> None:
+    """Fill `target` from a strided tensor, in one copy or in parts, whichever costs less."""
     axes = list(zip(target.shape, strides, target.strides, strict=True))
     if target.flags.c_contiguous and all(size == 1 or its == ours for size, its, ours in axes):
         _copy(target, address)
@@ -81,7 +89,7 @@ def _copy(target: Array, address: int) -> None:
 
 @contextmanager
 def _current(ordinal: int) -> Iterator[None]:
-    """A model may answer from a thread that has no context, or has that of another GPU."""
+    """Make the device's context current. A model's thread may have none, or another GPU's."""
     _call("cuCtxPushCurrent_v2", _primary_context(ordinal))
     try:
         yield
@@ -91,7 +99,7 @@ def _current(ordinal: int) -> Iterator[None]:
 
 @cache
 def _primary_context(ordinal: int) -> ctypes.c_void_p:
-    """The one that PyTorch, CuPy and every other user of CUDA's runtime share."""
+    """Return the context that PyTorch, CuPy and every other user of CUDA's runtime share."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
     _call("cuInit", 0)
     _call("cuDeviceGet", ctypes.byref(device), ordinal)

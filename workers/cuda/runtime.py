@@ -1,9 +1,4 @@
-"""The only module that calls cuda-bindings (CUDA 12 or 13), whose calls return their errors.
-
-`Cuda()` opens the worker's GPU, which is always device 0. Construct it before any other library
-touches CUDA: TensorRT crashes where there is no driver. Every method raises `CudaError`.
-Addresses and streams are plain integers, as other libraries take them.
-"""
+"""The only module that calls cuda-bindings (CUDA 12 or 13), whose calls return their errors."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,13 +16,23 @@ class CudaError(ShoalError):
         super().__init__(message, Code.INTERNAL)
 
 
-class Cuda:
+class CudaRuntime:
+    """The worker's GPU, which is always device 0. A call that fails raises `CudaError`.
+
+    Construct this before any other library touches CUDA, because TensorRT crashes if there is no
+    driver. Addresses and streams are plain integers, as other libraries take them.
+    """
+
     def __init__(self, spin: bool = False) -> None:
-        """Unless `spin`, a thread that waits for the GPU sleeps. CUDA's default takes a core."""
+        """Unless `spin` is set, a thread sleeps while it waits for the GPU.
+
+        CUDA's default spins.
+        """
         self._api = api = _import_runtime()
         try:
             count = self._call(api.cudaGetDeviceCount)
-        except (CudaError, RuntimeError, OSError) as error:  # It raises for a missing library.
+        # cuda-bindings raises, and does not return an error, if a library is missing.
+        except (CudaError, RuntimeError, OSError) as error:
             raise ShoalError(f"no GPU can be used: {error}; {_NO_GPU}", Code.UNAVAILABLE) from None
         if not count:
             raise ShoalError(f"no GPU can be used: CUDA sees none; {_NO_GPU}", Code.UNAVAILABLE)
@@ -36,7 +41,7 @@ class Cuda:
         self._call(api.cudaSetDevice, 0)
 
     def create_stream(self, priority: Priority = "default") -> int:
-        """A blocking stream: a plugin that launches on stream 0 is then ordered with our copies."""
+        """Create a blocking stream, which is ordered with any plugin that uses stream 0."""
         api = self._api
         least, greatest = self._call(api.cudaDeviceGetStreamPriorityRange)
         level = {"default": 0, "min": least, "max": greatest}[priority]
@@ -49,7 +54,7 @@ class Cuda:
         self._call(self._api.cudaStreamSynchronize, stream)
 
     def allocate(self, size_bytes: int) -> int:
-        """Device memory, aligned to 256 bytes."""
+        """Return the address of new device memory, which is aligned to 256 bytes."""
         try:
             return int(self._call(self._api.cudaMalloc, size_bytes))
         except CudaError as error:
@@ -84,7 +89,7 @@ class Cuda:
         try:
             enqueue()
         except BaseException:
-            with suppress(CudaError):  # The stream is of no use until its capture has ended.
+            with suppress(CudaError):  # The stream is unusable until its capture has ended.
                 self._call(api.cudaGraphDestroy, self._call(api.cudaStreamEndCapture, stream))
             raise
         recording = self._call(api.cudaStreamEndCapture, stream)
@@ -102,7 +107,8 @@ class Cuda:
     def _call(self, function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
         status, *values = function(*arguments)
         if status != self._api.cudaError_t.cudaSuccess:
-            self._api.cudaGetLastError()  # Or the next library to ask would take it for its own.
+            # This clears the error, which the next library to ask would otherwise take for its own.
+            self._api.cudaGetLastError()
             _, text = self._api.cudaGetErrorString(status)
             cause = f"{status.name} ({text.decode()})" if text else status.name
             raise CudaError(f"CUDA's {function.__name__} failed with {cause}")

@@ -1,6 +1,6 @@
-"""A batch's way to the GPU and back, on one stream, through buffers that are used again.
+"""Copies a batch to the GPU and back, on one stream, through buffers that are reused.
 
-    transfers = Transfers(Cuda())
+    transfers = Transfers(CudaRuntime())
     with transfers:  # Once for each `execute`.
         for name, pieces in joiner.pieces(inputs).items():
             address, shape = transfers.upload(name, pieces)
@@ -23,26 +23,31 @@ import numpy as np
 from shoal.config.model import Shape
 from shoal.errors import Code, ShoalError
 from shoal.ipc.shm.tensors import Array
-from shoal.workers.cuda.pinning import Pins
-from shoal.workers.cuda.runtime import Cuda, CudaError, Priority
+from shoal.workers.cuda.pinning import PinnedMemory
+from shoal.workers.cuda.runtime import CudaError, CudaRuntime, Priority
 
 ALIGNMENT_BYTES: Final = 256
 _MIN_HOST_BYTES: Final = 1 << 16
 
 
 class Transfers:
-    def __init__(self, cuda: Cuda, priority: Priority = "default") -> None:
+    """One instance's stream, device buffers and pinned host buffer."""
+
+    def __init__(self, cuda: CudaRuntime, priority: Priority = "default") -> None:
         self.cuda = cuda
         self.stream = cuda.create_stream(priority)
-        self._pins = Pins(cuda.register, cuda.unregister)
+        self._pins = PinnedMemory(cuda.register, cuda.unregister)
         self._buffers: dict[Hashable, tuple[int, int]] = {}  # The address and size of each.
-        self._sources: list[Array] = []  # What the stream may still be reading.
-        self._host: list[mmap.mmap] = []  # Downloads fill the last. The others are outgrown.
+        self._sources: list[Array] = []  # Arrays that the stream may still be reading.
+        # Downloads go into the last of these. The others have been outgrown, but may still hold the
+        # current batch's outputs.
+        self._host: list[mmap.mmap] = []
         self._host_used_bytes = 0
 
     def __enter__(self) -> None:
         while len(self._host) > 1:
-            self._pins.remove(self._host.pop(0))  # It is unmapped with the last array in it.
+            # The buffer is unmapped when the last array in it goes.
+            self._pins.remove(self._host.pop(0))
         self._host_used_bytes = 0
 
     def __exit__(
@@ -61,9 +66,9 @@ class Transfers:
             self._sources.clear()
 
     def reserve(self, key: Hashable, size_bytes: int) -> int:
-        """The address of the device buffer called `key`, which is never null.
+        """Return the address of the device buffer called `key`, which is never null.
 
-        It is the same as last time unless the buffer has to grow, which loses its content.
+        The address is the same as last time unless the buffer has to grow, which loses its content.
         """
         address, had_bytes = self._buffers.get(key, (0, 0))
         if address and size_bytes <= had_bytes:
@@ -72,7 +77,7 @@ class Transfers:
             self.synchronize()
             del self._buffers[key]
             self.cuda.free(address)
-        # Growing by half at least, sizes that creep up cost few allocations.
+        # A buffer grows by at least half, so that slowly rising sizes cost few allocations.
         needed_bytes, roomy_bytes = _aligned(size_bytes or 1), _aligned(had_bytes * 3 // 2)
         try:
             size_bytes = max(needed_bytes, roomy_bytes)
@@ -86,7 +91,10 @@ class Transfers:
         return address
 
     def upload(self, key: Hashable, pieces: Sequence[Array]) -> tuple[int, Shape]:
-        """Join numeric arrays along their first axis in the buffer `key`. Return the whole."""
+        """Join numeric arrays along axis 0 in the buffer `key`.
+
+        Return its address and their shape.
+        """
         first = pieces[0]
         shape: Shape = first.shape
         if len(pieces) > 1:
@@ -105,6 +113,7 @@ class Transfers:
         return address, shape
 
     def download(self, address: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """Start a copy to the host. The array has its values once the stream is synchronised."""
         size_bytes = math.prod(shape) * dtype.itemsize
         if not size_bytes:
             return np.empty(shape, dtype)

@@ -9,7 +9,7 @@ from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.lifeline import STACK_DUMP_SIGNAL, inherit
 from shoal.ipc.memory_socket import accept_channel
 from shoal.log.logs import start_logging
-from shoal.workers.gpu_monitor.loop import Monitor
+from shoal.workers.gpu_monitor.loop import MonitorLoop
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
         socket.socket(fileno=inheritance.sockets["scheduler"]) as sock,
         suppress(ChannelClosedError),
     ):
-        Monitor(inheritance.settings, accept_channel(sock)).run()
+        MonitorLoop(inheritance.settings, accept_channel(sock)).run()
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from shoal.workers.gpu_monitor.nvml import Handle, optional
 
 
 def read_memory(handle: Handle) -> DeviceReading:
-    """All that a slice has of its own."""
-    # The older call counts what the driver reserves as used.
+    """Read the device's memory use, which is the only reading that a MIG slice has."""
+    # The older call is only a fallback, because it counts the driver's reserve as used.
     memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     memory = memory or optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     if memory is None:
@@ -17,8 +17,8 @@ def read_memory(handle: Handle) -> DeviceReading:
     return DeviceReading(memory_total_bytes=memory.total, memory_used_bytes=memory.used)
 
 
-class Gauges:
-    """Of one whole GPU."""
+class GaugeReader:
+    """Reads one whole GPU, and keeps its energy counter."""
 
     def __init__(self) -> None:
         self._last_millijoules: int | None = None
@@ -38,7 +38,10 @@ class Gauges:
         )
 
     def _energy(self, handle: Handle) -> int | None:
-        """Since the first reading. NVML counts from when the driver was loaded, or reloaded."""
+        """Return the millijoules used since the first reading.
+
+        NVML's own counter starts again from 0 when the driver is reloaded.
+        """
         now = optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
         if now is None:
             return None

@@ -1,4 +1,4 @@
-"""Reads what a GPU is, and how it is sliced."""
+"""Reads what a GPU is, and how MIG has sliced it."""
 
 import math
 import os
@@ -18,7 +18,10 @@ _NO_SLICE: Final = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUM
 
 
 def describe(handle: Handle, known: Device) -> Device:
-    """What cannot change is read only until NVML has given it."""
+    """Return `known` brought up to date.
+
+    A fact that cannot change is read only until it is known.
+    """
     modes = if_available(pynvml.nvmlDeviceGetMigMode, handle)
     return replace(
         known,
@@ -32,7 +35,7 @@ def describe(handle: Handle, known: Device) -> Device:
 def find_slices(
     handle: Handle, gpu: Device, known: dict[str, Device]
 ) -> tuple[list[tuple[Device, Handle]], bool]:
-    """Those that could be read, and whether there is certainly no other."""
+    """Return the GPU's slices that could be read, and whether that is certainly all of them."""
     found, complete = [], True
     for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if gpu.mig_enabled else 0):
         own = None
@@ -48,14 +51,19 @@ def find_slices(
 
 
 def instance_ids(handle: Handle) -> tuple[int, int] | None:
-    """Of a slice, as events name it: its GPU instance and its compute instance."""
-    outer = optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
-    inner = optional(pynvml.nvmlDeviceGetComputeInstanceId, handle)
-    return None if outer is None else (outer, WHOLE if inner is None else inner)
+    """Return a slice's GPU instance id and compute instance id, by which Xid events name it."""
+    gpu_instance = optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+    compute_instance = optional(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+    return (
+        None
+        if gpu_instance is None
+        else (gpu_instance, WHOLE if compute_instance is None else compute_instance)
+    )
 
 
 def _describe_slice(handle: Handle, uuid: str, parent: Handle, gpu: Device) -> Device:
-    # It is described only once, so an error that may pass must not leave it without a profile.
+    # A slice is described only once, so a temporary error must raise, and not leave it without a
+    # profile.
     name = if_available(pynvml.nvmlDeviceGetName, handle) or gpu.name
     named = re.search(PROFILE, name.lower())  # Such as "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
     profile = named[0] if named else _measured_profile(handle, parent)
@@ -63,7 +71,10 @@ def _describe_slice(handle: Handle, uuid: str, parent: Handle, gpu: Device) -> D
 
 
 def _measured_profile(handle: Handle, parent: Handle) -> str:
-    """A profile's name counts eighths of the GPU's memory, with what the driver keeps of them."""
+    """Work out a slice's profile, such as "1g.10gb", from its size.
+
+    A profile's name counts whole eighths of the GPU's memory, including what the driver reserves.
+    """
     sizes = if_available(pynvml.nvmlDeviceGetAttributes, handle)
     if sizes is None:
         return ""
@@ -71,8 +82,9 @@ def _measured_profile(handle: Handle, parent: Handle) -> str:
     if total_bytes := read_memory(parent).memory_total_bytes:
         eighth_gib = math.ceil(total_bytes / _GIB) / 8
         gib = math.ceil(gib / eighth_gib) * eighth_gib
-    outer, inner = sizes.gpuInstanceSliceCount, sizes.computeInstanceSliceCount
-    return f"{f'{inner}c.' if 0 < inner < outer else ''}{outer}g.{math.ceil(gib)}gb"
+    gpu_slices, compute_slices = sizes.gpuInstanceSliceCount, sizes.computeInstanceSliceCount
+    prefix = f"{compute_slices}c." if 0 < compute_slices < gpu_slices else ""
+    return f"{prefix}{gpu_slices}g.{math.ceil(gib)}gb"
 
 
 def _capability(handle: Handle) -> str:
@@ -81,6 +93,7 @@ def _capability(handle: Handle) -> str:
 
 
 def _cores(handle: Handle) -> tuple[int, ...]:
+    """Return the CPU cores that are nearest to the GPU."""
     count = -(-os.sysconf("SC_NPROCESSORS_CONF") // _WORD_BITS)
     words = optional(pynvml.nvmlDeviceGetCpuAffinity, handle, count) or ()
     return tuple(

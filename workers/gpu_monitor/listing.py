@@ -1,4 +1,4 @@
-"""Prints one survey as a `GpuReport` in JSON, for `shoal gpus` when there is no server to ask."""
+"""Lists the devices once and prints a `GpuReport` as JSON, for `shoal gpus` without a server."""
 
 import os
 import sys
@@ -8,26 +8,27 @@ import msgspec
 from shoal.config.devices import visible_among
 from shoal.config.server.settings import Settings
 from shoal.ipc.reports.devices import DeviceReading, DeviceReport, GpuReport
-from shoal.workers.gpu_monitor.surveyor import Surveyor
+from shoal.workers.gpu_monitor.tracker import DeviceTracker
 
 
 def report() -> GpuReport:
-    surveyor = Surveyor(Settings())
-    survey = surveyor.survey()
-    visible = visible_among(survey.devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    tracker = DeviceTracker(Settings())
+    listed = tracker.list_devices()
+    faults = tracker.take_faults()
+    visible = visible_among(listed.devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
     ordinals = {device.uuid: index for index, device in enumerate(visible)}
     devices = [
         DeviceReport(
             device,
             ordinals.get(device.uuid, ordinals.get(device.parent)),
-            survey.readings.get(device.uuid, DeviceReading()),
+            listed.readings.get(device.uuid, DeviceReading()),
             "",
-            {fault.kind: 1 for fault in surveyor.faults if fault.uuid == device.uuid},
+            {fault.kind: 1 for fault in faults if fault.uuid == device.uuid},
             [],
         )
-        for device in survey.devices
+        for device in listed.devices
     ]
-    return GpuReport(devices, True, survey.problem)
+    return GpuReport(devices, True, listed.problem)
 
 
 if __name__ == "__main__":

@@ -15,18 +15,25 @@ from shoal.ipc.messages.frame import Frame, Message
 from shoal.ipc.messages.gpu_monitor import DeviceFault, ListDevices, ProbeDevice
 from shoal.ipc.messages.workers import LoggingChanged
 from shoal.log.logs import change_logging
-from shoal.workers.gpu_monitor.events import Events
-from shoal.workers.gpu_monitor.probes import Probes
-from shoal.workers.gpu_monitor.surveyor import Surveyor
+from shoal.workers.gpu_monitor.probes import ProbeRunner
+from shoal.workers.gpu_monitor.tracker import DeviceTracker
+from shoal.workers.gpu_monitor.xids import XidListener
 
-TURN_S: Final = 0.02  # NVML's events have no descriptor, so the scheduler is heard between waits.
-PROBE_GAP_S: Final = 5.0  # Between two probes of one device, unless --gpu-probe-secs is less.
+# NVML's events have no descriptor to poll, so the loop waits for them at most this long before it
+# checks for commands.
+TURN_S: Final = 0.02
+# The time between two probes of one device, unless --gpu-probe-secs is less.
+PROBE_GAP_S: Final = 5.0
 PROBE_TIMEOUTS: Final = 4  # A probe's time limit, in multiples of --gpu-timeout-secs.
-_HEARTBEATS: Final = 3  # Within one --gpu-timeout-secs.
-_EARLY_SURVEY_GAP_S: Final = 1.0  # Between surveys that only a failed wait for events calls for.
+# The devices are listed at least this many times in each --gpu-timeout-secs.
+_HEARTBEATS: Final = 3
+# When waiting for events fails, the devices are listed early, but at most this often.
+_EARLY_LISTING_GAP_S: Final = 1.0
 
 
-class Monitor:
+class MonitorLoop:
+    """Carries out the scheduler's commands, and reports devices, faults and probes' results."""
+
     def __init__(self, settings: Settings, channel: Channel) -> None:
         self._channel = channel
         self._readable = select.poll()
@@ -36,88 +43,88 @@ class Monitor:
             settings.metrics_interval_ms / 1000, settings.gpu_timeout_secs / _HEARTBEATS
         )
         self._settings = settings
-        self._surveyor = Surveyor(settings)
-        self._events = Events()
-        self._probes = Probes(
+        self._tracker = DeviceTracker(settings)
+        self._xids = XidListener()
+        self._probes = ProbeRunner(
             min(settings.gpu_probe_secs or PROBE_GAP_S, PROBE_GAP_S),
             PROBE_TIMEOUTS * settings.gpu_timeout_secs,
         )
         self._outgoing: list[Message] = []
-        self._surveyed_s = 0.0
-        self._early_s = 0.0
+        self._listed_at_s = 0.0
+        self._next_early_listing_s = 0.0
 
     def run(self) -> None:
         """Raises `ChannelClosedError` when the scheduler has gone."""
-        while not (orders := self._receive(None)):
+        while not (commands := self._receive(None)):
             pass
-        assert isinstance(orders[0], ListDevices)
-        self._surveyor = Surveyor(self._settings, orders[0].known)
+        assert isinstance(commands[0], ListDevices)
+        self._tracker = DeviceTracker(self._settings, commands[0].known)
         while True:
-            self._obey(orders)
+            self._handle_commands(commands)
             self._flush()
-            limit_s = min(max(self._surveyed_s + self._interval_s - time.monotonic(), 0), TURN_S)
+            limit_s = min(max(self._listed_at_s + self._interval_s - time.monotonic(), 0), TURN_S)
             ends_s = time.monotonic() + limit_s
-            self._hear_events(limit_s)
+            self._wait_for_xids(limit_s)
             self._flush()
             # NVML's wait may end early, or not be there at all.
-            orders = self._receive(max(ends_s - time.monotonic(), 0))
+            commands = self._receive(max(ends_s - time.monotonic(), 0))
 
-    def _obey(self, orders: list[Message]) -> None:
-        tickets = [order.ticket for order in orders if isinstance(order, ListDevices)]
-        for order in orders:
-            if isinstance(order, ProbeDevice):
-                self._probes.ask(order.uuid)
-            elif isinstance(order, LoggingChanged):
-                change_logging(order.change)
+    def _handle_commands(self, commands: list[Message]) -> None:
+        tickets = [command.ticket for command in commands if isinstance(command, ListDevices)]
+        for command in commands:
+            if isinstance(command, ProbeDevice):
+                self._probes.ask(command.uuid)
+            elif isinstance(command, LoggingChanged):
+                change_logging(command.change)
         due = self._probes.due()
-        if any(self._is_lost(uuid) for uuid in due):
-            self._restart_nvml()  # It does not find a GPU again by itself.
+        if any("lost" in self._tracker.conditions(uuid) for uuid in due):
+            self._restart_nvml()  # NVML does not find a lost GPU again until it is restarted.
         now_s = time.monotonic()
-        early = self._events.broken and now_s >= self._early_s
+        early = self._xids.broken and now_s >= self._next_early_listing_s
         if early:
-            self._early_s = now_s + _EARLY_SURVEY_GAP_S
-        if tickets or due or early or now_s >= self._surveyed_s + self._interval_s:
-            self._survey(tickets)
+            self._next_early_listing_s = now_s + _EARLY_LISTING_GAP_S
+        if tickets or due or early or now_s >= self._listed_at_s + self._interval_s:
+            self._list_devices(tickets)
         for uuid in due:
             self._begin_probe(uuid)
         self._outgoing += self._probes.collect()
 
-    def _survey(self, tickets: list[int]) -> None:
-        surveyor = self._surveyor
-        survey = surveyor.survey()
-        self._outgoing += [replace(survey, ticket=ticket) for ticket in tickets or [0]]
-        self._report(surveyor.faults)
-        surveyor.faults.clear()
-        if survey.problem:
+    def _list_devices(self, tickets: list[int]) -> None:
+        tracker = self._tracker
+        listed = tracker.list_devices()
+        self._outgoing += [replace(listed, ticket=ticket) for ticket in tickets or [0]]
+        self._report(tracker.take_faults())
+        if listed.problem:
             self._restart_nvml()
         else:
-            self._events.watch(surveyor.gpus.values())
-        self._surveyed_s = time.monotonic()
+            self._xids.watch(tracker.gpus.values())
+        self._listed_at_s = time.monotonic()
 
-    def _hear_events(self, limit_s: float) -> None:
-        xids = self._events.wait(limit_s)
+    def _wait_for_xids(self, limit_s: float) -> None:
+        xids = self._xids.wait(limit_s)
         if not all(xid.faults() for xid in xids):
-            self._survey([])  # The slice may be new.
+            self._list_devices([])  # An Xid names an unknown slice, which may be new.
         self._report([fault for xid in xids for fault in xid.faults()])
 
     def _report(self, faults: list[DeviceFault]) -> None:
         self._outgoing += faults
         for fault in faults:
             if self._quarantines(fault.kind):
-                self._probes.outdate(fault.uuid)
+                self._probes.invalidate(fault.uuid)
 
     def _begin_probe(self, uuid: str) -> None:
-        devices = self._surveyor.devices
+        """Probe a device, or the slices of a GPU, unless NVML already shows that it is unusable."""
+        devices = self._tracker.devices
         device = next((one for one in devices if one.uuid == uuid), None)
         if device is None:
             self._probes.begin(uuid, [], "NVML does not list it")
             return
-        # A condition that is only to be logged must not become a quarantine by way of a probe.
-        lasting = self._surveyor.gpus[device.parent or uuid].symptoms.lasting
-        if objections := [text for kind, text in lasting.items() if self._quarantines(kind)]:
-            self._probes.begin(uuid, [], "; ".join(objections))
+        # Only conditions that quarantine a device fail its probe. Others are merely logged.
+        conditions = self._tracker.conditions(device.parent or uuid)
+        if errors := [text for kind, text in conditions.items() if self._quarantines(kind)]:
+            self._probes.begin(uuid, [], "; ".join(errors))
             return
-        # No context is made on a device that may be someone else's.
+        # Only the devices that this server may use are probed, because a probe creates a context.
         inventory = DeviceInventory(tuple(devices))
         visible = visible_among(devices, os.environ.get("CUDA_VISIBLE_DEVICES"))
         ours = [one for seen in visible for one in inventory.usable(seen)]
@@ -126,13 +133,9 @@ class Monitor:
     def _quarantines(self, kind: str) -> bool:
         return self._rules.action_for(kind) is FaultAction.QUARANTINE
 
-    def _is_lost(self, uuid: str) -> bool:
-        gpu = self._surveyor.gpus.get(uuid)
-        return gpu is not None and "lost" in gpu.symptoms.lasting
-
     def _restart_nvml(self) -> None:
-        self._events.close()
-        self._surveyor.stop()
+        self._xids.close()
+        self._tracker.stop()
 
     def _receive(self, limit_s: float | None) -> list[Message]:
         if not self._readable.poll(None if limit_s is None else limit_s * 1000):

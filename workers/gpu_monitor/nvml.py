@@ -5,11 +5,14 @@ from typing import Any, Final
 
 import pynvml
 
-Handle = Any  # Good for one survey only. Two for the same device are not equal.
+# NVML's handle for a device. It is fetched anew each time that the devices are listed, and two
+# handles for the same device are not equal.
+Handle = Any
 
-WHOLE: Final = 0xFFFFFFFF  # In place of the id of a GPU instance or a compute instance.
+# As the id of a GPU instance or a compute instance, this means all of them.
+WHOLE: Final = 0xFFFFFFFF
 LOST: Final = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-# Asking again would not help.
+# These errors are permanent, so asking again would not help.
 UNAVAILABLE: Final = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
@@ -18,7 +21,7 @@ UNAVAILABLE: Final = (
 
 
 def optional(function: Callable[..., Any], *arguments: object) -> Any:
-    """None if NVML has no value at present. Only the loss of the GPU is raised."""
+    """Call NVML, and return None on any error, except that the loss of the GPU is raised."""
     try:
         return function(*arguments)
     except pynvml.NVMLError as error:
@@ -28,7 +31,7 @@ def optional(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def if_available(function: Callable[..., Any], *arguments: object) -> Any:
-    """None if NVML will never have a value. Any error that may pass is raised."""
+    """Call NVML, and return None if it will never have the value. A temporary error is raised."""
     try:
         return function(*arguments)
     except pynvml.NVMLError as error:

@@ -1,4 +1,4 @@
-"""What GPUs the machine has, by nvidia-smi's word rather than Shoal's."""
+"""The machine's GPUs, as nvidia-smi reports them, to check Shoal's own list against."""
 
 import functools
 import re
@@ -42,7 +42,9 @@ def why_no_gpu():
     except FileNotFoundError:
         return "needs an NVIDIA GPU, and this machine has no nvidia-smi"
     said = (done.stdout or done.stderr).strip()
-    return "" if read_listing(done.stdout).gpus else f"needs an NVIDIA GPU; nvidia-smi says: {said}"
+    return (
+        None if read_listing(done.stdout).gpus else f"needs an NVIDIA GPU; nvidia-smi says: {said}"
+    )
 
 
 def real_machine():

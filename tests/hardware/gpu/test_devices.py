@@ -10,7 +10,7 @@ from tests.hardware.gpu.machine import read_listing
 from tests.support.backends import write_model
 from tests.support.server import Server, tensor, wait_for
 
-WITNESS = {"1/model.py": (Path(__file__).parent / "models" / "witness.py").read_text()}
+DEVICE_REPORT = {"1/model.py": (Path(__file__).parent / "models" / "device_report.py").read_text()}
 CONFIG = """backend: "python"
 input { name: "fault" data_type: TYPE_BOOL dims: [1] }
 output { name: "report" data_type: TYPE_STRING dims: [1] }
@@ -20,10 +20,12 @@ output { name: "report" data_type: TYPE_STRING dims: [1] }
 @pytest.fixture(scope="module")
 def server(machine, tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
-    write_model(repository / "everywhere", CONFIG + "instance_group { kind: KIND_GPU }", WITNESS)
+    write_model(
+        repository / "everywhere", CONFIG + "instance_group { kind: KIND_GPU }", DEVICE_REPORT
+    )
     if machine.slices:
         choice = f'parameters {{ key: "shoal.mig" value {{ string_value: "{a_slice(machine)}" }} }}'
-        write_model(repository / "sliced", CONFIG + choice, WITNESS)
+        write_model(repository / "sliced", CONFIG + choice, DEVICE_REPORT)
     with Server(repository, env=machine.env) as server:
         yield server
 

@@ -12,7 +12,7 @@ import pytest
 
 from shoal.ipc.shm.tensors import DTYPES
 from shoal.testing import Model, ShoalError
-from shoal.workers.cuda.runtime import Cuda
+from shoal.workers.cuda.runtime import CudaRuntime
 from tests.support.backends import onnx_model, write_model
 from tests.support.fakes import plans
 from tests.support.fakes.libraries import fake_libraries
@@ -55,7 +55,7 @@ BOTH_PROFILES = 'instance_group { profile: ["0", "1"] }'
 
 
 def build(recipe):
-    Cuda()
+    CudaRuntime()
     trt = importlib.import_module("tensorrt")
     logger = trt.Logger(trt.Logger.WARNING)
     builder = trt.Builder(logger)

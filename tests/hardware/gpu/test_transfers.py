@@ -1,9 +1,9 @@
-"""The tuned path that ONNX Runtime and TensorRT share, on the real cuda-bindings."""
+"""The GPU copies that ONNX Runtime and TensorRT share, on the real cuda-bindings."""
 
 import numpy as np
 import pytest
 
-from shoal.workers.cuda.runtime import Cuda
+from shoal.workers.cuda.runtime import CudaRuntime
 from shoal.workers.cuda.transfers import Transfers
 from tests.support.transfers import rows, shared, shared_memory, there_and_back
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 
 def test_batches_of_changing_sizes_come_back_from_segments_that_come_and_go(caplog):
-    transfers = Transfers(Cuda())
+    transfers = Transfers(CudaRuntime())
     with shared_memory() as memory:
         for count in (2, 2000, 1, 700):
             segment, pieces = shared(memory, rows(count), rows(0), rows(count, 3 * count))

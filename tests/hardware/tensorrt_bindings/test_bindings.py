@@ -18,7 +18,7 @@ import pytest
 from shoal.workers import cuda
 from shoal.workers.backends import tensorrt as backend
 from shoal.workers.backends.tensorrt.execution import _allocator
-from shoal.workers.backends.tensorrt.library import Library
+from shoal.workers.backends.tensorrt.library import TensorRtLibrary
 from shoal.workers.backends.tensorrt.plan import DATATYPES
 from shoal.workers.cuda import pinning
 from tests.support.fakes.libraries import fake_libraries
@@ -139,7 +139,7 @@ def test_datatypes_and_shapes_read_as_the_backend_expects(trt):
 
 
 def test_the_lean_runtime_is_found_and_its_logger_heard(trt):
-    library = Library()
+    library = TensorRtLibrary()
     assert library.trt is trt
     trt.ILogger.log(library._logger, trt.ILogger.Severity.ERROR, "it\nbroke")  # Through C++.
     assert library.error("no").message == "no. TensorRT said: it broke"
@@ -186,12 +186,12 @@ def test_the_fake_cuda_offers_only_what_the_real_one_has(cudart, fakes):
 def test_the_real_binding_takes_each_calls_arguments_and_refuses_without_a_gpu():
     program = """if True:
         from shoal.errors import ShoalError
-        from shoal.workers.cuda.runtime import Cuda, _import_runtime
+        from shoal.workers.cuda.runtime import CudaRuntime, _import_runtime
 
-        cuda = Cuda.__new__(Cuda)
+        cuda = CudaRuntime.__new__(CudaRuntime)
         cuda._api = _import_runtime()
         for call, *arguments in [
-            (Cuda,), (cuda.create_stream,), (cuda.allocate, 256), (cuda.free, 256),
+            (CudaRuntime,), (cuda.create_stream,), (cuda.allocate, 256), (cuda.free, 256),
             (cuda.register, 4096, 4096, 9), (cuda.unregister, 4096), (cuda.synchronize, 0),
             (cuda.copy_to_device, 256, 512, 1, 0), (cuda.copy_to_host, 256, 512, 1, 0),
             (cuda.clear, 256, 1, 0), (cuda.capture, 0, print), (cuda.destroy_stream, 0),

@@ -1,4 +1,4 @@
-"""The tuned path, on a fake GPU and real segments."""
+"""Copies to and from the GPU, with a fake GPU and real segments."""
 
 import mmap
 import sys
@@ -11,7 +11,7 @@ from shoal.errors import Code, ShoalError
 from shoal.ipc.shm import segments
 from shoal.ipc.shm.tensors import read_array
 from shoal.workers.cuda.pinning import PORTABLE, READ_ONLY
-from shoal.workers.cuda.runtime import Cuda, CudaError
+from shoal.workers.cuda.runtime import CudaError, CudaRuntime
 from shoal.workers.cuda.transfers import Transfers
 from tests.support.fakes.libraries import fake_libraries
 from tests.support.transfers import FP32, rows, shared, shared_memory, there_and_back
@@ -25,7 +25,7 @@ def gpu():
 
 @pytest.fixture
 def transfers(gpu):
-    return Transfers(Cuda())
+    return Transfers(CudaRuntime())
 
 
 @pytest.fixture
@@ -35,16 +35,16 @@ def memory():
 
 
 def test_waiting_sleeps_unless_asked_to_spin(gpu):
-    Cuda()
+    CudaRuntime()
     assert gpu.flags == 4
-    Cuda(spin=True)
+    CudaRuntime(spin=True)
     assert gpu.flags == 1
 
 
 def test_no_gpu_is_said_before_anything_else_is_tried(gpu):
     gpu.count = 0
     with pytest.raises(ShoalError, match=r"no GPU can be used.*cudaErrorNoDevice") as raised:
-        Cuda()
+        CudaRuntime()
     assert raised.value.code == Code.UNAVAILABLE
     assert gpu.calls == ["cudaGetDeviceCount"]
 
@@ -52,7 +52,7 @@ def test_no_gpu_is_said_before_anything_else_is_tried(gpu):
 def test_a_missing_binding_names_the_extra(gpu):
     sys.modules["cuda.bindings"] = None
     with pytest.raises(ShoalError, match=r"shoal\[gpu\]"):
-        Cuda()
+        CudaRuntime()
 
 
 def test_each_request_is_copied_from_where_it_lies(gpu, transfers, memory):

@@ -12,7 +12,7 @@ import pytest
 from tests.support.configs import parameter
 from tests.support.gpus import GIB, HANG, LAUNCH_FAILED, FakeGpus
 from tests.support.server import Server, wait_for
-from tests.workers.gpu_monitor.tenants import healthy, listed, metric, place, send, write_tenants
+from tests.workers.gpu_monitor.doublers import healthy, listed, metric, place, send, write_doublers
 
 CORES = sorted(os.sched_getaffinity(0))
 NEAR = [CORES[0], CORES[-1]]  # For the even GPUs, and for the odd.
@@ -29,7 +29,7 @@ def gpus(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(gpus, tmp_path_factory):
-    repository = write_tenants(
+    repository = write_doublers(
         tmp_path_factory.mktemp("models"),
         wide="instance_group { kind: KIND_GPU }" + parameter("shoal.retry", "true"),
         lone="instance_group { kind: KIND_GPU gpus: 2 }",
@@ -168,7 +168,7 @@ def test_a_reload_uses_a_new_mig_layout_and_can_reserve_a_slice_of_it(server, gp
     first, second = gpus.partition(gpus.uuids[7], ["4g.40gb", "3g.40gb"])
     repository = server.process.args[-1].removeprefix("--model-repository=")
     reserving = parameter("shoal.mig", "3g.40gb") + parameter("shoal.mig_exclusive", "true")
-    write_tenants(Path(repository), owner=reserving)
+    write_doublers(Path(repository), owner=reserving)
     result = server.command("reload")
     assert result.returncode == 0, result.stdout
     assert place(server, "owner")["uuid"] == second

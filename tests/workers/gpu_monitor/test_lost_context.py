@@ -7,7 +7,7 @@ from shoal.workers.process.fatal_errors import poisoning
 from tests.support.configs import parameter
 from tests.support.gpus import HANG, FakeGpus
 from tests.support.server import Server, wait_for
-from tests.workers.gpu_monitor.tenants import healthy, listed, metric, place, send, write_tenants
+from tests.workers.gpu_monitor.doublers import healthy, listed, metric, place, send, write_doublers
 
 ON_GPU = "instance_group { kind: KIND_GPU gpus: 0 }"
 
@@ -22,7 +22,7 @@ def gpus(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(gpus, tmp_path_factory):
-    repository = write_tenants(
+    repository = write_doublers(
         tmp_path_factory.mktemp("models"),
         plain=ON_GPU,
         streaming=ON_GPU + "model_transaction_policy { decoupled: true }",
@@ -47,7 +47,7 @@ def test_after_a_sticky_error_the_worker_is_replaced_and_meanwhile_not_ready(ser
     """Triton's issue 3627: there, every later request fails while the model says it is ready."""
     before = place(server, "plain")
     gpus.fail("cuInit", HANG, before["uuid"])  # Holds the replacement in its `initialize`.
-    reply = send(server, "plain", "poison")
+    reply = send(server, "plain", "sticky")
     assert reply.status == 500
     assert "(CUDA_ERROR_ILLEGAL_ADDRESS): RuntimeError: the kernel gave 700" in reply.error
     wait_for(lambda: not server.ready("plain"), "readiness to fall")
@@ -65,7 +65,7 @@ def test_an_error_that_leaves_the_context_sound_costs_no_worker_whatever_it_says
     assert place(server, "plain") == before
 
 
-@pytest.mark.parametrize(("model", "order"), [("cpu", "poison return"), ("wordy", "return words")])
+@pytest.mark.parametrize(("model", "order"), [("cpu", "sticky return"), ("wordy", "return words")])
 def test_a_returned_error_is_judged_by_the_context_or_else_by_its_words(server, model, order):
     before = place(server, model)
     assert send(server, model, "return").error == "it went wrong"
@@ -82,7 +82,7 @@ def test_an_error_sent_through_a_stream_is_judged_too(server):
     before = generate("").json
     assert generate("return").error == "it went wrong"
     assert generate("").json == before
-    assert "(CUDA_ERROR_ILLEGAL_ADDRESS): it went wrong" in generate("poison return").error
+    assert "(CUDA_ERROR_ILLEGAL_ADDRESS): it went wrong" in generate("sticky return").error
     wait_for(lambda: server.ready("streaming"), "the new worker")
     after = generate("").json
     assert after["Y"] == 8 and after["PLACE"] != before["PLACE"]

@@ -1,10 +1,10 @@
-"""Probes: NVML's word first, and then a real child process on the test libcuda."""
+"""Probes, which check NVML's view first and then run a real child process on the test libcuda."""
 
 import psutil
 import pytest
 
 from shoal.ipc.messages.gpu_monitor import DeviceFault, DeviceProbed, ProbeDevice
-from shoal.workers.gpu_monitor.probes import MAX_RUNNING, Probes
+from shoal.workers.gpu_monitor.probes import MAX_RUNNING, ProbeRunner
 from tests.support.gpus import (
     DEVICE_UNAVAILABLE,
     HANG,
@@ -103,7 +103,7 @@ def test_a_success_from_before_the_last_fault_is_not_reported(gpus):
 
 
 def test_probes_are_few_at_a_time_and_spaced_for_each_device():
-    probes, uuids = Probes(gap_s=3600, limit_s=1), [f"GPU-{index}" for index in range(6)]
+    probes, uuids = ProbeRunner(gap_s=3600, limit_s=1), [f"GPU-{index}" for index in range(6)]
     answered = []
     for expected in uuids[:MAX_RUNNING], uuids[MAX_RUNNING:], []:
         for uuid in uuids * 3:

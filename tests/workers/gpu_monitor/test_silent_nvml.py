@@ -9,13 +9,13 @@ from shoal.ipc.reports.devices import GpuReport
 from tests.support.configs import parameter
 from tests.support.gpus import HANG, FakeGpus
 from tests.support.server import LIMIT_S, SHOAL, Server, wait_for
-from tests.workers.gpu_monitor.tenants import healthy, listed, metric, place, write_tenants
+from tests.workers.gpu_monitor.doublers import healthy, listed, metric, place, write_doublers
 
 
 def test_a_call_that_hangs_at_start_or_later_stops_only_the_watching(tmp_path):
     gpus = FakeGpus(tmp_path)
     spare, gpu = gpus.add(), gpus.add()
-    repository = write_tenants(
+    repository = write_doublers(
         tmp_path / "models",
         cpu="instance_group { kind: KIND_CPU }" + parameter("without_cuda", ""),
         gpu="instance_group { kind: KIND_GPU gpus: 1 }",

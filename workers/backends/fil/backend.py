@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final
 
 import numpy as np
@@ -12,29 +12,31 @@ from shoal.config.shapes import squeezed
 from shoal.errors import Code, ConfigError
 from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.casts import checked_cast
-from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.fil.files import open_forest
 from shoal.workers.backends.fil.options import read_options
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.joined import JoinedBackend
 from shoal.workers.backends.joining import Tensors
-from shoal.workers.backends.options import read_setting, whole_number
-from shoal.workers.backends.signature import ModelSignature, ModelTensor
-from shoal.workers.backends.verification import verify_spec
-from shoal.workers.backends.written_shapes import written_shape
+from shoal.workers.backends.options import OptionReader
+from shoal.workers.backends.signatures.completion import complete_config
+from shoal.workers.backends.signatures.configured_shapes import configured_shape
+from shoal.workers.backends.signatures.model_signature import ModelSignature, ModelTensor
+from shoal.workers.backends.signatures.verification import verify_spec
 
 _log: Final = logging.getLogger(__name__)
 
 _INPUT: Final = "input__0"
 _OUTPUT: Final = "output__0"
 _SHAPLEY: Final = "treeshap_output"
-_DEFAULT_MAX_BATCH_SIZE: Final = 32768  # A row is small and quick, and clients send many.
+_DEFAULT_MAX_BATCH_SIZE: Final = 32768  # A row is small and quick to score, and clients send many.
 
 
 class FilBackend(JoinedBackend):
+    """Serves a forest under FIL's fixed tensor names."""
+
     inspectable = True
     repeatable = True
-    squeezes_outputs = True  # As in Triton, whose clients expect [rows] of `dims: [1]`.
+    squeezes_outputs = True  # As in Triton, an output with `dims: [1]` has the shape [rows].
 
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
@@ -49,13 +51,15 @@ class FilBackend(JoinedBackend):
         elif self._options.gives_probabilities and (forest.targets, forest.classes) == (1, 2):
             dims.append((1,))
         self._dims = {_OUTPUT: _choose_dims(config, _OUTPUT, dims)}
+        self._compute: dict[str, Callable[[Array], Array]] = {_OUTPUT: self._predict}
         for index, output in enumerate(config["output"]):
             if output["name"] != _SHAPLEY:
                 continue
-            if not forest.explains:
+            if forest.explain is None:
                 message = f"{_SHAPLEY} cannot be computed by Treelite, or for linear trees"
                 hint = "remove that output, or use XGBoost's JSON or LightGBM's text"
                 raise ConfigError(message, ("output", index, "name"), hint)
+            self._compute[_SHAPLEY] = forest.explain
             width = forest.features + 1
             dims = [(scores, width)] if scores > 1 else [(width,)]
             self._dims[_SHAPLEY] = _choose_dims(config, _SHAPLEY, dims)
@@ -65,8 +69,7 @@ class FilBackend(JoinedBackend):
         )
 
     def complete(self, config: Config) -> Config:
-        key = "default-max-batch-size"
-        rows = read_setting(self.context, key, whole_number, _DEFAULT_MAX_BATCH_SIZE)
+        rows = OptionReader(self.context, config).default_max_batch_size(_DEFAULT_MAX_BATCH_SIZE)
         return complete_config(config, self._signature, rows)
 
     def verify(self, spec: ModelSpec) -> None:
@@ -87,14 +90,14 @@ class FilBackend(JoinedBackend):
         rows = inputs[_INPUT]
         outputs = {}
         for name in wanted:
-            compute = self._predict if name == _OUTPUT else self._forest.explain
-            values = compute(rows) if len(rows) else rows
+            values = self._compute[name](rows) if len(rows) else rows
             shape = (len(rows), *self._dims[name])
             values = checked_cast(values, DTYPES["FP32"], f"output {name!r}", Code.INTERNAL)
             outputs[name] = values.reshape(shape)
         return outputs
 
     def _predict(self, rows: Array) -> Array:
+        """Compute `output__0`: classes, probabilities or raw scores, as the parameters ask."""
         forest = self._forest
         scores = forest.score(rows).reshape(len(rows), forest.targets, forest.classes)
         if self._options.gives_classes:
@@ -103,7 +106,8 @@ class FilBackend(JoinedBackend):
             if forest.classes == 2 and self._options.threshold != 0.5:
                 return scores[:, :, 1] > self._options.threshold
             return np.asarray(scores.argmax(axis=2))
-        # A binary classifier gives both probabilities or that of class 1, as its dims ask.
+        # A binary classifier gives both probabilities or only that of class 1, as the output's dims
+        # ask.
         columns = math.prod(self._dims[_OUTPUT])
         if columns > scores[0].size:
             return np.concatenate([1 - scores, scores], axis=2)
@@ -111,8 +115,12 @@ class FilBackend(JoinedBackend):
 
 
 def _choose_dims(config: Config, name: str, choices: list[Shape]) -> Shape:
-    """A row's shape: as written, if that holds as many values as one of the `choices`."""
-    written = written_shape(config, "output", name)
+    """Return the shape of one row of an output.
+
+    The configured shape is used if it has as many values as one of `choices`. Otherwise the first
+    choice is, and `verify_spec` explains any difference.
+    """
+    written = configured_shape(config, "output", name)
     if written and ANY_SIZE not in written[1:]:
         sizes = map(math.prod, choices)
         if math.prod(written[1:]) in sizes and (config["max_batch_size"] or written[0] == ANY_SIZE):

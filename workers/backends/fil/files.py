@@ -14,7 +14,7 @@ from shoal.workers.backends.fil.forests import (
     XgboostForest,
     cause_of,
 )
-from shoal.workers.backends.fil.options import FILENAMES, Options
+from shoal.workers.backends.fil.options import FILENAMES, FilOptions
 from shoal.workers.backends.interface import Context
 
 _HEAD_BYTES: Final = 256
@@ -25,7 +25,7 @@ _CONVERT: Final = (
 )
 
 
-def open_forest(context: Context, config: Config, options: Options) -> Forest:
+def open_forest(context: Context, config: Config, options: FilOptions) -> Forest:
     path = _find(context, config["default_model_filename"], options.model_type)
     try:
         return _open(path, options.threads)
@@ -53,14 +53,18 @@ def _find(context: Context, filename: str, model_type: str | None) -> Path:
 
 
 def _open(path: Path, threads: int) -> Forest:
-    """By its content: what XGBoost writes under a name has changed between its releases."""
+    """Open the file as its content suggests.
+
+    The name is no guide, because XGBoost's releases write different formats under the same name.
+    """
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     if re.match(rb"\{[LlIiU]", head):  # UBJSON, whose keys start with the type of their length.
         return XgboostForest(path.read_bytes(), threads)
-    if re.match(rb"\x80[\x02-\x05]", head):
+    if re.match(rb"\x80[\x02-\x05]", head):  # A pickle.
         raise ValueError(_CONVERT)
-    if re.match(rb"[\x01-\x09]\0\0\0.\0\0\0.\0\0\0", head, re.DOTALL):  # Treelite's version.
+    # A checkpoint starts with the three numbers of Treelite's version.
+    if re.match(rb"[\x01-\x09]\0\0\0.\0\0\0.\0\0\0", head, re.DOTALL):
         return TreeliteForest(path, threads)
     if re.search(rb"\0{7}(gbtree|dart)", head):
         return TreeliteForest(path, threads, is_old_xgboost=True)

@@ -1,12 +1,14 @@
-"""One interface over the three libraries. docs/forests.md has the measurements that chose them.
+"""One interface over XGBoost, LightGBM and Treelite.
 
-A file that a library refuses is a `ValueError`.
+Each constructor raises `ValueError` for a file that its library refuses. docs/forests.md has the
+measurements behind the choice of libraries.
 """
 
 import json
 import re
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -15,25 +17,27 @@ from shoal.ipc.shm.tensors import Array
 from shoal.workers.backends.extras import import_extra
 
 
-class Forest(ABC):
-    explains = True
+class Forest(Protocol):
+    """A loaded ensemble of decision trees."""
+
     features: int
     targets: int
     classes: int  # 1 for a regressor, and for a binary classifier that scores only one class.
+    # Gives each score's Shapley values: one for each feature, and then the bias. It is None if the
+    # library cannot compute them for this model.
+    explain: Callable[[Array], Array] | None
 
-    @abstractmethod
     def score(self, rows: Array) -> Array:
-        """For each row, `targets * classes` values or probabilities, in any shape."""
-
-    def explain(self, rows: Array) -> Array:
-        """For each score, a Shapley value for each feature, and then the bias."""
-        raise NotImplementedError
+        """Return `targets * classes` values or probabilities for each row, in any shape."""
 
 
-class XgboostForest(Forest):
+class XgboostForest:
+    """An XGBoost model in JSON or UBJSON."""
+
     def __init__(self, content: bytes, threads: int) -> None:
         self._xgboost = import_extra("xgboost", "fil")
         self._threads = threads
+        self.explain: Callable[[Array], Array] | None = self._explain
         self._booster = self._xgboost.Booster(model_file=bytearray(content))
         self._booster.set_param({"nthread": threads, "device": "cpu"})
         learner = json.loads(self._booster.save_config())["learner"]
@@ -42,9 +46,10 @@ class XgboostForest(Forest):
         self.features = self._booster.num_features()
         self.targets = int(learner["learner_model_param"]["num_target"])
         self.classes = max(int(learner["learner_model_param"]["num_class"]), 1)
-        # This objective predicts only the winning class.
+        # This objective predicts only the winning class, so `score` derives the probabilities.
         self._needs_softmax = learner["objective"]["name"] == "multi:softmax"
-        if self.classes == 1:  # A model of several quantiles does not always count them.
+        # `num_target` may not count the outputs of a model that predicts several quantiles.
+        if self.classes == 1:
             self.targets = self.score(np.zeros((1, self.features), np.float32)).size
 
     def score(self, rows: Array) -> Array:
@@ -57,7 +62,7 @@ class XgboostForest(Forest):
             scores /= scores.sum(axis=1, keepdims=True)
         return scores
 
-    def explain(self, rows: Array) -> Array:
+    def _explain(self, rows: Array) -> Array:
         if np.isinf(rows).any():
             raise ShoalError("XGBoost cannot explain a row that has an infinite value")
         matrix = self._xgboost.DMatrix(rows, nthread=self._threads)
@@ -65,11 +70,14 @@ class XgboostForest(Forest):
         return values
 
 
-class LightGbmForest(Forest):
+class LightGbmForest:
+    """A LightGBM model in its text format."""
+
     def __init__(self, text: str, threads: int) -> None:
         lightgbm = import_extra("lightgbm", "fil")
         self._threads = threads
-        # Given the trees' sizes, LightGBM reads them in parallel, and aborts at any fault.
+        # If it has the trees' sizes, LightGBM parses the trees in parallel, and then any fault in
+        # the file aborts the process. So that line is removed.
         text, has_sizes = re.subn(r"(?m)^tree_sizes=.*\n", "", text, count=1)
         if has_sizes and "\nend of trees" not in text:
             raise ValueError("it ends before its last tree")
@@ -77,7 +85,8 @@ class LightGbmForest(Forest):
             self._booster = lightgbm.Booster(model_str=text)
         except lightgbm.basic.LightGBMError as error:
             raise ValueError(error) from None
-        self.explains = "\nis_linear=1" not in text
+        is_linear = "\nis_linear=1" in text
+        self.explain: Callable[[Array], Array] | None = None if is_linear else self._explain
         self.features = self._booster.num_feature()
         self.targets = 1
         self.classes = self._booster.num_model_per_iteration()
@@ -86,13 +95,15 @@ class LightGbmForest(Forest):
         scores: Array = self._booster.predict(rows, num_threads=self._threads)
         return scores
 
-    def explain(self, rows: Array) -> Array:
+    def _explain(self, rows: Array) -> Array:
         values: Array = self._booster.predict(rows, pred_contrib=True, num_threads=self._threads)
         return values
 
 
-class TreeliteForest(Forest):
-    explains = False
+class TreeliteForest:
+    """A Treelite checkpoint, or a model in XGBoost's old binary format."""
+
+    explain: Callable[[Array], Array] | None = None
 
     def __init__(self, path: Path, threads: int, is_old_xgboost: bool = False) -> None:
         treelite = import_extra("treelite", "fil")
@@ -116,6 +127,6 @@ class TreeliteForest(Forest):
 
 
 def cause_of(error: Exception) -> str:
-    """Without the time, the place in the library's source and the stack."""
+    """Return a library's error without its timestamp, source location and stack trace."""
     line = str(error).strip().partition("\n")[0]
     return re.sub(r"^\[[0-9:]+\] \S+ ", "", line)

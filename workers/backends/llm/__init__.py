@@ -1,18 +1,15 @@
-"""Language models, each run by an engine's own OpenAI server as a child of the worker."""
+"""The backends for language models: `vllm`, `tensorrtllm` and `transformers`.
 
-from shoal.workers.backends.llm.backend import EngineBackend
-from shoal.workers.backends.llm.tensorrtllm import TensorRtLlm
-from shoal.workers.backends.llm.transformers import Transformers
-from shoal.workers.backends.llm.vllm import Vllm
+Shoal does not run these models itself. Each instance starts an *engine*, which is the
+OpenAI-compatible server that the library ships, as a child of its worker. The engine does the
+batching, and the worker streams requests through it on a private Unix socket.
 
+- `engines` knows what differs between the three: the command line, and the fields each honours.
+- `process` starts an engine, watches its health, and speaks HTTP to it.
+- `requests` carries one request from Shoal's tensors to the engine, and its tokens back.
+- `backend` joins these behind the `Backend` interface.
+"""
 
-class TensorRtLlmBackend(EngineBackend):
-    describe = TensorRtLlm
+from shoal.workers.backends.llm.backend import TensorRtLlmBackend, TransformersBackend, VllmBackend
 
-
-class TransformersBackend(EngineBackend):
-    describe = Transformers
-
-
-class VllmBackend(EngineBackend):
-    describe = Vllm
+__all__ = ["TensorRtLlmBackend", "TransformersBackend", "VllmBackend"]

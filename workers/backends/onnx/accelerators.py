@@ -1,4 +1,4 @@
-"""From Triton's execution accelerators and CUDA parameters to ONNX Runtime's provider options."""
+"""Turns Triton's accelerators and CUDA parameters into ONNX Runtime's provider options."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -8,24 +8,31 @@ from msgspec import Struct
 
 from shoal.config.model import Config
 from shoal.config.pbtxt.outline import FieldPath
-from shoal.config.sections.parameters import switch
 from shoal.errors import ConfigError, did_you_mean
+from shoal.workers.backends.interface import Context
 from shoal.workers.backends.onnx.options import CUDA_PARAMETERS
-from shoal.workers.backends.options import integer
+from shoal.workers.backends.options import (
+    BOOLEANS,
+    OptionReader,
+    boolean,
+    integer,
+    one_of,
+    parse_option,
+)
 
 _log: Final = logging.getLogger(__name__)
 
-_Parser = Callable[[str], str]  # It raises a ValueError whose message is the mend.
+_Parser = Callable[[str], str]  # A parser as in `backends.options`. Providers take only text.
 
 
 def _flag(text: str) -> str:
-    return str(switch(text))  # The TensorRT provider takes True and False, but not 1 and 0.
+    return str(boolean(text))  # The TensorRT provider takes True and False, but not 1 and 0.
 
 
 def _size(text: str) -> str:
     if not -1 <= (size := integer(text)) < 2**64:
         raise ValueError("write a whole number of bytes")
-    return str(size % 2**64)  # As in Triton, -1 is the largest.
+    return str(size % 2**64)  # As in Triton, -1 means the largest size.
 
 
 def _integer(text: str) -> str:
@@ -33,6 +40,8 @@ def _integer(text: str) -> str:
 
 
 def _choice(*names: str) -> _Parser:
+    """Return a parser that accepts one of `names`, or its index as Triton writes it."""
+
     def parse(text: str) -> str:
         for number, name in enumerate(names):
             if text.lower() in (str(number), name.lower()):
@@ -109,19 +118,24 @@ _SECTION: Final = ("optimization", "execution_accelerators")
 
 
 class Accelerators(Struct, frozen=True):
+    """The options for ONNX Runtime's GPU providers."""
+
     cuda: dict[str, str]
-    tensorrt: dict[str, str] | None = None  # None if it is not asked for.
+    tensorrt: dict[str, str] | None = None  # None unless the model asks for TensorRT.
 
 
-def read_accelerators(config: Config, on_gpu: bool) -> Accelerators | None:
-    """None on the CPU, where what would fail a GPU instance is only a warning."""
+def read_accelerators(context: Context, config: Config, on_gpu: bool) -> Accelerators | None:
+    """Return the provider options for a GPU instance, or None for a CPU instance.
+
+    A CPU instance checks the options too, but only warns of what would fail a GPU instance.
+    """
     for path, name, _ in _listed(config, "cpu_execution_accelerator"):
         if name != "openvino":
             message = f"there is no CPU execution accelerator {name!r}"
             raise ConfigError(message, (*path, "name"), "remove it")
         _log.warning("the accelerator 'openvino' is ignored: ONNX Runtime's own CPU code runs")
     try:
-        accelerators = _read_gpu_options(config)
+        accelerators = _read_gpu_options(context, config)
     except ConfigError as error:
         if on_gpu:
             raise
@@ -132,7 +146,7 @@ def read_accelerators(config: Config, on_gpu: bool) -> Accelerators | None:
     return accelerators if on_gpu else None
 
 
-def _read_gpu_options(config: Config) -> Accelerators:
+def _read_gpu_options(context: Context, config: Config) -> Accelerators:
     cuda = {"cudnn_conv_algo_search": "EXHAUSTIVE"}
     tensorrt = None
     for path, name, parameters in _listed(config, "gpu_execution_accelerator"):
@@ -142,24 +156,28 @@ def _read_gpu_options(config: Config) -> Accelerators:
         options: dict[str, str] = {}
         for key, text in parameters.items():
             field = (*path, "parameters", key)
+            if not text.strip():
+                continue
             if key in _IGNORED:
-                if text.lower() not in ("0", "false", "off"):
+                if BOOLEANS.get(text.strip().lower()) is not False:
                     _log.warning("accelerator parameter %r is ignored: %s", key, _IGNORED[key])
-            elif text and name == "cuda":
-                options[key] = _parse(CUDA_OPTIONS.get(key, str), text, field)
-            elif text:
+            elif name == "tensorrt":
                 options |= _tensorrt_option(key, text, field)
+            elif value := parse_option(key, text, CUDA_OPTIONS.get(key, str), field):
+                options[key] = value
         if name == "cuda":
             cuda |= options
         else:
             tensorrt = (tensorrt or {}) | options
+    reader = OptionReader(context, config)
     for key in CUDA_PARAMETERS:
-        if text := config.get("parameters", {}).get(key, {}).get("string_value"):
-            cuda[key] = _parse(CUDA_OPTIONS[key], text, ("parameters", key))
+        if value := reader.parameter(key, CUDA_OPTIONS[key]):
+            cuda[key] = value
     return Accelerators(cuda, tensorrt)
 
 
 def _listed(config: Config, kind: str) -> Iterator[tuple[FieldPath, str, dict[str, str]]]:
+    """Yield the path, name and parameters of each accelerator of this kind in the configuration."""
     section = config.get("optimization", {}).get("execution_accelerators", {})
     for index, entry in enumerate(section.get(kind, ())):
         yield (*_SECTION, kind, index), entry.get("name", ""), entry.get("parameters", {})
@@ -167,25 +185,12 @@ def _listed(config: Config, kind: str) -> Iterator[tuple[FieldPath, str, dict[st
 
 def _tensorrt_option(key: str, text: str, field: FieldPath) -> dict[str, str]:
     if key == "precision_mode":
-        precision = _parse(_precision, text, field)
+        precision = parse_option(key, text, one_of(*_PRECISIONS), field) or "FP32"
         return {} if precision == "FP32" else {f"trt_{precision.lower()}_enable": "True"}
     option = _TRITON_NAMES.get(key, key)
     if option not in TENSORRT_OPTIONS:
         hint = did_you_mean(key, ["precision_mode", *_TRITON_NAMES, *TENSORRT_OPTIONS])
         message = f"the accelerator 'tensorrt' has no parameter {key!r}"
         raise ConfigError(message, field, hint or "remove it")
-    return {option: _parse(TENSORRT_OPTIONS[option], text, field)}
-
-
-def _precision(text: str) -> str:
-    if text.upper() not in _PRECISIONS:
-        raise ValueError("write FP32, FP16, BF16 or INT8")
-    return text.upper()
-
-
-def _parse(parse: _Parser, text: str, field: FieldPath) -> str:
-    try:
-        return parse(text.strip())
-    except ValueError as hint:
-        message = f"parameter {field[-1]!r} cannot be {text!r}"
-        raise ConfigError(message, field, str(hint)) from None
+    value = parse_option(key, text, TENSORRT_OPTIONS[option], field)
+    return {option: value} if value else {}

@@ -11,15 +11,15 @@ import numpy as np
 from shoal.config.datatypes import BYTES
 from shoal.config.model import ANY_SIZE, Config, ModelSpec
 from shoal.errors import Code, ConfigError, ShoalError
-from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.interface import Backend, Context, Request, Response
 from shoal.workers.backends.joining import Joiner, Tensors, model_dims
 from shoal.workers.backends.onnx.accelerators import Accelerators, read_accelerators
 from shoal.workers.backends.onnx.options import read_options
-from shoal.workers.backends.onnx.session import Session
-from shoal.workers.backends.onnx.signature import with_written_ranks
-from shoal.workers.backends.signature import ModelSignature
-from shoal.workers.backends.verification import verify_spec
+from shoal.workers.backends.onnx.session import OnnxSession
+from shoal.workers.backends.onnx.signature import with_configured_ranks
+from shoal.workers.backends.signatures.completion import complete_config
+from shoal.workers.backends.signatures.model_signature import ModelSignature
+from shoal.workers.backends.signatures.verification import verify_spec
 
 if TYPE_CHECKING:
     from shoal.workers.backends.onnx.gpu_session import GpuSession
@@ -30,8 +30,11 @@ _MODEL_FILENAME: Final = "model.onnx"
 
 
 class OnnxBackend(Backend):
-    # Opening a model that has an operator library runs that library's code. For such a model,
-    # `complete` and `verify` leave it closed, and `initialize` does the checking.
+    """Serves an ONNX model, on the CPU or on one GPU."""
+
+    # Opening a model that has an operator library runs that library's code, which `shoal check`
+    # must not do. So `complete` and `verify` leave such a model unopened, and `initialize` checks
+    # it.
     inspectable = True
     repeatable = True
 
@@ -41,24 +44,28 @@ class OnnxBackend(Backend):
         self._options = read_options(context, config)
         self._path = _find_model(context, config.get("default_model_filename") or _MODEL_FILENAME)
         instance = context.instance
-        on_gpu = instance.kind == "GPU" and bool(instance.devices)  # `shoal check` places none.
+        # Under `shoal check`, a GPU instance has no device.
+        on_gpu = instance.kind == "GPU" and bool(instance.devices)
         if instance.devices and not on_gpu:
             _log.warning("a KIND_MODEL instance of an ONNX model runs on the CPU; use KIND_GPU")
-        self._accelerators = read_accelerators(config, on_gpu)
+        self._accelerators = read_accelerators(context, config, on_gpu)
         self._gpu: GpuSession | None = None
 
     @cached_property
-    def _session(self) -> Session:
+    def _session(self) -> OnnxSession:
         if self._accelerators is not None:
             self._gpu = self._open_gpu(self._accelerators)
-        return self._gpu or Session(self.context, self._path, self._options)
+        return (
+            self._gpu.session if self._gpu else OnnxSession(self.context, self._path, self._options)
+        )
 
     @cached_property
     def _signature(self) -> ModelSignature:
-        return with_written_ranks(self._session.signature, self._config)
+        return with_configured_ranks(self._session.signature, self._config)
 
     def _open_gpu(self, accelerators: Accelerators) -> "GpuSession | None":
-        # Imported late: a CPU instance has no use for them.
+        """Return a session on the GPU, or None if --cpu-fallback has to be used."""
+        # These are imported late, because a CPU instance has no use for them.
         from shoal.workers.backends.onnx.gpu_libraries import NoGpuError
         from shoal.workers.backends.onnx.gpu_session import GpuSession
 
@@ -109,35 +116,37 @@ class OnnxBackend(Backend):
     def execute(self, requests: Sequence[Request]) -> Sequence[Response | ShoalError]:
         if self._gpu:
             with self._gpu.transfers:
-                return self._run_valid(requests)
+                return self._decode_and_run(requests)
         if not self._string_inputs:
             return self._run(requests, [request.inputs for request in requests])
-        return self._run_valid(requests)
+        return self._decode_and_run(requests)
 
     def finalize(self) -> None:
         if self._gpu:
             self._gpu.close()
 
-    def _run_valid(self, requests: Sequence[Request]) -> Sequence[Response | ShoalError]:
+    def _decode_and_run(self, requests: Sequence[Request]) -> Sequence[Response | ShoalError]:
+        """Run the batch. A request with a string that is not UTF-8 fails alone."""
         if not self._string_inputs:
             return self._run(requests, [request.inputs for request in requests])
-        refusals: dict[int, ShoalError] = {}
+        errors: dict[int, ShoalError] = {}
         valid, inputs = [], []
         for index, request in enumerate(requests):
             try:
                 inputs.append(_decode(request.inputs, self._string_inputs))
                 valid.append(request)
             except ShoalError as error:
-                refusals[index] = error
+                errors[index] = error
         responses = iter(self._run(valid, inputs))
-        return [refusals.get(index) or next(responses) for index in range(len(requests))]
+        return [errors.get(index) or next(responses) for index in range(len(requests))]
 
     def _run(self, requests: Sequence[Request], inputs: list[Tensors]) -> list[Response]:
         if not (self._batches and requests):
             return [self._run_unbatched(*pair) for pair in zip(requests, inputs, strict=True)]
         if self._joiner.joins_all or len(groups := self._joiner.groups(requests)) == 1:
             wanted = list(dict.fromkeys(name for request in requests for name in request.outputs))
-            # Not-ready requests want nothing, and may be all that is left after a refusal.
+            # The not-ready requests in a sequence batch's empty slots want no outputs. They may be
+            # all that is left after `_decode_and_run` has failed a request.
             if not wanted:
                 outputs = {}
             elif self._gpu:
@@ -182,6 +191,7 @@ def _verify(spec: ModelSpec, signature: ModelSignature) -> None:
 
 
 def _find_model(context: Context, filename: str) -> Path:
+    """Return the model's file. As in Triton, `filename` may be a folder that holds model.onnx."""
     path = Path(str(context.version), filename)
     if (context.directory / path).is_dir():
         path /= _MODEL_FILENAME
@@ -191,7 +201,7 @@ def _find_model(context: Context, filename: str) -> Path:
 
 
 def _decode(inputs: Tensors, string_names: list[str]) -> Tensors:
-    """ONNX Runtime would take `b"ab"` for the text "b'ab'", so it is given only `str`."""
+    """Decode the string inputs. ONNX Runtime would read `b"ab"` as the text "b'ab'"."""
     decoded = dict(inputs)
     for name in filter(inputs.__contains__, string_names):
         decoded[name] = text = np.empty(inputs[name].shape, object)

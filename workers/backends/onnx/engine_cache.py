@@ -26,10 +26,14 @@ _log: Final = logging.getLogger(__name__)
 
 
 def engine_folder(context: Context, model: Path, build: Mapping[str, object]) -> Path:
-    """`build` has the libraries' versions and the options. GPUs of one kind share a folder."""
+    """Return the cache folder for everything that a built engine depends on.
+
+    `build` has the libraries' versions and the provider's options. GPUs of one kind share a folder.
+    """
     device = context.instance.devices[0]
     files = {}
-    for path in sorted(filter(Path.is_file, model.parent.rglob("*"))):  # Weights may lie beside it.
+    # Every file counts, because the weights may be in files beside the model.
+    for path in sorted(filter(Path.is_file, model.parent.rglob("*"))):
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         files[str(path.relative_to(model.parent))] = digest
@@ -48,10 +52,13 @@ def _root(context: Context) -> Path:
 
 
 class EngineCache:
+    """One worker's private copy of the cached engines, at `path`."""
+
     def __init__(self, folder: Path) -> None:
         """Raises `OSError` if `folder` cannot be used."""
         for each in (folder.parents[1], folder.parent, folder):
-            each.mkdir(0o700, parents=True, exist_ok=True)  # An engine is code that a worker runs.
+            # The folders are private, because an engine is code that a worker will run.
+            each.mkdir(0o700, parents=True, exist_ok=True)
         self._folder = folder
         self._lock = os.open(folder, os.O_RDONLY)
         with self._locked():
@@ -64,10 +71,10 @@ class EngineCache:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Fill `path`, for a session that is made in this block.
+        """Copy the published engines into `path`. Create the session inside this block.
 
-        If nothing is published yet, other workers wait here for this one to build. Their limit is
-        the model's load timeout.
+        If nothing is published yet, the lock is held while this worker builds, so that the others
+        wait for its engines. Only the model's load timeout limits that wait.
         """
         published = self._folder / "published"
         with self._locked():
@@ -85,13 +92,14 @@ class EngineCache:
         try:
             yield
         except Exception:
-            with self._locked():  # If they are the cause, the next load must not meet them again.
+            # The cached engines may have caused the failure, so the next load must not get them.
+            with self._locked():
                 shutil.rmtree(published, ignore_errors=True)
             raise
         self.publish()
 
     def publish(self) -> None:
-        """Share whatever has been built since last time, unless that would mean waiting."""
+        """Share any engines that were built since the last call, unless the folder is locked."""
         with suppress(BlockingIOError), self._locked(fcntl.LOCK_NB):
             self._publish()
 
@@ -106,7 +114,7 @@ class EngineCache:
         try:
             if (contents := self._contents()) in (self._published, set()):
                 return
-            for leftover in (draft, old):  # Of a worker that was killed here.
+            for leftover in (draft, old):  # A worker that was killed here left these.
                 shutil.rmtree(leftover, ignore_errors=True)
             shutil.copytree(self.path, draft)
             for path in draft.iterdir():
@@ -136,6 +144,7 @@ class EngineCache:
 
 
 def _remove_if_abandoned(folder: Path) -> None:
+    """Remove a worker's copy if it is not locked, which means that the worker has exited."""
     with suppress(BlockingIOError, FileNotFoundError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -29,6 +29,7 @@ class NoGpuError(ShoalError):
 
 
 def check_wheel(ort: Any) -> None:
+    """Raise `NoGpuError` unless the installed ONNX Runtime is the build for GPUs."""
     has_both = _is_installed("onnxruntime") and _is_installed("onnxruntime-gpu")
     if CUDA_PROVIDER not in ort.get_available_providers():
         hint = "run pip uninstall onnxruntime, and then pip install '/path/to/shoal[gpu]'"
@@ -37,8 +38,8 @@ def check_wheel(ort: Any) -> None:
         _log.warning(_BOTH_WHEELS)
 
 
-def load_cuda(ort: Any) -> str:
-    """Prefer the libraries that pip installed. Return which are missing, in words."""
+def load_cuda(ort: Any) -> str | None:
+    """Load CUDA's libraries, preferring those from pip. If any is missing, return a message."""
     with redirect_stdout(io.StringIO()) as printed:
         ort.preload_dlls()
     lines = printed.getvalue().splitlines()
@@ -47,15 +48,16 @@ def load_cuda(ort: Any) -> str:
         return f"{', '.join(missing)} cannot be loaded ({_INSTALL_CUDA})"
     try:
         ctypes.CDLL("libcudnn.so.9")
-    except OSError:  # Recent versions start without it, and fail at the first convolution.
+    # Recent versions of ONNX Runtime start without cuDNN, and fail at the first convolution.
+    except OSError:
         _log.warning("cuDNN 9, which many operators need, cannot be loaded: %s", _INSTALL_CUDA)
-    return ""
+    return None
 
 
 def load_tensorrt() -> int:
-    """Return TensorRT's version."""
+    """Load TensorRT's libraries, and return their version."""
     with suppress(ImportError):
-        importlib.import_module("tensorrt_libs")  # It loads the libraries that pip installed.
+        importlib.import_module("tensorrt_libs")  # Importing this loads pip's libraries.
     try:
         core, _ = map(ctypes.CDLL, _TENSORRT_LIBRARIES)
     except OSError as error:

@@ -17,38 +17,42 @@ from shoal.workers.backends.onnx import gpu_libraries
 from shoal.workers.backends.onnx.accelerators import Accelerators
 from shoal.workers.backends.onnx.engine_cache import EngineCache, engine_folder
 from shoal.workers.backends.onnx.gpu_libraries import NoGpuError
-from shoal.workers.backends.onnx.options import Options
+from shoal.workers.backends.onnx.options import OnnxOptions
 from shoal.workers.backends.onnx.session import (
     CUDA_PROVIDER,
     ONNX_BFLOAT16,
     TENSORRT_PROVIDER,
-    Session,
+    OnnxSession,
     import_onnxruntime,
     to_array,
 )
-from shoal.workers.cuda.runtime import Cuda
+from shoal.workers.cuda.runtime import CudaRuntime
 from shoal.workers.cuda.transfers import Transfers
 
 _log: Final = logging.getLogger(__name__)
 
 NO_WAIT: Final = "disable_synchronize_execution_providers"
-# Only a run that waits frees the pinned memory that kernels took for their arguments, in that run
-# and in those before it. So one in this many does.
+# ONNX Runtime frees the pinned memory that kernels take for their arguments only in a run that
+# waits for the GPU. So one run in this many waits.
 RUNS_PER_WAIT: Final = 64
 _CALIBRATION_TABLE: Final = "trt_int8_calibration_table_name"
 _MIN_BUILD_S: Final = 0.1  # A run that is quicker than this has built no engine.
 
 
-class GpuSession(Session):
-    """Run it inside `with session.transfers`. Outputs last until that is next entered."""
+class GpuSession:
+    """Opens an `OnnxSession` on the GPU, and runs it through ONNX Runtime's I/O binding.
+
+    Call `run_pieces` inside `with gpu_session.transfers`. Its outputs stay valid until that block
+    is next entered.
+    """
 
     def __init__(
-        self, context: Context, path: Path, options: Options, accelerators: Accelerators
+        self, context: Context, path: Path, options: OnnxOptions, accelerators: Accelerators
     ) -> None:
         ort = import_onnxruntime("gpu")
         gpu_libraries.check_wheel(ort)
         try:
-            self.transfers = Transfers(Cuda())
+            self.transfers = Transfers(CudaRuntime())
         except ShoalError as error:
             raise NoGpuError(error.message) from None
         missing = gpu_libraries.load_cuda(ort)
@@ -57,14 +61,14 @@ class GpuSession(Session):
         providers = {CUDA_PROVIDER: accelerators.cuda | place}
         self._cache: EngineCache | None = None
         if accelerators.tensorrt is not None:
-            if missing:  # It would blame TensorRT.
+            if missing:  # Without CUDA's libraries, the error would wrongly blame TensorRT.
                 raise NoGpuError(missing)
             tensorrt = self._prepare_tensorrt(context, path, accelerators.tensorrt, ort.__version__)
             providers = {TENSORRT_PROVIDER: tensorrt | place} | providers
         with self._cache.loading() if self._cache else nullcontext():
-            super().__init__(context, path, options, providers)
-        # It leaves out a provider that does not start, with no error, and runs on what is left.
-        started = self._session.get_providers()
+            self.session = session = OnnxSession(context, path, options, providers)
+        # ONNX Runtime silently drops a provider that does not start, and runs on the others.
+        started = session.native.get_providers()
         if CUDA_PROVIDER not in started:
             raise NoGpuError(missing or "its CUDA provider did not start; the log says why")
         if not providers.keys() <= set(started):
@@ -72,28 +76,31 @@ class GpuSession(Session):
             raise ShoalError(message, Code.UNAVAILABLE)
 
         self._device_inputs = _on_device(
-            self._session.get_inputs(), self._session.get_input_memory_infos()
+            session.native.get_inputs(), session.native.get_input_memory_infos()
         )
         self._device_outputs = _on_device(
-            self._session.get_outputs(), self._session.get_output_memory_infos()
+            session.native.get_outputs(), session.native.get_output_memory_infos()
         )
-        inputs, outputs = self.signature.inputs.values(), self.signature.outputs.values()
+        inputs, outputs = session.signature.inputs.values(), session.signature.outputs.values()
         self._can_bind = not any(each.datatype == "BYTES" for each in inputs) and not any(
             each.native_type.startswith("optional") for each in (*inputs, *outputs)
         )
-        hurried = self._make_run_options()
-        hurried.add_run_config_entry(NO_WAIT, "1")  # The worker waits once, after the downloads.
-        self._bound_run_options = cycle([hurried] * (RUNS_PER_WAIT - 1) + [self._run_options])
+        without_wait = session.make_run_options()
+        # The worker waits once instead, after it has queued the downloads.
+        without_wait.add_run_config_entry(NO_WAIT, "1")
+        self._bound_run_options = cycle(
+            [without_wait] * (RUNS_PER_WAIT - 1) + [session.run_options]
+        )
 
     def run_pieces(
         self, names: Sequence[str], inputs: Mapping[str, Sequence[Array]]
     ) -> dict[str, Array]:
-        """As `run`, with each input in the pieces that are to be joined along the first axis."""
+        """Return the outputs called `names`. Each input is a list of arrays to join on axis 0."""
         started_s = time.monotonic()
-        if self._can_bind and self._containers.isdisjoint(names):
+        if self._can_bind and self.session.container_outputs.isdisjoint(names):
             outputs = self._run_bound(names, inputs)
         else:  # ONNX Runtime makes the copies itself, on the same stream.
-            outputs = self.run(names, _joined(inputs))
+            outputs = self.session.run(names, _joined(inputs))
         if self._cache and time.monotonic() - started_s >= _MIN_BUILD_S:
             self._cache.publish()
         return outputs
@@ -105,48 +112,57 @@ class GpuSession(Session):
     def _run_bound(
         self, names: Sequence[str], inputs: Mapping[str, Sequence[Array]]
     ) -> dict[str, Array]:
-        # A new binding each time: a used one takes its last outputs as buffers of a fixed shape.
-        binding, transfers = self._session.io_binding(), self.transfers
+        session, transfers = self.session, self.transfers
+        # Each run needs a new binding, because a used one treats its last outputs as buffers of a
+        # fixed shape.
+        binding = session.native.io_binding()
         on_host = _joined({name: inputs[name] for name in inputs.keys() - self._device_inputs})
         failure = None
         try:
-            # A device's buffer for one of these would be read back now, ahead of its upload.
-            bound = {name: self._to_value(array) for name, array in on_host.items()}
+            # These inputs are bound in host memory. Given a device buffer for one, ONNX Runtime
+            # would read it back now, before its upload has run.
+            bound = {name: session.to_value(array) for name, array in on_host.items()}
             for name, value in bound.items():
                 binding.bind_ortvalue_input(name, value)
             for name in self._device_inputs.intersection(inputs):
                 address, shape = transfers.upload(name, inputs[name])
-                element = ONNX_BFLOAT16 if name in self._bfloat16_names else inputs[name][0].dtype
+                element = ONNX_BFLOAT16 if name in session.bfloat16_names else inputs[name][0].dtype
                 binding.bind_input(name, "cuda", 0, element, shape, address)
-            for name in names:  # Its arena provides them, so no shape need be known beforehand.
+            # ONNX Runtime allocates the outputs, so their shapes need not be known beforehand.
+            for name in names:
                 binding.bind_output(name, "cuda" if name in self._device_outputs else "cpu")
-            self._session.run_with_iobinding(binding, next(self._bound_run_options))
+            session.native.run_with_iobinding(binding, next(self._bound_run_options))
             values = dict(zip(names, binding.get_outputs(), strict=True))
             outputs = {}
             for name in self._device_outputs.intersection(names):
-                value, dtype = values[name], DTYPES[self.signature.outputs[name].require_datatype()]
+                value = values[name]
+                dtype = DTYPES[session.signature.outputs[name].require_datatype()]
                 outputs[name] = transfers.download(value.data_ptr(), tuple(value.shape()), dtype)
         except ShoalError:
             raise
         except Exception as error:
-            failure = self._failure(error)
+            failure = session.as_error(error)
         finally:
-            transfers.synchronize()  # While the memory that the stream uses is still held.
+            # This must happen while `binding` still holds the memory that the stream uses.
+            transfers.synchronize()
         if failure:
-            raise self._classified(failure, names, inputs)
+            raise self._classify_failure(failure, names, inputs)
         # An output on the host may be an input's own memory, which goes with the binding.
         return {
             name: outputs[name] if name in outputs else to_array(values[name]).copy()
             for name in names
         }
 
-    def _classified(
+    def _classify_failure(
         self, failure: ShoalError, names: Sequence[str], inputs: Mapping[str, Sequence[Array]]
     ) -> ShoalError:
-        """A bound run does not say whether the input was at fault. A plain one does."""
+        """Return the error with the right code, by running the batch again without a binding.
+
+        Only a plain run says whether the input was at fault. An error from the GPU is not repeated.
+        """
         if not any(word in failure.message.lower() for word in ("cuda", "cudnn", "tensorrt")):
             try:
-                self.run(names, _joined(inputs))
+                self.session.run(names, _joined(inputs))
             except ShoalError as again:
                 return again
         return failure
@@ -154,6 +170,10 @@ class GpuSession(Session):
     def _prepare_tensorrt(
         self, context: Context, path: Path, given: dict[str, str], ort_version: str
     ) -> dict[str, str]:
+        """Return the TensorRT provider's options.
+
+        Open the engine cache, unless the model opts out.
+        """
         build = given | {"tensorrt": gpu_libraries.load_tensorrt(), "onnxruntime": ort_version}
         options = dict(given)
         if (table := path.parent / given.get(_CALIBRATION_TABLE, "")).is_file():
@@ -161,7 +181,7 @@ class GpuSession(Session):
         if "trt_engine_cache_path" in given or given.get("trt_engine_cache_enable") == "False":
             return options
         if given.get("trt_dump_ep_context_model") == "True":
-            return options  # The model that it writes would name a folder that goes with us.
+            return options  # The dumped model would name a folder that goes with this worker.
         try:
             self._cache = EngineCache(engine_folder(context, path, build))
         except OSError as error:
@@ -172,7 +192,10 @@ class GpuSession(Session):
 
 
 def _on_device(nodes: Sequence[Any], memories: Sequence[Any]) -> set[str]:
-    """The others are on the host: shapes, strings, and what only a CPU operator touches."""
+    """Return the names of the tensors that live on the GPU.
+
+    The others stay on the host: shapes, strings, and whatever only a CPU operator touches.
+    """
     pairs = zip(nodes, memories, strict=True)
     return {node.name for node, memory in pairs if memory.name == "Cuda"}
 

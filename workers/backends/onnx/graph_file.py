@@ -1,8 +1,9 @@
-"""Reads from an ONNX file what ONNX Runtime does not tell about a model's inputs and outputs.
+"""Reads from an ONNX file what ONNX Runtime does not report about a model's inputs and outputs.
 
-It shows an unknown rank as a scalar, gives no shape for a sequence's tensors, and forgets the order
-of a ZipMap's labels. The `onnx` package is not a dependency, and would load all the weights. This
-walks protobuf's wire format and steps over them. The numbers are those of fields in onnx.proto.
+ONNX Runtime shows an unknown rank as a scalar, gives no shape for a sequence's tensors, and forgets
+the order of a ZipMap's labels. The `onnx` package is not a dependency, and would load all the
+weights. So this module walks protobuf's wire format, and steps over the weights. The constants are
+field numbers from onnx.proto.
 """
 
 import mmap
@@ -28,16 +29,19 @@ _FIXED_BYTES: Final = {1: 8, 5: 4}  # By wire type.
 
 
 class GraphFile(Struct, frozen=True):
-    # Of a tensor, or of each tensor in a sequence. A name is missing if its rank is open.
+    """What was read from the file, by the name of each input or output."""
+
+    # The shape of each tensor, or of a sequence's elements. A name is missing if its rank is
+    # unknown.
     shapes: dict[str, Shape] = {}
-    labels: dict[str, list[Label]] = {}  # Of the outputs that come from a ZipMap.
+    labels: dict[str, list[Label]] = {}  # The labels of each output of a ZipMap, in order.
 
 
 def read_graph_file(path: Path, with_labels: bool) -> GraphFile | None:
-    """None for a file in another format, such as ONNX Runtime's own."""
+    """Return None for a file in another format, such as ONNX Runtime's own."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         try:
-            graph = _Message(data, 0, len(data)).child(_MODEL_GRAPH)
+            graph = _ProtoMessage(data, 0, len(data)).child(_MODEL_GRAPH)
             if graph is None:
                 return None
             values = [*graph.children(_GRAPH_INPUT), *graph.children(_GRAPH_OUTPUT)]
@@ -48,14 +52,19 @@ def read_graph_file(path: Path, with_labels: bool) -> GraphFile | None:
             return None
 
 
-class _Message:
+class _ProtoMessage:
+    """A protobuf message within a mapped file.
+
+    Fields are found by number, and decoded on demand.
+    """
+
     def __init__(self, data: mmap.mmap, start: int, end: int) -> None:
         self._data, self._start, self._end = data, start, end
 
-    def children(self, number: int) -> Iterator["_Message"]:
-        return (value for value in self._values(number) if isinstance(value, _Message))
+    def children(self, number: int) -> Iterator["_ProtoMessage"]:
+        return (value for value in self._values(number) if isinstance(value, _ProtoMessage))
 
-    def child(self, number: int) -> "_Message | None":
+    def child(self, number: int) -> "_ProtoMessage | None":
         return next(self.children(number), None)
 
     def texts(self, number: int) -> list[str]:
@@ -65,7 +74,7 @@ class _Message:
         return next(iter(self.texts(number)), "")
 
     def integers(self, number: int) -> list[int]:
-        """Signed, and whether or not they are packed."""
+        """Return a repeated field of signed integers, whether or not it is packed."""
         found = []
         for value in self._values(number):
             if isinstance(value, int):
@@ -77,7 +86,7 @@ class _Message:
                 found.append(integer)
         return [one - 2**64 if one >= 2**63 else one for one in found]
 
-    def _values(self, number: int) -> Iterator["int | _Message"]:
+    def _values(self, number: int) -> Iterator["int | _ProtoMessage"]:
         position = self._start
         while position < self._end:
             key, position = self._varint(position)
@@ -88,10 +97,10 @@ class _Message:
             value, start = self._varint(position)
             position = start if wire_type == _VARINT else start + value
             if field == number:
-                yield value if wire_type == _VARINT else _Message(self._data, start, position)
+                yield value if wire_type == _VARINT else _ProtoMessage(self._data, start, position)
 
     def _varint(self, position: int) -> tuple[int, int]:
-        """The value, and the position after it."""
+        """Return the varint at `position`, and the position after it."""
         value = 0
         for index in range(10):
             byte = self._data[position + index]
@@ -101,7 +110,7 @@ class _Message:
         raise ValueError("a varint has at most 10 bytes")
 
 
-def _shape(kind: _Message | None) -> Shape | None:
+def _shape(kind: _ProtoMessage | None) -> Shape | None:
     if kind is None:
         return None
     if container := kind.child(_TYPE_SEQUENCE) or kind.child(_TYPE_OPTIONAL):
@@ -113,7 +122,7 @@ def _shape(kind: _Message | None) -> Shape | None:
     return tuple(size if size > 0 else ANY_SIZE for size in sizes)
 
 
-def _labels(graph: _Message) -> dict[str, list[Label]]:
+def _labels(graph: _ProtoMessage) -> dict[str, list[Label]]:
     labels: dict[str, list[Label]] = {}
     for node in graph.children(_GRAPH_NODE):
         if node.text(_NODE_OPERATOR) == "ZipMap":

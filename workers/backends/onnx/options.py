@@ -7,13 +7,11 @@ from typing import Final
 from msgspec import Struct
 
 from shoal.config.model import Config
-from shoal.config.sections.parameters import switch
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.options import (
-    Parameters,
-    default_max_batch_size,
+    OptionReader,
+    boolean,
     integer,
-    read_setting,
     thread_count,
 )
 
@@ -26,15 +24,15 @@ _GRAPH_LEVELS: Final = {
     2: "ORT_DISABLE_ALL",
 }
 INTRA_OP_SPINNING: Final = "session.intra_op.allow_spinning"
-# Switches that ONNX Runtime takes under the same name. All are off unless a parameter says
-# otherwise: a thread that spins while it waits takes a whole core from the other processes.
+# ONNX Runtime takes these switches under the same names. All are off unless a parameter says
+# otherwise, because a thread that spins while it waits takes a whole core from other processes.
 _SESSION_SWITCHES: Final = (
     INTRA_OP_SPINNING,
     "session.inter_op.allow_spinning",
     "session.use_device_allocator_for_initializers",
 )
 ARENA_SHRINKAGE: Final = "memory.enable_memory_arena_shrinkage"
-# `accelerators` reads these.
+# The module `accelerators` parses these, since a bad value matters only on a GPU.
 CUDA_PARAMETERS: Final = (
     "arena_extend_strategy",
     "cudnn_conv_algo_search",
@@ -43,7 +41,9 @@ CUDA_PARAMETERS: Final = (
 )
 
 
-class Options(Struct, frozen=True):
+class OnnxOptions(Struct, frozen=True):
+    """The settings for an ONNX Runtime session, apart from its GPU providers."""
+
     default_max_batch_size: int
     intra_op_threads: int
     inter_op_threads: int
@@ -54,30 +54,31 @@ class Options(Struct, frozen=True):
     shrink_arena: bool
     shrink_gpu_arena: bool
     session_switches: dict[str, bool]
-    spins_briefly: bool
+    spins_briefly: bool  # Whether threads spin between operators: see `session._BRIEF_SPINS`.
     op_libraries: tuple[str, ...]
 
 
-def read_options(context: Context, config: Config) -> Options:
-    parameters = Parameters(config)
-    # A worker holds one session, so a global pool is just one whose size the server dictates.
-    is_pool_global = read_setting(context, "enable-global-threadpool", switch, False)
+def read_options(context: Context, config: Config) -> OnnxOptions:
+    reader = OptionReader(context, config)
+    # A worker has only one session, so Triton's global thread pool just means that the server's
+    # thread counts override the model's.
+    is_pool_global = reader.setting("enable-global-threadpool", boolean, False)
 
     def threads(key: str) -> int:
-        shared = read_setting(context, key, thread_count, 0)
-        own = parameters.take(key, thread_count)
+        shared = reader.setting(key, thread_count, 0)
+        own = reader.parameter(key, thread_count)
         return (shared if is_pool_global else own or shared) or context.cores
 
-    shrunk = parameters.take(ARENA_SHRINKAGE, _device_kinds) or []
-    switches = {key: parameters.take(key, switch) for key in _SESSION_SWITCHES}
-    options = Options(
-        default_max_batch_size=default_max_batch_size(context),
+    shrunk = reader.parameter(ARENA_SHRINKAGE, _device_kinds) or []
+    switches = {key: reader.parameter(key, boolean) for key in _SESSION_SWITCHES}
+    options = OnnxOptions(
+        default_max_batch_size=reader.default_max_batch_size(),
         intra_op_threads=threads("intra_op_thread_count"),
         inter_op_threads=threads("inter_op_thread_count"),
-        parallel=bool(parameters.take("execution_mode", _is_parallel)),
+        parallel=bool(reader.parameter("execution_mode", _is_parallel)),
         graph_level=_graph_level(config),
-        memory_arena=parameters.take("enable_mem_arena", switch) is not False,
-        memory_pattern=parameters.take("enable_mem_pattern", switch) is not False,
+        memory_arena=reader.parameter("enable_mem_arena", boolean) is not False,
+        memory_pattern=reader.parameter("enable_mem_pattern", boolean) is not False,
         shrink_arena="cpu" in shrunk,
         shrink_gpu_arena="gpu" in shrunk,
         session_switches={key: bool(is_on) for key, is_on in switches.items()},
@@ -85,8 +86,8 @@ def read_options(context: Context, config: Config) -> Options:
         op_libraries=tuple(config.get("model_operations", {}).get("op_library_filename", ())),
     )
     for key in CUDA_PARAMETERS:
-        parameters.take(key, str)
-    parameters.ignore_the_rest()
+        reader.parameter(key, str)
+    reader.ignore_unread()
     return options
 
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.model import ANY_SIZE, Config
 from shoal.workers.backends.onnx.graph_file import GraphFile, Label, read_graph_file
-from shoal.workers.backends.signature import ModelSignature, ModelTensor
-from shoal.workers.backends.written_shapes import open_shape
+from shoal.workers.backends.signatures.configured_shapes import open_shape
+from shoal.workers.backends.signatures.model_signature import ModelSignature, ModelTensor
 
 _ELEMENT_TYPES: Final = {name: datatype.numpy_name for name, datatype in DATATYPES.items()} | {
     "FP32": "float",
@@ -37,8 +37,8 @@ def read_signature(session: Any, path: Path) -> tuple[ModelSignature, dict[str, 
     return signature, file.labels if file else {}
 
 
-def with_written_ranks(signature: ModelSignature, config: Config) -> ModelSignature:
-    """Where the file leaves an input's rank open, the configuration says what it is."""
+def with_configured_ranks(signature: ModelSignature, config: Config) -> ModelSignature:
+    """Give each input whose rank the file leaves unknown the rank that the configuration has."""
     listed = {entry["name"] for entry in config["input"]}
     inputs = dict(signature.inputs)
     for name, tensor in inputs.items():
@@ -50,7 +50,8 @@ def with_written_ranks(signature: ModelSignature, config: Config) -> ModelSignat
 
 
 def _describe(node: Any, file: GraphFile | None, is_initializer: bool = False) -> ModelTensor:
-    # A variable size comes as a name or as None. A configuration can only write 0 as variable too.
+    # A variable size comes as a name or as None. A size of 0 counts as variable too, because a
+    # configuration has no other way to write it.
     shape = tuple(size if isinstance(size, int) and size > 0 else ANY_SIZE for size in node.shape)
     optional = is_initializer or node.type.startswith("optional")
     datatype = _DATATYPES.get(_bare_type(node))
@@ -71,4 +72,5 @@ def _describe_output(node: Any, file: GraphFile | None) -> ModelTensor:
 
 
 def _bare_type(node: Any) -> str:
+    """Return the node's type without any `optional(...)` around it."""
     return re.sub(r"^optional\((.*)\)$", r"\1", node.type)

@@ -11,15 +11,15 @@ from shoal.errors import Code, ConfigError, ShoalError
 from shoal.ipc.messages.inference import SEQUENCE_START
 from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.casts import checked_cast
-from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.interface import Context, Request, Response
 from shoal.workers.backends.joined import JoinedBackend
 from shoal.workers.backends.joining import Tensors
-from shoal.workers.backends.openvino.graph import Graph, declares_batch
+from shoal.workers.backends.openvino.graph import PreparedModel, declares_batch
 from shoal.workers.backends.openvino.library import cause_of, import_openvino
 from shoal.workers.backends.openvino.options import read_options
 from shoal.workers.backends.openvino.wide_types import IntegerChecks, check_input, is_only_returned
-from shoal.workers.backends.verification import verify_spec
+from shoal.workers.backends.signatures.completion import complete_config
+from shoal.workers.backends.signatures.verification import verify_spec
 
 _log: Final = logging.getLogger(__name__)
 
@@ -27,16 +27,18 @@ _EXTENSION: Final = ("parameters", "CPU_EXTENSION_PATH")
 
 
 class OpenVinoBackend(JoinedBackend):
-    # Loading an extension runs its code, so a model that has one stays closed until `initialize`.
+    """Serves any model that OpenVINO can read, on the device that TARGET_DEVICE names."""
+
+    # Loading an extension runs its code, so a model that has one is not opened until `initialize`.
     inspectable = True
 
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
         self._config = config
         self._options = read_options(context, config)
-        self._shown = f"{context.version}/{config['default_model_filename']}"
-        if not (context.directory / self._shown).exists():
-            message = f"the model's folder has no file {self._shown}"
+        self._relative_path = f"{context.version}/{config['default_model_filename']}"
+        if not (context.directory / self._relative_path).exists():
+            message = f"the model's folder has no file {self._relative_path}"
             folder = context.version_directory
             if others := sorted(folder.glob("*.xml")) or sorted(folder.glob("*.onnx")):
                 message += f'; write default_model_filename: "{others[0].name}"'
@@ -45,7 +47,7 @@ class OpenVinoBackend(JoinedBackend):
             _log.warning("OpenVINO leaves this NVIDIA GPU idle; use kind: KIND_CPU")
         self._openvino = import_openvino()
         self._core = self._openvino.Core()
-        # A mapped file that is overwritten, for the next reload, would change under the model.
+        # If the weights were mapped, overwriting the file would change the running model.
         self._core.set_property({"ENABLE_MMAP": False})
 
     @cached_property
@@ -55,18 +57,18 @@ class OpenVinoBackend(JoinedBackend):
                 self._core.add_extension(extension)
             except RuntimeError as error:
                 raise ConfigError(cause_of(error), _EXTENSION) from None
-        path = self.context.directory / self._shown
+        path = self.context.directory / self._relative_path
         try:
             return self._core.read_model(str(path))
         except RuntimeError as error:
             cause = cause_of(error)
             if path.suffix == ".xml" and not (weights := path.with_suffix(".bin")).exists():
                 cause = f"there is no {weights.name} beside it. {cause}"
-            raise ShoalError(f"cannot load {self._shown}: {cause}") from None
+            raise ShoalError(f"cannot load {self._relative_path}: {cause}") from None
 
     @cached_property
-    def _graph(self) -> Graph:
-        return Graph(self._model, self._config, self._options)
+    def _graph(self) -> PreparedModel:
+        return PreparedModel(self._model, self._config, self._options)
 
     def complete(self, config: Config) -> Config:
         if self._options.extension:
@@ -96,10 +98,13 @@ class OpenVinoBackend(JoinedBackend):
             compiled = self._core.compile_model(graph.model, options.device, options.properties)
         except RuntimeError as error:
             devices = ", ".join(self._core.available_devices)
-            problem = f"cannot compile {self._shown} for {options.device} (there is {devices})"
+            problem = (
+                f"cannot compile {self._relative_path} for {options.device} (there is {devices})"
+            )
             raise ShoalError(f"{problem}: {cause_of(error)}") from None
         self._request = compiled.create_infer_request()
-        # Variables would carry one client's data to the next, unless they are a sequence's state.
+        # A model's variables would carry one client's data to the next, so they are reset before
+        # each run, unless they are the state of a sequence.
         has_variables = bool(self._request.query_state())
         self._resets_state = has_variables and not spec.sequences
         # A model that is told when each sequence starts manages its variables itself.
@@ -112,7 +117,7 @@ class OpenVinoBackend(JoinedBackend):
                 "give each instance one slot, with max_batch_size or max_candidate_sequences",
             )
         self._fixed_rows = graph.fixed_rows
-        # The order of the signature is that of the model's ports.
+        # The signature lists the tensors in the order of the model's ports.
         self._inputs = {
             name: (index, DTYPES[own])
             for index, name in enumerate(graph.signature.inputs)
@@ -148,19 +153,23 @@ class OpenVinoBackend(JoinedBackend):
         outputs = {}
         for name in wanted:
             index, own, served = self._outputs[name]
-            array = self._request.get_output_tensor(index).data.view(own)  # BF16 comes as FP16.
+            # OpenVINO presents BF16 data as FP16, so the view restores the true type.
+            array = self._request.get_output_tensor(index).data.view(own)
             if self._fixed_rows and array.shape[:1] == (self._fixed_rows,):
                 array = array[: len(inputs[next(iter(self._inputs))])]
             outputs[name] = checked_cast(array, served, f"output {name!r}", Code.INTERNAL).copy()
         return outputs
 
     def _write(self, tensor: Any, array: Array) -> None:
-        """Into the request's own memory: OpenVINO would keep hold of any that it was lent."""
+        """Copy an input into OpenVINO's own tensor, and pad it to any fixed batch size.
+
+        The array is not shared, because OpenVINO would keep a reference to it after the run.
+        """
         shape = (self._fixed_rows, *array.shape[1:]) if self._fixed_rows else array.shape
         tensor.shape = self._openvino.Shape(shape)
         target = tensor.data.view(array.dtype)
         if self._fixed_rows:
-            # A real row is valid for the model, which a row of zeros may not be.
+            # The padding repeats a real row, because a row of zeros may not be valid for the model.
             target[len(array) :] = array[:1] if len(array) else 0
             target = target[: len(array)]
         target[...] = array

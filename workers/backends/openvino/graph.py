@@ -7,10 +7,10 @@ from shoal.config.datatypes import BY_CONFIG_NAME
 from shoal.config.model import ANY_SIZE, Config
 from shoal.errors import ConfigError
 from shoal.workers.backends.openvino.library import cause_of, import_openvino
-from shoal.workers.backends.openvino.options import Options
+from shoal.workers.backends.openvino.options import OpenVinoOptions
 from shoal.workers.backends.openvino.wide_types import refuse_fp64, refuse_large_constants
-from shoal.workers.backends.signature import ModelSignature, ModelTensor
-from shoal.workers.backends.written_shapes import Side, open_shape, written_shape
+from shoal.workers.backends.signatures.configured_shapes import Side, configured_shape, open_shape
+from shoal.workers.backends.signatures.model_signature import ModelSignature, ModelTensor
 
 _ELEMENT_TYPES: Final = {
     "BOOL": "boolean",
@@ -31,21 +31,24 @@ def declares_batch(model: Any) -> bool:
     return all(helpers.has_batch(each) and helpers.batch_idx(each) == 0 for each in layouts)
 
 
-class Graph:
-    def __init__(self, model: Any, config: Config, options: Options) -> None:
+class PreparedModel:
+    """Reshapes a model for its configuration and describes the result, ready to compile."""
+
+    def __init__(self, model: Any, config: Config, options: OpenVinoOptions) -> None:
         self._openvino = import_openvino()
         self._config = config
         self.model = model
         self._names = {side: self._choose_names(side) for side in _SIDES}
-        self.fixed_rows = 0  # If every batch must be padded to this many.
+        self.fixed_rows = 0  # If not 0, every batch must be padded to this many rows.
         if options.reshapes:
-            self._reshape_as_written()
+            self._reshape_as_configured()
         if config["max_batch_size"]:
-            self._make_room_for_batches(options.fixes_batch)
+            self._allow_batches(options.fixes_batch)
         if not options.allows_fp64:
             refuse_fp64(self.model)
         refuse_large_constants(self.model)
-        # The model's own, in the order of its ports. The signature has the configuration's.
+        # These are the model's own datatypes, in the order of its ports. The signature has those of
+        # the configuration, which may differ.
         self.input_datatypes = [_datatype_of(port) for port in self.model.inputs]
         self.output_datatypes = [_datatype_of(port) for port in self.model.outputs]
         self.signature = ModelSignature(self._describe("input"), self._describe("output"))
@@ -54,7 +57,10 @@ class Graph:
         return dict(zip(self._names[side], getattr(self.model, f"{side}s"), strict=True))
 
     def _choose_names(self, side: Side) -> list[str]:
-        """A tensor may have several names, or none."""
+        """Pick one name for each port, preferring a configured one.
+
+        A port may have several, or none.
+        """
         written = {entry["name"] for entry in self._config[side]}
         names: list[str] = []
         for index, port in enumerate(getattr(self.model, f"{side}s")):
@@ -73,13 +79,13 @@ class Graph:
         model.reshape({index: self._openvino.PartialShape(each) for index, each in shapes.items()})
         self.model = model
 
-    def _reshape_as_written(self) -> None:
+    def _reshape_as_configured(self) -> None:
         shapes = {}
         for index, (name, port) in enumerate(self._ports("input").items()):
-            if shape := written_shape(self._config, "input", name):
+            if shape := configured_shape(self._config, "input", name):
                 shapes[index] = list(shape)
                 if self._config["max_batch_size"] and _sizes(port):
-                    shapes[index][0] = _sizes(port)[0]  # The batch is dealt with next.
+                    shapes[index][0] = _sizes(port)[0]  # `_allow_batches` sets axis 0.
         try:
             self._reshape(shapes)
         except RuntimeError as error:
@@ -87,10 +93,10 @@ class Graph:
             hint = "give the dims that it was exported with"
             raise ConfigError(message, ("parameters", "RESHAPE_IO_LAYERS"), hint) from None
 
-    def _make_room_for_batches(self, fixed: bool) -> None:
-        """Make the first axis variable, or else large enough for the largest batch.
+    def _allow_batches(self, fixed: bool) -> None:
+        """Make axis 0 variable or, failing that, large enough for the largest batch.
 
-        A model that takes neither stays as it was, for `verify_spec` to explain.
+        A model that allows neither stays as it was, for `verify_spec` to explain.
         """
         shapes = [_sizes(port) for port in self.model.inputs]
         if not all(shapes) or not shapes:
@@ -113,7 +119,10 @@ class Graph:
             self.model = original
 
     def _served_datatype(self, side: Side, name: str, port: Any) -> str | None:
-        """The configuration's, as in Triton, unless converting to or from it drops fractions."""
+        """Return the datatype that clients see.
+
+        As in Triton, that is the configured one, unless the conversion would drop fractions.
+        """
         own = _datatype_of(port)
         written = {entry["name"]: entry.get("data_type") for entry in self._config[side]}
         datatype = BY_CONFIG_NAME.get(written.get(name) or "")
@@ -141,7 +150,7 @@ def _datatype_of(port: Any) -> str | None:
 
 
 def _sizes(port: Any) -> list[int]:
-    """Empty for a scalar, and where the rank is open."""
+    """Return the port's shape. It is empty for a scalar, and if the rank is unknown."""
     shape = port.get_partial_shape()
     if shape.rank.is_dynamic:
         return []

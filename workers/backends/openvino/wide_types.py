@@ -39,7 +39,7 @@ _ARITHMETIC: Final = frozenset(
         *("BitwiseLeftShift", "BitwiseRightShift"),
     }
 )
-# These only move values, or give positions.
+# These operations only move values or give positions, so they need no check.
 _EXACT: Final = frozenset(
     {
         *_SLICES,
@@ -48,11 +48,14 @@ _EXACT: Final = frozenset(
         *("Transpose", "Unsqueeze", "VariadicSplit", "Assign", "ReadValue"),
     }
 )
-_MEND: Final = "serve the model with a backend that computes in its own types, such as onnxruntime"
+_HINT: Final = "serve the model with a backend that computes in its own types, such as onnxruntime"
 
 
 def is_only_returned(port: Any) -> bool:
-    """Whether a tensor goes straight to outputs, which keeps it whole unless it is INT64."""
+    """Return whether a tensor only goes straight to outputs, and so is never narrowed.
+
+    OpenVINO narrows INT64 even then.
+    """
     users = [use.get_node() for use in port.get_target_inputs()]
     return _type_of(port) != "i64" and all(
         user.get_type_name() == "Result"
@@ -62,14 +65,16 @@ def is_only_returned(port: Any) -> bool:
 
 
 def check_input(name: str, array: Array) -> None:
+    """Raise `ShoalError` if the input has a value that OpenVINO's narrower type cannot hold."""
     is_narrowed = array.dtype in (np.int64, np.uint64, np.uint32)
-    if is_narrowed and _beyond(array, _INT32.min, _INT32.max):
+    if is_narrowed and _any_outside(array, _INT32.min, _INT32.max):
         raise ShoalError(f"input {name!r} has a value beyond INT32, in which OpenVINO computes")
     if array.dtype == np.float64:
         checked_cast(array, DTYPES["FP32"], f"input {name!r}", Code.INVALID_ARG)
 
 
 def refuse_fp64(model: Any) -> None:
+    """Raise `ConfigError` if the model computes in FP64 on a request's values."""
     for node in _computed_from_inputs(model):
         only_passes = node.get_type_name() in ("Parameter", "Identity", "Result")
         if only_passes and all(map(is_only_returned, node.outputs())):
@@ -78,11 +83,12 @@ def refuse_fp64(model: Any) -> None:
             raise ConfigError(
                 f"the model's {node.get_friendly_name()!r} is FP64, "
                 "which OpenVINO would compute in FP32",
-                hint=f'{_MEND}, or accept that with the parameter {FP64_AS_FP32}: "true"',
+                hint=f'{_HINT}, or accept that with the parameter {FP64_AS_FP32}: "true"',
             )
 
 
 def refuse_large_constants(model: Any) -> None:
+    """Raise `ConfigError` if narrowing to INT32 would change one of the model's constants."""
     for node in model.get_ordered_ops():
         if node.get_type_name() != "Constant" or _type_of(node.output(0)) not in _NARROWED:
             continue
@@ -92,27 +98,32 @@ def refuse_large_constants(model: Any) -> None:
         values = node.data
         if values.dtype == np.int64:
             values = values[(values > -_OPEN_END) & (values < _OPEN_END)]
-        if _beyond(values, _INT32.min, _INT32.max):
+        if _any_outside(values, _INT32.min, _INT32.max):
             raise ConfigError(
                 f"the model's constant {node.get_friendly_name()!r} has a value beyond INT32, "
                 "in which OpenVINO computes",
-                hint=_MEND,
+                hint=_HINT,
             )
 
 
 class IntegerChecks:
+    """Checks, after each run, the integer operations that OpenVINO may have got wrong."""
+
     def __init__(self, model: Any) -> None:
-        """Adds outputs to `model`, after its own."""
+        """Add the outputs that the checks need to `model`, after its own.
+
+        Call it before compiling.
+        """
         nodes = _computed_from_inputs(model)
         computed = {node.get_instance_id() for node in nodes}
-        self._operations: list[_Operation | _Lookup] = []
+        self._operations: list[_ArithmeticCheck | _GatherCheck] = []
         for node in nodes:
             if _may_be_wrong(node):
-                self._operations.append(_Operation(model, node))
+                self._operations.append(_ArithmeticCheck(model, node))
             elif node.get_type_name() == "Gather":
                 indexes, axis = (node.input_value(index).get_node() for index in (1, 2))
                 if indexes.get_instance_id() in computed and axis.get_type_name() == "Constant":
-                    self._operations.append(_Lookup(model, node, axis.data.item()))
+                    self._operations.append(_GatherCheck(model, node, axis.data.item()))
 
     def check(self, request: Any) -> None:
         """Raise `ShoalError` for the first operation that the last run got wrong."""
@@ -120,7 +131,12 @@ class IntegerChecks:
             operation.check(request)
 
 
-class _Operation:
+class _ArithmeticCheck:
+    """Repeats one operation in its true type, and compares the result with the run's.
+
+    An operation that cannot be repeated passes only if all its values are exact in FP32.
+    """
+
     def __init__(self, model: Any, node: Any) -> None:
         self._openvino = openvino = import_openvino()
         self._kind, self._name = node.get_type_name(), node.get_friendly_name()
@@ -129,15 +145,16 @@ class _Operation:
         ports = node.input_values()
         self._reference = None
         if self._kind in _ARITHMETIC:
-            # A copy, so as not to keep the whole graph and its weights in memory.
-            stand_ins = [
+            # The reference is a copy of the node, so that it does not keep the whole graph in
+            # memory.
+            placeholders = [
                 openvino.op.Parameter(port.get_element_type(), port.get_partial_shape())
                 for port in ports
             ]
-            self._reference = _with_inputs(node, stand_ins)
+            self._reference = _with_inputs(node, placeholders)
         else:
             ports = [port for port in ports if _type_of(port) in _WIDE]
-        # Each is a constant's true value, or the index of an output.
+        # Each operand is a constant's true value, or the index of the output that has its value.
         self._operands = [self._constant(port) or _expose(model, port) for port in ports]
 
     def check(self, request: Any) -> None:
@@ -159,11 +176,11 @@ class _Operation:
             return
         for tensor in (*operands, result):
             is_wide = tensor.element_type.get_type_name() in _WIDE
-            if is_wide and _beyond(tensor.data, 1 - _EXACT_IN_FP32, _EXACT_IN_FP32 - 1):
+            if is_wide and _any_outside(tensor.data, 1 - _EXACT_IN_FP32, _EXACT_IN_FP32 - 1):
                 raise self._error(f"may be wrong for a value of {_EXACT_IN_FP32} or more")
 
     def _check_divisor(self, dividend: Array, divisor: Array) -> None:
-        """Either of these would end the process in the reference implementation."""
+        """Refuse division by zero and overflow, which would crash the reference implementation."""
         overflows = (dividend == np.iinfo(dividend.dtype).min) & (divisor == -1)
         if overflows.any() or not divisor.all():
             problem = "divides an integer by zero, or overflows"
@@ -172,7 +189,7 @@ class _Operation:
     def _error(self, problem: str) -> ShoalError:
         return ShoalError(
             f"OpenVINO computes integers in INT32 or FP32, so the model's {self._kind} "
-            f"{self._name!r} {problem}; {_MEND}",
+            f"{self._name!r} {problem}; {_HINT}",
             Code.INVALID_ARG,
         )
 
@@ -185,8 +202,11 @@ class _Operation:
         return tensor
 
 
-class _Lookup:
-    """OpenVINO's Gather gives zeros for an index that is out of range, such as an unknown token."""
+class _GatherCheck:
+    """Refuses an index that is out of range, such as an unknown token.
+
+    OpenVINO would give zeros.
+    """
 
     def __init__(self, model: Any, node: Any, axis: int) -> None:
         self._name, self._axis = node.get_friendly_name(), axis
@@ -196,19 +216,19 @@ class _Lookup:
 
     def check(self, request: Any) -> None:
         size = int(request.get_output_tensor(self._shape).data[self._axis])
-        if _beyond(request.get_output_tensor(self._indexes).data, -size, size - 1):
+        if _any_outside(request.get_output_tensor(self._indexes).data, -size, size - 1):
             problem = f"has an index that is out of bounds for its {size} entries"
             raise ShoalError(f"the model's Gather {self._name!r} {problem}", Code.INVALID_ARG)
 
 
 def _expose(model: Any, port: Any) -> int:
-    """Make a tensor an output of the model, and return the index of that."""
+    """Make a tensor an output of the model, and return that output's index."""
     model.add_results([import_openvino().op.Result(port)])
     return len(model.outputs) - 1
 
 
 def _with_inputs(node: Any, inputs: list[Any]) -> Any:
-    """The same operation, apart from its graph."""
+    """Return a copy of the node that takes `inputs`, and is not part of the node's graph."""
     factories = import_module("openvino.utils.node_factory")
     factory = factories.NodeFactory(node.get_type_info().version_id)
     return factory.create(node.get_type_name(), inputs, node.get_attributes())
@@ -226,6 +246,7 @@ def _computed_from_inputs(model: Any) -> list[Any]:
 
 
 def _may_be_wrong(node: Any) -> bool:
+    """Return whether narrowing, or computing in FP32, could change the node's integer result."""
     kind = node.get_type_name()
     if kind in _EXACT or not node.get_input_size():
         return False
@@ -243,5 +264,5 @@ def _type_of(port: Any) -> str:
     return str(port.get_element_type().get_type_name())
 
 
-def _beyond(values: Array, least: int, most: int) -> bool:
+def _any_outside(values: Array, least: int, most: int) -> bool:
     return bool(values.size) and (int(values.min()) < least or int(values.max()) > most)

@@ -1,4 +1,14 @@
-"""The `pytorch` backend. Importing it does not import torch: loading a model does."""
+"""The `pytorch` backend. torch is imported only when a model is loaded.
+
+At load, `options` reads the parameters, `files` tells the model's format from its content, and
+`loading` opens it on a `device`. Each of the four formats has a module that implements
+`program.TorchProgram`: `script`, `exported`, `aoti` and `source`. A program's arguments and results
+are its *ports*. `configuration` completes and checks config.pbtxt, and uses `naming` to bind each
+configured name to a port.
+
+For each batch, `backend` hands the requests' arrays to `runner`, which gathers them on the device,
+runs the program, and turns the results back into arrays.
+"""
 
 from shoal.workers.backends.pytorch.backend import PyTorchBackend
 

@@ -1,8 +1,9 @@
-"""The shapes that AOTInductor's machine code takes on trust, and a check of each batch.
+"""Finds the shapes that AOTInductor's machine code assumes, and checks each batch against them.
 
 Given another shape, that code reads and writes out of bounds. Its own checks are off unless
-AOTI_RUNTIME_CHECK_INPUTS is set, and then refuse a batch of one row. So they are read here, from
-the C++ in the archive. Whatever is not understood is a `ValueError`, and the model does not load.
+AOTI_RUNTIME_CHECK_INPUTS is set, and then they refuse a batch of one row. So the shapes are read
+from the C++ source in the archive. Source that is not understood raises `ValueError`, and the model
+does not load.
 """
 
 import math
@@ -15,8 +16,10 @@ from msgspec import Struct
 from shoal.config.model import Shape
 from shoal.errors import ShoalError
 
-_COUNT: Final = re.compile(r"AOTInductorModelBase\(\s*(\d+),")
-_CHECK: Final = re.compile(r"static void check_input_\d+\((.*?)^}", re.DOTALL | re.MULTILINE)
+_INPUT_COUNT: Final = re.compile(r"AOTInductorModelBase\(\s*(\d+),")
+_CHECK_FUNCTION: Final = re.compile(
+    r"static void check_input_\d+\((.*?)^}", re.DOTALL | re.MULTILINE
+)
 _HANDLE: Final = re.compile(r"ConstantHandle (\w+) = ")
 _DTYPE: Final = re.compile(r"_expected_dtype = aoti_torch_dtype_(\w+)\(\)")
 _EQUAL: Final = re.compile(r"if \((\d+) != \w+_(size|stride)\[(\d+)\]\)")
@@ -29,7 +32,12 @@ _ALLOW_ONE: Final = "; compile it with aot_inductor.check_lowerbound off to allo
 
 
 class Polynomial(Struct, frozen=True):
-    terms: tuple[tuple[int, tuple[str, ...]], ...]  # Each is a number times some symbols.
+    """A size or stride, as a sum of products of symbols.
+
+    A symbol, such as s0, is a variable size.
+    """
+
+    terms: tuple[tuple[int, tuple[str, ...]], ...]  # Each term is a number times some symbols.
 
     @property
     def symbols(self) -> list[str]:
@@ -40,27 +48,33 @@ class Polynomial(Struct, frozen=True):
 
 
 class Axis(Struct, frozen=True):
-    size: Polynomial  # A number, or else scale * symbol + offset.
+    """The sizes that one axis may have: `scale * symbol + offset`, from `low` to `high`."""
+
+    size: Polynomial
     low: int = 1
     high: int | None = None
-    symbol: str = ""
+    symbol: str = ""  # Empty for a fixed size, which is then `offset`.
     scale: int = 1
     offset: int = 0
 
 
 class CompiledInput(Struct, frozen=True):
+    """One input, as the machine code expects it."""
+
     dtype: str
     axes: tuple[Axis, ...]
-    strides: tuple[Polynomial, ...] = ()  # Only if they are not those of a contiguous tensor.
+    strides: tuple[Polynomial, ...] = ()  # Empty if the tensor is contiguous.
 
 
 def read_inputs(source: str) -> list[CompiledInput]:
-    checks = _CHECK.findall(source)
-    if not (count := _COUNT.search(source)) or int(count[1]) != len(checks):
+    """Read each input's datatype, shape and strides from the archive's C++ source."""
+    checks = _CHECK_FUNCTION.findall(source)
+    if not (count := _INPUT_COUNT.search(source)) or int(count[1]) != len(checks):
         raise ValueError("it does not describe each input")
     asserted = {name: (sizes, strides) for name, sizes, strides in _ASSERTED.findall(source)}
     symbols = {(name, int(axis)): symbol for symbol, name, axis in _SYMBOL.findall(source)}
-    seen: dict[tuple[int, int, int | None], set[str]] = {}  # Symbols, by axis and bounds.
+    # The symbols met so far, by axis and bounds.
+    seen: dict[tuple[int, int, int | None], set[str]] = {}
     body = source.partition("::run_impl")[2]
     inputs: list[CompiledInput] = []
     for check in checks:
@@ -83,9 +97,11 @@ def read_inputs(source: str) -> list[CompiledInput]:
                 size = _polynomial(symbol)
             elif re.search(rf"\b{name}_size\[{axis}\]", body):
                 raise ValueError(f"axis {axis} of input {len(inputs)} is derived from another size")
-            elif asserted:  # Where the source asserts shapes, it does so for all that it reads.
+            # A source that asserts shapes does so for every input that it reads. So this input is
+            # unused, and its size is free.
+            elif asserted:
                 size = Polynomial(((1, (f"{name}.{axis}",)),))
-            elif len(alike) == 1:  # It has no symbol of its own, so it shares an earlier one.
+            elif len(alike) == 1:  # The axis has no symbol of its own, so it shares an earlier one.
                 size = _polynomial(*alike)
             else:
                 raise ValueError(f"nothing says what axis {axis} of input {len(inputs)} equals")
@@ -102,30 +118,31 @@ def read_inputs(source: str) -> list[CompiledInput]:
 def check_shapes(
     inputs: Sequence[CompiledInput], shapes: Sequence[Shape], names: Sequence[str], batches: bool
 ) -> dict[str, int]:
-    """Raise `ShoalError` unless the code can take these. Return the value of each symbol."""
+    """Raise `ShoalError` unless the code can take these shapes. Return each symbol's value."""
     sizes: dict[str, int] = {}
     for compiled, shape, name in zip(inputs, shapes, names, strict=True):
         if len(shape) != len(compiled.axes):
-            raise _refusal(name, shape, f"{len(compiled.axes)} axes")
+            raise _shape_error(name, shape, f"{len(compiled.axes)} axes")
         for index, (axis, size) in enumerate(zip(compiled.axes, shape, strict=True)):
             expected = axis.offset
             if axis.symbol:
-                # A model that batches treats each row alike, so it cannot rely on a second one.
+                # A model that batches treats all rows alike, so it is safe with one row even though
+                # the compiler assumed two.
                 is_rows = batches and index == 0 and axis.low == _ASSUMED_LOW
                 if size < (1 if is_rows else axis.low):
                     hint = _ALLOW_ONE if (size, axis.low) == (1, _ASSUMED_LOW) else ""
-                    raise _refusal(name, shape, f"at least {axis.low} on axis {index}{hint}")
+                    raise _shape_error(name, shape, f"at least {axis.low} on axis {index}{hint}")
                 if axis.high is not None and size > axis.high:
-                    raise _refusal(name, shape, f"at most {axis.high} on axis {index}")
+                    raise _shape_error(name, shape, f"at most {axis.high} on axis {index}")
                 value = sizes.setdefault(axis.symbol, (size - axis.offset) // axis.scale)
                 expected += axis.scale * value
             if size != expected:
                 beside = ", given the other sizes" if axis.symbol else ""
-                raise _refusal(name, shape, f"{expected} on axis {index}{beside}")
+                raise _shape_error(name, shape, f"{expected} on axis {index}{beside}")
     return sizes
 
 
-def _refusal(name: str, shape: Shape, expected: str) -> ShoalError:
+def _shape_error(name: str, shape: Shape, expected: str) -> ShoalError:
     problem = f"has the shape {list(shape)}, but the model was compiled for {expected}"
     return ShoalError(f"input {name!r} {problem}")
 
@@ -142,7 +159,7 @@ def _axis(size: Polynomial, low: int, high: int | None) -> Axis:
 
 
 def _is_contiguous(axes: Sequence[Axis], strides: Sequence[Polynomial]) -> bool:
-    """Tried at one point, at which the symbols are large and all differ."""
+    """Return whether the strides are contiguous, tested with large and distinct sizes."""
     symbols = [symbol for one in (*strides, *(a.size for a in axes)) for symbol in one.symbols]
     point = {symbol: 1_000_003 + 1009 * index for index, symbol in enumerate(symbols)}
     shape = [axis.size.value(point) for axis in axes]
@@ -153,7 +170,7 @@ def _is_contiguous(axes: Sequence[Axis], strides: Sequence[Polynomial]) -> bool:
 
 
 def _require_contiguous(axes: Sequence[Axis], equal: Mapping[tuple[str, int], int]) -> None:
-    """For an input of which only the constant strides are known."""
+    """Raise `ValueError` unless the constant strides, the only ones known, are contiguous."""
     for index, axis in enumerate(axes):
         later = axes[index + 1 :]
         stride = None if any(one.symbol for one in later) else math.prod(a.offset for a in later)

@@ -8,13 +8,15 @@ from shoal.errors import Code, ShoalError
 from shoal.workers.backends.interface import Backend, Context, Request, Response
 from shoal.workers.backends.joining import Joiner
 from shoal.workers.backends.pytorch.configuration import bind, complete
-from shoal.workers.backends.pytorch.files import Format, find_file
+from shoal.workers.backends.pytorch.files import TorchFormat, find_file
 from shoal.workers.backends.pytorch.options import read_options
 
 
 class PyTorchBackend(Backend):
-    # Not `inspectable`: to open any of the formats runs its code. Not `repeatable`: in any of them
-    # a module may change its own buffers, or draw random numbers.
+    # This backend is not `inspectable`, because opening a model in any format runs its code. It is
+    # not `repeatable`, because a module may change its own buffers or draw random numbers.
+
+    """Serves TorchScript, torch.export and AOTInductor files, and a module in model.py."""
 
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
@@ -37,31 +39,36 @@ class PyTorchBackend(Backend):
         return complete(config, self._program, self._options.default_max_batch_size)
 
     def verify(self, spec: ModelSpec) -> None:
-        self._binding = bind(spec, self._program, in_order=self._file.format is Format.SOURCE)
+        self._binding = bind(spec, self._program, in_order=self._file.format is TorchFormat.SOURCE)
 
     def initialize(self, spec: ModelSpec) -> None:
-        from shoal.workers.backends.pytorch.runner import Runner
+        from shoal.workers.backends.pytorch.runner import TorchRunner
 
         batches = spec.max_batch_size > 0
         self._joiner = Joiner(spec)
-        self._runner = Runner(self._program, self._binding, self._device, self._options, batches)
+        self._runner = TorchRunner(
+            self._program, self._binding, self._device, self._options, batches
+        )
 
     def execute(self, requests: Sequence[Request]) -> Sequence[Response]:
         if self._joiner.joins_all or len(groups := self._joiner.groups(requests)) == 1:
-            return self._run(requests, is_alone=True)
+            return self._run(requests, is_only_run=True)
         responses: dict[int, Response] = {}
         for group in groups:
-            answers = self._run([requests[index] for index in group], is_alone=False)
+            answers = self._run([requests[index] for index in group], is_only_run=False)
             responses.update(zip(group, answers, strict=True))
         return [responses[index] for index in range(len(requests))]
 
     def finalize(self) -> None:
         self._device.close()
 
-    def _run(self, requests: Sequence[Request], is_alone: bool) -> list[Response]:
+    def _run(self, requests: Sequence[Request], is_only_run: bool) -> list[Response]:
         wanted = list(dict.fromkeys(name for request in requests for name in request.outputs))
         pieces = self._joiner.pieces([request.inputs for request in requests])
         outputs = self._runner.run(pieces, wanted)
-        if not is_alone:  # An output may be one of the model's buffers, which the next run changes.
+        if (
+            not is_only_run
+            # An output may be one of the model's buffers, which the next group's run would change.
+        ):
             outputs = {name: array.copy() for name, array in outputs.items()}
         return self._joiner.split(outputs, requests)

@@ -10,12 +10,11 @@ from torch.utils import _pytree as pytree
 
 from shoal.config.model import ANY_SIZE
 from shoal.errors import Code, ShoalError
-from shoal.workers.backends.pytorch.containers import register_stand_ins
 from shoal.workers.backends.pytorch.files import ModelFile
-from shoal.workers.backends.pytorch.options import Options
+from shoal.workers.backends.pytorch.options import PyTorchOptions
+from shoal.workers.backends.pytorch.output_classes import register_output_classes
 from shoal.workers.backends.pytorch.program import (
-    Program,
-    Slot,
+    ProgramPort,
     input_names,
     leaf_paths,
     output_names,
@@ -23,15 +22,18 @@ from shoal.workers.backends.pytorch.program import (
 from shoal.workers.backends.pytorch.tensors import DATATYPE_OF
 from shoal.workers.backends.pytorch.training_mode import refuse_training
 
-# How its check of the inputs fails, with example inputs in the archive and without.
-_MISFITS: Final = ("Guard failed: ", "Expected input at ")
+# torch's check of the input shapes fails with one of these messages, depending on whether the
+# archive has example inputs.
+_SHAPE_ERRORS: Final = ("Guard failed: ", "Expected input at ")
 
 
-class Exported(Program):
+class ExportProgram:
+    """A `torch.export` archive, which describes the datatype and shape of every tensor."""
+
     is_archive = True
 
-    def __init__(self, file: ModelFile, device: str | None, options: Options) -> None:
-        register_stand_ins(file)
+    def __init__(self, file: ModelFile, device: str | None, options: PyTorchOptions) -> None:
+        register_output_classes(file)
         with file.path.open("rb") as stream:  # Given a path, torch insists on its suffix.
             program = torch.export.load(stream)
         if not options.keeps_training_mode:
@@ -45,23 +47,25 @@ class Exported(Program):
 
         given = [one.arg for one in signature.input_specs if one.kind == InputKind.USER_INPUT]
         paths = leaf_paths(pytree.treespec_dumps(self._in_spec))
-        self._leaves: list[Any] = []  # The constants that it was exported with; None for tensors.
-        self._places: list[tuple[int, Any]] = []  # Each slot's leaf, and its device.
-        self.inputs = inputs = list[Slot]()
+        # The flattened arguments: the constants that the program was exported with, and None for
+        # each tensor.
+        self._leaves: list[Any] = []
+        self._places: list[tuple[int, Any]] = []  # Each port's index in `_leaves`, and its device.
+        self.inputs = inputs = list[ProgramPort]()
         for leaf, (argument, path) in enumerate(zip(given, paths, strict=True)):
             self._leaves.append(getattr(argument, "value", None))
             if isinstance(argument, TensorArgument):
                 value = values[argument.name]
                 self._places.append((leaf, value.device))
-                inputs.append(self._slot(input_names(len(inputs), path, argument.name), value))
+                inputs.append(self._port(input_names(len(inputs), path, argument.name), value))
             elif not hasattr(argument, "value"):
                 problem = f"its input {argument.name!r} is neither a tensor nor a constant"
-                raise ShoalError(f"{file.shown} cannot be served: {problem}")
+                raise ShoalError(f"{file.relative_path} cannot be served: {problem}")
 
         results = [one.arg for one in signature.output_specs if one.kind == OutputKind.USER_OUTPUT]
         paths = leaf_paths(pytree.treespec_dumps(program.call_spec.out_spec))
         self.outputs = [
-            self._slot(output_names(index, path), values.get(result.name))
+            self._port(output_names(index, path), values.get(result.name))
             for index, (result, path) in enumerate(zip(results, paths, strict=True))
         ]
         self.device = device or "cpu"
@@ -73,24 +77,24 @@ class Exported(Program):
         leaves = self._leaves.copy()
         for index, value in values.items():
             leaf, device = self._places[index]
-            leaves[leaf] = value.to(device)  # Only under KIND_MODEL is it not there already.
+            leaves[leaf] = value.to(device)  # This copies only under KIND_MODEL.
         arguments, keywords = pytree.tree_unflatten(leaves, self._in_spec)
         try:
             return pytree.tree_leaves(self._module(*arguments, **keywords))
         except (AssertionError, RuntimeError) as error:
-            if not str(error).startswith(_MISFITS):
+            if not str(error).startswith(_SHAPE_ERRORS):
                 raise
             given = ", ".join(f"{names[i]!r} {list(one.shape)}" for i, one in values.items())
             problem = f"the model was not exported for these shapes: {given} ({error})"
             raise ShoalError(problem, Code.INVALID_ARG) from None
 
-    def _slot(self, names: tuple[str, ...], value: Any) -> Slot:
+    def _port(self, names: tuple[str, ...], value: Any) -> ProgramPort:
         if not isinstance(value, torch.Tensor):
-            return Slot(names, type(value).__name__, shape=())
+            return ProgramPort(names, type(value).__name__, shape=())
         shape = tuple(size if isinstance(size, int) else ANY_SIZE for size in value.shape)
         rows = value.shape[0].node.expr if shape[:1] == (ANY_SIZE,) else ""
         bounds = self._ranges.get(rows)
-        return Slot(
+        return ProgramPort(
             names,
             f"tensor of {value.dtype}",
             DATATYPE_OF.get(value.dtype),

@@ -8,10 +8,10 @@ import torch
 
 from shoal.errors import Code, ShoalError
 from shoal.workers.backends.interface import Context
-from shoal.workers.backends.pytorch.device import Device
-from shoal.workers.backends.pytorch.files import Format, ModelFile
-from shoal.workers.backends.pytorch.options import COMPILE, Options
-from shoal.workers.backends.pytorch.program import Program
+from shoal.workers.backends.pytorch.device import TorchDevice
+from shoal.workers.backends.pytorch.files import ModelFile, TorchFormat
+from shoal.workers.backends.pytorch.options import COMPILE, PyTorchOptions
+from shoal.workers.backends.pytorch.program import TorchProgram
 
 _log: Final = logging.getLogger(__name__)
 
@@ -19,12 +19,13 @@ _log: Final = logging.getLogger(__name__)
 _CAUSE: Final = re.compile(r"^(?:[\w.]+\.)?\w*(?:Error|Exception): (.*)", re.MULTILINE)
 
 
-def apply_options(options: Options) -> None:
+def apply_options(options: PyTorchOptions) -> None:
+    """Apply the options that torch keeps for the whole process."""
     torch.set_num_threads(options.intra_op_threads)
     if torch.get_num_interop_threads() != options.inter_op_threads:
         try:
             torch.set_num_interop_threads(options.inter_op_threads)
-        except RuntimeError:  # Not in a worker, which has one model.
+        except RuntimeError:  # This cannot happen in a worker, which loads only one model.
             _log.warning("the number of inter-op threads was already set in this process")
     torch.backends.cudnn.enabled = options.cudnn
     for value, set_to in (
@@ -37,9 +38,13 @@ def apply_options(options: Options) -> None:
 
 
 def load_program(
-    file: ModelFile, context: Context, device: Device, options: Options, batches: bool
-) -> Program:
-    if options.compile_arguments is not None and file.format in (Format.SCRIPT, Format.AOTI):
+    file: ModelFile, context: Context, device: TorchDevice, options: PyTorchOptions, batches: bool
+) -> TorchProgram:
+    """Open the model on `device`. Any failure is raised as a `ShoalError`."""
+    if options.compile_arguments is not None and file.format in (
+        TorchFormat.SCRIPT,
+        TorchFormat.AOTI,
+    ):
         reason = "only torch.export archives and model.py can be compiled"
         _log.warning("parameter %r is ignored: %s", COMPILE, reason)
     try:
@@ -49,38 +54,43 @@ def load_program(
         raise
     except Exception as error:
         _log.exception("PyTorch could not load the model")
-        message = f"PyTorch {torch.__version__} cannot load {file.shown}: {plain_message(error)}"
+        message = (
+            f"PyTorch {torch.__version__} cannot load {file.relative_path}: {plain_message(error)}"
+        )
         raise ShoalError(message, Code.INTERNAL) from error
 
 
 def plain_message(error: Exception) -> str:
-    """The cause alone. Tracebacks name the files of whoever made the model."""
+    """Return only the cause of torch's error.
+
+    Its tracebacks name the files of the model's author.
+    """
     text = str(error).strip()
     if "Traceback of TorchScript" in text and (causes := _CAUSE.findall(text)):
         return str(causes[-1])
-    return " ".join(text.splitlines()[: 2 if text.partition("\n")[0].endswith(":") else 1]) or (
-        type(error).__name__
-    )
+    lines = text.splitlines()
+    count = 2 if lines and lines[0].endswith(":") else 1  # A colon announces the next line.
+    return " ".join(lines[:count]) or type(error).__name__
 
 
 def _open(
-    file: ModelFile, context: Context, device: str | None, options: Options, batches: bool
-) -> Program:
-    """Each format's module is imported only for it: `torch.export` takes seconds."""
+    file: ModelFile, context: Context, device: str | None, options: PyTorchOptions, batches: bool
+) -> TorchProgram:
+    """Import only the format's own module, because importing `torch.export` takes seconds."""
     match file.format:
-        case Format.SCRIPT:
-            from shoal.workers.backends.pytorch.script import Script
+        case TorchFormat.SCRIPT:
+            from shoal.workers.backends.pytorch.script import ScriptProgram
 
-            return Script(file, device, options.keeps_training_mode)
-        case Format.EXPORTED:
-            from shoal.workers.backends.pytorch.exported import Exported
+            return ScriptProgram(file, device, options.keeps_training_mode)
+        case TorchFormat.EXPORTED:
+            from shoal.workers.backends.pytorch.exported import ExportProgram
 
-            return Exported(file, device, options)
-        case Format.AOTI:
-            from shoal.workers.backends.pytorch.aoti import Aoti
+            return ExportProgram(file, device, options)
+        case TorchFormat.AOTI:
+            from shoal.workers.backends.pytorch.aoti import AotiProgram
 
-            return Aoti(file, device, batches)
-        case Format.SOURCE:
-            from shoal.workers.backends.pytorch.source import Source
+            return AotiProgram(file, device, batches)
+        case TorchFormat.SOURCE:
+            from shoal.workers.backends.pytorch.source import SourceProgram
 
-            return Source(file, context, device, options)
+            return SourceProgram(file, context, device, options)

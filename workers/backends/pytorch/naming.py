@@ -9,19 +9,19 @@ from typing import Final
 from shoal.config.model import Config
 from shoal.config.pbtxt.outline import FieldPath
 from shoal.errors import ConfigError, did_you_mean
-from shoal.workers.backends.pytorch.program import Program, Slot
-from shoal.workers.backends.supplied import supplied_inputs
+from shoal.workers.backends.pytorch.program import ProgramPort, TorchProgram
+from shoal.workers.backends.signatures.supplied import supplied_inputs
 
 _log: Final = logging.getLogger(__name__)
 
 _INDEXED: Final = re.compile(r".*?__([0-9]{1,9})")
 _SUBSCRIPTED: Final = re.compile(r"(ARGS|KWARGS|RESULT)(\[.*)?")
 
-Names = dict[str, FieldPath]  # Each with its place in the configuration.
+Names = dict[str, FieldPath]  # Each name, with its place in the configuration.
 
 
-def bind_inputs(config: Config, program: Program) -> dict[str, int]:
-    """The index of each input's slot, for those that the server supplies too."""
+def bind_inputs(config: Config, program: TorchProgram) -> dict[str, int]:
+    """Return the index of each input's port, including the inputs that the server supplies."""
     supplied = supplied_inputs(config)
     listed = {name: path for name, path in _listed(config, "input").items() if name not in supplied}
     # Where only order tells them apart, batch inputs come first, then controls, then states.
@@ -31,8 +31,8 @@ def bind_inputs(config: Config, program: Program) -> dict[str, int]:
     return _bind("input", listed, supplied, program.inputs, program.is_archive)
 
 
-def bind_outputs(config: Config, program: Program, in_order: bool) -> dict[str, int]:
-    """`in_order` takes no notice of the indexes in names."""
+def bind_outputs(config: Config, program: TorchProgram, in_order: bool) -> dict[str, int]:
+    """Return the index of each output's port. With `in_order`, an index in a name is ignored."""
     listed = _listed(config, "output")
     states = {
         state["output_name"]: ("sequence_batching", "state", index)
@@ -45,6 +45,7 @@ def bind_outputs(config: Config, program: Program, in_order: bool) -> dict[str, 
 
 
 def index_in(name: str) -> int | None:
+    """Return the index in a name of the form NAME__INDEX, or None for any other name."""
     return int(match[1]) if (match := _INDEXED.fullmatch(name)) else None
 
 
@@ -56,16 +57,20 @@ def _bind(
     kind: str,
     listed: Names,
     supplied: Mapping[str, FieldPath],
-    slots: Sequence[Slot] | None,
+    ports: Sequence[ProgramPort] | None,
     is_archive: bool,
 ) -> dict[str, int]:
-    """One rule must fit all that are listed: the slots' own names, NAME__INDEX, or else order."""
-    uses = Counter(name for slot in slots or () for name in slot.names)
-    known = {n: i for i, slot in enumerate(slots or ()) for n in slot.names if uses[n] == 1}
+    """Bind the listed names, and then the supplied ones, to ports.
+
+    One rule must fit all the listed names. The rules are tried in this order: the ports' own names,
+    the form NAME__INDEX, and the order in the configuration.
+    """
+    uses = Counter(name for port in ports or () for name in port.names)
+    known = {n: i for i, port in enumerate(ports or ()) for n in port.names if uses[n] == 1}
     paths = {**listed, **supplied}
 
     def unknown(name: str) -> ConfigError:
-        names = ", ".join(repr(next(filter(known.__contains__, s.names))) for s in slots or ())
+        names = ", ".join(repr(next(filter(known.__contains__, s.names))) for s in ports or ())
         hint = did_you_mean(name, known) or f"use one of its {kind}s: {names}"
         return ConfigError(f"{kind} {name!r} is not in the model", paths[name], hint)
 
@@ -92,12 +97,12 @@ def _bind(
             raise unknown(name)
         bound[name] = min(set(range(len(bound) + 1)) - set(bound.values()))
 
-    holders: dict[int, str] = {}
+    name_by_index: dict[int, str] = {}
     for name, index in bound.items():
-        if slots is not None and index >= len(slots):
+        if ports is not None and index >= len(ports):
             message = f"{kind} {name!r} stands for the model's {kind} {index}, counting from 0"
-            raise ConfigError(f"{message}, and it has only {len(slots)}", paths[name], "remove it")
-        if (other := holders.setdefault(index, name)) != name:
+            raise ConfigError(f"{message}, and it has only {len(ports)}", paths[name], "remove it")
+        if (other := name_by_index.setdefault(index, name)) != name:
             message = f"{other!r} and {name!r} both stand for the model's {kind} {index}"
             raise ConfigError(message, paths[name], "give each its own index, as in NAME__1")
     return bound

@@ -7,9 +7,8 @@ from typing import Any, Final, TypeVar
 from msgspec import Struct
 
 from shoal.config.model import Config
-from shoal.config.sections.parameters import switch
 from shoal.workers.backends.interface import Context
-from shoal.workers.backends.options import Parameters, default_max_batch_size, thread_count
+from shoal.workers.backends.options import OptionReader, boolean, thread_count
 
 _T = TypeVar("_T")
 
@@ -18,7 +17,9 @@ TRAINING_MODE: Final = "shoal.training_mode"
 _COMPILE_KEYS: Final = ("backend", "disable", "dynamic", "fullgraph", "mode", "options")
 
 
-class Options(Struct, frozen=True):
+class PyTorchOptions(Struct, frozen=True):
+    """What a PyTorch model's parameters ask for."""
+
     default_max_batch_size: int
     intra_op_threads: int
     inter_op_threads: int
@@ -27,42 +28,42 @@ class Options(Struct, frozen=True):
     optimized_execution: bool
     cudnn: bool
     cleans_cache: bool
-    # None leaves PyTorch's own default.
+    # For these three, None leaves PyTorch's own default.
     jit_executor: bool | None
     jit_profiling: bool | None
     tensor_fuser: bool | None
-    compile_arguments: dict[str, Any] | None
+    compile_arguments: dict[str, Any] | None  # For `torch.compile`, or None if not set.
 
 
-def read_options(context: Context, config: Config) -> Options:
-    parameters = Parameters(config)
+def read_options(context: Context, config: Config) -> PyTorchOptions:
+    reader = OptionReader(context, config)
 
-    def take(parse: Callable[[str], _T], *keys: str) -> _T | None:
+    def first_set(parse: Callable[[str], _T], *keys: str) -> _T | None:
         """The value of the first of `keys` that is set."""
-        values = [parameters.take(key, parse) for key in keys]
+        values = [reader.parameter(key, parse) for key in keys]
         return next((value for value in values if value is not None), None)
 
     def threads(*keys: str) -> int:
-        return take(thread_count, *keys) or context.cores
+        return first_set(thread_count, *keys) or context.cores
 
-    options = Options(
-        default_max_batch_size=default_max_batch_size(context),
+    options = PyTorchOptions(
+        default_max_batch_size=reader.default_max_batch_size(),
         intra_op_threads=threads("INTRA_OP_THREAD_COUNT", "NUM_THREADS"),
         inter_op_threads=threads("INTER_OP_THREAD_COUNT", "NUM_INTEROP_THREADS"),
-        inference_mode=take(switch, "INFERENCE_MODE") is not False,
-        keeps_training_mode=bool(take(switch, TRAINING_MODE)),
-        optimized_execution=not take(switch, "DISABLE_OPTIMIZED_EXECUTION"),
-        cudnn=not take(switch, "DISABLE_CUDNN"),
-        cleans_cache=bool(take(switch, "ENABLE_CACHE_CLEANING", "CACHE_CLEANING_ENABLED")),
-        jit_executor=take(switch, "ENABLE_JIT_EXECUTOR"),
-        jit_profiling=take(switch, "ENABLE_JIT_PROFILING"),
-        tensor_fuser=take(switch, "ENABLE_TENSOR_FUSER"),
-        compile_arguments=take(_compile_arguments, COMPILE),
+        inference_mode=reader.parameter("INFERENCE_MODE", boolean) is not False,
+        keeps_training_mode=bool(reader.parameter(TRAINING_MODE, boolean)),
+        optimized_execution=not reader.parameter("DISABLE_OPTIMIZED_EXECUTION", boolean),
+        cudnn=not reader.parameter("DISABLE_CUDNN", boolean),
+        cleans_cache=bool(first_set(boolean, "ENABLE_CACHE_CLEANING", "CACHE_CLEANING_ENABLED")),
+        jit_executor=reader.parameter("ENABLE_JIT_EXECUTOR", boolean),
+        jit_profiling=reader.parameter("ENABLE_JIT_PROFILING", boolean),
+        tensor_fuser=reader.parameter("ENABLE_TENSOR_FUSER", boolean),
+        compile_arguments=reader.parameter(COMPILE, _compile_arguments),
     )
-    if take(switch, "ENABLE_WEIGHT_SHARING"):
+    if reader.parameter("ENABLE_WEIGHT_SHARING", boolean):
         reason = "each instance is a process, with its own copy of the weights"
-        parameters.ignore("ENABLE_WEIGHT_SHARING", reason)
-    parameters.ignore_the_rest()
+        reader.ignore("ENABLE_WEIGHT_SHARING", reason)
+    reader.ignore_unread()
     return options
 
 

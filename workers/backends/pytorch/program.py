@@ -1,41 +1,50 @@
-"""What the four formats have in common, once loaded."""
+"""What the four formats have in common once they are loaded, and the names of their ports."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from shoal.config.model import Shape
 
 
-class Slot(Struct, frozen=True):
-    """One input or output of a program."""
+class ProgramPort(Struct, frozen=True):
+    """One argument or result of a program."""
 
-    names: tuple[str, ...]  # What a configuration may call it. Auto-completion takes the first.
+    # The names that a configuration may use. Auto-completion takes the first.
+    names: tuple[str, ...]
     native_type: str = "Tensor"
-    datatype: str | None = None  # None where the file does not say, or no client could use it.
-    shape: Shape | None = None  # None where the file does not say.
+    datatype: str | None = None  # None if the file does not say, or the protocol has no such type.
+    shape: Shape | None = None  # None if the file does not say.
     required: bool = True
-    max_rows: int | None = None  # The limit on axis 0, where that is variable.
-    rows_symbol: str = ""  # The same in slots whose first axes are always equal.
+    max_rows: int | None = None  # The largest size of axis 0, if that is variable and has a limit.
+    rows_symbol: str = ""  # Ports whose first axes are always equal have the same symbol.
 
 
-class Program(ABC):
-    # Whether its file names every input and output, so that an unknown name may be a mistake.
-    is_archive: ClassVar[bool] = False
+class TorchProgram(Protocol):
+    """A loaded model, in any of the four formats."""
 
-    # None if `run` takes whatever the configuration lists, in that order.
-    inputs: Sequence[Slot] | None = None
-    outputs: Sequence[Slot] | None = None  # None if only a run can tell.
-    device = "cpu"  # Where it wants its inputs.
+    @property
+    def is_archive(self) -> bool:
+        """Whether the file names every input and output, so that an unknown name is suspect."""
 
-    @abstractmethod
+    @property
+    def inputs(self) -> Sequence[ProgramPort] | None:
+        """The model's arguments, or None if it takes whatever the configuration lists, in order."""
+
+    @property
+    def outputs(self) -> Sequence[ProgramPort] | None:
+        """The model's results, or None if only a run can show what they are."""
+
+    @property
+    def device(self) -> str:
+        """The device that the inputs must be on, as torch names it."""
+
     def run(self, values: dict[int, Any], names: Sequence[str]) -> Any:
-        """`values` are by the index of their slot. `names` has the configured name of each slot.
+        """Run the model. `values` and the configured `names` are both indexed by port.
 
-        If `outputs` is known, return a list with a value for each.
+        If `outputs` is not None, the result is a list with a value for each of them.
         """
 
 
@@ -56,7 +65,7 @@ def _paths(node: dict[str, Any]) -> Iterator[tuple[str, ...]]:
     except (TypeError, ValueError):
         keys = None
     if isinstance(keys, list) and keys and isinstance(keys[0], list):
-        keys = keys[0]  # Of a dataclass: its fields that are set, and then those that are None.
+        keys = keys[0]  # A dataclass lists its fields that are set, and then those that are None.
     if not isinstance(keys, list) or len(keys) != len(children):
         keys = range(len(children))
     for key, child in zip(keys, children, strict=True):
@@ -64,13 +73,18 @@ def _paths(node: dict[str, Any]) -> Iterator[tuple[str, ...]]:
 
 
 def input_names(index: int, path: tuple[str, ...], argument: str = "") -> tuple[str, ...]:
-    """`path` starts with 0 for a positional argument, and with 1 for a keyword."""
+    """Return the names that Triton accepts for an argument, such as INPUT__0 and ARGS[0].
+
+    `path` is from `leaf_paths`. It starts with "0" for a positional argument, and "1" for a
+    keyword.
+    """
     prefix = "ARGS" if path[0] == "0" else "KWARGS"
     key = "" if path[-1].isdecimal() else path[-1]
     return _names(key, argument, f"INPUT__{index}", _subscripted(prefix, path[1:]))
 
 
 def output_names(index: int, path: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the names that Triton accepts for a result, such as OUTPUT__0 and RESULT[logits]."""
     key = path[0] if len(path) == 1 and not path[0].isdecimal() else ""
     return _names(key, f"OUTPUT__{index}", _subscripted("RESULT", path))
 

@@ -1,4 +1,4 @@
-"""One run of a program: from the pieces of a batch's inputs to the arrays of its outputs."""
+"""Runs a program once: from the pieces of a batch's inputs to the arrays of its outputs."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,12 +11,12 @@ from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.errors import Code, ShoalError
 from shoal.ipc.shm.tensors import Array
 from shoal.workers.backends.joining import Tensors
-from shoal.workers.backends.pytorch.configuration import Binding
-from shoal.workers.backends.pytorch.device import Device
+from shoal.workers.backends.pytorch.configuration import PortBindings
+from shoal.workers.backends.pytorch.device import TorchDevice
 from shoal.workers.backends.pytorch.loading import plain_message
 from shoal.workers.backends.pytorch.naming import index_in
-from shoal.workers.backends.pytorch.options import Options
-from shoal.workers.backends.pytorch.program import Program
+from shoal.workers.backends.pytorch.options import PyTorchOptions
+from shoal.workers.backends.pytorch.program import TorchProgram
 from shoal.workers.backends.pytorch.tensors import (
     DATATYPE_OF,
     as_array,
@@ -27,9 +27,16 @@ from shoal.workers.backends.pytorch.tensors import (
 _log: Final = logging.getLogger(__name__)
 
 
-class Runner:
+class TorchRunner:
+    """Converts between the configured tensors and a program's ports, and checks each result."""
+
     def __init__(
-        self, program: Program, binding: Binding, device: Device, options: Options, batches: bool
+        self,
+        program: TorchProgram,
+        binding: PortBindings,
+        device: TorchDevice,
+        options: PyTorchOptions,
+        batches: bool,
     ) -> None:
         self._program, self._binding, self._device = program, binding, device
         self._without_gradients = torch.inference_mode if options.inference_mode else torch.no_grad
@@ -37,24 +44,28 @@ class Runner:
         by_index = {index: name for name, index in binding.inputs.items()}
         self._names = [by_index.get(index, "") for index in range(max(by_index, default=-1) + 1)]
         # A configuration cannot describe a scalar, so clients see one with dims such as [1].
-        slots = enumerate(program.inputs or ())
-        self._scalar_inputs = {index for index, slot in slots if slot.shape == ()}
+        ports = enumerate(program.inputs or ())
+        self._scalar_inputs = {index for index, port in ports if port.shape == ()}
         self._scalar_outputs = {
             name for name, one in binding.outputs.items() if set(one.dims) == {1} and not batches
         }
 
     def run(self, inputs: Mapping[str, Sequence[Array]], wanted: Sequence[str]) -> Tensors:
-        """The arrays may share memory with the model, until its next run."""
+        """Return the `wanted` outputs. They may share memory with the model, until its next run."""
         try:
             with (
                 self._device.working(),
                 self._without_gradients(),
                 torch.jit.optimized_execution(self._optimized),
             ):
-                values = {self._binding.inputs[n]: self._give(n, one) for n, one in inputs.items()}
+                values = {
+                    self._binding.inputs[n]: self._input_value(n, one) for n, one in inputs.items()
+                }
                 result = self._program.run(values, self._names)
                 leaves = result if self._program.outputs else list(_leaves(result))
-                outputs = {n: self._fetch(n, self._pick(n, result, leaves)) for n in wanted}
+                outputs = {
+                    n: self._fetch(n, self._select_output(n, result, leaves)) for n in wanted
+                }
             return {name: self._as_array(name, value) for name, value in outputs.items()}
         except ShoalError:
             raise
@@ -62,25 +73,27 @@ class Runner:
             _log.exception("the model raised an exception")
             raise ShoalError(f"PyTorch failed: {plain_message(error)}", Code.INTERNAL) from None
 
-    def _give(self, name: str, pieces: Sequence[Array]) -> Any:
+    def _input_value(self, name: str, pieces: Sequence[Array]) -> Any:
         if pieces[0].dtype == object:
             return as_strings(name, pieces)
         tensor = self._device.gather(pieces, self._program.device)
         return tensor.reshape(()) if self._binding.inputs[name] in self._scalar_inputs else tensor
 
-    def _pick(self, name: str, result: Any, leaves: Sequence[Any]) -> Any:
+    def _select_output(self, name: str, result: Any, leaves: Sequence[Any]) -> Any:
+        """Find an output in the model's result: by its key in a dict, or else by its position."""
         if isinstance(result, Mapping):
             if name in result:
                 return result[name]
             if index_in(name) is None:
                 keys = ", ".join(map(repr, result))
-                raise _wrong(name, f"is not among the keys that the model returned: {keys}")
+                raise _output_error(name, f"is not among the keys that the model returned: {keys}")
         if (index := self._binding.outputs[name].index) >= len(leaves):
             problem = f"stands for the model's output {index}, counting from 0"
-            raise _wrong(name, f"{problem}, and it returned only {len(leaves)}")
+            raise _output_error(name, f"{problem}, and it returned only {len(leaves)}")
         return leaves[index]
 
     def _fetch(self, name: str, value: Any) -> Any:
+        """Check the output's datatype against the configuration, and start its copy to the host."""
         expected = self._binding.outputs[name].datatype
         if isinstance(value, torch.Tensor):
             datatype, actual = DATATYPE_OF.get(value.dtype), str(value.dtype)
@@ -89,7 +102,9 @@ class Runner:
         if datatype != expected:
             actual = DATATYPES[datatype].config_name if datatype else actual
             configured = DATATYPES[expected].config_name
-            raise _wrong(name, f"is {configured} in the configuration, but the model gave {actual}")
+            raise _output_error(
+                name, f"is {configured} in the configuration, but the model gave {actual}"
+            )
         return value if datatype == BYTES else self._device.fetch(value)
 
     def _as_array(self, name: str, value: Any) -> Array:
@@ -102,7 +117,7 @@ class Runner:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    """In order, depth first. A list of strings is one output."""
+    """Flatten a nested result, depth first. A list of strings is one output."""
     if isinstance(value, Mapping | tuple | list) and not is_strings(value):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(part)
@@ -110,5 +125,5 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _wrong(name: str, problem: str) -> ShoalError:
+def _output_error(name: str, problem: str) -> ShoalError:
     return ShoalError(f"output {name!r} {problem}", Code.INTERNAL)

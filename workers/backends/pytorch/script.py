@@ -8,27 +8,32 @@ import torch
 from shoal.config.datatypes import BYTES
 from shoal.errors import ShoalError
 from shoal.workers.backends.pytorch.files import ModelFile
-from shoal.workers.backends.pytorch.program import Program, Slot
+from shoal.workers.backends.pytorch.program import ProgramPort
 from shoal.workers.backends.pytorch.training_mode import evaluate_script
 
 _DICTIONARY: Final = "Dict[str, Tensor]"
 _STRINGS: Final = "List[str]"
 
 
-class Script(Program):
+class ScriptProgram:
+    """A TorchScript module. If `forward` takes one Dict[str, Tensor], that gets all the inputs."""
+
+    is_archive = False
+    outputs = None
+
     def __init__(self, file: ModelFile, device: str | None, keeps_training_mode: bool) -> None:
         """With no `device`, each weight stays where it was saved, and inputs are on the CPU."""
         self._module = torch.jit.load(str(file.path), map_location=device)
         self.device = device or "cpu"
         if not hasattr(self._module, "forward"):
-            raise ShoalError(f"{file.shown} has no method called forward")
+            raise ShoalError(f"{file.relative_path} has no method called forward")
         if not keeps_training_mode:
             evaluate_script(self._module)
         schema = self._module.forward.schema
-        arguments = schema.arguments[1:]  # After `self`.
+        arguments = schema.arguments[1:]  # The first is `self`.
         self._defaults = [argument.default_value for argument in arguments]
-        if [str(argument.type) for argument in arguments] != [_DICTIONARY]:
-            self.inputs = [_slot(argument) for argument in arguments]
+        takes_dictionary = [str(argument.type) for argument in arguments] == [_DICTIONARY]
+        self.inputs = None if takes_dictionary else [_port(argument) for argument in arguments]
 
     def run(self, values: dict[int, Any], names: Sequence[str]) -> Any:
         if self.inputs is None:
@@ -37,10 +42,10 @@ class Script(Program):
         return self._module.forward(*arguments)
 
 
-def _slot(argument: Any) -> Slot:
+def _port(argument: Any) -> ProgramPort:
     is_optional = argument.type.kind() == "OptionalType"
     native_type = str(argument.type.getElementType() if is_optional else argument.type)
-    return Slot(
+    return ProgramPort(
         (argument.name,),
         native_type,
         datatype=BYTES if native_type == _STRINGS else None,

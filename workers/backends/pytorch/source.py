@@ -12,26 +12,31 @@ from shoal.errors import ShoalError
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.python.loading import locating_errors
 from shoal.workers.backends.pytorch.files import ModelFile
-from shoal.workers.backends.pytorch.options import Options
-from shoal.workers.backends.pytorch.program import Program
+from shoal.workers.backends.pytorch.options import PyTorchOptions
 
 
-class Source(Program):
+class SourceProgram:
+    """A module that is built from the model's own code, and run through `torch.compile`."""
+
+    is_archive = False
+    inputs = None
+    outputs = None
+
     def __init__(
         self,
         file: ModelFile,
         context: Context,
         device: str | None,
-        options: Options,
+        options: PyTorchOptions,
     ) -> None:
         sys.path += [str(context.version_directory), str(context.directory)]
-        sys.dont_write_bytecode = True  # A change to the repository can start a reload.
+        sys.dont_write_bytecode = True  # Writing a .pyc into the repository could start a reload.
         with locating_errors(context):
-            code = importlib.import_module(".".join(Path(file.shown).with_suffix("").parts))
-        # As in Triton, the first by name.
+            code = importlib.import_module(".".join(Path(file.relative_path).with_suffix("").parts))
+        # As in Triton, the model is the class whose name sorts first.
         classes = [value for _, value in sorted(vars(code).items()) if _is_model(value)]
         if not classes:
-            raise ShoalError(f"{file.shown} must define a subclass of torch.nn.Module")
+            raise ShoalError(f"{file.relative_path} must define a subclass of torch.nn.Module")
         with locating_errors(context):
             module = classes[0]()
             if (weights := file.path.with_suffix(".pt")).exists():

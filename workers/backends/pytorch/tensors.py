@@ -1,4 +1,4 @@
-"""Between NumPy's arrays and torch's values, in the CPU's memory."""
+"""Converts between NumPy's arrays and torch's values, in host memory."""
 
 import warnings
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ TORCH_DTYPES: Final = {
 }
 DATATYPE_OF: Final = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
-# `bytes_of` is only ever copied from.
+# torch warns of read-only arrays, but the tensors from `bytes_of` are never written to.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
 def bytes_of(array: Array) -> Any:
-    """A view as bytes, which need no alignment, nor a dtype that both libraries know."""
+    """Return a tensor that views the array's bytes, so that neither alignment nor dtype matters."""
     return torch.from_numpy(array.reshape(-1).view(np.uint8))
 
 

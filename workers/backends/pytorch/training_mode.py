@@ -19,9 +19,13 @@ _RATES: Final = ("p", "dropout")
 
 
 def evaluate_script(module: Any) -> None:
-    """Call it before the first run, which compiles the graphs."""
+    """Put a TorchScript module in evaluation mode, including any operation that was traced.
+
+    Call this before the first run, which compiles the graphs.
+    """
     for layer in module.modules():
-        # A layer that trains though it was saved in evaluation mode was written to do so.
+        # Only layers saved in training mode are changed. In any other, an operation that trains was
+        # written to do so.
         if getattr(layer, "training", False):
             for method in layer._c._method_names():
                 _evaluate_graph(layer._c._get_method(method).graph)
@@ -29,7 +33,10 @@ def evaluate_script(module: Any) -> None:
 
 
 def refuse_training(program: Any) -> None:
-    """An exported program does not record its mode, so its author may have meant it to train."""
+    """Raise `ConfigError` if an exported program has an operation in training mode.
+
+    The program does not record its mode, so its author may have meant that. It is not changed.
+    """
     graphs = (one.graph for one in program.graph_module.modules() if hasattr(one, "graph"))
     for node in (node for graph in graphs for node in graph.nodes):
         if (schema := getattr(node.target, "_schema", None)) is None:
@@ -56,6 +63,7 @@ def _evaluate_graph(graph: Any) -> None:
 
 
 def _training_arguments(arguments: Mapping[str, Any]) -> list[str]:
+    """Return the names of the arguments that put this call in training mode."""
     if "eps" in arguments and arguments.get("running_mean") is None:
         return []  # A normalisation that keeps no statistics is the same in both modes.
     if any(arguments.get(rate) == 0 for rate in _RATES):

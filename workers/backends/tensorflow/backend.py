@@ -7,19 +7,22 @@ import numpy as np
 
 from shoal.config.model import Config, ModelSpec
 from shoal.errors import Code, ShoalError
-from shoal.workers.backends.completion import complete_config
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.joined import JoinedBackend
 from shoal.workers.backends.joining import Tensors
-from shoal.workers.backends.tensorflow.formats import Stored, read_stored
+from shoal.workers.backends.signatures.completion import complete_config
+from shoal.workers.backends.signatures.verification import verify_spec
+from shoal.workers.backends.tensorflow.formats import TensorFlowModel, read_model
 from shoal.workers.backends.tensorflow.library import cause_of, import_tensorflow
 from shoal.workers.backends.tensorflow.options import read_options
 from shoal.workers.backends.tensorflow.session import load_op_libraries, open_session
-from shoal.workers.backends.verification import verify_spec
 
 
 class TensorFlowBackend(JoinedBackend):
-    # Nothing of the model's runs before `initialize`. Not `repeatable`: it may change variables.
+    """Serves a SavedModel or a GraphDef."""
+
+    # None of the model's code runs before `initialize`. The backend is not `repeatable`, because a
+    # run may change the model's variables.
     inspectable = True
 
     def __init__(self, context: Context, config: Config) -> None:
@@ -27,35 +30,37 @@ class TensorFlowBackend(JoinedBackend):
         self._config = config
         self._options = read_options(context, config)
         self._errors = import_tensorflow().errors
-        # A GraphDef cannot be read before its operations are known.
+        # A GraphDef cannot be read until its operator libraries are loaded, which `initialize`
+        # does.
         is_graphdef = config["platform"] == "tensorflow_graphdef"
         self._is_readable = not (is_graphdef and self._options.op_libraries)
 
     @cached_property
-    def _stored(self) -> Stored:
-        return read_stored(self.context, self._config, self._options)
+    def _model(self) -> TensorFlowModel:
+        return read_model(self.context, self._config, self._options)
 
     def complete(self, config: Config) -> Config:
         if not self._is_readable:
             return config
-        signature = self._stored.signature
+        signature = self._model.signature
         return complete_config(config, signature, self._options.default_max_batch_size)
 
     def verify(self, spec: ModelSpec) -> None:
         if self._is_readable:
-            verify_spec(spec, self._stored.signature)
+            verify_spec(spec, self._model.signature)
 
     def initialize(self, spec: ModelSpec) -> None:
         super().initialize(spec)
         load_op_libraries(self.context, self._options.op_libraries)
-        verify_spec(spec, self._stored.signature)
-        self._session = open_session(self.context, self._stored, self._options)
+        verify_spec(spec, self._model.signature)
+        self._session = open_session(self.context, self._model, self._options)
         find = self._session.graph.get_tensor_by_name
-        self._feeds = {name: find(each) for name, each in self._stored.feeds.items()}
-        self._fetches = {name: find(each) for name, each in self._stored.fetches.items()}
-        inputs = self._stored.signature.inputs
+        self._feeds = {name: find(each) for name, each in self._model.feeds.items()}
+        self._fetches = {name: find(each) for name, each in self._model.fetches.items()}
+        inputs = self._model.signature.inputs
         for name, tensor in self._feeds.items():
-            # A session casts what it is fed to the graph's type, and checks no value.
+            # A session casts what it is fed to the graph's type without checking the values, so a
+            # wrong signature would give wrong answers.
             actual = f"tensor of {tensor.dtype.base_dtype.name}"
             if actual != inputs[name].native_type:
                 problem = f"is a {inputs[name].native_type} in the signature, but a {actual}"

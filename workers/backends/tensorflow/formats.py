@@ -8,34 +8,34 @@ from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.model import ANY_SIZE, Config
 from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.interface import Context
-from shoal.workers.backends.signature import ModelSignature, ModelTensor
-from shoal.workers.backends.supplied import supplied_inputs
+from shoal.workers.backends.signatures.configured_shapes import Side, open_shape
+from shoal.workers.backends.signatures.model_signature import ModelSignature, ModelTensor
+from shoal.workers.backends.signatures.supplied import supplied_inputs
 from shoal.workers.backends.tensorflow.library import cause_of, import_tensorflow
-from shoal.workers.backends.tensorflow.options import Options
-from shoal.workers.backends.written_shapes import Side, open_shape
+from shoal.workers.backends.tensorflow.options import TensorFlowOptions
 
 _DATATYPES: Final = {each.numpy_name: name for name, each in DATATYPES.items()} | {"string": BYTES}
 _DEFAULT_SIGNATURE: Final = "serving_default"
 _KERAS_SUFFIXES: Final = (".keras", ".h5")
 
 
-class Stored(ABC):
-    """A model as it is on disk."""
+class TensorFlowModel(ABC):
+    """A model's file, read but not yet run. A subclass describes its tensors by calling `_add`."""
 
     def __init__(self, config: Config) -> None:
         self._tf = import_tensorflow()
         self._config = config
         self.signature = ModelSignature({}, {})
-        # From a tensor's name in the configuration to its name in the graph.
+        # These map a tensor's name in the configuration to its name in the graph.
         self.feeds: dict[str, str] = {}
         self.fetches: dict[str, str] = {}
 
     @abstractmethod
     def restore(self, session: Any) -> None:
-        """Put it into the session's graph, which is the default one."""
+        """Load the model into the session's graph, which must be the default graph."""
 
     def _add(self, side: Side, name: str, info: Any) -> None:
-        """`info` is a `TensorInfo`."""
+        """Add the tensor that `info`, a `TensorInfo`, describes to the signature."""
         tensors = self.signature.inputs if side == "input" else self.signature.outputs
         if info.WhichOneof("encoding") != "name":
             tensors[name] = ModelTensor(name, None, (), native_type="sparse or ragged tensor")
@@ -49,11 +49,13 @@ class Stored(ABC):
         tensors[name] = ModelTensor(name, _DATATYPES.get(element), shape, native_type=native)
 
 
-class SavedModel(Stored):
-    def __init__(self, path: Path, config: Config, options: Options) -> None:
+class SavedModel(TensorFlowModel):
+    """One signature of one graph in a SavedModel, as the model's parameters choose them."""
+
+    def __init__(self, path: Path, config: Config, options: TensorFlowOptions) -> None:
         super().__init__(config)
         self._tags = options.tags
-        # The public loaders, which use this one, cannot read a model without also running it.
+        # TensorFlow's public loaders, which wrap this one, cannot read a model without running it.
         from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
         self._loader = SavedModelLoader(str(path))
@@ -64,7 +66,7 @@ class SavedModel(Stored):
             message = f"the model has no graph with the tag {','.join(sorted(options.tags))!r}"
             hint = f"set the parameter TF_GRAPH_TAG; its graphs are tagged {tagged}"
             raise ConfigError(message, ("parameters", "TF_GRAPH_TAG"), hint)
-        signature = _choose(graphs[options.tags].signature_def, options.signature)
+        signature = _choose_signature(graphs[options.tags].signature_def, options.signature)
         for name in sorted(signature.inputs):
             self._add("input", name, signature.inputs[name])
         for name in sorted(signature.outputs):
@@ -72,11 +74,11 @@ class SavedModel(Stored):
 
     def restore(self, session: Any) -> None:
         self._loader.load(session, list(self._tags), clear_devices=True)
-        del self._loader  # It holds the graph's constants.
+        del self._loader  # This frees a second copy of the graph's constants.
 
 
-class GraphDef(Stored):
-    """It has no signature, so the configuration names tensors of the graph."""
+class GraphDef(TensorFlowModel):
+    """A bare graph. It has no signature, so the configuration must name its inputs and outputs."""
 
     def __init__(self, path: Path, config: Config) -> None:
         super().__init__(config)
@@ -106,35 +108,36 @@ class GraphDef(Stored):
 
     def restore(self, session: Any) -> None:
         self._tf.import_graph_def(self._definition, name="")
-        del self._definition  # It holds the weights.
+        del self._definition  # This frees a second copy of the weights.
 
 
-def read_stored(context: Context, config: Config, options: Options) -> Stored:
-    shown = f"{context.version}/{config['default_model_filename']}"
-    path = context.directory / shown
+def read_model(context: Context, config: Config, options: TensorFlowOptions) -> TensorFlowModel:
+    relative_path = f"{context.version}/{config['default_model_filename']}"
+    path = context.directory / relative_path
     is_graphdef = config["platform"] == "tensorflow_graphdef"
     needed = [""] if is_graphdef else ["/saved_model.pb", "/saved_model.pbtxt"]
     if not any(Path(f"{path}{name}").is_file() for name in needed):
-        message = f"the model's folder has no file {shown}{needed[0]}"
+        message = f"the model's folder has no file {relative_path}{needed[0]}"
         if (context.version_directory / "saved_model.pb").is_file():
-            message += f"; move the SavedModel's files into the folder {shown}"
+            message += f"; move the SavedModel's files into the folder {relative_path}"
         elif not is_graphdef and _has_keras_file(context.version_directory):
-            message += f'; Keras files are not served, so write it with model.export(".../{shown}")'
+            export = f'model.export(".../{relative_path}")'
+            message += f"; Keras files are not served, so write it with {export}"
         raise ShoalError(message, Code.NOT_FOUND)
     try:
         return GraphDef(path, config) if is_graphdef else SavedModel(path, config, options)
     except ShoalError:
         raise
-    except Exception as error:  # TensorFlow's and protobuf's have nothing else in common.
+    except Exception as error:  # TensorFlow's and protobuf's errors have no other common base.
         cause = cause_of(error).replace(f"{context.directory}/", "")
-        raise ShoalError(f"cannot load {shown}{needed[0]}: {cause}") from None
+        raise ShoalError(f"cannot load {relative_path}{needed[0]}: {cause}") from None
 
 
 def _has_keras_file(folder: Path) -> bool:
     return any(path.suffix in _KERAS_SUFFIXES for path in folder.glob("*"))
 
 
-def _choose(signatures: Any, wanted: str | None) -> Any:
+def _choose_signature(signatures: Any, wanted: str | None) -> Any:
     names = sorted(name for name in signatures if not name.startswith("__saved_model_"))
     name = wanted or (names[0] if len(names) == 1 else _DEFAULT_SIGNATURE)
     if name in names:

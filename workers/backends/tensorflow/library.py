@@ -8,13 +8,14 @@ from shoal.workers.backends.extras import import_extra
 
 
 def import_tensorflow() -> Any:
-    # Errors only: its warnings repeat each failed run, with the client's text as it came.
+    # TensorFlow is to log only errors. Its warnings repeat each failed run, with the client's text
+    # unescaped.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     return import_extra("tensorflow", "tensorflow")
 
 
 def cause_of(error: Exception) -> str:
-    """On one line, without the Python stack that made the operation."""
+    """Return TensorFlow's error on one line, without the Python stack that built the operation."""
     text = str(getattr(error, "message", error))
     text = re.sub(
         r"(?m)^\s*(Graph execution error:|Detected at node .*|<stack traces .*)$", "", text

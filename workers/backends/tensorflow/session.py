@@ -11,9 +11,9 @@ from typing import Any, Final
 from shoal.config.pbtxt.files import confined, read_text
 from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.interface import Context
-from shoal.workers.backends.tensorflow.formats import Stored
+from shoal.workers.backends.tensorflow.formats import TensorFlowModel
 from shoal.workers.backends.tensorflow.library import cause_of, import_tensorflow
-from shoal.workers.backends.tensorflow.options import Options
+from shoal.workers.backends.tensorflow.options import TensorFlowOptions
 
 _log: Final = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _INIT_OPS: Final = ("parameters", "TF_INIT_OPS_FILE")
 _MAX_INIT_OPS_BYTES: Final = 2**20
 
 
-def open_session(context: Context, stored: Stored, options: Options) -> Any:
+def open_session(context: Context, stored: TensorFlowModel, options: TensorFlowOptions) -> Any:
     tf = import_tensorflow()
     init_ops = _read_init_ops(context, options.init_ops_file) if options.init_ops_file else []
     session = tf.compat.v1.Session(graph=tf.Graph(), config=session_config(context, options))
@@ -36,7 +36,7 @@ def open_session(context: Context, stored: Stored, options: Options) -> Any:
     return session
 
 
-def session_config(context: Context, options: Options) -> Any:
+def session_config(context: Context, options: TensorFlowOptions) -> Any:
     config = import_tensorflow().compat.v1.ConfigProto(
         intra_op_parallelism_threads=options.intra_op_threads,
         inter_op_parallelism_threads=options.inter_op_threads,
@@ -53,7 +53,7 @@ def session_config(context: Context, options: Options) -> Any:
 
 
 def load_op_libraries(context: Context, names: tuple[str, ...]) -> None:
-    """Each from the version's folder, the model's folder, or wherever the dynamic linker looks."""
+    """Load each library from the version's folder, the model's folder, or the linker's path."""
     tf = import_tensorflow()
     for index, name in enumerate(names):
         paths = (context.version_directory / name, context.directory / name)
@@ -65,6 +65,7 @@ def load_op_libraries(context: Context, names: tuple[str, ...]) -> None:
 
 
 def _uses_gpu(context: Context) -> bool:
+    """Return whether to run on a GPU. If that is unusable, only --cpu-fallback allows the CPU."""
     if not context.instance.devices:
         return False
     if import_tensorflow().config.list_physical_devices("GPU"):
@@ -80,6 +81,7 @@ def _uses_gpu(context: Context) -> bool:
 
 
 def _read_init_ops(context: Context, name: str) -> list[str]:
+    """Return the operations to run once at load, from the file that TF_INIT_OPS_FILE names."""
     path = confined(context.directory, str(context.version), name, _INIT_OPS)
     if not path.exists():
         path = confined(context.directory, "", name, _INIT_OPS)

@@ -1,4 +1,4 @@
-"""Divides a batch into the runs that TensorRT can do, and shares out their outputs."""
+"""Divides a batch into the runs that TensorRT can do, and splits their outputs."""
 
 import json
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ from shoal.workers.backends.joining import Joiner, Tensors, model_dims
 from shoal.workers.backends.tensorrt import configuration
 from shoal.workers.backends.tensorrt.execution import joined_shapes
 from shoal.workers.backends.tensorrt.graph_specs import graph_specs
-from shoal.workers.backends.tensorrt.library import Library
+from shoal.workers.backends.tensorrt.library import TensorRtLibrary
 from shoal.workers.backends.tensorrt.options import read_options
 from shoal.workers.backends.tensorrt.plan import read_plan
 from shoal.workers.backends.tensorrt.profiles import named_profiles
-from shoal.workers.backends.tensorrt.runner import MisfitError, Runner
-from shoal.workers.cuda.runtime import Cuda
+from shoal.workers.backends.tensorrt.runner import NoProfileError, PlanRunner
+from shoal.workers.cuda.runtime import CudaRuntime
 from shoal.workers.cuda.transfers import Transfers
 
 _MODEL_FILENAME: Final = "model.plan"
@@ -28,6 +28,8 @@ _Answer = Response | ShoalError
 
 
 class TensorRtBackend(Backend):
+    """Serves a plan on one GPU."""
+
     repeatable = True
 
     def __init__(self, context: Context, config: Config) -> None:
@@ -38,12 +40,12 @@ class TensorRtBackend(Backend):
                 "serve it on a machine that has one, or serve the model that it was built from",
                 Code.UNAVAILABLE,
             )
-        self._options = options = read_options(context.settings, config)
+        self._options = options = read_options(context, config)
         file = Path(str(context.version), config.get("default_model_filename") or _MODEL_FILENAME)
         if not (context.directory / file).is_file():
             raise ShoalError(f"the model's folder has no file {file}", Code.NOT_FOUND)
-        self._library = Library()
-        self._cuda = Cuda(options.spin)
+        self._library = TensorRtLibrary()
+        self._cuda = CudaRuntime(options.spin)
         self._engine = self._library.load(context.directory, file, options)
         self._plan = read_plan(self._library.trt, self._engine)
         self._profiles = named_profiles(self._plan.profiles, context.instance.profiles)
@@ -64,7 +66,9 @@ class TensorRtBackend(Backend):
         self._output_dims = {each.name: model_dims(each) for each in spec.outputs}
         self._output_dims |= {state.output_name: state.dims for state in states}
         self._transfers = Transfers(self._cuda, self._options.priority)
-        self._runner = Runner(self._library, self._engine, plan, self._profiles, self._transfers)
+        self._runner = PlanRunner(
+            self._library, self._engine, plan, self._profiles, self._transfers
+        )
         with self._transfers:
             self._runner.capture(graphs)
 
@@ -74,7 +78,8 @@ class TensorRtBackend(Backend):
                 return self._run(requests, {})
             answers: dict[int, _Answer] = {}
             for group in self._joiner.groups(requests):
-                # The scheduler sees no values, so requests that differ in them are parted here.
+                # Requests can share a run only if their shape tensors are equal. The scheduler
+                # never sees a tensor's values, so they are grouped here.
                 alike: dict[tuple[tuple[str, Shape], ...], list[int]] = {}
                 for index in group:
                     try:
@@ -91,8 +96,10 @@ class TensorRtBackend(Backend):
         self._transfers.close()
 
     def _run(self, requests: Sequence[Request], values: dict[str, Shape]) -> Sequence[_Answer]:
+        """Run requests whose shape tensors all hold `values`. If no profile fits, run each half."""
         wanted = dict.fromkeys(name for request in requests for name in request.outputs)
-        if not wanted:  # They are not-ready requests, which only fill a sequence's slot.
+        # Not-ready requests, which fill a sequence batch's empty slots, want no outputs.
+        if not wanted:
             return [Response({}) for _ in requests]
         rows = sum(request.rows for request in requests)
         pieces = self._joiner.pieces([request.inputs for request in requests])
@@ -101,16 +108,18 @@ class TensorRtBackend(Backend):
             sizes[name] = (rows, *each) if self._batches else each
         try:
             outputs = self._runner.run(pieces, sizes, wanted.keys())
-        except MisfitError as error:
+        except NoProfileError as error:
             if len(requests) == 1:
-                return [ShoalError(error.message)]  # Without the traceback, which holds inputs.
+                # The new error has no traceback, which would keep the inputs alive.
+                return [ShoalError(error.message)]
             # A profile for long inputs often takes fewer rows than max_batch_size.
             half = len(requests) // 2
             return [*self._run(requests[:half], values), *self._run(requests[half:], values)]
-        self._as_configured(outputs, rows)
+        self._reshape_as_configured(outputs, rows)
         return self._joiner.split(outputs, requests)
 
-    def _as_configured(self, outputs: Tensors, rows: int) -> None:
+    def _reshape_as_configured(self, outputs: Tensors, rows: int) -> None:
+        """Repeat a shape tensor for each row of the batch, and give a scalar its dims."""
         for name, array in outputs.items():
             if self._batches and self._plan.outputs[name].is_shape:
                 outputs[name] = np.tile(array[1:], (rows, 1))
@@ -118,7 +127,7 @@ class TensorRtBackend(Backend):
                 outputs[name] = array.reshape(self._output_dims[name])
 
     def _shape_values(self, request: Request) -> tuple[tuple[str, Shape], ...]:
-        """What its shape tensors hold, without the value that counts the rows."""
+        """Return the values of the request's shape tensors, without any that counts its rows."""
         found = []
         for tensor in self._shape_inputs:
             array = request.inputs[tensor.name]

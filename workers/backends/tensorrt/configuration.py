@@ -6,22 +6,24 @@ from collections.abc import Collection, Sequence
 from shoal.config.devices import names_slice
 from shoal.config.model import ANY_SIZE, Config, ModelSpec
 from shoal.errors import ConfigError
-from shoal.workers.backends.completion import complete_config
-from shoal.workers.backends.signature import ModelSignature, ModelTensor
+from shoal.workers.backends.signatures.completion import complete_config
+from shoal.workers.backends.signatures.model_signature import ModelSignature, ModelTensor
+from shoal.workers.backends.signatures.verification import verify_spec
 from shoal.workers.backends.tensorrt.plan import Plan, PlanTensor
-from shoal.workers.backends.tensorrt.profiles import Profile, named_profiles
-from shoal.workers.backends.verification import verify_spec
+from shoal.workers.backends.tensorrt.profiles import OptimizationProfile, named_profiles
 
 
 def complete(config: Config, plan: Plan) -> Config:
-    # Every instance must come to the same answer, so it is one that all the groups can serve.
+    # Every instance must complete the configuration alike, so the batch size is one that the
+    # profiles of every group allow.
     groups = [
         named_profiles(plan.profiles, [one for one in group["profile"] if not names_slice(one)])
         for group in config.get("instance_group") or [{"profile": []}]
     ]
-    rows = min(_most_rows(profiles, unstacked_inputs(config)) for profiles in groups)
+    rows = min(_max_rows(profiles, unstacked_inputs(config)) for profiles in groups)
     written = {one["name"]: one.get("dims") for one in (*config["input"], *config["output"])}
-    # A shape tensor that is written at its whole length leaves no value to count the rows.
+    # If a shape tensor is configured at its whole length, none of its values is left to count the
+    # rows, so the model cannot batch.
     whole = any(one.is_shape and written.get(one.name) == list(one.shape) for one in plan.tensors)
     completed = complete_config(config, _signature(plan, True), 0 if whole else rows, always=True)
     if not completed.get("max_batch_size"):
@@ -33,7 +35,7 @@ def complete(config: Config, plan: Plan) -> Config:
     return completed
 
 
-def verify(spec: ModelSpec, plan: Plan, profiles: Sequence[Profile]) -> None:
+def verify(spec: ModelSpec, plan: Plan, profiles: Sequence[OptimizationProfile]) -> None:
     config = json.loads(spec.config_json)
     for side, tensors in (("input", plan.inputs), ("output", plan.outputs)):
         for index, entry in enumerate(config[side]):
@@ -41,7 +43,7 @@ def verify(spec: ModelSpec, plan: Plan, profiles: Sequence[Profile]) -> None:
                 _check_shape_tensor(spec, entry, tensor, (side, index, "is_shape_tensor"))
     verify_spec(spec, _signature(plan, spec.max_batch_size > 0))
     unstacked = unstacked_inputs(config)
-    rows = _most_rows(profiles, unstacked)
+    rows = _max_rows(profiles, unstacked)
     if spec.max_batch_size > rows and plan.inputs.keys() - unstacked:
         names = ", ".join(str(profile.index) for profile in profiles)
         raise ConfigError(
@@ -53,16 +55,19 @@ def verify(spec: ModelSpec, plan: Plan, profiles: Sequence[Profile]) -> None:
 
 
 def unstacked_inputs(config: Config) -> set[str]:
-    """Those whose first axis does not count the batch's rows."""
+    """Return the ragged inputs and batch inputs, whose axis 0 does not count the batch's rows."""
     names = {entry["name"] for entry in config["input"] if entry.get("allow_ragged_batch")}
     return names.union(*(entry["target_name"] for entry in config.get("batch_input", ())))
 
 
-def _most_rows(profiles: Sequence[Profile], unstacked: Collection[str]) -> int:
-    """Where no input counts the rows, this is a guess: one for each element of the smallest."""
+def _max_rows(profiles: Sequence[OptimizationProfile], unstacked: Collection[str]) -> int:
+    """Return the largest batch that any of the profiles allows.
+
+    If no input counts the rows, this is a guess: one row for each element of the smallest input.
+    """
     limits = []
     for profile in profiles:
-        firsts = {name: one.most[0] for name, one in profile.ranges.items() if one.most}
+        firsts = {name: one.maximum[0] for name, one in profile.ranges.items() if one.maximum}
         stacked = [size for name, size in firsts.items() if name not in unstacked]
         limits.append(min(stacked or firsts.values(), default=0))
     return max(limits)
@@ -72,7 +77,7 @@ def _signature(plan: Plan, batches: bool) -> ModelSignature:
     def describe(tensor: PlanTensor) -> ModelTensor:
         shape = tensor.shape
         if tensor.is_shape and batches:
-            # Its first value counts the rows, and clients leave it out.
+            # With batching, a shape tensor's first value counts the rows, and clients leave it out.
             shape = (ANY_SIZE, shape[0] - 1) if _can_count_rows(tensor) else ()
         return ModelTensor(tensor.name, tensor.datatype, shape, native_type=tensor.native_type)
 

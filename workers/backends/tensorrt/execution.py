@@ -9,17 +9,26 @@ import numpy as np
 from shoal.config.model import ANY_SIZE, Shape
 from shoal.errors import Code, ShoalError
 from shoal.ipc.shm.tensors import DTYPES, Array
-from shoal.workers.backends.tensorrt.library import Library
+from shoal.workers.backends.tensorrt.library import TensorRtLibrary
 from shoal.workers.backends.tensorrt.plan import Plan, PlanTensor
-from shoal.workers.backends.tensorrt.profiles import Profile, Sizes
+from shoal.workers.backends.tensorrt.profiles import OptimizationProfile, Sizes
 from shoal.workers.cuda.transfers import ALIGNMENT_BYTES, Transfers
 
 
-class Execution:
-    """Use it in this order: `resize`, `bind` each device input, `bind_outputs`, `enqueue`."""
+class ExecutionContext:
+    """TensorRT's execution context for one optimisation profile.
+
+    For each run, call `resize`, then `bind` for each input on the device, then `bind_outputs`, and
+    then `enqueue`.
+    """
 
     def __init__(
-        self, library: Library, engine: Any, plan: Plan, profile: Profile, transfers: Transfers
+        self,
+        library: TensorRtLibrary,
+        engine: Any,
+        plan: Plan,
+        profile: OptimizationProfile,
+        transfers: Transfers,
     ) -> None:
         self._library, self._plan, self._transfers = library, plan, transfers
         strategy = library.trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -37,19 +46,22 @@ class Execution:
         self._sizes: Sizes | None = None
         self._addresses: dict[str, int] = {}
         self._allocators: dict[str, Any] = {}
-        self.shapes: dict[str, Shape] = {}  # Of the outputs. ANY_SIZE is known only by running.
+        # The outputs' shapes. ANY_SIZE marks a size that only the run can tell.
+        self.shapes: dict[str, Shape] = {}
         self.on_host = {one.name: _host_array(one) for one in plan.tensors if one.on_host}
         for name, array in self.on_host.items():
             self.bind(name, array.ctypes.data)
 
     def resize(self, sizes: Sizes) -> None:
+        """Give TensorRT the inputs' sizes if they have changed, and get the outputs' shapes."""
         if sizes == self._sizes:
             return
         self._sizes, context = None, self._context
         for name, tensor in self._plan.inputs.items():
             if tensor.is_shape:
                 self.on_host[name].flat[:] = sizes[name]
-                del self._addresses[name]  # Setting it again tells TensorRT to read it again.
+                # TensorRT reads the values again only if the address is set again.
+                del self._addresses[name]
                 self.bind(name, self.on_host[name].ctypes.data)
             elif ANY_SIZE in tensor.shape and not context.set_input_shape(name, sizes[name]):
                 problem = f"input {name!r} cannot have the shape {list(sizes[name])}"
@@ -72,7 +84,7 @@ class Execution:
             self._addresses[name] = address
 
     def bind_outputs(self, buffers: Hashable) -> None:
-        """Every output needs memory, wanted or not. Each gets the buffer `(buffers, name)`."""
+        """Give every output, wanted or not, the device buffer with the key `(buffers, name)`."""
         for name, shape in self.shapes.items():
             if name in self.on_host or name in self._allocators:
                 continue
@@ -96,7 +108,7 @@ class Execution:
             raise self._library.error("TensorRT failed to run the model")
 
     def output(self, name: str) -> tuple[int, Shape]:
-        """The address and shape that it has on the device, after `enqueue`."""
+        """Return an output's address on the device and its shape. Call it after `enqueue`."""
         if (allocator := self._allocators.get(name)) is None:
             return self._addresses[name], self.shapes[name]
         shape = self.shapes[name] if allocator.shape is None else allocator.shape
@@ -110,7 +122,8 @@ def size_of(tensor: PlanTensor, shape: Shape) -> int:
 
 
 def dtype_of(tensor: PlanTensor) -> np.dtype[Any]:
-    return DTYPES[tensor.datatype or "UINT8"]  # The types that cannot be served are no wider.
+    # No type that Shoal cannot serve is wider than a byte.
+    return DTYPES[tensor.datatype or "UINT8"]
 
 
 def joined_shapes(plan: Plan, pieces: Mapping[str, list[Array]]) -> dict[str, Shape]:
@@ -124,14 +137,18 @@ def joined_shapes(plan: Plan, pieces: Mapping[str, list[Array]]) -> dict[str, Sh
 
 
 def _host_array(tensor: PlanTensor) -> Array:
+    """Allocate host memory for a tensor, aligned as TensorRT requires."""
     memory = np.zeros(size_of(tensor, tensor.shape) + ALIGNMENT_BYTES, np.uint8)
     return np.ndarray(tensor.shape, dtype_of(tensor), memory, -memory.ctypes.data % ALIGNMENT_BYTES)
 
 
 def _allocator(trt: Any, transfers: Transfers, key: Hashable) -> Any:
-    """For an output whose size depends on the inputs' values. TensorRT calls it as it enqueues."""
+    """Return an allocator for an output whose size depends on the inputs' values.
 
-    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+    TensorRT calls it during `enqueue`. The class is defined here because its base is in TensorRT.
+    """
+
+    class OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.IOutputAllocator.__init__(self)
             self.address = 0
@@ -143,7 +160,8 @@ def _allocator(trt: Any, transfers: Transfers, key: Hashable) -> Any:
         ) -> int:
             try:
                 start = transfers.reserve(key, size + alignment)
-            except ShoalError as error:  # The binding would print it, and carry on.
+            # TensorRT's binding would only print an exception, and carry on.
+            except ShoalError as error:
                 self.failure = error
                 return 0
             self.address = start + -start % alignment
@@ -152,4 +170,4 @@ def _allocator(trt: Any, transfers: Transfers, key: Hashable) -> Any:
         def notify_shape(self, tensor_name: str, shape: Any) -> None:
             self.shape = tuple(shape)
 
-    return Allocator()
+    return OutputAllocator()

@@ -1,4 +1,4 @@
-"""Which CUDA graphs a configuration asks for."""
+"""Works out which CUDA graphs a configuration asks for."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,11 @@ from shoal.config.model import ANY_SIZE, Config, Shape
 from shoal.errors import ConfigError
 from shoal.workers.backends.tensorrt.configuration import unstacked_inputs
 from shoal.workers.backends.tensorrt.plan import Plan
-from shoal.workers.backends.tensorrt.profiles import Profile, best_profile, describe_misfit
+from shoal.workers.backends.tensorrt.profiles import (
+    OptimizationProfile,
+    best_profile,
+    explain_no_profile,
+)
 
 _log: Final = logging.getLogger(__name__)
 
@@ -18,12 +22,17 @@ _DEFAULT_ROWS: Final = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 class GraphSpec(Struct, frozen=True):
-    profile: Profile
+    """The input shapes to capture one CUDA graph for."""
+
+    profile: OptimizationProfile
     shapes: dict[str, Shape]
-    spare_rows: int = 0  # A batch may be short by so many, and is then filled with zeros.
+    # A batch with up to this many fewer rows uses the graph too, padded with zeros.
+    spare_rows: int = 0
 
 
-def graph_specs(config: Config, plan: Plan, profiles: Sequence[Profile]) -> list[GraphSpec]:
+def graph_specs(
+    config: Config, plan: Plan, profiles: Sequence[OptimizationProfile]
+) -> list[GraphSpec]:
     cuda = config.get("optimization", {}).get("cuda", {})
     if not cuda.get("graphs"):
         return []
@@ -31,35 +40,40 @@ def graph_specs(config: Config, plan: Plan, profiles: Sequence[Profile]) -> list
         _log.warning("no CUDA graph is used: one would freeze the values of %r", fixed[0])
         return []
     if written := cuda.get("graph_spec"):
-        return [_written(config, plan, profiles, *each) for each in enumerate(written)]
+        return [_from_graph_spec(config, plan, profiles, *each) for each in enumerate(written)]
     specs = list(_defaults(config, profiles))
     if not specs:
         _log.warning("no CUDA graph is used: no profile allows one of the default batch sizes")
     return specs
 
 
-def _defaults(config: Config, profiles: Sequence[Profile]) -> Iterator[GraphSpec]:
-    """Triton's batch sizes. Every other dimension is a profile's optimum."""
-    most, unstacked = config["max_batch_size"], unstacked_inputs(config)
+def _defaults(config: Config, profiles: Sequence[OptimizationProfile]) -> Iterator[GraphSpec]:
+    """Yield a graph for each of Triton's default batch sizes, with a profile's optimal dims."""
+    maximum, unstacked = config["max_batch_size"], unstacked_inputs(config)
     batcher = config.get("dynamic_batching", config.get("sequence_batching", {}).get("oldest"))
     sizes = _DEFAULT_ROWS if batcher is None else (1, *batcher.get("preferred_batch_size", ()))
-    for rows in sorted({most, *(size for size in sizes if size <= most)}):
+    for rows in sorted({maximum, *(size for size in sizes if size <= maximum)}):
         for profile in profiles:
             shapes = {
-                name: (rows, *one.best[1:]) if rows and name not in unstacked else one.best
+                name: (rows, *one.optimum[1:]) if rows and name not in unstacked else one.optimum
                 for name, one in profile.ranges.items()
             }
             if profile.allows(shapes):
                 yield GraphSpec(best_profile(profiles, shapes) or profile, shapes)
 
 
-def _written(
-    config: Config, plan: Plan, profiles: Sequence[Profile], index: int, entry: Config
+def _from_graph_spec(
+    config: Config, plan: Plan, profiles: Sequence[OptimizationProfile], index: int, entry: Config
 ) -> GraphSpec:
+    """Check one `graph_spec` of the configuration against the plan, and return its graph."""
     field = ("optimization", "cuda", "graph_spec", index)
-    rows, most, unstacked = entry["batch_size"], config["max_batch_size"], unstacked_inputs(config)
-    if not min(most, 1) <= rows <= most:
-        hint = f"write one from 1 to {most}" if most else "write 0, as max_batch_size is"
+    rows, maximum, unstacked = (
+        entry["batch_size"],
+        config["max_batch_size"],
+        unstacked_inputs(config),
+    )
+    if not min(maximum, 1) <= rows <= maximum:
+        hint = f"write one from 1 to {maximum}" if maximum else "write 0, as max_batch_size is"
         raise ConfigError(f"a graph cannot have batch_size {rows}", (*field, "batch_size"), hint)
     given = entry.get("input", {})
     if unknown := sorted(given.keys() - plan.inputs.keys()):
@@ -76,15 +90,15 @@ def _written(
             raise ConfigError(f"a graph needs a fixed shape for input {name!r}", field, hint)
         shapes[name] = (*lead, *dims) if tensor.shape else ()
     if (profile := best_profile(profiles, shapes)) is None:
-        raise ConfigError(describe_misfit(profiles, shapes), field, "change the graph's shapes")
+        raise ConfigError(explain_no_profile(profiles, shapes), field, "change the graph's shapes")
 
     if (bound := entry.get("graph_lower_bound")) is None:
         return GraphSpec(profile, shapes)
-    if not min(most, 1) <= bound["batch_size"] <= rows:
+    if not min(maximum, 1) <= bound["batch_size"] <= rows:
         raise ConfigError(
             f"a graph of batch_size {rows} cannot have a lower bound of {bound['batch_size']}",
             (*field, "graph_lower_bound"),
-            f"write a batch_size from {min(most, 1)} to {rows}",
+            f"write a batch_size from {min(maximum, 1)} to {rows}",
         )
     if unstacked or config.get("batch_output"):
         _log.warning("graph_lower_bound is ignored: a ragged batch cannot be filled up")

@@ -8,46 +8,51 @@ from pathlib import Path
 from typing import Any, Final
 
 from shoal.errors import Code, ShoalError
-from shoal.workers.backends.tensorrt.options import Options
+from shoal.workers.backends.tensorrt.options import TensorRtOptions
 
 _log: Final = logging.getLogger(__name__)
 
-# The full runtime, then the lean one, with and without the package that only forwards to it.
+# These are tried in order: the full runtime, the lean one, and the lean one's bindings alone.
 _MODULES: Final = ("tensorrt", "tensorrt_lean", "tensorrt_lean_bindings")
 _MAJOR_VERSIONS: Final = ("10", "11")
 _MAX_ERRORS: Final = 8
 _INSTALL: Final = "install the version that built the plan: pip install '/path/to/shoal[tensorrt]'"
 
 
-class Library:
+class TensorRtLibrary:
+    """The `tensorrt` module, as `trt`, with a logger that records the causes of its failures."""
+
     def __init__(self) -> None:
         self.trt = trt = _import_tensorrt()
         self._errors: deque[str] = deque(maxlen=_MAX_ERRORS)
         errors, severities = self._errors, trt.ILogger.Severity
 
-        class Logger(trt.ILogger):  # type: ignore[misc, name-defined]
+        class ErrorRecorder(trt.ILogger):  # type: ignore[misc, name-defined]
             def __init__(self) -> None:
                 trt.ILogger.__init__(self)
 
             def log(self, severity: Any, msg: str) -> None:
                 if severity in (severities.INTERNAL_ERROR, severities.ERROR):
-                    errors.append(" ".join(msg.split()))  # For the error that is about to follow.
+                    errors.append(" ".join(msg.split()))  # `error` quotes these.
                 level = logging.WARNING if severity == severities.WARNING else logging.DEBUG
                 _log.log(level, "TensorRT: %s", msg)
 
-        self._logger = Logger()
+        self._logger = ErrorRecorder()
 
     def forget_errors(self) -> None:
         self._errors.clear()
 
     def error(self, problem: str, code: Code = Code.INTERNAL) -> ShoalError:
-        """TensorRT's calls only return False or None. The cause goes to its logger."""
-        said = "; ".join(self._errors)
-        self._errors.clear()
-        return ShoalError(f"{problem}. TensorRT said: {said}" if said else problem, code)
+        """Return an error for a call that has failed, with what TensorRT logged about it.
 
-    def load(self, directory: Path, file: Path, options: Options) -> Any:
-        """Return the engine. CUDA must be open already: without a driver this would crash."""
+        TensorRT's calls only return False or None, and give the cause to the logger.
+        """
+        logged = "; ".join(self._errors)
+        self._errors.clear()
+        return ShoalError(f"{problem}. TensorRT said: {logged}" if logged else problem, code)
+
+    def load(self, directory: Path, file: Path, options: TensorRtOptions) -> Any:
+        """Deserialise the plan. Open CUDA first, because TensorRT crashes if there is no driver."""
         trt = self.trt
         try:
             plan = (directory / file).read_bytes()
@@ -59,7 +64,7 @@ class Library:
         self.forget_errors()
         try:
             self._runtime = trt.Runtime(self._logger)
-        except TypeError:  # How its binding reports a null pointer.
+        except TypeError:  # This is how TensorRT's binding reports a null pointer.
             raise self.error("TensorRT cannot start on this GPU", Code.UNAVAILABLE) from None
         self._runtime.engine_host_code_allowed = options.version_compatible
         engine = self._runtime.deserialize_cuda_engine(plan)
@@ -68,18 +73,20 @@ class Library:
         return engine
 
     def _diagnosis(self, plan: bytes) -> str:
-        said, ours = " ".join(self._errors).lower(), f"TensorRT {self.trt.__version__}"
-        # What it says about any other file speaks of versions too, so that is ruled out first.
+        """Say why the plan did not load and what to do, judging by TensorRT's log."""
+        logged, ours = " ".join(self._errors).lower(), f"TensorRT {self.trt.__version__}"
+        # TensorRT's message for a file that is no plan also mentions versions, so that case comes
+        # first.
         if plan[1:4] != b"trt":
             return "is not a TensorRT plan; build one with trtexec --onnx=... --saveEngine=..."
-        if "host code" in said or "hostcode" in said:
+        if "host code" in logged or "hostcode" in logged:
             return (
                 "holds code of its own; if you trust it, "
                 "give --backend-config=tensorrt,version-compatible=true"
             )
-        if "plugin" in said:
+        if "plugin" in logged:
             return "needs a plugin; name its library in --backend-config=tensorrt,plugins=..."
-        if "version" in said:
+        if "version" in logged:
             return (
                 f"was built by another version than this {ours}; "
                 "build it again with this one, or install the one that built it"
@@ -89,7 +96,7 @@ class Library:
 
 def _open_plugin(path: str) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(path)  # It registers its plugins as it loads.
+        return ctypes.CDLL(path)  # The library registers its plugins as it loads.
     except OSError as error:
         raise ShoalError(f"--backend-config: plugin {path!r} cannot be loaded: {error}") from None
 

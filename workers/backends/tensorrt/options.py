@@ -6,8 +6,9 @@ from typing import Final
 from msgspec import Struct
 
 from shoal.config.model import Config
-from shoal.config.sections.parameters import SWITCHES
-from shoal.errors import ConfigError, ShoalError
+from shoal.errors import ConfigError
+from shoal.workers.backends.interface import Context
+from shoal.workers.backends.options import OptionReader, boolean
 from shoal.workers.cuda.runtime import Priority
 
 _log: Final = logging.getLogger(__name__)
@@ -17,29 +18,25 @@ _MULTI_DEVICE: Final = "enable_multi_device"
 _TUNING_SETTINGS: Final = ("coalesce-request-input", "execution-policy")
 
 
-class Options(Struct, frozen=True):
+class TensorRtOptions(Struct, frozen=True):
+    """What a TensorRT model's configuration and the backend's settings ask for."""
+
     plugins: tuple[str, ...]
-    version_compatible: bool
-    spin: bool
+    version_compatible: bool  # Whether a plan may bring host code of its own.
+    spin: bool  # Whether the worker spins, and does not sleep, while it waits for the GPU.
     priority: Priority
 
 
-def read_options(settings: dict[str, str], config: Config) -> Options:
+def read_options(context: Context, config: Config) -> TensorRtOptions:
+    reader = OptionReader(context, config)
+    if reader.parameter(_MULTI_DEVICE, boolean):
+        message = "Shoal runs each instance of a TensorRT model on one GPU"
+        raise ConfigError(message, ("parameters", _MULTI_DEVICE), "build the plan for one GPU")
+    reader.ignore_unread()
+
     optimization = config.get("optimization", {})
     cuda = optimization.get("cuda", {})
-    compatible = settings.get("version-compatible", "false")
-    if compatible.lower() not in SWITCHES:
-        problem = f"version-compatible cannot be {compatible!r}; write true or false"
-        raise ShoalError(f"--backend-config: {problem}")
-
-    ignored = [f"--backend-config's {key}" for key in settings if key in _TUNING_SETTINGS]
-    for key, value in config.get("parameters", {}).items():
-        text = value.get("string_value", "").strip().lower()
-        if key == _MULTI_DEVICE and text and SWITCHES.get(text, True):
-            message = "Shoal runs each instance of a TensorRT model on one GPU"
-            raise ConfigError(message, ("parameters", key), "build the plan for one GPU")
-        if not key.startswith("shoal."):
-            ignored.append(f"parameter {key!r}")
+    ignored = [f"--backend-config's {key}" for key in context.settings if key in _TUNING_SETTINGS]
     if cuda.get("output_copy_stream"):
         ignored.append("output_copy_stream")
     if cuda.get("graph_spec") and not cuda.get("graphs"):
@@ -47,9 +44,9 @@ def read_options(settings: dict[str, str], config: Config) -> Options:
     for subject in ignored:
         _log.warning("%s is ignored: the TensorRT backend has no use for it", subject)
 
-    return Options(
-        plugins=tuple(filter(None, map(str.strip, settings.get("plugins", "").split(";")))),
-        version_compatible=SWITCHES[compatible.lower()],
+    return TensorRtOptions(
+        plugins=tuple(filter(None, map(str.strip, reader.setting("plugins", str, "").split(";")))),
+        version_compatible=reader.setting("version-compatible", boolean, False),
         spin=bool(cuda.get("busy_wait_events")),
         priority=_PRIORITIES.get(optimization.get("priority", ""), "default"),
     )

@@ -6,19 +6,23 @@ from msgspec import Struct
 
 from shoal.config.model import ANY_SIZE, Shape
 from shoal.errors import Code, ShoalError
-from shoal.workers.backends.tensorrt.profiles import Profile, Range
+from shoal.workers.backends.tensorrt.profiles import OptimizationProfile, ShapeRange
 
-# By the name in `DataType`. Its own `nptype` raises for BF16.
+# The keys are names in TensorRT's `DataType`. TensorRT's own `nptype` is no use, as it raises for
+# BF16.
 DATATYPES: Final = {"FLOAT": "FP32", "HALF": "FP16"} | {
     name: name for name in ("BF16", "BOOL", "INT8", "INT32", "INT64", "UINT8")
 }
 
 
 class PlanTensor(Struct, frozen=True):
+    """One input or output of an engine."""
+
     name: str
     native_type: str
     shape: Shape
-    is_shape: bool  # Whether its values are sizes, which are known before the run.
+    # True for a shape tensor, whose values are sizes that TensorRT needs before the run.
+    is_shape: bool
     on_host: bool
 
     @property
@@ -27,9 +31,11 @@ class PlanTensor(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
+    """A description of an engine that has none of TensorRT's own objects in it."""
+
     inputs: dict[str, PlanTensor]
     outputs: dict[str, PlanTensor]
-    profiles: tuple[Profile, ...]
+    profiles: tuple[OptimizationProfile, ...]
 
     @property
     def tensors(self) -> list[PlanTensor]:
@@ -37,6 +43,7 @@ class Plan(Struct, frozen=True):
 
 
 def read_plan(trt: Any, engine: Any) -> Plan:
+    """Describe the engine, or raise `ShoalError` if it has a tensor that Shoal cannot serve."""
     inputs: dict[str, PlanTensor] = {}
     outputs: dict[str, PlanTensor] = {}
     indexes = range(engine.num_optimization_profiles)
@@ -59,7 +66,9 @@ def read_plan(trt: Any, engine: Any) -> Plan:
             raise ShoalError(f"{problem}; build it to take that on the host", Code.UNSUPPORTED)
         (inputs if is_input else outputs)[name] = tensor
     profiles = tuple(
-        Profile(index, {name: _range(engine, one, index) for name, one in inputs.items()})
+        OptimizationProfile(
+            index, {name: _range(engine, one, index) for name, one in inputs.items()}
+        )
         for index in indexes
     )
     return Plan(inputs, outputs, profiles)
@@ -69,7 +78,7 @@ def _check_linear(trt: Any, engine: Any, name: str, profile: int) -> None:
     description = engine.get_tensor_format_desc(name, profile)
     if hasattr(trt, "TensorFormat"):
         is_linear = engine.get_tensor_format(name, profile) == trt.TensorFormat.LINEAR
-    else:  # The lean bindings have that call, but not the type that it returns.
+    else:  # The lean bindings have `get_tensor_format`, but not the type that it returns.
         is_linear = description.startswith("Row major linear")
     if not is_linear:
         raise ShoalError(
@@ -79,7 +88,7 @@ def _check_linear(trt: Any, engine: Any, name: str, profile: int) -> None:
         )
 
 
-def _range(engine: Any, tensor: PlanTensor, profile: int) -> Range:
+def _range(engine: Any, tensor: PlanTensor, profile: int) -> ShapeRange:
     if tensor.is_shape:
         # The index really comes first here, though the binding names its arguments the other way.
         if not (bounds := engine.get_tensor_profile_values(profile, tensor.name)):
@@ -89,4 +98,4 @@ def _range(engine: Any, tensor: PlanTensor, profile: int) -> Range:
         bounds = engine.get_tensor_profile_shape(tensor.name, profile)
     else:
         bounds = [tensor.shape] * 3
-    return Range(*map(tuple, bounds))
+    return ShapeRange(*map(tuple, bounds))

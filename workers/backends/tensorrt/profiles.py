@@ -7,39 +7,45 @@ from msgspec import Struct
 from shoal.config.model import Shape
 from shoal.errors import ConfigError
 
-Sizes = Mapping[str, Shape]  # Of each input: its shape, or the values of a shape tensor.
+Sizes = Mapping[str, Shape]  # For each input, its shape or, for a shape tensor, its values.
 
 
-class Range(Struct, frozen=True):
-    least: Shape
-    best: Shape
-    most: Shape
+class ShapeRange(Struct, frozen=True):
+    """The sizes that a profile allows for one input, and those that it was tuned for."""
+
+    minimum: Shape
+    optimum: Shape
+    maximum: Shape
 
     def allows(self, sizes: Shape) -> bool:
-        return len(sizes) == len(self.least) and all(
+        return len(sizes) == len(self.minimum) and all(
             low <= size <= high
-            for low, size, high in zip(self.least, sizes, self.most, strict=True)
+            for low, size, high in zip(self.minimum, sizes, self.maximum, strict=True)
         )
 
 
-class Profile(Struct, frozen=True):
+class OptimizationProfile(Struct, frozen=True):
+    """One of the plan's profiles, with a range for each input."""
+
     index: int
-    ranges: dict[str, Range]
+    ranges: dict[str, ShapeRange]
 
     def allows(self, sizes: Sizes) -> bool:
         return all(allowed.allows(sizes[name]) for name, allowed in self.ranges.items())
 
     def distance(self, sizes: Sizes) -> int:
-        """From the sizes that its kernels were chosen for."""
+        """Return how far `sizes` are from those that the profile was tuned for."""
         return sum(
-            abs(size - best)
+            abs(size - optimum)
             for name, allowed in self.ranges.items()
-            for size, best in zip(sizes[name], allowed.best, strict=True)
+            for size, optimum in zip(sizes[name], allowed.optimum, strict=True)
         )
 
 
-def named_profiles(profiles: Sequence[Profile], names: Sequence[str]) -> list[Profile]:
-    """Those that an instance group names by number. As in Triton, the default is the first."""
+def named_profiles(
+    profiles: Sequence[OptimizationProfile], names: Sequence[str]
+) -> list[OptimizationProfile]:
+    """Return the profiles that an instance group names. As in Triton, the default is the first."""
     by_name = {str(profile.index): profile for profile in profiles}
     for name in names:
         if name not in by_name:
@@ -51,15 +57,17 @@ def named_profiles(profiles: Sequence[Profile], names: Sequence[str]) -> list[Pr
     return [profile for name, profile in by_name.items() if name in (names or ("0",))]
 
 
-def best_profile(profiles: Sequence[Profile], sizes: Sizes) -> Profile | None:
+def best_profile(
+    profiles: Sequence[OptimizationProfile], sizes: Sizes
+) -> OptimizationProfile | None:
     fitting = [profile for profile in profiles if profile.allows(sizes)]
     return min(fitting, key=lambda profile: profile.distance(sizes), default=None)
 
 
-def describe_misfit(profiles: Sequence[Profile], sizes: Sizes) -> str:
+def explain_no_profile(profiles: Sequence[OptimizationProfile], sizes: Sizes) -> str:
     reasons = [
-        f"profile {profile.index} takes input {name!r} from {list(allowed.least)} "
-        f"to {list(allowed.most)}, not {list(sizes[name])}"
+        f"profile {profile.index} takes input {name!r} from {list(allowed.minimum)} "
+        f"to {list(allowed.maximum)}, not {list(sizes[name])}"
         for profile in profiles
         for name, allowed in profile.ranges.items()
         if not allowed.allows(sizes[name])

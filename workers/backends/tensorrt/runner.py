@@ -11,59 +11,76 @@ from shoal.config.model import ANY_SIZE, Shape
 from shoal.errors import ShoalError
 from shoal.ipc.shm.tensors import Array
 from shoal.workers.backends.joining import Tensors
-from shoal.workers.backends.tensorrt.execution import Execution, dtype_of, size_of
+from shoal.workers.backends.tensorrt.execution import ExecutionContext, dtype_of, size_of
 from shoal.workers.backends.tensorrt.graph_specs import GraphSpec
-from shoal.workers.backends.tensorrt.library import Library
+from shoal.workers.backends.tensorrt.library import TensorRtLibrary
 from shoal.workers.backends.tensorrt.plan import Plan
-from shoal.workers.backends.tensorrt.profiles import Profile, Sizes, best_profile, describe_misfit
+from shoal.workers.backends.tensorrt.profiles import (
+    OptimizationProfile,
+    Sizes,
+    best_profile,
+    explain_no_profile,
+)
 from shoal.workers.cuda.transfers import Transfers
 
 _log: Final = logging.getLogger(__name__)
 
-# A graph holds its buffers' addresses, so graphs have a set of their own, which never grows.
+# These name the two sets of device buffers. A CUDA graph records its buffers' addresses, so the
+# graphs have a set of their own, which never grows or moves.
 _GROWING: Final = "growing"
 _FROZEN: Final = "frozen"
 
 
-class MisfitError(ShoalError):
+class NoProfileError(ShoalError):
     """No profile allows these shapes. Nothing has been run."""
 
 
-class _Graph(Struct, frozen=True):
+class _CapturedGraph(Struct, frozen=True):
+    """A CUDA graph that is ready to launch, with the input shapes that it was captured for."""
+
     handle: Any
-    execution: Execution  # Its own: a context that is given other shapes spoils its graphs.
+    # Each graph has its own context, because giving a context other shapes breaks its graphs.
+    execution: ExecutionContext
     shapes: Sizes
 
 
-class Runner:
+class PlanRunner:
+    """Owns an engine's execution contexts and CUDA graphs, and picks one for each run."""
+
     def __init__(
         self,
-        library: Library,
+        library: TensorRtLibrary,
         engine: Any,
         plan: Plan,
-        profiles: Sequence[Profile],
+        profiles: Sequence[OptimizationProfile],
         transfers: Transfers,
     ) -> None:
         self._library, self._engine, self._plan = library, engine, plan
         self._profiles, self._transfers = profiles, transfers
-        self._executions = {profile.index: self._execution(profile) for profile in profiles}
-        self._graphs: dict[tuple[Shape, ...], _Graph] = {}
-        self._latest: tuple[Sizes, Execution] | None = None
+        self._executions = {profile.index: self._new_context(profile) for profile in profiles}
+        self._graphs: dict[tuple[Shape, ...], _CapturedGraph] = {}
+        self._latest: tuple[Sizes, ExecutionContext] | None = None
 
     def capture(self, specs: Sequence[GraphSpec]) -> None:
-        """Call it once. A graph that cannot be had costs a warning, and its batches run without."""
-        ready: dict[tuple[Shape, ...], tuple[GraphSpec, Execution]] = {}
+        """Capture the CUDA graphs. Call this only once.
+
+        A graph that cannot be captured gets a warning, and its batches run without one.
+        """
+        ready: dict[tuple[Shape, ...], tuple[GraphSpec, ExecutionContext]] = {}
         for spec in specs:
             if (key := self._key(spec.shapes)) not in ready:
                 try:
                     ready[key] = spec, self._prepare(spec)
                 except ShoalError as error:
                     _warn(spec, error)
-        for key, (spec, execution) in ready.items():  # Only now do the buffers stay where they are.
+        # Recording starts only now, when every buffer has its final size and so its final address.
+        for key, (spec, execution) in ready.items():
             try:
-                self._graphs[key] = _Graph(self._record(spec, execution), execution, spec.shapes)
+                self._graphs[key] = _CapturedGraph(
+                    self._record(spec, execution), execution, spec.shapes
+                )
             except ShoalError as error:
-                self._transfers.synchronize()  # It raises if the GPU itself has failed.
+                self._transfers.synchronize()  # This raises if the GPU itself has failed.
                 _warn(spec, error)
         exact = dict(self._graphs)
         for spec in sorted(specs, key=lambda spec: self._key(spec.shapes)):
@@ -75,7 +92,10 @@ class Runner:
     def run(
         self, pieces: Mapping[str, list[Array]], sizes: Sizes, wanted: Collection[str]
     ) -> Tensors:
-        """Call it inside `with transfers`. `pieces` need not have the shape tensors."""
+        """Return the `wanted` outputs. Call this inside `with transfers`.
+
+        The values of shape tensors come from `sizes`, so `pieces` need not have them.
+        """
         self._library.forget_errors()
         transfers, spare_rows = self._transfers, 0
         if self._graphs and (graph := self._graphs.get(self._key(sizes))):
@@ -109,34 +129,37 @@ class Runner:
         self._executions.clear()
         self._latest = None
 
-    def _execution(self, profile: Profile) -> Execution:
-        return Execution(self._library, self._engine, self._plan, profile, self._transfers)
+    def _new_context(self, profile: OptimizationProfile) -> ExecutionContext:
+        return ExecutionContext(self._library, self._engine, self._plan, profile, self._transfers)
 
     def _key(self, sizes: Sizes) -> tuple[Shape, ...]:
         return tuple(map(sizes.__getitem__, self._plan.inputs))
 
-    def _choose(self, sizes: Sizes) -> Execution:
+    def _choose(self, sizes: Sizes) -> ExecutionContext:
         if self._latest is None or self._latest[0] != sizes:
             if (profile := best_profile(self._profiles, sizes)) is None:
-                raise MisfitError(describe_misfit(self._profiles, sizes))
+                raise NoProfileError(explain_no_profile(self._profiles, sizes))
             self._latest = sizes, self._executions[profile.index]
         return self._latest[1]
 
-    def _launch(self, graph: _Graph, pieces: Mapping[str, list[Array]], sizes: Sizes) -> int:
-        """Return the number of rows that the graph has beyond the batch's."""
+    def _launch(
+        self, graph: _CapturedGraph, pieces: Mapping[str, list[Array]], sizes: Sizes
+    ) -> int:
+        """Upload the inputs and launch the graph. Return the number of rows of padding."""
         transfers, spare_rows = self._transfers, 0
         for name, tensor in self._plan.inputs.items():
             address, _ = transfers.upload((_FROZEN, name), pieces[name])
             given, whole = sizes[name], graph.shapes[name]
-            if given != whole:  # Or the model would see rows of an earlier batch there.
+            # The padding is cleared, or the model would see an earlier batch's rows there.
+            if given != whole:
                 spare_rows, used_bytes = whole[0] - given[0], size_of(tensor, given)
                 spare_bytes = size_of(tensor, whole) - used_bytes
                 transfers.cuda.clear(address + used_bytes, spare_bytes, transfers.stream)
         transfers.cuda.launch(graph.handle, transfers.stream)
         return spare_rows
 
-    def _prepare(self, spec: GraphSpec) -> Execution:
-        execution = self._execution(spec.profile)
+    def _prepare(self, spec: GraphSpec) -> ExecutionContext:
+        execution = self._new_context(spec.profile)
         execution.resize(spec.shapes)
         for name, shape in execution.shapes.items():
             if ANY_SIZE in shape:
@@ -146,7 +169,7 @@ class Runner:
             self._transfers.reserve((_FROZEN, tensor.name), size_of(tensor, shapes[tensor.name]))
         return execution
 
-    def _record(self, spec: GraphSpec, execution: Execution) -> Any:
+    def _record(self, spec: GraphSpec, execution: ExecutionContext) -> Any:
         transfers = self._transfers
         for name, tensor in self._plan.inputs.items():
             size_bytes = size_of(tensor, spec.shapes[name])

@@ -1,4 +1,4 @@
-"""What every backend owes. One file, so that one process builds each model once."""
+"""What every backend must do. This is one file, so that one process builds each model once."""
 
 import gc
 import shutil
@@ -255,7 +255,7 @@ def test_ragged_inputs_share_a_batch(load):
         ("dims: [2] data_type: TYPE_FP32", "is TYPE_FP32 in the config", "data_type: TYPE_INT64"),
     ],
 )
-def test_a_config_that_contradicts_the_model_names_the_mend(load, written, problem, hint):
+def test_a_config_that_contradicts_the_model_names_the_hint(load, written, problem, hint):
     with pytest.raises(ShoalError) as raised:
         load(LOOKUP, INPUT0=written)
     assert f"input 'INPUT0' {problem}" in raised.value.message

@@ -12,7 +12,6 @@ from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.backends
 
-DOCS = ROOT / "docs"
 X = np.float32([[1, 2, 3, 4]])
 
 
@@ -23,14 +22,14 @@ def follow(tmp_path, monkeypatch):
 
     def follow(page):
         variables = {}
-        exec(re.search(r"(?s)```python\n(.*?)```", (DOCS / page).read_text())[1], variables)
+        exec(re.search(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())[1], variables)
         return variables
 
     return follow
 
 
 def test_the_page_on_tensorflow(follow, tmp_path):
-    net = follow("tensorflow.md")["net"]
+    net = follow("docs/tensorflow.md")["net"]
     with Model(tmp_path / "models/net") as model:
         np.testing.assert_allclose(model.infer({"x": X})["output_0"], net(X), atol=1e-5)
 
@@ -39,7 +38,7 @@ def test_the_page_on_openvino(follow, tmp_path):
     import_openvino()  # Without its telemetry.
     graph = onnx_model("net (float[N, 4] x) => (float[N, 4] y) { y = Add(x, x) }")
     (tmp_path / "net.onnx").write_bytes(graph.SerializeToString())
-    follow("openvino.md")
+    follow("docs/openvino.md")
     with Model(tmp_path / "models/net") as model:
         assert model.config["backend"] == "openvino"
         assert model.infer({"x": X})["y"].tolist() == [[2, 4, 6, 8]]

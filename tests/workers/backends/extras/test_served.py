@@ -1,4 +1,4 @@
-"""All three backends in one real server."""
+"""The `fil`, `openvino` and `tensorflow` backends together, in one real server."""
 
 import subprocess
 

@@ -11,8 +11,8 @@ from shoal.config.placement.assign import Neighbours, place
 from shoal.config.repository.source import read_source
 from shoal.errors import ShoalError
 from shoal.workers.backends import Context, backend_for
-from shoal.workers.backends.llm.program import Program
-from shoal.workers.backends.llm.stops import Stops
+from shoal.workers.backends.llm.process.program import EngineProgram
+from shoal.workers.backends.llm.requests.engine_request import StopStrings
 from tests.support.configs import parameter
 from tests.support.engines import FakeEngines
 from tests.support.machines import gpu, group, machine
@@ -32,7 +32,7 @@ def placed(model, on=FOUR_GPUS, **flags):
 def launched(model, folder, on=FOUR_GPUS, program=None):
     source = placed(model, on)
     context = Context(model.name, 1, model, source.instances[0], cores=1)
-    engine = backend_for(source).describe(context, source.config)
+    engine = backend_for(source).read_engine(context, source.config)
     return engine, engine.launch(program, folder)
 
 
@@ -109,7 +109,7 @@ def test_transformers_downloads_a_hubs_model_and_may_be_kept_greedy(engines, fol
     hf.write_text(f'#!/bin/sh\necho "$@" > {folder}/asked\necho {cached}')
     hf.chmod(0o755)
     model = engines.add("m", "transformers", model="org/m@v2", sampling=False)
-    engine, _ = launched(model, folder, program=Program(hf.with_name("transformers"), {}))
+    engine, _ = launched(model, folder, program=EngineProgram(hf.with_name("transformers"), {}))
     assert (folder / "asked").read_text().startswith("download org/m --revision=v2 ")
     assert (folder / "model/model.safetensors").exists()
     with pytest.raises(ShoalError, match="only decodes greedily"):
@@ -178,10 +178,10 @@ def test_shoal_check(engines, capsys, backend, config, model_json, expected):
 
 @given(st.lists(st.text("ab", max_size=3)), st.lists(st.text("ab", min_size=1), max_size=3))
 def test_stop_strings_are_found_however_the_text_is_cut(pieces, strings):
-    stops, passed, whole = Stops(strings), "", "".join(pieces)
+    stops, passed, whole = StopStrings(strings), "", "".join(pieces)
     for index, piece in enumerate([*pieces, ""]):
         if not stops.found:
             passed += stops.feed(piece, last=index == len(pieces))
-    assert passed == Stops(strings).feed(whole, last=True)
+    assert passed == StopStrings(strings).feed(whole, last=True)
     assert stops.found == any(one in whole for one in strings)
     assert not any(one in passed for one in strings)

@@ -126,7 +126,7 @@ def test_without_auto_completion_any_size_on_a_fixed_axis_names_the_axis(refusal
         (negate_config(extra="optional: true"), "optional", "always needs it", "remove"),
     ],
 )
-def test_an_input_that_the_model_contradicts_names_field_and_mend(
+def test_an_input_that_the_model_contradicts_names_field_and_hint(
     refusal, config, field, message, hint
 ):
     error = refusal(NEGATE, config)
@@ -226,7 +226,7 @@ def test_parameters_reach_onnx_runtime(load):
         }.items()
     )
     model = load(NEGATE, config)
-    options = model.backend._session._session.get_session_options()
+    options = model.backend._session.native.get_session_options()
     assert (options.intra_op_num_threads, options.inter_op_num_threads) == (2, 3)
     assert options.execution_mode.name == "ORT_PARALLEL"
     assert options.graph_optimization_level.name == "ORT_DISABLE_ALL"
@@ -240,7 +240,7 @@ def test_parameters_reach_onnx_runtime(load):
 def test_a_models_own_choice_about_spinning_stands(load, value):
     key = "session.intra_op.allow_spinning"
     model = load(NEGATE, f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
-    options = model.backend._session._session.get_session_options()
+    options = model.backend._session.native.get_session_options()
     assert options.get_session_config_entry(key) == value
     with pytest.raises(RuntimeError):
         options.get_session_config_entry("session.intra_op.spin_duration_us")

@@ -235,11 +235,11 @@ def test_a_tensorrt_provider_that_does_not_start_fails_the_load(load, provider):
     ("config", "message"),
     [
         (accelerator("gpu_io"), "no GPU execution accelerator 'gpu_io'"),
-        (accelerator("tensorrt", precision_mode="FP8"), "'precision_mode' cannot be 'FP8'"),
-        (accelerator("tensorrt", trt_dla_enable="maybe"), "'trt_dla_enable' cannot be 'maybe'"),
+        (accelerator("tensorrt", precision_mode="FP8"), "precision_mode cannot be 'FP8'"),
+        (accelerator("tensorrt", trt_dla_enable="maybe"), "trt_dla_enable cannot be 'maybe'"),
         (accelerator("tensorrt", precision="FP16"), "no parameter 'precision'"),
-        (parameter("cudnn_conv_algo_search", 3), "'cudnn_conv_algo_search' cannot be '3'"),
-        (parameter("gpu_mem_limit", "2GB"), "'gpu_mem_limit' cannot be '2GB'"),
+        (parameter("cudnn_conv_algo_search", 3), "cudnn_conv_algo_search cannot be '3'"),
+        (parameter("gpu_mem_limit", "2GB"), "gpu_mem_limit cannot be '2GB'"),
     ],
 )
 def test_a_bad_gpu_option_fails_on_a_gpu_and_warns_on_the_cpu(load, write, caplog, config, message):

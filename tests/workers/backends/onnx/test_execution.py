@@ -7,8 +7,8 @@ import pytest
 
 from shoal.errors import Code, ShoalError
 from shoal.ipc.shm.tensors import DTYPES
-from shoal.workers.backends.onnx.messages import plain_message
-from shoal.workers.backends.onnx.session import Session
+from shoal.workers.backends.onnx.error_text import plain_message
+from shoal.workers.backends.onnx.session import OnnxSession
 from tests.support.backends import Instance, onnx_model, write_model
 
 TWO_OUTPUTS = """g (float[N, K] x) => (float[N, K] negated, float[N, K] doubled)
@@ -30,13 +30,13 @@ def load(tmp_path):
 @pytest.fixture
 def runs(monkeypatch):
     """The output names and the inputs of each run."""
-    runs, run = [], Session.run
+    runs, run = [], OnnxSession.run
 
     def record(session, names, inputs):
         runs.append((list(names), inputs))
         return run(session, names, inputs)
 
-    monkeypatch.setattr(Session, "run", record)
+    monkeypatch.setattr(OnnxSession, "run", record)
     return runs
 
 

@@ -1,4 +1,4 @@
-"""ONNX models behind a real server, with field reports 14 (wrong rows) and 17 (wrong dims)."""
+"""ONNX models behind a real server, including outputs with the wrong rows and wrong dims."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -118,7 +118,7 @@ def test_any_size_on_a_fixed_axis_loads_and_refuses_other_sizes(server):
     assert "'x'" in wrong.error
 
 
-def test_a_repeated_batch_dimension_names_line_axis_and_mend(server):
+def test_a_repeated_batch_dimension_names_line_axis_and_hint(server):
     server.wait_for_log(r"repeated/config\.pbtxt:2:\d+: input 'x' repeats the batch .* axis 0")
     server.wait_for_log(r"write dims: \[2\], or set max_batch_size: 0")
     assert not server.ready("repeated")

@@ -62,15 +62,15 @@ def test_finding_the_backend_does_not_import_torch():
     ],
 )
 def test_a_switch_holds_while_the_model_runs(torch, load, monkeypatch, key, value, setting):
-    from shoal.workers.backends.pytorch.script import Script
+    from shoal.workers.backends.pytorch.script import ScriptProgram
 
-    seen, run = [], Script.run
+    seen, run = [], ScriptProgram.run
 
     def record(*arguments):
         seen.append((setting(torch), torch.is_grad_enabled()))
         return run(*arguments)
 
-    monkeypatch.setattr(Script, "run", record)
+    monkeypatch.setattr(ScriptProgram, "run", record)
     for more in (parameter(key, value), ""):
         load(scripted(ECHO), XY + more).infer({"x": [1]})
     assert seen == [(False, False), (True, False)]

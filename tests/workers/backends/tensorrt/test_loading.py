@@ -80,7 +80,7 @@ SPLIT = parameter("shoal.split_oversized", "true")
     ],
     ids=range(7),
 )
-def test_what_the_plan_cannot_do_is_named_with_its_mend(load, engine, config, problem, hint):
+def test_what_the_plan_cannot_do_is_named_with_its_hint(load, engine, config, problem, hint):
     with pytest.raises(ConfigError, match=problem) as raised:
         load(engine, config)
     assert hint in raised.value.hint

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from shoal.workers.backends.llm.connection import private_socket_behind_port
+from shoal.workers.backends.llm.process.connection import private_socket_behind_port
 from shoal.workers.startup import python_path
 from shoal.workers.startup.shoal_own_devices import OwnDevices
 from tests.support.backends import write_model

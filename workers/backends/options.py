@@ -19,9 +19,8 @@ from collections.abc import Callable
 from typing import Final, TypeVar
 
 from shoal.config.model import Config
-from shoal.config.pbtxt.outline import FieldPath
 from shoal.config.sections.parameters import SWITCHES, parameter_field
-from shoal.errors import ConfigError, ShoalError
+from shoal.errors import ConfigError, FieldPath, ShoalError
 from shoal.workers.backends.interface import Context
 
 _T = TypeVar("_T")

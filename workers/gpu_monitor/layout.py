@@ -17,7 +17,7 @@ _GIB: Final = 1 << 30
 _NO_SLICE: Final = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT, *UNAVAILABLE)
 
 
-def describe(handle: Handle, known: Device) -> Device:
+def describe(handle: Handle, known: GpuDevice) -> GpuDevice:
     """Return `known` brought up to date.
 
     A fact that cannot change is read only until it is known.
@@ -33,8 +33,8 @@ def describe(handle: Handle, known: Device) -> Device:
 
 
 def find_slices(
-    handle: Handle, gpu: Device, known: dict[str, Device]
-) -> tuple[list[tuple[Device, Handle]], bool]:
+    handle: Handle, gpu: GpuDevice, known: dict[str, GpuDevice]
+) -> tuple[list[tuple[GpuDevice, Handle]], bool]:
     """Return the GPU's slices that could be read, and whether that is certainly all of them."""
     found, complete = [], True
     for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if gpu.mig_enabled else 0):
@@ -61,13 +61,12 @@ def instance_ids(handle: Handle) -> tuple[int, int] | None:
     )
 
 
-def _describe_slice(handle: Handle, uuid: str, parent: Handle, gpu: Device) -> Device:
+def _describe_slice(handle: Handle, uuid: str, parent: Handle, gpu: GpuDevice) -> GpuDevice:
     # A slice is described only once, so a temporary error must raise, and not leave it without a
     # profile.
     name = if_available(pynvml.nvmlDeviceGetName, handle) or gpu.name
-    named = re.search(
-        MIG_PROFILE_PATTERN, name.lower()
-    )  # Such as "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
+    # The name is like "NVIDIA A100-SXM4-40GB MIG 1g.5gb".
+    named = re.search(MIG_PROFILE_PATTERN, name.lower())
     profile = named[0] if named else _measured_profile(handle, parent)
     return GpuDevice(uuid, gpu.index, name, gpu.capability, 0, gpu.cores, False, gpu.uuid, profile)
 

@@ -111,7 +111,7 @@ class ProbeRunner:
                 del self._running[uuid]
                 self._next_s[uuid] = time.monotonic() + self._gap_s
                 found = _answers(uuid, probe.results)
-                answers += [one for one in found if one.objection or not probe.invalidated]
+                answers += [one for one in found if one.device_error or not probe.invalidated]
         return answers
 
     def _advance(self, probe: _RunningProbe) -> bool:
@@ -145,6 +145,6 @@ def _answers(uuid: str, results: list[DeviceProbed]) -> list[DeviceProbed]:
 
     A GPU in MIG mode works if any of its slices does. Each slice that failed is then reported too.
     """
-    best = min(results, key=lambda one: (bool(one.objection), one.conclusive))
-    failed = [] if best.objection else [one for one in results if one.objection]
-    return [*failed, DeviceProbed(uuid, best.objection, best.conclusive)]
+    best = min(results, key=lambda one: (bool(one.device_error), one.conclusive))
+    failed = [] if best.device_error else [one for one in results if one.device_error]
+    return [*failed, DeviceProbed(uuid, best.device_error, best.conclusive)]

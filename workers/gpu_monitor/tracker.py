@@ -23,10 +23,10 @@ _log = logging.getLogger(__name__)
 class TrackedGpu:
     """A GPU and its slices, as last seen. It keeps its index even if other GPUs disappear."""
 
-    def __init__(self, device: Device, detector: FaultDetector) -> None:
+    def __init__(self, device: GpuDevice, detector: FaultDetector) -> None:
         self.device = device
         self.detector = detector
-        self.slices: dict[str, Device] = {}
+        self.slices: dict[str, GpuDevice] = {}
         self.slice_ids: dict[str, tuple[int, int]] = {}
         self.handle: Handle | None = None  # None if the GPU could not be read last time.
         self.seen_s = time.monotonic()
@@ -55,7 +55,7 @@ class TrackedGpu:
 class DeviceTracker:
     """Every GPU that this monitor or an earlier one has seen."""
 
-    def __init__(self, settings: Settings, known: Sequence[Device] = ()) -> None:
+    def __init__(self, settings: Settings, known: Sequence[GpuDevice] = ()) -> None:
         """`known` is what an earlier monitor saw.
 
         It is needed because NVML cannot name a lost GPU.
@@ -151,7 +151,7 @@ class DeviceTracker:
         taken = {gpu.device.index for gpu in self.gpus.values()}
         return max(taken) + 1 if wanted in taken else wanted
 
-    def _new(self, device: Device) -> TrackedGpu:
+    def _new(self, device: GpuDevice) -> TrackedGpu:
         return TrackedGpu(
             device, FaultDetector(device.uuid, self._settings.gpu_max_temperature, self._faults)
         )

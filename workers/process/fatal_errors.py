@@ -44,11 +44,11 @@ def diagnose_fatal_error(
     from shoal.workers.cuda.driver import Driver  # Most workers never get here.
 
     driver = Driver.load(only_if_loaded=True)
-    sticky = driver.sticky_error() if driver else None
+    has_context, sticky = driver.check_contexts() if driver else (False, None)
     matching = [error for error in errors if re.search(_STICKY_TEXT, error, re.IGNORECASE)]
     # A client can get its own words into an error. So the text counts only if the driver cannot be
-    # asked, which is when `sticky` is None.
-    if sticky or (sticky is None and matching and instance.kind != "CPU"):
+    # asked, which is when `has_context` is false.
+    if sticky or (not has_context and matching and instance.kind != "CPU"):
         name = f" ({sticky})" if sticky else ""
         return CudaContextLost(f"its CUDA context is lost{name}: {(matching or errors)[0]}")
     return None

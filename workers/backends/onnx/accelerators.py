@@ -7,8 +7,7 @@ from typing import Final
 from msgspec import Struct
 
 from shoal.config.model import Config
-from shoal.config.pbtxt.outline import FieldPath
-from shoal.errors import ConfigError, did_you_mean
+from shoal.errors import ConfigError, FieldPath, did_you_mean
 from shoal.workers.backends.interface import Context
 from shoal.workers.backends.onnx.options import CUDA_PARAMETERS
 from shoal.workers.backends.options import (

@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape
-from shoal.config.pbtxt.outline import FieldPath
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, FieldPath
 from shoal.workers.backends.joining import model_dims
 from shoal.workers.backends.pytorch.naming import bind_inputs, bind_outputs
 from shoal.workers.backends.pytorch.program import ProgramPort, TorchProgram

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final
 
 from shoal.config.model import Config
-from shoal.config.pbtxt.outline import FieldPath
-from shoal.errors import ConfigError, did_you_mean
+from shoal.errors import ConfigError, FieldPath, did_you_mean
 from shoal.workers.backends.pytorch.program import ProgramPort, TorchProgram
 from shoal.workers.backends.signatures.supplied import supplied_inputs
 

@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from shoal.config.datatypes import DATATYPES
 from shoal.config.model import ANY_SIZE, Config, ModelSpec, Shape
-from shoal.config.pbtxt.outline import FieldPath
-from shoal.errors import ConfigError, did_you_mean
+from shoal.errors import ConfigError, FieldPath, did_you_mean
 from shoal.workers.backends.joining import model_dims
 from shoal.workers.backends.signatures.model_signature import ModelSignature, ModelTensor
 

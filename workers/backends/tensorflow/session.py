@@ -82,7 +82,7 @@ def _uses_gpu(context: Context) -> bool:
 
 def _read_init_ops(context: Context, name: str) -> list[str]:
     """Return the operations to run once at load, from the file that TF_INIT_OPS_FILE names."""
-    path = confined(context.directory, str(context.version), name, _INIT_OPS)
+    path = confined_path(context.directory, str(context.version), name, _INIT_OPS)
     if not path.exists():
         path = confined_path(context.directory, "", name, _INIT_OPS)
     hint = 'put {"init_ops": ["NAME"]} in that file, in the folder of the version or of the model'

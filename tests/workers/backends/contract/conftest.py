@@ -25,6 +25,8 @@ def write(subject, tmp_path, closing):
 
     def write(blueprint, more="", max_rows=MAX_ROWS, files=None, **fields):
         lines = [subject.config, f"max_batch_size: {max_rows}", more]
+        if max_rows and "_batching" not in more:  # Without it, each request would run alone.
+            lines.append("dynamic_batching {}")
         for side, ports in (("input", blueprint.inputs), ("output", blueprint.outputs)):
             for port in (one for one in ports if one.name not in SUPPLIED):
                 shape = port.shape[1:] if max_rows else port.shape

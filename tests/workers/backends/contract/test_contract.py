@@ -81,9 +81,12 @@ def test_shapes_may_grow_and_shrink_between_batches(subject, load):
 
 
 @every()
-def test_without_a_batch_dimension_each_request_has_its_own_shape(subject, load):
+def test_without_a_batch_dimension_each_request_has_its_own_shape(subject, load, load_bare):
     batch = [sample(subject, 2, 3), sample(subject, 5, 1, 10), sample(subject, 2, 3, 20)]
     check_batch(load(subject.simplest, max_rows=0), *batch)
+    responses = load_bare(subject.simplest, max_rows=0).execute(*batch)
+    for response, inputs in zip(responses, batch, strict=True):
+        assert_echoed(response.outputs, inputs)
 
 
 @every(Ability.ECHOES)

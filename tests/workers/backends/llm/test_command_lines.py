@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.cli import check
+from shoal.cli.main import run_command
 from shoal.config.placement.assign import Neighbours, place
 from shoal.config.repository.source import read_source
 from shoal.errors import ShoalError
@@ -172,7 +172,7 @@ def test_a_python_backend_of_the_same_name_comes_first(engines, tmp_path):
 )
 def test_shoal_check(engines, capsys, backend, config, model_json, expected):
     model = engines.write("m", f'backend: "{backend}"\n{config}', {"model.json": model_json})
-    assert check.run([str(model)]) == (expected != "ok: ")
+    assert run_command(["check", str(model)]) == (expected != "ok: ")
     assert expected in capsys.readouterr().out
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from shoal.cli import check
+from shoal.cli.main import run_command
 from shoal.config.model import InstanceSpec, TensorSpec
 from shoal.errors import ConfigError, ShoalError
 from shoal.workers.backends import Context
@@ -283,4 +283,4 @@ def test_an_operator_library_is_opened_by_a_load_but_not_by_check(refusal, tmp_p
     error = refusal(NEGATE, negate_config() + 'model_operations { op_library_filename: "no.so" }')
     assert error.field == ("model_operations", "op_library_filename", 0)
     assert "no.so" in error.message
-    assert check.run([str(tmp_path / "m")]) == 0
+    assert run_command(["check", str(tmp_path / "m")]) == 0

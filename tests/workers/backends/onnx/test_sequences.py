@@ -30,7 +30,7 @@ def test_auto_completion_lists_only_what_clients_send_and_get(load):
 
 
 @pytest.mark.parametrize("strategy", ["direct {}", "oldest {}"])
-def test_states_of_different_shapes_can_share_a_batch(load, strategy):
+def test_sequences_whose_states_differ_in_shape_each_keep_their_own(load, strategy):
     with load(HISTORY, strategy + START + STATE) as model:
         model.infer_batch([{"x": [[10]]}] * 4, sequence_ids=[1, 2, 3, 4], sequence_start=True)
         model.infer({"x": [[20]]}, sequence_id=3)

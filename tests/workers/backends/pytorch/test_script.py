@@ -107,9 +107,10 @@ def test_a_model_may_keep_its_input(load):
     assert [model.infer({"x": [n]})["y"].item() for n in (1, 2, 3)] == [0, 1, 2]
 
 
-def test_an_output_that_is_the_models_buffer_is_as_each_request_left_it(load):
-    model = load(unary("return self.total.add_(x)", total=[0.0]), XY)
-    assert [one["y"].item() for one in model.infer_batch([{"x": [1]}] * 3)] == [1, 2, 3]
+def test_an_output_that_is_the_models_buffer_is_as_each_request_left_it(write):
+    model = Instance(write(unary("return self.total.add_(x)", total=[0.0]), XY))
+    responses = model.execute(*[{"x": np.ones(1, np.float32)}] * 3)
+    assert [one.outputs["y"].item() for one in responses] == [1, 2, 3]
 
 
 def test_a_scalar_and_a_transposed_output(load):

@@ -11,8 +11,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Final
 
+from shoal.config.files import confined_path, read_text
 from shoal.config.model import Config, InstanceSpec
-from shoal.config.pbtxt.files import confined, read_text
 from shoal.config.repository.runtimes import ENVIRONMENT_KEY
 from shoal.errors import ConfigError
 from shoal.workers.backends.interface import Context
@@ -45,7 +45,7 @@ def read_options(context: Context, config: Config, reserved: Collection[str]) ->
 def read_object(context: Context, name: str) -> Json | None:
     """Return the JSON object in a file of the version's folder, or None if it is missing."""
     shown, field = f"{context.version}/{name}", ("default_model_filename",)
-    path = confined(context.directory, str(context.version), name, field)
+    path = confined_path(context.directory, str(context.version), name, field)
     if not os.path.lexists(path):
         return None
     try:

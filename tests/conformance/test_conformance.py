@@ -1,4 +1,4 @@
-"""Replays Triton's recorded behaviour against Shoal, under both Gunicorn worker classes."""
+"""Replays Triton's recorded behaviour against Shoal."""
 
 import json
 from argparse import Namespace
@@ -13,9 +13,9 @@ HERE = Path(__file__).parent
 CASES = [json.loads(line) for line in (HERE / "cases.jsonl").read_text().splitlines()]
 
 
-@pytest.fixture(scope="module", params=["shoal", pytest.param("asgi", marks=pytest.mark.slow)])
-def options(request):
-    flags = ["--model-control-mode=explicit", "--load-model=*", f"--http-worker={request.param}"]
+@pytest.fixture(scope="module")
+def options():
+    flags = ["--model-control-mode=explicit", "--load-model=*"]
     flags += ["--cache-config=local,size=16777216", "--http-header-forward-pattern=^x-forward-.*"]
     flags += ["--allow-client-shm=true", "--allow-model-upload=true"]
     with Server(HERE / "models", *flags) as server:

@@ -16,7 +16,7 @@ from shoal.workers.backends import Context, Request, find_backend
 
 
 def onnx_model(graph):
-    """A model from a graph in ONNX's text syntax."""
+    """Return an ONNX model made from a graph in ONNX's text syntax."""
     return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> {graph}')
 
 
@@ -32,12 +32,12 @@ def write_model(directory, config, files):
 
 
 class Instance:
-    """Version 1 of the model in `directory`, loaded."""
+    """Loads version 1 of the model in `directory`, through the steps that a worker takes."""
 
     def __init__(self, directory: Path, *, auto_complete=True, settings=None):
         source = read_source(directory.name, directory, shown_as=directory)
         assert not isinstance(source, BrokenModel), source.reason
-        if source.backend == "tensorrt":  # Its instance is on a GPU, and has its profiles.
+        if source.backend == "tensorrt":  # A TensorRT instance needs a GPU and its profiles.
             source = off_server(source, source.config["default_model_filename"])
         context = Context(source.name, 1, directory, source.instances[0], 1, settings or {})
         self.backend = find_backend(source.backend)(context, source.config)
@@ -47,6 +47,7 @@ class Instance:
         self.backend.initialize(self.spec)
 
     def request(self, inputs, outputs=None, **fields):
+        """Make a backend's request from arrays, which it sees as read-only views."""
         views = {name: np.asarray(array).view() for name, array in inputs.items()}
         for view in views.values():
             view.flags.writeable = False
@@ -63,6 +64,7 @@ class Instance:
             self.backend.release_inputs()
 
     def infer(self, **inputs):
+        """Run one request. Return its outputs, or raise its error."""
         (response,) = self.execute(inputs)
         if isinstance(response, Exception):
             raise response
@@ -71,7 +73,7 @@ class Instance:
 
 @contextmanager
 def isolated_imports():
-    """Undo what loading a Python model does to the process, which a worker would never need."""
+    """On exit, undo what loading a Python model did to `sys.path` and `sys.modules`."""
     path, dont_write_bytecode = sys.path.copy(), sys.dont_write_bytecode
     try:
         yield

@@ -1,4 +1,4 @@
-"""Configurations and their specs, from a few words of config.pbtxt."""
+"""Model configurations and their specs, made from a fragment of config.pbtxt."""
 
 import pytest
 
@@ -17,6 +17,7 @@ def spec_of(text):
 
 
 def fault_of(text):
+    """Return the `ConfigError` that this fragment causes, which must have a hint."""
     with pytest.raises(ConfigError) as caught:
         spec_of(text)
     assert caught.value.hint
@@ -24,4 +25,5 @@ def fault_of(text):
 
 
 def parameter(key, value):
+    """Return the config.pbtxt text of one entry in `parameters`."""
     return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'

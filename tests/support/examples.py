@@ -1,4 +1,4 @@
-"""Running an example as its README says, and running its models without a server."""
+"""Runs an example as its README says, and runs its models without a server for comparison."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from tests.support.paths import ROOT
 
 
 def run(*command, **env):
-    """The output of a command that is run from the root of the checkout."""
+    """Run a command from the root of the checkout, and return its output."""
     env = {**os.environ, **env}
     return subprocess.check_output(command, cwd=ROOT, env=env, text=True)
 
@@ -23,14 +23,14 @@ def download(example, repository):
 
 
 def run_curl_in_readme(example, server, route=""):
-    """The first whose first line has `route` in it."""
+    """Run the README's first curl command whose first line contains `route`."""
     readme = (ROOT / "examples" / example / "README.md").read_text()
     command = re.search(rf"(?ms)^curl [^\n]*{route}.*?(?=^```)", readme)[0]
     return run("sh", "-c", command.replace("127.0.0.1:8000", server.url))
 
 
 class DirectModel:
-    """A model of the repository in ONNX Runtime. Each call is one row, never padded or batched."""
+    """Runs a model directly in ONNX Runtime. Each call is one row, never padded or batched."""
 
     def __init__(self, repository, name):
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # This has to come before the import.
@@ -46,6 +46,8 @@ class DirectModel:
 
 
 class DirectTextModel(DirectModel):
+    """A `DirectModel` that first tokenizes its text with the example's tokenizer."""
+
     def __init__(self, repository, name):
         super().__init__(repository, name)
         tokenizer = Tokenizer.from_file(str(repository / "tokenize/1/tokenizer.json"))

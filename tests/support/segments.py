@@ -1,4 +1,4 @@
-"""A thread in the scheduler's place, for tests of real shared memory."""
+"""A thread that takes the scheduler's place, for tests of real shared memory."""
 
 import os
 import socket
@@ -16,8 +16,11 @@ def packet_sockets():
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-class Keeper:
-    """Answers memory calls, and keeps each segment's descriptor."""
+class SegmentKeeper:
+    """Answers calls on memory sockets, and keeps each segment's descriptor.
+
+    While `refusal` is set, it refuses new segments with that text.
+    """
 
     def __init__(self):
         self.descriptors = {}
@@ -35,7 +38,7 @@ class Keeper:
         return memory
 
     def disconnect(self):
-        """Returns when every call that was sent has been handled."""
+        """Close every client, and return once each call that they sent has been handled."""
         for memory, thread in self._clients:
             memory.close()
             thread.join()

@@ -8,7 +8,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +23,7 @@ SHOAL = [sys.executable, "-P", "-m", "shoal"]
 
 
 def wait_for(condition, what="the condition", limit_s=LIMIT_S):
-    """Return the first true value of `condition`."""
+    """Poll `condition`, and return its first true value. Fail after `limit_s`, naming `what`."""
     deadline_s = time.monotonic() + limit_s
     while not (value := condition()):
         assert time.monotonic() < deadline_s, f"gave up waiting for {what}"
@@ -29,9 +31,26 @@ def wait_for(condition, what="the condition", limit_s=LIMIT_S):
     return value
 
 
+def in_thread(function, *arguments, **keywords):
+    """Call `function` on a new thread, and return a future of its result.
+
+    The thread is a daemon, so a call that hangs cannot keep a failed test from ending.
+    """
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*arguments, **keywords))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
 @contextmanager
-def ending(callers, over):
-    """On the way out, sets the event `over` and waits for these futures, which watch it."""
+def stopping_callers(callers, over):
+    """On exit, set the event `over` and wait for `callers`, futures that end once it is set."""
     try:
         yield
     finally:
@@ -48,11 +67,14 @@ def alive(process):
 
 
 def tensor(name, datatype, shape, data):
+    """Return an input or an output as it appears in the JSON of the HTTP API."""
     return {"name": name, "datatype": datatype, "shape": shape, "data": data}
 
 
 @dataclass
 class Reply:
+    """An HTTP response that has been read in full."""
+
     status: int
     headers: http.client.HTTPMessage
     body: bytes
@@ -76,7 +98,9 @@ class Reply:
 class Server:
     """`with Server(repository, *flags) as server:` serves on free loopback ports, once ready.
 
-    `folder=False` leaves the runtime folder to the server. `launcher` is a command that runs it.
+    `ready=False` does not wait for readiness. `command` may also be "scheduler" or "frontend".
+    `folder` is the runtime folder, and `folder=False` lets the server choose it.
+    `launcher` is a command to put before the server's own, such as `taskset`.
     `tls` is the client's `SSLContext`, for a server whose flags turn TLS on.
     `grpc=True` serves gRPC too, at `grpc_url`. `grpc=None` leaves that to the flags.
     """
@@ -141,7 +165,10 @@ class Server:
         self.close()
 
     def close(self):
-        """`with closing(Server(...))` is for a server that may never get as far as serving."""
+        """Stop the server, kill any process that it left, and print the end of its log.
+
+        For a server that may never get as far as serving, use `with closing(Server(...))`.
+        """
         self.descendants()
         try:
             if self.process.poll() is None:
@@ -159,7 +186,7 @@ class Server:
 
     @property
     def url(self):
-        """As tritonclient wants it."""
+        """The HTTP address without a scheme, as tritonclient takes it."""
         return f"{HOST}:{self.port}"
 
     @property
@@ -199,7 +226,7 @@ class Server:
         return self.request("POST", path, body, headers)
 
     def infer(self, model, *inputs, **fields):
-        """`model` may be `NAME/versions/N`."""
+        """Send an inference request. `model` may also be `NAME/versions/N`."""
         return self.post(f"/v2/models/{model}/infer", {"inputs": list(inputs), **fields})
 
     def ready(self, model=None):
@@ -209,7 +236,10 @@ class Server:
         return self.get(f"/v2/models/{model}/stats").json["model_stats"][-1]
 
     def metrics(self):
-        """Each series' value, by its text."""
+        """Scrape the metrics.
+
+        Return each series' value, by its name and labels as they are written.
+        """
         text = self.request("GET", "/metrics", port=self.metrics_port).body.decode()
         samples = (line.rsplit(" ", 1) for line in text.splitlines() if line[0] != "#")
         return {series: float(value) for series, value in samples}
@@ -220,7 +250,10 @@ class Server:
         return subprocess.run(argv, capture_output=True, text=True, timeout=LIMIT_S)
 
     def descendants(self):
-        """The living processes that have been seen below the main one, orphans included."""
+        """Return the living processes below the main one, with any that an earlier call saw there.
+
+        Calling this before a process is orphaned therefore lets `close` kill it.
+        """
         with suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
                 self._seen.update(psutil.Process(self.pid).children(recursive=True))
@@ -237,7 +270,7 @@ class Server:
         return [one for one in self._running("shoal.frontend") if one.ppid() != self.pid]
 
     def shared_bytes(self):
-        """The size of the segments that the scheduler keeps open."""
+        """Return the total size of the shared memory segments that the scheduler keeps open."""
         total = 0
         for link in Path(f"/proc/{self.pid}/fd").iterdir():
             with suppress(OSError):

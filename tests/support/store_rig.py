@@ -1,4 +1,4 @@
-"""A real release store on a repository with a model called `m`, driven as the shell drives it."""
+"""A real release store, driven as the scheduler's shell drives it, for a model called `m`."""
 
 import os
 import sys
@@ -18,19 +18,19 @@ ALL = "version_policy { all {} }\n"
 
 
 def large(letter, mib=2):
-    """Content that is too large for a private copy."""
+    """Return content so large that the store shares it between releases and does not copy it."""
     return letter.encode() * (mib * MIB)
 
 
 def write(path, content=""):
-    """In place, as `cp` does."""
+    """Write a file in place, as `cp` does."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
 
 
 def link(path, target):
-    """Replaces any link that is there, as `ln -sfn` does."""
+    """Make a symbolic link, replacing any that is there, as `ln -sfn` does."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     path.symlink_to(target)
@@ -52,7 +52,7 @@ sys.addaudithook(
 
 @contextmanager
 def opened_under(folder):
-    """Afterwards, the list has the names of the files there that this process opened."""
+    """Yield a list, which on exit names the files in `folder` that this process opened."""
     names, paths = [], []
     _watchers.append(paths)
     try:
@@ -63,7 +63,12 @@ def opened_under(folder):
     names += [path.name for path in paths if path.is_relative_to(folder) and not path.is_dir()]
 
 
-class Rig:
+class StoreRig:
+    """A repository (`root`) and its store (`path`) in the folder `top`.
+
+    `flags` override settings.
+    """
+
     def __init__(self, top):
         self.top = top
         self.root = top / "models"
@@ -87,7 +92,7 @@ class Rig:
         return self._store
 
     def stop(self):
-        """The next use starts it again."""
+        """Close the store. Its next use opens it again, as a restarted server would."""
         if self._store is not None:
             self._store.close()
         self._store, self.leased = None, []
@@ -134,14 +139,14 @@ class Rig:
         return broken.reason
 
     def retain(self, *running, held=(), history=()):
-        """Returns the releases that can still be opened."""
+        """Have the store discard all but these releases. Return those that can still be opened."""
         directories = frozenset(source.directory for source in running)
         retain = Retain(directories, frozenset(map(key_of, held)), tuple(map(key_of, history)))
         leased, self.leased = self.leased, []
         return self.store.collect(retain, leased)
 
     def large_objects(self):
-        """The first letter of each."""
+        """Return the first letter of each large file in the store, sorted."""
         paths = [path for path in (self.path / "objects").iterdir() if path.stat().st_size > MIB]
         return "".join(sorted(path.read_bytes()[:1].decode() for path in paths))
 

@@ -1,4 +1,4 @@
-"""Whatever a Python model forks or reuses, each client has its own values and nobody else's."""
+"""Whatever a Python model forks or reuses, each client gets its own values and nobody else's."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,8 @@ import pytest
 import tritonclient.http as http
 
 from shoal.workers.backends.python.pb_utils.copy_on_write import MIN_BYTES
-from tests.support.server import Server, wait_for
-from tests.support.servers.probes import EXPLICIT, Repository, later, load, unload
+from tests.support.server import Server, in_thread, wait_for
+from tests.support.servers.action_models import EXPLICIT, Repository, load, unload
 
 pytestmark = pytest.mark.slow
 
@@ -29,18 +29,20 @@ def server(tmp_path_factory):
     models = {"m": "", "echo": "", "fresh": "", "threes": THREES, "cached": CACHED}
     for model, more in models.items():
         repository.write(f"{model}/config.pbtxt", CONFIG + more)
-        repository.write(f"{model}/1/model.py", SOURCE.replace("@DESK@", str(repository.desk)))
+        repository.write(
+            f"{model}/1/model.py", SOURCE.replace("@CONTROL_DIR@", str(repository.control_dir))
+        )
     flags = [f"--load-model={model}" for model in models if model != "fresh"]
     with Server(repository, EXPLICIT, "--cache-config=local,size=8000000", *flags) as server:
-        server.desk = repository.desk
+        server.control_dir = repository.control_dir
         yield server
 
 
-def ask(server, model, value, size=1, *habit, request_id=""):
-    """The distinct values in the output `y`."""
+def ask(server, model, value, size=1, *behaviour, request_id=""):
+    """Send `size` copies of `value` with this behaviour, and return the distinct values in `y`."""
     x = http.InferInput("x", [1, size], "INT32")
     x.set_data_from_numpy(np.full((1, size), value, np.int32))
-    parameters = {"habit": json.dumps(habit or ["echo"])}
+    parameters = {"behaviour": json.dumps(behaviour or ["echo"])}
     with http.InferenceServerClient(server.url) as client:
         result = client.infer(model, [x], request_id=request_id, parameters=parameters)
     return np.unique(result.as_numpy("y")).tolist()
@@ -60,17 +62,17 @@ def ask(server, model, value, size=1, *habit, request_id=""):
     ],
 )
 def test_a_forked_child_sees_its_own_request_and_no_other(server, how, size, read_first):
-    """A fresh worker each time, since one that has forked makes plain copies."""
+    """Each case loads a fresh worker, because a worker that has forked makes plain copies."""
     name = f"{how}{size}{read_first}"
     assert load(server, "fresh").status == 200
     for value in (111, 222):
-        habit = "fork", how, read_first
-        assert ask(server, "fresh", value, size, *habit, request_id=f"{name}-{value}") == [7]
+        behaviour = "fork", how, read_first
+        assert ask(server, "fresh", value, size, *behaviour, request_id=f"{name}-{value}") == [7]
     for model in ("fresh", "echo"):
         assert ask(server, model, 999, size) == [999]
-    (server.desk / f"{name}.gate").touch()
+    (server.control_dir / f"{name}.gate").touch()
     for value in (111, 222):
-        path = server.desk / f"{name}-{value}"
+        path = server.control_dir / f"{name}-{value}"
         wait_for(path.exists, "the child's report")
         seen = json.loads(path.read_text())
         assert (seen["x"], seen["y"], seen["mappings"]) == ([value], [7], 0)
@@ -80,15 +82,15 @@ def test_a_forked_child_sees_its_own_request_and_no_other(server, how, size, rea
 
 @pytest.mark.parametrize("how", ["os", "native"])
 def test_a_forked_child_cannot_speak_for_its_worker_and_keeps_its_exit_status(server, how):
-    assert ask(server, "m", 1, 1, "meddle", how) == [42]
-    assert ask(server, "m", 0, 1, "meddle", how) == [0]
+    assert ask(server, "m", 1, 1, "impersonate", how) == [42]
+    assert ask(server, "m", 0, 1, "impersonate", how) == [0]
     assert ask(server, "m", 5) == [5]
 
 
 @pytest.mark.parametrize("size", [1, LARGE])
 @pytest.mark.parametrize("through", ["numpy", "dlpack"])
 def test_a_response_has_the_values_of_the_moment_when_it_was_made(server, through, size):
-    asked = [later(ask, server, "threes", value, size, "reuse", through) for value in range(3)]
+    asked = [in_thread(ask, server, "threes", value, size, "reuse", through) for value in range(3)]
     assert [one.result() for one in asked] == [[0], [1], [2]]
 
 
@@ -100,9 +102,9 @@ def test_as_in_triton_a_request_to_another_model_has_the_values_of_its_exec(serv
 def test_a_large_response_that_is_kept_and_returned_again_stays_the_same(server):
     for first in (1, 4, 7):
         values = [1] * 3 if first == 1 else range(first, first + 3)
-        asked = [later(ask, server, "threes", value, LARGE, "repeat") for value in values]
+        asked = [in_thread(ask, server, "threes", value, LARGE, "repeat") for value in values]
         assert [one.result() for one in asked] == [[1]] * 3
-        others = [later(ask, server, "threes", 9, LARGE) for _ in range(3)]
+        others = [in_thread(ask, server, "threes", 9, LARGE) for _ in range(3)]
         assert [one.result() for one in others] == [[9]] * 3
 
 

@@ -12,6 +12,7 @@ from tritonclient.utils import InferenceServerException, shared_memory
 
 from tests.support.clients.regions import shm_path_fixture
 from tests.support.server import Server, alive, tensor, wait_for
+from tests.support.servers.action_models import borrowed
 from tests.support.servers.frontend_models import Gate, serving
 
 SYSTEM, CUDA = "/v2/systemsharedmemory", "/v2/cudasharedmemory"
@@ -22,7 +23,7 @@ shm_path = shm_path_fixture()
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder, flags = tmp_path_factory.mktemp("server"), ["--allow-client-shm=true", "--frontends=2"]
-    with serving(folder, "shoal", ["echo", "gated"], *flags, grpc=True) as server:
+    with serving(folder, ["echo", "gated"], *flags, grpc=True) as server:
         yield server
 
 
@@ -37,7 +38,7 @@ def client(request, server):
 
 @pytest.fixture
 def file(server, shm_path):
-    """Registered as `r`."""
+    """A client's file of 64 bytes, which is registered as the region `r`."""
     path = shm_path()
     path.write_bytes(bytes([1, 2, 3, 4]) + bytes(60))
     assert register(server, "r", key=path.name, byte_size=64).status == 200
@@ -50,12 +51,13 @@ def register(server, name, **body):
 
 
 def within(size, offset=0, region="r"):
+    """Return the parameters that place a tensor in a region."""
     fields = {"region": region, "byte_size": size, "offset": offset}
     return {"parameters": {f"shared_memory_{key}": value for key, value in fields.items()}}
 
 
 def add_up(client):
-    """The sum of the region's first four bytes goes to its bytes 8 to 16."""
+    """Have a model sum the region's first four bytes into its bytes 8 to 16."""
     x, y = client.api.InferInput("x", [4], "UINT8"), client.api.InferRequestedOutput("y")
     x.set_shared_memory("r", 4)
     y.set_shared_memory("r", 8, 8)
@@ -68,6 +70,7 @@ def names(client):
 
 
 def holders(server, file):
+    """Return the frontends that have this file open."""
     return [one for one in server.frontends() if str(file) in [f.path for f in one.open_files()]]
 
 
@@ -97,28 +100,28 @@ def test_tensors_in_regions_and_in_the_request_mix(client):
 
 
 @pytest.mark.parametrize("harm", ["unregistered", "truncated"])
-def test_report_16_losing_a_region_in_mid_request_is_an_error(server, client, file, harm):
-    def meddle():
+def test_losing_a_region_in_mid_request_is_an_error(server, client, file, harm):
+    def do_harm():
         try:
             wait_for(lambda: gate.calls, "the request to reach the model")
             if harm == "truncated":
                 os.truncate(file, 4)
-            else:  # A region that takes its name is not the one that the request was given.
+            else:  # A new region of the same name is not the one that the request was given.
                 assert server.post(f"{SYSTEM}/region/r/unregister").status == 200
                 assert register(server, "r", key=file.name, byte_size=64).status == 200
         finally:
             gate.open()
 
     with Gate(server) as gate, ThreadPoolExecutor(1) as pool:
-        meddling = pool.submit(meddle)
+        harming = pool.submit(do_harm)
         with pytest.raises(InferenceServerException, match=f"'r' .* {harm}"):
             add_up(client)
-        meddling.result()
+        harming.result()
     assert file.read_bytes() == bytes([1, 2, 3, 4]) + bytes(0 if harm == "truncated" else 60)
     assert server.infer("gated", tensor("x", "UINT8", [1], [5])).outputs == {"y": [5]}
 
 
-def test_report_16_a_region_is_never_in_use_once_the_reply_has_arrived(client, file):
+def test_a_region_is_never_in_use_once_the_reply_has_arrived(client, file):
     for number in range(20):
         with file.open("r+b") as writing:
             writing.write(bytes([number]))
@@ -186,8 +189,8 @@ def test_cuda_regions_are_refused_and_there_are_never_any(server, client, file):
     assert "cuda_shared_memory" not in server.get("/v2").json["extensions"]
 
 
-def test_without_the_flag_nothing_can_be_registered(tmp_path, file):
-    with Server(tmp_path) as server:
+def test_without_the_flag_nothing_can_be_registered(shared_server, file):
+    with borrowed(shared_server) as server:
         refused = register(server, "r", key=file.name, byte_size=8)
         assert (refused.status, "--allow-client-shm=true" in refused.error) == (501, True)
         assert server.get(f"{SYSTEM}/status").json == server.get(f"{CUDA}/status").json == []

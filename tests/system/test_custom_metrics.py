@@ -1,7 +1,8 @@
 """Custom metrics through a real server."""
 
 from tests.support.backends import write_model
-from tests.support.server import Server, tensor, wait_for
+from tests.support.server import tensor, wait_for
+from tests.support.servers.action_models import load_all
 
 CONFIG = """backend: "python"
 input { name: "x" data_type: TYPE_STRING dims: [1] }
@@ -41,30 +42,30 @@ class TritonPythonModel:
 SERIES = 'calls_total{model="m"}'
 
 
-def test_a_counter_is_current_and_shared_and_lasts_until_its_model_is_unloaded(tmp_path):
-    model = write_model(tmp_path / "m", CONFIG, {"1/model.py": MODEL})
-    with Server(tmp_path, "--model-control-mode=explicit", "--load-model=m") as server:
+def test_a_counter_is_current_and_shared_and_lasts_until_its_model_is_unloaded(server):
+    model = write_model(server.repository.root / "m", CONFIG, {"1/model.py": MODEL})
+    load_all(server)
 
-        def do(action):
-            return server.infer("m", tensor("x", "BYTES", [1], [action]))
+    def do(action):
+        return server.infer("m", tensor("x", "BYTES", [1], [action]))
 
-        assert server.metrics()[SERIES] == 0
-        for expected in range(1, 5):
-            assert do("count").status == 200
-            assert server.metrics()[SERIES] == expected
-        for expected in (6, 8):
-            assert do("send").status == 200
-            assert server.metrics()[SERIES] == expected
-        do("later")
-        wait_for(lambda: server.metrics()[SERIES] == 108)
-        assert "the metric cannot be sent" in do("surrogate").error
+    assert server.metrics()[SERIES] == 0
+    for expected in range(1, 5):
+        assert do("count").status == 200
+        assert server.metrics()[SERIES] == expected
+    for expected in (6, 8):
+        assert do("send").status == 200
+        assert server.metrics()[SERIES] == expected
+    do("later")
+    wait_for(lambda: server.metrics()[SERIES] == 108)
+    assert "the metric cannot be sent" in do("surrogate").error
 
-        assert do("crash").status == 500
-        assert do("read").outputs == {"y": [108]}
-        (model / "1/model.py").write_text(MODEL.replace("increment(1)", "increment(10)"))
-        assert server.post("/v2/repository/models/m/load").status == 200
-        do("count")
-        assert server.metrics()[SERIES] == 118
+    assert do("crash").status == 500
+    assert do("read").outputs == {"y": [108]}
+    (model / "1/model.py").write_text(MODEL.replace("increment(1)", "increment(10)"))
+    assert server.post("/v2/repository/models/m/load").status == 200
+    do("count")
+    assert server.metrics()[SERIES] == 118
 
-        assert server.post("/v2/repository/models/m/unload").status == 200
-        wait_for(lambda: SERIES not in server.metrics())
+    assert server.post("/v2/repository/models/m/unload").status == 200
+    wait_for(lambda: SERIES not in server.metrics())

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from shoal.workers.backends.python.pb_utils.copy_on_write import MIN_BYTES
-from tests.support.clients.wire import exchange, post_binary
+from tests.support.clients.raw_http import exchange, post_binary
 from tests.support.server import Server
-from tests.support.servers.probes import EXPLICIT, Repository, load
+from tests.support.servers.action_models import EXPLICIT, Repository, load
 
 SIZE = MIN_BYTES + 100
-SOURCE = (Path(__file__).parent / "models/habits.py").read_text()
+SOURCE = (Path(__file__).parent / "models/large_inputs.py").read_text()
 INPUT = 'input { name: "x" data_type: TYPE_UINT8 dims: -1 }\n'
 SEEN = 'output { name: "seen" data_type: TYPE_UINT8 dims: -1 }\n'
 SAME = SEEN.replace("seen", "same")
@@ -27,7 +27,7 @@ TORCH_KEEPERS = ["torch_keep", "torch_keep_capsule"]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    repository = Repository(tmp_path_factory.mktemp("habits"))
+    repository = Repository(tmp_path_factory.mktemp("large_inputs"))
     for model in ["read", "write", "torch_write", "stream", *KEEPERS, *TORCH_KEEPERS]:
         policy = f"model_transaction_policy {{ decoupled: {model == 'stream'} }}"
         repository.write(f"{model}/config.pbtxt", f'backend: "python" {INPUT}{SEEN}{SAME}{policy}')

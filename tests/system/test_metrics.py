@@ -1,9 +1,9 @@
-"""The metrics of real processes."""
+"""A real server's metrics, through the death of its processes and a reload."""
 
 import psutil
 
 from tests.support.server import Server, wait_for
-from tests.support.servers.probes import SECOND_EDITION, Repository, ask, send
+from tests.support.servers.action_models import SECOND_REVISION, Repository, ask, send
 
 M = 'model="m",version="1"'
 WORKER = 'model="m",model_instance="m_0",version="1"'
@@ -27,9 +27,9 @@ def test_no_counter_falls_when_a_worker_or_a_frontend_dies_or_the_model_is_reloa
         (frontend,) = server.frontends()
         frontend.kill()
         wait_for(lambda: not frontend.is_running(), "the frontend to be replaced")
-        repository.program("m", SECOND_EDITION)
+        repository.write_code("m", SECOND_REVISION)
         assert server.command("reload").returncode == 0
-        assert ask(server, "m").edition == "second"
+        assert ask(server, "m").revision == "second"
         after = wait_for(lambda: cpu in (found := server.metrics()) and found)
 
     endings = ("_total", "_bucket", "_sum", "_count", "_us", "_success", "_failure")

@@ -1,4 +1,4 @@
-"""With default settings, nothing runs twice or out of order, and one model spares the others."""
+"""With default settings, nothing runs twice or out of order, and no model starves the others."""
 
 import queue
 import re
@@ -34,7 +34,7 @@ def server(tmp_path_factory):
     add_model(root, "uneven", uneven, signature() + "instance_group { count: 2 }")
     digits = "x = self.total = (0 if request.flags() & 1 else self.total * 10) + x"
     add_model(root, "digits", digits, signature(2) + SEQUENCES)
-    add_chain(root, "spelling", "uneven", "digits")
+    add_chain(root, "uneven_digits", "uneven", "digits")
     labelled = signature(y="3", y_fields='label_filename: "labels.txt"')
     add_model(root, "scores", "x = np.int32([[1, 7, 2]])", labelled, {"labels.txt": "ant\nbee\n"})
     add_chain(root, "inner", "scores", config=signature(y="3"))
@@ -43,7 +43,7 @@ def server(tmp_path_factory):
         yield running
 
 
-def spell(server, model, *rows):
+def send_sequence(server, model, *rows):
     """Send a sequence on one stream without waiting. Return each answer, or its error."""
     answers = queue.Queue()
 
@@ -70,14 +70,14 @@ def test_no_request_of_a_failed_batch_runs_twice_and_clients_retries_find_the_cu
 
 
 def test_a_sequence_keeps_its_order_through_an_ensemble(server):
-    assert spell(server, "spelling", 1, 2, 3, 4) == [1, 12, 123, 1234]
+    assert send_sequence(server, "uneven_digits", 1, 2, 3, 4) == [1, 12, 123, 1234]
 
 
 @pytest.mark.parametrize(
-    ("model", "bad"), [("spelling", -1), ("spelling", [3, 3]), ("digits", [3, 3])]
+    ("model", "bad"), [("uneven_digits", -1), ("uneven_digits", [3, 3]), ("digits", [3, 3])]
 )
 def test_after_a_step_that_is_refused_or_lost_no_later_one_runs(server, model, bad):
-    answers = spell(server, model, 1, 2, bad, 4)
+    answers = send_sequence(server, model, 1, 2, bad, 4)
     assert [one for one in answers if isinstance(one, int)] == [1, 12]
     assert any("a request of it did not run" in str(one) for one in answers)
 

@@ -7,7 +7,8 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
 from tests.support.backends import onnx_model, write_model
-from tests.support.server import Server, wait_for
+from tests.support.server import wait_for
+from tests.support.servers.action_models import borrowed, load_all
 
 ADDER = """
 import os
@@ -59,8 +60,8 @@ def write_adder(folder, version=1, name="x"):
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    root = tmp_path_factory.mktemp("sequences")
+def repository(shared_server):
+    root = shared_server.repository.root
     for name in ("adder", "reloaded", "killed"):
         write_adder(root / name)
     config = tensors() + sequences("oldest {}" + CONTROLS)
@@ -75,16 +76,20 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client(repository):
+def client(shared_server, repository):
     with (
-        Server(repository, "--model-control-mode=explicit", "--load-model=*") as server,
+        borrowed(shared_server) as server,
         triton.InferenceServerClient(server.url) as client,
     ):
+        load_all(server)
         yield client
 
 
 def send(client, model, word, value, version="", name="x"):
-    """`<a` starts sequence "a", `a` continues it and `a>` ends it."""
+    """Send one step of a sequence.
+
+    The word `<a` starts sequence "a", `a` continues it and `a>` ends it.
+    """
     tensor = triton.InferInput(name, [1, 1], "INT32").set_data_from_numpy(np.int32([[value]]))
     sequence = word.strip("<>")
     return client.infer(
@@ -98,10 +103,12 @@ def send(client, model, word, value, version="", name="x"):
 
 
 def totals(client, model, words, **more):
+    """Add 1 in each of these steps, and return the running total after each."""
     return [send(client, model, one, 1, **more).as_numpy("y").item() for one in words.split()]
 
 
 def place(client, model, word):
+    """Return the batch slot and the worker's pid that this step ran in."""
     return send(client, model, word, 0).as_numpy("where")[0].tolist()
 
 

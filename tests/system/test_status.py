@@ -13,7 +13,7 @@ from shoal.scheduler.shell.agent_port import MAX_CONNECTIONS
 from tests.support.clients.agent import agent_reply, free_ports
 from tests.support.paths import ROOT
 from tests.support.server import HOST, Server, wait_for
-from tests.support.servers.probes import Repository, ask, send
+from tests.support.servers.action_models import Repository, ask, send
 
 PAGE = ROOT / "docs" / "status.md"
 LENIENT = "--exit-on-error=false", "--strict-readiness=false"
@@ -65,6 +65,7 @@ def test_the_json_has_the_documented_shape_and_the_workers_facts(server):
 
 
 def shape(value):
+    """Return a JSON value with only its structure, and None for each scalar."""
     if isinstance(value, list):
         return [shape(one) for one in value]
     return {key: shape(one) for key, one in value.items()} if isinstance(value, dict) else None

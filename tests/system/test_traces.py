@@ -1,4 +1,4 @@
-"""Spans reach an OTLP receiver with the right parents, under both worker classes."""
+"""Spans reach an OTLP receiver with the right parents."""
 
 import http.client
 import json
@@ -20,9 +20,9 @@ def receiver():
         yield receiver
 
 
-@pytest.fixture(scope="module", params=["shoal", "asgi"])
-def server(request, receiver, tmp_path_factory):
-    flags = [f"--http-worker={request.param}", "--cache-config=local,size=1MiB"]
+@pytest.fixture(scope="module")
+def server(receiver, tmp_path_factory):
+    flags = ["--cache-config=local,size=1MiB"]
     flags += receiver.flags("opentelemetry,resource=team=a=b")
     env = {"OTEL_RESOURCE_ATTRIBUTES": "team=other,rack=7"}
     with Server(write_models(tmp_path_factory.mktemp("models")), *flags, env=env) as server:
@@ -34,19 +34,19 @@ def named(spans, name):
 
 
 @pytest.mark.parametrize(
-    ("order", "relay"),
+    ("action", "relay"),
     [
         ("named", f"relay(compute leaf({RAN}) queue)"),
         ("implied", f"relay(compute leaf({RAN}) queue)"),
         ("detached", f"relay({RAN})"),
     ],
 )
-def test_an_ensemble_with_a_bls_step_is_one_nested_trace(server, receiver, order, relay):
+def test_an_ensemble_with_a_bls_step_is_one_nested_trace(server, receiver, action, relay):
     trace, headers = new_trace()
     headers["TraceState"] = "a=1, b@c=x y"
     request_id = 'a"\n<b>'
     before_ns = time.time_ns()
-    reply = infer(server, "chain", order, headers=headers, id=request_id)
+    reply = infer(server, "chain", action, headers=headers, id=request_id)
     spans = receiver.trace(trace)
     assert tree(spans) == f"InferRequest(chain(leaf({RAN}) {relay}))"
 
@@ -62,7 +62,7 @@ def test_an_ensemble_with_a_bls_step_is_one_nested_trace(server, receiver, order
         found = [step.attributes[prefix + key] for key in ("model_name", "model_version")]
         assert (found, step.attributes[f"{prefix}request_id"]) == (["relay", 1], request_id)
     roles = {span.attributes["shoal.role"] for span in named(spans, "leaf")}
-    assert roles == ({"step"} if order == "detached" else {"step", "call"})
+    assert roles == ({"step"} if action == "detached" else {"step", "call"})
     context = {"traceparent": f"00-{trace}-{step.id}-01", "tracestate": "a=1,b@c=x y"}
     assert json.loads(reply.outputs["OUTPUT0"][0]) == context
 
@@ -70,7 +70,7 @@ def test_an_ensemble_with_a_bls_step_is_one_nested_trace(server, receiver, order
 def test_a_request_of_another_trace_hits_the_cache_and_is_marked(server, receiver):
     (first, headers), (second, compressed) = new_trace(), new_trace()
     infer(server, "leaf", "twice", headers=headers)
-    infer(server, "leaf", "twice", headers=compressed | {"Accept-Encoding": "gzip"})  # By Falcon.
+    infer(server, "leaf", "twice", headers=compressed | {"Accept-Encoding": "gzip"})  # Via Falcon.
     assert tree(receiver.trace(first)) == f"InferRequest(leaf({RAN}))"
     spans = receiver.trace(second)
     assert tree(spans) == "InferRequest(leaf)"

@@ -1,4 +1,4 @@
-"""A throwaway authority, with the files and flags for a server and a client of it."""
+"""TLS certificates from a throwaway authority, for a test's server and its clients."""
 
 import ssl
 
@@ -8,9 +8,11 @@ from tests.support.server import HOST
 
 
 class Certificates:
+    """Writes the files into `folder`, and gives the flags and client contexts that use them."""
+
     def __init__(self, folder):
         self.cert, self.key, self.root = (folder / f"{n}.pem" for n in ("cert", "key", "root"))
-        self.client = folder / "client.pem"  # Its key and its certificate.
+        self.client = folder / "client.pem"  # The client's key and certificate together.
         self._authority = trustme.CA()
         self._authority.cert_pem.write_to_path(self.root)
         self._authority.issue_cert("client").private_key_and_cert_chain_pem.write_to_path(
@@ -19,7 +21,7 @@ class Certificates:
         self.renew()
 
     def renew(self):
-        """Returns the server's new certificate, as DER."""
+        """Replace the server's key and certificate. Return the new certificate, as DER."""
         issued = self._authority.create_child_ca().issue_cert(HOST, "localhost")
         issued.private_key_pem.write_to_path(self.key)
         self.cert.write_bytes(b"".join(pem.bytes() for pem in issued.cert_chain_pems))
@@ -32,7 +34,7 @@ class Certificates:
         return [*flags, "--http-use-ssl=true"]
 
     def context(self, identified=True):
-        """For a client."""
+        """Return a client's `SSLContext`, which has the client's certificate if `identified`."""
         context = ssl.create_default_context(cafile=self.root)
         if identified:
             context.load_cert_chain(self.client)

@@ -1,4 +1,4 @@
-"""Plain gRPC calls to a test's server, with no retries, and orders for probes (tests/system)."""
+"""Plain gRPC calls to a test's server, without retries."""
 
 import json
 import threading
@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import grpc
+import psutil
 from tritonclient.grpc import service_pb2 as pb
 
-from tests.support.server import LIMIT_S, ending, wait_for
-from tests.support.servers.probes import later
+from tests.support.server import LIMIT_S, in_thread, stopping_callers, wait_for
 
 SERVICE = "/inference.GRPCInferenceService"
 
 
 def channel(url, credentials=None, options=()):
-    """One with a connection of its own."""
+    """Return a channel that shares its connection with no other channel."""
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0), *options]
     if credentials:
         return grpc.secure_channel(url, credentials, options)
@@ -24,7 +24,10 @@ def channel(url, credentials=None, options=()):
 
 
 def outcome(channel, path, data=b"", metadata=()):
-    """The status and message of any kind of call. A stream of responses is left at its first."""
+    """Make a call of any kind, and return its status and message.
+
+    A stream of responses is cancelled after its first.
+    """
     path = path if path.startswith("/") else f"{SERVICE}/{path}"
     call = channel.stream_stream(path)(iter([data]), timeout=LIMIT_S, metadata=metadata)
     try:
@@ -36,31 +39,34 @@ def outcome(channel, path, data=b"", metadata=()):
 
 
 def answers(url, call="ServerLive", data=b"", credentials=None):
+    """Return whether this call succeeds on a new connection."""
     with channel(url, credentials) as client:
         return outcome(client, call, data)[0] == "OK"
 
 
-def order(model, text="", **fields):
+def action_request(model, text="", **fields):
+    """Return a serialized request that tells a model of `action_models` what to do."""
     request = pb.ModelInferRequest(model_name=model, **fields)
-    tensor = request.inputs.add(name="order", datatype="BYTES", shape=[1, 1])
+    tensor = request.inputs.add(name="action", datatype="BYTES", shape=[1, 1])
     tensor.contents.bytes_contents.append(text.encode())
     return request.SerializeToString()
 
 
 def infer(channel, data, **options):
-    """The one string of the first output."""
+    """Send a serialized request, and return the one string in its first output."""
     reply = channel.unary_unary(f"{SERVICE}/ModelInfer")(data, timeout=LIMIT_S, **options)
     return pb.ModelInferResponse.FromString(reply).raw_output_contents[0][4:].decode()
 
 
 def ask(channel, model, text="", **options):
-    return SimpleNamespace(**json.loads(infer(channel, order(model, text), **options)))
+    """Have a model of `action_models` perform an action, and return its report."""
+    return SimpleNamespace(**json.loads(infer(channel, action_request(model, text), **options)))
 
 
 @contextmanager
 def load(url, data, clients=8, answer=lambda text: "OK"):
-    """Call without pause. Yields a count of the answers and the failures."""
-    tally, over, lock = Counter(), threading.Event(), threading.Lock()
+    """Call from several clients without pause. Yield a live count of the answers and failures."""
+    counts, over, lock = Counter(), threading.Event(), threading.Lock()
 
     def call():
         with channel(url) as own:
@@ -71,12 +77,33 @@ def load(url, data, clients=8, answer=lambda text: "OK"):
                     key = f"{error.code().name}: {error.details()}"
                     over.wait(0.01)
                 with lock:
-                    tally[key] += 1
+                    counts[key] += 1
 
-    with ending([later(call) for _ in range(clients)], over):
-        yield tally
+    with stopping_callers([in_thread(call) for _ in range(clients)], over):
+        yield counts
 
 
-def wait_for_more(tally, count=100):
-    wanted = sum(tally.copy().values()) + count
-    wait_for(lambda: sum(tally.copy().values()) >= wanted, "more calls")
+def wait_for_more(counts, count=100):
+    """Wait until the counter that `load` yields has grown by `count`."""
+    wanted = sum(counts.copy().values()) + count
+    wait_for(lambda: sum(counts.copy().values()) >= wanted, "more calls")
+
+
+def sockets_of(process, port, status):
+    """Return the process's sockets that are on this local port and in this state."""
+    try:
+        held = process.net_connections()
+    except psutil.NoSuchProcess:  # A stopping frontend may exit just after it was listed.
+        return []
+    return [one for one in held if (one.laddr[1], one.status) == (port, status)]
+
+
+def wait_for_listeners(server, count):
+    """Wait until exactly `count` frontends listen on the gRPC port, and return them."""
+
+    def listening():
+        port = server.grpc_port
+        return [one for one in server.frontends() if sockets_of(one, port, psutil.CONN_LISTEN)]
+
+    wait_for(lambda: len(listening()) == count, f"{count} frontends to listen")
+    return listening()

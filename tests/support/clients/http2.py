@@ -35,13 +35,15 @@ def is_trailers(received):
 
 
 class Connection:
+    """A raw HTTP/2 connection, which begins by sending the bytes `first`."""
+
     def __init__(self, port, first=b"", limit_s=LIMIT_S):
         self.socket = socket.create_connection((HOST, port), timeout=limit_s)
         self._file = self.socket.makefile("rb")
         self.socket.sendall(first)
 
     def frames(self):
-        """Until the server closes the connection."""
+        """Yield each frame that arrives, until the server closes the connection."""
         try:
             while head := self._file.read(9):
                 kind, flags, stream = struct.unpack(">BBI", head[3:])
@@ -51,7 +53,10 @@ class Connection:
             return
 
     def frames_until_ended(self, streams):
-        """Each of these calls must end, with trailers or a reset, before the connection does."""
+        """Yield frames until each of `streams` has ended, with trailers or a reset.
+
+        Fail if the connection closes first.
+        """
         unfinished = set(streams)
         for received in self.frames():
             yield received

@@ -52,7 +52,10 @@ def _decode(body):
 
 
 class Receiver:
-    """While `answering` is clear, it takes requests and does not answer them."""
+    """Collects the spans that a server exports.
+
+    While the event `answering` is clear, it reads exports and does not answer them.
+    """
 
     def __init__(self):
         self.spans = spans = []
@@ -85,7 +88,10 @@ class Receiver:
         self._server.server_close()
 
     def flags(self, *more):
-        """Those that send every request's spans here at once. Later ones win."""
+        """Return the flags that export every request's spans here at once.
+
+        `more` overrides them.
+        """
         settings = ["mode=opentelemetry", f"opentelemetry,url={self.url}", "level=TIMESTAMPS"]
         settings += ["rate=1", "opentelemetry,bsp_schedule_delay=5", *more]
         return [f"--trace-config={setting}" for setting in settings]
@@ -94,19 +100,25 @@ class Receiver:
         return [span for span in self.spans if span.name == "InferRequest"]
 
     def trace(self, trace):
-        """Its spans. Unless it was cancelled, its root is the last to be sent."""
+        """Wait for a trace's root span, and return all the trace's spans.
+
+        The root is exported last, unless the request was cancelled.
+        """
         wait_for(lambda: any(root.trace == trace for root in self.roots()), "the trace")
         return [span for span in self.spans if span.trace == trace]
 
 
 def new_trace(flags="01"):
-    """An id, and the headers of a request that is part of that trace."""
+    """Return a new trace id, and the headers that make a request part of that trace."""
     trace = f"{next(_traces):032x}"
     return trace, {"traceparent": f"00-{trace}-{CLIENT_SPAN}-{flags}"}
 
 
 def tree(spans, parent=CLIENT_SPAN):
-    """Such as `InferRequest(m(compute queue))`, with children in alphabetical order."""
+    """Describe the spans' nesting, as in `InferRequest(m(compute queue))`.
+
+    Children are in alphabetical order.
+    """
     children = sorted((one.name, tree(spans, one.id)) for one in spans if one.parent == parent)
     return " ".join(f"{name}({below})" if below else name for name, below in children)
 
@@ -139,10 +151,10 @@ def text(name, value):
 class TritonPythonModel:
     def execute(self, requests):
         (request,) = requests
-        order = pb_utils.get_input_tensor_by_name(request, "INPUT0").as_numpy()[0, 0].split()[0]
-        if order == b"raise":
+        action = pb_utils.get_input_tensor_by_name(request, "INPUT0").as_numpy()[0, 0].split()[0]
+        if action == b"raise":
             raise ValueError("kaboom")
-        trace = {b"named": request.trace(), b"detached": pb_utils.InferenceTrace()}.get(order)
+        trace = {b"named": request.trace(), b"detached": pb_utils.InferenceTrace()}.get(action)
         call = pb_utils.InferenceRequest(
             model_name="leaf", inputs=[text("INPUT0", uuid.uuid4().hex)],
             requested_output_names=["OUTPUT0"], **({"trace": trace} if trace else {}))
@@ -170,6 +182,11 @@ class TritonPythonModel:
 
 
 def write_models(folder, *names):
+    """Write the named models, or all of them.
+
+    `leaf` echoes, caches and splits. `relay` calls `leaf`, and returns its own trace context.
+    `words` streams its input a word at a time. `chain` is an ensemble of `leaf` and `relay`.
+    """
     for name in names or _CONFIGS:
         (folder / name / "1").mkdir(parents=True)
         (folder / name / "config.pbtxt").write_text(_CONFIGS[name] + _TENSORS)

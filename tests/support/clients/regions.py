@@ -1,4 +1,4 @@
-"""Files in /dev/shm, as a client would make them."""
+"""Files in /dev/shm, which tests register as a client's shared memory regions."""
 
 import secrets
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 
 def shm_path_fixture():
-    """Gives paths that nothing has yet, and removes whatever the test makes at them."""
+    """Return a fixture that makes up unused paths in /dev/shm, and removes them afterwards."""
 
     @pytest.fixture
     def shm_path():

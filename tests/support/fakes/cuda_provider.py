@@ -1,7 +1,7 @@
-"""ONNX Runtime's GPU providers, played by its real CPU one over the fake cuda-bindings.
+"""Imitates ONNX Runtime's GPU providers, with its real CPU provider and the fake cuda-bindings.
 
 The fake's device memory is host memory, so the real session binds the very pointers that it gets.
-Outputs reach the device only in stream order, and are spoiled as soon as their values are dropped.
+Outputs reach the device only in stream order, and their memory is freed with their `OrtValue`.
 """
 
 import ctypes
@@ -20,10 +20,13 @@ _RealSession = onnxruntime.InferenceSession
 
 @contextmanager
 def cuda_provider():
-    """Tensors whose names begin with `host`, and strings, are wanted on the CPU."""
+    """Patch ONNX Runtime, and yield the fake's state.
+
+    Sessions ask for strings, and for tensors whose names begin with `host`, on the CPU.
+    """
     with fake_libraries() as gpu:
         state = SimpleNamespace(gpu=gpu, working={CPU, CUDA, TENSORRT}, asked=[], bound_runs=0)
-        state.unreleased_runs = 0  # Those whose pinned scratch memory the provider still holds.
+        state.unreleased_runs = 0  # Runs whose pinned scratch memory the provider still holds.
         changes = {
             "InferenceSession": lambda *given, **more: _Session(state, *given, **more),
             "get_available_providers": lambda: [TENSORRT, CUDA, CPU],

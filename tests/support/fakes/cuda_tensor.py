@@ -52,7 +52,7 @@ class CudaTensor:
 
 
 def describe(capsule):
-    """The address, device, shape and strides that a consumer would find."""
+    """Return the address, device, shape and strides that a consumer would find in the capsule."""
     fields = _LAYOUT.unpack(ctypes.string_at(_pointer(capsule, _NAME), _LAYOUT.size))
     data, kind, ordinal, rank, _, _, _, shape, strides, offset_bytes, _, _ = fields
     lists = (tuple((ctypes.c_int64 * rank).from_address(one)) for one in (shape, strides))

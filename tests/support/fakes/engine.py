@@ -1,8 +1,8 @@
 """Stands in for `vllm`, `trtllm-serve` or `transformers`, whichever name it is run under.
 
-It counts: " 0", " 1" and so on, a token each. Like `transformers serve`, it knows no stop strings.
-Some prompts make it behave otherwise, and so do the models "broken" and "slow". What it is asked
-goes to the file `journal` in the folder FAKE_ENGINE_DIR.
+The text that it generates is " 0", " 1" and so on, a token each. Like `transformers serve`, it
+ignores stop strings. Certain prompts make it misbehave (see `do_POST` and `generate`), and so do
+the models "broken" and "slow". It records each request in the file `journal` in FAKE_ENGINE_DIR.
 """
 
 import json

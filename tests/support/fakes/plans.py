@@ -6,7 +6,9 @@ VERSION = "10.16.0.0"
 
 
 def tensor(name, shape, formula="", dtype="FLOAT", **traits):
-    """An output has a `formula`, in NumPy, of the inputs.
+    """Describe one of a plan's tensors.
+
+    An output has a `formula`: a NumPy expression of the inputs.
 
     A letter in `shape` is a variable size, and must be equal in all the inputs that have it.
     """
@@ -16,7 +18,10 @@ def tensor(name, shape, formula="", dtype="FLOAT", **traits):
 
 
 def plan(*tensors, profiles=({},), **traits):
-    """Each profile gives (least, best, most) for some letters, and for shape tensors by name."""
+    """Return a plan's bytes.
+
+    Each profile gives (min, opt, max) for some letters, and for shape tensors by name.
+    """
     usual = {"version": VERSION, "host_code": False, "plugin": "", "capturable": True}
     inputs = [one for one in tensors if not one["formula"]]
     ranges = [{one["name"]: _range(one, profile) for one in inputs} for profile in profiles]
@@ -39,7 +44,10 @@ def doubler(**traits):
 
 
 def resizer(**traits):
-    """Gives `x` the shape `size`, whose first value counts the rows, and says what it made."""
+    """Return a plan that resizes `x` to the shape tensor `size`, and outputs that shape as `made`.
+
+    The first value of `size` is the number of rows.
+    """
     return plan(
         tensor("x", "NK"),
         tensor("size", [3], dtype="INT32", is_shape=True),
@@ -50,6 +58,6 @@ def resizer(**traits):
 
 
 def finder():
-    """How much it returns depends on the values."""
+    """Return a plan whose output's size depends on the values of its input."""
     found = tensor("found", "F", "np.flatnonzero(x)", "INT64", dependent=True)
     return plan(tensor("x", "K"), found, profiles=[{"K": (1, 4, 4096)}])

@@ -1,4 +1,4 @@
-"""OpenVINO's files, from graphs in ONNX's text syntax."""
+"""Converts ONNX models to OpenVINO's models and to their IR files."""
 
 import tempfile
 from pathlib import Path

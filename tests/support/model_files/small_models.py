@@ -5,7 +5,7 @@ import textwrap
 from tests.support.backends import write_model
 from tests.support.server import tensor
 
-CRASH = -99  # Every model's worker dies of this input.
+CRASH = -99  # This input makes any of these models kill its own worker.
 _SOURCE = """\
 import os, time, numpy as np, triton_python_backend_utils as pb
 
@@ -33,14 +33,17 @@ def signature(max_batch_size=1, x="1", y="1", y_fields=""):
 
 
 def add_model(root, name, body="pass", config=None, files=None):
-    """`body` runs for each request, and may give `x` a new value, which becomes `y`."""
+    """Write a model. The code `body` runs for each request, and its final `x` is output as `y`."""
     source = _SOURCE.format(crash=CRASH, body=textwrap.indent(textwrap.dedent(body), " " * 8))
     config = f'backend: "python"\n{config or signature()}'
     write_model(root / name, config, {"1/model.py": source, **(files or {})})
 
 
 def chain_config(models, fields, version=-1):
-    """Of an ensemble that passes `x` through these models in turn. `fields` has its tensors."""
+    """Return the configuration of an ensemble that passes `x` through these models in turn.
+
+    `fields` is the text that declares the ensemble's tensors.
+    """
     links = ["x", *(f"t{index}" for index in range(1, len(models))), "y"]
     steps = "".join(
         f'step {{ model_name: "{model}" model_version: {version} '

@@ -1,11 +1,11 @@
-"""TensorFlow's files, as `write_model` takes them."""
+"""TensorFlow SavedModels, as files in the form that `write_model` takes."""
 
 import tempfile
 from pathlib import Path
 
 
 def exported(save):
-    """`save` writes a SavedModel to the path that it is given."""
+    """Return the files of the SavedModel that `save` writes to the path that it is given."""
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder, "model.savedmodel")
         save(str(root))
@@ -14,7 +14,7 @@ def exported(save):
 
 
 def saved_function(function, **specs):
-    """A SavedModel whose default signature is `function`. A spec is (shape, dtype)."""
+    """Return a SavedModel whose default signature is `function`. A spec is (shape, dtype)."""
     import tensorflow as tf
 
     specs = [tf.TensorSpec(*spec, name) for name, spec in specs.items()]

@@ -15,7 +15,7 @@ def _quietly():
 
 
 def scripted(source, **buffers):
-    """A TorchScript module from the text of its methods."""
+    """Return the bytes of a TorchScript module, given the source of its methods."""
     import torch
 
     with _quietly():
@@ -28,7 +28,7 @@ def scripted(source, **buffers):
 
 
 def eager(source, **buffers):
-    """The same module in Python."""
+    """Return an ordinary `torch.nn.Module`, given the source of its methods."""
     import torch
 
     methods = {}
@@ -55,7 +55,10 @@ def saved(program):
 
 
 def compiled(program, **settings):
-    """This takes ten seconds or more. `settings` are those of `aot_inductor`."""
+    """Return the bytes of an AOTInductor package, which takes ten seconds or more to compile.
+
+    `settings` are options of `aot_inductor`.
+    """
     import torch._inductor
 
     settings = {"compile_wrapper_opt_level": "O0", **settings}

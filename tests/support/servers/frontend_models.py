@@ -1,4 +1,4 @@
-"""The little models that the frontend's tests serve, and servers for them."""
+"""Small Python models for tests of the frontend, and servers for them."""
 
 from contextlib import contextmanager
 
@@ -7,8 +7,6 @@ import pytest
 from shoal.config.datatypes import DATATYPES
 from tests.support.backends import write_model
 from tests.support.server import Server, wait_for
-
-WORKERS = ("shoal", "asgi")
 
 _PROGRAM = """
 import pathlib, time
@@ -61,19 +59,22 @@ MODELS = {
     "pairs": (_config({"x": "FP32"}, {"y": "FP32", "batch": "INT32"}, rest=_PAIRS), _NEGATE),
     "grid": (_config({"x": "FP32"}, {"out_x": "FP32"}, "[-1, -1]"), _ECHO),
     "gated": (_config({"x": "UINT8"}, {"y": "INT64"}), _GATE),
-    "stats": _PARAMETERS,  # Its name is also a route's.
+    "stats": _PARAMETERS,  # This name is also part of a route.
     "modèle +1%": _PARAMETERS,
 }
 
 
 @contextmanager
-def serving(folder, worker, models, *flags, **options):
-    """A server that must end with the frontends it began with, and no traceback in its log."""
+def serving(folder, models, *flags, **options):
+    """Serve these `MODELS` from `folder`.
+
+    On exit, require that no frontend has died and that the log has no traceback.
+    """
     for name in models:
         config, answer = MODELS[name]
         write_model(folder / "models" / name, config, {"1/model.py": _PROGRAM + answer})
-    with Server(folder / "models", f"--http-worker={worker}", *flags, **options) as server:
-        server.worker, server.folder = worker, folder
+    with Server(folder / "models", *flags, **options) as server:
+        server.folder = folder
         frontends = set(server.frontends())
         yield server
         assert frontends <= set(server.frontends())
@@ -81,28 +82,24 @@ def serving(folder, worker, models, *flags, **options):
 
 
 def server_fixture(models, *flags):
-    """One server for the module, under each worker class in turn."""
+    """Return a fixture that serves these `MODELS` to a whole module."""
 
-    @pytest.fixture(scope="module", params=WORKERS)
-    def server(request, tmp_path_factory):
-        with serving(tmp_path_factory.mktemp("server"), request.param, models, *flags) as server:
+    @pytest.fixture(scope="module")
+    def server(tmp_path_factory):
+        with serving(tmp_path_factory.mktemp("server"), models, *flags) as server:
             yield server
 
     return server
 
 
-def only_tuned(reason):
-    """Mark a test of something that Gunicorn's own worker does not do, for this reason."""
-    return pytest.mark.parametrize("server", ["shoal"], indirect=True)
-
-
 def connections(server):
+    """Return the open connections of a server that has one frontend."""
     (frontend,) = server.frontends()
     return [one for one in frontend.net_connections() if one.raddr]
 
 
 class Gate:
-    """While it is shut, the model `gated` does not return."""
+    """Inside the `with` block, the model `gated` holds each request until `open` is called."""
 
     def __init__(self, server):
         self._server = server

@@ -1,4 +1,8 @@
-"""The models that only these tests serve, and ways to build and read raw messages."""
+"""Models for tests of gRPC, and ways to build and read raw messages.
+
+`clerk` answers with what it can see of a request. `talker` is decoupled, and streams each word of
+its input. Certain words make them fail, or wait to be cancelled.
+"""
 
 import queue
 from contextlib import contextmanager
@@ -12,7 +16,7 @@ from tests.support.servers import frontend_models as shared
 
 _TENSORS = """
 backend: "python"
-input { name: "order" data_type: TYPE_STRING dims: 1 }
+input { name: "action" data_type: TYPE_STRING dims: 1 }
 output { name: "word" data_type: TYPE_STRING dims: 1 }
 """
 _HEAD = """
@@ -38,17 +42,17 @@ def linger(request, watched):
         time.sleep(0.005)
     note(f"{request.request_id()}.cancelled")
 
-def order_of(request):
+def action_of(request):
     return request.inputs()[0].as_numpy()[0].decode()
 """
 _CLERK = """
 def answer(request):
-    order = order_of(request)
-    if order == "fail":
+    action = action_of(request)
+    if action == "fail":
         return refuse()
-    if order == "linger":
+    if action == "linger":
         linger(request, request)
-    if order == "annotate":
+    if action == "annotate":
         return say("", parameters={"b": True, "i": -3, "s": "é"})
     return say(f"{request.correlation_id()!r} {request.flags()} {request.parameters()}")
 
@@ -75,7 +79,7 @@ def talk(request, words, sender):
 class TritonPythonModel:
     def execute(self, requests):
         for request in requests:
-            arguments = request, order_of(request).split(), request.get_response_sender()
+            arguments = request, action_of(request).split(), request.get_response_sender()
             threading.Thread(target=talk, args=arguments, daemon=True).start()
 """
 _OWN = {
@@ -93,6 +97,7 @@ def write_models(folder):
 
 
 def parameters(**values):
+    """Return Python values as the `parameters` of a gRPC request."""
     fields = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
     return {
         key: value if isinstance(value, dict) else {fields[type(value)]: value}
@@ -101,7 +106,7 @@ def parameters(**values):
 
 
 def tensor(datatype, length, **fields):
-    """An input of the model `echo`."""
+    """Return an input for the model `echo`."""
     return {"name": datatype, "datatype": datatype, "shape": [length], **fields}
 
 
@@ -110,8 +115,9 @@ def echo(*inputs, raw=(), **fields):
     return pb.ModelInferRequest(model_name="echo", inputs=inputs, raw_input_contents=raw, **fields)
 
 
-def order(model, text, request_id="", **values):
-    given = {"name": "order", "datatype": "BYTES", "shape": [1]}
+def action_request(model, text, request_id="", **values):
+    """Return a request that gives `text` to `clerk` or `talker`. `values` are its parameters."""
+    given = {"name": "action", "datatype": "BYTES", "shape": [1]}
     given["contents"] = {"bytes_contents": [text.encode()]}
     return pb.ModelInferRequest(
         model_name=model, id=request_id, inputs=[given], parameters=parameters(**values)
@@ -132,7 +138,10 @@ def word(response):
 
 
 def summary(message):
-    """Of a stream's message: the id, the word or error or None, and the final flag or None."""
+    """Reduce a stream's message to three values.
+
+    They are the request's id; the word, "error" or None; and the final flag or None.
+    """
     response = message.infer_response
     said = word(response) if response.outputs and response.outputs[0].name == "word" else None
     flag = response.parameters.get("triton_final_response")
@@ -141,7 +150,10 @@ def summary(message):
 
 @contextmanager
 def open_stream(stub, timeout=LIMIT_S, **options):
-    """Gives a function that sends a request, or None to end them, and the call."""
+    """Open `ModelStreamInfer`.
+
+    Yield a function that sends a request, and the call. Sending None ends the requests.
+    """
     requests = queue.SimpleQueue()
     call = stub.ModelStreamInfer(iter(requests.get, None), timeout=timeout, **options)
     try:

@@ -8,7 +8,11 @@ DECOUPLED = "model_transaction_policy { decoupled: true }"
 
 
 def tensors(section, optional=False, **kinds):
-    """Each is a datatype, which has one element, or a datatype and its dims."""
+    """Return the config.pbtxt text of inputs or outputs.
+
+    Each keyword is a tensor's name. Its value is a datatype, for one element, or a datatype and
+    dims.
+    """
     lines = []
     for name, kind in kinds.items():
         datatype, dims = (kind, [1]) if isinstance(kind, str) else kind

@@ -1,3 +1,5 @@
+"""One server for this package, and a client of it in each of tritonclient's four forms."""
+
 import pytest
 
 from tests.system.clients.forms import FORMS, Client

@@ -1,4 +1,4 @@
-"""The four forms of tritonclient behind one blocking interface, with nothing in them replaced."""
+"""One blocking interface to tritonclient's four forms: HTTP and gRPC, with and without asyncio."""
 
 import asyncio
 import inspect
@@ -16,7 +16,7 @@ FORMS = ["http", "http.aio", "grpc", "grpc.aio"]
 
 
 class Client:
-    """Has the methods of `InferenceServerClient`. Those that give a protobuf give a dict."""
+    """Has the methods of `InferenceServerClient`, but returns each protobuf as a dict."""
 
     def __init__(self, form, server):
         self.module = import_module(f"tritonclient.{form}")
@@ -54,7 +54,9 @@ class Client:
 
     @contextmanager
     def refusal(self, http, grpc, mentions=""):
-        """Expects an error with the status of this form's protocol."""
+        """Expect the block to fail with whichever of these two statuses suits the client's
+        protocol.
+        """
         with pytest.raises(InferenceServerException) as caught:
             yield
         assert caught.value.status() == (f"StatusCode.{grpc}" if self.grpc else str(http))
@@ -85,7 +87,9 @@ class Client:
 
 
 def plain(value):
-    """A protobuf as HTTP would show it: with defaults, enums by name and integers as numbers."""
+    """Return a protobuf as HTTP would show it: with defaults, enums by name and integers as
+    numbers.
+    """
     if not isinstance(value, Message):
         return value
     document = {}

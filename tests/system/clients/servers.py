@@ -20,7 +20,10 @@ FLAGS += [f"--{protocol}-header-forward-pattern=^x-forward-.*" for protocol in (
 
 
 def differs(*, shoal, triton):
-    """A deliberate difference, listed in docs/grpc.md or docs/triton.md. Both are asserted."""
+    """Return the value to expect from the server under test, where the two differ on purpose.
+
+    Each such difference is listed in the manual.
+    """
     return triton if TRITON_COMMAND else shoal
 
 

@@ -1,4 +1,4 @@
-"""Inference in every form."""
+"""Inference through each of tritonclient's four forms."""
 
 import json
 

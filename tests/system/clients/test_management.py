@@ -1,4 +1,4 @@
-"""Health, metadata, configuration, statistics, the repository and settings, in every form."""
+"""Health, metadata, statistics, the repository and settings, through tritonclient's four forms."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""System shared memory, in every form."""
+"""System shared memory through each of tritonclient's four forms."""
 
 import uuid
 from contextlib import suppress
@@ -19,7 +19,7 @@ def unregister(client):
 
 
 def unregister_patiently(client):
-    """Triton may hold a region for a moment after its reply."""
+    """Retry until it succeeds, because Triton may hold a region for a moment after its reply."""
 
     def done():
         with suppress(InferenceServerException):
@@ -36,7 +36,10 @@ def key():
 
 @pytest.fixture
 def region(client, key):
-    """Registered as `data`, with room for three tensors. The first two are A and B."""
+    """A region that is registered as `data`, with room for three tensors.
+
+    The first two are A and B.
+    """
     handle = shared_memory.create_shared_memory_region("data", key, 3 * SIZE)
     try:
         shared_memory.set_shared_memory_region(handle, [ROWS * 3, ROWS])

@@ -1,4 +1,4 @@
-"""What only a generated gRPC stub can send."""
+"""Requests that tritonclient cannot make, sent through the generated gRPC stubs."""
 
 import grpc
 import numpy as np

@@ -1,4 +1,4 @@
-"""The death of a frontend, of Gunicorn or of the scheduler. With field report 4 (leaks)."""
+"""The death of a frontend, of Gunicorn or of the scheduler, and leaks of memory or processes."""
 
 import os
 import resource
@@ -11,15 +11,13 @@ import psutil
 import pytest
 
 from tests.support.backends import onnx_model, write_model
-from tests.support.server import Server, tensor, wait_for
-from tests.support.servers import probes
-from tests.support.servers.probes import (
+from tests.support.server import Server, in_thread, tensor, wait_for
+from tests.support.servers.action_models import (
     EXPLICIT,
     ask,
-    later,
     load,
-    running_order,
     send,
+    start_action,
     unload,
     wait_until_gone,
     wait_until_queued,
@@ -27,7 +25,6 @@ from tests.support.servers.probes import (
 
 pytestmark = pytest.mark.slow
 
-repository = probes.repository
 MIB = 1 << 20
 
 
@@ -35,14 +32,13 @@ def resident_bytes(server):
     return sum(one.memory_info().rss for one in [psutil.Process(server.pid), *server.descendants()])
 
 
-@pytest.mark.parametrize("worker_class", ["shoal", "asgi"])
-def test_a_dead_frontend_or_gunicorn_is_replaced_and_its_memory_reclaimed(repository, worker_class):
-    with Server(repository.add("m"), f"--http-worker={worker_class}") as server:
+def test_a_dead_frontend_or_gunicorn_is_replaced_and_its_memory_reclaimed(repository):
+    with Server(repository.add("m")) as server:
         worker = ask(server, "m").pid
         for role in ("frontend", "gunicorn"):
             (frontend,) = server.frontends()
-            held = running_order(server, repository, "m", f"wait {role}")
-            queued = later(send, server, "m", "echo " + "x" * MIB)
+            held = start_action(server, repository, "m", f"wait {role}")
+            queued = in_thread(send, server, "m", "echo " + "x" * MIB)
             wait_until_queued(server, "m", 1)
             assert server.shared_bytes() > MIB
 
@@ -50,7 +46,7 @@ def test_a_dead_frontend_or_gunicorn_is_replaced_and_its_memory_reclaimed(reposi
             assert isinstance(held.exception(), ConnectionError)
             assert isinstance(queued.exception(), ConnectionError)
             wait_until_queued(server, "m", 0)  # Asks the replacement, on the same port.
-            repository.open(role)
+            repository.open_gate(role)
             assert ask(server, "m").pid == worker
             wait_until_gone([frontend])
             wait_for(lambda: server.shared_bytes() < MIB, "the dead frontend's memory")
@@ -61,7 +57,7 @@ def test_a_dead_frontend_or_gunicorn_is_replaced_and_its_memory_reclaimed(reposi
 def test_a_killed_scheduler_takes_every_process_with_it(repository):
     with Server(repository.add("m")) as server:
         ask(server, "m", "children")
-        running_order(server, repository, "m", "hang")
+        start_action(server, repository, "m", "hang")
         family = server.descendants()
         server.process.kill()
         wait_until_gone(family)
@@ -94,11 +90,11 @@ def test_a_frontend_answers_503_until_the_next_scheduler(repository, tmp_path):
             assert not front.ready()
             with Server(repository, command="scheduler", folder=folder) as scheduler:
                 wait_for(front.ready, "the frontend to connect")
-                held = running_order(front, repository, "m", f"wait {ending.name}")
+                held = start_action(front, repository, "m", f"wait {ending.name}")
                 family = scheduler.descendants()
                 scheduler.process.send_signal(ending)
                 wait_for(lambda: not front.ready(), "unreadiness")
-                repository.open(ending.name)
+                repository.open_gate(ending.name)
                 assert held.result().status == (200 if ending == signal.SIGTERM else 503)
                 assert scheduler.process.wait() == (0 if ending == signal.SIGTERM else -ending)
                 wait_until_gone(family)
@@ -113,16 +109,16 @@ def test_the_name_of_a_segment_whose_creator_was_killed_is_removed(repository):
         "import posix_ipc; create = posix_ipc.SharedMemory\n"
         "posix_ipc.SharedMemory = lambda *arguments: create(*arguments) and os._exit(9)"
     )
-    bystander = Path(f"/dev/shm/shoal-{os.getpid()}-{'0' * 24}")
+    unrelated = Path(f"/dev/shm/shoal-{os.getpid()}-{'0' * 24}")
     with Server(repository.add("m", code=die_before_unlinking)) as server:
         (victim,) = repository.pids("m")
-        bystander.touch()
+        unrelated.touch()
         try:
             assert "exited with status 9" in send(server, "m").error
             assert not list(Path("/dev/shm").glob(f"shoal-{victim}-*"))
-            assert bystander.exists()
+            assert unrelated.exists()
         finally:
-            bystander.unlink()
+            unrelated.unlink()
 
 
 def test_memory_returns_after_loading_and_unloading_a_large_model(repository):

@@ -1,4 +1,4 @@
-"""A process that stands still is noticed, and one that was only frozen with the rest is spared."""
+"""A process that stalls is noticed, but not blamed if the whole server was frozen with it."""
 
 import signal
 import time
@@ -11,21 +11,21 @@ import tritonclient.grpc as grpcclient
 from shoal.ipc.memory_socket import CALL_LIMIT_S
 from shoal.linux.stalls import STALL_LIMIT_S
 from tests.support.clients.agent import agent_reply, free_ports
-from tests.support.server import Server, alive, wait_for
-from tests.support.servers.probes import Repository, ask, later, option, report, running_order, send
+from tests.support.server import Server, alive, in_thread, wait_for
+from tests.support.servers.action_models import Repository, ask, option, report, send, start_action
 
 pytestmark = pytest.mark.slow
 
 MIB = 1 << 20
 # `large` makes its reply only once the gate is open, and needs a new segment for it.
-ORDERS = "ORDERS['large'] = lambda gate: wait_at(gate) or 'x' * (1 << 20)\n"
+ACTIONS = "ACTIONS['large'] = lambda gate: wait_at(gate) or 'x' * (1 << 20)\n"
 STREAMER = """
 import time, numpy as np, triton_python_backend_utils as pb
 from pathlib import Path
 class TritonPythonModel:
     def execute(self, requests):
         sender = requests[0].get_response_sender()
-        gate = Path(pb.get_input_tensor_by_name(requests[0], "order").as_numpy().item().decode())
+        gate = Path(pb.get_input_tensor_by_name(requests[0], "action").as_numpy().item().decode())
         for number in range(8):
             text = np.array([["x" * (300 << 10)]], object)
             sender.send(pb.InferenceResponse([pb.Tensor("report", text)]))
@@ -40,7 +40,7 @@ HOOK = "TritonPythonModel.is_ready = lambda self: True\n"
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     repository = Repository(tmp_path_factory.mktemp("stalls"))
-    repository.add("m", option("execution_timeout_ms", 5000), ORDERS).add("hooked", code=HOOK)
+    repository.add("m", option("execution_timeout_ms", 5000), ACTIONS).add("hooked", code=HOOK)
     repository.configure("streamer", "model_transaction_policy { decoupled: true }")
     repository.write("streamer/1/model.py", STREAMER)
     (port,) = free_ports(1)
@@ -66,17 +66,17 @@ def stopped(*processes):
 
 def test_a_stalled_scheduler_is_not_ready_and_costs_nothing_when_it_resumes(server):
     repository, family = server.repository, set(server.descendants())
-    gate = repository.desk / "scheduler"
-    stream = later(server.post, "/v2/models/streamer/generate_stream", {"order": str(gate)})
+    gate = repository.control_dir / "scheduler"
+    stream = in_thread(server.post, "/v2/models/streamer/generate_stream", {"action": str(gate)})
     wait_for(lambda: gate.with_suffix(".begun").exists() or stream.done(), "the stream")
-    held = running_order(server, repository, "m", "large scheduler")
+    held = start_action(server, repository, "m", "large scheduler")
     with (
         stopped(psutil.Process(server.pid)),
         grpcclient.InferenceServerClient(server.grpc_url) as client,
     ):
         stopped_s = time.monotonic()
-        hook = later(server.ready, "hooked")
-        repository.open("scheduler")
+        hook = in_thread(server.ready, "hooked")
+        repository.open_gate("scheduler")
         wait_for(lambda: not server.ready(), "unreadiness")
         assert server.get("/v2/health/ready").error == "the scheduler is not responding"
         assert [hook.result(), server.ready("m")] == [False, False]
@@ -99,13 +99,13 @@ def test_a_stalled_scheduler_is_not_ready_and_costs_nothing_when_it_resumes(serv
 def test_a_freeze_of_every_process_costs_nothing(server):
     (frontend,) = server.frontends()
     family = set(server.descendants())
-    held = running_order(server, server.repository, "m", "wait freeze")
+    held = start_action(server, server.repository, "m", "wait freeze")
     watchers = [psutil.Process(server.pid), frontend.parent()]
     with stopped(*family.difference(watchers)):
         with stopped(*watchers):
             time.sleep(STALL_LIMIT_S + 1)
-        time.sleep(1)  # The watchers look before the others have thawed.
-    server.repository.open("freeze")
+        time.sleep(1)  # The two watchers run their checks before the others resume.
+    server.repository.open_gate("freeze")
     assert held.result().status == 200
     assert server.ready()
     assert set(server.descendants()) == family

@@ -15,8 +15,15 @@ from contextlib import closing, contextmanager, suppress
 from tests.support.backends import write_model
 from tests.support.clients.agent import free_ports
 from tests.support.paths import ROOT
-from tests.support.server import HOST, LIMIT_S, Server, ending, tensor, wait_for
-from tests.support.servers.probes import later
+from tests.support.server import (
+    HOST,
+    LIMIT_S,
+    Server,
+    in_thread,
+    stopping_callers,
+    tensor,
+    wait_for,
+)
 
 CONFIG = (ROOT / "deploy" / "haproxy.cfg").read_text()
 GRPC_CONFIG = (ROOT / "deploy" / "haproxy-grpc.cfg").read_text()
@@ -69,6 +76,8 @@ _SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 60000000 }"
 
 
 class Fleet:
+    """The servers `a` and `b`, and the HAProxy in front of them. `stack` stops them all."""
+
     def __init__(self, folder, stack, flags=(), defaults="", grpc=False):
         """`flags` are for each server, and `defaults` are lines for that section of the file."""
         self.servers = {}
@@ -119,7 +128,7 @@ class Fleet:
         self.servers[name] = self._stack.enter_context(server)
 
     def view(self):
-        """HAProxy's statistics for each server of `general`."""
+        """Return HAProxy's statistics for each server of the backend `general`."""
         with suppress(ConnectionRefusedError), self.connect(self._statistics_port) as connection:
             connection.request("GET", "/;csv")
             rows = csv.DictReader(connection.getresponse().read().decode().splitlines())
@@ -143,7 +152,7 @@ class Fleet:
     @contextmanager
     def load(self, model, clients):
         """Yield a count of replies by server. No request may fail, and no client retries."""
-        tally, over, lock = Counter(), threading.Event(), threading.Lock()
+        counts, over, lock = Counter(), threading.Event(), threading.Lock()
 
         def call(keeps_alive):
             with self.connect() as connection:
@@ -154,16 +163,17 @@ class Fleet:
                         name = f"failed: {error!r}"
                         connection.close()
                     with lock:
-                        tally[name] += 1
+                        counts[name] += 1
                     if not keeps_alive:
                         connection.close()
 
-        with ending([later(call, number % 4) for number in range(clients)], over):
-            yield tally
-        assert tally.keys() <= self.servers.keys(), tally
+        with stopping_callers([in_thread(call, number % 4) for number in range(clients)], over):
+            yield counts
+        assert counts.keys() <= self.servers.keys(), counts
 
 
 def served_by(connection, model, headers=None, **fields):
+    """Make a request that must succeed, and return the name of the server that answered."""
     body = json.dumps(REQUEST | fields).encode()
     connection.request("POST", f"/v2/models/{model}/infer", body, headers or {})
     response = connection.getresponse()

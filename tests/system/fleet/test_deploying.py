@@ -18,14 +18,14 @@ pytestmark = pytest.mark.fleet
 
 
 def steps():
-    """Each command, and the lines that the page shows after it."""
+    """Return each command of the page, and the lines that the page shows after it."""
     blocks = re.findall(r"(?ms)^```console\n(.*?)^```", PAGE.read_text())
     parts = re.split(r"(?m)^\$ ", "".join(blocks))[1:]
     return [(command, shown) for command, *shown in map(str.splitlines, parts)]
 
 
-def essence(line):
-    """Without what differs from run to run."""
+def normalized(line):
+    """Return the line without what differs from run to run: release ids, times and spacing."""
     return " ".join(re.sub(r"\b[0-9a-f]{12}\b|\S+T\S+Z", "*", line).split())
 
 
@@ -50,5 +50,5 @@ def test_every_command_does_what_the_page_shows(tmp_path):
     assert len(results) == len(steps()) > 20
     for (command, shown), (printed, status) in zip(steps(), results, strict=True):
         assert int(status) == any(line.endswith("failed") for line in shown), command
-        lines = iter(map(essence, printed.splitlines()))
-        assert all(essence(line) in lines for line in shown), command  # In this order.
+        lines = iter(map(normalized, printed.splitlines()))
+        assert all(normalized(line) in lines for line in shown), command  # In this order.

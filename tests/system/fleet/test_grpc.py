@@ -12,45 +12,36 @@ from tritonclient.grpc import service_pb2 as pb
 from tests.support.clients import http2
 from tests.support.clients.certificates import Certificates
 from tests.support.clients.grpc_calls import (
+    action_request,
     answers,
     ask,
     channel,
     infer,
     load,
-    order,
     outcome,
+    wait_for_listeners,
     wait_for_more,
 )
-from tests.support.server import HOST, LIMIT_S, Server, wait_for
-from tests.support.servers import probes
-from tests.support.servers.probes import later
+from tests.support.server import HOST, LIMIT_S, Server, in_thread, wait_for
+from tests.support.servers import action_models
 from tests.system.fleet.balancer import Fleet
-from tests.system.test_grpc import stop_under_load, wait_for_listeners
 
 pytestmark = pytest.mark.fleet
-repository = probes.repository
-
-
-def test_the_built_in_worker_class_stops_without_failing_a_call(repository):
-    flags = "--frontends=2", "--http-worker=asgi"
-    with Server(repository.add("m").add("slow"), *flags, grpc=True) as server:
-        wait_for_listeners(server, 2)
-        stop_under_load(server, repository)
 
 
 def test_a_drain_a_reload_and_a_replaced_frontend_fail_no_call(repository):
     with Server(repository.add("m"), "--frontends=2", grpc=True) as server:
-        with load(server.grpc_url, order("m")) as tally:
-            repository.program("m", probes.SECOND_EDITION)
+        with load(server.grpc_url, action_request("m")) as counts:
+            repository.write_code("m", action_models.SECOND_REVISION)
             for command in ("drain", "reload", "undrain"):
                 assert server.command(command).returncode == 0
-                wait_for_more(tally)
+                wait_for_more(counts)
             for frontend in wait_for_listeners(server, 2):
                 frontend.terminate()
-                probes.wait_until_gone([frontend])
+                action_models.wait_until_gone([frontend])
                 wait_for_listeners(server, 2)
-                wait_for_more(tally)
-        assert tally.keys() == {"OK"}
+                wait_for_more(counts)
+        assert counts.keys() == {"OK"}
 
 
 def test_frontends_outlast_their_scheduler(repository, tmp_path):
@@ -59,26 +50,27 @@ def test_frontends_outlast_their_scheduler(repository, tmp_path):
     with front, channel(front.grpc_url) as client:
         wait_for_listeners(front, 1)
         absent = "UNAVAILABLE", "the scheduler is not running"
-        assert outcome(client, "ModelInfer", order("m")) == absent
+        assert outcome(client, "ModelInfer", action_request("m")) == absent
         for _ in range(2):
             with Server(repository.add("m"), command="scheduler", folder=folder) as back:
                 wait_for(front.ready, "readiness")
                 assert ask(client, "m").model == "m"
                 back.process.kill()
-                wait_for(lambda: outcome(client, "ModelInfer", order("m")) == absent, "the loss")
+                wait_for(
+                    lambda: outcome(client, "ModelInfer", action_request("m")) == absent, "the loss"
+                )
             assert outcome(client, "ServerLive")[0] == "OK"
 
 
-@pytest.mark.parametrize("worker", ["shoal", "asgi"])
-def test_grpc_alone_with_tls(repository, tmp_path, worker):
+def test_grpc_alone_with_tls(repository, tmp_path):
     files = Certificates(tmp_path)
-    flags = ["--allow-http=false", "--allow-metrics=false", f"--http-worker={worker}"]
+    flags = ["--allow-http=false", "--allow-metrics=false"]
     flags += ["--grpc-use-ssl=1", f"--grpc-server-cert={files.cert}"]
     flags += [f"--grpc-server-key={files.key}", f"--grpc-root-cert={files.root}"]
     with closing(Server(repository.add("m"), *flags, grpc=True)) as server:
         url = server.wait_for_log(r"gRPC +(\S+)")[1]
         credentials = grpc.ssl_channel_credentials(files.root.read_bytes())
-        wait_for(lambda: answers(url, "ModelInfer", order("m"), credentials), "an answer")
+        wait_for(lambda: answers(url, "ModelInfer", action_request("m"), credentials), "an answer")
         assert not answers(url)
         server.process.terminate()
         assert server.process.wait(LIMIT_S) == 0
@@ -103,7 +95,7 @@ def test_a_guarded_server_keeps_grpc_off_and_unloaded(repository):
 
 @contextmanager
 def relay(port):
-    """Yields an address that leads to the port, and the sizes of what has come back."""
+    """Yield an address that forwards to the port, and a list of the sizes of what comes back."""
     sizes = []
 
     def copy(source, target, seen):
@@ -114,7 +106,7 @@ def relay(port):
 
     def run():
         with listener.accept()[0] as near, socket.create_connection((HOST, port)) as far:
-            later(copy, far, near, sizes)
+            in_thread(copy, far, near, sizes)
             copy(near, far, [])
 
     with socket.create_server((HOST, 0)) as listener:
@@ -123,7 +115,7 @@ def relay(port):
 
 
 def frames(port):
-    """The kinds of frame that a client is sent, if it says hello and then nothing, to the end."""
+    """Yield the kind of each frame that a silent client is sent, until the server hangs up."""
     hello = http2.PREFACE + http2.ACKNOWLEDGEMENT
     with closing(http2.Connection(port, hello, limit_s=10)) as connection:
         yield from (frame.kind for frame in connection.frames())
@@ -157,11 +149,11 @@ def test_a_rolling_restart_behind_haproxy_fails_no_call(tmp_path):
         with channel(url) as client:
             named = [("x-sequence-id", "7")]
             assert len({infer(client, data, metadata=named) for _ in range(8)}) == 1
-        with load(url, data, clients=4, answer=str) as tally:
-            wait_for(lambda: tally["a"] and tally["b"], "both servers to answer")
+        with load(url, data, clients=4, answer=str) as counts:
+            wait_for(lambda: counts["a"] and counts["b"], "both servers to answer")
             fleet.servers["a"].process.terminate()
             assert fleet.servers["a"].process.wait(LIMIT_S) == 0
             fleet.start("a")
-            before = tally["a"]
-            wait_for(lambda: tally["a"] > before, "the server to come back")
-        assert tally.keys() == {"a", "b"}
+            before = counts["a"]
+            wait_for(lambda: counts["a"] > before, "the server to come back")
+        assert counts.keys() == {"a", "b"}

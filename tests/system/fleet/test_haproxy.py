@@ -53,7 +53,7 @@ def test_the_file_is_valid_as_shipped_and_draws_no_warning(env, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_its_limits_agree_with_the_servers_defaults():
+def test_the_files_limits_agree_with_the_servers_defaults():
     defaults, connections = Settings(), number(r"maxconn (\d+)")
     purge_s = number(r"default-server pool-purge-delay (\d+)s") * (connections.bit_length() + 1)
     assert max(purge_s, number(r"timeout http-keep-alive (\d+)s")) < defaults.http_keep_alive_secs
@@ -64,14 +64,14 @@ def test_its_limits_agree_with_the_servers_defaults():
 
 
 def test_a_rolling_restart_under_load_fails_no_request(fleet):
-    with fleet.load("even", clients=8) as tally:
-        wait_for(lambda: tally["a"] > 20 and tally["b"] > 20, "traffic to both")
+    with fleet.load("even", clients=8) as counts:
+        wait_for(lambda: counts["a"] > 20 and counts["b"] > 20, "traffic to both")
         for name in "ab":  # The next is stopped at once, before HAProxy can know that one is back.
             fleet.servers[name].process.terminate()
             assert fleet.servers[name].process.wait(LIMIT_S) == 0
             fleet.start(name)
-        before = tally.copy()
-        wait_for(lambda: all(tally[name] > before[name] + 20 for name in "ab"), "both again")
+        before = counts.copy()
+        wait_for(lambda: all(counts[name] > before[name] + 20 for name in "ab"), "both again")
 
 
 def test_the_slower_server_gets_a_lower_weight_and_less_traffic(fleet):
@@ -79,11 +79,11 @@ def test_the_slower_server_gets_a_lower_weight_and_less_traffic(fleet):
         view = fleet.view()
         return int(view["b"]["weight"]) + 8 < int(view["a"]["weight"]) < 80
 
-    with fleet.load("uneven", clients=8) as tally:
+    with fleet.load("uneven", clients=8) as counts:
         wait_for(weights_differ, "the weights to part")
-        before = tally.copy()
-        wait_for(lambda: (tally - before).total() > 100, "more requests")
-    since = tally - before
+        before = counts.copy()
+        wait_for(lambda: (counts - before).total() > 100, "more requests")
+    since = counts - before
     assert since["a"] > 2 * since["b"] > 0
 
 
@@ -97,8 +97,8 @@ def test_the_manuals_lines_for_mutual_tls_and_a_restricted_health_check_work(tmp
     with ExitStack() as stack:
         fleet = Fleet(tmp_path, stack, flags, lines)
         wait_for(lambda: {fleet.view()[name]["check_code"] for name in "ab"} == {"200"}, "checks")
-        with fleet.load("even", clients=4) as tally:
-            wait_for(lambda: tally["a"] > 20 and tally["b"] > 20, "traffic to both")
+        with fleet.load("even", clients=4) as counts:
+            wait_for(lambda: counts["a"] > 20 and counts["b"] > 20, "traffic to both")
             fleet.servers["a"].process.terminate()
             assert fleet.servers["a"].process.wait(LIMIT_S) == 0
         with fleet.connect() as connection:

@@ -1,4 +1,4 @@
-"""Logs that need a server each: other destinations, the other worker class, and floods."""
+"""Logging that needs a server for each test: other destinations, the access log, and floods."""
 
 import json
 import re
@@ -10,8 +10,8 @@ from contextlib import closing
 import pytest
 
 from tests.support.server import HOST, LIMIT_S, Server, wait_for
-from tests.support.servers.probes import Repository, send
-from tests.support.servers.talker import FORGERY, TALKER, JsonServer
+from tests.support.servers.action_models import Repository, send
+from tests.support.servers.logging_models import FORGED_LOG_LINES, LOGGING_ACTIONS, JsonServer
 
 pytestmark = pytest.mark.fleet
 
@@ -28,7 +28,7 @@ os.execv(sys.argv[2], sys.argv[2:])
 
 @pytest.fixture
 def repository(tmp_path):
-    return Repository(tmp_path).add("m", code=TALKER)
+    return Repository(tmp_path).add("m", code=LOGGING_ACTIONS)
 
 
 def test_the_journal_gets_priorities_and_may_stop_reading(repository, tmp_path):
@@ -49,8 +49,8 @@ def test_the_journal_gets_priorities_and_may_stop_reading(repository, tmp_path):
                 return match
 
             server.port = int(hear(rb"HTTP +\S+:(\d+)\n")[1])
-            send(server, "m", f"say {FORGERY}", id=FORGERY)
-            send(server, "m", f"raise {FORGERY}")
+            send(server, "m", f"say {FORGED_LOG_LINES}", id=FORGED_LOG_LINES)
+            send(server, "m", f"raise {FORGED_LOG_LINES}")
             hear(rb"\n<3>    ValueError: x\n")
             for _ in range(3):  # Far more than the socket holds, and nobody reads.
                 assert send(server, "m", "chatter").status == 200
@@ -77,27 +77,26 @@ def test_a_log_file_gets_a_models_output_and_a_flood_is_cut_short(repository, tm
     assert "] access" not in text
 
 
-@pytest.mark.parametrize("worker", ["shoal", "asgi"])
-def test_the_access_log_under_each_worker_class(repository, worker):
-    flags = ["--access-log=true", f"--http-worker={worker}", "--http-max-input-size=10000"]
+def test_the_access_log_has_one_record_for_each_request_however_it_ends(repository):
+    flags = ["--access-log=true", "--http-max-input-size=10000"]
     with JsonServer(repository, *flags) as server:
         reply = send(server, "m/versions/1", id="r1")
         record = server.record(request_id="r1", model="m", version="1", status=200, client=HOST)
         assert record["response_bytes"] == len(reply.body)
         assert record["request_bytes"] > 0
-        reply = server.post("/v2/models/m/generate_stream?key=hush", {"order": ""})
+        reply = server.post("/v2/models/m/generate_stream?key=hush", {"action": ""})
         server.record(path="/v2/models/m/generate_stream", response_bytes=len(reply.body))
         status = server.post("/v2/models/m/infer", b" " * 20_000).status
         assert status >= 400
         server.record(message="access", status=status, model="m", method="POST")
-        order = {"name": "order", "datatype": "BYTES", "shape": [1, 1], "data": ["wait gate"]}
-        body = json.dumps({"id": "gone", "inputs": [order]}).encode()
+        action = {"name": "action", "datatype": "BYTES", "shape": [1, 1], "data": ["wait gate"]}
+        body = json.dumps({"id": "gone", "inputs": [action]}).encode()
         head = b"POST /v2/models/m/infer HTTP/1.1\r\nHost: h\r\nContent-Length: %d\r\n\r\n"
         with socket.create_connection((HOST, server.port)) as client:
             client.sendall(head % len(body) + body)
             wait_for(lambda: ["wait gate"] in repository.batches("m"), "the batch")
         server.record(request_id="gone", status=499)
-        repository.open("gate")
+        repository.open_gate("gate")
         assert len(server.records(request_id="r1")) == 1
         assert "hush" not in server.log
 

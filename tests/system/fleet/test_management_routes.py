@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from tests.support.clients.grpc_calls import SERVICE, channel
-from tests.support.clients.wire import exchange, post
+from tests.support.clients.raw_http import exchange, post
 from tests.support.server import HOST, LIMIT_S
 from tests.system.fleet.balancer import Fleet
 
@@ -63,7 +63,7 @@ def status_of(client, call):
     return "OK"
 
 
-def test_nor_is_a_grpc_call_that_changes_a_server(fleet):
+def test_no_grpc_call_that_changes_a_server_is_passed_on(fleet):
     changes = ["LogSettings", "TraceSetting", "RepositoryModelLoad", "RepositoryModelUnload"]
     changes += [f"SystemSharedMemory{verb}" for verb in ("Register", "Unregister")]
     with channel(f"{HOST}:{fleet.grpc_port}") as client:

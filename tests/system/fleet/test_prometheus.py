@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from shoal.config.server.metrics import FIRST_RESPONSE
-from tests.support.gpus import FakeGpus
+from tests.support.gpu.fake_driver import FakeGpus
 from tests.support.paths import ROOT
 from tests.support.server import HOST, LIMIT_S, Server, wait_for
-from tests.support.servers.probes import Repository, ask, send, steady_calls
+from tests.support.servers.action_models import Repository, ask, send, steady_calls
 
 pytestmark = pytest.mark.fleet
 
@@ -44,6 +44,8 @@ def page_of(server):
 
 
 class Prometheus:
+    """A client of a running Prometheus's HTTP API."""
+
     def __init__(self, process):
         def listening():
             assert process.poll() is None, "Prometheus exited"
@@ -53,7 +55,7 @@ class Prometheus:
         (self._port,) = wait_for(listening, "Prometheus to listen")
 
     def get(self, route, **query):
-        """None while it is starting."""
+        """Return the reply's data, or None while Prometheus is starting."""
         with closing(http.client.HTTPConnection(HOST, self._port, timeout=LIMIT_S)) as connection:
             connection.request("GET", f"/api/v1/{route}?{urlencode(query)}")
             response = connection.getresponse()
@@ -62,7 +64,7 @@ class Prometheus:
         return json.loads(body)["data"] if response.status == 200 else None
 
     def query(self, text):
-        """The series that have a number."""
+        """Return the query's series, without those whose value is NaN."""
         data = self.get("query", query=text)
         return [one for one in data["result"] if one["value"][1] != "NaN"] if data else []
 
@@ -85,7 +87,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prometheus(server, tmp_path_factory):
-    """With the shipped files, but for the server's port and the intervals."""
+    """A Prometheus that uses the shipped files, with only the port and the intervals changed."""
     folder = tmp_path_factory.mktemp("prometheus")
     shutil.copy(DEPLOY / "alerts.yml", folder)
     config = (DEPLOY / "prometheus.yml").read_text().replace("15s", "1s")

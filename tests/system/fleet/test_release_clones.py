@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.store_rig import MIB, Rig, folder_of, large
+from tests.support.store_rig import MIB, StoreRig, folder_of, large
 
 pytestmark = pytest.mark.fleet
 
@@ -19,7 +19,7 @@ def rig(tmp_path):
         file.truncate(320 * MIB)
     subprocess.run(["mkfs.xfs", "-q", "-m", "reflink=1", image], check=True)
     subprocess.run(["mount", "-o", "loop", image, disk], check=True)
-    rig = Rig(disk)
+    rig = StoreRig(disk)
     try:
         yield rig
     finally:

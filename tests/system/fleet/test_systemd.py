@@ -65,8 +65,8 @@ def test_systemd_finds_a_command_whose_path_needs_quoting(tmp_path):
     assert run("systemd-analyze", "verify", "--recursive-errors=no", unit).returncode != 0
 
 
-@pytest.mark.parametrize("story", [scenario, secured], ids=["plain", "secured"])
-def test_an_operators_day_under_systemd(tmp_path, story):
+@pytest.mark.parametrize("script", [scenario, secured], ids=["plain", "secured"])
+def test_each_step_of_a_script_passes_under_the_real_systemd(tmp_path, script):
     assert os.geteuid() == 0, "booting systemd in namespaces needs root"
     homes = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve().parents[1]}
     paths = sorted(path for path in {ROOT, *homes} if not path.is_relative_to("/usr"))
@@ -75,7 +75,7 @@ def test_an_operators_day_under_systemd(tmp_path, story):
         TEST_SERVICE.format(
             checkout=ROOT,
             python=sys.executable,
-            module=story.__name__,
+            module=script.__name__,
             paths=" ".join(f'"{one}"' for one in paths),
         )
     )
@@ -83,4 +83,4 @@ def test_an_operators_day_under_systemd(tmp_path, story):
     assert (tmp_path / "log").exists(), f"systemd did not boot: {boot.stdout}"
     print(log := (tmp_path / "log").read_text(errors="replace"))
     assert boot.returncode == 0
-    assert log.count("passed: ") == len(story.STEPS)
+    assert log.count("passed: ") == len(script.STEPS)

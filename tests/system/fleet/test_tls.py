@@ -1,4 +1,4 @@
-"""Mutual TLS on the HTTP port, under both worker classes."""
+"""Mutual TLS on the HTTP port."""
 
 import json
 import signal
@@ -14,7 +14,7 @@ import tritonclient.http as triton
 import trustme
 
 from tests.support.clients.certificates import Certificates
-from tests.support.clients.wire import (
+from tests.support.clients.raw_http import (
     ECHO,
     LIVE,
     Client,
@@ -25,7 +25,7 @@ from tests.support.clients.wire import (
     post_binary,
 )
 from tests.support.server import HOST, Server, wait_for
-from tests.support.servers.frontend_models import WORKERS, Gate, connections, only_tuned, serving
+from tests.support.servers.frontend_models import Gate, connections, serving
 
 pytestmark = pytest.mark.fleet
 
@@ -34,14 +34,14 @@ GATED = "/v2/models/gated/infer"
 LARGE = np.random.default_rng(0).bytes(12 << 20)
 
 
-@pytest.fixture(scope="module", params=WORKERS)
-def server(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     certificates = Certificates(folder)
     flags = [*certificates.flags(mutual=True), "--http-max-input-size=16MiB"]
     flags += [f"--http-max-connections={LIMIT}", "--http-read-timeout-secs=2"]
     tls = certificates.context()
-    with serving(folder, request.param, ["echo", "gated"], *flags, tls=tls) as server:
+    with serving(folder, ["echo", "gated"], *flags, tls=tls) as server:
         server.certificates = certificates
         yield server
 
@@ -110,7 +110,6 @@ def test_a_handshake_has_a_time_limit_and_a_finished_one_has_not(server):
         assert finished.reply().status == 200
 
 
-@only_tuned("it has no limit on connections")
 def test_unfinished_handshakes_count_as_connections(server):
     silent = [connect(server) for _ in range(3 * LIMIT)]
     assert server.ready()
@@ -129,7 +128,7 @@ def test_a_stream_ends_properly(server):
     assert json.loads(reply.body.removeprefix(b"data: "))["out_INT32"] == 7
 
 
-def test_a_large_last_reply_is_sent_whole_and_ends_with_a_farewell(server):
+def test_a_large_last_reply_is_sent_whole_and_ends_with_close_notify(server):
     request = post_binary(ECHO, "UINT8", LARGE, parameters={"binary_data_output": True})
     with Client(server) as client:
         client.socket.suppress_ragged_eofs = False
@@ -142,13 +141,13 @@ def test_a_client_that_is_still_sending_hears_the_refusal(server):
     assert exchange(server, post(ECHO, bytes(20 << 20))).status == 413
 
 
-@pytest.mark.parametrize("farewell", [True, False])
-def test_a_hang_up_cancels_a_queued_request(server, farewell):
+@pytest.mark.parametrize("close_notify", [True, False])
+def test_a_hang_up_cancels_a_queued_request(server, close_notify):
     with Gate(server) as gate, Client(server, post_binary(GATED, "x", b"\1", id="a")) as first:
         wait_for(lambda: gate.calls)
         with Client(server, post_binary(GATED, "x", b"\1", id="b")) as second:
             gate.wait_for_queue(1)
-            if farewell:
+            if close_notify:
                 second.socket.unwrap()
         gate.wait_for_queue(0)
         gate.open()
@@ -156,10 +155,9 @@ def test_a_hang_up_cancels_a_queued_request(server, farewell):
         assert gate.calls == ["a"]
 
 
-@pytest.mark.parametrize("worker", WORKERS)
-def test_a_restart_takes_up_a_renewed_certificate_and_finishes_what_was_begun(tmp_path, worker):
+def test_a_restart_takes_up_a_renewed_certificate_and_finishes_what_was_begun(tmp_path):
     certificates = Certificates(tmp_path)
-    flags = [*certificates.flags(), f"--http-worker={worker}"]
+    flags = certificates.flags()
     tls = certificates.context(identified=False)
 
     def presented():
@@ -185,7 +183,7 @@ def test_a_restart_takes_up_a_renewed_certificate_and_finishes_what_was_begun(tm
             wait_until_gone = replace_frontend()
             sending.send(b"b")
             assert sending.reply().status == 200
-            wait_until_gone()  # Though neither client has said farewell.
+            wait_until_gone()  # Though neither client has sent close_notify.
         assert presented() == renewed
 
 
@@ -209,10 +207,9 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 
 
-@pytest.mark.parametrize("worker", WORKERS)
-def test_sockets_that_are_passed_in_as_systemd_does_get_tls_too(tmp_path, worker):
+def test_sockets_that_are_passed_in_as_systemd_does_get_tls_too(tmp_path):
     certificates = Certificates(tmp_path)
-    flags = [*certificates.flags(), f"--http-worker={worker}"]
+    flags = certificates.flags()
     options = {"launcher": [sys.executable, "-c", _ACTIVATOR], "tls": certificates.context()}
     with Server(None, *flags, command="frontend", ready=False, **options) as server:
         listening = {one.laddr.port for one in psutil.Process(server.pid).net_connections()}

@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.clients.agent import agent_reply, free_ports
 from tests.support.server import LIMIT_S, SHOAL, Server, wait_for
-from tests.support.servers.probes import Repository
+from tests.support.servers.action_models import Repository
 
 pytestmark = pytest.mark.fleet
 
@@ -38,7 +38,7 @@ class Terminal:
 
 @contextmanager
 def top(folder):
-    """Also requires that it ends well, and leaves the terminal as it was."""
+    """Run `shoal top` on a terminal. It must exit with 0, and leave the terminal as it was."""
     master, slave = pty.openpty()
     modes = termios.tcgetattr(slave)
     argv = ["setsid", "--ctty", *SHOAL, "top", f"--runtime-dir={folder}", "--interval-secs=0.1"]
@@ -58,7 +58,7 @@ def top(folder):
 
 
 @pytest.mark.parametrize("key", [b"q", b"\x03", None], ids=["q", "Ctrl-C", "SIGTERM"])
-def test_it_ends_and_restores_the_terminal(key, tmp_path):
+def test_top_ends_and_restores_the_terminal(key, tmp_path):
     with top(tmp_path) as terminal:
         terminal.expect("no server is running")
         if key:
@@ -67,7 +67,7 @@ def test_it_ends_and_restores_the_terminal(key, tmp_path):
             terminal.process.terminate()
 
 
-def test_it_outlives_its_server_and_obeys_keys_while_one_is_frozen(tmp_path):
+def test_top_outlives_its_server_and_obeys_keys_while_one_is_frozen(tmp_path):
     repository, folder = Repository(tmp_path).add("first"), tmp_path / "run"
     with top(folder) as terminal:
         with Server(repository, folder=folder):
@@ -87,7 +87,7 @@ def test_it_outlives_its_server_and_obeys_keys_while_one_is_frozen(tmp_path):
                 server.process.send_signal(signal.SIGCONT)
 
 
-def test_it_ends_quietly_when_its_reader_does(tmp_path):
+def test_top_ends_quietly_when_its_reader_does(tmp_path):
     argv = [*SHOAL, "top", f"--runtime-dir={tmp_path}", "--interval-secs=0.1"]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.readline().startswith(b"shoal top")

@@ -12,7 +12,6 @@ from tests.support.clients.otlp import Receiver, infer, new_trace, tree, write_m
 from tests.support.server import HOST, LIMIT_S, Server, wait_for
 
 pytestmark = pytest.mark.fleet
-both_workers = pytest.mark.parametrize("worker", ["--http-worker=shoal", "--http-worker=asgi"])
 SETTING = "/v2/trace/setting"
 
 
@@ -52,22 +51,18 @@ def test_a_count_is_exact_across_frontends_and_outlives_them(receiver, models):
     assert (len(receiver.roots()), len(receiver.spans)) == (9, 9 * 4)
 
 
-@both_workers
-def test_spans_that_are_queued_at_the_stop_are_sent(receiver, models, worker):
+def test_spans_that_are_queued_at_the_stop_are_sent(receiver, models):
     trace, headers = new_trace()
-    with Server(
-        models, worker, *receiver.flags("opentelemetry,bsp_schedule_delay=999999")
-    ) as server:
+    with Server(models, *receiver.flags("opentelemetry,bsp_schedule_delay=999999")) as server:
         infer(server, "leaf", "a", headers=headers)
         assert receiver.spans == []
         stop(server)
     assert tree(receiver.trace(trace)) == "InferRequest(leaf(compute queue))"
 
 
-@both_workers
-def test_a_receiver_that_hangs_holds_up_neither_requests_nor_the_stop(receiver, models, worker):
+def test_a_receiver_that_hangs_holds_up_neither_requests_nor_the_stop(receiver, models):
     receiver.answering.clear()
-    with Server(models, worker, *receiver.flags("opentelemetry,bsp_max_queue_size=8")) as server:
+    with Server(models, *receiver.flags("opentelemetry,bsp_max_queue_size=8")) as server:
         infer(server, "leaf", "a")
         wait_for(lambda: receiver.spans)
         load(server, 50)

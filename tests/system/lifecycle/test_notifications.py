@@ -1,4 +1,4 @@
-"""What `shoal serve` tells systemd. tests/system/fleet has the two halves under the real one."""
+"""What `shoal serve` tells systemd. tests/system/fleet runs the units under the real systemd."""
 
 import signal
 import socket
@@ -31,6 +31,8 @@ class TritonPythonModel:
 
 
 class Manager:
+    """Stands in for systemd's end of the notification socket."""
+
     def __init__(self):
         self.address = f"@shoal-test-{uuid.uuid4()}"
         self.sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -38,7 +40,7 @@ class Manager:
         self.sock.settimeout(LIMIT_S)
 
     def until(self, start):
-        """The lines of every message, up to the first that has a line with this start."""
+        """Read messages until a line begins with `start`, and return all their lines."""
         lines = []
         while not any(line.startswith(start) for line in lines):
             lines += self.sock.recv(4096).decode().split("\n")
@@ -64,7 +66,7 @@ def test_notifications_follow_a_servers_life(tmp_path, manager):
     gate = tmp_path / "gate"
     repository = write_model(tmp_path, SOURCE.format(gate=str(gate)))
     env = {"NOTIFY_SOCKET": manager.address, "WATCHDOG_USEC": "400000"}
-    env |= {"LISTEN_PID": "1", "LISTEN_FDS": "2"}  # Another process's.
+    env |= {"LISTEN_PID": "1", "LISTEN_FDS": "2"}  # These sockets are meant for another process.
     with closing(Server(repository, env=env)) as server:
         lines = manager.until("STATUS=Starting: 0 models ready; loading: gated")
         server.process.send_signal(signal.SIGHUP)

@@ -4,10 +4,8 @@ import os
 from contextlib import closing
 
 from tests.support.server import LIMIT_S, Server
-from tests.support.servers import probes
-from tests.support.servers.probes import ask
+from tests.support.servers.action_models import ask
 
-repository = probes.repository
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 ON_GPU = 'instance_group { kind: KIND_GPU host_policy: "last" }'
 

@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.configs import parameter
 from tests.support.server import Server, tensor, wait_for
+from tests.support.servers.action_models import load_all
 from tests.support.store_rig import MIB, large, link, write
 
 CONFIG = """backend: "python"
@@ -37,6 +38,7 @@ def add_model(root, weights, name="m", config=""):
 
 
 def ask(server, code=READ, model="m"):
+    """Have the model evaluate `code`, which by default reads the first letter of its weights."""
     return server.infer(model, tensor("code", "BYTES", [1], [code]))
 
 
@@ -50,6 +52,7 @@ def succeed(server, *command):
 
 
 def saved(store):
+    """Return what the store's history.json says of the model `m`."""
     path = store / "history.json"
     return json.loads(path.read_text())["m"] if path.exists() else {}
 
@@ -101,7 +104,7 @@ def test_what_a_model_does_above_its_folder_happens_in_the_real_folders(tmp_path
         assert not (tmp_path / "logs").exists()
         assert sorted(path.name for path in root.iterdir()) == [".later", "m"]
 
-        write(root / "m/1/weights", "b")  # A path that comes back in is still the release's.
+        write(root / "m/1/weights", "b")  # A path that leads back in still reads the release.
         assert value(server, f"open({up}m/1/weights').read()") == "a"
         write(tmp_path / "common/deep/found", "")
         assert value(server, f"({two_up} / 'common/../models/m/1/weights').read_text()") == "a"
@@ -111,6 +114,7 @@ def test_what_a_model_does_above_its_folder_happens_in_the_real_folders(tmp_path
 
 
 def test_every_way_in_which_python_creates_a_file_reaches_the_real_folder(tmp_path):
+    # This test cannot share a server: the child's file may reach the repository after its end.
     add_model(tmp_path / "models", "a")
     ways = [
         "open(file=UP + 'keyword.tmp', mode='w')",
@@ -129,20 +133,20 @@ def test_every_way_in_which_python_creates_a_file_reaches_the_real_folder(tmp_pa
         assert value(server, f"os.system('echo 1 >' + {child}) or open({child}).read(1)") == "1"
 
 
-def test_models_share_one_unpacked_environment_that_outlives_its_archive(tmp_path):
+def test_models_share_one_unpacked_environment_that_outlives_its_archive(server, tmp_path):
     script = f'#!/bin/sh\nexport HOME_OF_ENV="$0"\nexec {sys.executable} "$@"\n'
     write(tmp_path / "env/bin/python", script).chmod(0o755)
     with tarfile.open(tmp_path / "env.tar", "w") as archive:
         archive.add(tmp_path / "env", "env")
     for name in "mn":
         config = parameter("EXECUTION_ENV_PATH", tmp_path / "env.tar")
-        add_model(tmp_path / "models", "a", name, config)
-    with Server(tmp_path / "models") as server:
-        (home,) = {value(server, "os.environ['HOME_OF_ENV']", name) for name in "mn"}
-        write(tmp_path / "env.tar", "ruined")
-        ask(server, "os._exit(1)")
-        wait_for(lambda: ask(server).status == 200)
-        assert value(server, "os.environ['HOME_OF_ENV']") == home
+        add_model(server.repository.root, "a", name, config)
+    load_all(server)
+    (home,) = {value(server, "os.environ['HOME_OF_ENV']", name) for name in "mn"}
+    write(tmp_path / "env.tar", "ruined")
+    ask(server, "os._exit(1)")
+    wait_for(lambda: ask(server).status == 200)
+    assert value(server, "os.environ['HOME_OF_ENV']") == home
 
 
 @pytest.mark.slow
@@ -201,7 +205,11 @@ def test_a_model_that_writes_through_a_link_is_restarted_only_by_a_deployment(tm
 
 @pytest.fixture
 def small_disk(tmp_path):
-    """A 16 MiB file system that needs no root: its path for servers and for us, and a launcher."""
+    """A 16 MiB file system, mounted in a namespace so that it needs no root.
+
+    Yields its path inside the namespace, its path from outside, and a launcher that puts a server
+    inside.
+    """
     disk = tmp_path / "disk"
     disk.mkdir()
     script = f"mount -t tmpfs -o size=16m,nr_inodes=20k tmpfs {disk} && echo && exec cat"
@@ -213,7 +221,7 @@ def small_disk(tmp_path):
 
 
 def fill(disk):
-    """Takes every block and every inode."""
+    """Use up every block and every inode of the disk."""
     (disk / "filler").mkdir()
     with pytest.raises(OSError, match="No space"):
         write(disk / "filler/blocks", bytes(32 * MIB))

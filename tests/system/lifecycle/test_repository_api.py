@@ -6,30 +6,27 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.support.server import Server, wait_for
-from tests.support.servers import probes
-from tests.support.servers.probes import (
-    EXPLICIT,
-    SECOND_EDITION,
+from tests.support.server import in_thread, wait_for
+from tests.support.servers.action_models import (
+    SECOND_REVISION,
     ask,
+    borrowed,
     deploy,
     index,
-    later,
     load,
     on_initialize,
-    running_order,
+    own_server_fixtures,
     send,
-    shared_server,
+    start_action,
     unload,
 )
 
-repository = probes.repository
-running, server = shared_server("--allow-model-upload=true")
+running, server = own_server_fixtures("--allow-model-upload=true")
 
 
 def config(**fields):
     tensor = {"data_type": "TYPE_STRING", "dims": [1]}
-    tensors = {"input": [tensor | {"name": "order"}], "output": [tensor | {"name": "report"}]}
+    tensors = {"input": [tensor | {"name": "action"}], "output": [tensor | {"name": "report"}]}
     return json.dumps({"backend": "python", "max_batch_size": 4, **tensors, **fields})
 
 
@@ -39,13 +36,14 @@ def upload(server, model, files):
 
 
 def stored(server):
+    """Return the folders in which the server keeps uploads."""
     return list(server.runtime_dir.glob("shoal-uploads/*"))
 
 
 def test_the_index_follows_a_model_through_its_life(server):
     repository = server.repository.add("life", code=on_initialize("wait_at('born')"))
     assert index(server, "life") == {None: (None, "")}
-    loading = later(load, server, "life")
+    loading = in_thread(load, server, "life")
     wait_for(lambda: index(server, "life") == {"1": ("LOADING", "")}, "LOADING")
     assert server.ready()
     assert not server.ready("life")
@@ -53,15 +51,15 @@ def test_the_index_follows_a_model_through_its_life(server):
     assert send(server, "life").status == 503
     assert server.metrics()['shoal_server_refusals_total{cause="loading"}'] == 1
 
-    repository.open("born")
+    repository.open_gate("born")
     assert loading.result().status == 200
     assert index(server, "life") == {"1": ("READY", "")}
 
-    held = running_order(server, repository, "life", "wait last")
+    held = start_action(server, repository, "life", "wait last")
     unload(server, "life")
     assert index(server, "life") == {"1": ("UNLOADING", "")}
     assert send(server, "life").status == 404
-    repository.open("last")
+    repository.open_gate("last")
     assert held.result().status == 200
     wait_for(lambda: index(server, "life") == {"1": ("UNAVAILABLE", "unloaded")}, "UNAVAILABLE")
     assert repository.journal("life", "finalize")
@@ -81,7 +79,7 @@ def test_the_index_says_why_a_load_failed(server):
 
 def test_the_unload_command_cancels_a_load_that_hangs(server):
     server.repository.add("unwanted", code=on_initialize("hang()"))
-    loading = later(load, server, "unwanted")
+    loading = in_thread(load, server, "unwanted")
     wait_for(lambda: server.repository.pids("unwanted"), "the load to begin")
     assert server.command("unload", "unwanted").returncode == 0
     assert "cancelled" in loading.result().error
@@ -102,8 +100,9 @@ def test_an_override_lasts_through_reloads_until_the_unload(server):
     assert max_batch_size() == 4
 
 
-def test_code_cannot_come_over_the_network_by_default(repository):
-    with Server(repository.add("m"), EXPLICIT) as server:
+def test_code_cannot_come_over_the_network_by_default(shared_server):
+    with borrowed(shared_server) as server:
+        repository = server.repository.add("m")
         library = config(model_operations={"op_library_filename": ["ops.so"]})
         for refusal in (
             upload(server, "m", [("1/model.py", repository.source())]),
@@ -124,12 +123,12 @@ def test_an_upload_lives_in_a_private_folder_for_as_long_as_it_is_used(server):
     assert first.stat().st_mode & 0o077 == 0
     assert not list(server.repository.root.iterdir())
     send(server, "sent", "exit")
-    assert ask(server, "sent").edition == "first"
+    assert ask(server, "sent").revision == "first"
 
     assert "SyntaxError" in upload(server, "sent", [("1/model.py", "def (")]).error
     wait_for(lambda: stored(server) == [first], "the broken upload's removal")
-    assert upload(server, "sent", [("1/model.py", source(SECOND_EDITION))]).status == 200
-    assert ask(server, "sent").edition == "second"
+    assert upload(server, "sent", [("1/model.py", source(SECOND_REVISION))]).status == 200
+    assert ask(server, "sent").revision == "second"
     wait_for(lambda: not first.exists(), "the first upload's removal")
     unload(server, "sent")
     wait_for(lambda: not stored(server), "the last upload's removal")
@@ -140,7 +139,7 @@ def test_an_upload_lives_in_a_private_folder_for_as_long_as_it_is_used(server):
     [
         ["../escaped"],
         ["1/../../../../escaped"],
-        ["{desk}/escaped"],
+        ["{control_dir}/escaped"],
         [""],
         ["."],
         ["1/a\0b"],
@@ -151,15 +150,15 @@ def test_an_upload_lives_in_a_private_folder_for_as_long_as_it_is_used(server):
     ],
 )
 def test_an_upload_with_a_bad_path_is_refused_and_leaves_nothing(server, paths):
-    desk = server.repository.desk
-    refusal = upload(server, "sent", [(path.format(desk=desk), "") for path in paths])
+    control_dir = server.repository.control_dir
+    refusal = upload(server, "sent", [(path.format(control_dir=control_dir), "") for path in paths])
     assert refusal.status == 400
     assert str(server.runtime_dir) not in refusal.error
     wait_for(lambda: not stored(server), "the upload's removal")
-    assert not [*desk.glob("escaped"), *server.runtime_dir.parent.rglob("escaped")]
+    assert not [*control_dir.glob("escaped"), *server.runtime_dir.parent.rglob("escaped")]
 
 
-@pytest.mark.parametrize("name", ["..", ".", "../desk", "a/b", "a\0b", "a\nb", "x" * 5000])
+@pytest.mark.parametrize("name", ["..", ".", "../control", "a/b", "a\0b", "a\nb", "x" * 5000])
 def test_a_name_that_is_not_one_plain_component_loads_nothing(server, name):
     files = [("1/model.py", server.repository.source())]
     escaped = quote(name, safe="")

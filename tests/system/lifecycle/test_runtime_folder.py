@@ -1,4 +1,4 @@
-"""Where a server's processes meet, and how the commands find it."""
+"""The runtime folder, which holds a server's sockets: its privacy, its repair, and finding it."""
 
 import os
 import shutil
@@ -13,15 +13,14 @@ from shoal.errors import ShoalError
 from shoal.ipc import runtime
 from shoal.scheduler.shell.home import FolderInUseError, occupy
 from tests.support.server import LIMIT_S, SHOAL, Server, wait_for
-from tests.support.servers import probes
 
-repository = probes.repository
 SOMEBODY_ELSE = 12345
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
 
 
 @pytest.fixture
 def session(tmp_path, monkeypatch):
+    """Stands in for a login session's XDG_RUNTIME_DIR."""
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     return tmp_path
 

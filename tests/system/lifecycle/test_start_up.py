@@ -11,8 +11,7 @@ import psutil
 import pytest
 
 from tests.support.server import HOST, LIMIT_S, SHOAL, Server, wait_for
-from tests.support.servers import probes
-from tests.support.servers.probes import (
+from tests.support.servers.action_models import (
     EXPLICIT,
     Repository,
     ask,
@@ -25,14 +24,13 @@ from tests.support.servers.probes import (
 
 pytestmark = pytest.mark.slow
 
-repository = probes.repository
 BROKEN = on_initialize("fail('no weights')")
 MISSHAPEN = "np = type('np', (), {'array': lambda rows, kind, real=np.array: real(rows[0], kind)})"
 LOOPBACK = f"--http-address={HOST}", "--http-port=0", "--metrics-port=0", "--grpc-port=0"
 
 
 def refusal(tmp_path, *arguments):
-    """The last words of a command that must fail."""
+    """Run a command that must fail without a traceback, and return the last line of its errors."""
     environment = os.environ | {"XDG_RUNTIME_DIR": str(tmp_path)}
     result = subprocess.run(
         [*SHOAL, *arguments], capture_output=True, text=True, timeout=LIMIT_S, env=environment
@@ -45,10 +43,10 @@ def refusal(tmp_path, *arguments):
 def test_several_repositories_are_served_as_one(repository, tmp_path):
     other = Repository(tmp_path / "other").add("b").add("twice")
     flags = f"--model-repository={other}", EXPLICIT, "--load-model=a", "--load-model=b"
-    with Server(repository.add("a").add("twice").add("shelved"), *flags) as server:
+    with Server(repository.add("a").add("twice").add("unloaded"), *flags) as server:
         assert [ask(server, model).model for model in "ab"] == ["a", "b"]
         assert re.search(r"\n +a +1 +python +1 +loaded *\n +b +1 +python +1 +loaded", server.log)
-        assert send(server, "shelved").status == 404
+        assert send(server, "unloaded").status == 404
         assert "2 repositories have" in server.post("/v2/repository/models/twice/load").error
 
 
@@ -68,7 +66,7 @@ def test_without_exit_on_error_the_other_models_serve(repository, strict):
         assert ask(server, "good").model == "good"
         assert server.ready() is not strict
         assert index(server, "bad")["1"][0] == "UNAVAILABLE"
-        repository.program("bad", "")
+        repository.write_code("bad", "")
         assert server.command("reload").returncode == 0
         assert server.ready()
 
@@ -129,10 +127,11 @@ def test_a_model_sees_its_own_modules_and_no_arguments(repository, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     code = f"import argparse, {', '.join(names)}; argparse.ArgumentParser().parse_args()\n"
     repository.add(
-        "m", code=code + "EDITION = [config.WORD, workers.WORD, ipc.WORD, falcon.WORD, psutil.WORD]"
+        "m",
+        code=code + "REVISION = [config.WORD, workers.WORD, ipc.WORD, falcon.WORD, psutil.WORD]",
     )
     with Server("models") as server:
-        assert ask(server, "m").edition == [f"my {name}" for name in names]
+        assert ask(server, "m").revision == [f"my {name}" for name in names]
 
 
 def test_the_log_file_has_the_stacks_and_no_line_that_a_client_forged(repository, tmp_path):

@@ -1,4 +1,4 @@
-"""SIGTERM, Ctrl-C and `shoal drain`."""
+"""Stopping a server with SIGTERM or Ctrl-C, and draining it with `shoal drain`."""
 
 import http.client
 import os
@@ -9,23 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import HOST, LIMIT_S, Server, wait_for
-from tests.support.servers import probes
-from tests.support.servers.probes import (
+from tests.support.server import HOST, LIMIT_S, Server, in_thread, wait_for
+from tests.support.servers.action_models import (
     ask,
-    later,
     on_initialize,
     report,
-    running_order,
     send,
+    start_action,
     wait_until_queued,
 )
 
 pytestmark = pytest.mark.slow
 
-repository = probes.repository
 WELL_BEFORE_THE_DEFAULT_LIMIT_S = 15
-both_worker_classes = pytest.mark.parametrize("flag", ["--http-worker=shoal", "--http-worker=asgi"])
 
 
 def refuses_connections(server):
@@ -43,22 +39,21 @@ def assert_clean_exit(server):
     assert "Traceback" not in server.log
 
 
-@both_worker_classes
-def test_sigterm_finishes_what_was_accepted_and_finalizes(repository, flag):
-    with Server(repository.add("m"), flag) as server:
+def test_sigterm_finishes_what_was_accepted_and_finalizes(repository):
+    with Server(repository.add("m")) as server:
         idle = http.client.HTTPConnection(HOST, server.port, timeout=LIMIT_S)
         with closing(idle):
             idle.request("GET", "/v2/health/live")
             idle.getresponse().read()
-            held = running_order(server, repository, "m", "wait gate")
-            queued = later(send, server, "m", "echo queued")
+            held = start_action(server, repository, "m", "wait gate")
+            queued = in_thread(send, server, "m", "echo queued")
             wait_until_queued(server, "m", 1)
             server.descendants()
 
             server.process.terminate()
             wait_for(lambda: refuses_connections(server), "the port to close")
             assert not repository.journal("m", "finalize")
-            repository.open("gate")
+            repository.open_gate("gate")
             assert held.result().status == 200
             assert report(queued.result()).result == "queued"
             assert_clean_exit(server)
@@ -86,12 +81,11 @@ def test_the_server_is_unready_but_serves_while_it_drains(repository):
         assert_clean_exit(server)
 
 
-@both_worker_classes
-def test_a_hung_model_or_finalize_does_not_hold_up_the_exit(repository, flag):
-    repository.add("hung").add("clinging", code="def on_finalize(): hang()")
-    with Server(repository, flag, "--drain-secs=0.2", "--exit-timeout-secs=3") as server:
-        ask(server, "clinging", "children")
-        held = running_order(server, repository, "hung", "hang")
+def test_a_hung_model_or_finalize_does_not_hold_up_the_exit(repository):
+    repository.add("hung").add("never_finalizes", code="def on_finalize(): hang()")
+    with Server(repository, "--drain-secs=0.2", "--exit-timeout-secs=3") as server:
+        ask(server, "never_finalizes", "children")
+        held = start_action(server, repository, "hung", "hang")
         server.descendants()
         server.process.terminate()
         assert (held.result().status, held.result().error) == (503, "the server is stopping")
@@ -112,7 +106,7 @@ def test_ctrl_c_finalizes_and_leaves_no_process_and_no_shared_memory(repository)
 
 def test_a_second_ctrl_c_gives_up_on_a_hung_request(repository):
     with Server(repository.add("m")) as server:
-        held = running_order(server, repository, "m", "hang")
+        held = start_action(server, repository, "m", "hang")
         server.descendants()
         os.killpg(server.pid, signal.SIGINT)
         wait_for(lambda: refuses_connections(server), "the port to close")

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.support.server import Server, wait_for
-from tests.support.servers.probes import wait_until_gone
+from tests.support.servers.action_models import wait_until_gone
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +19,7 @@ def server():
 
 
 def family(server):
+    """Return Gunicorn's arbiter, followed by its frontends."""
     (arbiter,) = psutil.Process(server.pid).children()
     return [arbiter, *arbiter.children()]
 
@@ -46,7 +47,7 @@ def test_signals_reach_the_arbiter(server):
 @pytest.mark.parametrize(("killed", "status"), [("command", -9), ("arbiter", 137)])
 def test_nothing_outlives_a_kill(server, killed, status):
     processes = family(server)
-    server.descendants()  # So that a failed test leaves none.
+    server.descendants()  # Records them, so that `close` kills any that are left.
     (server.process if killed == "command" else processes[0]).kill()
     assert server.process.wait(30) == status
     wait_until_gone(processes)

@@ -1,7 +1,7 @@
-"""Environments' archives that are small, and unpack to much.
+"""Small archives of Python environments that unpack to something very large.
 
-The worker that unpacks one is gone before its peak can be read, so these unpack in a capped
-process that reports its own. test_files.py has a server refuse one.
+The worker that unpacks one is gone before its peak can be read, so these tests unpack in a
+capped process that reports its own peak. In test_files.py, a real server refuses such an archive.
 """
 
 import gzip
@@ -16,14 +16,14 @@ import pytest
 from shoal.workers.environments.archive import MAX_BYTES, MAX_DEPTH, MAX_LINKS_BYTES, MAX_MEMBERS
 from shoal.workers.environments.headers import MAX_HEADER_BYTES
 from tests.support.server import LIMIT_S
-from tests.system.limits.capped import CAPPED, FULL_SIZE, MIB
+from tests.system.limits.capped_server import CAPPED, FULL_SIZE, MIB
 
 pytestmark = pytest.mark.slow
 
 LIMITS = {
     "MAX_MEMBERS": MAX_MEMBERS if FULL_SIZE else 20_000,
     "MAX_LINKS_BYTES": MAX_LINKS_BYTES if FULL_SIZE else 2 * MIB,
-    "MAX_BYTES": 64 * MIB,  # In full, it would fill the disk.
+    "MAX_BYTES": 64 * MIB,  # The real limit would fill the disk.
 }
 UNPACK = r"""
 import json, pathlib, re, sys
@@ -58,7 +58,7 @@ def filled(kind, size_bytes, byte=b"\0"):
 
 
 def folders(count):
-    """The same one each time, which spares the disk."""
+    """Return entries for `count` folders. They all have the same name, which spares the disk."""
     return [header("a", tarfile.DIRTYPE)] * count
 
 
@@ -81,7 +81,7 @@ def pack(path, blocks):
 
 
 def unpack(folder, blocks, memory_bytes, limits=LIMITS):
-    """Gives the error, if there is one."""
+    """Unpack these tar blocks within `memory_bytes`, and return the error's text, if any."""
     pack(folder / "env.tgz", blocks)
     argv = [*CAPPED, sys.executable, "-P", "-c", UNPACK, folder, json.dumps(limits)]
     output = subprocess.check_output(argv, timeout=10 * LIMIT_S if FULL_SIZE else LIMIT_S)
@@ -92,7 +92,8 @@ def unpack(folder, blocks, memory_bytes, limits=LIMITS):
     return error
 
 
-# What makes an archive of some size, the limit on that, its cost in memory, and the refusal.
+# A function that makes an archive of a given size, the limit on that size, the memory that
+# unpacking may take, and words of the error.
 CASES = {
     "members": (folders, LIMITS["MAX_MEMBERS"], 0, "holds more than"),
     "bytes": (partial(filled, tarfile.REGTYPE), LIMITS["MAX_BYTES"], 0, "holds more than"),
@@ -113,8 +114,8 @@ def test_an_archive_within_a_limit_is_unpacked(tmp_path, limit):
 
 @pytest.mark.parametrize("limit", CASES)
 def test_an_archive_beyond_a_limit_is_told_which(tmp_path, limit):
-    make, most, memory_bytes, complaint = CASES[limit]
-    assert complaint in unpack(tmp_path, make(most + 1), memory_bytes)
+    make, most, memory_bytes, words = CASES[limit]
+    assert words in unpack(tmp_path, make(most + 1), memory_bytes)
 
 
 VAST = {
@@ -128,5 +129,5 @@ VAST = {
 
 @pytest.mark.parametrize("what", VAST)
 def test_what_is_vast_is_refused_unread(tmp_path, what):
-    make, complaint = VAST[what]
-    assert complaint in unpack(tmp_path, make(), 4 * MAX_HEADER_BYTES, limits={})
+    make, words = VAST[what]
+    assert words in unpack(tmp_path, make(), 4 * MAX_HEADER_BYTES, limits={})

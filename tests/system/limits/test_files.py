@@ -13,8 +13,8 @@ from shoal.frontend.management.repository import MAX_UPLOADED_FILES
 from shoal.workers.environments.archive import MAX_BYTES
 from tests.support.backends import write_model
 from tests.support.server import tensor, wait_for
-from tests.support.servers import probes
-from tests.system.limits.capped import FULL_SIZE, MIB, capped_server, within
+from tests.support.servers import action_models
+from tests.system.limits.capped_server import FULL_SIZE, MIB, capped_server, within
 
 pytestmark = pytest.mark.slow
 
@@ -24,8 +24,8 @@ output { name: "OUTPUT0" data_type: TYPE_FP32 dims: -1 label_filename: "labels" 
 """
 
 
-def crowded(size_bytes):
-    """Parameters, and then spaces."""
+def config_of_size(size_bytes):
+    """Return a configuration of exactly this size, filled with parameters and then spaces."""
     count = (size_bytes - len(CONFIG)) // (25 if FULL_SIZE else 250)
     entries = "".join(f'parameters{{key:"{index:05}"}}\n' for index in range(count))
     return (CONFIG + entries).ljust(size_bytes)
@@ -55,8 +55,8 @@ def load(server, memory_bytes, config, labels=b"a"):
 
 
 def test_a_configuration_may_be_as_large_as_its_limit(server):
-    assert load(server, 200 * MIB, crowded(MAX_CONFIG_BYTES)).status == 200
-    assert "1 MiB" in load(server, 0, crowded(MAX_CONFIG_BYTES + 1)).error
+    assert load(server, 200 * MIB, config_of_size(MAX_CONFIG_BYTES)).status == 200
+    assert "1 MiB" in load(server, 0, config_of_size(MAX_CONFIG_BYTES + 1)).error
 
 
 def test_labels_may_be_as_large_as_their_limit(server):
@@ -67,7 +67,7 @@ def test_labels_may_be_as_large_as_their_limit(server):
 
 @pytest.mark.parametrize("count", [MAX_INSTANCES + 1, 2**31 - 1])
 def test_too_many_instances_start_no_worker(server, count):
-    refusal = load(server, 0, CONFIG + probes.instances(count))
+    refusal = load(server, 0, CONFIG + action_models.instances(count))
     assert f"at most {MAX_INSTANCES} instances" in refusal.error
     assert len(server.workers()) == 2
 
@@ -78,13 +78,16 @@ def test_an_archive_that_is_too_large_fails_only_its_own_load(server):
     config = """parameters { key: "EXECUTION_ENV_PATH"
         value { string_value: "$$TRITON_MODEL_DIRECTORY/env.tar" } }"""
     files = {"1/model.py": "", "env.tar": member.tobuf()}
-    write_model(server.folder / "models/packed", probes.SIGNATURE + config, files)
+    write_model(server.folder / "models/packed", action_models.SIGNATURE + config, files)
     with within(server, 0):
-        assert "100 GiB" in probes.load(server, "packed").error
+        assert "100 GiB" in action_models.load(server, "packed").error
 
 
 def ensemble(count, source):
-    """Step n makes the tensor n, from the one that `source` names. The last is the output."""
+    """Return the configuration of an ensemble with `count` steps.
+
+    Step n makes the tensor n from the tensor `source(n)`, and the last tensor is the output.
+    """
     steps = "".join(
         f"""step {{ model_name: "UINT8" model_version: -1
             input_map {{ key: "INPUT0" value: "{source(index)}" }}
@@ -106,10 +109,10 @@ def test_an_ensemble_may_have_as_many_steps_as_its_limit(server, source):
     assert f"at most {MAX_STEPS} steps" in refusal.error
     write_model(server.folder / "models/long", ensemble(MAX_STEPS, source), {"1/.keep": ""})
     with within(server, 32 * MIB):
-        assert probes.load(server, "long").status == 200
+        assert action_models.load(server, "long").status == 200
         outputs = server.infer("long", tensor("0", "UINT8", [1], [7])).outputs
     assert outputs[str(MAX_STEPS)] == [7]
-    probes.unload(server, "long")
+    action_models.unload(server, "long")
 
 
 def upload(server, paths):
@@ -117,7 +120,7 @@ def upload(server, paths):
     config = {"backend": "identity", "input": [{"name": "INPUT0", **signature}]}
     config["output"] = [{"name": "OUTPUT0", **signature}]
     files = {f"file:1/{path}": "YQ==" for path in paths}
-    return probes.load(server, "uploaded", config=json.dumps(config), **files)
+    return action_models.load(server, "uploaded", config=json.dumps(config), **files)
 
 
 def test_a_load_may_upload_as_many_files_as_its_limit(server):
@@ -131,4 +134,4 @@ def test_a_load_may_upload_as_many_files_as_its_limit(server):
         assert upload(server, paths[1:]).status == 200
     assert f"{MAX_UPLOADED_FILES} files at most" in refusal.error
     assert stored() == MAX_UPLOADED_FILES
-    probes.unload(server, "uploaded")
+    action_models.unload(server, "uploaded")

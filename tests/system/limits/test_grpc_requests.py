@@ -10,11 +10,11 @@ from shoal.frontend.inference.codec.document import MAX_FIELDS
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES
 from tests.support.clients.grpc_calls import SERVICE, channel
 from tests.support.server import LIMIT_S
-from tests.system.limits.capped import BODY_BYTES, FILL_BYTES, MIB, capped_server, within
+from tests.system.limits.capped_server import BODY_BYTES, FILL_BYTES, MIB, capped_server, within
 
 pytestmark = pytest.mark.slow
 
-# Fields' numbers. Messages are written as bytes, because the client would need the memory too.
+# Protobuf field numbers. Messages are written as bytes, as objects would fill the test's memory.
 INPUTS, RAW_CONTENTS = 5, 7  # Of a request.
 SHAPE, PARAMETERS, CONTENTS = 3, 4, 5  # Of an input; a request's parameters are 4 too.
 INT64_CONTENTS, UINT_CONTENTS, BYTES_CONTENTS = 3, 4, 8
@@ -37,7 +37,7 @@ def raw(count, rest=b""):
 
 
 def typed(datatype, number, count):
-    """A zero takes one byte."""
+    """Return a request with `count` zeros in a typed contents field, at one byte each."""
     return request(datatype, count, field(CONTENTS, field(number, bytes(count))))
 
 
@@ -71,7 +71,7 @@ WITHIN = {
     "parameters": (lambda: raw(1, parameters(MAX_FIELDS - 3)), {}, 32 * MIB),
     "metadata": (lambda: raw(1), padding(MAX_HEAD_BYTES - 1000), 0),
 }
-# The same, and the status and the words of its refusal.
+# As in WITHIN, followed by the status and some words of the error.
 BEYOND = {
     "message": (lambda: raw(BODY_BYTES), {}, 2 * B, TOO_LARGE, "larger than max"),
     "vast message": (lambda: raw(8 * B), {}, 2 * B, TOO_LARGE, "larger than max"),
@@ -118,10 +118,10 @@ def test_a_message_within_a_limit_is_answered(server, limit):
 
 @pytest.mark.parametrize("limit", BEYOND)
 def test_a_message_beyond_a_limit_is_told_which(server, limit):
-    make, options, memory_bytes, status, complaint = BEYOND[limit]
+    make, options, memory_bytes, status, words = BEYOND[limit]
     code, details = call(server, make(), options, memory_bytes)
     assert code == status, details
-    assert complaint in details
+    assert words in details
 
 
 def test_a_load_that_is_all_empty_parameters_is_refused(server):
@@ -130,7 +130,7 @@ def test_a_load_that_is_all_empty_parameters_is_refused(server):
 
 
 def test_messages_that_arrive_together_cost_no_more_than_twice_their_size(server):
-    """Nothing bounds their number, which is why docs/limits.md gives this figure."""
+    """Nothing limits the number of such messages, which is why the manual gives this figure."""
     count, data = 8, request("UINT8", 1, rest=field(RAW_CONTENTS, bytes(LARGEST)))
     with within(server, 2 * count * B), channel(server.grpc_url) as own:
         infer = own.unary_unary(f"{SERVICE}/ModelInfer")

@@ -13,10 +13,10 @@ from shoal.frontend.inference.uploads import MAX_HEAD_BYTES, MAX_HEADERS
 from shoal.frontend.openai.fields import MAX_STOPS, MAX_TEXTS
 from shoal.ipc.messages.inference import MAX_DETAILS_BYTES
 from tests.support.backends import write_model
-from tests.support.clients.wire import JSON_LENGTH, binary_input, exchange, head
+from tests.support.clients.raw_http import JSON_LENGTH, binary_input, exchange, head
 from tests.support.server import tensor
-from tests.support.servers.probes import load, option
-from tests.system.limits.capped import BODY_BYTES, FILL_BYTES, MIB, capped_server, within
+from tests.support.servers.action_models import load, option
+from tests.system.limits.capped_server import BODY_BYTES, FILL_BYTES, MIB, capped_server, within
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,7 @@ def zipped(request, times=1):
 
 
 def nested(depth):
-    """As many nests as fit. The request itself has a depth of 4."""
+    """Return a request with as many nested arrays as fit. The request itself has a depth of 4."""
     count = min(MAX_ARRAYS, VALUES) // depth
     return in_json(b"UINT8", count, listed(b"[" * (depth - 4) + b"0" + b"]" * (depth - 4), count))
 
@@ -74,7 +74,7 @@ def with_parameters(count, value=b"0"):
 
 
 def halves(count=VALUES, **fields):
-    """Each of these takes 21 characters as JSON."""
+    """Return a request of FP16 values that each take 21 characters as JSON."""
     return in_binary("FP16", count, b"\x01\x80" * count, **fields)
 
 
@@ -129,7 +129,7 @@ WITHIN = {
     "texts to embed": (lambda: embedding(MAX_TEXTS), 8 * F),
     "stop strings": (lambda: stopped(MAX_STOPS), 0),
 }
-# The same, and the status and the words of its refusal.
+# As in WITHIN, followed by the status and some words of the error.
 BEYOND = {
     "body": (lambda: padded(BODY_BYTES + 1), 0, 413, "--http-max-input-size"),
     "compressed body": (lambda: zipped(padded(16 * MIB), 64), 3 * B, 413, "decompresses to more"),
@@ -178,11 +178,11 @@ def test_a_request_within_a_limit_is_answered(server, limit):
 
 @pytest.mark.parametrize("limit", BEYOND)
 def test_a_request_beyond_a_limit_is_told_which(server, limit):
-    make, memory_bytes, status, complaint = BEYOND[limit]
+    make, memory_bytes, status, words = BEYOND[limit]
     reply = send(server, make(), memory_bytes)
     assert len(reply.body) < 5000
     assert reply.status == status
-    assert complaint in reply.body.decode()
+    assert words in reply.body.decode()
 
 
 def test_a_head_may_be_as_long_and_have_as_many_fields_as_its_limits(server):

@@ -14,25 +14,25 @@ from shoal.scheduler.core.custom_metrics import (
 )
 from shoal.scheduler.shell.output import BURST_LINES, LAST_LINES, LINES_A_SECOND, MAX_LINE_BYTES
 from tests.support.server import wait_for
-from tests.support.servers.probes import load, unload
-from tests.system.limits.capped import FULL_SIZE, MIB, capped_server, spend, within
+from tests.support.servers.action_models import load, unload
+from tests.system.limits.capped_server import FULL_SIZE, MIB, capped_server, evaluate, within
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with capped_server(tmp_path_factory.mktemp("models"), spenders=["spender"]) as server:
+    with capped_server(tmp_path_factory.mktemp("models"), evaluators=["evaluator"]) as server:
         yield server
 
 
 @pytest.fixture
 def fresh(server):
-    """Afterwards the model has no metrics."""
+    """The server, whose model is reloaded after the test so that its metrics are gone."""
     yield server
-    unload(server, "spender")
+    unload(server, "evaluator")
     wait_for(lambda: len(server.workers()) == 1 and not samples(server), "its metrics to go")
-    assert load(server, "spender").status == 200
+    assert load(server, "evaluator").status == 200
 
 
 def samples(server):
@@ -40,23 +40,25 @@ def samples(server):
 
 
 def test_a_model_may_have_as_many_families_as_its_limit(fresh):
-    order = f"families({MAX_FAMILIES + 1}, {MAX_NAME_CHARACTERS}, {MAX_TEXT_BYTES})"
+    action = f"families({MAX_FAMILIES + 1}, {MAX_NAME_CHARACTERS}, {MAX_TEXT_BYTES})"
     with within(fresh, 0):
-        assert f"may have {MAX_FAMILIES} families" in spend(fresh, "spender", order).error
-        assert spend(fresh, "spender", "len(kept)").outputs["text_output"] == [f"{MAX_FAMILIES}"]
+        assert f"may have {MAX_FAMILIES} families" in evaluate(fresh, "evaluator", action).error
+        assert evaluate(fresh, "evaluator", "len(kept)").outputs["text_output"] == [
+            f"{MAX_FAMILIES}"
+        ]
 
 
 @pytest.mark.parametrize("buckets", [0 if FULL_SIZE else 7, MAX_BUCKETS])
 def test_a_model_may_have_as_many_samples_as_its_limit_each_with_the_longest_labels(fresh, buckets):
     each = buckets + 3 if buckets else 1
-    order = f"series({MAX_SAMPLES // each + 1}, {MAX_TEXT_BYTES}, {buckets})"
+    action = f"series({MAX_SAMPLES // each + 1}, {MAX_TEXT_BYTES}, {buckets})"
     with within(fresh, 6 * MAX_SAMPLES * MAX_TEXT_BYTES):
-        assert f"may have {MAX_SAMPLES} samples" in spend(fresh, "spender", order).error
+        assert f"may have {MAX_SAMPLES} samples" in evaluate(fresh, "evaluator", action).error
         assert samples(fresh) == MAX_SAMPLES // each * each
 
 
 @pytest.mark.parametrize(
-    ("order", "complaint"),
+    ("action", "words"),
     [
         (f"families(1, {MAX_NAME_CHARACTERS + 1}, 0)", f"up to {MAX_NAME_CHARACTERS} letters"),
         (f"families(1, 0, {MAX_TEXT_BYTES + 1})", f"more than {MAX_TEXT_BYTES} bytes"),
@@ -64,22 +66,22 @@ def test_a_model_may_have_as_many_samples_as_its_limit_each_with_the_longest_lab
         (f"series(1, 2, {MAX_BUCKETS + 1})", f"more than {MAX_BUCKETS} buckets"),
     ],
 )
-def test_a_metric_that_is_too_large_is_told_why(server, order, complaint):
+def test_a_metric_that_is_too_large_is_told_why(server, action, words):
     with within(server, 0):
-        assert complaint in spend(server, "spender", order).error
+        assert words in evaluate(server, "evaluator", action).error
 
 
-def logged_by(server, order, last):
+def logged_by(server, action, last):
     before = len(server.log)
     with within(server, 0):
-        assert spend(server, "spender", order).status == 200
+        assert evaluate(server, "evaluator", action).status == 200
         wait_for(lambda: last in server.log[before:], "the last line")
     return server.log[before:]
 
 
 def test_a_line_is_cut_at_its_limit(server):
-    order = f"write(b'<' * {MAX_LINE_BYTES} + b'\\n' + b'>' * {MAX_LINE_BYTES + 1} + b'\\n')"
-    log = logged_by(server, order, "[cut]")
+    action = f"write(b'<' * {MAX_LINE_BYTES} + b'\\n' + b'>' * {MAX_LINE_BYTES + 1} + b'\\n')"
+    log = logged_by(server, action, "[cut]")
     assert re.findall(r"<+.*|>+.*", log) == ["<" * MAX_LINE_BYTES, ">" * MAX_LINE_BYTES + " [cut]"]
 
 
@@ -101,8 +103,8 @@ def test_a_flood_of_lines_is_counted_and_left_out(server):
 
 def test_printed_lines_are_cut_and_counted_too(server):
     count, started_s = 5 * BURST_LINES, time.monotonic()
-    order = f"shout('>' * {MIB}, 1), shout('<', {count}), print('the end')"
-    log = logged_by(server, order, "the end")
+    action = f"shout('>' * {MIB}, 1), shout('<', {count}), print('the end')"
+    log = logged_by(server, action, "the end")
     seconds = time.monotonic() - started_s
     assert max(map(len, re.findall(">+", log))) == MAX_LINE_BYTES
     left_out = sum(map(int, re.findall(r"\[(\d+) lines left out", log)))

@@ -1,4 +1,4 @@
-"""The longest secret, and files that hold more."""
+"""The longest secret that restricts an API, and files that hold a longer one."""
 
 import subprocess
 
@@ -7,7 +7,7 @@ import pytest
 from shoal.config.server.restrictions import MAX_SECRET_BYTES
 from tests.support.clients.grpc_calls import channel, outcome
 from tests.support.server import HOST, LIMIT_S, SHOAL
-from tests.system.limits.capped import CAPPED, capped_server, within
+from tests.system.limits.capped_server import CAPPED, capped_server, within
 
 pytestmark = pytest.mark.slow
 
@@ -32,10 +32,10 @@ def test_a_secret_may_be_as_long_as_its_limit(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flag", "size_bytes", "complaint"),
+    ("flag", "size_bytes", "words"),
     [(FLAGS[0], 1 << 40, "1 MiB"), (FLAGS[1], MAX_SECRET_BYTES + 1, f"{MAX_SECRET_BYTES} bytes")],
 )
-def test_a_longer_one_stops_the_start(tmp_path, flag, size_bytes, complaint):
+def test_a_longer_secret_stops_the_start(tmp_path, flag, size_bytes, words):
     with (path := tmp_path / "key").open("w") as file:
         file.write(SECRET + "s")
         file.truncate(size_bytes)  # The rest takes no room.
@@ -45,5 +45,5 @@ def test_a_longer_one_stops_the_start(tmp_path, flag, size_bytes, complaint):
     argv += ["--http-port=0", "--grpc-port=0", "--metrics-port=0", f"{flag}=metadata:key@{path}"]
     ended = subprocess.run(argv, capture_output=True, text=True, timeout=LIMIT_S)
     assert ended.returncode > 0
-    assert complaint in ended.stderr
+    assert words in ended.stderr
     assert SECRET[:100] not in ended.stdout + ended.stderr

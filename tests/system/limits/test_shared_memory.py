@@ -12,7 +12,7 @@ from shoal.ipc.messages.inference import MAX_SEQUENCE_ID_CHARACTERS
 from shoal.ipc.reports.regions import MAX_REGIONS
 from tests.support.clients.regions import shm_path_fixture
 from tests.support.server import HOST, LIMIT_S, wait_for
-from tests.system.limits.capped import FULL_SIZE, MIB, capped_server, spend, within
+from tests.system.limits.capped_server import FULL_SIZE, MIB, capped_server, evaluate, within
 
 pytestmark = pytest.mark.slow
 
@@ -28,13 +28,13 @@ def server(tmp_path_factory):
     flags = [f"--shm-budget={SHM_BYTES}", "--allow-client-shm=true"]
     flags.append(f"--cache-config=local,size={100 * SHM_BYTES}")
     folder = tmp_path_factory.mktemp("shared")
-    with capped_server(folder, *flags, spenders=["stateful", "cached"]) as server:
+    with capped_server(folder, *flags, evaluators=["stateful", "cached"]) as server:
         yield server
 
 
 @pytest.fixture
 def register(server):
-    """Gives the error, if there is one."""
+    """A function that registers a region, and returns the error if there is one."""
 
     def register(name, key, size_bytes=1):
         body = json.dumps({"key": key, "byte_size": size_bytes})
@@ -97,7 +97,9 @@ def test_a_vast_region_is_not_read_beyond_the_budget(server, register, shm_path)
 
 
 def keep(server, sequence, size_bytes, **flags):
-    return spend(server, "stateful", f"zeros('new', {size_bytes})", sequence_id=sequence, **flags)
+    return evaluate(
+        server, "stateful", f"zeros('new', {size_bytes})", sequence_id=sequence, **flags
+    )
 
 
 def test_the_state_of_sequences_takes_an_eighth_of_the_budget(server):
@@ -133,14 +135,17 @@ def is_hit(server, key, size_bytes):
 
 
 def fill(server, key, size_bytes):
-    """A request that finds no memory is refused, and has other workers return what is idle."""
+    """Get a response of this size from the cached model, retrying while shared memory is full.
+
+    Each refusal makes other workers return their idle memory.
+    """
 
     def is_answered():
-        reply = spend(server, "cached", order, binary_data_output=True)
+        reply = evaluate(server, "cached", action, binary_data_output=True)
         assert reply.status == 200 or "shared memory is full" in reply.error
         return reply.status == 200
 
-    order = f"zeros('zeros', {size_bytes}) # {key}"
+    action = f"zeros('zeros', {size_bytes}) # {key}"
     wait_for(is_answered, "room for the response")
 
 

@@ -15,17 +15,17 @@ from shoal.frontend.openai.plain_text import MAX_WHOLE_BYTES
 from shoal.ipc.credit import WINDOW_BYTES
 from shoal.scheduler.core.streams import MAX_STREAMS
 from tests.support.clients.grpc_calls import channel
-from tests.support.clients.wire import Client, post
+from tests.support.clients.raw_http import Client, post
 from tests.support.server import LIMIT_S, wait_for
+from tests.support.servers.action_models import wait_until_queued
 from tests.support.servers.frontend_models import Gate
 from tests.support.servers.grpc_models import gated
-from tests.support.servers.probes import wait_until_queued
-from tests.system.limits.capped import FULL_SIZE, MIB, capped_server, within
+from tests.system.limits.capped_server import FULL_SIZE, MIB, capped_server, within
 
 pytestmark = pytest.mark.slow
 
 PIECE_BYTES = 64 << 10
-SHARED_BYTES = 8 * MIB  # Unread, from a thread that serves several streams.
+SHARED_BYTES = 8 * MIB  # How far a thread that serves several streams may outrun a reader.
 SOCKET_BYTES = 16 * MIB  # What the kernel may hold of a stream.
 
 
@@ -33,7 +33,7 @@ SOCKET_BYTES = 16 * MIB  # What the kernel may hold of a stream.
 def server(tmp_path_factory):
     flags = [f"--shm-budget={(6144 if FULL_SIZE else 1024) * MIB}"]
     folder = tmp_path_factory.mktemp("streams")
-    with capped_server(folder, *flags, spenders=["streamer", "spender"]) as server:
+    with capped_server(folder, *flags, evaluators=["streamer", "evaluator"]) as server:
         yield server
 
 
@@ -44,10 +44,10 @@ def stub(server):
         yield GRPCInferenceServiceStub(own)
 
 
-def request(model, order):
+def request(model, action):
     message = pb.ModelInferRequest(model_name=model)
     one = message.inputs.add(name="text_input", datatype="BYTES", shape=[1])
-    one.contents.bytes_contents.append(order.encode())
+    one.contents.bytes_contents.append(action.encode())
     return message
 
 
@@ -57,7 +57,7 @@ def text_of(response):
 
 
 def settled(count):
-    """The value of `count` once it has risen and stopped."""
+    """Return the value of `count()` once it has risen and then stopped changing."""
 
     def still():
         before = count()
@@ -77,9 +77,9 @@ def sent(server):
 @pytest.mark.parametrize("sender", ["in_background(flood, ", "flood("], ids=["thread", "execute"])
 def test_a_model_waits_for_a_grpc_client_that_does_not_read(server, sent, sender):
     count = 100
-    order = request("streamer", f"{sender}sender, {count}, {PIECE_BYTES})")
+    action = request("streamer", f"{sender}sender, {count}, {PIECE_BYTES})")
     with within(server, 4 * WINDOW_BYTES), stub(server) as own:
-        call = own.ModelStreamInfer(iter([order]), timeout=LIMIT_S)
+        call = own.ModelStreamInfer(iter([action]), timeout=LIMIT_S)
         assert WINDOW_BYTES <= (settled(sent) + 1) * PIECE_BYTES <= 2 * WINDOW_BYTES
         assert [len(text_of(response)) for response in call] == [PIECE_BYTES] * count
 
@@ -94,10 +94,10 @@ def test_a_model_waits_for_an_http_client_that_does_not_read(server, sent):
 
 def test_a_thread_that_serves_two_streams_ends_the_one_that_is_far_behind(server):
     count = 2 * SHARED_BYTES // PIECE_BYTES
-    order = request("streamer", f"share(sender, {count}, {PIECE_BYTES})")
+    action = request("streamer", f"share(sender, {count}, {PIECE_BYTES})")
     with within(server, 3 * SHARED_BYTES), stub(server) as one, stub(server) as other:
         unread, read = (
-            own.ModelStreamInfer(iter([order]), timeout=LIMIT_S) for own in (one, other)
+            own.ModelStreamInfer(iter([action]), timeout=LIMIT_S) for own in (one, other)
         )
         assert [len(text_of(response)) for response in read] == [0] + [PIECE_BYTES] * count
         _, *pieces, last = unread
@@ -106,11 +106,11 @@ def test_a_thread_that_serves_two_streams_ends_the_one_that_is_far_behind(server
 
 
 def test_requests_wait_while_an_instance_has_as_many_streams_as_its_limit(server):
-    order, extra = request("streamer", "hold(sender)"), 50
+    action, extra = request("streamer", "hold(sender)"), 50
     with within(server, 16 * MIB), Gate(server) as gate, stub(server) as own:
-        first = own.ModelStreamInfer(iter([order] * MAX_STREAMS), timeout=LIMIT_S)
+        first = own.ModelStreamInfer(iter([action] * MAX_STREAMS), timeout=LIMIT_S)
         assert [int(text_of(next(first))) for _ in range(MAX_STREAMS)][-1] == MAX_STREAMS
-        second = own.ModelStreamInfer(iter([order] * extra), timeout=LIMIT_S)
+        second = own.ModelStreamInfer(iter([action] * extra), timeout=LIMIT_S)
         wait_until_queued(server, "streamer", extra)
         gate.open()
         assert list(first) == []
@@ -135,13 +135,15 @@ def test_a_grpc_stream_is_read_up_to_its_limit_and_then_answered_in_full(server,
 def test_a_grpc_stream_with_too_much_unwritten_is_ended(server):
     size_bytes = 16 * MIB
     count = DEFAULT_BYTES // size_bytes + 20
-    orders = [request("spender", f"wait_while('paused') or zeros('zeros', {size_bytes})")] * count
+    actions = [
+        request("evaluator", f"wait_while('paused') or zeros('zeros', {size_bytes})")
+    ] * count
     (paused := server.folder / "paused").touch()
     memory_bytes = DEFAULT_BYTES + count * size_bytes  # It also maps what it has yet to copy.
     with within(server, memory_bytes), Gate(server), stub(server) as own:
         # The first is never answered, and the others' responses must wait for it.
-        call = own.ModelStreamInfer(iter([gated("", 1), *orders]), timeout=LIMIT_S)
-        wait_until_queued(server, "spender", count - 1)  # Responses would pause the reading.
+        call = own.ModelStreamInfer(iter([gated("", 1), *actions]), timeout=LIMIT_S)
+        wait_until_queued(server, "evaluator", count - 1)  # Responses would pause the reading.
         paused.unlink()
         assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert "--max-buffered-bytes" in call.details()
@@ -149,9 +151,9 @@ def test_a_grpc_stream_with_too_much_unwritten_is_ended(server):
 
 @pytest.mark.gigabytes
 def test_a_response_beyond_grpcs_limit_is_refused(server):
-    order = request("spender", f"zeros('zeros', {MAX_RESPONSE_BYTES})")
+    action = request("evaluator", f"zeros('zeros', {MAX_RESPONSE_BYTES})")
     with within(server, 1.1 * MAX_RESPONSE_BYTES), stub(server) as own:
-        call = own.ModelInfer.future(order, timeout=LIMIT_S)
+        call = own.ModelInfer.future(action, timeout=LIMIT_S)
         assert call.code() == grpc.StatusCode.INVALID_ARGUMENT, call.details()
     assert f"limit is {MAX_RESPONSE_BYTES}" in call.details()
 

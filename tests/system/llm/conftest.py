@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.backends import write_model
 from tests.support.examples import ROOT, download
-from tests.support.model_files.forests import LABELS, ROWS
+from tests.support.model_files.tree_models import LABELS, ROWS
 from tests.support.server import Server
 
 LOAD_LIMIT_S = 400  # The first load downloads the weights.
@@ -19,7 +19,7 @@ def forest():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, forest):
-    """The examples `llm`, as it stands, `search` and `images`, and a forest."""
+    """Serves the examples `llm` (unchanged), `search` and `images`, and an XGBoost model."""
     search, images, forests = map(tmp_path_factory.mktemp, ("search", "images", "forests"))
     files = {"1/xgboost.json": bytes(forest.save_raw("json"))}
     write_model(forests / "forest", 'backend: "fil"', files)

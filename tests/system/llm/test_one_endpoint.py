@@ -1,4 +1,4 @@
-"""The search example's RAG ensemble, alone and beside an image pipeline and a forest."""
+"""The search example's RAG ensemble, alone and beside an image pipeline and an XGBoost model."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.examples import ROOT, run, run_curl_in_readme
-from tests.support.model_files.forests import FEATURES, ROWS
+from tests.support.model_files.tree_models import FEATURES, ROWS
 from tests.support.server import tensor
 
 pytestmark = [

@@ -12,7 +12,7 @@ import pytest
 
 from bench.server import Server as Program
 from bench.server import free_ports
-from tests.support.clients.wire import Client, post
+from tests.support.clients.raw_http import Client, post
 from tests.support.examples import run, run_curl_in_readme
 from tests.support.server import HOST, alive, wait_for
 
@@ -26,7 +26,7 @@ CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 COMPLETION = {"prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}
 CHAT = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 20, "temperature": 0}
-# It counts on for minutes.
+# The model continues this list for minutes.
 ENDLESS = {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 6000, "temperature": 0, "stream": True}
 
 
@@ -60,7 +60,7 @@ def engine_of(server, model):
 
 
 def is_busy(engine):
-    """Whether it computes in the next half second. The model runs in a child of its server."""
+    """Return whether the engine, or the child that runs its model, computes in the next 0.5 s."""
 
     def cpu_s():
         return sum(sum(one.cpu_times()[:2]) for one in (engine, *engine.children(recursive=True)))

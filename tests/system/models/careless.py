@@ -1,6 +1,6 @@
-"""Does with its input `x` what the request's parameter `habit` says, often carelessly.
+"""Handles its input `x` as the request's parameter `behaviour` says, often carelessly.
 
-A forked child reports to a file on the desk, once the test has opened the gate there.
+A forked child writes its report to a file in CONTROL_DIR, once the test has opened its gate there.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import triton_python_backend_utils as pb
 
-DESK = Path("@DESK@")
+CONTROL_DIR = Path("@CONTROL_DIR@")
 BUFFERS = {}
 KEPT = []
 
@@ -41,16 +41,16 @@ def in_buffer(request):
 
 def leave_report(name, make):
     try:
-        while not (DESK / f"{name.partition('-')[0]}.gate").exists():
+        while not (CONTROL_DIR / f"{name.partition('-')[0]}.gate").exists():
             time.sleep(0.01)
-        (DESK / f"{name}.part").write_text(json.dumps(make()))
-        (DESK / f"{name}.part").rename(DESK / name)
+        (CONTROL_DIR / f"{name}.part").write_text(json.dumps(make()))
+        (CONTROL_DIR / f"{name}.part").rename(CONTROL_DIR / name)
     finally:
         os._exit(0)
 
 
 def shared_memory():
-    """How much of it this process has: segments that it shares, and descriptors."""
+    """Count this process's shared mappings of Shoal's segments, and its descriptors for them."""
     maps = Path("/proc/self/maps").read_text().splitlines()
     links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
     mapped = [line for line in maps if "/dev/shm/shoal" in line and line.split()[1][3] == "s"]
@@ -92,8 +92,8 @@ def fork(request, how, read_first):
     return response
 
 
-def fork_and_meddle(request, how):
-    """The child tries to speak for the worker, and then leaves `execute` as if it were that."""
+def fork_and_impersonate(request, how):
+    """Fork a child, which tries to use the worker's connection and then returns from `execute`."""
     if child := {"os": os.fork, "native": ctypes.PyDLL(None).fork}[how]():
         return answer(y=np.int32([[os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]]))
     refusals = 0
@@ -131,10 +131,10 @@ def repeat_first(request):
     return KEPT[0]
 
 
-HABITS = {
+BEHAVIOURS = {
     "echo": lambda request: answer(y=x_of(request).as_numpy()),
     "fork": fork,
-    "meddle": fork_and_meddle,
+    "impersonate": fork_and_impersonate,
     "reuse": reuse,
     "calls": reuse_for_calls,
     "repeat": repeat_first,
@@ -143,8 +143,9 @@ HABITS = {
 
 class TritonPythonModel:
     def execute(self, requests):
-        habits = [json.loads(one.parameters()).get("habit", '["echo"]') for one in requests]
-        habits = [json.loads(habit) for habit in habits]
+        behaviours = [json.loads(one.parameters()).get("behaviour", '["echo"]') for one in requests]
+        behaviours = [json.loads(behaviour) for behaviour in behaviours]
         return [
-            HABITS[name](one, *more) for one, (name, *more) in zip(requests, habits, strict=True)
+            BEHAVIOURS[name](one, *more)
+            for one, (name, *more) in zip(requests, behaviours, strict=True)
         ]

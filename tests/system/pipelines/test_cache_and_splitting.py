@@ -1,4 +1,4 @@
-"""The response cache and `shoal.split_oversized` (field report 19), on one real server."""
+"""The response cache, and the splitting of requests that exceed `max_batch_size`."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,29 +9,25 @@ import tritonclient.http as triton
 from shoal.config.request_checks import MAX_BYTES_ELEMENTS, MAX_PIECES
 from tests.support.backends import onnx_model, write_model
 from tests.support.server import tensor
-from tests.system.pipelines.models.actor import call, x_of, y_of
-from tests.system.pipelines.stage import (
+from tests.support.servers.action_models import option
+from tests.system.pipelines.models.scripted import call, x_of, y_of
+from tests.system.pipelines.scripted_models import (
     BATCHED,
-    add_actor,
     add_chain,
-    cast,
-    shared_stage,
+    add_model,
+    as_parameters,
+    server_fixtures,
     wait_until_memory_is_returned,
 )
 
-
-def parameter(key, value):
-    return f'parameters {{ key: "shoal.{key}" value {{ string_value: "{value}" }} }}\n'
-
-
 CACHED = "response_cache { enable: true }\n"
-SPLIT = parameter("split_oversized", "true")
+SPLIT = option("split_oversized", "true")
 TEXT = BATCHED.replace("INT32", "STRING")
 RESHAPED = """max_batch_size: 2
 input { name: "x" data_type: TYPE_FP32 dims: [4] reshape { shape: [2, 2] } }
 output { name: "y" data_type: TYPE_FP32 dims: [4] reshape { shape: [2, 2] } }
 """
-PADDED = "dynamic_batching {}\n" + parameter("pad_inputs", "x=0") + parameter("trim_outputs", "y")
+PADDED = "dynamic_batching {}\n" + option("pad_inputs", "x=0") + option("trim_outputs", "y")
 GRAPHS = {
     "twice": ("(string[N, K] x) => (string[N, K] y) { y = StringConcat(x, x) }", TEXT),
     "negate": ("(float[N, 2, 2] x) => (float[N, 2, 2] y) { y = Neg(x) }", RESHAPED),
@@ -44,9 +40,9 @@ def limited(signature, rows):
 
 
 def populate(root):
-    add_actor(root, "plain", signature=BATCHED)
-    add_actor(root, "split", SPLIT, signature=limited(BATCHED, 3))
-    add_actor(root, "cached", CACHED + SPLIT, signature=BATCHED)
+    add_model(root, "plain", signature=BATCHED)
+    add_model(root, "split", SPLIT, signature=limited(BATCHED, 3))
+    add_model(root, "cached", CACHED + SPLIT, signature=BATCHED)
     for name, (graph, config) in GRAPHS.items():
         write_model(root / name, config + SPLIT, {"1/model.onnx": onnx_model(f"g {graph}")})
     add_chain(root, "steps", "split", "cached", "split", signature=limited(BATCHED, 64))
@@ -58,7 +54,7 @@ def populate(root):
     add_chain(root, "wide", "twice", signature=wide)
 
 
-running, server = shared_stage(
+running, server = server_fixtures(
     populate,
     "--frontends=2",
     "--shm-budget=134217728",
@@ -79,8 +75,8 @@ def numbers(rows, length=2, first=0):
     return np.arange(first, first + rows * length, dtype=np.int32).reshape(rows, length)
 
 
-class Tally:
-    """What a model has counted since this was made."""
+class StatisticsSince:
+    """Gives the growth of a model's statistics since this object was made."""
 
     def __init__(self, server, model):
         self._read = lambda: server.statistics(model)
@@ -110,11 +106,11 @@ def test_too_many_rows_are_a_400(server, model, shape, datatype, error):
 @pytest.mark.parametrize(("binary", "length"), [(False, 2), (False, 0), (True, 0), (True, 5000)])
 @pytest.mark.parametrize(("model", "added"), {"split": 1, "steps": 3, "nested": 3}.items())
 def test_an_oversized_request_is_split_run_and_rejoined(server, model, added, binary, length):
-    tally, x = Tally(server, model), numbers(23, length)
+    counts, x = StatisticsSince(server, model), numbers(23, length)
     y = infer(server, model, x, binary)
     assert (y.shape, (y == x + added).all()) == (x.shape, True)
-    assert (tally["success"], tally["inference_count"]) == (1, 23)
-    assert tally["execution_count"] == {"split": 8, "steps": 1, "nested": 4}[model]
+    assert (counts["success"], counts["inference_count"]) == (1, 23)
+    assert counts["execution_count"] == {"split": 8, "steps": 1, "nested": 4}[model]
 
 
 @pytest.mark.parametrize("binary", [False, True])
@@ -144,10 +140,12 @@ def test_a_model_can_call_with_too_many_rows_and_is_answered_from_the_cache(serv
         x = x_of(request).reshape(-1, 1)
         return y_of(call(request, "cached", x).exec()).reshape(1, -1)
 
-    tally, x = Tally(server, "cached"), numbers(1, 9)
+    counts, x = StatisticsSince(server, "cached"), numbers(1, 9)
     for _ in range(2):
-        assert (infer(server, "plain", x, parameters=cast({"plain": plain})) == x + 1).all()
-    assert (tally["execution_count"], tally["cache_hit"]) == (3, 1)
+        assert (
+            infer(server, "plain", x, parameters=as_parameters({"plain": plain})) == x + 1
+        ).all()
+    assert (counts["execution_count"], counts["cache_hit"]) == (3, 1)
 
 
 def test_a_failing_piece_fails_the_request_and_is_not_cached(server):
@@ -155,18 +153,18 @@ def test_a_failing_piece_fails_the_request_and_is_not_cached(server):
         assert 8 not in x_of(request), "not eight"
         return x_of(request)
 
-    tally = Tally(server, "cached")
+    counts = StatisticsSince(server, "cached")
     x = tensor("x", "INT32", [40, 1], list(range(40)))
     for _ in range(2):
-        reply = server.infer("cached", x, parameters=cast({"cached": cached}))
+        reply = server.infer("cached", x, parameters=as_parameters({"cached": cached}))
         assert (reply.status, reply.error[:15]) == (500, "in rows 8 to 11")
-    assert (tally["fail"], tally["cache_hit"], tally["execution_count"] <= 6) == (2, 0, True)
+    assert (counts["fail"], counts["cache_hit"], counts["execution_count"] <= 6) == (2, 0, True)
 
 
 @pytest.mark.parametrize("length", [3, 100_000])  # A large body is received in shared memory.
 @pytest.mark.parametrize("model", ["cached", "kept"])
 def test_the_form_of_a_request_is_not_part_of_the_key(server, model, length):
-    tally, x = Tally(server, model), numbers(1, length, first=100)
+    counts, x = StatisticsSince(server, model), numbers(1, length, first=100)
     forms = [
         {},
         {"binary": False},
@@ -176,13 +174,13 @@ def test_the_form_of_a_request_is_not_part_of_the_key(server, model, length):
     ]
     for form in forms:
         assert (infer(server, model, x, **form) == x + 1).all()
-    assert (tally["cache_miss"], tally["cache_hit"], tally["success"]) == (1, 4, 5)
+    assert (counts["cache_miss"], counts["cache_hit"], counts["success"]) == (1, 4, 5)
     x[0, -1] = 0
     assert (infer(server, model, x) == x + 1).all()
 
 
-def test_parameters_forwarded_headers_and_shapes_are(server):
-    tally, x = Tally(server, "cached"), numbers(2, first=200)
+def test_parameters_forwarded_headers_and_shapes_are_part_of_the_key(server):
+    counts, x = StatisticsSince(server, "cached"), numbers(2, first=200)
     forms = [{"parameters": {"p": value}} for value in (1, True, 1.0, "1")]
     forms += [{"headers": {"tenant": name}} for name in "ab"]
     for _ in range(2):
@@ -190,21 +188,21 @@ def test_parameters_forwarded_headers_and_shapes_are(server):
             infer(server, "cached", x, **form)
         for shape in [(1, 4), (4, 1)]:
             assert infer(server, "cached", x.reshape(shape)).shape == shape
-    assert (tally["cache_miss"], tally["cache_hit"]) == (8, 8)
+    assert (counts["cache_miss"], counts["cache_hit"]) == (8, 8)
 
 
 def test_generate_shares_entries_with_infer(server):
-    tally = Tally(server, "cached")
+    counts = StatisticsSince(server, "cached")
     infer(server, "cached", np.int32([[300]]))
     assert server.post("/v2/models/cached/generate", {"x": 300}).json["y"] == 301
-    assert tally["cache_hit"] == 1
+    assert counts["cache_hit"] == 1
 
 
 def test_a_step_is_cached_between_steps_that_are_split(server):
-    tally, x = Tally(server, "cached"), numbers(10, first=400)
+    counts, x = StatisticsSince(server, "cached"), numbers(10, first=400)
     for given in (x, x, x[::-1]):
         assert (infer(server, "steps", given) == given + 3).all()
-    assert (tally["cache_miss"], tally["cache_hit"]) == (2, 1)
+    assert (counts["cache_miss"], counts["cache_hit"]) == (2, 1)
 
 
 def test_the_cache_has_at_most_a_quarter_of_the_budget(server):
@@ -224,7 +222,7 @@ def test_the_cache_has_at_most_a_quarter_of_the_budget(server):
 def test_a_reload_of_a_step_invalidates_and_all_memory_comes_back(server):
     x = numbers(1, first=500)
     assert (infer(server, "kept", x) == x + 1).all()
-    add_actor(server.root, "plain", signature=BATCHED, versions=(2,))
+    add_model(server.repository.root, "plain", signature=BATCHED, versions=(2,))
     assert server.post("/v2/repository/models/plain/load").status == 200
     assert (infer(server, "kept", x) == x + 2).all()
     assert server.post("/v2/repository/models/cached/unload").status == 200

@@ -6,30 +6,31 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.servers.probes import instances, later, load, unload, wait_until_queued
-from tests.system.pipelines.models.actor import (
+from tests.support.server import in_thread
+from tests.support.servers.action_models import instances, load, unload, wait_until_queued
+from tests.system.pipelines.models.scripted import (
     add,
     call,
     crash,
-    end,
+    end_stream,
     in_background,
-    me,
     note,
     pb_utils,
-    say,
+    send_y,
+    this_model,
     until,
     wait_at,
     x_of,
     y_of,
 )
-from tests.system.pipelines.stage import (
+from tests.system.pipelines.scripted_models import (
     ASYNC,
     DECOUPLED,
-    add_actor,
     add_chain,
-    heard,
-    play,
-    shared_stage,
+    add_model,
+    infer_with,
+    server_fixtures,
+    wait_for_note,
     wait_until_memory_is_returned,
 )
 
@@ -37,15 +38,15 @@ TIMEOUTS = "dynamic_batching { default_queue_policy { allow_timeout_override: tr
 
 
 def populate(root):
-    add_actor(root, "a")
-    add_actor(root, "b", TIMEOUTS)
-    add_actor(root, "pair", instances(2))
-    add_actor(root, "awaiting", code=ASYNC)
-    add_actor(root, "counter", DECOUPLED)
+    add_model(root, "a")
+    add_model(root, "b", TIMEOUTS)
+    add_model(root, "pair", instances(2))
+    add_model(root, "awaiting", code=ASYNC)
+    add_model(root, "counter", DECOUPLED)
     add_chain(root, "b_then_a", "b", "a")
 
 
-running, server = shared_stage(populate)
+running, server = server_fixtures(populate)
 
 
 def call_b(request):
@@ -60,13 +61,13 @@ def held(request):
 
 def endless(request):
     while not request.is_cancelled():
-        say(request, np.zeros(1 << 14))
+        send_y(request, np.zeros(1 << 14))
     note("cancelled")
-    end(request)
+    end_stream(request)
 
 
 def test_a_call_returns_the_other_models_outputs(server):
-    assert play(server, "a", 1, a=call_b).outputs == {"y": [2]}
+    assert infer_with(server, "a", 1, a=call_b).outputs == {"y": [2]}
 
 
 def test_a_call_that_cannot_be_made_returns_an_error(server):
@@ -80,9 +81,9 @@ def test_a_call_that_cannot_be_made_returns_an_error(server):
         note("errors", [one.exec().error().message() for one in calls])
         return add(request)
 
-    play(server, "a", a=try_each)
+    infer_with(server, "a", a=try_each)
     words = ["'nobody'", "version 9", "[1, 1, 1]", "decoupled=True"]
-    for word, error in zip(words, heard("errors"), strict=True):
+    for word, error in zip(words, wait_for_note("errors"), strict=True):
         assert word in error
 
 
@@ -97,8 +98,12 @@ def test_the_callees_error_code_and_response_parameters_reach_the_caller(server)
         note("parameters", json.loads(call(request, "b", 1).exec().parameters()))
         return call(request, "b", 0).exec()
 
-    reply = play(server, "a", a=ask_twice, b=answer)
-    assert (reply.status, reply.error, heard("parameters")) == (404, "gone", {"reason": "length"})
+    reply = infer_with(server, "a", a=ask_twice, b=answer)
+    assert (reply.status, reply.error, wait_for_note("parameters")) == (
+        404,
+        "gone",
+        {"reason": "length"},
+    )
 
 
 def test_awaited_calls_run_at_the_same_time(server):
@@ -107,12 +112,12 @@ def test_awaited_calls_run_at_the_same_time(server):
         return sum(map(y_of, answers))
 
     def meet(request):
-        note(me.name)
+        note(this_model.name)
         wait_at("a")
         wait_at("b")
         return add(request)
 
-    assert play(server, "awaiting", 1, awaiting=gather, a=meet, b=meet).outputs == {"y": [4]}
+    assert infer_with(server, "awaiting", 1, awaiting=gather, a=meet, b=meet).outputs == {"y": [4]}
 
 
 @pytest.mark.parametrize("begun", [False, True])
@@ -131,8 +136,10 @@ def test_cancelling_an_awaited_call_cancels_its_request(server, begun):
         note("cancelled")
         return add(request)
 
-    assert play(server, "awaiting", int(begun), awaiting=give_up, b=await_cancel).status == 200
-    assert heard("cancelled")
+    assert (
+        infer_with(server, "awaiting", int(begun), awaiting=give_up, b=await_cancel).status == 200
+    )
+    assert wait_for_note("cancelled")
 
 
 def test_threads_each_get_the_answers_to_their_own_calls(server):
@@ -145,7 +152,7 @@ def test_threads_each_get_the_answers_to_their_own_calls(server):
         with ThreadPoolExecutor(8) as pool:
             return [list(pool.map(ask, range(300)))]
 
-    assert play(server, "a", a=fan_out).outputs == {"y": list(range(1, 301))}
+    assert infer_with(server, "a", a=fan_out).outputs == {"y": list(range(1, 301))}
 
 
 def test_a_thread_may_make_its_models_first_call_while_the_model_is_idle(server):
@@ -154,21 +161,21 @@ def test_a_thread_may_make_its_models_first_call_while_the_model_is_idle(server)
         in_background(lambda: (wait_at("go"), note("y", y_of(prepared.exec()).item())))
         return add(request)
 
-    add_actor(server.root, "fresh")
+    add_model(server.repository.root, "fresh")
     load(server, "fresh")
-    assert play(server, "fresh", fresh=leave_a_thread).status == 200
+    assert infer_with(server, "fresh", fresh=leave_a_thread).status == 200
     note("go")
-    assert heard("y") == 42
-    assert play(server, "fresh").outputs == {"y": [1]}
+    assert wait_for_note("y") == 42
+    assert infer_with(server, "fresh").outputs == {"y": [1]}
 
 
 def test_a_call_that_waits_past_its_timeout_fails(server):
     def impatient(request):
         return call(request, "b", timeout=1000).exec()
 
-    busy = later(play, server, "b", b=held)
-    heard("began")
-    reply = play(server, "a", a=impatient)
+    busy = in_thread(infer_with, server, "b", b=held)
+    wait_for_note("began")
+    reply = infer_with(server, "a", a=impatient)
     note("go")
     assert reply.status == 503 and "timeout" in reply.error
     assert busy.result().status == 200
@@ -179,14 +186,14 @@ def test_an_iterator_gives_every_response_of_a_long_stream(server):
         values = map(y_of, call(request, "counter").exec(decoupled=True))
         return [[y.item() for y in values if y is not None]]
 
-    assert play(server, "a", 3000, a=collect).outputs == {"y": list(range(3000))}
+    assert infer_with(server, "a", 3000, a=collect).outputs == {"y": list(range(3000))}
 
 
 def test_an_awaited_iterator_also_reads_a_model_that_is_not_decoupled(server):
     async def collect(request):
         return [[y_of(one).item() for one in await call(request, "b").async_exec(decoupled=True)]]
 
-    assert play(server, "awaiting", 6, awaiting=collect).outputs == {"y": [7]}
+    assert infer_with(server, "awaiting", 6, awaiting=collect).outputs == {"y": [7]}
 
 
 def test_a_cancelled_iterator_ends_with_an_error_and_stops_its_producer(server):
@@ -196,8 +203,8 @@ def test_a_cancelled_iterator_ends_with_an_error_and_stops_its_producer(server):
         answers.cancel()
         return [[list(answers)[-1].error().code() == pb_utils.TritonError.CANCELLED]]
 
-    assert play(server, "a", a=cancel, counter=endless).outputs == {"y": [1]}
-    assert heard("cancelled")
+    assert infer_with(server, "a", a=cancel, counter=endless).outputs == {"y": [1]}
+    assert wait_for_note("cancelled")
 
 
 def test_a_dropped_iterator_stops_its_producer_while_execute_goes_on(server):
@@ -207,18 +214,18 @@ def test_a_dropped_iterator_stops_its_producer_while_execute_goes_on(server):
         wait_at("go")
         return add(request)
 
-    caller = later(play, server, "a", a=take_one, counter=endless)
+    caller = in_thread(infer_with, server, "a", a=take_one, counter=endless)
     try:
-        assert heard("cancelled")
+        assert wait_for_note("cancelled")
     finally:
         note("go")
     assert caller.result().status == 200
 
 
 def test_a_callee_that_crashes_gives_its_caller_an_error(server):
-    reply = play(server, "a", a=call_b, b=crash)
+    reply = infer_with(server, "a", a=call_b, b=crash)
     assert reply.status == 500 and "the worker of model 'b' version 1 exited" in reply.error
-    assert play(server, "a", a=call_b).outputs == {"y": [1]}
+    assert infer_with(server, "a", a=call_b).outputs == {"y": [1]}
 
 
 def test_a_caller_that_crashes_cancels_its_calls_and_their_inputs_stay_readable(server):
@@ -233,26 +240,26 @@ def test_a_caller_that_crashes_cancels_its_calls_and_their_inputs_stay_readable(
         note("total", int(x_of(request).sum()))
         return add(request)
 
-    assert play(server, "a", a=call_and_crash, b=read_late).status == 500
-    assert heard("total") == 3 << 18
+    assert infer_with(server, "a", a=call_and_crash, b=read_late).status == 500
+    assert wait_for_note("total") == 3 << 18
 
 
 def recurse(request):
     x = x_of(request)
-    return y_of(call(request, me.name, x - 1).exec()) + 1 if x.item() else x
+    return y_of(call(request, this_model.name, x - 1).exec()) + 1 if x.item() else x
 
 
 def test_a_model_may_call_itself_as_deep_as_it_has_instances(server):
-    assert play(server, "pair", 1, pair=recurse).outputs == {"y": [1]}
-    assert "deadlock" in play(server, "pair", 2, pair=recurse).error
-    assert "deadlock" in play(server, "a", 1, a=recurse).error
+    assert infer_with(server, "pair", 1, pair=recurse).outputs == {"y": [1]}
+    assert "deadlock" in infer_with(server, "pair", 2, pair=recurse).error
+    assert "deadlock" in infer_with(server, "a", 1, a=recurse).error
 
 
 def test_a_cycle_of_several_models_is_an_error(server):
     def call_a(request):
         return y_of(call(request, "a").exec())
 
-    error = play(server, "a", a=call_b, b=call_a).error
+    error = infer_with(server, "a", a=call_b, b=call_a).error
     assert "deadlock: every instance of model 'a' version 1" in error
 
 
@@ -260,19 +267,21 @@ def test_a_cycle_through_an_ensemble_is_an_error(server):
     def call_ensemble(request):
         return y_of(call(request, "b_then_a").exec())
 
-    assert "step 2 (model 'a' version 1): deadlock" in play(server, "a", a=call_ensemble).error
+    assert (
+        "step 2 (model 'a' version 1): deadlock" in infer_with(server, "a", a=call_ensemble).error
+    )
 
 
 def test_of_two_requests_that_wait_for_each_others_model_only_one_fails(server):
     def cross(request):
         if not x_of(request).item():
             return add(request)
-        note(me.name)
+        note(this_model.name)
         wait_at("a")
         wait_at("b")
-        return y_of(call(request, "b" if me.name == "a" else "a", 0).exec())
+        return y_of(call(request, "b" if this_model.name == "a" else "a", 0).exec())
 
-    calls = [later(play, server, model, 1, a=cross, b=cross) for model in "ab"]
+    calls = [in_thread(infer_with, server, model, 1, a=cross, b=cross) for model in "ab"]
     assert sorted(one.result().status for one in calls) == [200, 500]
 
 
@@ -283,11 +292,11 @@ def test_a_call_to_a_model_that_is_only_busy_waits_its_turn(server):
             wait_at("go")
         return add(request)
 
-    busy = later(play, server, "b", 1, b=hold_the_first)
-    heard("began")
-    caller = later(play, server, "a", a=call_b)
+    busy = in_thread(infer_with, server, "b", 1, b=hold_the_first)
+    wait_for_note("began")
+    caller = in_thread(infer_with, server, "a", a=call_b)
     wait_until_queued(server, "b", 1)
-    assert "deadlock" in play(server, "pair", 2, pair=recurse).error  # So the check has run.
+    assert "deadlock" in infer_with(server, "pair", 2, pair=recurse).error  # The check has run.
     note("go")
     assert (busy.result().outputs, caller.result().outputs) == ({"y": [2]}, {"y": [1]})
 
@@ -301,15 +310,15 @@ def test_a_model_loads_calls_and_unloads_another(server):
         pb_utils.unload_model("spare")
         return [[before, *loaded, y, pb_utils.is_model_ready("spare")]]
 
-    add_actor(server.root, "spare")
-    assert play(server, "a", a=manage).outputs == {"y": [0, 1, 1, 0, 7, 0]}
+    add_model(server.repository.root, "spare")
+    assert infer_with(server, "a", a=manage).outputs == {"y": [0, 1, 1, 0, 7, 0]}
 
 
 def test_a_load_that_fails_raises_in_the_model(server):
     def load_nobody(request):
         pb_utils.load_model("nobody")
 
-    error = play(server, "a", a=load_nobody).error
+    error = infer_with(server, "a", a=load_nobody).error
     assert "nobody" in error and error.startswith("TritonModelException")
 
 
@@ -325,12 +334,12 @@ def test_a_model_loads_what_it_needs_while_it_initializes(server):
                 pb_utils.unload_model("needed")
                 note("unloaded")
     """
-    add_actor(server.root, "needed")
-    add_actor(server.root, "needy", code=code)
+    add_model(server.repository.root, "needed")
+    add_model(server.repository.root, "needy", code=code)
     assert load(server, "needy").status == 200
     assert server.ready("needed")
     unload(server, "needy")
-    assert heard("unloaded") and not server.ready("needed")
+    assert wait_for_note("unloaded") and not server.ready("needed")
 
 
 def test_large_tensors_go_both_ways_and_their_memory_is_returned(server):
@@ -338,5 +347,5 @@ def test_large_tensors_go_both_ways_and_their_memory_is_returned(server):
         x = np.arange(3 << 20)
         return [[np.array_equal(y_of(call(request, "b", x).exec())[0], x + 1)]]
 
-    assert play(server, "a", a=send_much).outputs == {"y": [1]}
+    assert infer_with(server, "a", a=send_much).outputs == {"y": [1]}
     wait_until_memory_is_returned(server)

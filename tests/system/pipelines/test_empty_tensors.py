@@ -6,8 +6,8 @@ import pytest
 
 from tests.support.backends import onnx_model, write_model
 from tests.support.server import tensor
-from tests.system.pipelines.models.actor import pb_utils
-from tests.system.pipelines.stage import add_actor, cast, shared_stage
+from tests.system.pipelines.models.scripted import pb_utils
+from tests.system.pipelines.scripted_models import add_model, as_parameters, server_fixtures
 
 SHAPES = {"0": [0], "1": [2, 0]}
 SIGNATURE = "".join(
@@ -34,8 +34,8 @@ def two_steps(model):
 
 
 def populate(root):
-    add_actor(root, "python", signature=SIGNATURE)
-    add_actor(root, "caller", signature=SIGNATURE)
+    add_model(root, "python", signature=SIGNATURE)
+    add_model(root, "caller", signature=SIGNATURE)
     files = {"onnxruntime": {"1/model.onnx": onnx_model(GRAPH)}, "identity": {"1/empty": ""}}
     for backend in files:
         write_model(root / backend, f'backend: "{backend}"\n{SIGNATURE}', files[backend])
@@ -43,7 +43,7 @@ def populate(root):
         write_model(root / f"{backend}_twice", two_steps(backend), {})
 
 
-running, server = shared_stage(populate)
+running, server = server_fixtures(populate)
 
 
 def echo(request):
@@ -66,8 +66,8 @@ def empty(side):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("entrance", ["{}", "{}_twice", "caller"])
-def test_empty_inputs_give_empty_outputs_of_the_same_shapes(server, backend, entrance):
-    parameters = cast({"python": echo, "caller": forward}) | {"callee": backend}
-    reply = server.infer(entrance.format(backend), *empty("INPUT"), parameters=parameters)
+@pytest.mark.parametrize("first_model", ["{}", "{}_twice", "caller"])
+def test_empty_inputs_give_empty_outputs_of_the_same_shapes(server, backend, first_model):
+    parameters = as_parameters({"python": echo, "caller": forward}) | {"callee": backend}
+    reply = server.infer(first_model.format(backend), *empty("INPUT"), parameters=parameters)
     assert reply.json.get("outputs") == empty("OUTPUT"), reply.body

@@ -1,4 +1,4 @@
-"""`/generate` and `/generate_stream`, under both of Gunicorn's worker classes."""
+"""`/generate` and `/generate_stream` on a real server."""
 
 import json
 import socket
@@ -7,33 +7,41 @@ import numpy as np
 import pytest
 
 from tests.support.server import HOST, wait_for
-from tests.system.pipelines.models.actor import FINAL, end, note, pb_utils, say, until, wait_at
-from tests.system.pipelines.stage import (
+from tests.system.pipelines.models.scripted import (
+    FINAL,
+    end_stream,
+    note,
+    pb_utils,
+    send_y,
+    until,
+    wait_at,
+)
+from tests.system.pipelines.scripted_models import (
     DECOUPLED,
-    Events,
-    add_actor,
-    cast,
+    EventStream,
+    add_model,
+    as_parameters,
     events,
     generate,
-    heard,
-    shared_stage,
+    server_fixtures,
+    wait_for_note,
 )
 
 ROUTES = ["generate", "generate_stream"]
 
 
 def populate(root):
-    add_actor(root, "plain")
-    add_actor(root, "talker", DECOUPLED)
+    add_model(root, "plain")
+    add_model(root, "talker", DECOUPLED)
 
 
-running, server = shared_stage(populate, params=["--http-worker=shoal", "--http-worker=asgi"])
+running, server = server_fixtures(populate)
 
 
 def pause(request):
-    say(request, 1)
+    send_y(request, 1)
     wait_at("go")
-    say(request, 2, FINAL)
+    send_y(request, 2, FINAL)
 
 
 def test_generate_maps_keys_to_tensors_and_back(server):
@@ -55,7 +63,7 @@ def test_a_stream_may_have_one_event_or_none(server):
 
 
 def test_events_arrive_as_they_are_made_and_the_connection_is_kept(server):
-    with Events(server, "talker", talker=pause) as stream:
+    with EventStream(server, "talker", talker=pause) as stream:
         assert next(stream) == 1
         assert stream.response.headers["Content-Type"] == "text/event-stream; charset=utf-8"
         note("go")
@@ -84,7 +92,7 @@ def test_an_error_before_the_first_event_has_its_own_status(server, route):
         error = pb_utils.TritonError("busy", pb_utils.TritonError.UNAVAILABLE)
         request.get_response_sender().send(pb_utils.InferenceResponse(error=error), FINAL)
 
-    reply = server.post(f"/v2/models/talker/{route}", {"x": 0, **cast({"talker": refuse})})
+    reply = server.post(f"/v2/models/talker/{route}", {"x": 0, **as_parameters({"talker": refuse})})
     body = b'{"error":"busy"}'
     expected = b"data: %s\n\n" % body if route == "generate_stream" else body
     assert (reply.status, reply.headers["Retry-After"], reply.body) == (503, "1", expected)
@@ -94,10 +102,10 @@ def test_an_error_before_the_first_event_has_its_own_status(server, route):
 
 def test_a_later_error_is_an_event_and_the_stream_goes_on(server):
     def stumble(request):
-        say(request, 1)
+        send_y(request, 1)
         error = pb_utils.TritonError("two\n\nlines")
         request.get_response_sender().send(pb_utils.InferenceResponse(error=error))
-        say(request, 2, FINAL)
+        send_y(request, 2, FINAL)
 
     assert events(server, "talker", talker=stumble) == [1, "two\n\nlines", 2]
 
@@ -135,31 +143,31 @@ def test_hanging_up_before_the_first_event_cancels_the_request(server):
     def await_cancel(request):
         note("began")
         until(request.is_cancelled)
-        end(request)
+        end_stream(request)
         note("cancelled")
 
-    with Events(server, "talker", talker=await_cancel):
-        heard("began")
-    assert heard("cancelled")
+    with EventStream(server, "talker", talker=await_cancel):
+        wait_for_note("began")
+    assert wait_for_note("cancelled")
 
 
 def test_a_client_that_does_not_read_stops_its_producer_until_it_hangs_up(server):
     def flood(request):
         for index in range(1000):
             note("sent", index)
-            say(request, np.zeros(1 << 16))
+            send_y(request, np.zeros(1 << 16))
             if request.is_cancelled():
                 note("cancelled", index)
                 break
-        end(request)
+        end_stream(request)
 
     counts = []
 
     def stands_still():
         assert generate(server, "plain").status == 200
-        counts.append(heard("sent"))
+        counts.append(wait_for_note("sent"))
         return counts[-20:] == [counts[-1]] * 20
 
-    with Events(server, "talker", talker=flood):
+    with EventStream(server, "talker", talker=flood):
         wait_for(stands_still, "the producer to stop")
-    assert heard("cancelled") < 100
+    assert wait_for_note("cancelled") < 100

@@ -1,6 +1,6 @@
-"""The queue's policies behind a real server.
+"""Queue policies on a real server: timeouts, preferred sizes, priorities, resources and padding.
 
-With field reports 5 (a timeout on time), 7 (preferred sizes) and 20 (what steps inherit).
+The steps of an ensemble inherit its request's priority and what is left of its timeout.
 """
 
 import time
@@ -11,16 +11,17 @@ import pytest
 
 from tests.support.backends import onnx_model, write_model
 from tests.support.server import tensor, wait_for
-from tests.system.pipelines.models.actor import me, note, noted, wait_at, x_of
-from tests.system.pipelines.stage import (
+from tests.support.servers.action_models import option, wait_until_queued
+from tests.system.pipelines.models.scripted import note, noted, this_model, wait_at, x_of
+from tests.system.pipelines.scripted_models import (
     BATCHED,
-    add_actor,
     add_chain,
-    cast,
-    heard,
-    play,
+    add_model,
+    as_parameters,
+    infer_with,
     row,
-    shared_stage,
+    server_fixtures,
+    wait_for_note,
 )
 
 OVERRIDE = "default_queue_policy { allow_timeout_override: true }"
@@ -32,28 +33,24 @@ POOLING = """g (float[N, L] x, float[N, L] mask) => (float[N, 1] mean, float[N, 
     mean = Div(total, count) sums = CumSum(x, axis) }"""
 
 
-def parameter(key, value):
-    return f'parameters {{ key: "shoal.{key}" value {{ string_value: "{value}" }} }}\n'
-
-
 def populate(root):
     timeout = "default_queue_policy { default_timeout_microseconds: 300000 }"
-    add_actor(root, "impatient", f"dynamic_batching {{ {timeout} }}")
+    add_model(root, "impatient", f"dynamic_batching {{ {timeout} }}")
     levels = "priority_levels: 2 default_priority_level: 2"
-    add_actor(root, "ranked", f"dynamic_batching {{ {levels} {OVERRIDE} }}")
-    add_actor(root, "first", CLAIM)
-    add_actor(root, "rival", CLAIM)
+    add_model(root, "ranked", f"dynamic_batching {{ {levels} {OVERRIDE} }}")
+    add_model(root, "first", CLAIM)
+    add_model(root, "rival", CLAIM)
     add_chain(root, "chain", "first", "ranked")
     sizes = "preferred_batch_size: [4, 8] max_queue_delay_microseconds: 600000000"
     signature = BATCHED.replace("max_batch_size: 4", "max_batch_size: 16")
-    add_actor(root, "picky", f"dynamic_batching {{ {sizes} }}", signature=signature)
-    add_actor(root, "drowsy", parameter("idle_unload_secs", 0.2))
+    add_model(root, "preferring", f"dynamic_batching {{ {sizes} }}", signature=signature)
+    add_model(root, "sleeper", option("idle_unload_secs", 0.2))
     config = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 600000000 }"
-    config += parameter("pad_inputs", "x=99,mask=0") + parameter("trim_outputs", "sums")
+    config += option("pad_inputs", "x=99,mask=0") + option("trim_outputs", "sums")
     write_model(root / "padded", config, {"1/model.onnx": onnx_model(POOLING)})
 
 
-running, server = shared_stage(populate, "--rate-limit=execution_count")
+running, server = server_fixtures(populate, "--rate-limit=execution_count")
 
 
 def hold(request):
@@ -69,7 +66,7 @@ def tell(request):
 
 @pytest.fixture
 def send(server):
-    """Sends a request from another thread."""
+    """A function that sends a request from another thread, and returns a future of the reply."""
     with ThreadPoolExecutor(16) as threads:
         yield lambda model, **parameters: threads.submit(
             server.infer, model, row("x", 0), parameters=parameters
@@ -79,33 +76,29 @@ def send(server):
 
 @contextmanager
 def held(send, model, times=1):
-    replies = [send(model, **cast({model: hold})) for _ in range(times)]
-    heard("held")
+    """Keep the model busy during the block, with `times` requests that wait at a gate."""
+    replies = [send(model, **as_parameters({model: hold})) for _ in range(times)]
+    wait_for_note("held")
     yield
     note("gate")
     assert {reply.result().status for reply in replies} == {200}
 
 
-def wait_until_pending(server, model, count):
-    series = f'nv_inference_pending_request_count{{model="{model}",version="1"}}'
-    wait_for(lambda: server.metrics()[series] == count, "the queue")
-
-
 def test_a_request_is_refused_when_its_time_is_up_and_never_runs(server, send):
     with held(send, "impatient"):
-        reply = play(server, "impatient", impatient=tell)
+        reply = infer_with(server, "impatient", impatient=tell)
         assert (reply.status, "Request timeout expired" in reply.error) == (503, True)
-    assert play(server, "impatient").status == 200
+    assert infer_with(server, "impatient").status == 200
     assert not noted("ran")
 
 
 def test_a_standing_backlog_leaves_in_preferred_sizes(server, send):
     def size(request):
-        return [[me.batch_size]]
+        return [[this_model.batch_size]]
 
-    with held(send, "picky", 4):
-        replies = [send("picky", **cast({"picky": size})) for _ in range(12)]
-        wait_until_pending(server, "picky", 12)
+    with held(send, "preferring", 4):
+        replies = [send("preferring", **as_parameters({"preferring": size})) for _ in range(12)]
+        wait_until_queued(server, "preferring", 12)
     assert sorted(reply.result().outputs["y"] for reply in replies) == [[4]] * 4 + [[8]] * 8
 
 
@@ -114,10 +107,10 @@ def test_the_steps_of_an_urgent_request_pass_the_queue(server, send):
         return [[noted("ran")]]
 
     with held(send, "ranked"):
-        ordinary = send("ranked", **cast({"ranked": look}))
-        wait_until_pending(server, "ranked", 1)
-        urgent = send("chain", priority=1, **cast({"ranked": tell}))
-        wait_until_pending(server, "ranked", 2)
+        ordinary = send("ranked", **as_parameters({"ranked": look}))
+        wait_until_queued(server, "ranked", 1)
+        urgent = send("chain", priority=1, **as_parameters({"ranked": tell}))
+        wait_until_queued(server, "ranked", 2)
     assert (urgent.result().status, ordinary.result().outputs) == (200, {"y": [1]})
 
 
@@ -126,27 +119,29 @@ def test_a_timeout_that_one_step_has_used_up_does_not_begin_again_at_the_next(se
         time.sleep(request.timeout() / 1e6)
         return x_of(request)
 
-    reply = send("chain", timeout=50_000, **cast({"first": dawdle, "ranked": tell})).result()
+    reply = send(
+        "chain", timeout=50_000, **as_parameters({"first": dawdle, "ranked": tell})
+    ).result()
     assert reply.status == 503
     assert "step 2 (model 'ranked'" in reply.error and not noted("ran")
 
 
 def test_a_model_waits_for_the_resource_that_another_holds(server, send):
     with held(send, "rival"):
-        reply = send("first", **cast({"first": tell}))
-        wait_until_pending(server, "first", 1)
+        reply = send("first", **as_parameters({"first": tell}))
+        wait_until_queued(server, "first", 1)
         assert not noted("ran")
     assert reply.result().status == 200
 
 
 def test_an_idle_model_has_no_process_but_is_ready_and_answers(server):
     def sleeps():
-        return not any("drowsy" in " ".join(one.cmdline()) for one in server.workers())
+        return not any("sleeper" in " ".join(one.cmdline()) for one in server.workers())
 
     for _ in range(2):
         wait_for(sleeps, "the worker to stop")
-        assert server.ready() and server.ready("drowsy")
-        assert play(server, "drowsy", 4).outputs == {"y": [5]}
+        assert server.ready() and server.ready("sleeper")
+        assert infer_with(server, "sleeper", 4).outputs == {"y": [5]}
 
 
 def test_padded_requests_share_a_batch_and_get_what_they_would_alone(server):

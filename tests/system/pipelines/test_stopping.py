@@ -7,17 +7,24 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.server import HOST, LIMIT_S, Server, wait_for
-from tests.support.servers.probes import later
-from tests.system.pipelines.models.actor import FINAL, call, in_background, note, say, wait_at, y_of
-from tests.system.pipelines.stage import (
+from tests.support.server import HOST, LIMIT_S, Server, in_thread, wait_for
+from tests.system.pipelines.models.scripted import (
+    FINAL,
+    call,
+    in_background,
+    note,
+    send_y,
+    wait_at,
+    y_of,
+)
+from tests.system.pipelines.scripted_models import (
     DECOUPLED,
-    Events,
-    add_actor,
+    EventStream,
     add_chain,
-    heard,
-    own_desk,
-    play,
+    add_model,
+    infer_with,
+    notes_in,
+    wait_for_note,
 )
 
 pytestmark = pytest.mark.slow
@@ -25,8 +32,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def root(tmp_path):
-    add_actor(tmp_path / "models", "talker", DECOUPLED)
-    with own_desk(tmp_path):
+    with notes_in(tmp_path):
+        add_model(tmp_path / "models", "talker", DECOUPLED)
         yield tmp_path / "models"
 
 
@@ -36,12 +43,12 @@ def refuses_connections(server):
 
 
 def pause(request):
-    say(request, 1)
-    in_background(lambda: (wait_at("go"), say(request, 2, FINAL)))
+    send_y(request, 1)
+    in_background(lambda: (wait_at("go"), send_y(request, 2, FINAL)))
 
 
-@pytest.mark.parametrize("halves", [False, True], ids=["serve", "scheduler and frontend"])
-def test_streams_and_nested_calls_finish_after_sigterm(root, halves):
+@pytest.mark.parametrize("separately", [False, True], ids=["serve", "scheduler and frontend"])
+def test_streams_and_nested_calls_finish_after_sigterm(root, separately):
     def call_late(request):
         note("began")
         wait_at("go")
@@ -50,24 +57,26 @@ def test_streams_and_nested_calls_finish_after_sigterm(root, halves):
     def stream_a_late_call(request):
         def talk():
             wait_at("caller answered")
-            say(request, y_of(call(request, "twice").exec()), FINAL)
+            send_y(request, y_of(call(request, "twice").exec()), FINAL)
 
-        say(request, 1)
+        send_y(request, 1)
         in_background(talk)
 
-    add_actor(root, "caller")
-    add_actor(root, "callee")
+    add_model(root, "caller")
+    add_model(root, "callee")
     add_chain(root, "twice", "callee", "callee")
     with ExitStack() as stack:
-        front = back = stack.enter_context(Server(root, command="scheduler" if halves else "serve"))
-        if halves:
+        front = back = stack.enter_context(
+            Server(root, command="scheduler" if separately else "serve")
+        )
+        if separately:
             front = stack.enter_context(Server(None, command="frontend", folder=back.runtime_dir))
-        stream = stack.enter_context(Events(front, "talker", 20, talker=stream_a_late_call))
-        nested = later(play, front, "caller", 10, caller=call_late)
-        assert next(stream) == 1 and heard("began")
+        stream = stack.enter_context(EventStream(front, "talker", 20, talker=stream_a_late_call))
+        nested = in_thread(infer_with, front, "caller", 10, caller=call_late)
+        assert next(stream) == 1 and wait_for_note("began")
         back.process.terminate()
-        if halves:
-            wait_for(lambda: play(front, "callee").status == 503, "refusals")
+        if separately:
+            wait_for(lambda: infer_with(front, "callee").status == 503, "refusals")
         else:
             wait_for(lambda: refuses_connections(front), "the port to close")
         note("go")
@@ -80,21 +89,18 @@ def test_streams_and_nested_calls_finish_after_sigterm(root, halves):
 def test_a_stream_that_outlasts_the_exit_timeout_ends_with_an_error(root):
     with (
         Server(root, "--exit-timeout-secs=1") as server,
-        Events(server, "talker", talker=pause) as stream,
+        EventStream(server, "talker", talker=pause) as stream,
     ):
         assert next(stream) == 1
         server.process.terminate()
         assert list(stream) == ["the server is stopping"]
 
 
-@pytest.mark.parametrize("worker", ["shoal", "asgi"])
-def test_ctrl_c_lets_a_frontend_finish_its_requests(root, worker):
+def test_ctrl_c_lets_a_frontend_finish_its_requests(root):
     with (
         Server(root, command="scheduler") as back,
-        Server(
-            None, f"--http-worker={worker}", command="frontend", folder=back.runtime_dir
-        ) as front,
-        Events(front, "talker", talker=pause) as stream,
+        Server(None, command="frontend", folder=back.runtime_dir) as front,
+        EventStream(front, "talker", talker=pause) as stream,
     ):
         assert next(stream) == 1
         os.killpg(front.pid, signal.SIGINT)
@@ -110,7 +116,7 @@ def test_a_second_ctrl_c_stops_a_frontend_at_once(root):
         Server(
             None, "--exit-timeout-secs=600", command="frontend", folder=back.runtime_dir
         ) as front,
-        Events(front, "talker", talker=pause) as stream,
+        EventStream(front, "talker", talker=pause) as stream,
     ):
         assert next(stream) == 1
         os.killpg(front.pid, signal.SIGINT)

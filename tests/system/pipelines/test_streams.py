@@ -6,9 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.server import wait_for
-from tests.support.servers.probes import later, load, unload
-from tests.system.pipelines.models.actor import (
+from tests.support.server import in_thread, wait_for
+from tests.support.servers.action_models import load, unload
+from tests.system.pipelines.models.scripted import (
     FINAL,
     LATER,
     RESCHEDULE,
@@ -17,29 +17,29 @@ from tests.system.pipelines.models.actor import (
     call,
     count,
     crash,
-    end,
+    end_stream,
     in_background,
-    me,
     note,
     pb_utils,
     response,
-    say,
+    send_y,
+    this_model,
     until,
     wait_at,
     x_of,
     y_of,
 )
-from tests.system.pipelines.stage import (
+from tests.system.pipelines.scripted_models import (
     ASYNC,
     DECOUPLED,
     ITERATIVE,
-    Events,
-    add_actor,
+    EventStream,
+    add_model,
     events,
     generate,
-    heard,
-    play,
-    shared_stage,
+    infer_with,
+    server_fixtures,
+    wait_for_note,
     wait_until_memory_is_returned,
 )
 
@@ -49,26 +49,26 @@ ABANDONED = "the model let go of the request without sending its last response"
 
 
 def populate(root):
-    add_actor(root, "plain")
-    add_actor(root, "talker", DECOUPLED)
-    add_actor(root, "overlapping", DECOUPLED, ASYNC)
-    add_actor(root, "iterative", DECOUPLED + ITERATIVE)
+    add_model(root, "plain")
+    add_model(root, "talker", DECOUPLED)
+    add_model(root, "overlapping", DECOUPLED, ASYNC)
+    add_model(root, "iterative", DECOUPLED + ITERATIVE)
 
 
-running, server = shared_stage(populate)
+running, server = server_fixtures(populate)
 
 
 def pause_on_a_thread(request):
     def talk():
-        say(request, me.version)
+        send_y(request, this_model.version)
         wait_at("go")
-        say(request, x_of(request), FINAL)
+        send_y(request, x_of(request), FINAL)
 
     in_background(talk)
 
 
 def test_threads_answer_after_execute_has_returned_from_inputs_that_they_kept(server):
-    streams = [Events(server, "talker", x, talker=pause_on_a_thread) for x in range(100, 120)]
+    streams = [EventStream(server, "talker", x, talker=pause_on_a_thread) for x in range(100, 120)]
     assert [next(stream) for stream in streams] == [1] * 20
     assert events(server, "talker", 3) == [0, 1, 2]  # This reuses their inputs' memory.
     note("go")
@@ -78,67 +78,67 @@ def test_threads_answer_after_execute_has_returned_from_inputs_that_they_kept(se
 
 
 def test_several_threads_share_one_sender(server):
-    def chorus(request):
+    def send_from_four_threads(request):
         from concurrent.futures import ThreadPoolExecutor
 
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda y: say(request, y), range(3000)))
-        end(request)
+            list(pool.map(lambda y: send_y(request, y), range(3000)))
+        end_stream(request)
 
-    assert sorted(events(server, "talker", talker=chorus)) == list(range(3000))
+    assert sorted(events(server, "talker", talker=send_from_four_threads)) == list(range(3000))
 
 
 def test_a_model_that_is_not_decoupled_may_answer_later_through_a_sender(server):
     def defer(request):
-        in_background(lambda: (wait_at("go"), say(request, x_of(request), FINAL)))
+        in_background(lambda: (wait_at("go"), send_y(request, x_of(request), FINAL)))
         note("deferred")
         return LATER
 
-    deferred = later(play, server, "plain", 7, plain=defer)
-    heard("deferred")
-    assert play(server, "plain", 1).outputs == {"y": [2]}
+    deferred = in_thread(infer_with, server, "plain", 7, plain=defer)
+    wait_for_note("deferred")
+    assert infer_with(server, "plain", 1).outputs == {"y": [2]}
     note("go")
     assert deferred.result().outputs == {"y": [7]}
 
 
 def test_a_model_that_is_not_decoupled_cannot_send_twice(server):
     def twice(request):
-        say(request, 1)
+        send_y(request, 1)
         try:
-            say(request, 2)
+            send_y(request, 2)
         except pb_utils.TritonModelException as error:
             note("error", str(error))
         return LATER
 
-    assert play(server, "plain", plain=twice).outputs == {"y": [1]}
-    assert heard("error") == "a model that is not decoupled sends exactly one response"
+    assert infer_with(server, "plain", plain=twice).outputs == {"y": [1]}
+    assert wait_for_note("error") == "a model that is not decoupled sends exactly one response"
 
 
 def test_a_model_learns_that_its_client_has_hung_up(server):
     def await_cancel(request):
         sender = request.get_response_sender()
         sender.send(response(1))
-        in_background(lambda: (until(sender.is_cancelled), end(request), note("cancelled")))
+        in_background(lambda: (until(sender.is_cancelled), end_stream(request), note("cancelled")))
 
-    with Events(server, "talker", talker=await_cancel) as stream:
+    with EventStream(server, "talker", talker=await_cancel) as stream:
         assert next(stream) == 1
-    assert heard("cancelled")
+    assert wait_for_note("cancelled")
 
 
 def test_a_dropped_sender_ends_its_stream_with_an_error(server):
     def forget(request):
-        in_background(say, request, 1)
+        in_background(send_y, request, 1)
 
     assert events(server, "talker", talker=forget) == [1, ABANDONED]
 
 
 def test_an_exception_ends_the_stream_after_what_was_sent(server):
     def fail(request):
-        say(request, 1)
+        send_y(request, 1)
         raise ValueError("no good")
 
     async def fail_later(request):
-        say(request, 1)
+        send_y(request, 1)
         await await_gate("go")
         raise ValueError("no good")
 
@@ -149,13 +149,13 @@ def test_an_exception_ends_the_stream_after_what_was_sent(server):
 
 def test_async_executes_overlap_and_one_that_raises_fails_alone(server):
     async def divide(request):
-        say(request, 0)
+        send_y(request, 0)
         await await_gate("go")
-        say(request, 6 // x_of(request).item(), FINAL)
+        send_y(request, 6 // x_of(request).item(), FINAL)
 
     with (
-        Events(server, "overlapping", 0, overlapping=divide) as bad,
-        Events(server, "overlapping", 2, overlapping=divide) as good,
+        EventStream(server, "overlapping", 0, overlapping=divide) as bad,
+        EventStream(server, "overlapping", 2, overlapping=divide) as good,
     ):
         assert (next(bad), next(good)) == (0, 0)
         note("go")
@@ -165,13 +165,13 @@ def test_async_executes_overlap_and_one_that_raises_fails_alone(server):
 
 def test_an_overlapping_execute_may_await_a_call(server):
     async def relay(request):
-        say(request, y_of(await call(request, "plain").async_exec()), FINAL)
+        send_y(request, y_of(await call(request, "plain").async_exec()), FINAL)
 
     assert events(server, "overlapping", 4, overlapping=relay) == [5]
 
 
 def test_a_crash_ends_every_open_stream_with_an_error(server):
-    with Events(server, "talker", talker=pause_on_a_thread) as stream:
+    with EventStream(server, "talker", talker=pause_on_a_thread) as stream:
         assert next(stream) == 1
         assert generate(server, "talker", talker=crash).status == 500
         (error,) = stream
@@ -180,13 +180,13 @@ def test_a_crash_ends_every_open_stream_with_an_error(server):
 
 
 def test_an_open_stream_outlasts_a_reload_and_an_unload(server):
-    add_actor(server.root, "changing", DECOUPLED)
+    add_model(server.repository.root, "changing", DECOUPLED)
     load(server, "changing")
-    with Events(server, "changing", 10, changing=pause_on_a_thread) as old:
+    with EventStream(server, "changing", 10, changing=pause_on_a_thread) as old:
         assert next(old) == 1
-        add_actor(server.root, "changing", DECOUPLED, versions=(2,))
+        add_model(server.repository.root, "changing", DECOUPLED, versions=(2,))
         assert load(server, "changing").status == 200
-        with Events(server, "changing", 20, changing=pause_on_a_thread) as new:
+        with EventStream(server, "changing", 20, changing=pause_on_a_thread) as new:
             assert next(new) == 2
             unload(server, "changing")
             note("go")
@@ -195,14 +195,14 @@ def test_an_open_stream_outlasts_a_reload_and_an_unload(server):
 
 
 def count_down(request):
-    left = vars(me).setdefault("left", {})
+    left = vars(this_model).setdefault("left", {})
     key = request.correlation_id()
     left[key] = left.get(key, x_of(request).item()) - 1
     if left[key]:
         request.set_release_flags(RESCHEDULE)
-        say(request, left[key])
+        send_y(request, left[key])
     else:
-        say(request, left.pop(key), FINAL)
+        send_y(request, left.pop(key), FINAL)
 
 
 @pytest.mark.parametrize("model", ["iterative", "talker"])
@@ -212,18 +212,18 @@ def test_a_rescheduled_request_comes_again_until_it_ends(server, model):
 
 def test_a_model_that_is_not_decoupled_reschedules_and_then_answers(server):
     def third_time(request):
-        me.runs = getattr(me, "runs", 0) + 1
-        if me.runs == 3:
+        this_model.runs = getattr(this_model, "runs", 0) + 1
+        if this_model.runs == 3:
             return add(request)
         request.set_release_flags(RESCHEDULE)
         return LATER
 
-    assert play(server, "plain", 5, plain=third_time).outputs == {"y": [6]}
+    assert infer_with(server, "plain", 5, plain=third_time).outputs == {"y": [6]}
 
 
 def test_only_the_first_run_of_an_iterative_request_is_a_start(server):
     def tell_flags(request):
-        say(request, request.flags(), 0 if request.flags() else FINAL)
+        send_y(request, request.flags(), 0 if request.flags() else FINAL)
         if request.flags():
             request.set_release_flags(RESCHEDULE)
 
@@ -236,7 +236,7 @@ def test_a_request_that_is_rescheduled_for_ever_shares_its_model_and_ends_on_han
         return server.metrics()[series]
 
     before = cancellations()
-    with Events(server, "iterative", 10**9, iterative=count_down) as endless:
+    with EventStream(server, "iterative", 10**9, iterative=count_down) as endless:
         next(endless)
         assert events(server, "iterative", 3, iterative=count_down) == [2, 1, 0]
     wait_for(lambda: cancellations() == before + 1, "the cancellation")
@@ -252,22 +252,22 @@ def test_an_overlapping_execute_is_told_that_it_cannot_reschedule(server):
 def test_warming_up_follows_a_stream_through_rescheduling_and_threads(server):
     code = """
         def count(request):
-            me.runs = getattr(me, "runs", 0) + 1
-            if me.runs < 3:
+            this_model.runs = getattr(this_model, "runs", 0) + 1
+            if this_model.runs < 3:
                 request.set_release_flags(RESCHEDULE)
-                say(request, 0)
+                send_y(request, 0)
             else:
-                in_background(lambda: (note("runs", me.runs), end(request)))
+                in_background(lambda: (note("runs", this_model.runs), end_stream(request)))
     """
-    add_actor(server.root, "warm", DECOUPLED + ITERATIVE + WARMUP, code)
+    add_model(server.repository.root, "warm", DECOUPLED + ITERATIVE + WARMUP, code)
     reply = load(server, "warm")
     assert reply.status == 200, reply.error
-    assert heard("runs") == 3
+    assert wait_for_note("runs") == 3
     unload(server, "warm")
 
 
 def test_a_sender_that_is_dropped_while_warming_up_fails_the_load(server):
-    add_actor(server.root, "cold", DECOUPLED + WARMUP, "def count(request): pass")
+    add_model(server.repository.root, "cold", DECOUPLED + WARMUP, "def count(request): pass")
     assert ABANDONED in load(server, "cold").error
 
 
@@ -278,8 +278,8 @@ def flood_on_a_thread(request):
     def flood():
         for index in range(x_of(request).item()):
             note("sent", index)
-            say(request, np.full(1 << 16, index))
-        end(request)
+            send_y(request, np.full(1 << 16, index))
+        end_stream(request)
 
     in_background(flood)
 
@@ -290,38 +290,38 @@ def test_a_slow_reader_holds_back_its_own_stream_and_loses_nothing(server):
         wait_at("go")
         return [[y.max() for y in map(y_of, answers) if y is not None]]
 
-    reader = later(play, server, "plain", plain=read_slowly, talker=flood_on_a_thread)
-    wait_for(lambda: heard("sent") == 4, "a window of responses")
+    reader = in_thread(infer_with, server, "plain", plain=read_slowly, talker=flood_on_a_thread)
+    wait_for(lambda: wait_for_note("sent") == 4, "a window of responses")
     assert events(server, "talker", 3000, talker=count) == list(range(3000))
-    assert heard("sent") == 4
+    assert wait_for_note("sent") == 4
     note("go")
     assert reader.result().outputs == {"y": list(range(40))}
 
 
 async def flood_on_the_loop(request):
     for index in range(x_of(request).item()):
-        say(request, np.full(1 << 16, index))
+        send_y(request, np.full(1 << 16, index))
         await await_gate("both open")
         await asyncio.sleep(0)
-    end(request)
+    end_stream(request)
 
 
 def flood_through_one_thread(request):
-    """As vLLM's backend does: one thread sends for every request, in turns."""
+    """Send for every request from one thread, in turns, as Triton's vLLM backend does."""
 
     def take_turns(turns):
         while turns:
             request, index = turns.pop(0)
-            say(request, np.full(1 << 16, index))
+            send_y(request, np.full(1 << 16, index))
             if index + 1 < x_of(request).item():
                 turns.append((request, index + 1))
             else:
-                end(request)
+                end_stream(request)
 
-    if first := vars(me).pop("first", None):
+    if first := vars(this_model).pop("first", None):
         in_background(take_turns, [(first, 0), (request, 0)])
     else:
-        me.first = request
+        this_model.first = request
 
 
 def read_the_second_stream_first(request):
@@ -339,17 +339,20 @@ SHARED_THREADS = [{"overlapping": flood_on_the_loop}, {"talker": flood_through_o
 
 @pytest.mark.parametrize("script", SHARED_THREADS, ids=["loop", "thread"])
 def test_a_thread_that_serves_several_streams_runs_ahead_of_a_reader_who_pauses(server, script):
-    play(server, "plain", 20, plain=read_the_second_stream_first, **script)
-    assert heard("errors") == [None, None]
+    infer_with(server, "plain", 20, plain=read_the_second_stream_first, **script)
+    assert wait_for_note("errors") == [None, None]
 
 
 @pytest.mark.parametrize("script", SHARED_THREADS, ids=["loop", "thread"])
 def test_a_thread_that_serves_several_streams_drops_a_reader_who_is_far_behind(server, script):
-    play(server, "plain", 60, plain=read_the_second_stream_first, **script)
-    assert heard("errors") == [None, "the stream was ended because nothing of it was read for 1 s"]
+    infer_with(server, "plain", 60, plain=read_the_second_stream_first, **script)
+    assert wait_for_note("errors") == [
+        None,
+        "the stream was ended because nothing of it was read for 1 s",
+    ]
 
 
 def test_streams_leave_no_shared_memory_behind(server):
-    with Events(server, "talker", 100, talker=flood_on_a_thread) as stream:
+    with EventStream(server, "talker", 100, talker=flood_on_a_thread) as stream:
         next(stream)
     wait_until_memory_is_returned(server)

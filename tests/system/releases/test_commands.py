@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.support.server import wait_for
-from tests.system.releases.stage import (
+from tests.system.releases.deployments import (
     canary,
     changes,
     command,
@@ -42,7 +42,7 @@ def test_a_rollback_takes_tied_models_along_and_lasts_until_the_files_change(tmp
         assert "until its files change" in server.command("reload").stdout
     with serving(root, mode) as server:
         assert (values(server, "encode", 0), values(server, "chain", 7)) == ([100], [7])
-        write(root, model("decode", "x = x - 200  # Mended."))
+        write(root, model("decode", "x = x - 200  # Fixed."))
         changes(server, "reload")
         assert (values(server, "encode", 0), values(server, "chain", 7)) == ([200], [7])
 

@@ -9,9 +9,9 @@ import pytest
 
 from tests.support.backends import onnx_model
 from tests.support.configs import parameter
-from tests.support.engines import FakeEngines, generate
+from tests.support.llm_engines import FakeEngines, generate
 from tests.support.server import Server, wait_for
-from tests.system.releases.stage import (
+from tests.system.releases.deployments import (
     CRASH,
     STOP_FIRST,
     changes,
@@ -25,8 +25,6 @@ from tests.system.releases.stage import (
 
 pytestmark = pytest.mark.slow
 
-slow = pytest.mark.slow
-
 
 @every_mode
 def test_a_replacement_never_runs_code_that_a_reload_refused(tmp_path, mode):
@@ -37,7 +35,6 @@ def test_a_replacement_never_runs_code_that_a_reload_refused(tmp_path, mode):
         assert values(server, "m", 1) == [2]
 
 
-@slow
 def test_a_model_that_wakes_runs_what_it_ran_before_it_slept(tmp_path):
     idle = parameter("shoal.idle_unload_secs", "0.1")
     with serving(write(tmp_path, model("m", "x = x * 2", config=idle))) as server:
@@ -46,7 +43,6 @@ def test_a_model_that_wakes_runs_what_it_ran_before_it_slept(tmp_path):
         assert values(server, "m", 1) == [2]
 
 
-@slow
 @pytest.mark.parametrize("mode", ["none", "explicit"])
 def test_a_swapped_link_changes_nothing_until_a_reload_and_then_only_what_differs(tmp_path, mode):
     for name, factor in (("r1", 2), ("r2", 3)):
@@ -63,7 +59,7 @@ def test_a_swapped_link_changes_nothing_until_a_reload_and_then_only_what_differ
         assert (values(server, "m", 1), values(server, "same", 1)) == ([3], pid)
 
 
-@pytest.mark.parametrize("size", [pytest.param(1 << 16, marks=slow), 1 << 19])
+@pytest.mark.parametrize("size", [1 << 16, 1 << 19])
 def test_weights_that_are_overwritten_under_a_worker_change_no_answer(tmp_path, size):
     network = onnx_model(f"g (int32[1, 1] x) => (int32[1, {size}] y) {{ y = Mul(x, w) }}")
     network.graph.initializer.append(onnx.numpy_helper.from_array(np.full(size, 2, np.int32), "w"))
@@ -102,7 +98,6 @@ def test_stop_first_comes_back_from_a_broken_update_in_place(tmp_path, mode):
         assert values(server, "m", 1) == [1]
 
 
-@slow
 def test_a_model_that_writes_a_log_disturbs_neither_polling_nor_the_repository(tmp_path):
     def release(factor):
         init = "self.log = args['model_repository'] + '/requests.log'"
@@ -115,7 +110,6 @@ def test_a_model_that_writes_a_log_disturbs_neither_polling_nor_the_repository(t
         assert not (tmp_path / "m/requests.log").exists()
 
 
-@slow
 def test_a_dropped_mount_unloads_nothing_and_polling_goes_on_when_it_is_back(tmp_path):
     root = write(tmp_path / "models", model("m"))
     with serving(root, "poll") as server:
@@ -129,7 +123,6 @@ def test_a_dropped_mount_unloads_nothing_and_polling_goes_on_when_it_is_back(tmp
         wait_for(lambda: values(server, "m", 1) == [2], "the change")
 
 
-@slow
 def test_polling_tries_a_failed_load_again(tmp_path):
     root = write(tmp_path / "models", model("m"))
     with serving(root, "poll") as server:
@@ -139,7 +132,6 @@ def test_polling_tries_a_failed_load_again(tmp_path):
         wait_for(lambda: values(server, "m", 1) == [2], "another try")
 
 
-@slow
 @pytest.mark.parametrize("backend", ["vllm", "tensorrtllm", "transformers"])
 def test_an_engine_is_replaced_from_the_files_that_were_loaded(tmp_path, backend):
     engines = FakeEngines(tmp_path)

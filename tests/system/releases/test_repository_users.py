@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 
-from tests.support.server import wait_for
-from tests.support.servers.probes import later
-from tests.system.releases.stage import MODES, changes, model, pair, serving, values, write
+from tests.support.server import in_thread, wait_for
+from tests.system.releases.deployments import MODES, changes, model, pair, serving, values, write
 
 pytestmark = pytest.mark.slow
 
@@ -39,9 +38,9 @@ def test_the_repository_api_behaves_as_tritons(tmp_path):
     root = write(tmp_path / "models", model("m", init=f"wait_at('{gate}')"))
     (root / "empty").mkdir()
     with serving(root, "none", "--model-control-mode=explicit") as server:
-        loading = later(control, server, "load", "m")
+        loading = in_thread(control, server, "load", "m")
         wait_for(gate.with_suffix(".reached").exists, "the load to begin")
-        unloading = later(control, server, "unload", "m")
+        unloading = in_thread(control, server, "unload", "m")
         assert server.post("/v2/repository/index").json[0]["state"] == "LOADING"
         gate.touch()
         assert (loading.result().status, unloading.result().status) == (200, 200)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.configs import parameter
 from tests.support.server import wait_for
-from tests.system.releases.stage import (
+from tests.system.releases.deployments import (
     changes,
     command,
     every_mode,

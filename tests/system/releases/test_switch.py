@@ -6,9 +6,8 @@ from collections import Counter
 import pytest
 
 from tests.support.configs import parameter
-from tests.support.server import tensor, wait_for
-from tests.support.servers.probes import later
-from tests.system.releases.stage import (
+from tests.support.server import in_thread, tensor, wait_for
+from tests.system.releases.deployments import (
     STOP_FIRST,
     canary,
     changes,
@@ -25,20 +24,18 @@ from tests.system.releases.stage import (
 
 pytestmark = pytest.mark.slow
 
-slow = pytest.mark.slow
-either_way = pytest.mark.parametrize(
-    "config", ["", pytest.param(STOP_FIRST, marks=slow)], ids=["start_first", "stop_first"]
-)
+either_way = pytest.mark.parametrize("config", ["", STOP_FIRST], ids=["start_first", "stop_first"])
 DECOUPLED = "model_transaction_policy { decoupled: true }"
 
 
 def reached(gate):
+    """Wait until a model is waiting at this gate."""
     wait_for(gate.with_suffix(".reached").exists, "a model to reach its gate")
 
 
 @every_mode
 @either_way
-@pytest.mark.parametrize("broken", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("broken", [False, True])
 def test_steps_switch_together_or_not_at_all(tmp_path, mode, config, broken):
     def release(key, init="pass"):
         pinned = ensemble("pinned", "encode", "decode", version=key)
@@ -50,19 +47,18 @@ def test_steps_switch_together_or_not_at_all(tmp_path, mode, config, broken):
     with serving(link, mode) as server, traffic(server, "chain", "pinned", "caller") as answers:
         (tmp_path / "next").symlink_to(tmp_path / "r2")
         (tmp_path / "next").rename(link)
-        reload = later(changes, server, "reload", status=int(broken))
+        reload = in_thread(changes, server, "reload", status=int(broken))
         reached(gate)
         if not config:
             assert values(server, "encode", 0) == [100]
         gate.touch()
         outcome = "failed" if broken else "updated"
         expected = dict.fromkeys(["decode", "encode", "pinned"], outcome)
-        assert reload.result() == expected or (mode == "poll" and not broken)  # It may be too late.
+        assert reload.result() == expected or (mode == "poll" and not broken)  # A poll may win.
         assert values(server, "encode", 0) == [100 if broken else 200]
     assert {answer for _, answer in answers} == {7}
 
 
-@slow
 def test_a_model_that_is_not_tied_neither_waits_for_another_nor_fails_with_it(tmp_path):
     shared = model("shared") | ensemble("a", "slow", "shared") | ensemble("b", "quick", "shared")
     root = write(tmp_path / "models", model("slow") | model("quick") | shared)
@@ -71,19 +67,19 @@ def test_a_model_that_is_not_tied_neither_waits_for_another_nor_fails_with_it(tm
             root,
             model("slow", init=f"wait_at('{tmp_path}/gate'); 1 / 0") | model("quick", "x = -x"),
         )
-        reload = later(changes, server, "reload", status=1)
+        reload = in_thread(changes, server, "reload", status=1)
         wait_for(lambda: values(server, "b", 1) == [-1], "the quick model")
         (tmp_path / "gate").touch()
         assert reload.result() == {"quick": "updated", "slow": "failed"}
 
 
-@pytest.mark.parametrize("name", ['"decode"', pytest.param('"de" + "code"[:]', marks=slow)])
+@pytest.mark.parametrize("name", ['"decode"', '"de" + "code"[:]'])
 def test_the_later_calls_of_a_request_go_to_the_releases_that_it_began_with(tmp_path, name):
     gate = tmp_path / "gate"
     body = f'x = call("encode", x); wait_at("{gate}"); x = call({name}, x)'
     root = write(tmp_path / "models", pair(1) | model("caller", body))
     with serving(root) as server:
-        request = later(values, server, "caller", 7)
+        request = in_thread(values, server, "caller", 7)
         reached(gate)
         write(root, {path: text for path, text in pair(2).items() if "code/" in path})
         changes(server, "reload")
@@ -108,7 +104,6 @@ TritonPythonModel.execute = execute
 """
 
 
-@slow
 @pytest.mark.parametrize(
     "start", ["threading.Thread(target=stream, args=args).start()", "pool.submit(stream, *args)"]
 )
@@ -122,11 +117,11 @@ def test_streams_of_one_worker_each_keep_their_own_releases(tmp_path, start):
         return json.loads(body.removeprefix(b"data:"))["y"]
 
     with serving(root) as server:
-        old = later(streamed, 1)
+        old = in_thread(streamed, 1)
         reached(tmp_path / "1")
         write(root, {path: text for path, text in pair(2).items() if "code/" in path})
         changes(server, "reload")
-        new = later(streamed, 2)
+        new = in_thread(streamed, 2)
         reached(tmp_path / "2")
         (tmp_path / "1").touch()
         assert old.result() == 1
@@ -134,7 +129,6 @@ def test_streams_of_one_worker_each_keep_their_own_releases(tmp_path, start):
         assert new.result() == 2
 
 
-@slow
 @pytest.mark.parametrize(
     "wait",
     ["pass", "pb.load_model('fresh')", "while not pb.is_model_ready('fresh'): time.sleep(0.01)"],
@@ -166,7 +160,6 @@ def test_one_reply_has_one_version_of_each_canary_and_tied_canaries_agree(tmp_pa
         assert {answer for name, answer in answers if name != "encode"} == {7}
 
 
-@slow
 def test_a_stream_keeps_a_replaced_generation_only_so_long(tmp_path):
     config = DECOUPLED + parameter("shoal.stream_drain_ms", "200")
     files = model("m", config=config)
@@ -178,7 +171,7 @@ TritonPythonModel.execute = execute
 """
     root = write(tmp_path / "models", files)
     with serving(root) as server:
-        stream = later(server.post, "/v2/models/m/generate_stream", {"x": 1})
+        stream = in_thread(server.post, "/v2/models/m/generate_stream", {"x": 1})
         reached(tmp_path / "gate")
         write(root, model("m", config=config))
         changes(server, "reload")

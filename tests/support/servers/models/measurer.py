@@ -1,4 +1,7 @@
-"""A text's vector is its length, its first byte, and the size of the request that it came in."""
+"""An embedding model, whose vectors show how the request was split.
+
+A text's vector is its length, a quarter of its first byte, and the number of texts in its request.
+"""
 
 import numpy as np
 import triton_python_backend_utils as pb_utils

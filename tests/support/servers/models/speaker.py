@@ -1,4 +1,7 @@
-"""Stands in for an engine. Its text is the request that it got; some prompts direct it instead."""
+"""A language model that takes OpenAI's requests whole, as an engine does.
+
+Its text is the request that it got. The prompts that `speak` names make it misbehave instead.
+"""
 
 import json
 import os
@@ -41,10 +44,10 @@ def speak(request):
         )
         sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError("no such luck", code)))
     elif prompt == "linger":
-        Path(os.environ["DESK"], "began").touch()
+        Path(os.environ["NOTES_DIR"], "began").touch()
         while not request.is_cancelled():
             time.sleep(0.002)
-        Path(os.environ["DESK"], "cancelled").touch()
+        Path(os.environ["NOTES_DIR"], "cancelled").touch()
     elif prompt == "babble":
         say("not JSON")
     elif prompt == "parameters":

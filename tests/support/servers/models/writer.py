@@ -1,4 +1,7 @@
-"""Has tensors of Triton's vLLM backend. Its tokens are bytes: of its prompt, or of its inputs."""
+"""A language model with the tensors of Triton's vLLM backend.
+
+It streams its prompt back a byte at a time, or its other inputs as JSON if the prompt is "inputs".
+"""
 
 import json
 

@@ -1,4 +1,7 @@
-"""An operator's day, run as root inside the sandbox that `boot.sh` makes, and nowhere else."""
+"""Installs, starts, reloads, kills and stops the systemd units, checking each step.
+
+It runs as root inside the sandbox that `boot.sh` makes, and nowhere else.
+"""
 
 import http.client
 import json
@@ -82,7 +85,7 @@ def send(connection, seconds=0):
 
 
 def receive(connection):
-    """The model's stamp, or what went wrong."""
+    """Return the stamp that the model answered with, or the status and body of an error."""
     response = connection.getresponse()
     body = response.read()
     if response.status != 200:
@@ -102,7 +105,11 @@ def infer_once():
 
 @contextmanager
 def load():
-    """Clients that never retry: some connect each time, and some keep alive, with pauses or not."""
+    """Yield the growing results of clients that never retry.
+
+    Some connect for each request, and some keep their connections alive, with pauses of various
+    lengths.
+    """
     results, stop = [], threading.Event()
 
     def client(keep_alive, pause_s):
@@ -114,8 +121,8 @@ def load():
                     results.append(repr(error))
                     connection.close()
 
-    habits = [(False, 0.005), (False, 0.005), (True, 0.002), (True, 0.05), (True, 0.3), (True, 0.7)]
-    threads = [threading.Thread(target=client, args=habit) for habit in habits]
+    styles = [(False, 0.005), (False, 0.005), (True, 0.002), (True, 0.05), (True, 0.3), (True, 0.7)]
+    threads = [threading.Thread(target=client, args=style) for style in styles]
     for thread in threads:
         thread.start()
     try:
@@ -276,7 +283,7 @@ STEPS = [
 ]
 
 
-def play(steps):
+def run_steps(steps):
     assert b"container=shoal-test" in Path("/proc/1/environ").read_bytes(), "not in the sandbox"
     try:
         for step in steps:
@@ -288,4 +295,4 @@ def play(steps):
 
 
 if __name__ == "__main__":
-    play(STEPS)
+    run_steps(STEPS)

@@ -7,13 +7,20 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from tests.support.clients.certificates import Certificates
-from tests.support.server import HOST, SHOAL, tensor, wait_for
-from tests.support.servers.probes import later
-from tests.support.servers.talker import FORGERY
-from tests.system.fleet.systemd.scenario import FRONTEND, MODEL, TARGET, connect, install, play, run
+from tests.support.server import HOST, SHOAL, in_thread, tensor, wait_for
+from tests.support.servers.logging_models import FORGED_LOG_LINES
+from tests.system.fleet.systemd.scenario import (
+    FRONTEND,
+    MODEL,
+    TARGET,
+    connect,
+    install,
+    run,
+    run_steps,
+)
 
 SETTINGS = Path("/etc/shoal/shoal.toml")
-PRIVATE = Path("/etc/shoal/private")  # Root's alone.
+PRIVATE = Path("/etc/shoal/private")  # Only root can read it.
 CREDENTIALS = f"/run/credentials/{FRONTEND}"
 KEY = {"api-key": "hush-hush"}
 TALK = """
@@ -26,7 +33,7 @@ TALK = """
 
 
 def configure(*lines):
-    """As Notepad would save it."""
+    """Append lines to the settings file, saved as Notepad would: with a BOM and CRLF."""
     text = "\n".join([SETTINGS.read_text("utf-8-sig"), *lines, ""])
     SETTINGS.write_text(text, "utf-8-sig", newline="\r\n")
 
@@ -40,7 +47,7 @@ def infer(connection, id, headers=KEY):
 
 
 def journal():
-    """The priority and the text of each entry that the services wrote."""
+    """Return the priority and the text of each entry that the services wrote."""
     names = "--identifier=shoal-scheduler", "--identifier=shoal-frontend"
     entries = map(json.loads, run("journalctl", "--all", "-ojson", *names).stdout.split("\n")[:-1])
     return [(int(entry["PRIORITY"]), entry["MESSAGE"]) for entry in entries]
@@ -88,11 +95,11 @@ def the_frontends_get_secrets_that_only_root_can_read():
 
 def the_journal_has_each_record_whole_and_with_its_priority():
     with connect() as connection:
-        assert infer(connection, FORGERY) == 500
+        assert infer(connection, FORGED_LOG_LINES) == 500
     logged(6, message="running in", request_id="in", model="stamp", stream="stdout")
     logged(6, message="access", status=403, model="stamp", method="POST")
-    logged(6, request_id=FORGERY, message="access", status=500)
-    assert "Traceback" in logged(3, request_id=FORGERY, model="stamp")["message"]
+    logged(6, request_id=FORGED_LOG_LINES, message="access", status=500)
+    assert "Traceback" in logged(3, request_id=FORGED_LOG_LINES, model="stamp")["message"]
     for priority, text in journal():
         if "acess-log" not in text:
             assert priority == {"error": 3, "warning": 4, "info": 6}[json.loads(text)["level"]]
@@ -133,7 +140,7 @@ def tls_ends_plain_connections_and_a_renewal_fails_no_busy_client():
                 if not keeps_alive:
                     connection.close()
 
-    callers = [later(call, keeps_alive) for keeps_alive in (False, True)]
+    callers = [in_thread(call, keeps_alive) for keeps_alive in (False, True)]
     wait_for(lambda: len(seen) > 10, "replies")
     renewed = certificates.renew()
     run("systemctl", "restart", FRONTEND)
@@ -163,4 +170,4 @@ STEPS = [
 ]
 
 if __name__ == "__main__":
-    play(STEPS)
+    run_steps(STEPS)

@@ -7,9 +7,8 @@ import pytest
 from shoal.frontend.grpc.server import MAX_WAITING_CALLS
 from tests.support.clients import http2
 from tests.support.clients.grpc_calls import SERVICE, answers
-from tests.support.server import wait_for
-from tests.support.servers.probes import later
-from tests.system.limits.capped import FULL_SIZE, capped_server, within
+from tests.support.server import in_thread, wait_for
+from tests.system.limits.capped_server import FULL_SIZE, capped_server, within
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +19,7 @@ CALLS = 2 * MAX_WAITING_CALLS if FULL_SIZE else 4000
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     flag = f"--http-max-connections={CONNECTIONS}"
-    with capped_server(tmp_path_factory.mktemp("grpc_crowds"), flag) as server:
+    with capped_server(tmp_path_factory.mktemp("grpc_overload"), flag) as server:
         yield server
 
 
@@ -36,8 +35,8 @@ def is_accepted(connection):
 
 def test_connections_stay_within_the_limit(server):
     attempts = range(CONNECTIONS * 5 // 4)  # Enough to fill every listener's share.
-    with within(server, CONNECTIONS * 32_000), ExitStack() as crowd:
-        accepted = sum(is_accepted(crowd.enter_context(connect(server))) for _ in attempts)
+    with within(server, CONNECTIONS * 32_000), ExitStack() as stack:
+        accepted = sum(is_accepted(stack.enter_context(connect(server))) for _ in attempts)
         (frontend,) = server.frontends()
         kept = [one for one in frontend.net_connections() if one.laddr.port == server.grpc_port]
         assert sum(one.status == "ESTABLISHED" for one in kept) <= CONNECTIONS
@@ -52,7 +51,7 @@ def test_each_call_of_a_burst_ends_and_none_within_the_limit_is_cancelled(server
     wait_for(lambda: answers(server.grpc_url), "room for a connection")
     with within(server, len(within_limit) * 32_000), connect(server) as connection:
         assert is_accepted(connection)
-        sending = later(connection.socket.sendall, burst)
+        sending = in_thread(connection.socket.sendall, burst)
         frames = connection.frames_until_ended(streams)
         answered = {frame.stream for frame in frames if frame.kind == http2.DATA}
         sending.result()

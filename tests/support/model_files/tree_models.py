@@ -1,4 +1,4 @@
-"""Small trained forests, as the files that Triton's `fil` backend reads."""
+"""Small trained tree models, as the files that the `fil` backend reads."""
 
 from functools import cache
 
@@ -16,7 +16,7 @@ ROWS[::7, 0] = ROWS[::11, 1] = np.nan
 
 @cache
 def trained(library, task, **settings):
-    """An estimator with scikit-learn's interface, fitted to ROWS."""
+    """Return an estimator with scikit-learn's interface, fitted to ROWS."""
     if library == "xgboost":
         from xgboost import XGBClassifier as Classifier
         from xgboost import XGBRegressor as Regressor
@@ -34,7 +34,7 @@ def trained(library, task, **settings):
 
 
 def saved(estimator):
-    """Its `model_type`, and its files as `write_model` takes them."""
+    """Return the estimator's `model_type`, and its files in the form that `write_model` takes."""
     if hasattr(estimator, "get_booster"):
         return "xgboost_json", {"1/xgboost.json": bytes(estimator.get_booster().save_raw("json"))}
     if hasattr(estimator, "booster_"):

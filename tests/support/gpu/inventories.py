@@ -1,4 +1,4 @@
-"""Machines with GPUs as values, and models for them as a scan reads them."""
+"""GPU inventories as plain values, and models to place on them, for tests of placement."""
 
 import tempfile
 from pathlib import Path
@@ -12,11 +12,12 @@ EXCLUSIVE = parameter("shoal.mig_exclusive", "true")
 
 
 def uuid(letter):
-    """Of the slice that tests call `letter`, from a to f."""
+    """Return the UUID of the MIG slice that tests call `letter`, from a to f."""
     return "MIG-" + "-".join(letter * length for length in (8, 4, 4, 4, 12))
 
 
 def short(device):
+    """Return the letter, or the index, by which tests know this device."""
     return device.uuid[4]
 
 
@@ -25,6 +26,7 @@ def gpu(index, capability="8.0", **traits):
 
 
 def sliced(index, **profiles):
+    """Return a GPU in MIG mode and its slices. Each keyword is a slice's letter and its profile."""
     parent = gpu(index, mig_enabled=True)
     slices = (
         Device(uuid(letter), index, capability="8.0", parent=parent.uuid, profile=profile)
@@ -34,6 +36,7 @@ def sliced(index, **profiles):
 
 
 def machine(devices, problem="", **rules):
+    """Return the inventory and the rules of a machine that has these devices."""
     rules = GpuRules(**{"monitored": bool(devices or problem), "min_capability": 6} | rules)
     return DeviceInventory(tuple(devices), visible_among(devices, rules.visible), problem), rules
 
@@ -47,6 +50,7 @@ def mig(text):
 
 
 def scanned(config, name="m", backend="python"):
+    """Return the model with this configuration, as a scan of the repository would read it."""
     with tempfile.TemporaryDirectory() as folder:
         version = Path(folder, "1")
         version.mkdir()

@@ -7,7 +7,7 @@
         gpus.xid(slices[3], 95)
 
 The libraries read their files at each call, so a change is seen at once by every process. After
-changing one, hold it against NVIDIA's header: `cc -DREAL_HEADER -I FOLDER -fsyntax-only nvml.c`.
+changing one, check it with NVIDIA's header: `cc -DREAL_HEADER -I FOLDER -fsyntax-only nvml.c`.
 """
 
 import functools
@@ -41,12 +41,15 @@ def _library(source, name):
 
 
 class FakeGpus:
-    """`env` is for the processes that are to see them. `cuda=False` leaves out libcuda."""
+    """The fake machine.
+
+    A process sees its GPUs if it has the variables in `env`. `cuda=False` leaves out libcuda.
+    """
 
     def __init__(self, parent, cuda=True):
         self.folder = Path(tempfile.mkdtemp(prefix="gpus-", dir=parent))
         self.uuids = []
-        self._slices = {}  # Each one's GPU and its two instance ids.
+        self._slices = {}  # By UUID: the slice's GPU, GPU instance id and compute instance id.
         self._layouts = Counter()
         folders = [_library("nvml.c", "libnvidia-ml.so.1").name]
         if cuda:
@@ -55,6 +58,7 @@ class FakeGpus:
         self.env = {"FAKE_GPUS": str(self.folder), "LD_LIBRARY_PATH": path}
 
     def add(self, name="NVIDIA A100-SXM4-80GB", capability="8.0", cores=(), **values):
+        """Add a GPU, and return its UUID. `cores` are the CPU cores that are near it."""
         gpu = self._uuid("GPU", len(self.uuids))
         major, minor = capability.split(".")
         masks = Counter()
@@ -69,7 +73,7 @@ class FakeGpus:
         return gpu
 
     def partition(self, gpu, profiles):
-        """Replace its slices, and return their UUIDs. None leaves a place empty.
+        """Replace the GPU's MIG slices, and return their UUIDs. None leaves a place empty.
 
         Profiles that begin with `1c.` are compute instances of one GPU instance.
         """
@@ -91,7 +95,10 @@ class FakeGpus:
         return slices
 
     def set(self, device, **values):
-        """The keys are those that the C files read, such as `lost`. None removes one."""
+        """Set a device's values, by the keys that the C files read, such as `lost`.
+
+        None removes a value.
+        """
         for key, value in values.items():
             path = self.folder / f"{device}.{key}"
             if value is None:
@@ -101,17 +108,25 @@ class FakeGpus:
                 (self.folder / "new").replace(path)
 
     def fail(self, function, code, device="all"):
-        """Have a C function return this code, or 0 for it to work. CUDA's need a device."""
+        """Make a C function return this error code, or work again if the code is 0.
+
+        A CUDA function needs a `device`.
+        """
         self.set(device, **{function: code})
 
     def xid(self, device, number, ids=None):
+        """Raise an Xid event on a GPU or a slice."""
         gpu, *own_ids = self._slices.get(device, (device, WHOLE, WHOLE))
         fields = self.uuids.index(gpu), self._layouts[gpu], number, *(ids or own_ids)
         with (self.folder / "all.events").open("a") as events:
             events.write(" ".join(map(str, fields)) + "\n")
 
     def noted(self, what):
-        """The `hangs` by function, or the `inits` or `synchronizations` of CUDA by device."""
+        """Return what the libraries recorded.
+
+        `hangs` lists functions. `inits` and `synchronizations` list the devices of those CUDA
+        calls.
+        """
         return self._read("all", what).splitlines()
 
     def _read(self, device, key):

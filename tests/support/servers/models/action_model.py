@@ -1,6 +1,8 @@
-"""Obeys the order in each request, says who answered, and keeps a journal on the desk.
+"""Performs the action that each request names, and reports which worker answered.
 
-The desk is a folder outside the repository. Tests append to this file to change how it loads.
+An action is a key of ACTIONS, and optionally one argument after a space. The model records its
+calls in a journal, and waits at gates. Both are files in CONTROL_DIR, which is outside the
+repository. Tests append code to this file to add actions or to change how it loads.
 """
 
 import ctypes
@@ -15,12 +17,12 @@ from pathlib import Path
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-DESK = Path("@DESK@")
-EDITION = "first"
+CONTROL_DIR = Path("@CONTROL_DIR@")
+REVISION = "first"
 
 
 def wait_at(gate):
-    while not (DESK / gate).exists():
+    while not (CONTROL_DIR / gate).exists():
         time.sleep(0.005)
 
 
@@ -35,25 +37,29 @@ def hang():
 
 
 def start_children():
-    """One in the worker's group, one in a session of its own, and one that is orphaned there."""
+    """Start three children.
+
+    One is in the worker's process group, one in a session of its own, and one is orphaned in such a
+    session.
+    """
     subprocess.Popen(["sleep", "600"])
     subprocess.Popen(["sleep", "600"], start_new_session=True)
     subprocess.run(["sh", "-c", "sleep 600 &"], start_new_session=True)
 
 
 def fork(then):
-    """The child does what `then` says, and returns from `execute` before its parent."""
+    """Fork a child, which performs the action `then` and leaves `execute` before its parent."""
     if child := os.fork():
         os.waitpid(child, 0)
         return "parent"
-    return ORDERS[then]("child")
+    return ACTIONS[then]("child")
 
 
 def fail(text):
     raise ValueError(text)
 
 
-ORDERS = {
+ACTIONS = {
     "wait": wait_at,
     "segfault": segfault,
     "hang": hang,
@@ -81,27 +87,27 @@ class TritonPythonModel:
         self.identity = {
             "model": args["model_name"],
             "version": int(args["model_version"]),
-            "edition": EDITION,
+            "revision": REVISION,
             "pid": os.getpid(),
         }
         self.note("initialize")
         on_initialize()
 
     def execute(self, requests):
-        tensors = [pb_utils.get_input_tensor_by_name(one, "order") for one in requests]
-        orders = [tensor.as_numpy().item().decode() for tensor in tensors]
-        self.note("execute", orders=orders)
-        return [self.obey(*order.split(" ", 1)) for order in orders]
+        tensors = [pb_utils.get_input_tensor_by_name(one, "action") for one in requests]
+        actions = [tensor.as_numpy().item().decode() for tensor in tensors]
+        self.note("execute", actions=actions)
+        return [self.perform(*action.split(" ", 1)) for action in actions]
 
     def finalize(self):
         on_finalize()
         self.note("finalize")
 
-    def obey(self, verb, *arguments):
-        result = ORDERS[verb](*arguments) if verb else None
+    def perform(self, verb, *arguments):
+        result = ACTIONS[verb](*arguments) if verb else None
         report = json.dumps(self.identity | {"result": result})
         return pb_utils.InferenceResponse([pb_utils.Tensor("report", np.array([[report]], object))])
 
     def note(self, event, **details):
-        with (DESK / "journal").open("a") as journal:
+        with (CONTROL_DIR / "journal").open("a") as journal:
             journal.write(json.dumps(self.identity | details | {"event": event}) + "\n")

@@ -1,4 +1,4 @@
-"""A real monitor process on fake GPUs, with the test in the scheduler's place."""
+"""Runs a real GPU monitor process on fake GPUs, with the test in the scheduler's place."""
 
 import os
 import select
@@ -24,11 +24,13 @@ from shoal.ipc.messages.gpu_monitor import (
 )
 from tests.support.server import LIMIT_S
 
-# Unless a test says otherwise, nothing is surveyed unasked and probes need not wait.
+# Unless a test says otherwise, the monitor lists devices only when asked, and probes at once.
 _QUIET = {"metrics_interval_ms": 1e6, "gpu_timeout_secs": 1e3, "gpu_probe_secs": 1e-3}
 
 
 class MonitorRig:
+    """The scheduler's end of a monitor's channel. `first` is the first list of devices."""
+
     def __init__(self, gpus, known=(), env=None, **settings):
         self.heard = []
         self._tickets = count(1)
@@ -63,7 +65,9 @@ class MonitorRig:
         self._channel.send(Frame(list(messages), []))
 
     def take(self, kind, /, **fields):
-        """The first such message, which may have been heard already."""
+        """Wait for the first message of this kind with these fields, which may have arrived
+        already.
+        """
         deadline_s = time.monotonic() + LIMIT_S
         while True:
             for message in self.heard:
@@ -81,7 +85,7 @@ class MonitorRig:
         return self.take(DevicesListed, ticket=ticket)
 
     def faults(self):
-        """Survey, and return the UUID and kind of each fault that is new."""
+        """Have the devices listed, and return the UUID and kind of each new fault."""
         self.survey()
         faults = [one for one in self.heard if type(one) is DeviceFault]
         self.heard = [one for one in self.heard if type(one) is not DeviceFault]

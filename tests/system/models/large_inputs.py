@@ -1,6 +1,7 @@
-"""Treats its input as its name says, and reports the values in all that it has kept and been given.
+"""Keeps or changes its large input in the way that its model's name says.
 
-The first request is only read, so that the habit begins with an input that is not a copy.
+It reports the values in every input that it has kept, and in the present one. The first request is
+only read, so that the behaviour begins on an input that is mapped and not copied.
 """
 
 import pickle  # noqa: TID251 (models use it)
@@ -55,7 +56,7 @@ def torch_keep_capsule(tensor):
     return import_module("torch").from_dlpack(tensor.to_dlpack())[1:].numpy
 
 
-HABITS = {
+BEHAVIOURS = {
     "read": lambda tensor: None,
     "write": write,
     "keep": lambda tensor: tensor.as_numpy()[1:].view,
@@ -74,7 +75,7 @@ HABITS = {
 class TritonPythonModel:
     def initialize(self, args):
         self.name = args["model_name"]
-        self.habit = HABITS["read"]
+        self.behaviour = BEHAVIOURS["read"]
         self.kept = []
         self.thread = ThreadPoolExecutor(1)
 
@@ -90,8 +91,8 @@ class TritonPythonModel:
         (tensor,) = request.inputs()
         arrays = [*(kept() for kept in self.kept), tensor.as_numpy()]
         seen = np.concatenate([np.unique(array) for array in arrays])
-        if kept := self.habit(tensor):
+        if kept := self.behaviour(tensor):
             self.kept.append(kept)
-        self.habit = HABITS[self.name]
+        self.behaviour = BEHAVIOURS[self.name]
         outputs = [pb_utils.Tensor("seen", seen), pb_utils.Tensor("same", tensor.as_numpy())]
         return pb_utils.InferenceResponse(outputs)

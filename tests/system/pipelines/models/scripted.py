@@ -2,7 +2,10 @@
 
 A script is a function of the request, written in a test and sent as source, so it can use only
 this module's names. Parameters reach every step of an ensemble and `call` passes them on, so one
-request can direct a whole pipeline. Without a script, y = x + z + the model's version.
+request can control a whole pipeline. Without a script, y = x + z + the model's version.
+
+Scripts and tests signal to each other with notes, which are files in the folder NOTES_DIR. A gate
+is a note that a script waits for.
 """
 
 import asyncio
@@ -19,24 +22,24 @@ from shoal.workers.backends.python import pb_utils
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 RESCHEDULE = pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
-LATER = object()  # What a script returns if it leaves its request to a sender.
+LATER = object()  # A script returns this if it will answer through the response sender.
 
-me = SimpleNamespace(name="", version=0, decoupled=False, batch_size=0)
+this_model = SimpleNamespace(name="", version=0, decoupled=False, batch_size=0)
 
 
-def desk():
-    return Path(os.environ["DESK"])
+def notes_dir():
+    return Path(os.environ["NOTES_DIR"])
 
 
 def note(name, value=True):
-    """Leave a value for the test, or open a gate."""
-    staged = desk() / f".{threading.get_native_id()}"
+    """Write a note, which the test or another script can wait for."""
+    staged = notes_dir() / f".{threading.get_native_id()}"
     staged.write_text(json.dumps(value))
-    staged.replace(desk() / name)
+    staged.replace(notes_dir() / name)
 
 
 def noted(name):
-    return (desk() / name).exists()
+    return (notes_dir() / name).exists()
 
 
 def until(condition):
@@ -69,15 +72,18 @@ def response(y):
     return pb_utils.InferenceResponse([pb_utils.Tensor("y", np.array(y, np.int32, ndmin=2))])
 
 
-def say(request, y, flags=0):
+def send_y(request, y, flags=0):
+    """Send one response through the request's response sender."""
     request.get_response_sender().send(response(y), flags)
 
 
-def end(request):
+def end_stream(request):
+    """End the request's stream of responses."""
     request.get_response_sender().send(flags=FINAL)
 
 
 def call(request, model, x=None, **fields):
+    """Return a request to another model, with the same scripts, and by default the same `x`."""
     x = x_of(request) if x is None else np.array(x, np.int32, ndmin=2)
     return pb_utils.InferenceRequest(
         inputs=[pb_utils.Tensor("x", x)],
@@ -89,7 +95,10 @@ def call(request, model, x=None, **fields):
 
 
 def y_of(answer):
-    """Raises the answer's error. None for an answer that only ends a stream."""
+    """Return the answer's `y`, or None if the answer only ends a stream.
+
+    Raise its error, if any.
+    """
     if answer.has_error():
         raise pb_utils.TritonModelException(answer.error().message())
     y = pb_utils.get_output_tensor_by_name(answer, "y")
@@ -97,28 +106,29 @@ def y_of(answer):
 
 
 def add(request):
+    """The default script of a model that is not decoupled."""
     z = pb_utils.get_input_tensor_by_name(request, "z")
-    return x_of(request) + (0 if z is None else z.as_numpy()) + me.version
+    return x_of(request) + (0 if z is None else z.as_numpy()) + this_model.version
 
 
 def count(request):
-    """What a decoupled model does without a script."""
+    """The default script of a decoupled model, which streams the numbers from 0 to x - 1."""
     for index in range(x_of(request).item()):
-        say(request, index)
-    end(request)
+        send_y(request, index)
+    end_stream(request)
 
 
 def script_for(request):
-    source = json.loads(request.parameters()).get(me.name)
+    source = json.loads(request.parameters()).get(this_model.name)
     if source is None:
-        return count if me.decoupled else add
+        return count if this_model.decoupled else add
     defined = {}
     exec(source, globals(), defined)
     return defined.popitem()[1]
 
 
 def as_response(result):
-    if me.decoupled or result is LATER:
+    if this_model.decoupled or result is LATER:
         return None
     if isinstance(result, pb_utils.InferenceResponse):
         return result
@@ -127,12 +137,12 @@ def as_response(result):
 
 class TritonPythonModel:
     def initialize(self, args):
-        me.name, me.version = args["model_name"], int(args["model_version"])
+        this_model.name, this_model.version = args["model_name"], int(args["model_version"])
         config = json.loads(args["model_config"])
-        me.decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
+        this_model.decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
 
     def execute(self, requests):
-        me.batch_size = len(requests)
+        this_model.batch_size = len(requests)
         return [as_response(script_for(request)(request)) for request in requests]
 
 

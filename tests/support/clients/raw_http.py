@@ -1,4 +1,4 @@
-"""Requests as exact bytes, and a client that sends whatever it is given."""
+"""HTTP requests as exact bytes, and a client that sends whatever bytes it is given."""
 
 import http.client
 import json
@@ -13,6 +13,7 @@ LIVE = b"GET /v2/health/live HTTP/1.1\r\nHost: test\r\n\r\n"
 
 
 def head(path, *fields, method="POST", version="1.1"):
+    """Return a request's line and headers, with the blank line that ends them."""
     lines = [f"{method} {path} HTTP/{version}", "Host: test", *fields, "", ""]
     return "\r\n".join(lines).encode("latin-1")
 
@@ -27,7 +28,7 @@ def chunked(path, chunks, *fields, trailer=b""):
 
 
 def integers(*values):
-    """A body for the model `echo`."""
+    """Return a JSON body that gives these INT32 values to the model `echo`."""
     return json.dumps({"inputs": [tensor("INT32", "INT32", [len(values)], values)]}).encode()
 
 
@@ -37,13 +38,15 @@ def binary_input(name, datatype, shape, size_bytes):
 
 
 def post_binary(path, name, tail, **fields):
-    """A request whose one input is UINT8."""
+    """Return a request whose one input is the UINT8 tensor `tail`, in binary form."""
     inputs = [binary_input(name, "UINT8", [len(tail)], len(tail))]
     text = json.dumps({"inputs": inputs, **fields}).encode()
     return post(path, text + tail, f"{JSON_LENGTH}: {len(text)}")
 
 
 class Client:
+    """One connection to a server, which begins by sending the bytes `first`."""
+
     def __init__(self, server, first=b""):
         self.socket = socket.create_connection((HOST, server.port), timeout=20)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -62,7 +65,7 @@ class Client:
         self.socket.sendall(data)
 
     def peek(self):
-        """The start of the next reply, which stays unread."""
+        """Return the start of the next reply, without consuming it."""
         return self._file.peek()
 
     def reply(self, has_body=True):
@@ -73,7 +76,7 @@ class Client:
         return Reply(int(line.split()[1]), headers, self._file.read(size_bytes))
 
     def rest(self):
-        """All that comes until the server closes the connection."""
+        """Return all that arrives until the server closes the connection."""
         with suppress(ConnectionResetError):
             return self._file.read()
         return b""
@@ -84,5 +87,6 @@ class Client:
 
 
 def exchange(server, request):
+    """Send one request on a new connection, and return its reply."""
     with Client(server, request) as client:
         return client.reply()

@@ -9,10 +9,9 @@ import pytest
 
 from tests.support.configs import parameter
 from tests.support.model_files.small_models import chain_config
-from tests.support.server import Server, ending, tensor, wait_for
-from tests.support.servers.probes import later
+from tests.support.server import Server, in_thread, stopping_callers, tensor, wait_for
 
-CRASH = -99  # Every model's worker dies of this input.
+CRASH = -99  # This input makes any of these models kill its own worker.
 STOP_FIRST = parameter("shoal.reload", "stop_first")
 MODES = {
     "none": (),
@@ -56,6 +55,11 @@ output {{ name: "y" data_type: TYPE_INT32 dims: 1 }}
 
 
 def model(name, body="pass", init="pass", config="", version=1, rows=4):
+    """Return a model's files, by path.
+
+    The code `init` runs in `initialize`. The code `body` runs for each request, and its final `x`
+    is output as `y`. Both may use `call` and `wait_at`.
+    """
     caller = _CALLER if "call(" in body + init else ""
     init, body = (textwrap.indent(textwrap.dedent(code), " " * 8) for code in (init, body))
     return {
@@ -67,12 +71,17 @@ def model(name, body="pass", init="pass", config="", version=1, rows=4):
 
 
 def ensemble(name, *steps, version=-1, config="", rows=4):
+    """Return the files of an ensemble that passes `x` through these models in turn."""
     config = chain_config(steps, signature(rows) + config, version)
     return {f"{name}/config.pbtxt": config, f"{name}/1/.keep": ""}
 
 
 def pair(key, init="pass", config="", version=1):
-    """Two steps that give the input back if and only if they are of one release."""
+    """Return the files of two tied models, `encode` and `decode`, and of two models that use them.
+
+    `encode` adds 100 times `key`, and `decode` subtracts it. So the ensemble `chain` and the model
+    `caller` give their input back only if both steps come from the same deployment.
+    """
     files = model("encode", f"x = x + {key}00", config=config, version=version)
     files |= model("decode", f"x = x - {key}00", init, config, version)
     files |= model("caller", 'x = call("decode", call("encode", x))')
@@ -80,11 +89,12 @@ def pair(key, init="pass", config="", version=1):
 
 
 def canary(shares):
+    """Return the config.pbtxt text that serves every version, with these shares of the traffic."""
     return "version_policy { all {} }" + parameter("shoal.traffic", shares)
 
 
 def write(root, files):
-    """Overwrites in place, as `cp` does."""
+    """Write these files, overwriting in place as `cp` does. Return `root`."""
     for name, content in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -104,26 +114,27 @@ def values(server, name, *rows):
 
 
 def command(server, *words, status=0):
-    """Returns what it printed under `--json`."""
+    """Run a `shoal` command with `--json`, check its exit status, and return what it printed."""
     result = server.command(*words, "--json")
     assert result.returncode == status, result.stdout + result.stderr
     return json.loads(result.stdout)
 
 
 def changes(server, *words, status=0):
+    """Run a command that reloads models, and return what happened to each one that changed."""
     outcomes = command(server, *words, status=status)["models"]
     return {one["model"]: one["change"] for one in outcomes if one["change"] != "unchanged"}
 
 
 def versions(server):
-    """What `shoal status` says of each, by `NAME/VERSION`."""
+    """Return what `shoal status` says of each version, by `NAME/VERSION`."""
     models = command(server, "status", "--interval-secs=0")["models"]
     return {f"{one['name']}/{one['version']}": one for one in models}
 
 
 @contextmanager
 def traffic(server, *names, x=7):
-    """Calls each model without pause. Yields a list of (model, output or status), as it grows."""
+    """Call each model without pause. Yield a growing list of (model, output or error status)."""
     answers, over = [], threading.Event()
 
     def call(name):
@@ -135,7 +146,7 @@ def traffic(server, *names, x=7):
         count = len(answers)
         wait_for(lambda: {name for name, _ in answers[count:]} == set(names), "further answers")
 
-    with ending([later(call, name) for name in names], over):
+    with stopping_callers([in_thread(call, name) for name in names], over):
         one_more()
         yield answers
         one_more()

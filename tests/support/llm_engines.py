@@ -1,4 +1,4 @@
-"""A repository of engine models, and an environment in which every engine is the fake one."""
+"""Language models whose engine is the fake one in fakes/engine.py, and ways to call them."""
 
 import http.client
 import json
@@ -13,7 +13,10 @@ FAKE = Path(__file__).parent / "fakes" / "engine.py"
 
 
 class FakeEngines:
-    """Give a server `repository`, and `env`."""
+    """A repository of language models, and an environment in which every engine is the fake.
+
+    Give a server its `repository` and its `env`.
+    """
 
     def __init__(self, folder):
         self.folder = folder
@@ -45,6 +48,7 @@ class FakeEngines:
         return model
 
     def noted(self, event, **fields):
+        """Return the entries of the engines' journal that have this event and these fields."""
         lines = (self.folder / "journal").read_text().split("\n")[:-1]
         wanted = {"event": event, **fields}.items()
         return [entry for entry in map(json.loads, lines) if wanted <= entry.items()]
@@ -62,8 +66,8 @@ def generate(server, model, prompt, /, **fields):
 
 
 @contextmanager
-def asking(server, model, prompt, route="generate_stream", **fields):
-    """The connection of a request that has been sent. Leaving hangs up."""
+def open_request(server, model, prompt, route="generate_stream", **fields):
+    """Send a request, and yield its connection. Leaving the block hangs up."""
     body = {"text_input": prompt, "stream": route == "generate_stream", **fields}
     with closing(http.client.HTTPConnection(HOST, server.port, timeout=LIMIT_S)) as connection:
         connection.request("POST", f"/v2/models/{model}/{route}", json.dumps(body))
@@ -71,6 +75,7 @@ def asking(server, model, prompt, route="generate_stream", **fields):
 
 
 def events(connection):
+    """Yield the JSON of each server-sent event in the connection's response."""
     return (json.loads(line[5:]) for line in connection.getresponse() if line.strip())
 
 

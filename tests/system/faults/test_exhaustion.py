@@ -1,4 +1,7 @@
-"""A server that has lost or used up something that it needs: says so, and recovers."""
+"""A server that runs out of memory, descriptors or threads says so, and recovers.
+
+The same goes for a flooded log, a lost runtime folder and a full /dev/shm.
+"""
 
 import json
 import os
@@ -14,13 +17,10 @@ from shoal.ipc.shm.blocks import MIN_SEGMENT_BYTES
 from shoal.log.flood_limits import BURST_LINES, BURST_TRACEBACKS
 from shoal.workers.process.exhaustion import MAX_BATCHES_IN_A_ROW
 from tests.support.server import Server, wait_for
-from tests.support.servers import probes
-from tests.support.servers.probes import ask, deploy, instances, option, send
+from tests.support.servers.action_models import ask, deploy, instances, option, send
 
 pytestmark = pytest.mark.slow
 
-repository = probes.repository
-running, server = probes.shared_server()
 
 GREEDY = """
 import threading
@@ -45,26 +45,26 @@ class OutOfMemoryError(RuntimeError):
 def full():
     raise OutOfMemoryError("CUDA out of memory")
 
-ORDERS |= {
+ACTIONS |= {
     "full": full,
     "descriptors": lambda: KEPT.append([open(os.devnull) for _ in range(30)]),
     "memory": lambda: KEPT.append(np.empty(300 << 20, np.uint8)),
     "threads": threads,
     "absurd": lambda: bytearray(1 << 50),
-    "crowd": lambda: [open(os.devnull) for _ in range(1000)],
+    "too_many_files": lambda: [open(os.devnull) for _ in range(1000)],
     "few": lambda: KEPT.append([open(os.devnull) for _ in range(3)]),
     "little": lambda: KEPT.append(bytes(40 << 20)),
     "much": lambda: KEPT.append(bytes(300 << 20)),
 }
 
-def hidden(order, words=None):
+def hidden(action, words=None):
     try:
-        ORDERS[order]()
+        ACTIONS[action]()
     except Exception as error:
         raise pb_utils.TritonModelException(words or str(error)) from None
 
-ORDERS["reworded"] = lambda order: hidden(order, "it failed")
-ORDERS["quoted"] = hidden
+ACTIONS["reworded"] = lambda action: hidden(action, "it failed")
+ACTIONS["quoted"] = hidden
 """
 
 
@@ -80,7 +80,7 @@ def test_a_worker_that_has_run_out_is_replaced(server, resource):
 
 
 @pytest.mark.parametrize(
-    ("order", "resource"),
+    ("action", "resource"),
     [
         ("reworded few", "file descriptors"),
         ("reworded little", "memory"),
@@ -88,20 +88,20 @@ def test_a_worker_that_has_run_out_is_replaced(server, resource):
         ("quoted much", "memory"),
     ],
 )
-def test_a_worker_is_replaced_though_its_model_hides_the_error(server, order, resource):
+def test_a_worker_is_replaced_though_its_model_hides_the_error(server, action, resource):
     deploy(server, "m", code=GREEDY)
     first = ask(server, "m").pid
-    replies = (send(server, "m", order) for _ in range(60))
+    replies = (send(server, "m", action) for _ in range(60))
     failure = next(reply for reply in replies if reply.status != 200)
     assert failure.error.endswith(f"has run out of {resource}")
-    assert ask(server, "m", order).pid != first
+    assert ask(server, "m", action).pid != first
 
 
 def test_a_worker_that_holds_much_and_returns_errors_is_kept(server):
     deploy(server, "m", code=GREEDY)
     first = ask(server, "m").pid
-    for order in ("memory", "descriptors") * 2:  # Each is now at three fifths of its limit.
-        ask(server, "m", order)
+    for action in ("memory", "descriptors") * 2:  # Both end at three fifths of their limits.
+        ask(server, "m", action)
     for _ in range(2 * MAX_BATCHES_IN_A_ROW):
         assert send(server, "m", "raise a bad input").error == "ValueError: a bad input"
     assert ask(server, "m").pid == first
@@ -109,7 +109,7 @@ def test_a_worker_that_holds_much_and_returns_errors_is_kept(server):
 
 @pytest.mark.parametrize("limited", ["frontend", "scheduler"])
 def test_a_server_is_not_ready_while_it_can_make_no_segment(repository, limited):
-    with Server(repository.add("m")) as server:  # The limit holds for its log too, so a new one.
+    with Server(repository.add("m")) as server:  # Not shared: the limit affects its log.
         process = server.frontends()[0] if limited == "frontend" else psutil.Process(server.pid)
         limits = process.rlimit(psutil.RLIMIT_FSIZE)
         process.rlimit(psutil.RLIMIT_FSIZE, (MIN_SEGMENT_BYTES - 1, limits[1]))
@@ -125,7 +125,7 @@ def test_a_request_that_asks_for_too_much_only_fails_itself(server):
     first = ask(server, "m").pid
     for _ in range(MAX_BATCHES_IN_A_ROW):
         assert "MemoryError" in send(server, "m", "absurd").error
-        assert "Too many open files" in send(server, "m", "crowd").error
+        assert "Too many open files" in send(server, "m", "too_many_files").error
         assert send(server, "m", "raise can't start new thread").status == 500
         assert ask(server, "m").pid == first
 
@@ -163,7 +163,7 @@ def test_a_flood_through_the_models_logger_is_counted_and_hides_no_error(server)
     for number in range(20_000):
         pb_utils.Logger.log_info(f"chatter {number}")
     pb_utils.Logger.log_error("it matters")
-ORDERS["flood"] = flood"""
+ACTIONS["flood"] = flood"""
     deploy(server, "m", code=code)
     start = len(server.log)
     ask(server, "m", "flood")
@@ -176,7 +176,7 @@ ORDERS["flood"] = flood"""
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core cannot be shared out")
 def test_python_instances_share_out_the_cores(repository):
-    code = "ORDERS['variables'] = lambda: dict(os.environ)"
+    code = "ACTIONS['variables'] = lambda: dict(os.environ)"
     repository.add("m", instances(2), code)
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     launcher = [

@@ -1,4 +1,4 @@
-"""A backend in the test's own process, as an instance that was placed on a GPU."""
+"""Loads a backend in the test's own process, as an instance that was placed on a GPU."""
 
 from msgspec.structs import replace
 

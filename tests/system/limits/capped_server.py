@@ -1,4 +1,4 @@
-"""A server under a cap on memory, and a watch on what one input costs it."""
+"""A server whose processes have a cap on memory, and a check of how much they grow."""
 
 import os
 import re
@@ -9,17 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support.backends import write_model
-from tests.support.server import ending, tensor
+from tests.support.server import in_thread, stopping_callers, tensor
 from tests.support.servers.frontend_models import serving
 from tests.support.servers.openai_models import populate
-from tests.support.servers.probes import later
 
 MIB = 1 << 20
-# In full, bodies are as large as the server's default allows, and the tests take minutes.
+# At full size, bodies are as large as the server's default allows, and the tests take minutes.
 FULL_SIZE = bool(os.environ.get("SHOAL_FULL_SIZE"))
 BODY_BYTES = (64 if FULL_SIZE else 17) * MIB  # The server's limit.
-FILL_BYTES = BODY_BYTES - 1000 if FULL_SIZE else 2 * MIB  # Of what is slow to decode.
-PROCESS_CAP_BYTES = 4 << 30  # The kernel's, so that a test that fails spares the machine.
+FILL_BYTES = BODY_BYTES - 1000 if FULL_SIZE else 2 * MIB  # Size of slow-to-decode bodies.
+PROCESS_CAP_BYTES = 4 << 30  # Enforced by the kernel, so a failing test spares the machine.
 CAPPED = ["prlimit", f"--data={PROCESS_CAP_BYTES}"]
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # Or the cap would count its buffers for each core.
 NOISE_BYTES = 16 * MIB
@@ -29,13 +28,13 @@ input {{ name: "INPUT0" data_type: TYPE_{0} dims: -1 }}
 output {{ name: "OUTPUT0" data_type: TYPE_{0} dims: -1 }}
 """
 _IDENTITIES = {"UINT8": "UINT8", "INT64": "INT64", "FP16": "FP16", "BYTES": "STRING"}
-_SPENDER = """backend: "python"
+_EVALUATOR = """backend: "python"
 input { name: "text_input" data_type: TYPE_STRING dims: 1 }
 output { name: "text_output" data_type: TYPE_STRING dims: 1 }
 output { name: "zeros" data_type: TYPE_UINT8 dims: -1 }
 """
-SPENDERS = {
-    "spender": "",
+EVALUATORS = {
+    "evaluator": "",
     "streamer": "model_transaction_policy { decoupled: true }",
     "cached": "response_cache { enable: true }",
     "stateful": """sequence_batching {
@@ -45,37 +44,42 @@ SPENDERS = {
 
 
 @contextmanager
-def capped_server(folder, *flags, datatypes=(), text_models=False, spenders=()):
-    """It has `gated`, `spenders`, and a model that echoes each of `datatypes`, by that name."""
+def capped_server(folder, *flags, datatypes=(), text_models=False, evaluators=()):
+    """Start a server whose processes have a cap on memory.
+
+    It serves `gated`, the `EVALUATORS` that `evaluators` names, and for each of `datatypes` a model
+    of that name that echoes it. `text_models` adds the models for OpenAI's routes.
+    """
     models = folder / "models"
     for name in datatypes:
         write_model(models / name, _IDENTITY.format(_IDENTITIES[name]), {"1/.keep": ""})
-    for name in spenders:
-        source = (Path(__file__).parent / "models/spender.py").read_text()
-        write_model(models / name, _SPENDER + SPENDERS[name], {"1/model.py": source})
-    names = ["gated", *datatypes, *spenders]
+    for name in evaluators:
+        source = (Path(__file__).parent / "models/evaluator.py").read_text()
+        write_model(models / name, _EVALUATOR + EVALUATORS[name], {"1/model.py": source})
+    names = ["gated", *datatypes, *evaluators]
     if text_models:
         populate(models)
         names += ["measurer", "writer"]
     flags += ("--model-control-mode=explicit", *(f"--load-model={name}" for name in names))
     flags += (f"--http-max-input-size={BODY_BYTES}",)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # For crowds of connections.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Some tests open thousands.
     options = {"launcher": CAPPED, "env": ONE_THREAD, "grpc": True}
-    with serving(folder, "shoal", ["gated"], *flags, **options) as server:
+    with serving(folder, ["gated"], *flags, **options) as server:
         yield server
 
 
-def spend(server, model, order, **parameters):
-    """See models/spender.py."""
-    return server.infer(model, tensor("text_input", "BYTES", [1], [order]), parameters=parameters)
+def evaluate(server, model, action, **parameters):
+    """Have an evaluator (models/evaluator.py) evaluate this Python expression."""
+    return server.infer(model, tensor("text_input", "BYTES", [1], [action]), parameters=parameters)
 
 
 @contextmanager
 def within(server, memory_bytes):
-    """No process may grow by more at any moment, or die. Other clients must still be served.
+    """Require that during the block no process dies or grows by more than `memory_bytes`.
 
-    With `pytest -s` it prints the figures of docs/limits.md.
+    The server must also stay ready throughout. With `pytest -s` this prints the figures that the
+    manual's page on limits gives.
     """
     pids = [server.pid, *(one.pid for one in server.frontends() + server.workers())]
     for pid in pids:
@@ -89,7 +93,7 @@ def within(server, memory_bytes):
             assert server.ready()
             waits_s.append(time.monotonic() - started_s)
 
-    with ending([later(bystander)], over):
+    with stopping_callers([in_thread(bystander)], over):
         yield
     growth_bytes = max(_peak_bytes(pid) - old for pid, old in zip(pids, before, strict=True))
     print(f" grew by {growth_bytes / MIB:.0f} MiB; others waited up to {max(waits_s):.1f} s")

@@ -14,11 +14,11 @@ from shoal.frontend.grpc.stream import MAX_REQUESTS
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES
 from shoal.frontend.scheduler_client.session import MAX_BACKLOG_BYTES
 from tests.support.clients.grpc_calls import channel
-from tests.support.clients.wire import LIVE, Client, head, post, post_binary
+from tests.support.clients.raw_http import LIVE, Client, head, post, post_binary
 from tests.support.server import LIMIT_S, tensor, wait_for
 from tests.support.servers.frontend_models import Gate
 from tests.support.servers.grpc_models import gated as grpc_request
-from tests.system.limits.capped import BODY_BYTES, FULL_SIZE, MIB, capped_server, within
+from tests.system.limits.capped_server import BODY_BYTES, FULL_SIZE, MIB, capped_server, within
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ QUEUE_BYTES = SHM_BYTES // 4
 def server(tmp_path_factory):
     flags = [f"--http-max-connections={CONNECTIONS}", f"--max-queue-size={QUEUE_SIZE}"]
     flags.append(f"--shm-budget={SHM_BYTES}")
-    with capped_server(tmp_path_factory.mktemp("crowds"), *flags, datatypes=["UINT8"]) as server:
+    with capped_server(tmp_path_factory.mktemp("overload"), *flags, datatypes=["UINT8"]) as server:
         yield server
 
 
@@ -49,7 +49,7 @@ def with_parameter(size_bytes):
 
 
 def queue_behind_one(server, connect, request, count, room):
-    """Those that fit must be answered, and the rest refused."""
+    """Send `count` requests to a busy model. `room` must be answered, and the rest refused."""
 
     def refusals():
         return sum(n for name, n in server.metrics().items() if name.startswith("shoal_refusals"))
@@ -142,7 +142,7 @@ def test_a_client_that_pipelines_and_never_reads_is_made_to_wait(server, connect
 
 
 def test_a_grpc_stream_that_outruns_its_model_is_read_no_further(server):
-    """Its requests are many more than the queue holds, and it reads none of the refusals."""
+    """The client sends far more requests than the queue holds, and reads none of the refusals."""
     request, sent, stalled = grpc_request("", 10_000), Counter(), threading.Event()
 
     def requests():

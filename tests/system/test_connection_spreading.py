@@ -5,15 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.clients.wire import LIVE, Client
+from tests.support.clients.raw_http import LIVE, Client
 from tests.support.server import Server, wait_for
-from tests.support.servers import probes
 
 pytestmark = pytest.mark.slow
 
 FRONTENDS = 3
-
-repository = probes.repository
 
 
 @pytest.fixture
@@ -24,10 +21,12 @@ def server(repository):
 
 
 def held(server):
+    """Return how many connections each frontend has."""
     return [sum(bool(each.raddr) for each in one.net_connections()) for one in server.frontends()]
 
 
 def spread_of_a_burst(server, count):
+    """Open `count` connections at once, and return how many of them each frontend took."""
     wait_for(lambda: not any(held(server)), "every connection to close")
     with ExitStack() as stack:
         clients = [stack.enter_context(Client(server, LIVE)) for _ in range(count)]
@@ -51,7 +50,10 @@ def test_a_frontend_without_descriptors_leaves_connections_to_the_others(server)
     starved = server.frontends()[0]
     limits = starved.rlimit(resource.RLIMIT_NOFILE)
     starved.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
-    wait_for(lambda: spread_of_a_burst(server, 9) and "cannot accept" in server.log, "a complaint")
+    wait_for(
+        lambda: spread_of_a_burst(server, 9) and "cannot accept" in server.log,
+        "the error",
+    )
     assert spread_of_a_burst(server, 9)[0] == 0
     starved.rlimit(resource.RLIMIT_NOFILE, limits)
     wait_for(lambda: spread_of_a_burst(server, 9)[0], "it to accept again")

@@ -1,11 +1,11 @@
-"""What models that were written for Triton count on: their imports, and their calls."""
+"""What Python models that were written for Triton rely on, in their imports and their calls."""
 
 import textwrap
 
 import pytest
 
-from tests.support.server import Server, tensor, wait_for
-from tests.support.servers.probes import Repository, later, option
+from tests.support.server import Server, in_thread, tensor, wait_for
+from tests.support.servers.action_models import Repository, option
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +55,7 @@ MORE = {"meeting": DECOUPLED, "overlapping": option("max_concurrent_batches", 4)
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    top = tmp_path_factory.mktemp("habits")
+    top = tmp_path_factory.mktemp("triton_models")
     repository = Repository(top)
     for model, body in MODELS.items():
         repository.write(f"{model}/config.pbtxt", CONFIG + MORE.get(model, ""))
@@ -86,6 +86,6 @@ def test_outputs_come_in_the_models_order(server):
 
 
 def test_four_batches_wait_for_their_streams_at_once_and_read_them_twice(server):
-    asked = [later(ask, server, "overlapping") for _ in range(4)]
+    asked = [in_thread(ask, server, "overlapping") for _ in range(4)]
     assert sorted(one.result()["y"] for one in asked) == [[n, n] for n in range(4)]
     wait_for(lambda: server.statistics("overlapping")["inference_stats"]["success"]["count"] == 4)

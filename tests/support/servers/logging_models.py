@@ -1,10 +1,10 @@
-"""A model that writes in every way, and a server whose log can be read as JSON."""
+"""Actions that make a model write output in every way, and a server whose log is JSON."""
 
 import json
 
 from tests.support.server import Server, wait_for
 
-TALKER = """
+LOGGING_ACTIONS = """
 import logging, warnings
 logging.basicConfig(level=logging.INFO, format="%(message)s")
 
@@ -38,13 +38,17 @@ def chatter():
         print(number, "x" * 200)
         os.write(2, b"x" * 200 + b"\\n")
 
-ORDERS |= {"say": say, "bar": bar, "last": last_words, "flood": flood, "chatter": chatter}
-ORDERS["verbose"] = pb_utils.Logger.log_verbose
+ACTIONS |= {"say": say, "bar": bar, "last": last_words, "flood": flood, "chatter": chatter}
+ACTIONS["verbose"] = pb_utils.Logger.log_verbose
 """
-FORGERY = 'x\nE0101 00:00:00.000000 1 scheduler] forged\r<0>forged\n{"level":"error"}\x1b[2K\u2028'
+FORGED_LOG_LINES = (
+    'x\nE0101 00:00:00.000000 1 scheduler] forged\r<0>forged\n{"level":"error"}\x1b[2K\u2028'
+)
 
 
 class JsonServer(Server):
+    """A `Server` that logs in JSON, with methods that find its records."""
+
     def __init__(self, repository, *flags, **options):
         super().__init__(repository, "--log-format=json", *flags, **options)
 
@@ -62,6 +66,10 @@ class JsonServer(Server):
         return [one for one in records if fields.items() <= one.items()]
 
     def record(self, containing="", **fields):
+        """Wait for a record with these fields whose message contains this text, and return the
+        last.
+        """
+
         def found():
             return [one for one in self.records(**fields) if containing in one["message"]]
 

@@ -1,4 +1,4 @@
-"""Evaluates each request's text, which calls one of these functions to use something up."""
+"""Evaluates each request's text, which calls one of these functions to use up some resource."""
 
 import os
 import threading
@@ -62,7 +62,7 @@ def zeros(name, size_bytes):
 
 
 def flood(sender, count, size_bytes):
-    """The file `sent` grows by a byte for each response."""
+    """Stream `count` responses. The file `sent` grows by a byte for each one."""
     with beside_repository("sent").open("ab", buffering=0) as file:
         for _ in range(count):
             if sender.is_cancelled():
@@ -77,7 +77,7 @@ def in_background(function, *arguments):
 
 
 def hold(sender):
-    """Says how many streams are open, and stays so until the file `shut` has gone."""
+    """Send the number of open streams, and keep this one open until the file `shut` has gone."""
 
     def end_all():
         wait_while("shut")
@@ -94,7 +94,7 @@ def hold(sender):
 
 
 def share(sender, count, size_bytes):
-    """Once there are two streams, one thread sends to both in turn."""
+    """Wait until there are two streams, and then send to both in turn from one thread."""
 
     def take_turns(*both):
         for _ in range(count):
@@ -111,13 +111,13 @@ def share(sender, count, size_bytes):
 
 def answer(request):
     try:
-        result = eval(order_of(request))
+        result = eval(expression_of(request))
     except pb_utils.TritonModelException as error:
         return pb_utils.InferenceResponse(error=pb_utils.TritonError(str(error)))
     return result if isinstance(result, pb_utils.InferenceResponse) else response(result)
 
 
-def order_of(request):
+def expression_of(request):
     return pb_utils.get_input_tensor_by_name(request, "text_input").as_numpy().item()
 
 
@@ -129,5 +129,5 @@ class TritonPythonModel:
         if not self.decoupled:
             return [answer(request) for request in requests]
         for request in requests:
-            eval(order_of(request), globals() | {"sender": request.get_response_sender()})
+            eval(expression_of(request), globals() | {"sender": request.get_response_sender()})
         return None

@@ -1,4 +1,4 @@
-"""A stuck model, or streams with nothing to do, cannot take the connections that others need."""
+"""Neither a stuck model nor idle streams can use up the connections that other clients need."""
 
 import json
 import threading
@@ -8,11 +8,11 @@ import grpc
 import pytest
 
 from tests.support.clients import grpc_calls
-from tests.support.clients.grpc_calls import SERVICE, answers, channel, order
-from tests.support.clients.wire import LIVE, Client, post
+from tests.support.clients.grpc_calls import SERVICE, action_request, answers, channel
+from tests.support.clients.raw_http import LIVE, Client, post
 from tests.support.server import LIMIT_S, Server, tensor, wait_for
-from tests.support.servers import probes
-from tests.support.servers.probes import ask, deploy, running_order, wait_until_queued
+from tests.support.servers import action_models
+from tests.support.servers.action_models import ask, deploy, start_action, wait_until_queued
 
 pytestmark = pytest.mark.slow
 
@@ -20,16 +20,16 @@ LIMIT = 16
 GRPC_MOST = LIMIT * 7 // 8
 REFUSALS = 'shoal_server_refusals_total{cause="connections"}'
 BODIES = {
-    "infer": {"inputs": [tensor("order", "BYTES", [1, 1], [""])]},
-    "generate": {"order": ""},
-    "generate_stream": {"order": ""},
+    "infer": {"inputs": [tensor("action", "BYTES", [1, 1], [""])]},
+    "generate": {"action": ""},
+    "generate_stream": {"action": ""},
 }
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    repository = probes.Repository(tmp_path_factory.mktemp("ports"))
-    flags = [probes.EXPLICIT, f"--http-max-connections={LIMIT}"]
+    repository = action_models.Repository(tmp_path_factory.mktemp("ports"))
+    flags = [action_models.EXPLICIT, f"--http-max-connections={LIMIT}"]
     with Server(repository, *flags, grpc=True) as server:
         server.repository = repository
         for model in ("stuck", "slow", "sound"):
@@ -40,12 +40,10 @@ def running(tmp_path_factory):
 
 @pytest.fixture
 def server(running, request):
-    """`stuck` and `slow` each run one request until `server.release()`."""
+    """The models `stuck` and `slow` are each busy with one request until `server.release()`."""
     gate = str(abs(hash(request.node.name)))
-    held = [
-        running_order(running, running.repository, m, f"wait {gate}") for m in ("stuck", "slow")
-    ]
-    running.release = lambda: running.repository.open(gate)
+    held = [start_action(running, running.repository, m, f"wait {gate}") for m in ("stuck", "slow")]
+    running.release = lambda: running.repository.open_gate(gate)
     yield running
     running.release()
     assert [one.result().status for one in held] == [200, 200]
@@ -60,7 +58,10 @@ def stack():
 
 
 def queue(server, stack, model, route="infer"):
-    """The reply to the first request shows that the second, which came with it, has begun."""
+    """Queue a request on a new connection, and return the client.
+
+    A health check is sent just before it, whose reply shows that the server has read both.
+    """
     request = post(f"/v2/models/{model}/{route}", json.dumps(BODIES[route]).encode())
     client = stack.enter_context(Client(server, LIVE + request))
     assert client.reply().status == 200
@@ -90,7 +91,7 @@ def test_a_client_that_has_just_connected_outlives_retries_for_a_stuck_model(ser
     for _ in range(LIMIT):
         queue(server, stack, "stuck")
 
-    def survives():  # On a slow machine it may have been silent for a second by then.
+    def survives():  # Tried twice, as on a slow machine the client may look idle by then.
         with Client(server) as checker:
             queue(server, stack, "stuck")
             checker.send(LIVE)
@@ -112,11 +113,11 @@ def test_a_stream_that_has_stalled_makes_way_but_not_one_that_has_just_sent(runn
     code = """
 def execute(self, requests):
     self.senders = [*getattr(self, "senders", []), requests[0].get_response_sender()]
-    self.senders[-1].send(self.obey(""))
+    self.senders[-1].send(self.perform(""))
 TritonPythonModel.execute = execute
 """
     deploy(running, "stalling", "model_transaction_policy { decoupled: true }", code)
-    request = post("/v2/models/stalling/generate_stream", b'{"order": ""}')
+    request = post("/v2/models/stalling/generate_stream", b'{"action": ""}')
     clients = []
     for _ in range(LIMIT):
         clients.append(stack.enter_context(Client(running, request)))
@@ -126,7 +127,7 @@ TritonPythonModel.execute = execute
 
 
 def grpc_call(server, stack, method, *requests):
-    """On a connection of its own, and it stays open after these requests."""
+    """Make a call on a connection of its own. A stream stays open after these requests."""
     over = threading.Event()
     stack.callback(over.set)
 
@@ -145,7 +146,7 @@ def grpc_call(server, stack, method, *requests):
 
 @pytest.mark.parametrize("method", ["ModelStreamInfer", "/grpc.health.v1.Health/Watch"])
 def test_idle_grpc_streams_make_way_but_not_one_with_a_request(server, stack, method):
-    working = grpc_call(server, stack, "ModelStreamInfer", order("slow"))
+    working = grpc_call(server, stack, "ModelStreamInfer", action_request("slow"))
     first = [b""] if "Watch" in method else []
     idle = [grpc_call(server, stack, method, *first) for _ in range(LIMIT + 2)]
     wait_for(lambda: answers(server.grpc_url), "a health check")
@@ -157,8 +158,10 @@ def test_idle_grpc_streams_make_way_but_not_one_with_a_request(server, stack, me
 
 @pytest.mark.parametrize("method", ["ModelInfer", "ModelStreamInfer"])
 def test_grpc_calls_for_a_stuck_model_make_way(server, stack, method):
-    other = grpc_call(server, stack, method, order("slow"))
-    calls = [grpc_call(server, stack, method, order("stuck")) for _ in range(GRPC_MOST + 3)]
+    other = grpc_call(server, stack, method, action_request("slow"))
+    calls = [
+        grpc_call(server, stack, method, action_request("stuck")) for _ in range(GRPC_MOST + 3)
+    ]
     wait_for(lambda: sum(call.done() for call in calls) >= 4, "calls to make way")
     wait_until_queued(server, "stuck", GRPC_MOST - 1)
     assert [call.code() for call in calls if call.done()] == [grpc.StatusCode.UNAVAILABLE] * 4

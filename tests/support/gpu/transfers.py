@@ -1,4 +1,4 @@
-"""Real segments, and a round trip through a GPU, whether that is a fake or not."""
+"""Real shared memory segments, and a round trip through a real or fake GPU."""
 
 import socket
 import threading
@@ -18,7 +18,7 @@ FP32 = np.dtype(np.float32)
 
 @contextmanager
 def shared_memory():
-    """With a thread that plays the scheduler's part."""
+    """Yield a `SharedMemory` whose calls a thread answers in the scheduler's place."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     descriptors = []
 

@@ -259,15 +259,16 @@ class Server:
                 self._seen.update(psutil.Process(self.pid).children(recursive=True))
         return [process for process in self._seen if alive(process)]
 
-    def workers(self):
-        return [one for one in self._running("shoal.workers") if one.ppid() == self.pid]
+    def workers(self, model=""):
+        """Return the worker processes, or only those whose instance's name begins with `model`."""
+        return self._running("shoal.workers", is_child=True, name=model)
 
     def frontends(self):
         if "frontend" in self.process.args:
             supervised = not self._notifies  # Then the main process's child is the arbiter.
             arbiters = psutil.Process(self.pid).children() if supervised else []
             return [one for one in self.descendants() if one not in arbiters]
-        return [one for one in self._running("shoal.frontend") if one.ppid() != self.pid]
+        return self._running("shoal.frontend", is_child=False)
 
     def shared_bytes(self):
         """Return the total size of the shared memory segments that the scheduler keeps open."""
@@ -278,8 +279,13 @@ class Server:
                     total += link.stat().st_size
         return total
 
-    def _running(self, module):
+    def _running(self, module, is_child, name=""):
+        """Return the descendants that run this module and are, or are not, direct children."""
+        found = []
         for process in self.descendants():
-            with suppress(psutil.NoSuchProcess):
-                if module in process.cmdline():
-                    yield process
+            with suppress(psutil.NoSuchProcess):  # It may exit at any moment.
+                argv = process.cmdline()
+                matches = module in argv and argv[-1].startswith(name)
+                if matches and (process.ppid() == self.pid) == is_child:
+                    found.append(process)
+        return found

@@ -32,7 +32,7 @@ class MonitorRig:
     """The scheduler's end of a monitor's channel. `first` is the first list of devices."""
 
     def __init__(self, gpus, known=(), env=None, **settings):
-        self.heard = []
+        self.received = []
         self._tickets = count(1)
         reading, self._lifeline = os.pipe()
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -70,25 +70,27 @@ class MonitorRig:
         """
         deadline_s = time.monotonic() + LIMIT_S
         while True:
-            for message in self.heard:
+            for message in self.received:
                 if type(message) is kind and all(getattr(message, k) == fields[k] for k in fields):
-                    self.heard.remove(message)
+                    self.received.remove(message)
                     return message
             left_s = max(deadline_s - time.monotonic(), 0)
-            assert left_s and select.select([self._channel.reading], [], [], left_s)[0], self.heard
+            assert left_s and select.select([self._channel.reading], [], [], left_s)[0], (
+                self.received
+            )
             for frame in self._channel.receive() or ():
-                self.heard += frame.messages
+                self.received += frame.messages
 
-    def survey(self):
+    def list_devices(self):
         ticket = next(self._tickets)
         self.send(ListDevices(ticket))
         return self.take(DevicesListed, ticket=ticket)
 
     def faults(self):
         """Have the devices listed, and return the UUID and kind of each new fault."""
-        self.survey()
-        faults = [one for one in self.heard if type(one) is DeviceFault]
-        self.heard = [one for one in self.heard if type(one) is not DeviceFault]
+        self.list_devices()
+        faults = [one for one in self.received if type(one) is DeviceFault]
+        self.received = [one for one in self.received if type(one) is not DeviceFault]
         return [(one.uuid, one.kind) for one in faults]
 
     def probe(self, uuid):

@@ -9,7 +9,7 @@ import tritonclient.http as triton
 from shoal.config.request_checks import MAX_BYTES_ELEMENTS, MAX_PIECES
 from tests.support.backends import onnx_model, write_model
 from tests.support.server import tensor
-from tests.support.servers.action_models import option
+from tests.support.servers.action_models import load_all, option
 from tests.system.pipelines.models.scripted import call, x_of, y_of
 from tests.system.pipelines.scripted_models import (
     BATCHED,
@@ -219,6 +219,15 @@ def test_the_cache_has_at_most_a_quarter_of_the_budget(server):
         assert after[series] - before[series] == 10
 
 
+@pytest.fixture
+def restored_afterwards(server):
+    """Undo the next test's changes to the models, which other tests share."""
+    yield
+    server.repository.remove("plain/2")
+    load_all(server)
+
+
+@pytest.mark.usefixtures("restored_afterwards")
 def test_a_reload_of_a_step_invalidates_and_all_memory_comes_back(server):
     x = numbers(1, first=500)
     assert (infer(server, "kept", x) == x + 1).all()

@@ -135,11 +135,9 @@ def test_a_model_waits_for_the_resource_that_another_holds(server, send):
 
 
 def test_an_idle_model_has_no_process_but_is_ready_and_answers(server):
-    def sleeps():
-        return not any("sleeper" in " ".join(one.cmdline()) for one in server.workers())
-
+    assert server.workers("first")  # A model that does not sleep has its worker.
     for _ in range(2):
-        wait_for(sleeps, "the worker to stop")
+        wait_for(lambda: not server.workers("sleeper"), "the worker to stop")
         assert server.ready() and server.ready("sleeper")
         assert infer_with(server, "sleeper", 4).outputs == {"y": [5]}
 

@@ -15,7 +15,7 @@ from itertools import count
 
 import pytest
 
-from shoal.scheduler.store.layout import remove
+from shoal.scheduler.store.disk.layout import remove
 from tests.support.paths import ROOT, SOURCE_FOLDERS
 
 # The folders with the longest files run first, so that no process is left with one at the end.

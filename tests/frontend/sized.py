@@ -5,7 +5,7 @@ import json
 from tritonclient.grpc import service_pb2 as pb
 
 from tests.support.backends import write_model
-from tests.support.clients.wire import post
+from tests.support.clients.raw_http import post
 from tests.support.server import tensor
 
 _CONFIG = """backend: "python"

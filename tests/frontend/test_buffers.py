@@ -15,9 +15,8 @@ from shoal.frontend.buffers import SMALL_BYTES, BufferBudget, ReplyAccount
 from tests.frontend.sized import generate_request, grpc_request, infer_request, write_sized_models
 from tests.support.clients import http2
 from tests.support.clients.grpc_calls import SERVICE, channel, infer
-from tests.support.clients.wire import Client, exchange, head
-from tests.support.server import HOST, Server, wait_for
-from tests.support.servers.probes import later
+from tests.support.clients.raw_http import Client, exchange, head
+from tests.support.server import HOST, Server, in_thread, wait_for
 
 MIB = 1 << 20
 BUDGET, REPLY, CROWD = 64 * MIB, 12 * MIB, 24
@@ -135,7 +134,7 @@ def test_a_client_that_keeps_reading_outlasts_newer_ones_that_do_not(server):
         sock.sendall(infer_request(4 * REPLY))
         reply = http.client.HTTPResponse(sock)
         reply.begin()
-        reading = later(lambda: sum(map(len, iter(lambda: paced(reply), b""))))
+        reading = in_thread(lambda: sum(map(len, iter(lambda: paced(reply), b""))))
         while not reading.done():
             crowd.enter_context(UNREAD["infer"](server))
         assert reading.result() > 4 * REPLY

@@ -3,7 +3,7 @@
 import gzip
 import re
 
-from tests.support.clients.wire import (
+from tests.support.clients.raw_http import (
     ECHO,
     JSON_LENGTH,
     LIVE,

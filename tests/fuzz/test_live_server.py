@@ -7,7 +7,7 @@ import pytest
 from tests.fuzz import streams
 from tests.fuzz.live_server import answers, echo_server
 from tests.fuzz.mutation import mutants
-from tests.support.clients.wire import ECHO, JSON_LENGTH, LIVE, Client, head, integers, post
+from tests.support.clients.raw_http import ECHO, JSON_LENGTH, LIVE, Client, head, integers, post
 
 pytestmark = pytest.mark.slow
 

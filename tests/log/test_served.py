@@ -2,15 +2,15 @@
 
 import pytest
 
-from tests.support.servers.probes import Repository, send
-from tests.support.servers.talker import FORGERY, TALKER, JsonServer
+from tests.support.servers.action_models import Repository, send
+from tests.support.servers.logging_models import FORGED_LOG_LINES, LOGGING_ACTIONS, JsonServer
 
 WORKER = {"model": "m", "version": "1", "instance": "m_0"}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    repository = Repository(tmp_path_factory.mktemp("logs")).add("m", code=TALKER)
+    repository = Repository(tmp_path_factory.mktemp("logs")).add("m", code=LOGGING_ACTIONS)
     with JsonServer(repository, "--access-log=true") as server:
         yield server
         assert server.records()  # Every line is JSON.
@@ -43,15 +43,15 @@ def test_a_progress_bar_is_logged_as_it_ends(server):
 
 
 def test_a_clients_text_stays_in_its_field(server):
-    assert send(server, "m", f"raise {FORGERY}", id=FORGERY).status == 500
-    server.record(f"ValueError: {FORGERY}", request_id=FORGERY, **WORKER)
-    server.record(message="access", status=500, request_id=FORGERY)
+    assert send(server, "m", f"raise {FORGED_LOG_LINES}", id=FORGED_LOG_LINES).status == 500
+    server.record(f"ValueError: {FORGED_LOG_LINES}", request_id=FORGED_LOG_LINES, **WORKER)
+    server.record(message="access", status=500, request_id=FORGED_LOG_LINES)
 
 
 @pytest.mark.parametrize("headers", [{}, {"Accept-Encoding": "gzip"}], ids=["fast", "Falcon"])
 def test_the_access_log_has_each_request_once(server, headers):
     name = f"access{len(headers)}"
-    order = b'{"name":"order","datatype":"BYTES","shape":[1,1],"data":[""]}'
+    order = b'{"name":"action","datatype":"BYTES","shape":[1,1],"data":[""]}'
     body = b'{"id":"%s","inputs":[%s]}' % (name.encode(), order)
     reply = server.post("/v2/models/m/infer", body, headers)
     record = server.record(message="access", request_id=name, model="m", client="127.0.0.1")

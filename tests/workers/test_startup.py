@@ -12,7 +12,7 @@ from shoal.workers.backends.llm.process.connection import private_socket_behind_
 from shoal.workers.startup import python_path
 from shoal.workers.startup.shoal_own_devices import OwnDevices
 from tests.support.backends import write_model
-from tests.support.gpus import FakeGpus
+from tests.support.gpu.fake_driver import FakeGpus
 from tests.support.server import LIMIT_S, Server, tensor, wait_for
 
 CONFIG = """backend: "python" instance_group { kind: KIND_GPU gpus: [1] }

@@ -17,8 +17,8 @@ import pytest
 from shoal.errors import ShoalError
 from tests.cli.check.test_static import onnx_model, run, signature, write
 from tests.support.configs import parameter
-from tests.support.engines import FakeEngines
 from tests.support.environments import make_environment, pack
+from tests.support.llm_engines import FakeEngines
 from tests.support.server import LIMIT_S, SHOAL, Server, alive, tensor, wait_for
 
 slow = pytest.mark.slow

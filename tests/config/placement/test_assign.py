@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from shoal.config.devices import visible_among
 from shoal.config.placement.assign import Neighbours, place
 from shoal.errors import ConfigError
-from tests.support.machines import (
+from tests.support.gpu.inventories import (
     LARGE,
     SMALL,
     gpu,

@@ -10,7 +10,7 @@ from shoal.config.repository.model_files import with_own_file
 from shoal.config.repository.source import read_source
 from shoal.errors import ConfigError
 from tests.support.configs import parameter
-from tests.support.machines import EXCLUSIVE, LARGE, SMALL, gpu, group, mig, scanned, uuid
+from tests.support.gpu.inventories import EXCLUSIVE, LARGE, SMALL, gpu, group, mig, scanned, uuid
 
 CPU, GPU, MODEL = (group(f"kind: KIND_{kind}") for kind in ("CPU", "GPU", "MODEL"))
 TWO_SMALL, ALL_LARGE = (SliceChoice(SMALL, 2),), (SliceChoice(LARGE),)

@@ -13,9 +13,9 @@ from shoal.errors import Code, ShoalError
 from shoal.frontend.grpc.calls import GROUPS
 from shoal.frontend.grpc.statuses import status_of
 from tests.support.clients.certificates import Certificates
-from tests.support.clients.grpc_calls import SERVICE, ask, channel, infer, order, outcome
+from tests.support.clients.grpc_calls import SERVICE, action_request, ask, channel, infer, outcome
 from tests.support.server import LIMIT_S, Server
-from tests.support.servers.probes import Repository
+from tests.support.servers.action_models import Repository
 
 PATHS = [
     f"/{service.full_name}/{method.name}"
@@ -115,7 +115,7 @@ def test_metadata_reaches_the_model_but_no_secret_does(server, client):
 
 
 def test_a_message_may_be_as_large_as_an_http_body(client):
-    fits, over = (order("m", "index " + " " * (size << 20) + "0") for size in (5, 6))
+    fits, over = (action_request("m", "index " + " " * (size << 20) + "0") for size in (5, 6))
     assert outcome(client, "ModelInfer", fits, INFERENCE)[0] == "OK"
     for compression in (None, grpc.Compression.Gzip):
         with pytest.raises(grpc.RpcError) as caught:
@@ -136,7 +136,7 @@ def test_a_request_that_is_malformed_or_never_comes_is_an_error(client):
 
 
 def test_the_access_log_has_each_call(server, client):
-    data = order("m", id="r1")
+    data = action_request("m", id="r1")
     infer(client, data, metadata=INFERENCE)
     server.wait_for_log(
         rf"model=m request_id=r1 client=127.0.0.1 method=gRPC path={SERVICE}/ModelInfer "
@@ -145,14 +145,14 @@ def test_the_access_log_has_each_call(server, client):
     request = pb.ModelMetadataRequest(name="absent", version="3").SerializeToString()
     assert outcome(client, "ModelMetadata", request, [key("metadata")])[0] == "NOT_FOUND"
     server.wait_for_log(r"model=absent version=3 .*ModelMetadata grpc_status=NOT_FOUND")
-    outcome(client, "ModelStreamInfer", order("m", id="r2"), INFERENCE)
+    outcome(client, "ModelStreamInfer", action_request("m", id="r2"), INFERENCE)
     server.wait_for_log(r"request_id=r2 .*ModelStreamInfer .* response_bytes=[1-9]")
     assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize("text", ["x", "\u00e9", "%"])
 def test_a_long_error_still_reaches_the_client(client, text):
-    data = order("m", "raise " + text * 50_000)
+    data = action_request("m", "raise " + text * 50_000)
     status, message = outcome(client, "ModelInfer", data, INFERENCE)
     assert status == "INTERNAL"
     assert text * 100 in message

@@ -13,7 +13,7 @@ import tritonclient.http.aio as triton_aio
 
 from shoal.config.datatypes import BYTES
 from shoal.ipc.shm.tensors import DTYPES
-from tests.support.clients.wire import JSON_LENGTH, binary_input, exchange, head, post
+from tests.support.clients.raw_http import JSON_LENGTH, binary_input, exchange, head, post
 from tests.support.server import tensor, wait_for
 from tests.support.servers.frontend_models import server_fixture
 

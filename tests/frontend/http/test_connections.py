@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.clients.wire import ECHO, LIVE, Client, exchange, integers, post, post_binary
+from tests.support.clients.raw_http import ECHO, LIVE, Client, exchange, integers, post, post_binary
 from tests.support.server import wait_for
 from tests.support.servers.frontend_models import Gate, connections, serving
 

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES, MAX_HEADERS
-from tests.support.clients.wire import JSON_LENGTH, LIVE, Client, chunked, exchange, head, post
-from tests.support.clients.wire import binary_input as binary
+from tests.support.clients.raw_http import JSON_LENGTH, LIVE, Client, chunked, exchange, head, post
+from tests.support.clients.raw_http import binary_input as binary
 from tests.support.server import tensor
 from tests.support.servers.frontend_models import server_fixture
 

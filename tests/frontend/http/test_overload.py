@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.clients.wire import ECHO, Client, exchange, post_binary
+from tests.support.clients.raw_http import ECHO, Client, exchange, post_binary
 from tests.support.server import wait_for
 from tests.support.servers.frontend_models import Gate, server_fixture
 

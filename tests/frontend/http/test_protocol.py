@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from tests.support.clients.wire import (
+from tests.support.clients.raw_http import (
     ECHO,
     LIVE,
     Client,

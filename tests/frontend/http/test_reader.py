@@ -15,7 +15,7 @@ from shoal.frontend.inference.uploads import MAX_ARENA_BYTES, Upload, Uploads
 from shoal.frontend.statuses import HttpError
 from shoal.ipc.shm.arena import Arena, Segment
 from shoal.ipc.shm.blocks import ALIGNMENT_BYTES
-from tests.support.clients.wire import JSON_LENGTH, LIVE, chunked, head, post
+from tests.support.clients.raw_http import JSON_LENGTH, LIVE, chunked, head, post
 
 MIB = 1 << 20
 OFFER = ("Connection: Upgrade", "Upgrade: h2c")

@@ -15,7 +15,7 @@ from shoal.config.server.settings import Settings
 from shoal.frontend.http.app import Application
 from shoal.frontend.http.routes.guard import GROUPS
 from shoal.frontend.http.routes.health import LiveResource
-from tests.support.clients.wire import JSON_LENGTH, Client, chunked, exchange, head, post
+from tests.support.clients.raw_http import JSON_LENGTH, Client, chunked, exchange, head, post
 from tests.support.server import tensor, wait_for
 from tests.support.servers.frontend_models import serving
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.frontend.sized import generate_request, grpc_request, infer_request, write_sized_models
 from tests.support.clients.grpc_calls import channel, outcome
-from tests.support.clients.wire import Client, exchange
+from tests.support.clients.raw_http import Client, exchange
 from tests.support.server import HOST, LIMIT_S, Server
 
 pytestmark = pytest.mark.slow

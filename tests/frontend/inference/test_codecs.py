@@ -21,7 +21,7 @@ from shoal.frontend.inference.codec.reply import ReplyPlan, encode_reply
 from shoal.frontend.inference.codec.request import OutputForm, decode_request
 from shoal.ipc.messages.inference import Reply, TensorRef
 from shoal.ipc.shm.tensors import DTYPES, join_bytes
-from tests.support.clients.wire import binary_input
+from tests.support.clients.raw_http import binary_input
 from tests.support.server import tensor
 
 pytestmark = pytest.mark.filterwarnings("error")

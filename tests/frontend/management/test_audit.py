@@ -11,7 +11,7 @@ from shoal.frontend.management.audit import Action, AuditedCall, CallOrigin, Set
 from shoal.frontend.security.access import RestrictedError
 from tests.frontend.sized import write_sized_models
 from tests.support.clients.grpc_calls import channel, outcome
-from tests.support.clients.wire import exchange, head
+from tests.support.clients.raw_http import exchange, head
 from tests.support.server import HOST, Server
 
 ELSEWHERE = "192.0.2.7"  # Only ever a value: nothing connects to it.

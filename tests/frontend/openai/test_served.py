@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from tests.support.clients.otlp import Receiver, new_trace
-from tests.support.clients.wire import Client, exchange, head, post
+from tests.support.clients.raw_http import Client, exchange, head, post
 from tests.support.server import Server, wait_for
 from tests.support.servers.openai_models import populate
 
@@ -30,7 +30,9 @@ def server(tmp_path_factory):
     flags += ["--http-header-forward-pattern=^(x-tenant|authorization)$"]
     with (
         Receiver() as receiver,
-        Server(folder / "models", *flags, *receiver.flags(), env={"DESK": str(folder)}) as server,
+        Server(
+            folder / "models", *flags, *receiver.flags(), env={"NOTES_DIR": str(folder)}
+        ) as server,
     ):
         server.desk, server.receiver = folder, receiver
         yield server

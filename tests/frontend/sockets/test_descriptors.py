@@ -11,7 +11,7 @@ from tests.frontend.sized import grpc_request, infer_request, write_sized_models
 from tests.support.clients import http2
 from tests.support.clients.certificates import Certificates
 from tests.support.clients.grpc_calls import answers, channel, infer
-from tests.support.clients.wire import exchange
+from tests.support.clients.raw_http import exchange
 from tests.support.server import HOST, Server, wait_for
 
 DESCRIPTORS = 200

@@ -5,7 +5,7 @@ import re
 import subprocess
 from dataclasses import dataclass, field
 
-from tests.support.gpus import FakeGpus
+from tests.support.gpu.fake_driver import FakeGpus
 
 
 @dataclass

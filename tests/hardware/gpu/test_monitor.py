@@ -1,6 +1,6 @@
 """The monitor's readings and its probe, on the machine's own driver."""
 
-from tests.support.monitor_rig import MonitorRig
+from tests.support.gpu.monitor_rig import MonitorRig
 
 
 def test_every_device_is_described_and_passes_a_probe(machine):
@@ -15,4 +15,4 @@ def test_every_device_is_described_and_passes_a_probe(machine):
             assert rig.probe(uuid) == ("", True)
         for uuid in machine.gpus:
             assert 0 < rig.first.readings[uuid].temperature_celsius < 120
-        assert rig.survey().devices == rig.first.devices
+        assert rig.list_devices().devices == rig.first.devices

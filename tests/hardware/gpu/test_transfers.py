@@ -5,7 +5,7 @@ import pytest
 
 from shoal.workers.cuda.runtime import CudaRuntime
 from shoal.workers.cuda.transfers import Transfers
-from tests.support.transfers import rows, shared, shared_memory, there_and_back
+from tests.support.gpu.transfers import rows, shared, shared_memory, there_and_back
 
 pytestmark = pytest.mark.gpu
 

@@ -15,7 +15,7 @@ from shoal.ipc.messages.frame import Frame
 from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.shm.arena import Arena, MemoryFullError
 from shoal.ipc.shm.segments import SharedMemory
-from tests.support.segments import Keeper, packet_sockets
+from tests.support.segments import SegmentKeeper, packet_sockets
 
 MIB = 1 << 20
 
@@ -30,7 +30,7 @@ def open_segments():
 
 @pytest.fixture
 def keeper():
-    keeper = Keeper()
+    keeper = SegmentKeeper()
     yield keeper
     keeper.disconnect()
     for descriptor in keeper.descriptors.values():

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import psutil
 import pytest
 
-from shoal.config.server.metrics import FIRST_RESPONSE
+from shoal.config.sections.metrics import FIRST_RESPONSE
 from tests.support.gpu.fake_driver import FakeGpus
 from tests.support.paths import ROOT
 from tests.support.server import HOST, LIMIT_S, Server, wait_for

@@ -14,7 +14,7 @@ from shoal.workers.cuda.pinning import PORTABLE, READ_ONLY
 from shoal.workers.cuda.runtime import CudaError, CudaRuntime
 from shoal.workers.cuda.transfers import Transfers
 from tests.support.fakes.libraries import fake_libraries
-from tests.support.transfers import FP32, rows, shared, shared_memory, there_and_back
+from tests.support.gpu.transfers import FP32, rows, shared, shared_memory, there_and_back
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from shoal.config.devices import GpuDevice
 from shoal.ipc.messages.gpu_monitor import DeviceFault, DevicesListed
 from shoal.ipc.reports.devices import DeviceReading
-from tests.support.gpus import (
+from tests.support.gpu.fake_driver import (
     DRIVER_NOT_LOADED,
     FUNCTION_NOT_FOUND,
     GIB,
@@ -19,7 +19,7 @@ from tests.support.gpus import (
     WHOLE,
     FakeGpus,
 )
-from tests.support.monitor_rig import MonitorRig
+from tests.support.gpu.monitor_rig import MonitorRig
 
 
 @pytest.fixture
@@ -53,9 +53,9 @@ def test_it_describes_gpus_and_slices_with_the_values_that_each_has(gpus):
 
         for millijoules, joules in (10**9 + 2500, 2.5), (0, 2.5), (1000, 3.5):  # A driver reloads.
             gpus.set(old, millijoules=millijoules)
-            assert rig.survey().readings[old].energy_joules == joules
+            assert rig.list_devices().readings[old].energy_joules == joules
         gpus.fail("nvmlDeviceGetMemoryInfo_v2", FUNCTION_NOT_FOUND)
-        assert rig.survey().readings[old].memory_total_bytes == 80 * GIB
+        assert rig.list_devices().readings[old].memory_total_bytes == 80 * GIB
 
 
 def test_a_slice_has_its_profile_however_nvml_names_it(gpus):
@@ -101,11 +101,11 @@ def test_no_passing_error_changes_the_list_or_counts_as_a_fault(gpus):
         for device in gpu, slices[0]:
             for call in calls.split():
                 gpus.fail(f"nvmlDeviceGet{call}", UNKNOWN, device)
-                assert rig.survey().devices == rig.first.devices, (call, device)
+                assert rig.list_devices().devices == rig.first.devices, (call, device)
                 gpus.fail(f"nvmlDeviceGet{call}", 0, device)
         assert rig.faults() == []
         gpus.partition(gpu, ["1g.10gb", None, "1g.10gb"])
-        assert uuids(rig.survey())[2:] == [slices[0], slices[2]]
+        assert uuids(rig.list_devices())[2:] == [slices[0], slices[2]]
 
 
 def test_a_gpu_that_the_process_may_not_open_is_not_counted(gpus):
@@ -125,7 +125,7 @@ def test_a_lost_gpu_keeps_its_place_even_for_the_next_monitor(gpus):
         assert (
             rig.take(DeviceFault, kind="lost").uuid == first
         )  # Nobody asked it to list the devices.
-        listed = rig.survey()
+        listed = rig.list_devices()
         assert (listed.devices, list(listed.readings)) == (rig.first.devices, [second])
         assert rig.faults() == []
         gpus.xid(second, 31)
@@ -147,7 +147,7 @@ def test_a_gpu_that_stays_unreadable_or_unlisted_is_lost_and_moves_no_other(gpus
         assert "no longer listed" in rig.take(DeviceFault, uuid=first, kind="lost").text
         gpus.fail("nvmlDeviceGetHandleByIndex_v2", UNKNOWN, third)
         rig.take(DeviceFault, uuid=third, kind="lost")
-        assert rig.survey().devices == rig.first.devices
+        assert rig.list_devices().devices == rig.first.devices
 
 
 def test_it_says_why_nvml_fails_and_keeps_trying(gpus):
@@ -158,9 +158,9 @@ def test_it_says_why_nvml_fails_and_keeps_trying(gpus):
         gpus.fail("nvmlInitWithFlags", 0)
         assert uuids(rig.take(DevicesListed, problem="")) == [gpu]
         gpus.fail("nvmlDeviceGetCount_v2", UNKNOWN)
-        assert rig.survey().problem == "NVML cannot list the GPUs: Unknown Error"
+        assert rig.list_devices().problem == "NVML cannot list the GPUs: Unknown Error"
         gpus.fail("nvmlDeviceGetCount_v2", 0)
-        assert uuids(rig.survey()) == [gpu]
+        assert uuids(rig.list_devices()) == [gpu]
         gpus.xid(gpu, 13)
         assert rig.take(DeviceFault).kind == "xid13"
 
@@ -184,7 +184,7 @@ def test_an_xid_goes_to_its_slices_or_the_whole_gpu_before_and_after_a_new_layou
         assert victims(gpu) == [gpu]
         assert victims(gpu, (12, 0)) == []  # A slice that this process is not shown.
         _, new = gpus.partition(gpu, ["3g.40gb", "3g.40gb"])
-        rig.survey()
+        rig.list_devices()
         assert victims(new) == [new]
 
 

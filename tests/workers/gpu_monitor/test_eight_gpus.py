@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.configs import parameter
-from tests.support.gpus import GIB, HANG, LAUNCH_FAILED, FakeGpus
+from tests.support.gpu.fake_driver import GIB, HANG, LAUNCH_FAILED, FakeGpus
 from tests.support.server import Server, wait_for
 from tests.workers.gpu_monitor.doublers import healthy, listed, metric, place, send, write_doublers
 

@@ -5,7 +5,7 @@ import pytest
 from shoal.config.model import InstanceSpec
 from shoal.workers.process.fatal_errors import diagnose_fatal_error
 from tests.support.configs import parameter
-from tests.support.gpus import HANG, FakeGpus
+from tests.support.gpu.fake_driver import HANG, FakeGpus
 from tests.support.server import Server, wait_for
 from tests.workers.gpu_monitor.doublers import healthy, listed, metric, place, send, write_doublers
 

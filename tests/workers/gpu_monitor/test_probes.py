@@ -5,7 +5,7 @@ import pytest
 
 from shoal.ipc.messages.gpu_monitor import DeviceFault, DeviceProbed, ProbeDevice
 from shoal.workers.gpu_monitor.probes import MAX_RUNNING, ProbeRunner
-from tests.support.gpus import (
+from tests.support.gpu.fake_driver import (
     DEVICE_UNAVAILABLE,
     HANG,
     LAUNCH_FAILED,
@@ -13,7 +13,7 @@ from tests.support.gpus import (
     OUT_OF_MEMORY,
     FakeGpus,
 )
-from tests.support.monitor_rig import MonitorRig
+from tests.support.gpu.monitor_rig import MonitorRig
 from tests.support.server import wait_for
 
 

@@ -7,7 +7,7 @@ import subprocess
 from shoal.frontend.metrics.gpus import gpu_families
 from shoal.ipc.reports.devices import GpuReport
 from tests.support.configs import parameter
-from tests.support.gpus import HANG, FakeGpus
+from tests.support.gpu.fake_driver import HANG, FakeGpus
 from tests.support.server import LIMIT_S, SHOAL, Server, wait_for
 from tests.workers.gpu_monitor.doublers import healthy, listed, metric, place, write_doublers
 

@@ -7,7 +7,7 @@ import grpc
 import pytest
 from tritonclient.grpc import service_pb2 as pb
 
-from tests.support.servers.grpc_models import echo, order, parameters, summary, tensor
+from tests.support.servers.grpc_models import action_request, echo, parameters, summary, tensor
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_an_input_in_a_region_has_no_entry_and_an_output_an_empty_one(stub, regi
 
 def test_a_decoupled_model_takes_and_gives_bytes_in_a_region(stub, region):
     region.write_bytes(b"\4\0\0\0a bc........")
-    request = order("talker", "", "1", triton_enable_empty_final_response=True)
+    request = action_request("talker", "", "1", triton_enable_empty_final_response=True)
     request.inputs[0].ClearField("contents")
     request.inputs[0].MergeFrom(request.InferInputTensor(parameters=window(0, 8)))
     request.outputs.add(name="word", parameters=window(8, 8))

@@ -9,7 +9,7 @@ from shoal.frontend.grpc.stream import MAX_REQUESTS
 from tests.support.clients.otlp import new_trace
 from tests.support.server import LIMIT_S, wait_for
 from tests.support.servers.frontend_models import Gate
-from tests.support.servers.grpc_models import gated, open_stream, order, summary, word
+from tests.support.servers.grpc_models import action_request, gated, open_stream, summary, word
 
 EMPTY_FINAL = {"triton_enable_empty_final_response": True}
 STRICT = [("triton_grpc_error", "true")]
@@ -32,7 +32,9 @@ def run(stub, *requests, **options):
     ],
 )
 def test_a_decoupled_models_responses_say_which_is_final(stub, text, values, expected):
-    assert run(stub, order("talker", text, "1", **values)) == [("1", *one) for one in expected]
+    assert run(stub, action_request("talker", text, "1", **values)) == [
+        ("1", *one) for one in expected
+    ]
 
 
 def test_a_stream_without_requests_ends_without_an_error(stub):
@@ -42,10 +44,10 @@ def test_a_stream_without_requests_ends_without_an_error(stub):
 def test_responses_keep_their_requests_order_unless_decoupled(server, stub):
     with Gate(server) as gate, open_stream(stub) as (send, call):
         send(gated("slow"))
-        send(order("clerk", "fail", "failed"))
-        send(order("nobody", "", "unknown"))
-        send(order("talker", "", "refused", priority=-1))
-        send(order("talker", "a.", "free"))
+        send(action_request("clerk", "fail", "failed"))
+        send(action_request("nobody", "", "unknown"))
+        send(action_request("talker", "", "refused", priority=-1))
+        send(action_request("talker", "a.", "free"))
         send(None)
         early = [summary(next(call)), summary(next(call))]
         assert early == [("refused", "error", None), ("free", "a.", True)]
@@ -57,9 +59,9 @@ def test_responses_keep_their_requests_order_unless_decoupled(server, stub):
 @pytest.mark.parametrize(("model", "text"), [("clerk", "fail"), ("talker", "fail b")])
 def test_the_error_header_ends_the_stream_and_its_other_requests(server, stub, model, text):
     with open_stream(stub, metadata=STRICT) as (send, call):
-        send(order("talker", "a linger", model))
+        send(action_request("talker", "a linger", model))
         assert summary(next(call)) == (model, "a", False)
-        send(order(model, text))
+        send(action_request(model, text))
         with pytest.raises(grpc.RpcError, match="kaboom"):
             next(call)
         assert call.code() == StatusCode.ALREADY_EXISTS
@@ -67,7 +69,11 @@ def test_the_error_header_ends_the_stream_and_its_other_requests(server, stub, m
 
 
 def test_a_request_that_is_refused_does_not_end_even_a_strict_stream(stub):
-    requests = [order("nobody", "", "1"), order("clerk", "", "2", priority=-1), gated("3")]
+    requests = [
+        action_request("nobody", "", "1"),
+        action_request("clerk", "", "2", priority=-1),
+        gated("3"),
+    ]
     expected = [("1", "error", None), ("2", "error", None), ("3", None, True)]
     assert run(stub, *requests, metadata=STRICT) == expected
 
@@ -84,7 +90,7 @@ def test_a_malformed_message_ends_the_stream_after_earlier_requests_are_answered
 def test_cancelling_a_stream_reaches_running_and_queued_requests(server, stub, closed):
     name = f"stream{closed}"
     with Gate(server) as gate, open_stream(stub) as (send, call):
-        for request in (gated("first"), gated("queued"), order("talker", "linger", name)):
+        for request in (gated("first"), gated("queued"), action_request("talker", "linger", name)):
             send(request)
         if closed:
             send(None)
@@ -101,7 +107,7 @@ def test_a_stream_reads_only_so_many_requests_ahead(server, stub):
     with Gate(server) as gate:
         call = stub.ModelStreamInfer(map(gated, names), timeout=LIMIT_S)
         gate.wait_for_queue(MAX_REQUESTS - 1)
-        stub.ModelInfer(order("clerk", ""))  # Time enough to read more.
+        stub.ModelInfer(action_request("clerk", ""))  # Time enough to read more.
         gate.wait_for_queue(MAX_REQUESTS - 1)
     assert [message.infer_response.id for message in call] == names
 
@@ -111,15 +117,20 @@ def test_a_decoupled_model_waits_for_a_slow_reader(server, stub):
     options = [("grpc.http2.bdp_probe", 0)]  # Or the client's own buffer may grow to hold it all.
     with grpc.insecure_channel(server.grpc_url, options) as channel:
         slow = GRPCInferenceServiceStub(channel)
-        call = slow.ModelStreamInfer(iter([order("talker", "flood")]), timeout=LIMIT_S)
+        call = slow.ModelStreamInfer(iter([action_request("talker", "flood")]), timeout=LIMIT_S)
         wait_for(lambda: flooded.exists() and len(flooded.read_text()) >= 4)
         for _ in range(100):  # Others are served meanwhile, and a flood would have time to go on.
-            stub.ModelInfer(order("clerk", ""))
+            stub.ModelInfer(action_request("clerk", ""))
         assert len(flooded.read_text()) < 20
         assert [int(word(message.infer_response)) for message in call] == list(range(400))
 
 
 def test_each_request_of_a_stream_is_traced(stub, receiver):
     trace, headers = new_trace()
-    run(stub, order("talker", "a b"), order("clerk", ""), metadata=list(headers.items()))
+    run(
+        stub,
+        action_request("talker", "a b"),
+        action_request("clerk", ""),
+        metadata=list(headers.items()),
+    )
     assert wait_for(lambda: [root.trace for root in receiver.roots()].count(trace) == 2)

@@ -12,7 +12,7 @@ from shoal.ipc.shm.tensors import DTYPES
 from tests.support.clients.otlp import new_trace, tree
 from tests.support.server import wait_for
 from tests.support.servers.frontend_models import Gate
-from tests.support.servers.grpc_models import echo, gated, order, parameters, tensor, word
+from tests.support.servers.grpc_models import action_request, echo, gated, parameters, tensor, word
 
 TYPED = [
     ("BOOL", "bool", [True, False, True]),
@@ -90,13 +90,13 @@ MISTAKES = {
     "must be 1 or more": echo(ONE, raw=FOUR, outputs=classes(0)),
     "'classification' of output": echo(ONE, raw=FOUR, outputs=classes("2")),
     "version must be a number": echo(ONE, raw=FOUR, model_version="latest"),
-    "'sequence_start' must be": order("clerk", "", sequence_start=1),
-    "'sequence_id' must be": order("clerk", "", sequence_id=True),
-    "'priority' must be": order("clerk", "", priority=-1),
-    "'timeout' must be": order("clerk", "", timeout="1"),
-    "is reserved": order("clerk", "", triton_x=1),
-    "_response' must be true": order("clerk", "", triton_enable_empty_final_response=1),
-    "'a' has no value": order("clerk", "", a={}),
+    "'sequence_start' must be": action_request("clerk", "", sequence_start=1),
+    "'sequence_id' must be": action_request("clerk", "", sequence_id=True),
+    "'priority' must be": action_request("clerk", "", priority=-1),
+    "'timeout' must be": action_request("clerk", "", timeout="1"),
+    "is reserved": action_request("clerk", "", triton_x=1),
+    "_response' must be true": action_request("clerk", "", triton_enable_empty_final_response=1),
+    "'a' has no value": action_request("clerk", "", a={}),
 }
 
 
@@ -112,8 +112,8 @@ def test_an_invalid_request_is_refused_with_its_cause(stub, cause):
     [
         (pb.ModelInferRequest(), StatusCode.NOT_FOUND),
         (echo(ONE, raw=FOUR, model_version="2"), StatusCode.NOT_FOUND),
-        (order("talker", "a"), StatusCode.UNIMPLEMENTED),
-        (order("clerk", "fail"), StatusCode.ALREADY_EXISTS),
+        (action_request("talker", "a"), StatusCode.UNIMPLEMENTED),
+        (action_request("clerk", "fail"), StatusCode.ALREADY_EXISTS),
     ],
 )
 def test_an_error_has_tritons_status(stub, request_, code):
@@ -132,7 +132,7 @@ def test_a_malformed_message_is_refused(channel, data):
 def test_parameters_keep_their_types_and_secrets_are_not_forwarded(stub):
     own = {"b": False, "i": -2, "f": 0.5, "s": "é"}
     reserved = {"priority": {"uint64_param": 2}, "timeout": 10**9, "sequence_end": True}
-    request = order("clerk", "", "ü", sequence_id=-1, **own, **reserved)
+    request = action_request("clerk", "", "ü", sequence_id=-1, **own, **reserved)
     headers = [("x-a", "1"), ("other", "2"), ("triton-grpc-protocol-key", "secret")]
     response = stub.ModelInfer(request, metadata=headers)
     sequence_id, flags, given = word(response).split(" ", 2)
@@ -142,7 +142,7 @@ def test_parameters_keep_their_types_and_secrets_are_not_forwarded(stub):
 
 def test_a_responses_parameters_keep_their_types(stub):
     expected = pb.ModelInferResponse(parameters=parameters(b=True, i=-3, s="é"))
-    assert stub.ModelInfer(order("clerk", "annotate")).parameters == expected.parameters
+    assert stub.ModelInfer(action_request("clerk", "annotate")).parameters == expected.parameters
 
 
 def test_classification_replaces_an_output(stub):
@@ -165,7 +165,7 @@ def test_a_queued_request_that_is_cancelled_or_late_never_runs(server, stub):
 
 
 def test_a_running_model_sees_that_it_is_cancelled(server, stub):
-    call = stub.ModelInfer.future(order("clerk", "linger", "unary"))
+    call = stub.ModelInfer.future(action_request("clerk", "linger", "unary"))
     wait_for((server.folder / "unary.began").exists)
     call.cancel()
     assert wait_for((server.folder / "unary.cancelled").exists)

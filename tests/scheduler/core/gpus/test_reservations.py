@@ -9,7 +9,7 @@ from shoal.scheduler.core.gpus.placing import place_all
 from shoal.scheduler.core.limits import ControlPolicy
 from tests.support.core.gpu_rig import GpuRig
 from tests.support.core.sources import source
-from tests.support.machines import (
+from tests.support.gpu.inventories import (
     EXCLUSIVE,
     LARGE,
     SMALL,

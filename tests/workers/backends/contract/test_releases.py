@@ -6,7 +6,7 @@ import pytest
 
 from shoal.ipc.shm.tensors import DTYPES
 from tests.support.fakes.libraries import SITE
-from tests.support.gpus import FakeGpus
+from tests.support.gpu.fake_driver import FakeGpus
 from tests.support.server import Server, tensor, wait_for
 from tests.workers.backends.contract.blueprints import Ability
 from tests.workers.backends.contract.samples import sample

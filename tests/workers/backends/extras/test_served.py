@@ -8,9 +8,9 @@ import tritonclient.grpc as grpc
 
 from tests.support.backends import onnx_model, write_model
 from tests.support.configs import parameter
-from tests.support.model_files.forests import ROWS, saved, trained
 from tests.support.model_files.openvino_models import ir_files, read
 from tests.support.model_files.tensorflow_models import saved_function
+from tests.support.model_files.tree_models import ROWS, saved, trained
 from tests.support.server import SHOAL, Server, tensor
 
 pytestmark = pytest.mark.backends

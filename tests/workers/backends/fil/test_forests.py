@@ -10,7 +10,7 @@ import pytest
 from shoal.testing import Model, ShoalError
 from tests.support.backends import write_model
 from tests.support.configs import parameter
-from tests.support.model_files.forests import FEATURES, LABELS, ROWS, saved, trained
+from tests.support.model_files.tree_models import FEATURES, LABELS, ROWS, saved, trained
 
 pytestmark = pytest.mark.backends
 

@@ -14,8 +14,8 @@ from shoal.workers.backends import Context, backend_for
 from shoal.workers.backends.llm.process.program import EngineProgram
 from shoal.workers.backends.llm.requests.engine_request import StopStrings
 from tests.support.configs import parameter
-from tests.support.engines import FakeEngines
-from tests.support.machines import gpu, group, machine
+from tests.support.gpu.inventories import gpu, group, machine
+from tests.support.llm_engines import FakeEngines
 
 FOUR_GPUS = machine([gpu(index) for index in range(4)])
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import tritonclient.grpc as grpcclient
 
-from tests.support.engines import FakeEngines, asking, events, generate, texts
+from tests.support.llm_engines import FakeEngines, events, generate, open_request, texts
 from tests.support.server import LIMIT_S, Server, tensor
 
 PIPELINE = """
@@ -95,7 +95,9 @@ def test_generate_repeats_the_prompt_unless_told_not_to(server, model):
 @pytest.mark.parametrize("model", ["vllm", "hf"])
 def test_a_stream_has_the_new_text_and_the_counts_that_were_asked_for(server, model):
     extras = ["finish_reason", "num_input_tokens", "num_output_tokens"]
-    with asking(server, model, "a b", max_tokens=3, **{f"return_{x}": True for x in extras}) as ask:
+    with open_request(
+        server, model, "a b", max_tokens=3, **{f"return_{x}": True for x in extras}
+    ) as ask:
         sent = list(events(ask))
     assert texts(sent) == [" 0", " 1", " 2", ""]
     assert [event["finish_reason"] for event in sent] == ["None", "None", "None", "length"]
@@ -216,7 +218,7 @@ def test_a_tool_call_that_is_cut_short_is_text_and_no_call(server):
 @pytest.mark.parametrize("route", ["generate", "generate_stream"])
 def test_each_choice_counts_the_tokens_whose_text_was_held_back(server, route):
     fields = {"n": 2, "max_tokens": 6, "return_num_output_tokens": True}
-    with asking(server, "vllm", "held back", route, **fields) as ask:
+    with open_request(server, "vllm", "held back", route, **fields) as ask:
         sent = [json.load(ask.getresponse())] if route == "generate" else list(events(ask))
     assert np.sum([event["num_output_tokens"] for event in sent], axis=0).tolist() == [6, 6]
 
@@ -281,7 +283,8 @@ def test_a_call_from_a_python_model(server):
 def test_many_streams_are_open_at_once_and_a_short_one_overtakes(server, engines):
     with ExitStack() as stack:
         asks = [
-            stack.enter_context(asking(server, "vllm", "hold", max_tokens=2)) for _ in range(40)
+            stack.enter_context(open_request(server, "vllm", "hold", max_tokens=2))
+            for _ in range(40)
         ]
         streams = [events(ask) for ask in asks]
         assert texts(map(next, streams)) == [" 0"] * 40
@@ -294,13 +297,13 @@ def test_many_streams_are_open_at_once_and_a_short_one_overtakes(server, engines
 @pytest.mark.parametrize("stage", ["queue", "hold"])
 def test_hanging_up_stops_the_generation(server, engines, route, stage):
     prompt = f"{stage} {route}"
-    with asking(server, "vllm", prompt, route):
+    with open_request(server, "vllm", prompt, route):
         engines.wait_for("request", prompt=prompt)
     engines.wait_for("cancelled", prompt=prompt)
 
 
 def test_a_reader_that_stands_still_holds_up_only_itself(server, engines):
-    with asking(server, "vllm", "flood", max_tokens=400) as slow:
+    with open_request(server, "vllm", "flood", max_tokens=400) as slow:
         stream = events(slow)
         next(stream)
         for _ in range(20):

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from tests.support.configs import parameter
-from tests.support.engines import FakeEngines, asking, events, generate, texts
-from tests.support.gpus import FakeGpus
+from tests.support.gpu.fake_driver import FakeGpus
+from tests.support.llm_engines import FakeEngines, events, generate, open_request, texts
 from tests.support.server import Server, alive, wait_for
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,7 @@ def test_a_lost_engine_fails_only_its_streams_and_nothing_outlives_its_parent(en
     with Server(engines.repository, f"--environment-dir={scratch}", env=engines.env) as server:
         for victim in ("engine", "worker"):
             processes = family(engines)
-            with asking(server, "m", "hold") as ask:
+            with open_request(server, "m", "hold") as ask:
                 stream = events(ask)
                 next(stream)
                 (processes[0] if victim == "engine" else processes[0].parent()).kill()
@@ -124,7 +124,7 @@ def test_streams_outlast_a_reload_and_a_drain(engines):
     engines.add("m")
     with Server(engines.repository, EXPLICIT, "--load-model=m", env=engines.env) as server:
         old = family(engines)
-        with asking(server, "m", "hold reload", max_tokens=2) as ask:
+        with open_request(server, "m", "hold reload", max_tokens=2) as ask:
             stream = events(ask)
             next(stream)
             engines.add("m", model="org/newer")
@@ -141,7 +141,7 @@ def test_streams_outlast_a_reload_and_a_drain(engines):
             assert texts(stream) == [" 1", ""]
         wait_until_gone(old)
 
-        with asking(server, "m", "hold drain", max_tokens=2) as ask:
+        with open_request(server, "m", "hold drain", max_tokens=2) as ask:
             stream = events(ask)
             next(stream)
             server.process.terminate()

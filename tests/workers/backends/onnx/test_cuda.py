@@ -10,7 +10,7 @@ from shoal.ipc.shm.tensors import DTYPES
 from shoal.workers.backends.onnx import gpu_libraries
 from tests.support.backends import Instance, onnx_model, write_model
 from tests.support.fakes.cuda_provider import CPU, CUDA, TENSORRT, cuda_provider
-from tests.support.placed import GpuInstance
+from tests.support.gpu.backends import GpuInstance
 
 NEGATE = "g (float[N, M] x) => (float[N, M] y) { y = Neg(x) }"
 

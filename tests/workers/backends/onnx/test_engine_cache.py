@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from shoal.workers.backends.onnx.engine_cache import EngineCache, engine_folder
 from tests.support.backends import write_model
-from tests.support.placed import A100, gpu_context
+from tests.support.gpu.backends import A100, gpu_context
 
 
 @pytest.fixture

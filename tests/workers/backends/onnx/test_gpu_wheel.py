@@ -12,8 +12,8 @@ from shoal.errors import ShoalError
 from shoal.workers.backends.onnx import accelerators, gpu_libraries, gpu_session, session
 from tests.support.backends import onnx_model, write_model
 from tests.support.fakes.libraries import fake_libraries
-from tests.support.gpus import FakeGpus
-from tests.support.placed import GpuInstance
+from tests.support.gpu.backends import GpuInstance
+from tests.support.gpu.fake_driver import FakeGpus
 from tests.support.server import Server, tensor
 
 pytestmark = pytest.mark.gpu_wheel

@@ -15,7 +15,7 @@ from shoal.ipc.shm.tensors import read_array
 from shoal.workers.backends.python.pb_utils import copy_on_write
 from shoal.workers.backends.python.pb_utils.copy_on_write import MIN_BYTES
 from shoal.workers.backends.python.pb_utils.lending import TensorLender
-from tests.support.segments import Keeper
+from tests.support.segments import SegmentKeeper
 
 SIZE = MIN_BYTES + 64  # Neighbours share a page.
 OLD_KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 14)
@@ -47,7 +47,7 @@ class Rig:
 
 @pytest.fixture
 def rig():
-    keeper = Keeper()
+    keeper = SegmentKeeper()
     yield Rig(keeper)
     keeper.disconnect()
     for descriptor in keeper.descriptors.values():

@@ -18,7 +18,7 @@ from tests.support.backends import write_model
 from tests.support.environments import make_environment
 from tests.support.fakes import cuda_tensor
 from tests.support.fakes.cuda_tensor import CudaTensor, describe
-from tests.support.gpus import ILLEGAL_ADDRESS, FakeGpus
+from tests.support.gpu.fake_driver import ILLEGAL_ADDRESS, FakeGpus
 from tests.support.server import Server, tensor
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.backends import write_model
 from tests.support.fakes import plans
 from tests.support.fakes.libraries import SITE
-from tests.support.gpus import FakeGpus
+from tests.support.gpu.fake_driver import FakeGpus
 from tests.support.server import Server, tensor, wait_for
 
 # An index out of range is a fault of the fake GPU, which then refuses every call.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.configs import parameter
-from tests.support.model_files.forests import saved
+from tests.support.model_files.tree_models import saved
 from tests.workers.backends.contract.blueprints import STEPS, Ability, Subject
 
 

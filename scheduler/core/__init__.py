@@ -4,9 +4,12 @@ Nothing here has a clock, a descriptor, a pid, a file or a random number. The sh
 `core.Core` events and the time, and carries out the effects that it returns (`events`). So a run
 can be replayed exactly, which `tests/simulator` relies on.
 
-The parts talk by plain calls. One that must act later, or after everything else in a turn, asks
+A *turn* is one round of that: the events that arrived together, and then one `Core.advance`.
+
+The parts talk by plain calls. A part that must act later, or after the turn's events, asks
 `timers.Timers` to call its `advance`. Messages and other effects collect in the `outbox`.
-`parts.Parts` builds every part and gives it what it uses.
+`parts.Parts` builds every part and gives it what it uses. Where the order of a set matters, the
+core uses a dictionary whose values are None, because a `set` of objects would not replay.
 
 The packages are layers, listed here from the top. Each imports only those below it. Where a lower
 layer has to call up, it defines a small protocol, whose docstring names the implementing class.
@@ -45,7 +48,7 @@ One reload:
    the old ones. If all load, it commits them all.
 4. `catalog.CatalogPublisher` tells the frontends. Once all know, the old generations drain.
 
-A new way to form batches goes in `queues/batching.py`, chosen by `queue_for`. A policy that also
-decides which worker gets a request is a subclass of `queues.dispatcher.Dispatcher`, chosen by
-`Parts.create_dispatcher`.
+A new way to form batches is a subclass of `queues.batching.BatchQueue`, chosen by `queue_for`. A
+policy that also decides which worker gets a request is a subclass of
+`queues.dispatcher.Dispatcher`, chosen by `Parts.create_dispatcher`.
 """

@@ -1,4 +1,10 @@
-"""Keeps every frontend's copy of the models and of the server's readiness up to date."""
+"""Keeps every frontend's copy of the catalog up to date.
+
+The catalog has each model's versions and signature, the server's readiness, the settings of logging
+and tracing, and the shared-memory regions that clients have registered. The changes of one turn go
+out as one `CatalogUpdate`, numbered by its *epoch*. Each frontend acknowledges the epochs that it
+has applied, so the core can wait until all of them know of a change (`when_seen`).
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -15,20 +21,24 @@ from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.timers import SECOND_NS, Timers
 
-# A frontend that is stuck for longer no longer holds up a reload. Requests that it then sends
-# for a generation that has gone are refused.
+# A frontend that has not acknowledged an update after this long no longer holds up a reload. If it
+# later sends requests for a generation that has gone, they are refused.
 SEEN_LIMIT_NS: Final = 10 * SECOND_NS
 
-_ABSENT: Final = ModelEntry()
+_ABSENT: Final = ModelEntry()  # Publishing this entry removes a model from the catalog.
 
 
 class _Waiter(Struct):
+    """A callback that is due when every frontend has seen `epoch`, or at the deadline."""
+
     epoch: int
     deadline_ns: int
     callback: Callable[[], None]
 
 
 class CatalogPublisher:
+    """Collects changes to the catalog, and sends them to the frontends at the end of the turn."""
+
     def __init__(
         self, strict_readiness: bool, limits: Limits, timers: Timers, outbox: Outbox
     ) -> None:
@@ -40,18 +50,22 @@ class CatalogPublisher:
         self._outbox = outbox
         self._secret = limits.cache_secret
         self._strict = strict_readiness
-        self._epoch = 0
-        self._promised_epoch = 0  # To a waiter. It is sent even if the news is taken back.
+        self._epoch = 0  # The number of the latest update that was sent.
+        # An update with this number must be sent even if no model or flag has changed by then,
+        # because a waiter expects it or because it carries other settings.
+        self._promised_epoch = 0
         self._entries: dict[str, ModelEntry] = {}
-        self._changed: dict[str, ModelEntry] = {}
+        self._changed: dict[str, ModelEntry] = {}  # The entries that are yet to be sent.
         self._unready_causes = {"starting"}
+        # Under strict readiness, these models make the server unready.
         self._unhealthy: set[str] = set()
         self._accepting = True
-        self._sent_flags = (False, True)
-        self._seen: dict[Peer, int] = {}
+        self._sent_flags = (False, True)  # What `_flags` returned for the latest update.
+        self._seen: dict[Peer, int] = {}  # The latest epoch that each frontend has acknowledged.
         self._waiters: deque[_Waiter] = deque()
 
     def publish(self, name: str, entry: ModelEntry, healthy: bool) -> None:
+        """Set a model's entry. An empty entry removes the model."""
         if entry != self._entries.get(name, _ABSENT):
             self._entries[name] = self._changed[name] = entry
             if entry == _ABSENT:
@@ -70,6 +84,7 @@ class CatalogPublisher:
         self._timers.wake(self)
 
     def publish_region(self, name: str, region: Region | None) -> None:
+        """Register a client's shared-memory region, or remove it if `region` is None."""
         self._changed_regions[name] = region
         if region is None:
             del self.regions[name]
@@ -79,9 +94,10 @@ class CatalogPublisher:
         self._timers.wake(self)
 
     def set_unready(self, cause: str, applies: bool) -> None:
-        """The server is not ready while any cause applies."""
+        """Add or remove one cause of unreadiness. The server is ready only while there is none."""
         (self._unready_causes.add if applies else self._unready_causes.discard)(cause)
-        if cause == "starting":  # That is news even if the server stays unready.
+        # Frontends are told that start-up has ended even if the server stays unready.
+        if cause == "starting":
             self._promised_epoch = self._epoch + 1
         self._timers.wake(self)
 
@@ -90,23 +106,27 @@ class CatalogPublisher:
         return len(self._seen)
 
     def unready_reasons(self) -> list[str]:
-        """Why the server is not ready. Without a frontend, nothing would say that it is."""
+        """List why the server is not ready. With no frontend it is not, since none can answer."""
         found = sorted(self._unready_causes)
         if self._strict and "starting" not in found:
             found += [f"model {name!r} is not ready" for name in sorted(self._unhealthy)]
         return found if self._seen else [*found, "no frontend is connected"]
 
     def stop_accepting(self) -> None:
+        """Tell the frontends to take no more inference requests."""
         self._accepting = False
         self._timers.wake(self)
 
     def when_seen(self, callback: Callable[[], None]) -> None:
         """Call back, in order, once every frontend has seen all that was published so far."""
-        epoch = self._promised_epoch = max(self._promised_epoch, self._epoch + self._has_news())
+        epoch = self._promised_epoch = max(
+            self._promised_epoch, self._epoch + self._has_unsent_changes()
+        )
         self._waiters.append(_Waiter(epoch, self._timers.now_ns + SEEN_LIMIT_NS, callback))
         self._timers.wake(self)
 
     def join(self, peer: Peer) -> None:
+        """Send a frontend that has just connected the whole catalog."""
         self._seen[peer] = -1
         update = self._update(dict(self._entries), dict(self.regions), self._secret)
         self._outbox.send(peer, update)
@@ -121,7 +141,7 @@ class CatalogPublisher:
 
     def advance(self, now_ns: int) -> None:
         waiters = self._waiters
-        if self._has_news() or self._promised_epoch > self._epoch:
+        if self._has_unsent_changes() or self._promised_epoch > self._epoch:
             self._epoch += 1
             self._sent_flags = self._flags()
             update = self._update(self._changed, self._changed_regions)
@@ -145,8 +165,9 @@ class CatalogPublisher:
         return update
 
     def _flags(self) -> tuple[bool, bool]:
+        """Whether the server is ready, and whether it accepts requests."""
         ready = not self._unready_causes and not (self._strict and self._unhealthy)
         return ready, self._accepting
 
-    def _has_news(self) -> bool:
+    def _has_unsent_changes(self) -> bool:
         return bool(self._changed) or self._flags() != self._sent_flags

@@ -7,15 +7,19 @@ alone. A time that leaves the core as a time of day must have the stalls before 
 from collections import deque
 from typing import Final
 
-_MAX_STALLS: Final = 256  # A time before all that are remembered is converted only roughly.
+# A time from before the oldest remembered stall is converted only roughly.
+_MAX_STALLS: Final = 256
 
 
 class ClockLag:
+    """Remembers the scheduler's stalls, and converts the core's times to the machine's."""
+
     def __init__(self, epoch_ns: int = 0) -> None:
         """`epoch_ns` is the time since 1970 at which the core's clock read 0."""
         self._epoch_ns = epoch_ns
         self.total_ns = 0
-        self._stalls: deque[tuple[int, int]] = deque(maxlen=_MAX_STALLS)  # When, and how long.
+        # For each stall, the core's time when it happened, and how long it lasted.
+        self._stalls: deque[tuple[int, int]] = deque(maxlen=_MAX_STALLS)
 
     def add(self, now_ns: int, stalled_ns: int) -> None:
         self.total_ns += stalled_ns

@@ -4,11 +4,12 @@ from msgspec import Struct
 
 
 class Condition(Struct):
-    """Each list has names of models, except the last."""
+    """The names of the models in each state. `StatusReporter.condition` fills it in."""
 
-    draining: bool = False
+    draining: bool = False  # Whether the server is shutting down, and serves on for `--drain-secs`.
     ready: list[str] = []
     loading: list[str] = []
-    failed: list[str] = []  # Its last load did, though an earlier one may serve on.
-    troubled: list[str] = []
-    quarantined: list[str] = []
+    failed: list[str] = []  # The model's latest load failed. An earlier release may still serve.
+    # The model is loaded, but one of its versions cannot serve at present.
+    unavailable: list[str] = []
+    quarantined: list[str] = []  # These are the UUIDs of devices, not names of models.

@@ -19,10 +19,10 @@ _LOGGED_STALL_NS: Final = 2 * SECOND_NS
 
 
 class Core:
-    """Give it a turn's events with `handle`, then call `advance` and carry out what it returns.
+    """The shell passes each event of a turn to `handle`, then carries out what `advance` returns.
 
-    Batches form in `advance`, so that requests which arrive together can run together. Only a
-    small request that comes alone, and finds an idle instance, is sent on at once.
+    Batches form in `advance`, so that requests which arrive together can run together. Only a small
+    request that comes alone, and finds an idle instance, is sent on at once.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class Core:
 
     def handle(self, event: Event, now_ns: int) -> None:
         self._timers.set_time(now_ns)
+        # Nearly every event is one of these, so it is spared the slower `match`.
         if isinstance(event, events.Received):
             self._received(event.peer, event.frame)
             return
@@ -89,6 +90,7 @@ class Core:
                 assert_never(event)
 
     def advance(self, now_ns: int) -> list[Effect]:
+        """End the turn: run every part that has work due, and return the effects, in order."""
         self._timers.run(now_ns)
         return self._outbox.take(now_ns)
 
@@ -110,7 +112,8 @@ class Core:
         if (handler := self._peers.get(peer)) is not None:
             handler.receive(frame.messages)
             return
-        for message in frame.messages:  # From an operator's command, which holds no memory.
+        # A peer without a handler is an operator's command line, which sends only commands.
+        for message in frame.messages:
             if isinstance(message, Ask):
                 self.parts.commands.handle(peer, message)
 

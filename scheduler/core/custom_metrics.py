@@ -1,7 +1,9 @@
 """The values of the metrics that models define, which outlast any one worker.
 
-A name and its labels mean one series throughout the server, whoever declares it. Each model
-version that does so holds it, and it goes when the last of them is unloaded.
+As in Prometheus, a *family* is a metric's name and kind, and a *series* is one set of labels within
+it. A name and its labels mean the same series throughout the server, whichever model declares them.
+Each model version that declares a series has a *claim* on it, and the series is removed when the
+last of those versions is unloaded.
 """
 
 import math
@@ -29,44 +31,47 @@ MAX_TEXT_BYTES: Final = 1024  # For a description, and for all the labels of a s
 
 _NAME: Final = re.compile(rf"[a-zA-Z_:][a-zA-Z0-9_:]{{0,{MAX_NAME_CHARACTERS - 1}}}")
 _LABEL_NAME: Final = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
-_SERVERS_OWN: Final = re.compile(
+_RESERVED_PREFIX: Final = re.compile(
     r"shoal_|nv_(inference|cache|cpu|gpu|energy|model_load|pinned_memory)_"
 )
 _HISTOGRAM_SUFFIXES: Final = ("_bucket", "_count", "_sum")
 
 
 class _VersionClaims(Struct):
-    """What one model version has declared."""
+    """The families and series that one model version has declared."""
 
     families: dict[str, set[Labels]] = {}
-    samples: int = 0
+    samples: int = 0  # How many lines those series add to a scrape.
 
 
 class CustomMetrics:
+    """Checks the metrics that workers declare, and adds up the updates that they send."""
+
     def __init__(self) -> None:
-        self._families: dict[str, Family] = {}  # Without their series.
+        self._families: dict[str, Family] = {}  # By name. Their series are kept in `_series`.
         self._series: dict[str, dict[Labels, Series]] = {}
-        self._holdings: dict[str, dict[int, _VersionClaims]] = {}  # By model and version.
+        self._claims: dict[str, dict[int, _VersionClaims]] = {}  # By model and version.
 
-    def declare(self, model: str, version: int, asked: Family, is_own: bool = False) -> Family:
-        """Return the family and the series as they stand. The first to declare one wins.
+    def declare(self, model: str, version: int, declared: Family, is_own: bool = False) -> Family:
+        """Claim a family and some of its series, and return them with their present values.
 
-        `is_own` is for a worker that runs only the server's code, and may use its prefixes.
-        Raises `ShoalError` if the declaration is invalid or over a limit.
+        If they exist already, the first declaration's description and buckets stay. `is_own` is for
+        a worker that runs only the server's code, and so may use the server's prefixes. Raises
+        `ShoalError` if the declaration is invalid or over a limit.
         """
-        holding = self._holdings.setdefault(model, {}).setdefault(version, _VersionClaims())
+        claims = self._claims.setdefault(model, {}).setdefault(version, _VersionClaims())
         try:
             if not is_own:
-                _check_prefix(asked)
-            self._hold_family(asked, holding)
-            series = [self._hold_series(asked, one, holding) for one in asked.series]
+                _check_prefix(declared)
+            self._claim_family(declared, claims)
+            series = [self._claim_series(declared, one, claims) for one in declared.series]
         except ShoalError as error:
-            message = f"metric {quote(asked.name)} {error.message}"
+            message = f"metric {quote(declared.name)} {error.message}"
             raise ShoalError(message) from None
-        return self._family_with(asked.name, series)
+        return self._family_with(declared.name, series)
 
     def answer(self, source: ModelSource, version: int, message: DeclareMetric) -> Answer:
-        """Carry out the declaration of a worker of this model."""
+        """Carry out a declaration from a worker of this model, and return the answer to send it."""
         is_engine = source.backend in ENGINES and not source.backend_file
         try:
             family = self.declare(source.name, version, message.family, is_engine)
@@ -82,10 +87,10 @@ class CustomMetrics:
                     series.counts[bucket] += count
 
     def keep_only(self, model: str, versions: Collection[int]) -> None:
-        """The model's other versions have gone, and so have their workers."""
-        holdings = self._holdings.get(model, {})
-        for version in [one for one in holdings if one not in versions]:
-            self._release(holdings.pop(version))
+        """Drop the claims of the model's other versions, whose workers have all exited."""
+        by_version = self._claims.get(model, {})
+        for version in [one for one in by_version if one not in versions]:
+            self._release(by_version.pop(version))
 
     def snapshot(self) -> list[Family]:
         return [
@@ -100,7 +105,11 @@ class CustomMetrics:
     def excerpt(
         self, first: str, skipped: int, samples: int
     ) -> tuple[list[Family], tuple[str, int] | None]:
-        """About so many samples, from a series of one family on, and where the rest begin."""
+        """Return one page of a scrape, of about `samples` lines.
+
+        The page starts at the family named `first`, after `skipped` of its series. The second
+        result is the `first` and `skipped` of the next page, or None if this page is the last.
+        """
         families, names = [], sorted(self._series)
         for name in names[bisect_left(names, first) :]:
             families.append(family := self._family_with(name, []))
@@ -116,66 +125,69 @@ class CustomMetrics:
         family = self._families[name]
         return Family(name, family.kind, family.description, series)
 
-    def _hold_family(self, asked: Family, holding: _VersionClaims) -> None:
-        name = asked.name
-        if name not in holding.families and len(holding.families) >= MAX_FAMILIES:
+    def _claim_family(self, declared: Family, claims: _VersionClaims) -> None:
+        name = declared.name
+        if name not in claims.families and len(claims.families) >= MAX_FAMILIES:
             raise ShoalError(f"is one too many: a model version may have {MAX_FAMILIES} families")
         if (family := self._families.get(name)) is None:
-            _check_family(asked)
-            self._check_neighbours(asked)
-            self._families[name] = Family(name, asked.kind, asked.description)
+            _check_family(declared)
+            self._check_name_clash(declared)
+            self._families[name] = Family(name, declared.kind, declared.description)
             self._series[name] = {}
-        elif family.kind is not asked.kind:
+        elif family.kind is not declared.kind:
             raise ShoalError(
                 f"is already a {family.kind.name.lower()}; "
                 "choose another name, or first unload the models that use it"
             )
-        holding.families.setdefault(name, set())
+        claims.families.setdefault(name, set())
 
-    def _check_neighbours(self, asked: Family) -> None:
-        """A histogram's samples have longer names than their family, which others may have too."""
-        names = _names(asked)
-        for candidate in (*names, asked.name.rpartition("_")[0]):
+    def _check_name_clash(self, declared: Family) -> None:
+        """Refuse a family whose lines would clash with another's, as `x_sum` with histogram `x`."""
+        names = _names(declared)
+        for candidate in (*names, declared.name.rpartition("_")[0]):
             other = self._families.get(candidate)
             if other is not None and not set(names).isdisjoint(_names(other)):
                 raise ShoalError(f"clashes with the {other.kind.name.lower()} {other.name!r}")
 
-    def _hold_series(self, family: Family, asked: Series, holding: _VersionClaims) -> Series:
-        _check_labels(asked.labels, family.kind)
-        _check_bounds(asked.bounds, family.kind)
-        fresh = Series(asked.labels, asked.bounds, counts=[0] * len(asked.bounds))
-        series = self._series[family.name].get(asked.labels, fresh)
-        held = holding.families[family.name]
-        if asked.labels not in held:
+    def _claim_series(self, family: Family, declared: Series, claims: _VersionClaims) -> Series:
+        _check_labels(declared.labels, family.kind)
+        _check_bounds(declared.bounds, family.kind)
+        fresh = Series(declared.labels, declared.bounds, counts=[0] * len(declared.bounds))
+        series = self._series[family.name].get(declared.labels, fresh)
+        claimed = claims.families[family.name]
+        if declared.labels not in claimed:
             samples = len(series.bounds) + 2 if series.bounds else 1
-            if holding.samples + samples > MAX_SAMPLES:
+            if claims.samples + samples > MAX_SAMPLES:
                 raise ShoalError(
                     f"cannot have another series: a model version may have {MAX_SAMPLES} samples; "
                     "use labels with fewer values"
                 )
-            holding.samples += samples
-            held.add(asked.labels)
-            self._series[family.name][asked.labels] = series
+            claims.samples += samples
+            claimed.add(declared.labels)
+            self._series[family.name][declared.labels] = series
         return series
 
     def _release(self, gone: _VersionClaims) -> None:
-        others = [one for versions in self._holdings.values() for one in versions.values()]
+        """Remove the series and families of `gone` that no other model version claims."""
+        others = [one for versions in self._claims.values() for one in versions.values()]
         for name, labels in gone.families.items():
-            if shared := [other.families[name] for other in others if name in other.families]:
-                for unheld in labels.difference(*shared):
-                    del self._series[name][unheld]
+            claimed_by_others = [other.families[name] for other in others if name in other.families]
+            if claimed_by_others:
+                for unclaimed in labels.difference(*claimed_by_others):
+                    del self._series[name][unclaimed]
             else:
                 del self._families[name], self._series[name]
 
 
 def _names(family: Family) -> list[str]:
+    """The family's name, and the names of any further lines that it has in a scrape."""
     suffixes = _HISTOGRAM_SUFFIXES if family.kind is MetricKind.HISTOGRAM else ()
     return [family.name + suffix for suffix in ("", *suffixes)]
 
 
 def _check_prefix(family: Family) -> None:
     for name in _names(family):
-        if prefix := _SERVERS_OWN.match(name):
+        if prefix := _RESERVED_PREFIX.match(name):
             raise ShoalError(f"clashes with the server's own, which start with {prefix[0]!r}")
 
 
@@ -208,7 +220,7 @@ def _check_bounds(bounds: tuple[float, ...], kind: MetricKind) -> None:
             raise ShoalError(f"is a {kind.name.lower()}, and only a histogram has buckets")
     elif not bounds:
         raise ShoalError("is a histogram, and needs buckets")
-    elif len(bounds) > MAX_BUCKETS + 1:  # The infinite one is free.
+    elif len(bounds) > MAX_BUCKETS + 1:  # The bucket for infinity does not count.
         raise ShoalError(f"has more than {MAX_BUCKETS} buckets")
     elif not all(low < high for low, high in pairwise((-math.inf, *bounds))):
         raise ShoalError("needs buckets whose bounds rise strictly")

@@ -11,17 +11,21 @@ from shoal.scheduler.core.timers import SECOND_NS
 
 
 class Limits(Struct, frozen=True, kw_only=True):
-    shm_budget_bytes: int
-    queue_requests: int  # For one model version, unless its config says otherwise.
-    queue_bytes: int
-    concurrent_loads: int = 4
-    max_instances: int | None = None  # To start for one version. `shoal check --load` sets 1.
-    drain_ns: int = 0
-    exit_timeout_ns: int = 30 * SECOND_NS
-    stall_ns: int = 60 * SECOND_NS  # How long a rescheduled request waits for its reader.
-    cache_bytes: int = 0  # 0 is no cache.
-    cache_secret: bytes = b""
-    # What `--rate-limit-resource` states, by name and device. None if there is no rate limiter.
+    """The server's limits and other fixed settings. The shell makes them from the flags."""
+
+    shm_budget_bytes: int  # The most that all segments of shared memory may take together.
+    queue_requests: int  # How many requests may wait for one model version, unless its config says.
+    queue_bytes: int  # How many bytes of requests may wait for one model version.
+    concurrent_loads: int = 4  # How many new workers may load at the same time.
+    # The most instances to start for one version. `shoal check --load` sets it to 1.
+    max_instances: int | None = None
+    drain_ns: int = 0  # How long the server goes on serving, while unready, after a signal to stop.
+    exit_timeout_ns: int = 30 * SECOND_NS  # How long unfinished work may hold up a stop.
+    # How long a rescheduled request waits for a client that reads none of its responses.
+    stall_ns: int = 60 * SECOND_NS
+    cache_bytes: int = 0  # The size of the response cache. 0 turns it off.
+    cache_secret: bytes = b""  # The key with which tensors are hashed for the cache.
+    # The amounts from `--rate-limit-resource`, by name and GPU. None if the rate limiter is off.
     resources: dict[tuple[str, int | None], int] | None = None
     gpus: GpuRules = GpuRules()
     metrics: MetricsConfig = MetricsConfig()
@@ -30,19 +34,25 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     @property
     def input_budget_bytes(self) -> int:
-        """Frontends get half, so that a backlog of inputs cannot leave no room for outputs."""
+        """The frontends may take half of the budget, so that there is always room for outputs."""
         return self.shm_budget_bytes // 2
 
     @property
     def state_budget_bytes(self) -> int:
-        """With the inputs' half and the cache's quarter, that leaves an eighth for outputs."""
+        """The share for the state of sequences.
+
+        Inputs may take a half and the cache a quarter, so this leaves at least an eighth for
+        outputs.
+        """
         return self.shm_budget_bytes // 8
 
 
 class ControlPolicy(Struct, frozen=True, kw_only=True):
-    mode: Literal["none", "poll", "explicit"] = "none"
-    startup_models: tuple[str, ...] = ()  # In explicit mode; "*" is all.
+    """How models are loaded and how readiness is reported, as the flags say."""
+
+    mode: Literal["none", "poll", "explicit"] = "none"  # Triton's `--model-control-mode`.
+    startup_models: tuple[str, ...] = ()  # What to load at first in explicit mode. "*" means all.
     poll_interval_ns: int = 15 * SECOND_NS
-    strict_readiness: bool = True
-    allow_upload: bool = False
+    strict_readiness: bool = True  # Whether one unready model makes the whole server unready.
+    allow_upload: bool = False  # Whether a load request may bring the model's files with it.
     agent: bool = False  # Whether HAProxy's agent check is answered.

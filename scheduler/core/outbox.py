@@ -9,15 +9,20 @@ from shoal.log.records import NO_SUBJECT, Subject
 from shoal.scheduler.core.events import Effect, Peer, Send, WriteLog
 from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER
 
-# Frees ride along with other messages. One that finds no ride waits this long, which saves
-# waking a worker after every batch only to tell it that its outputs were read.
+# The news that a block is free goes to its owner with the next message. If there is none for this
+# long, it is sent by itself. That saves waking a worker after every batch only to tell it that its
+# outputs were read.
 FREE_DELAY_NS: Final = 20 * MILLISECOND_NS
 
 
 class Outbox:
+    """Where the parts of the core put all that they want done. `Core.advance` empties it."""
+
     def __init__(self) -> None:
-        self.frees: defaultdict[Peer, list[int]] = defaultdict(list)  # Blocks, by their owner.
-        self.frees_due_ns = NEVER
+        # The blocks that each owner is yet to be told are free. The ledger appends to these lists
+        # directly, which saves a call for every block.
+        self.frees: defaultdict[Peer, list[int]] = defaultdict(list)
+        self.frees_due_ns = NEVER  # When they must be sent even without a message.
         self._effects: list[Effect] = []
         self._messages: defaultdict[Peer, list[Message]] = defaultdict(list)
 
@@ -37,6 +42,7 @@ class Outbox:
         self.do(WriteLog(logging.ERROR, text, subject))
 
     def take(self, now_ns: int) -> list[Effect]:
+        """Remove and return the turn's effects. The messages come after all the other effects."""
         effects, self._effects = self._effects, []
         frees = self.frees
         for peer, messages in self._messages.items():

@@ -78,6 +78,8 @@ from shoal.scheduler.core.timers import Timers
 
 
 class Parts:
+    """Every long-lived part of the core, and the factories of the objects that come and go."""
+
     def __init__(
         self, limits: Limits, policy: ControlPolicy, stored: History, log_flags: LogSettings
     ) -> None:
@@ -91,7 +93,9 @@ class Parts:
         models = self.models
 
         # Shared memory, and requests.
-        self.segments: Segments = Segments(limits, timers, outbox, lambda: self.cache.make_way())
+        self.segments: Segments = Segments(
+            limits, timers, outbox, lambda: self.cache.free_segments()
+        )
         self.ledger = ledger = Ledger(self.segments, outbox)
         self.cache: ResponseCache = ResponseCache(limits, self.segments, ledger, outbox)
         self.queue_space = QueueSpace(limits, timers)
@@ -297,7 +301,7 @@ class Parts:
         )
 
     def create_dispatcher(self, pool: WorkerPool) -> Dispatcher:
-        """Choose the scheduling policy for a model. A new policy would be added here."""
+        """Choose how a model's jobs are scheduled. Add a new kind of `Dispatcher` here."""
         if pool.spec.sequences:
             return SequenceDispatcher(
                 pool,
@@ -345,6 +349,7 @@ class Parts:
         )
 
     def create_caller(self, generation: Generation, peer: Peer) -> ModelCaller:
+        """Make the client through which the worker `peer` calls other models."""
         return ModelCaller(
             peer,
             generation,

@@ -9,7 +9,10 @@ from shoal.scheduler.core.events import Exited, Peer
 
 
 class PeerHandler(Protocol):
-    """The object in the core that receives one process's messages."""
+    """Receives the messages of one process.
+
+    `FrontendClient`, `Instance` and `MonitorLink` implement it, and so does `HeldMessages`.
+    """
 
     def receive(self, messages: list[Message]) -> None: ...
 
@@ -18,7 +21,7 @@ class PeerHandler(Protocol):
 
 
 class PeerTable:
-    """Frontends, workers and the GPU monitor. An operator's command needs no handler."""
+    """The handler of each frontend, worker and GPU monitor. An operator's command line has none."""
 
     def __init__(self) -> None:
         self._handlers: dict[Peer, PeerHandler] = {}
@@ -47,5 +50,5 @@ class PeerTable:
         return self._handlers.values()
 
     def children(self) -> list[Peer]:
-        """The workers and the GPU monitor."""
+        """The processes that the core has started: the workers and the GPU monitor."""
         return [peer for peer in self._handlers if peer > 0]

@@ -1,1 +1,14 @@
-"""GPUs and MIG slices: what there is, which model goes where, and what is done about faults."""
+"""GPUs and MIG slices: which there are, which model goes where, and what is done about faults.
+
+The core never calls NVML. The GPU monitor, a process of its own, does that, and
+`monitor.MonitorLink` keeps it running. It passes the monitor's lists of devices, faults and results
+of probes to `devices.DeviceHealth`.
+
+Before models load, `placement.place_all` gives each of their instances a device from that list.
+Each instance then registers with `DeviceHealth`, as a `user.DeviceUser`.
+
+The kind of a fault decides what is done about it. It is only logged, or the device's workers are
+restarted, or the device is *quarantined*: no worker runs on it until a *probe*, a small test of the
+device, succeeds. An *Xid* is an error code from NVIDIA's driver, and may be due to a single worker.
+So `xid_attribution` tries to find that worker before all of them are restarted.
+"""

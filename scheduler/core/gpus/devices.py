@@ -1,6 +1,6 @@
 """Each device's health, and the instances that are pinned to it.
 
-A fault or a quarantine of a GPU is one of all its slices too.
+A fault or a quarantine of a whole GPU applies to all of its MIG slices too.
 """
 
 from collections import Counter, defaultdict
@@ -23,17 +23,28 @@ from shoal.scheduler.core.timers import NEVER, SECOND_NS, Timers
 # A device that fails again within this time of its return waits twice as long for its next probe,
 # and no device waits longer than this, unless the first wait is longer.
 RELAPSE_NS: Final = 600 * SECOND_NS
-ECHO_NS: Final = SECOND_NS  # For this long after a worker has lost its context, an Xid is its own.
+# An Xid that comes within this time after a worker lost its CUDA context is taken to be the same
+# fault.
+SAME_FAULT_NS: Final = SECOND_NS
 
 
 class _Quarantine(Struct):
+    """Why a device is out of use, and when it is tested again."""
+
     reason: str
-    interval_ns: int
-    probe_ns: int
-    probing: bool = False  # Only a probe that was asked for since the last fault can end it.
+    interval_ns: int  # The time between probes. With 0 there are none, and an operator must act.
+    probe_ns: int  # When the next probe is due.
+    # Whether a probe has been asked for since the latest fault. The result of an earlier probe must
+    # not end the quarantine.
+    probing: bool = False
 
 
 class DeviceHealth:
+    """Acts on what the GPU monitor reports, by stopping and restarting the instances concerned.
+
+    It is the `MonitorListener` of its `MonitorLink`. Devices are known by their UUIDs throughout.
+    """
+
     def __init__(self, rules: GpuRules, timers: Timers, outbox: Outbox, peers: PeerTable) -> None:
         self._monitor = MonitorLink(self, rules, timers, outbox, peers)
         self._peers = peers
@@ -44,16 +55,18 @@ class DeviceHealth:
         self._readings: dict[str, DeviceReading] = {}
         self._instances: dict[DeviceUser, None] = {}
         self._quarantines: dict[str, _Quarantine] = {}
-        self._returns: dict[str, tuple[int, int]] = {}  # When each last did, and its interval then.
+        # When each device last came out of quarantine, and its interval between probes then.
+        self._recoveries: dict[str, tuple[int, int]] = {}
+        # Counts by device and kind.
         self._faults: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     @property
     def inventory(self) -> DeviceInventory:
         devices = tuple(self._devices.values())
-        problem = self._monitor.problem
-        if self._rules.monitored and not (problem or devices or self._monitor.answering):
-            problem = "NVML has not answered"
-        return DeviceInventory(devices, visible_among(devices, self._rules.visible), problem)
+        error = self._monitor.error
+        if self._rules.monitored and not (error or devices or self._monitor.answering):
+            error = "NVML has not answered"
+        return DeviceInventory(devices, visible_among(devices, self._rules.visible), error or "")
 
     def add(self, instance: DeviceUser) -> None:
         self._instances[instance] = None
@@ -62,21 +75,22 @@ class DeviceHealth:
         self._instances.pop(instance, None)
 
     def after_fresh_listing(self, then: Callable[[], None]) -> None:
-        self._monitor.after_survey(then)
+        """Call `then` once the monitor has listed the devices again, or has taken too long to."""
+        self._monitor.after_listing(then)
 
     def error_on(self, devices: Iterable[GpuDevice]) -> str | None:
-        """Why no worker may run on these at present, if so."""
+        """Return why no worker may run on these devices at present, or None if one may."""
         for device in devices:
-            if reason := self._quarantine_of(device):
+            if reason := self._quarantine_reason(device):
                 return f"{device.uuid} is quarantined: {reason}"
             present = self._devices.get(device.uuid)
             if present is None or present.mig_enabled:
                 return f"the MIG layout has changed, and {device.uuid} is gone: reload the models"
         return None
 
-    def surveyed(self, survey: DevicesListed) -> None:
-        self._readings = survey.readings
-        devices = {device.uuid: device for device in survey.devices}
+    def devices_listed(self, listing: DevicesListed) -> None:
+        self._readings = listing.readings
+        devices = {device.uuid: device for device in listing.devices}
         if devices == self._devices:
             return
         if self._devices:
@@ -84,10 +98,10 @@ class DeviceHealth:
                 "the GPUs or their MIG layout have changed; a reload will use them"
             )
         self._devices = devices
-        for records in (self._quarantines, self._returns, self._faults):
+        for records in (self._quarantines, self._recoveries, self._faults):
             for uuid in records.keys() - devices.keys():
                 del records[uuid]
-        self._review()
+        self._update_instances()
 
     def fault(self, fault: DeviceFault) -> None:
         if fault.uuid not in self._devices:
@@ -97,12 +111,15 @@ class DeviceHealth:
         if action is FaultAction.QUARANTINE:
             self._quarantine(fault.uuid, fault.text)
         elif action is FaultAction.RESTART:
-            self._restart(fault, text)
-        elif (times := self._faults[fault.uuid][fault.kind]).bit_count() == 1:  # Storms are common.
-            self._outbox.warning(text if times == 1 else f"{text} ({times} times so far)")
+            self._restart_workers(fault, text)
+        else:
+            # A fault often repeats many times, so it is logged only when its count is a power of 2.
+            times = self._faults[fault.uuid][fault.kind]
+            if times.bit_count() == 1:
+                self._outbox.warning(text if times == 1 else f"{text} ({times} times so far)")
 
-    def suspect(self, devices: Iterable[GpuDevice]) -> None:
-        """A worker on them has failed. That may be a request's doing, so a probe decides."""
+    def probe_after_failure(self, devices: Iterable[GpuDevice]) -> None:
+        """A worker on these devices has failed. A probe shows whether a device was the cause."""
         for device in devices:
             if not self.error_on([device]):
                 self._monitor.probe(device.uuid)
@@ -117,10 +134,14 @@ class DeviceHealth:
         elif result.device_error:
             self._outbox.warning(f"{result.uuid} stays in quarantine: {result.device_error}")
         elif quarantine.probing:
-            self._release(result.uuid, "a probe succeeded")
+            self._end_quarantine(result.uuid, "a probe succeeded")
 
     def restore(self, name: str) -> None:
-        """`name` is a UUID, the start of one, a number as in `gpus`, or `all`."""
+        """End a quarantine for an operator. Raises `ShoalError` if `name` fits no one device.
+
+        `name` is a UUID, the start of one, a GPU's number as in an instance group's `gpus`, or
+        `all`.
+        """
         visible = self.inventory.visible
         named = [one.uuid for one in self._devices.values() if name and one.uuid.startswith(name)]
         named = named or [one.uuid for index, one in enumerate(visible) if str(index) == name]
@@ -133,14 +154,14 @@ class DeviceHealth:
             raise ShoalError(f"its whole GPU is quarantined: restore {parent}")
         for uuid in list(self._quarantines):
             if name == "all" or named[0] in (uuid, self._devices[uuid].parent):
-                self._release(uuid, "an operator restored it")
+                self._end_quarantine(uuid, "an operator restored it")
 
     def report(self) -> GpuReport:
         inventory = self.inventory
         ordinals = {device.uuid: index for index, device in enumerate(inventory.visible)}
         readings = {} if inventory.problem else self._readings
         pins: defaultdict[str, list[PinnedInstance]] = defaultdict(list)
-        # By name, and not by whose snapshot was ready first.
+        # Sorted by model, because the order in which models began to load differs between runs.
         for instance in sorted(self._instances, key=lambda one: one.model):
             spec = instance.spec
             pin = PinnedInstance(
@@ -153,7 +174,7 @@ class DeviceHealth:
                 device,
                 ordinals.get(uuid, ordinals.get(device.parent)),
                 readings.get(uuid, DeviceReading()),
-                self._quarantine_of(device),
+                self._quarantine_reason(device) or "",
                 dict(self._faults.get(uuid, {})),
                 pins[uuid],
             )
@@ -168,17 +189,19 @@ class DeviceHealth:
                 self._monitor.probe(uuid)
             self._timers.wake_at(self, quarantine.probe_ns)
 
-    def _restart(self, fault: DeviceFault, text: str) -> None:
+    def _restart_workers(self, fault: DeviceFault, text: str) -> None:
+        """Restart the workers on a device, unless one worker proves to have caused the fault."""
         instances, is_xid = self._pinned_to(fault.uuid), fault.kind.startswith("xid")
-        if is_xid and any(
-            one.context_lost_ns + ECHO_NS >= self._timers.now_ns for one in instances
-        ):
-            return
+        since_ns = self._timers.now_ns - SAME_FAULT_NS
+        if is_xid and any(one.context_lost_ns >= since_ns for one in instances):
+            return  # A worker has reported this fault already, and is being replaced.
         serving = [one for one in instances if one.serving]
         if is_xid and any(one.has_work for one in serving):
-            # One error often raises several Xids, so an inquest may be open already.
-            if unheard := [one for one in serving if self._peers.get(one.peer) is one]:
-                XidAttribution(text, unheard, self._timers, self._outbox, self._peers)
+            # One error often raises several Xids. A worker whose messages are being held for an
+            # earlier one has another handler, and is left out.
+            if not_held := [one for one in serving if self._peers.get(one.peer) is one]:
+                XidAttribution(text, not_held, self._timers, self._outbox, self._peers)
+            # A worker that was killed already cannot be waited for, so its batch is taken now.
             instances = [one for one in instances if one.has_batch and not one.serving]
         else:
             self._outbox.error(f"{text}; restarting its workers")
@@ -191,26 +214,27 @@ class DeviceHealth:
             reason, interval_ns = earlier.reason, earlier.interval_ns
         else:
             self._outbox.error(f"{uuid} is quarantined: {reason}")
-            returned_ns, last_interval_ns = self._returns.get(uuid, (-NEVER, 0))
-            if now_ns - returned_ns < RELAPSE_NS:
+            recovered_ns, last_interval_ns = self._recoveries.get(uuid, (-NEVER, 0))
+            if now_ns - recovered_ns < RELAPSE_NS:
                 interval_ns = max(min(2 * last_interval_ns, RELAPSE_NS), interval_ns)
         probe_ns = now_ns + interval_ns if interval_ns else NEVER
         self._quarantines[uuid] = _Quarantine(reason, interval_ns, probe_ns)
         self._timers.wake(self)
-        self._review()
+        self._update_instances()
 
-    def _release(self, uuid: str, why: str) -> None:
-        self._returns[uuid] = self._timers.now_ns, self._quarantines.pop(uuid).interval_ns
+    def _end_quarantine(self, uuid: str, why: str) -> None:
+        self._recoveries[uuid] = self._timers.now_ns, self._quarantines.pop(uuid).interval_ns
         self._outbox.info(f"{uuid} is out of quarantine: {why}")
-        self._review()
+        self._update_instances()
 
-    def _review(self) -> None:
+    def _update_instances(self) -> None:
+        """Tell every instance whether its devices are usable now."""
         for instance in list(self._instances):
             instance.set_device_error(self.error_on(instance.spec.devices))
 
-    def _quarantine_of(self, device: GpuDevice) -> str:
+    def _quarantine_reason(self, device: GpuDevice) -> str | None:
         quarantine = self._quarantines.get(device.uuid) or self._quarantines.get(device.parent)
-        return quarantine.reason if quarantine else ""
+        return quarantine.reason if quarantine else None
 
     def _pinned_to(self, uuid: str) -> list[DeviceUser]:
         return [

@@ -1,4 +1,4 @@
-"""What the watch over the GPUs knows of an instance that runs on one."""
+"""What `DeviceHealth` knows of an instance that runs on a GPU."""
 
 from typing import Protocol
 

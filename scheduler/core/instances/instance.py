@@ -49,12 +49,13 @@ _MAX_LOGGED_IDS: Final = 16
 
 
 class WorkerClient(Protocol):
-    """One worker as a client of the server: its model's calls, and its commands."""
+    """One worker as a client, which makes calls and commands. `ModelCaller` implements it."""
 
-    jobs: dict[int, Job]  # Its unanswered calls.
-    blocking: set[int]  # The ids of those that its running batch cannot end without.
+    jobs: dict[int, Job]  # The model's unanswered calls to other models, by id.
+    blocking: set[int]  # The ids of the calls that the running batch is waiting for.
 
-    def call(self, call: ModelCall, parent: Job | None) -> None: ...
+    def call(self, call: ModelCall, parent: Job | None) -> None:
+        """Submit a call to another model. `parent` is the job on whose behalf it is made."""
 
     def handle(self, message: Message) -> None: ...
 
@@ -63,6 +64,11 @@ class WorkerClient(Protocol):
 
 
 class Instance:
+    """Starts and stops one instance's worker, and receives its messages.
+
+    It is the `PeerHandler` of the worker, the `RunnerEvents` of its runner, and a `DeviceUser`.
+    """
+
     def __init__(
         self,
         spec: InstanceSpec,
@@ -82,7 +88,7 @@ class Instance:
         devices: DeviceHealth,
         metrics: CustomMetrics,
     ) -> None:
-        """Its first worker loads `source`, which the owner adopts only if the load succeeds."""
+        """The first worker loads `source`, which the owner adopts only if that load succeeds."""
         self.spec = spec
         self.model, self.version = source.name, owner.version
         self.counts = owner.statistics.instance_counts.setdefault(spec.name, InstanceCounts())
@@ -102,12 +108,18 @@ class Instance:
         self._metrics = metrics
         self._life = WorkerLife()
         self._log = InstanceLog(owner, spec.name, outbox)
-        self._client: WorkerClient | None = None  # Of the latest worker.
+        self._client: WorkerClient | None = None  # Belongs to the latest worker.
         self._ready_probes = ReadyProbes(outbox)
         self._restart_failure: Failure | None = None  # Set if the worker asked to be replaced.
-        self._deadline_ns = NEVER  # For loading, or for stopping.
-        ranked = any(one.claim.priority != spec.claim.priority for one in source.instances)
-        rate_limited = limits.resources is not None and bool(spec.claim.resources or ranked)
+        self._deadline_ns = NEVER  # When the worker must have finished loading, or stopping.
+        # The rate limiter matters only if the instance claims resources, or if the model's
+        # instances differ in priority.
+        priorities_differ = any(
+            one.claim.priority != spec.claim.priority for one in source.instances
+        )
+        rate_limited = limits.resources is not None and bool(
+            spec.claim.resources or priorities_differ
+        )
         self.runner = BatchRunner(
             spec,
             owner,
@@ -124,7 +136,8 @@ class Instance:
         )
         if spec.devices:
             devices.add(self)
-        if rate_limited and (error := limiter.add(self.runner, spec, self.model, owner.label)):
+        error = limiter.add(self.runner, spec, self.model, owner.label) if rate_limited else None
+        if error is not None:
             self.restarts.cannot_start(error)
         timers.wake(self)
 
@@ -138,6 +151,7 @@ class Instance:
 
     @property
     def serving(self) -> bool:
+        """Whether the worker has loaded and can run batches, even if it is being retired."""
         return self._life.serving
 
     @property
@@ -146,6 +160,7 @@ class Instance:
 
     @property
     def working(self) -> bool:
+        """Whether the worker is serving, and is not being retired."""
         return self._life.phase is Phase.SERVING
 
     @property
@@ -162,15 +177,15 @@ class Instance:
 
     @property
     def has_work(self) -> bool:
-        """Whether it has a batch or an open stream."""
-        return self.runner.requests_in_hand > 0
+        """Whether the worker has a batch or an open stream."""
+        return self.runner.unfinished_requests > 0
 
     @property
     def has_open_calls(self) -> bool:
         return self._client is not None and bool(self._client.jobs)
 
     def open_calls(self) -> list[tuple[Job, bool]]:
-        """Its model's unanswered calls, each with whether the running batch is blocked on it."""
+        """The model's unanswered calls, each with whether the running batch is waiting for it."""
         if (client := self._client) is None:
             return []
         return [(job, number in client.blocking) for number, job in client.jobs.items()]
@@ -178,7 +193,7 @@ class Instance:
     # What the pool, the devices and a readiness check ask for.
 
     def retire(self) -> None:
-        """Finish the work in hand, finalize and exit, and start no further worker."""
+        """Have the worker finish its work, finalize and exit, and start no further worker."""
         phase = self._life.phase
         self._life.apply(Trigger.RETIRE)
         self.runner.recall_next()
@@ -190,17 +205,18 @@ class Instance:
             self.runner.stop_if_drained()
 
     def abort(self, reason: str) -> None:
-        """Retire without finishing the work in hand."""
+        """Retire the instance, failing any unfinished requests with `reason`."""
         self.retire()
         if self.has_work:
             self.runner.fail_work(Failure(reason, Code.UNAVAILABLE))
             self._kill()
 
     def keep_restarting(self) -> None:
-        """Replace its worker even if the first load fails: the model is serving already."""
+        """Replace the worker even if its first load fails, because the model is serving already."""
         self.restarts.keep_restarting()
 
     def set_device_error(self, error: str | None) -> None:
+        """Stop the worker because its GPU is unusable. With None, allow a worker to start again."""
         if error == self.restarts.device_error:
             return
         if error is None:
@@ -214,25 +230,27 @@ class Instance:
     def evict(self, reason: str, blameless: bool = True) -> None:
         """Kill a worker whose GPU or CUDA context has failed.
 
-        Nothing more that it says can be trusted, and it may be slow to exit. So its batch is taken
-        from it at once. `blameless` is false if one of its own requests may be the cause.
+        Nothing more that the worker says can be trusted, and it may be slow to exit. So its batch
+        is retried or failed at once. `blameless` is false if one of its own requests may be the
+        cause.
         """
         life, restarts = self._life, self.restarts
         if life.serving or (life.phase is Phase.LOADING and restarts.restart_on_failure):
             restarts.evicted(DeviceOutage(reason, not blameless and self.has_work))
             self._kill()
             self._note_loss(reason, excused=True)
-        elif not life.lost:  # One that was killed already may still have a batch.
+        elif not life.lost:  # A worker that was killed already may still have a batch to take away.
             return
-        outage = restarts.outage
-        if outage and outage.caused_by_request and self.runner.requests_in_hand > 1:
+        caused_by_request = restarts.outage is not None and restarts.outage.caused_by_request
+        if caused_by_request and self.runner.unfinished_requests > 1:
             reason = "its CUDA context is lost"  # The full text may quote another client's input.
         code = Code.UNAVAILABLE if blameless else Code.INTERNAL
         failure = Failure(f"the worker of {self._owner.label} was stopped: {reason}", code)
         self.runner.lose_work_early(failure, blameless)
         self._owner.instance_changed()
 
-    def ask_is_ready(self, answer: Callable[[str], None]) -> None:
+    def ask_is_ready(self, answer: Callable[[str | None], None]) -> None:
+        """Ask the model's `is_ready`. `answer` is given why the model is not ready, or None."""
         self._ready_probes.ask(self._life.peer, answer)
 
     # What the runner reports.
@@ -246,6 +264,7 @@ class Instance:
         self._set_deadline(self._exit_timeout_ns)
 
     def give_up(self, reason: str, dump_stack: bool = False) -> None:
+        """Kill a worker that has failed to load, is stuck, or has broken the protocol."""
         self._kill(dump_stack)
         self._note_loss(reason)
         self.runner.worker_killed(
@@ -280,7 +299,7 @@ class Instance:
         self._limiter.release(self.runner)
         assert self._client is not None
         self._client.close()
-        self._ready_probes.answered("")  # A model stays ready while its worker is replaced.
+        self._ready_probes.answered(None)  # A model stays ready while its worker is replaced.
         if not self.restarts.restart_on_failure:
             life.apply(Trigger.RETIRE)
         life.apply(Trigger.EXITED)
@@ -291,6 +310,7 @@ class Instance:
             self._owner.instance_changed()
 
     def advance(self, now_ns: int) -> None:
+        """Start a worker if one is due, or kill one that takes too long to load or to stop."""
         phase = self._life.phase
         if phase is Phase.WAITING:
             self._start_if_allowed(now_ns)
@@ -308,6 +328,7 @@ class Instance:
 
     @property
     def _source(self) -> ModelSource:
+        """The source to load: the one given at first, or on a restart the owner's present one."""
         return self._owner.source if self.restarts.restart_on_failure else self._first_source
 
     def _receive_other(self, message: Message) -> None:
@@ -325,7 +346,7 @@ class Instance:
             case WorkerWarning():
                 self._owner.warn_once(message)
             case IsReadyResult():
-                self._ready_probes.answered(message.unavailable_reason)
+                self._ready_probes.answered(message.unavailable_reason or None)
             case Loaded() | LoadFailed() if self._life.phase is not Phase.LOADING:
                 pass  # The worker was killed while this was on its way.
             case Loaded():
@@ -336,7 +357,7 @@ class Instance:
                 self.context_lost_ns = self._timers.now_ns
                 self.evict(message.reason, blameless=False)
             case RestartRequested() | ModelCall() if self._life.lost:
-                pass  # It is being replaced already, and a call's inputs may be from a faulty GPU.
+                pass  # The worker was killed already. A call's inputs may be from a faulty GPU.
             case RestartRequested():
                 self._restart_on_request(message.reason)
             case _:
@@ -359,11 +380,13 @@ class Instance:
             self._owner.instance_changed()
         elif now_ns < restarts.next_start_ns:
             self._timers.wake_at(self, restarts.next_start_ns)
+        # Only a first load needs a slot. A replacement starts at once.
         elif restarts.restart_on_failure or self._load_slots.take(self):
             self._start()
 
     def _start(self) -> None:
         spec, source = self.spec, self._source
+        # There is no client before the first worker.
         self.counts.restarts += self._client is not None
         peer = self._peers.add_child(self)
         self._life.start(peer)
@@ -391,7 +414,10 @@ class Instance:
         self._owner.instance_changed()
 
     def _restart_on_request(self, reason: str) -> None:
-        """Its streams fail now. Its batch fails, or is retried, once the process has exited."""
+        """Replace a worker that has asked for it.
+
+        Its streams fail now. Its batch is retried or failed once the process has exited.
+        """
         self.runner.excuse_batch()
         self._restart_failure = Failure(f"{self._owner.label}: {reason}")
         self.give_up(reason)
@@ -409,7 +435,7 @@ class Instance:
         restarts.worker_lost(
             reason, now_ns, now_ns - self.runner.joined_ns, excused or self.has_work
         )
-        self._devices.suspect(self.spec.devices)
+        self._devices.probe_after_failure(self.spec.devices)
         if restarts.first_load_failed:
             return  # The model's load fails, and reports the reason.
         text = f"{self._log.label}: {reason}"
@@ -421,7 +447,7 @@ class Instance:
         self._log.error(text, batch.jobs if batch else ())
 
     def _set_deadline(self, limit_ns: int) -> None:
-        """A limit of 0 is none."""
+        """Limit the time that loading or stopping may take. 0 means no limit."""
         self._deadline_ns = self._timers.now_ns + limit_ns if limit_ns else NEVER
         self._timers.wake_at(self, self._deadline_ns)
 

@@ -14,14 +14,15 @@ from shoal.scheduler.core.events import Peer
 
 
 class Phase(Enum):
-    WAITING = auto()  # No process: it waits for a load slot, a back-off or its device.
+    # There is no process. The instance waits for a load slot, a back-off or its device.
+    WAITING = auto()
     LOADING = auto()
     SERVING = auto()
     DRAINING = auto()  # Retired, but still finishing its batch, streams and sequences.
     STOPPING = auto()  # Asked to finalize and exit.
     LOST = auto()  # Killed or dead. Its inputs stay held until its exit has been handled.
     LOST_RETIRED = auto()  # As LOST, but no other worker will follow.
-    GONE = auto()
+    GONE = auto()  # The instance is retired and has no process. Its pool drops it.
 
 
 class Trigger(Enum):
@@ -30,7 +31,7 @@ class Trigger(Enum):
     RETIRE = auto()  # The instance is no longer wanted.
     DRAINED = auto()  # A retired worker has nothing left to do.
     LOSE = auto()  # The process is killed, or is found to have died.
-    EXITED = auto()  # Everything that the process had in hand has been dealt with.
+    EXITED = auto()  # The process has exited, and its unfinished requests have been dealt with.
 
 
 # A pair that is not listed here cannot happen, and raises KeyError.

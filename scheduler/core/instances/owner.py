@@ -24,11 +24,16 @@ class InstanceOwner(Protocol):
     def spec(self) -> ModelSpec: ...
 
     def accept_spec(self, spec: ModelSpec) -> Dispatcher:
-        """A worker has loaded `spec`. Return its queue. Raises `ShoalError` if it is unfit."""
+        """A worker has loaded the model as `spec`. Return the dispatcher that it is to join.
 
-    def instance_changed(self) -> None: ...
+        Raises `ShoalError` if the spec does not agree with that of the pool's other workers.
+        """
 
-    def warn_once(self, warning: WorkerWarning) -> None: ...
+    def instance_changed(self) -> None:
+        """An instance has loaded, failed or gone, so the pool's availability may have changed."""
+
+    def warn_once(self, warning: WorkerWarning) -> None:
+        """Log a worker's warning, unless it has been logged already."""
 
 
 class InstanceLog:

@@ -12,13 +12,14 @@ from msgspec import Struct
 
 from shoal.scheduler.core.timers import MILLISECOND_NS, SECOND_NS
 
-MAX_FAULTS: Final = 4
-STABLE_NS: Final = (
-    60 * SECOND_NS
-)  # Once a worker has lived this long, earlier losses are forgotten.
+MAX_FAULTS: Final = 4  # This many faults in a row bench the instance.
+# Once a worker has lived this long, earlier losses are forgotten.
+STABLE_NS: Final = 60 * SECOND_NS
 
+# The wait before a restart doubles from the first of these to the second.
 _FIRST_DELAY_NS: Final = 100 * MILLISECOND_NS
 _MAX_DELAY_NS: Final = SECOND_NS
+# The same, for an instance that is benched.
 _FIRST_BENCH_NS: Final = 5 * SECOND_NS
 _MAX_BENCH_NS: Final = 60 * SECOND_NS
 
@@ -29,13 +30,14 @@ class Backoff:
     def __init__(self) -> None:
         self.losses = 0
         self.benched = False
-        self._faults = 0
+        self._faults = 0  # The latest losses in a row that happened outside a batch.
         self._benchings = 0
 
     def loaded(self) -> None:
         self.benched = False
 
     def survived(self) -> None:
+        """The worker has shown that the model works, so earlier losses are forgotten."""
         self.losses = self._faults = self._benchings = 0
 
     def lost(self, lived_ns: int, in_batch: bool) -> int:
@@ -43,12 +45,14 @@ class Backoff:
         if lived_ns >= STABLE_NS:
             self.survived()
         self.losses += 1
-        self._faults = 0 if in_batch else self._faults + 1  # To take a batch, it must have loaded.
+        # A worker that had a batch did load, which ends a run of faults.
+        self._faults = 0 if in_batch else self._faults + 1
         self.benched = self._faults >= MAX_FAULTS
         if self.benched:
             self._benchings += 1
             return _doubled(_FIRST_BENCH_NS, self._benchings - 1, _MAX_BENCH_NS)
-        # One bad request may kill two workers, in its batch and then alone. Neither has to wait.
+        # One bad request may kill two workers: in its batch, and again when it is retried alone.
+        # Neither replacement has to wait.
         free_losses = 2 if in_batch else 1
         if self.losses <= free_losses:
             return 0
@@ -56,10 +60,10 @@ class Backoff:
 
 
 class DeviceOutage(Struct, frozen=True):
-    """A fault of its GPU or CUDA context stopped the instance, and it has not loaded again yet."""
+    """Why a GPU fault or a lost CUDA context has stopped an instance, until it has loaded again."""
 
     reason: str
-    caused_by_request: bool = False
+    caused_by_request: bool = False  # Whether a request that it was running may be the cause.
 
 
 class RestartPolicy:
@@ -93,6 +97,7 @@ class RestartPolicy:
         self._backoff.survived()
 
     def cannot_start(self, reason: str) -> None:
+        """Fail the first load before any worker has started."""
         self.last_error = reason
 
     def worker_lost(self, reason: str, now_ns: int, lived_ns: int, in_batch: bool) -> None:
@@ -104,7 +109,7 @@ class RestartPolicy:
         self.outage = outage
 
     def device_failed(self, error: str) -> None:
-        """A first load that is under way goes on without this instance, which is tried later."""
+        """The device is unusable. A load in progress goes on without this instance for now."""
         self.device_error = error
         if not self.first_load_failed:
             self.restart_on_failure = True

@@ -1,4 +1,4 @@
-"""Runs batches on one instance's worker: this is the `Worker` that queues see."""
+"""Runs batches on one instance's worker. This is the `BatchWorker` that dispatchers see."""
 
 from collections.abc import Iterator
 from enum import Enum, auto
@@ -31,6 +31,8 @@ from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER, Timers
 
 
 class Activity(Enum):
+    """Whether a worker is running a batch, and if not, whether it may be given one."""
+
     OFF = auto()  # The worker is not serving.
     IDLE = auto()  # Its dispatcher has it on the list of idle workers.
     BUSY = auto()
@@ -55,7 +57,12 @@ class RunnerEvents(Protocol):
 
 
 class BatchRunner:
-    """Sends the worker its batches, times them, and passes their results to the dispatcher."""
+    """Sends the worker its batches, times them, and passes their results to the dispatcher.
+
+    One runner serves all of an instance's workers in turn. The protocols that it implements explain
+    most of its methods: `BatchWorker` and `SequenceWorker` for the dispatcher, `JobRunner` for a
+    running job, `Claimant` for the rate limiter, and `StreamEvents` for its streams.
+    """
 
     _dispatcher: Dispatcher  # Set by `join`. No batch or stream exists before that.
 
@@ -82,7 +89,7 @@ class BatchRunner:
         self.on_gpu = bool(spec.devices)
         self.activity = Activity.OFF
         self.batch: Batch | None = None
-        self.batches_started = 0  # By the present worker.
+        self.batches_started = 0  # Counts only the present worker's batches.
         self.joined_ns = NEVER  # When the present worker joined its dispatcher, if it has.
         self._instance = instance
         self._life = life
@@ -95,10 +102,10 @@ class BatchRunner:
         self._watch = SlowBatchWatch(
             self, self._streams, owner, life, log, timers, outbox, queue_space
         )
-        self._sequences: SequenceOwner | None = None
-        self._next_from: AheadSender | None = None  # Set while the worker holds its next batch.
-        self._rescheduled_go_first = False
-        self._deadline_ns = NEVER  # Of the running batch.
+        self._sequences: SequenceOwner | None = None  # Set if the model has sequences.
+        self._next_from: AheadSender | None = None  # Set while the next batch has been sent ahead.
+        self._rescheduled_go_first = False  # Applies at the rate limiter's next turn.
+        self._deadline_ns = NEVER  # When the running batch exceeds its execution timeout.
 
     @property
     def peer(self) -> Peer:
@@ -117,7 +124,7 @@ class BatchRunner:
         return bool(self._streams.open)
 
     @property
-    def requests_in_hand(self) -> int:
+    def unfinished_requests(self) -> int:
         return len(self.batch.jobs if self.batch else ()) + len(self._streams.open)
 
     @property
@@ -144,6 +151,7 @@ class BatchRunner:
         return not self.rate_limited or self._limiter.ask(self)
 
     def run(self, batch: Batch, already_started: bool = False) -> None:
+        """Start a batch. If it was sent ahead, the worker has `already_started` it."""
         self.batch = batch
         self.batches_started += 1
         self._counts.batches += 1
@@ -203,10 +211,10 @@ class BatchRunner:
     def credit(self, job: Job, size_bytes: int) -> None:
         self._streams.credit(job, size_bytes)
 
-    def stream_moved_ns(self, job: Job) -> int | None:
+    def stream_progress_ns(self, job: Job) -> int | None:
         """When the job's stream last made progress. None if it has no stream."""
         stream = self._streams.open.get(job.infer.ticket)
-        return stream.moved_ns if stream else None
+        return stream.progress_ns if stream else None
 
     def streams_changed(self) -> None:
         self._dispatcher.note_activity()
@@ -220,6 +228,7 @@ class BatchRunner:
             self._instance.give_up("it did not end a stream that had timed out", dump_stack=True)
 
     def advance(self, now_ns: int) -> None:
+        """Enforce the execution timeout on a running batch, or else run any rescheduled jobs."""
         if self.activity is not Activity.BUSY:
             self._run_rescheduled()
         elif now_ns < self._deadline_ns:
@@ -244,7 +253,7 @@ class BatchRunner:
         if self._streams.open or None in done.replies:
             self._streams.batch_done(batch, done)
         self._dispatcher.complete(batch, done)
-        if self.activity is not Activity.BUSY:
+        if self.activity is not Activity.BUSY:  # The worker has been killed meanwhile.
             return
         self._instance.batch_completed()
         if (sender := self._next_from) is not None:
@@ -271,15 +280,16 @@ class BatchRunner:
             self._sequences.store_state(message)
 
     def batch_failed_late(self, message: BatchFailedLate) -> None:
+        """A batch that overlapped later ones has failed as a whole, after it was reported done."""
         if self._life.serving or self.batches_started:  # If not, it was a warm-up.
             self._dispatcher.run_singly_after_failure(message.requests)
 
     def job_behind(self, call: ModelCall) -> Job | None:
-        """The first job of the batch that a call is made for. The call takes its routes."""
+        """Return the first job of the batch that a call is made for. The call takes its routes."""
         running = self.batch.jobs[0] if self.batch else None
         if running is not None and (call.blocking or call.origin == running.infer.ticket):
             return running
-        return self._streams.leader(call.origin) or running
+        return self._streams.first_job_of_batch(call.origin) or running
 
     # What the instance says about the process.
 
@@ -288,7 +298,7 @@ class BatchRunner:
         self._dispatcher = dispatcher
         self.batches_started, self.joined_ns = 0, self._timers.now_ns
         self._streams.answer_through(dispatcher)
-        dispatcher.joined(self)
+        dispatcher.worker_joined(self)
         self._between_batches()
 
     def turn_off(self) -> None:
@@ -314,7 +324,7 @@ class BatchRunner:
         self._streams.fail_all(failure)
 
     def lose_work_early(self, failure: Failure, blameless: bool) -> None:
-        """As `lose_work`, before the worker has exited. Its inputs stay held until it has."""
+        """Do `lose_work` before the worker has exited. It may read the inputs, so lend it them."""
         if (batch := self.batch) is not None:
             batch.blameless = blameless
             for job in batch.jobs:
@@ -329,7 +339,7 @@ class BatchRunner:
             self._dispatcher.lose(batch, failure)
         if self.joined_ns != NEVER:
             self.joined_ns = NEVER
-            self._dispatcher.left(self, failure)
+            self._dispatcher.worker_left(self, failure)
 
     def dispose(self) -> None:
         self._timers.cancel(self)
@@ -340,8 +350,10 @@ class BatchRunner:
             self._dispatcher.run_rescheduled(self)
 
     def _between_batches(self) -> None:
+        """Decide whether the worker now takes another batch, only serves its streams, or stops."""
         streams = self._streams.open
-        if not (self._life.retiring or len(streams) >= MAX_STREAMS) or self._needed_by_sequences():
+        takes_new_jobs = not self._life.retiring and len(streams) < MAX_STREAMS
+        if takes_new_jobs or self._needed_by_sequences():
             self.activity = Activity.IDLE
         elif streams:
             self.activity = Activity.STREAMS_ONLY

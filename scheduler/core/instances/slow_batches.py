@@ -1,4 +1,10 @@
-"""Notices a batch that holds its inputs for long, or runs so long that its model may be stuck."""
+"""Watches one worker for batches that take long.
+
+The inputs of a long batch reduce the room for queued requests (`QueueSpace.count_running`). A batch
+that takes far longer than usual is *slow*: its model may be stuck. The worker's stack is then
+logged, and the server's weight for HAProxy falls. Nothing is killed here, since that is up to the
+execution timeout.
+"""
 
 from typing import Final, Protocol
 
@@ -13,18 +19,21 @@ from shoal.scheduler.core.requests.job import Job
 from shoal.scheduler.core.requests.queue_space import QueueSpace
 from shoal.scheduler.core.timers import SECOND_NS, Timers
 
-INTERVAL_NS: Final = SECOND_NS // 2
-MIN_SLOW_NS: Final = 5 * SECOND_NS
-FIRST_BATCH_NS: Final = 60 * SECOND_NS  # With nothing to compare it with. It may compile kernels.
-TIMES_USUAL: Final = 20
+INTERVAL_NS: Final = SECOND_NS // 2  # How often a worker that has work is checked.
+MIN_SLOW_NS: Final = 5 * SECOND_NS  # No batch counts as slow before this time.
+# The limit while no usual time is known. It is long because a first batch may compile kernels.
+FIRST_BATCH_NS: Final = 60 * SECOND_NS
+TIMES_USUAL: Final = 20  # A batch is slow once it has taken this many times the usual time.
 
 
 class HasBatch(Protocol):
+    """The `BatchRunner`, as the watch sees it."""
+
     batch: Batch | None
 
 
 class SlowBatchWatch:
-    """Looks at one instance at intervals while it has work, so that a batch costs it nothing."""
+    """Checks one worker at intervals while it has work, which spares each batch a timer."""
 
     def __init__(
         self,
@@ -47,7 +56,7 @@ class SlowBatchWatch:
         self._timers = timers
         self._outbox = outbox
         self._space = queue_space
-        self._counted_bytes = 0
+        self._counted_bytes = 0  # The inputs that have been reported to the `QueueSpace`.
         self._reported: Job | None = None  # The first job of the latest batch that was logged.
 
     def start(self) -> None:
@@ -67,23 +76,31 @@ class SlowBatchWatch:
         if (oldest := self._oldest_work()) is None:
             self.stop()
             return
-        self._judge(*oldest, now_ns)
+        self._check_duration(*oldest, now_ns)
         self.start()
 
     def _oldest_work(self) -> tuple[list[Job], int] | None:
-        """Its requests, and when it last moved. A decoupled stream may rightly be silent."""
+        """Return the jobs of the oldest unfinished batch, and when it last made progress.
+
+        The streams of a decoupled model do not count, since they may rightly be silent. Any other
+        model has streams only if its batches overlap, and each is then a request of an unfinished
+        batch.
+        """
         streams = self._streams.open
-        if streams and not self._owner.spec.decoupled:  # Its batches overlap.
+        if streams and not self._owner.spec.decoupled:
             first = next(iter(streams.values()))
-            jobs = [one.job for one in streams.values() if one.leader is first.leader]
-            return jobs, first.moved_ns
+            jobs = [
+                one.job for one in streams.values() if one.first_in_batch is first.first_in_batch
+            ]
+            return jobs, first.progress_ns
         if (batch := self._runner.batch) is None:
             return None
         own = (streams.get(job.infer.ticket) for job in batch.jobs)
-        return batch.jobs, max([batch.started_ns, *(one.moved_ns for one in own if one)])
+        return batch.jobs, max([batch.started_ns, *(one.progress_ns for one in own if one)])
 
-    def _judge(self, jobs: list[Job], moved_ns: int, now_ns: int) -> None:
-        waited_ns = now_ns - moved_ns
+    def _check_duration(self, jobs: list[Job], progress_ns: int, now_ns: int) -> None:
+        """Decide whether the batch is slow, and log it the first time that it is."""
+        waited_ns = now_ns - progress_ns
         self.is_slow = False
         if waited_ns < MIN_SLOW_NS or not self._life.serving:
             return
@@ -107,6 +124,6 @@ def usual_ns(statistics: Statistics) -> int | None:
     """The mean time of the slowest size of batch. None until a request has succeeded."""
     if not statistics.successes.count:
         return None
-    # A batch that overlaps others counts only among the successes with its whole time.
+    # If batches overlap, their whole time appears only in the totals of successful requests.
     totals = (statistics.successes, *statistics.batches.values())
     return max((one.input_ns + one.infer_ns + one.output_ns) // one.count for one in totals)

@@ -1,4 +1,12 @@
-"""The requests that one worker answers on their own: streamed, deferred or rescheduled."""
+"""Keeps track of the requests that one worker answers outside the result of their batch.
+
+Such a request is a *stream*. A decoupled model sends it any number of responses. A model whose
+batches overlap answers it after reporting the batch done. And a model may *reschedule* it, which
+asks for the request to be given to it again in a later batch.
+
+A stream may have `WINDOW_BYTES` of responses that its client has not read. Beyond that the model
+waits for *credit*, which the client gives as it reads.
+"""
 
 from collections.abc import Iterator
 from typing import Final, Protocol
@@ -18,19 +26,21 @@ from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.queues.dispatcher import Dispatcher
 from shoal.scheduler.core.queues.worker import Batch
 from shoal.scheduler.core.requests.job import Job
-from shoal.scheduler.core.requests.reply_sender import CANCELLED, spent
+from shoal.scheduler.core.requests.reply_sender import CANCELLED, as_batch_times
 from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER, SECOND_NS, Timers
 
 MAX_STREAMS: Final = 1024  # With this many open, an instance takes no further batch.
 
 
 class TrackedStream(Struct):
+    """One open stream. This is a plain record, which only the `StreamTracker` writes."""
+
     job: Job
-    leader: Job  # The first job of the batch that it began in.
-    started_ns: int
-    moved_ns: int  # When it last moved.
-    unread_bytes: int = 0
-    failed: bool = False
+    first_in_batch: Job  # The first job of the batch that the stream began in.
+    started_ns: int  # When that batch started.
+    progress_ns: int  # When the stream last made progress, as by a response or by credit.
+    unread_bytes: int = 0  # The responses for which the client has not yet given credit.
+    failed: bool = False  # Whether any response was an error.
 
 
 class StreamEvents(Protocol):
@@ -47,6 +57,8 @@ class StreamEvents(Protocol):
 
 
 class StreamTracker:
+    """Passes on the responses of one worker's streams, and times out those that are stuck."""
+
     _dispatcher: Dispatcher  # Set by `answer_through`, before the worker gets its first batch.
 
     def __init__(
@@ -60,7 +72,8 @@ class StreamTracker:
         ledger: Ledger,
     ) -> None:
         self.open: dict[int, TrackedStream] = {}  # By ticket, until the worker has ended them.
-        self._rescheduled: dict[int, TrackedStream] = {}  # These hold their inputs.
+        # The open streams that wait to run again. The tracker holds their inputs meanwhile.
+        self._rescheduled: dict[int, TrackedStream] = {}
         self._runner = runner
         self._owner = owner
         self._log = log
@@ -77,16 +90,18 @@ class StreamTracker:
 
     @property
     def full(self) -> bool:
-        """Leaving out the rescheduled, which only further batches can end."""
+        """Whether there are too many streams, besides those that need further batches to end."""
         return len(self.open) - len(self._rescheduled) >= MAX_STREAMS
 
-    def leader(self, ticket: int) -> Job | None:
-        """The `leader` with this ticket. Failing that, the oldest stream's: a thread that takes
-        requests from a queue of its own is most likely working on that one."""
-        leaders = [stream.leader for stream in self.open.values()]
-        return next(
-            (one for one in leaders if one.infer.ticket == ticket), next(iter(leaders), None)
-        )
+    def first_job_of_batch(self, ticket: int) -> Job | None:
+        """Of the first jobs of the batches with open streams, return the one with this ticket.
+
+        Failing that, return the oldest. A model's thread that takes requests from a queue of its
+        own is most likely working on that batch.
+        """
+        jobs = [stream.first_in_batch for stream in self.open.values()]
+        oldest = jobs[0] if jobs else None
+        return next((job for job in jobs if job.infer.ticket == ticket), oldest)
 
     def cancel(self, job: Job) -> None:
         if stream := self._rescheduled.get(job.infer.ticket):
@@ -95,17 +110,18 @@ class StreamTracker:
             return
         self._outbox.send(self._runner.peer, Cancel(job.infer.ticket))
         if stream := self.open.get(job.infer.ticket):
-            self._moved(stream)
+            self._note_progress(stream)
 
     def credit(self, job: Job, size_bytes: int) -> None:
         if stream := self.open.get(job.infer.ticket):
             stream.unread_bytes -= size_bytes
-            self._moved(stream)
+            self._note_progress(stream)
             self._outbox.send(self._runner.peer, StreamCredit(job.infer.ticket, size_bytes))
             if job.infer.ticket in self._rescheduled:
                 self._runner.streams_changed()
 
     def receive(self, message: StreamedReply, running: Batch | None) -> None:
+        """Pass on one response. It may arrive while its request is still in the `running` batch."""
         reply = message.reply
         stream = self.open.get(message.ticket) or self._open_in_batch(message.ticket, running)
         if stream is None or message.ticket in self._rescheduled:
@@ -118,20 +134,23 @@ class StreamTracker:
             del self.open[message.ticket]
             failed = FailureCause.BACKEND if stream.failed or job.cancelled else None
             self._sender.finish(
-                job, reply, stream.started_ns, spent(now_ns - stream.started_ns), failed
+                job, reply, stream.started_ns, as_batch_times(now_ns - stream.started_ns), failed
             )
             self._runner.streams_changed()
         elif job.answered:
             self._ledger.discard(reply.outputs)
         else:
             stream.unread_bytes += cost_bytes(reply)
-            self._moved(stream)
-            if not job.timed:
+            self._note_progress(stream)
+            if not job.first_response_timed:
                 self._sender.count_first_response(job)
             job.client.deliver(job, reply)
 
     def batch_done(self, batch: Batch, done: BatchDone) -> None:
-        """Take over what the batch leaves unanswered. Call before its inputs are released."""
+        """Open a stream for each job that the batch left unanswered.
+
+        Call this before the batch's inputs are released, since a rescheduled job needs them again.
+        """
         for job, reply in zip(batch.jobs, done.replies, strict=True):
             ticket = job.infer.ticket
             if reply is not None or job.answered:
@@ -140,17 +159,17 @@ class StreamTracker:
             stream = self.open.get(ticket) or self._open(job, batch)
             if ticket in done.rescheduled:
                 self._reschedule(stream)
-            self._moved(stream)
+            self._note_progress(stream)
 
     def resumable(self) -> Iterator[Job]:
-        """The rescheduled requests whose readers have room for more."""
+        """The rescheduled jobs whose clients have room for more responses."""
         return (one.job for one in self._rescheduled.values() if one.unread_bytes < WINDOW_BYTES)
 
     def resume(self, jobs: list[Job]) -> None:
-        """Those that were rescheduled pass their holds on to this batch."""
+        """These jobs start a batch, which takes over the holds of any that were rescheduled."""
         for job in jobs:
             if stream := self._rescheduled.pop(job.infer.ticket, None):
-                self._moved(stream)
+                self._note_progress(stream)
 
     def fail_all(self, failure: Failure) -> None:
         for stream in list(self.open.values()):
@@ -158,7 +177,7 @@ class StreamTracker:
         self._timers.cancel(self)
 
     def advance(self, now_ns: int) -> None:
-        """Fail a stream that stands still. If the model then does not end it, it is stuck."""
+        """Fail each stream that is overdue. If the model then does not end it, it is stuck."""
         for ticket, stream in list(self.open.items()):
             if now_ns < (deadline_ns := self._deadline_ns(stream)):
                 self._timers.wake_at(self, deadline_ns)
@@ -171,18 +190,21 @@ class StreamTracker:
             else:
                 self._time_out(stream)
 
-    def _moved(self, stream: TrackedStream) -> None:
-        stream.moved_ns = self._timers.now_ns
+    def _note_progress(self, stream: TrackedStream) -> None:
+        stream.progress_ns = self._timers.now_ns
         self._timers.wake_at(self, self._deadline_ns(stream))
 
     def _deadline_ns(self, stream: TrackedStream) -> int:
+        """When the stream times out, if it makes no further progress."""
         job = stream.job
-        unread = stream.unread_bytes >= WINDOW_BYTES and not (job.cancelled or job.answered)
+        waits_for_credit = stream.unread_bytes >= WINDOW_BYTES and not (
+            job.cancelled or job.answered
+        )
         if job.infer.ticket in self._rescheduled:
-            return stream.moved_ns + self._stall_ns if unread else NEVER
+            return stream.progress_ns + self._stall_ns if waits_for_credit else NEVER
         limit_ns = self._owner.source.options.execution_timeout_ns
-        # A worker that waits for a reader keeps the time itself.
-        return stream.moved_ns + limit_ns if limit_ns and not unread else NEVER
+        # A model that waits for credit is not stuck, and the worker itself limits that wait.
+        return stream.progress_ns + limit_ns if limit_ns and not waits_for_credit else NEVER
 
     def _time_out(self, stream: TrackedStream) -> None:
         owner = self._owner
@@ -190,10 +212,10 @@ class StreamTracker:
         limit = f"{limit_ms} ms (shoal.execution_timeout_ms)"
         failure = Failure(f"{owner.label} sent no response for {limit}")
         self._log.error(f"{failure.message}; request {stream.job.label}", [stream.job])
-        _cut_short(stream, failure)
+        _trace_failure(stream, failure)
         self._dispatcher.time_out(stream.job, failure)
         self._outbox.send(self._runner.peer, Cancel(stream.job.infer.ticket))
-        self._moved(stream)
+        self._note_progress(stream)
 
     def _reschedule(self, stream: TrackedStream) -> None:
         job = stream.job
@@ -203,7 +225,8 @@ class StreamTracker:
         job.begun = True
         self._ledger.hold(job.infer.inputs)
         self._rescheduled[job.infer.ticket] = stream
-        if (details := job.infer.details) and details.flags & SEQUENCE_START:
+        details = job.infer.details
+        if details and details.flags & SEQUENCE_START:  # Only its first run starts the sequence.
             job.infer.details = structs.replace(details, flags=details.flags & ~SEQUENCE_START)
 
     def _open_in_batch(self, ticket: int, batch: Batch | None) -> TrackedStream | None:
@@ -220,12 +243,12 @@ class StreamTracker:
     def _end(self, stream: TrackedStream, failure: Failure) -> None:
         job = stream.job
         del self.open[job.infer.ticket]
-        _cut_short(stream, failure)
+        _trace_failure(stream, failure)
         self._sender.fail(job, failure, FailureCause.BACKEND)
         if self._rescheduled.pop(job.infer.ticket, None):
             self._ledger.release(job.infer.inputs)
 
 
-def _cut_short(stream: TrackedStream, failure: Failure) -> None:
+def _trace_failure(stream: TrackedStream, failure: Failure) -> None:
     if stream.job.span is not None:
         stream.job.span.ran(stream.job, stream.started_ns, 0, failure)

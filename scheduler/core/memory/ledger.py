@@ -1,11 +1,13 @@
-"""The only record of which blocks may still be read.
+"""The only record of which blocks of shared memory may still be read.
 
-A block is held once for each tensor or piece in it that a queued request, a running batch, an
-unacknowledged reply, a sequence or the cache refers to. Its owner hears that it is free when the
-last hold ends.
+A block has one *hold* for each tensor or piece in it that a queued request, a running batch, an
+unacknowledged reply, a sequence or the cache refers to. When the last hold ends, the block's owner
+is told that it is free. A *loan* is a hold on behalf of another process.
 
-- Add the next hold before dropping the last.
-- A process's hold ends on its acknowledgement or its confirmed exit, and on nothing else.
+Callers must keep two rules:
+
+- When a tensor changes hands, add the new hold before releasing the old one.
+- A loan ends when the process acknowledges it or is known to have exited, and on nothing else.
 """
 
 from collections import defaultdict
@@ -20,12 +22,18 @@ from shoal.scheduler.core.outbox import Outbox
 
 
 class Ledger:
+    """Counts the holds on each block.
+
+    Every tensor of every request passes through here. To save calls, the ledger itself updates
+    `SegmentRecord.held_blocks` and appends to `Outbox.frees`.
+    """
+
     def __init__(self, segments: Segments, outbox: Outbox) -> None:
         self._segments = segments
         self._records = segments.records
         self._outbox = outbox
-        self._holds: dict[int, int] = {}
-        # The holds that end on a peer's word.
+        self._holds: dict[int, int] = {}  # The number of holds on each block that has any.
+        # How many of those holds are each peer's loans, by block.
         self._loans: defaultdict[Peer, dict[int, int]] = defaultdict(dict)
 
     def __len__(self) -> int:
@@ -41,7 +49,7 @@ class Ledger:
             elif block:
                 holds[block] = 1
                 self._records[block >> OFFSET_BITS].held_blocks += 1
-            else:
+            else:  # Block 0 marks a tensor that consists of pieces, each in a block of its own.
                 assert isinstance(tensor, TensorRef) and tensor.pieces is not None
                 self.hold(tensor.pieces)
 
@@ -49,7 +57,7 @@ class Ledger:
         self._drop(blocks_of(tensors))
 
     def discard(self, tensors: list[TensorRef]) -> None:
-        """Free what was published but will never be read."""
+        """Free tensors that a peer has sent and nobody will read, unless they have other holds."""
         self.hold(tensors)
         self.release(tensors)
 
@@ -62,6 +70,7 @@ class Ledger:
                 loans[block] = loans[block] + 1 if block in loans else 1
 
     def acknowledge(self, peer: Peer, blocks: list[int]) -> None:
+        """End one of the peer's loans for each entry in `blocks`."""
         loans = self._loans[peer]
         for block in blocks:
             if remaining := loans.pop(block) - 1:
@@ -69,6 +78,7 @@ class Ledger:
         self._drop(blocks)
 
     def peer_exited(self, peer: Peer) -> None:
+        """End all of the peer's loans, and close those of its segments that nobody will read."""
         for block, count in self._loans.pop(peer, {}).items():
             self._drop([block] * count)
         self._segments.peer_exited(peer)

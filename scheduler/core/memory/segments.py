@@ -1,4 +1,9 @@
-"""Every segment of the server, and the budget that they share."""
+"""Every segment of shared memory in the server, and the budget that they share.
+
+A process keeps the segments that it has reserved, in its *arena*, until it is asked to *trim* that:
+to return the segments that it is not using. Processes are asked at intervals, and at once when a
+reservation has to be refused.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,21 +20,28 @@ from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER, SECOND_NS, Timers
 
 TRIM_INTERVAL_NS: Final = 2 * SECOND_NS
-_URGENT_TRIM_INTERVAL_NS: Final = 50 * MILLISECOND_NS
+_URGENT_TRIM_INTERVAL_NS: Final = 50 * MILLISECOND_NS  # Refusals cause a trim at most this often.
 
 
 class SegmentRecord(Struct):
-    owner: Peer | None  # None once it has exited: its blocks outlive it.
+    """What is known of one segment. This is a plain record, which the ledger writes too."""
+
+    # The only process that writes to the segment. None once that has exited, since its blocks may
+    # still be read.
+    owner: Peer | None
     size_bytes: int
-    for_inputs: bool
-    readers: dict[Peer, None] = {}  # Those that map it, in a repeatable order.
-    held_blocks: int = 0
+    for_inputs: bool  # Whether a frontend owns it, so that it counts towards the share for inputs.
+    readers: dict[Peer, None] = {}  # The other processes that have mapped it.
+    held_blocks: int = 0  # How many of its blocks have a hold.
 
 
 class Segments:
+    """Grants segments within the budget, and closes them when they are no longer needed."""
+
     def __init__(
         self, limits: Limits, timers: Timers, outbox: Outbox, on_full: Callable[[], None]
     ) -> None:
+        """`on_full` is called when a reservation is refused, so that the cache can free memory."""
         self.records: dict[int, SegmentRecord] = {}
         self.used_bytes = 0
         self._on_full = on_full
@@ -38,8 +50,8 @@ class Segments:
         self._timers = timers
         self._outbox = outbox
         self._ids = count(1)
-        self._trim_ns = NEVER
-        self._urgent_trim_ns = 0
+        self._trim_ns = NEVER  # When the next regular trim is due.
+        self._urgent_trim_ns = 0  # Until then, a refusal causes no further trim.
 
     def reserve(self, peer: Peer, size_bytes: int, for_inputs: bool) -> None:
         if refusal := self._refusal(size_bytes, for_inputs):
@@ -58,10 +70,12 @@ class Segments:
         self._timers.wake_at(self, self._trim_ns)
 
     def open(self, peer: Peer, segment: int) -> None:
+        """Let a peer map another's segment, to read from it."""
         self.records[segment].readers[peer] = None
         self._outbox.do(Granted(peer, SegmentGrant(segment)))
 
     def close(self, segment: int) -> None:
+        """Return a segment's size to the budget, and tell its readers to unmap it."""
         record = self.records.pop(segment)
         assert not record.held_blocks, "a segment was closed while it could still be read"
         self._charge(record, -record.size_bytes)
@@ -84,18 +98,19 @@ class Segments:
         self._trim_ns = now_ns + TRIM_INTERVAL_NS if self._ask_to_trim(urgent=False) else NEVER
         self._timers.wake_at(self, self._trim_ns)
 
-    def _refusal(self, size_bytes: int, for_inputs: bool) -> str:
+    def _refusal(self, size_bytes: int, for_inputs: bool) -> str | None:
+        """Return why the budget has no room for such a segment, or None if it has."""
         budget_bytes, share_bytes = self._limits.shm_budget_bytes, self._limits.input_budget_bytes
         if for_inputs and self._input_bytes + size_bytes > share_bytes:
             limit = f"inputs may take {share_bytes} bytes, half of --shm-budget"
         elif self.used_bytes + size_bytes > budget_bytes:
             limit = f"--shm-budget is {budget_bytes} bytes"
         else:
-            return ""
+            return None
         return f"shared memory is full: {size_bytes} more bytes are needed, and {limit}"
 
     def _could_fit(self, size_bytes: int, for_inputs: bool) -> bool:
-        """Whether it would be granted if workers returned their memory."""
+        """Whether such a segment would be granted if the workers returned all of their memory."""
         limits = self._limits
         room_bytes = limits.input_budget_bytes if for_inputs else limits.shm_budget_bytes
         return self._input_bytes + size_bytes <= room_bytes
@@ -106,7 +121,7 @@ class Segments:
             self._input_bytes += size_bytes
 
     def _ask_to_trim(self, urgent: bool) -> bool:
-        """Ask every arena that has grown to return what it does not use. False if none has."""
+        """Ask each process whose arena has grown to trim it. Return False if there is none."""
         sizes: Counter[Peer] = Counter()
         for record in self.records.values():
             if record.owner is not None:

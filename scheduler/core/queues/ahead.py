@@ -1,12 +1,16 @@
-"""A busy worker may hold its next batch, and start it without waiting for the scheduler.
+"""Sends a busy worker its next batch, so that it can start without waiting for the scheduler.
 
-That batch is still queued until it starts. If anything happens to one of its jobs, or another
-instance could take it sooner, it is recalled and goes back to the front of the queue. A recall can
-cross the worker's start; the jobs that have gone elsewhere by then run as *ghosts*, whose results
-are dropped. The worker is lent the inputs for that reason.
+A batch that was *sent ahead* still counts as queued until the worker starts it. Its jobs are
+*staged* meanwhile: they cannot be chosen for another batch. If one of them is cancelled or times
+out, or another worker could run them sooner, the batch is *recalled* and goes back to the front of
+the queue.
 
-A job of a model that is not repeatable may not run twice. After a recall it can still be refused or
-cancelled, but it goes nowhere else until the worker has said whether it started.
+A recall may reach the worker after it has started the batch. By then some of the jobs may have been
+answered, or given to another worker. Placeholders run in their stead, and the results are dropped.
+That is why the worker has holds of its own on the inputs.
+
+If the model is not repeatable, a job must never run twice. After a recall such a job can still be
+refused or cancelled, but it stays staged until the worker has said whether it started the batch.
 """
 
 from msgspec import Struct
@@ -16,30 +20,34 @@ from shoal.ipc.shm.pieces import blocks_of
 from shoal.scheduler.core.memory.ledger import Ledger
 from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.queues.backlog import Backlog
-from shoal.scheduler.core.queues.worker import Worker
+from shoal.scheduler.core.queues.worker import BatchWorker
 from shoal.scheduler.core.requests.job import Job, JobQueue
 
 
-class _Sent(Struct):
-    worker: Worker
+class _SentBatch(Struct):
+    """A batch that was sent ahead, of which the worker has not yet said whether it started it."""
+
+    worker: BatchWorker
     jobs: list[Job]
     recalled: bool = False
 
 
 class BatchesAhead:
+    """Keeps track of the batches that one `StatelessDispatcher` has sent ahead."""
+
     def __init__(
         self, backlog: Backlog, owner: JobQueue, repeatable: bool, outbox: Outbox, ledger: Ledger
     ) -> None:
-        self.sent: dict[Worker, _Sent] = {}  # At most one for each running batch.
-        self.staged: dict[Job, _Sent] = {}  # Those that cannot be chosen for another batch.
+        self.sent: dict[BatchWorker, _SentBatch] = {}  # A worker is sent at most one batch ahead.
+        self.staged: dict[Job, _SentBatch] = {}  # Each staged job, with the batch that it is in.
         self._repeatable = repeatable
         self._backlog = backlog
         self._owner = owner
         self._ledger = ledger
         self._outbox = outbox
 
-    def send(self, worker: Worker, jobs: list[Job]) -> None:
-        sent = self.sent[worker] = _Sent(worker, jobs)
+    def send(self, worker: BatchWorker, jobs: list[Job]) -> None:
+        sent = self.sent[worker] = _SentBatch(worker, jobs)
         self._backlog.stage(jobs)
         for job in jobs:
             self.staged[job] = sent
@@ -47,12 +55,13 @@ class BatchesAhead:
         self._outbox.send(worker.peer, RunNext(worker.batches_started, [job.infer for job in jobs]))
 
     def recall(self, job: Job) -> None:
-        """Call it before the job leaves the queue."""
+        """Recall the job's batch, if the job is staged. Call before it leaves the backlog."""
         if sent := self.staged.get(job):
             self._recall(sent)
             self._unstage(sent, [job])
 
     def recall_any(self) -> bool:
+        """Recall the batch that was sent first. Return False if no job is staged."""
         job = next(iter(self.staged), None)
         if job is not None:
             self.recall(job)
@@ -62,18 +71,25 @@ class BatchesAhead:
         for sent in self.sent.values():
             self._recall(sent)
 
-    def recall_from(self, worker: Worker) -> None:
+    def recall_from(self, worker: BatchWorker) -> None:
         if sent := self.sent.get(worker):
             self._recall(sent)
 
-    def forget(self, worker: Worker) -> list[Job]:
-        """Return the jobs that it may have started unheard. Its loans end when it exits."""
+    def forget(self, worker: BatchWorker) -> list[Job]:
+        """Put the jobs that were sent ahead to this worker back in the queue.
+
+        If the batch had been recalled, return the jobs that were still staged: a lost worker may
+        have started them without saying so. A lost worker's holds on the inputs end when it exits.
+        """
         sent = self.sent.pop(worker, None)
         jobs = self._unstage(sent, sent.jobs) if sent else []
         return jobs if sent and sent.recalled else []
 
-    def settle(self, worker: Worker, started: bool) -> list[Job]:
-        """The worker has ended a batch. Return the jobs that it has gone on to."""
+    def settle(self, worker: BatchWorker, started: bool) -> list[Job]:
+        """The worker has ended its running batch, and says whether it `started` the next.
+
+        Return the jobs that it is now running. If it did not start them, they go back in the queue.
+        """
         sent = self.sent[worker]
         jobs = []
         if started and sent.recalled:
@@ -89,21 +105,24 @@ class BatchesAhead:
         return jobs
 
     def _reclaim(self, job: Job) -> Job:
+        """The worker started this job despite a recall. Return the job, or a placeholder for it."""
         if job.queue is not self._owner:
             self._ledger.hold(job.infer.inputs)
+            # The placeholder counts as answered, so the worker's reply to it is dropped.
             return Job(job.infer, job.client, job.arrived_ns, answered=True)
-        self.recall(job)  # It may have been sent to another since.
+        self.recall(job)  # It may have been sent ahead to another worker since.
         self._backlog.remove([job])
         return job
 
-    def _recall(self, sent: _Sent) -> None:
+    def _recall(self, sent: _SentBatch) -> None:
         if not sent.recalled:
             sent.recalled = True
             self._outbox.send(sent.worker.peer, RecallNext())
             if self._repeatable:
                 self._unstage(sent, sent.jobs)
 
-    def _unstage(self, sent: _Sent, jobs: list[Job]) -> list[Job]:
+    def _unstage(self, sent: _SentBatch, jobs: list[Job]) -> list[Job]:
+        """Return to the queue those of `jobs` that are still staged in `sent`, and list them."""
         jobs = [job for job in jobs if self.staged.get(job) is sent]
         self._backlog.unstage(jobs)
         for job in jobs:

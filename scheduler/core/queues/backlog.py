@@ -1,6 +1,8 @@
-"""All that waits for one generation, by priority, and within its limits of count and bytes.
+"""All the jobs that wait for one generation, with their priorities and the limits on the queue.
 
-A job's rank is twice its level of priority, and one more once it has been delayed.
+Jobs run in order of `rank`, the lowest first. A job's rank is twice its priority level, so `rank >>
+1` is the level. Under `timeout_action: DELAY`, 1 is added when the job's timeout passes. That puts
+it behind the rest of its own level, but still ahead of the next.
 """
 
 from collections.abc import Iterable
@@ -17,27 +19,37 @@ from shoal.scheduler.core.requests.queue_space import QueueSpace, QueueUsage
 
 
 class Backlog:
-    def __init__(self, spec: ModelSpec, limits: Limits, space: QueueSpace, owner: JobQueue) -> None:
+    """Keeps the batching queue, the counts and the forecast in step as jobs come and go.
+
+    It answers no job: the dispatcher that owns it does. The dispatcher reads `queue` directly,
+    which saves a call for each batch, but adds and removes jobs only through this class.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, lanes: Lanes, limits: Limits, space: QueueSpace, owner: JobQueue
+    ) -> None:
         self._batching = batching = spec.batching or Batching(())
         self.policies = [batching.policy, *batching.level_policies.values()]
-        self.count = 0
-        self.lanes = Lanes(spec)
+        self.count = 0  # All waiting jobs, including retries and those that were sent ahead.
+        # None until the model or one of its jobs needs deadlines.
         self.forecast: Forecast | None = None
+        # Whether jobs can differ in rank. If not, they simply run in order of arrival.
         self.ranked = batching.levels > 0 or batching.policy.delays
         self.queue = queue_for(spec, self.ranked)
-        self._suspects = SingleQueue()  # They go first, and alone.
+        self._retries = SingleQueue()  # Jobs of failed batches. They run first, one at a time.
         self._size_bytes = 0
-        self._level_counts: dict[int, int] = {}  # Only for a model with priorities.
+        self._level_counts: dict[int, int] = {}  # Jobs by level, if the model has priorities.
         self._spec = spec
+        self._lanes = lanes
         self._limits = limits
         self._space = space
         self._owner = owner
         space.allow(sum(policy.max_size for policy in self.policies))
 
-    def place(self, job: Job) -> QueuePolicy:
-        """Set the job's lane and rank, and return its level's policy."""
+    def assign(self, job: Job) -> QueuePolicy:
+        """Set the job's lane and rank, and return the queue policy of its priority level."""
         batching = self._batching
-        job.lane = self.lanes.of(job) if self.lanes.many else None
+        job.lane = self._lanes.of(job) if self._lanes.has_several else None
         if job.route_key is not None:
             job.lane = job.lane, job.route_key
         if not batching.levels:
@@ -48,9 +60,9 @@ class Backlog:
         return batching.level_policies.get(level, batching.policy)
 
     def refusal(self, job: Job, policy: QueuePolicy) -> str | None:
-        """Why there is no room for the job, if there is none. An empty queue takes any size."""
+        """Return why there is no room for the job, or None. An empty queue takes any size."""
         if policy.max_size:
-            if self._count_at(job) >= policy.max_size:
+            if self._count_at_level_of(job) >= policy.max_size:
                 return f"{QUEUE_FULL} ({policy.max_size} requests)"
         elif self.count >= self._limits.queue_requests:
             return f"{QUEUE_FULL} ({self._limits.queue_requests} requests)"
@@ -58,9 +70,13 @@ class Backlog:
             return f"{QUEUE_FULL} ({self._limits.queue_bytes} bytes)"
         return None
 
-    def yielding_to(self, job: Job, policy: QueuePolicy) -> Job | None:
-        """Levels share the server's limits, so the last of a lower one must make room."""
-        level_is_full = 0 < policy.max_size <= self._count_at(job)
+    def job_to_displace(self, job: Job, policy: QueuePolicy) -> Job | None:
+        """Return a job of lower priority that must give up its place to `job`, if there is one.
+
+        All levels share the server's limits. But if the job's own level is full, no other can make
+        room.
+        """
+        level_is_full = 0 < policy.max_size <= self._count_at_level_of(job)
         if level_is_full or not self.queue.line:
             return None
         last = self.queue.last()
@@ -71,17 +87,17 @@ class Backlog:
         self.count += 1
         self._size_bytes += job.infer.size_bytes
         self._space.add(1, job.infer.size_bytes)
-        if job.suspect:
-            self._suspects.add(job)
+        if job.retried_alone:
+            self._retries.add(job)
             return
         self.queue.add(job)
         if self._batching.levels:
-            self._level_counts[job.rank >> 1] = self._count_at(job) + 1
+            self._level_counts[job.rank >> 1] = self._count_at_level_of(job) + 1
         if self.forecast is not None:
             self.forecast.add(job)
 
     def delay(self, job: Job) -> None:
-        """Put it behind all of its level whose time is not up."""
+        """Move a job whose timeout has passed behind the other jobs of its level."""
         if self.forecast is not None:
             self.forecast.remove([job])
         self.queue.rerank(job, job.rank | 1)
@@ -89,20 +105,26 @@ class Backlog:
             self.forecast.add(job)
 
     def choose(self, now_ns: int, singly: bool = False) -> list[Job]:
-        if self._suspects.line:
-            return self._suspects.first()
+        """Return the next batch, or [] if none is due. `singly` asks for one job, at once."""
+        if self._retries.line:
+            return self._retries.first()
         return self.queue.first() if singly else self.queue.choose(now_ns)
 
     def stage(self, jobs: list[Job]) -> None:
-        """They still count, but cannot be chosen or listed. Not for a queue with ranks."""
+        """Hide jobs that were sent ahead from `choose` and `jobs`. They still count as waiting.
+
+        This is only for a queue without ranks, since `unstage` must be able to put them back in
+        front.
+        """
         self.queue.remove(jobs)
 
     def unstage(self, jobs: list[Job]) -> None:
+        """Put staged jobs back at the front of the queue, in their order."""
         for job in reversed(jobs):
             self.queue.add_first(job)
 
     def remove(self, jobs: list[Job], staged: bool = False) -> None:
-        """One job, or a batch."""
+        """Remove one job, or the jobs of one batch. `staged` says that they were sent ahead."""
         size_bytes = 0
         for job in jobs:
             job.queue = None
@@ -110,8 +132,8 @@ class Backlog:
         self.count -= len(jobs)
         self._size_bytes -= size_bytes
         self._space.remove(len(jobs), size_bytes)
-        if jobs[0].suspect:
-            self._suspects.remove(jobs)
+        if jobs[0].retried_alone:
+            self._retries.remove(jobs)
             return
         if not staged:
             self.queue.remove(jobs)
@@ -125,20 +147,27 @@ class Backlog:
             return None
         return QueueUsage(self.count, self._size_bytes, self.queue.oldest().arrived_ns)
 
+    def last(self) -> Job:
+        """The job that would run last. Call only if `usage` is not None."""
+        return self.queue.last()
+
     def jobs(self) -> list[Job]:
-        return [*self._suspects, *self.queue]
+        """The waiting jobs in their order, except for those that are staged."""
+        return [*self._retries, *self.queue]
 
     def start_forecast(self, staged: Iterable[Job] = ()) -> Forecast:
+        """Return the forecast, making it first if there is none. It counts `staged` jobs too."""
         if self.forecast is None:
             self.forecast = Forecast(self._spec)
             for job in (*staged, *self.queue):
                 self.forecast.add(job)
         return self.forecast
 
-    def _count_at(self, job: Job) -> int:
+    def _count_at_level_of(self, job: Job) -> int:
+        """How many jobs wait at this job's priority level, not counting retries."""
         if self._batching.levels:
             return self._level_counts.get(job.rank >> 1, 0)
-        return self.count - len(self._suspects.line)
+        return self.count - len(self._retries.line)
 
     def _uncount_levels(self, jobs: Iterable[Job]) -> None:
         for job in jobs:

@@ -1,5 +1,15 @@
-"""Which waiting requests form the next batch, and when."""
+"""Batching policies: which waiting requests form the next batch, and when it leaves.
 
+A policy is a subclass of `BatchQueue`, whose docstring says what it must implement. `queue_for`
+chooses one from a model's configuration. `SingleQueue` is the smallest example, and the direct
+strategy for sequences (`SlotQueue`, in the `sequences` package) is one that waits for a batch to
+fill.
+
+A policy only orders and groups jobs. Queue limits, timeouts, retries and the choice of a worker are
+the dispatcher's business. `shoal.testing` forms its batches with the same classes.
+"""
+
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
@@ -10,18 +20,44 @@ from shoal.scheduler.core.queues.lines import JobLine, RankedLine
 from shoal.scheduler.core.requests.job import Job
 from shoal.scheduler.core.timers import NEVER
 
-_LOOKAHEAD: Final = 16  # How many ripe lanes are compared, so that more of them cost no more.
+# At most this many ready lanes are compared, which bounds the cost of choosing a batch.
+_MAX_COMPARED_LANES: Final = 16
 
 
-class SingleQueue:
-    """Without `dynamic_batching`: one request at a time.
+class BatchQueue(ABC):
+    """The base of every batching policy. It keeps the waiting jobs in order, in `line`.
 
-    A job's `rank` and `lane` must be set before it is added, and stay until it has left.
+    A subclass must implement `choose`. Beyond that:
+
+    - If `choose` can hold jobs back, override `due_ns`. Otherwise nothing would ask for them again
+      until another request arrived.
+    - If the policy keeps records of its own about the jobs, override `add`, `add_first`, `remove`
+      and `rerank` to keep them up to date, as `DynamicBatcher` does.
+    - `oldest` and `kept_apart` have defaults that a policy may improve on.
+
+    The caller sets a job's `lane` and `rank` before adding it. While the job waits, its lane stays
+    the same, and its rank changes only through `rerank`.
     """
 
     def __init__(self, ranked: bool = False) -> None:
+        """`ranked` says that jobs can differ in rank. If not, a faster line is used."""
         self._new_line: Callable[[], JobLine] = RankedLine if ranked else OrderedDict
+        # Every waiting job: the lowest rank first, and each rank in order of arrival.
         self.line: JobLine = self._new_line()
+
+    @abstractmethod
+    def choose(self, now_ns: int) -> list[Job]:
+        """Return the batch that should run now, or [] to wait for more requests.
+
+        The jobs must all have the same `lane`, and at most `max_batch_size` rows between them.
+        Leave them in the queue: the caller may decide not to run them, and calls `remove` if it
+        does run them. `now_ns` is `NEVER` when no more requests are expected, and nothing may then
+        be held back.
+        """
+
+    def due_ns(self) -> int:
+        """After `choose` has returned [], when it will return a batch even if no request comes."""
+        return NEVER
 
     def __iter__(self) -> Iterator[Job]:
         return iter(self.line)
@@ -30,44 +66,48 @@ class SingleQueue:
         self.line[job] = None
 
     def add_first(self, job: Job) -> None:
+        """Put a job back at the front, after a recall. Only for a queue without ranks."""
         self.add(job)
         _move_to_front(job, self.line)
 
     def remove(self, jobs: list[Job]) -> None:
-        """They are of one lane."""
+        """Remove one job, or the jobs of one batch. Either way they all have the same lane."""
         for job in jobs:
             del self.line[job]
 
     def rerank(self, job: Job, rank: int) -> None:
+        """Give a waiting job another rank, and put it last among the jobs of that rank."""
         del self.line[job]
         job.rank = rank
         self.line[job] = None
 
-    def choose(self, now_ns: int) -> list[Job]:
-        """The batch that is due at this time, if there is one."""
-        return self.first()
-
     def first(self) -> list[Job]:
-        """The next request as a batch of its own, if there is one."""
+        """Return the next job as a batch of its own, or [] if the queue is empty."""
         return [next(iter(self.line))] if self.line else []
 
     def oldest(self) -> Job:
+        """The job that has waited longest. The default is exact only if all ranks are equal."""
         return next(iter(self.line))
 
     def last(self) -> Job:
-        """The one that would run last."""
+        """The job that would run last, and so is the first to be refused when room is short."""
         return next(reversed(self.line))
 
-    def due_ns(self) -> int:
-        """When a batch will be due though nothing more arrives, given that none is now."""
-        return NEVER
-
     def kept_apart(self, batch: list[Job]) -> int:
-        """How many more requests it would have had room for, had their shapes allowed."""
+        """For the metrics: how many more jobs would have joined `batch`, but for their lanes."""
         return 0
 
 
+class SingleQueue(BatchQueue):
+    """Runs one request at a time. It serves models without `dynamic_batching`, and retries."""
+
+    def choose(self, now_ns: int) -> list[Job]:
+        return self.first()
+
+
 class _Lane:
+    """The waiting jobs that can share a batch with each other, and their total of rows."""
+
     __slots__ = ("jobs", "rows")
 
     def __init__(self, jobs: JobLine) -> None:
@@ -75,20 +115,30 @@ class _Lane:
         self.rows = 0
 
 
-class DynamicBatcher(SingleQueue):
+class DynamicBatcher(BatchQueue):
+    """Triton's `dynamic_batching`: waits up to a delay for a batch of a preferred size.
+
+    Jobs are grouped by lane, and a batch is always the first few jobs of one lane. A batch leaves
+    early if it has a preferred size, or if waiting could not give it one. Once the oldest job has
+    waited for `max_queue_delay_microseconds`, the lane of the first job in line leaves with
+    whatever it has.
+    """
+
     def __init__(self, spec: ModelSpec, ranked: bool = False) -> None:
         super().__init__(ranked)
         assert spec.batching is not None
         self._max_rows = spec.max_batch_size
-        self._preferred = frozenset(spec.batching.preferred_rows)
-        self._least_preferred = min(self._preferred)
-        self._most_preferred = max(self._preferred)
+        self._preferred_rows = frozenset(spec.batching.preferred_rows)
+        self._min_preferred_rows = min(self._preferred_rows)
+        self._max_preferred_rows = max(self._preferred_rows)
         self._delay_ns = spec.batching.max_delay_ns
         self._ranked = ranked
+        # The jobs in order of arrival. Without ranks, the line is in that order already.
         self._arrivals: JobLine = OrderedDict() if ranked else self.line
         self._lanes: dict[Hashable, _Lane] = {}
-        # Those that may have rows enough to leave before their time.
-        self._ripe: OrderedDict[_Lane, None] = OrderedDict()
+        # The lanes that have at least the smallest preferred size, and so may have a batch that can
+        # leave before the delay is over.
+        self._ready_lanes: OrderedDict[_Lane, None] = OrderedDict()
 
     def add(self, job: Job) -> None:
         self.line[job] = None
@@ -99,8 +149,8 @@ class DynamicBatcher(SingleQueue):
             lane = self._lanes[job.lane] = _Lane(self._new_line())
         lane.jobs[job] = None
         lane.rows += job.infer.rows
-        if lane.rows >= self._least_preferred:
-            self._ripe[lane] = None
+        if lane.rows >= self._min_preferred_rows:
+            self._ready_lanes[lane] = None
 
     def add_first(self, job: Job) -> None:
         super().add_first(job)
@@ -114,7 +164,7 @@ class DynamicBatcher(SingleQueue):
             if self._ranked:
                 del self._arrivals[job]
             lane.rows -= job.infer.rows
-        self._reconsider(lane)
+        self._update_readiness(lane)
         if not lane.jobs:
             del self._lanes[jobs[0].lane]
 
@@ -123,19 +173,22 @@ class DynamicBatcher(SingleQueue):
         del lane.jobs[job]
         super().rerank(job, rank)
         lane.jobs[job] = None
-        self._reconsider(lane)
+        self._update_readiness(lane)
 
     def choose(self, now_ns: int) -> list[Job]:
         if not self._lanes:
             return []
-        first = self._lanes[next(iter(self.line)).lane]
+        first_lane = self._lanes[next(iter(self.line)).lane]
         if now_ns >= self.due_ns():
-            return self._batch_of(first, must_leave=True)
-        while self._ripe:
-            lane = first if first in self._ripe else min(islice(self._ripe, _LOOKAHEAD), key=_turn)
+            return self._batch_of(first_lane, must_leave=True)
+        while self._ready_lanes:
+            if first_lane in self._ready_lanes:
+                lane = first_lane
+            else:
+                lane = min(islice(self._ready_lanes, _MAX_COMPARED_LANES), key=_lane_order)
             if batch := self._batch_of(lane, must_leave=False):
                 return batch
-            del self._ripe[lane]
+            del self._ready_lanes[lane]  # It has no batch to offer until its jobs change.
         return []
 
     def oldest(self) -> Job:
@@ -150,34 +203,39 @@ class DynamicBatcher(SingleQueue):
         room = self._max_rows - sum([job.infer.rows for job in batch])
         return min(room, len(self.line) - len(self._lanes[batch[0].lane].jobs))
 
-    def _reconsider(self, lane: _Lane) -> None:
-        if lane.rows >= self._least_preferred:
-            self._ripe[lane] = None
+    def _update_readiness(self, lane: _Lane) -> None:
+        if lane.rows >= self._min_preferred_rows:
+            self._ready_lanes[lane] = None
         else:
-            self._ripe.pop(lane, None)
+            self._ready_lanes.pop(lane, None)
 
     def _batch_of(self, lane: _Lane, must_leave: bool) -> list[Job]:
-        if must_leave and lane.rows <= self._least_preferred:
+        """Return the lane's next batch. Unless it `must_leave`, return [] if waiting could help."""
+        if must_leave and lane.rows <= self._min_preferred_rows:
             return list(lane.jobs)
+        # The first jobs of the lane, as far as they fit in `max_batch_size`.
         fitting: list[Job] = []
         rows = 0
-        preferred = 0  # How many jobs make the largest preferred size.
-        within = 0  # How many stay within the largest that could be preferred.
+        # How many of those jobs add up exactly to the largest preferred size in reach.
+        preferred_count = 0
+        within_count = 0  # How many of those jobs fit in the largest of all preferred sizes.
         for job in lane.jobs:
             rows += job.infer.rows
             if rows > self._max_rows:
                 break
             fitting.append(job)
-            if rows <= self._most_preferred:
-                within = len(fitting)
-                if rows in self._preferred:
-                    preferred = within
-        if must_leave and self._delay_ns:  # Time has run out: preference no longer counts.
+            if rows <= self._max_preferred_rows:
+                within_count = len(fitting)
+                if rows in self._preferred_rows:
+                    preferred_count = within_count
+        # A delay has run out, so as many jobs leave as fit. With no delay configured, every batch
+        # must leave, and preferred sizes still count.
+        if must_leave and self._delay_ns:
             return fitting
-        if preferred:
-            return fitting[:preferred]
-        if rows > self._most_preferred:  # Waiting cannot bring a preferred size.
-            return fitting[: within or 1]
+        if preferred_count:
+            return fitting[:preferred_count]
+        if rows > self._max_preferred_rows:  # Waiting cannot bring a preferred size.
+            return fitting[: within_count or 1]
         return fitting if must_leave else []
 
 
@@ -186,12 +244,14 @@ def _move_to_front(job: Job, line: JobLine) -> None:
     line.move_to_end(job, last=False)
 
 
-def _turn(lane: _Lane) -> tuple[int, int]:
+def _lane_order(lane: _Lane) -> tuple[int, int]:
+    """A key that sorts lanes by their first jobs: by rank, and then by arrival."""
     first = next(iter(lane.jobs))
     return first.rank, first.arrived_ns
 
 
-def queue_for(spec: ModelSpec, ranked: bool = False) -> SingleQueue:
+def queue_for(spec: ModelSpec, ranked: bool = False) -> BatchQueue:
+    """Choose the batching policy for a model. Add a new policy here."""
     if spec.batching and spec.max_batch_size:
         return DynamicBatcher(spec, ranked)
     return SingleQueue(ranked)

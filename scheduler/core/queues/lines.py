@@ -1,4 +1,4 @@
-"""Jobs in the order in which they are to run."""
+"""Ordered sets of jobs, in which a `BatchQueue` keeps them in the order that they are to run."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -10,7 +10,11 @@ from shoal.scheduler.core.requests.job import Job
 
 
 class JobLine(Protocol):
-    """The part of `OrderedDict` that queues use. Without ranks, it serves as it is."""
+    """An ordered set of jobs. `line[job] = None` adds one, and `del line[job]` removes it.
+
+    The interface is that of a dictionary so that a plain `OrderedDict`, which is written in C, can
+    serve a model without priorities. `RankedLine` is the other implementation.
+    """
 
     def __setitem__(self, job: Job, nothing: None, /) -> None: ...
 
@@ -24,26 +28,27 @@ class JobLine(Protocol):
 
 
 class RankedLine:
-    """The lowest rank first, and each rank in order of arrival."""
+    """A `JobLine` with the lowest rank first, and each rank first in, first out."""
 
     def __init__(self) -> None:
         self._by_rank: dict[int, OrderedDict[Job, None]] = {}
-        self._ranks: list[int] = []  # Ascending. A model may have 2**64 levels, so only those used.
+        # The ranks that have jobs, in ascending order. A model may declare 2**64 levels.
+        self._ranks: list[int] = []
         self._length = 0
 
     def __setitem__(self, job: Job, nothing: None, /) -> None:
-        peers = self._by_rank.get(job.rank)
-        if peers is None:
-            peers = self._by_rank[job.rank] = OrderedDict()
+        same_rank = self._by_rank.get(job.rank)
+        if same_rank is None:
+            same_rank = self._by_rank[job.rank] = OrderedDict()
             insort(self._ranks, job.rank)
-        peers[job] = None
+        same_rank[job] = None
         self._length += 1
 
     def __delitem__(self, job: Job, /) -> None:
-        peers = self._by_rank[job.rank]
-        del peers[job]
+        same_rank = self._by_rank[job.rank]
+        del same_rank[job]
         self._length -= 1
-        if not peers:
+        if not same_rank:
             del self._by_rank[job.rank], self._ranks[bisect_left(self._ranks, job.rank)]
 
     def __iter__(self) -> Iterator[Job]:

@@ -1,4 +1,18 @@
-"""The dispatcher of a model without sequences: one queue, and any instance for any batch."""
+"""The dispatcher of a model without sequences: it has one queue, and any worker runs any batch.
+
+Read `submit`, `admit` and `advance` first: they are the whole path of an ordinary request. The rest
+of the class handles three optional features.
+
+- Timeouts, as in Triton. A job that has waited too long is refused, or with `timeout_action: DELAY`
+  is moved behind the others of its priority level.
+- Deadlines, from `shoal.latency_target_ms` or a request's own `timeout`. While the workers are
+  busy, a job is refused as soon as the `Forecast` shows that it would finish too late. That is
+  checked when the job arrives, and again when its batch is about to leave.
+- Sending ahead. A busy worker may be sent its next batch early: see `ahead.py`.
+
+This class decides when to ask for a batch, and which worker gets it. Which jobs are in the batch is
+up to the policy in `batching.py`.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Final
@@ -15,21 +29,30 @@ from shoal.scheduler.core.queues.ahead import BatchesAhead
 from shoal.scheduler.core.queues.backlog import Backlog
 from shoal.scheduler.core.queues.dispatcher import EXPIRED, Dispatcher, start_iterating
 from shoal.scheduler.core.queues.forecast import Forecast
-from shoal.scheduler.core.queues.worker import Batch, SequenceWorker, Worker
+from shoal.scheduler.core.queues.lanes import Lanes
+from shoal.scheduler.core.queues.worker import Batch, BatchWorker, SequenceWorker
 from shoal.scheduler.core.requests.job import Job
-from shoal.scheduler.core.requests.queue_space import CROWDED, QueueSpace, QueueUsage
+from shoal.scheduler.core.requests.queue_space import ALL_QUEUES_FULL, QueueSpace, QueueUsage
 from shoal.scheduler.core.requests.timeouts import Timeouts
 from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER, Timers
 
-_TOO_LATE: Final = (  # Triton would let it wait, and then give the first three words.
+# Triton would let such a request wait, and then fail it with the first three of these words.
+_TOO_LATE: Final = (
     "Request timeout expired, or would: given its timeout or latency target, "
     "the model is too busy to meet its deadline"
 )
-# Beside a longer batch than this, the round trip to the next is too small to matter.
+# Sending ahead saves one round trip to the scheduler. Beside a batch on the CPU that takes longer
+# than this, the saving is too small to matter.
 _SHORT_BATCH_NS: Final = 20 * MILLISECOND_NS
 
 
 class StatelessDispatcher(Dispatcher):
+    """Queues one generation's jobs in a `Backlog`, and gives batches to the worker idle longest.
+
+    `Dispatcher` explains the methods that are overridden here. This class is also the `AheadSender`
+    of its workers.
+    """
+
     def __init__(
         self,
         label: str,
@@ -44,16 +67,21 @@ class StatelessDispatcher(Dispatcher):
         tickets: Iterator[int],
     ) -> None:
         super().__init__(label, spec, statistics, timers, outbox, ledger, queue_space, tickets)
-        self._backlog = Backlog(spec, limits, queue_space, self)
-        self._ahead = BatchesAhead(self._backlog, self, spec.repeatable, outbox, ledger)
-        self._ahead_below_ns = 0  # A batch is sent ahead if the last took less than this.
-        self._last_batch_ns = _SHORT_BATCH_NS
-        self._full_rows = spec.batching.preferred_rows[-1] if spec.batching else 1
-        self._refusals = Timeouts(self)
-        self._delays = Timeouts(self)
-        self._targets = Timeouts(self)
-        self._next_timeout_ns = NEVER  # No later than the first of those three.
+        self._lanes = Lanes(spec)
+        self._backlog = Backlog(spec, self._lanes, limits, queue_space, self)
         self._waits_to_fill = spec.batching is not None and spec.batching.max_delay_ns > 0
+
+        self._ahead = BatchesAhead(self._backlog, self, spec.repeatable, outbox, ledger)
+        # Batches are sent ahead while the latest took less than this: 0 is never, `NEVER` always.
+        self._ahead_below_ns = 0
+        self._last_batch_ns = _SHORT_BATCH_NS  # How long the latest batch took.
+        self._full_rows = spec.batching.preferred_rows[-1] if spec.batching else 1
+
+        self._reject_timeouts = Timeouts(self)  # Jobs that are refused when their timeout passes.
+        self._delay_timeouts = Timeouts(self)  # Jobs that are moved back when their timeout passes.
+        self._deadlines = Timeouts(self)  # Jobs with a deadline that no timeout would enforce.
+        self._next_timeout_ns = NEVER  # Nothing in those three is due before this time.
+        # If requests may bring deadlines, learn the batches' durations before the first one does.
         if any(one.allow_timeout_override and not one.delays for one in self._backlog.policies):
             self._backlog.start_forecast()
 
@@ -65,14 +93,15 @@ class StatelessDispatcher(Dispatcher):
         super().update(options)
         if options.latency_target_ns:
             self._backlog.start_forecast(self._ahead.staged)
-        self._choose_sending()
+        self._ahead_below_ns = self._send_ahead_limit_ns()
 
-    def joined(self, worker: SequenceWorker) -> None:
-        super().joined(worker)
-        self._choose_sending()
+    def worker_joined(self, worker: SequenceWorker) -> None:
+        super().worker_joined(worker)
+        self._ahead_below_ns = self._send_ahead_limit_ns()
 
-    def left(self, worker: Worker, failure: Failure) -> None:
-        super().left(worker, failure)
+    def worker_left(self, worker: BatchWorker, failure: Failure) -> None:
+        super().worker_left(worker, failure)
+        # The worker may have started these jobs. They stay queued only if they may run twice.
         for job in self._ahead.forget(worker):
             if not self._may_retry():
                 self.withdraw(job, failure, FailureCause.BACKEND)
@@ -86,14 +115,12 @@ class StatelessDispatcher(Dispatcher):
         self._statistics.last_request_ns = job.arrived_ns
         backlog, idle = self._backlog, self._idle
         # Under light load there is nothing to wait for or to batch with, so skip the queue.
-        at_once = (
-            alone and idle and not (self._waits_to_fill or backlog.count or self.unavailable_reason)
-        )
-        if at_once and not idle[0].rate_limited:
+        must_queue = not alone or self._waits_to_fill or backlog.count or self.unavailable_reason
+        if not must_queue and idle and not idle[0].rate_limited:
             if self._bind is not None:
                 self._bind(job)
             worker = idle.popleft()
-            worker.run(self._batch_of(worker, [job], job.arrived_ns))
+            worker.run(self._start_batch(worker, [job], job.arrived_ns))
         else:
             self.admit(job)
 
@@ -101,23 +128,27 @@ class StatelessDispatcher(Dispatcher):
         backlog = self._backlog
         if self._bind is not None:
             self._bind(job)
-        policy = backlog.place(job)
-        exempt = job.admitted or job.suspect  # Admitted with its first piece, or before it ran.
+        policy = backlog.assign(job)
         if self.unavailable_reason:
             self.refuse(job, self.unavailable_reason, Refusal.UNAVAILABLE)
             return
-        if not exempt and backlog.refusal(job, policy) and (reason := self._make_room(job, policy)):
+        # A later piece of a split request and a retry were both admitted once already. No limit or
+        # deadline applies to them.
+        exempt = job.admitted or job.retried_alone
+        is_full = not exempt and backlog.refusal(job, policy) is not None
+        reason = self._make_room(job, policy) if is_full else None
+        if reason is not None:
             self.refuse(job, reason, Refusal.QUEUE_FULL)
             return
         backlog.add(job)
-        self._timers.wake(self)
-        timed = policy.timeout_ns or policy.allow_timeout_override
+        self._timers.wake(self)  # Batches form in `advance`, once this turn's requests are all in.
+        has_timeout = policy.timeout_ns or policy.allow_timeout_override
         if exempt:
             job.deadline_ns = NEVER
-        elif timed or self.options.latency_target_ns or job.deadline_ns != NEVER:
-            self._set_times(job, policy)
+        elif has_timeout or self.options.latency_target_ns or job.deadline_ns != NEVER:
+            self._set_time_limits(job, policy)
             if job.deadline_ns != NEVER:
-                self._refuse_if_hopeless(job)
+                self._refuse_if_too_late(job)
 
     def withdraw(
         self, job: Job, failure: Failure, cause: FailureCause | Refusal = FailureCause.OTHER
@@ -129,18 +160,17 @@ class StatelessDispatcher(Dispatcher):
 
     def refuse_all(self, reason: str) -> None:
         self._ahead.recall_all()
-        # With no trouble, those that a worker still holds may yet run or be handed over.
-        for job in [
-            *(self._ahead.staged if self.unavailable_reason else ()),
-            *self._backlog.jobs(),
-        ]:
-            self._turn_out(job, reason, Refusal.UNAVAILABLE)
+        # Jobs that are still staged wait to hear whether their worker has started them. Unless the
+        # model is unavailable, they are spared: they may yet run, or be handed to a successor.
+        staged = list(self._ahead.staged) if self.unavailable_reason else []
+        for job in [*staged, *self._backlog.jobs()]:
+            self._refuse_waiting(job, reason, Refusal.UNAVAILABLE)
 
     def usage(self) -> QueueUsage | None:
         return self._backlog.usage()
 
     def refuse_newest(self) -> None:
-        self._turn_out(self._backlog.queue.last(), CROWDED, Refusal.QUEUE_FULL)
+        self._refuse_waiting(self._backlog.last(), ALL_QUEUES_FULL, Refusal.QUEUE_FULL)
 
     def hand_over(self, successor_for: Callable[[Job], Dispatcher | None]) -> None:
         self._ahead.recall_all()
@@ -152,24 +182,26 @@ class StatelessDispatcher(Dispatcher):
     def advance(self, now_ns: int) -> None:
         backlog, idle = self._backlog, self._idle
         if self._next_timeout_ns <= now_ns:
-            self._time_out(now_ns)
-        due_ns = NEVER
+            self._apply_timeouts(now_ns)
+        due_ns = NEVER  # When the batching policy next wants to be asked for a batch.
         while idle and backlog.count:
             jobs = backlog.choose(NEVER if self._flushing else now_ns, self._unbatched)
             if not jobs:
-                # A recall may come too late, and the batch then runs twice.
+                # A worker is idle, so take back a batch that waits at a busy one. The model must be
+                # repeatable, because the batch runs twice if the recall comes too late.
                 if self.spec.repeatable and self._ahead.recall_any():
                     continue
                 due_ns = backlog.queue.due_ns()
                 break
-            if backlog.forecast is not None and self._shed(jobs, backlog.forecast, now_ns):
-                continue
+            forecast = backlog.forecast
+            if forecast is not None and self._shed_late_jobs(jobs, forecast, now_ns):
+                continue  # Some of the jobs were refused, so the batch must be chosen again.
             if (worker := self._take_worker()) is None:
-                break
-            if backlog.lanes.many and not (jobs[0].suspect or self._unbatched):
+                break  # The rate limiter calls `advance` again when a worker may run.
+            if self._lanes.has_several and not (jobs[0].retried_alone or self._unbatched):
                 self._statistics.kept_apart += backlog.queue.kept_apart(jobs)
             backlog.remove(jobs)
-            worker.run(self._batch_of(worker, jobs, now_ns))
+            worker.run(self._start_batch(worker, jobs, now_ns))
         if backlog.count:
             if self._last_batch_ns < self._ahead_below_ns and not idle:
                 self._send_ahead(now_ns)
@@ -177,139 +209,167 @@ class StatelessDispatcher(Dispatcher):
         if self._on_advance is not None:
             self._on_advance()
 
-    def run_rescheduled(self, worker: Worker) -> None:
-        jobs = self._backlog.lanes.first_batch(worker.resumable_jobs())
+    def run_rescheduled(self, worker: BatchWorker) -> None:
+        jobs = self._lanes.first_batch(worker.resumable_jobs())
         if jobs and worker.may_run():
             self.worker_unavailable(worker)
             worker.run(Batch(jobs, self._timers.now_ns, rescheduled=True))
 
-    def recall_from(self, worker: Worker) -> None:
+    def recall_from(self, worker: BatchWorker) -> None:
         self._ahead.recall_from(worker)
         self._timers.wake(self)
 
-    def take_sent_batch(self, worker: Worker, started: bool) -> Batch | None:
+    def take_sent_batch(self, worker: BatchWorker, started: bool) -> Batch | None:
         jobs = self._ahead.settle(worker, started)
         self._timers.wake(self)
-        return self._batch_of(worker, jobs, self._timers.now_ns) if jobs else None
+        return self._start_batch(worker, jobs, self._timers.now_ns) if jobs else None
 
     def complete(self, batch: Batch, done: BatchDone) -> None:
         duration_ns = self._last_batch_ns = self._timers.now_ns - batch.started_ns
         if (forecast := self._backlog.forecast) is not None:
-            forecast.ended(batch.jobs, None if done.raised else duration_ns)
-        Dispatcher.complete(self, batch, done)
+            forecast.batch_ended(batch.jobs, None if done.raised else duration_ns)
+        Dispatcher.complete(self, batch, done)  # Faster than `super()`, and every batch comes here.
 
     def lose(self, batch: Batch, failure: Failure) -> None:
         if (forecast := self._backlog.forecast) is not None:
-            forecast.ended(batch.jobs, None)
+            forecast.batch_ended(batch.jobs, None)
         self._retry_or_fail(batch, failure)
 
     def _requeue(self, job: Job) -> None:
         self._backlog.add(job)
 
-    def _take_worker(self) -> Worker | None:
+    def _take_worker(self) -> BatchWorker | None:
+        """Take the worker that has been idle longest, of those that the rate limiter lets run."""
         for worker in self._idle:
             if not worker.rate_limited or worker.may_run():
                 self._idle.remove(worker)
                 return worker
         return None
 
-    def _batch_of(self, worker: Worker, jobs: list[Job], now_ns: int) -> Batch:
+    def _start_batch(self, worker: BatchWorker, jobs: list[Job], now_ns: int) -> Batch:
+        """Make a `Batch` of jobs that start now, and tell the forecast and the statistics."""
         backlog = self._backlog
         if backlog.forecast is not None:
-            backlog.forecast.began(jobs, now_ns, cold=not worker.batches_started)
-        if backlog.lanes.padding is not None:
-            backlog.lanes.count_padding(jobs, self._statistics)
+            backlog.forecast.batch_started(jobs, now_ns, cold=not worker.batches_started)
+        if self._lanes.padding is not None:
+            self._lanes.count_padding(jobs, self._statistics)
         return Batch(jobs, now_ns)
 
-    def _choose_sending(self) -> None:
+    # Sending ahead.
+
+    def _send_ahead_limit_ns(self) -> int:
+        """Return the duration of a batch below which this model's batches are sent ahead."""
         wanted, spec = self.options.send_ahead, self.spec
-        if (
-            wanted is False
-            or self._backlog.ranked
-            or (not wanted and (spec.decoupled or spec.iterative))
-        ):  # Once sent, it could not yield to a priority.
-            self._ahead_below_ns = 0
-        elif wanted or (spec.repeatable and any(one.on_gpu for one in self._workers)):
-            self._ahead_below_ns = NEVER
-        else:  # With one worker, no other can come to idle while the batch is held.
-            self._ahead_below_ns = _SHORT_BATCH_NS if len(self._workers) == 1 else 0
+        if self._backlog.ranked:  # A job of higher priority could not overtake a batch once sent.
+            return 0
+        if wanted is not None:  # The model sets `shoal.send_ahead`.
+            return NEVER if wanted else 0
+        if spec.decoupled or spec.iterative:
+            return 0
+        if spec.repeatable and any(one.on_gpu for one in self._workers):
+            return NEVER
+        # With several workers, one might fall idle while a batch waits at another.
+        return _SHORT_BATCH_NS if len(self._workers) == 1 else 0
 
     def _send_ahead(self, now_ns: int) -> None:
-        """Only a full batch goes, since any other might yet grow."""
+        """Send each busy worker its next batch. Only a full one goes, since any other may grow."""
         forecast = self._backlog.forecast
         for worker in self._workers:
             if worker.can_take_next:
                 jobs = self._backlog.choose(now_ns, self._unbatched)
-                if sum([job.infer.rows for job in jobs]) < self._full_rows or jobs[0].suspect:
+                if sum([job.infer.rows for job in jobs]) < self._full_rows or jobs[0].retried_alone:
                     return
                 if forecast is not None and not forecast.has_time(jobs, now_ns):
                     return
                 worker.expect_next(self)
                 self._ahead.send(worker, jobs)
 
+    # Limits, timeouts and deadlines.
+
     def _make_room(self, job: Job, policy: QueuePolicy) -> str | None:
-        """Return why the job is refused after all, if it is."""
+        """The queue is full: try to make room for the job. Return why there is none, or None."""
         if self._idle:
-            self.advance(self._timers.now_ns)  # What an idle instance can take does not count.
+            self.advance(self._timers.now_ns)  # Jobs that an idle worker can take need no room.
         while refusal := self._backlog.refusal(job, policy):
-            if (lesser := self._backlog.yielding_to(job, policy)) is None:
+            if (displaced := self._backlog.job_to_displace(job, policy)) is None:
                 return refusal
             reason = f"{refusal}, and one of higher priority took its place"
-            self._turn_out(lesser, reason, Refusal.PRIORITY)
+            self._refuse_waiting(displaced, reason, Refusal.PRIORITY)
         return None
 
-    def _set_times(self, job: Job, policy: QueuePolicy) -> None:
-        job.aim_within(self.options.latency_target_ns)
-        own_ns = job.timeout_ns if policy.allow_timeout_override else NEVER
-        timeout_ns = min(own_ns, job.arrived_ns + (policy.timeout_ns or NEVER))
+    def _set_time_limits(self, job: Job, policy: QueuePolicy) -> None:
+        """Set the job's deadline, and arrange to act when its timeout or its deadline passes.
+
+        A timeout limits only the wait in the queue, while a deadline is for the end of the job's
+        batch. The request's own `timeout` is both, unless the policy only delays jobs that time
+        out.
+        """
+        job.apply_latency_target(self.options.latency_target_ns)
+        own_timeout_ns = job.timeout_ns if policy.allow_timeout_override else NEVER
+        timeout_ns = min(own_timeout_ns, job.arrived_ns + (policy.timeout_ns or NEVER))
         if timeout_ns < NEVER:
-            (self._delays if policy.delays else self._refusals).add(job, timeout_ns)
+            (self._delay_timeouts if policy.delays else self._reject_timeouts).add(job, timeout_ns)
         if job.deadline_ns < (NEVER if policy.delays else timeout_ns):
-            self._targets.add(job, job.deadline_ns)
+            self._deadlines.add(job, job.deadline_ns)
         if not policy.delays:
-            job.deadline_ns = min(job.deadline_ns, own_ns)
+            job.deadline_ns = min(job.deadline_ns, own_timeout_ns)
         self._next_timeout_ns = min(self._next_timeout_ns, timeout_ns, job.deadline_ns)
 
-    def _time_out(self, now_ns: int) -> None:
-        while job := self._refusals.take(now_ns):
-            self._turn_out(job, EXPIRED, Refusal.QUEUE_TIMEOUT)
-        while job := self._delays.take(now_ns):
+    def _apply_timeouts(self, now_ns: int) -> None:
+        """Deal with every waiting job whose timeout or deadline has passed."""
+        while job := self._reject_timeouts.take(now_ns):
+            self._refuse_waiting(job, EXPIRED, Refusal.QUEUE_TIMEOUT)
+        while job := self._delay_timeouts.take(now_ns):
             self._backlog.delay(job)
-            if job.place is not None:  # Under `preserve_ordering`, it holds up no other now.
+            # Under `preserve_ordering`, the jobs that now run first must not wait for its response.
+            if job.place is not None:
                 job.place.leave()
-        while job := self._targets.take(now_ns):
+        while job := self._deadlines.take(now_ns):
             if self._overloaded():
-                self._turn_out(job, _TOO_LATE, Refusal.DEADLINE)
-            else:  # It waits for a batch to fill, or for a worker to start, and not for others.
+                self._refuse_waiting(job, _TOO_LATE, Refusal.DEADLINE)
+            else:
+                # The job waits for its batch to fill, or for a worker to load. Refusing it would
+                # help no other job.
                 job.deadline_ns = NEVER
-        timeouts = self._refusals, self._delays, self._targets
+        timeouts = self._reject_timeouts, self._delay_timeouts, self._deadlines
         self._next_timeout_ns = min([one.next_ns for one in timeouts])
 
     def _overloaded(self) -> bool:
-        """Whether requests wait because the workers are busy, and not because none has loaded."""
+        """Whether jobs wait because every worker is busy, or is held up by the rate limiter."""
         return self.has_working_worker and all(one.waits_for_resources for one in self._idle)
 
-    def _refuse_if_hopeless(self, job: Job) -> None:
+    def _refuse_if_too_late(self, job: Job) -> None:
+        """Refuse a job that was just queued, if the work ahead would make it miss its deadline."""
         forecast, now_ns = self._backlog.start_forecast(self._ahead.staged), self._timers.now_ns
-        if self._idle and forecast.fills_a_batch:
-            self.advance(now_ns)  # To see whether an instance is still free for this one.
-        if job.queue is self and job not in self._ahead.staged and self._overloaded():
-            shortfall_ns = forecast.shortfall_ns(job, self._backlog.queue, now_ns)
-            if shortfall_ns > 0:
-                late_ms = -(-shortfall_ns // MILLISECOND_NS)
-                reason = f"{_TOO_LATE}, which it would miss by about {late_ms} ms"
-                self._turn_out(job, reason, Refusal.DEADLINE)
+        if self._idle and forecast.exceeds_one_batch:
+            # Let the idle workers take their batches, to see whether one is left for this job.
+            self.advance(now_ns)
+        still_waiting = job.queue is self and job not in self._ahead.staged
+        if not (still_waiting and self._overloaded()):
+            return
+        shortfall_ns = forecast.shortfall_ns(job, self._backlog.queue, now_ns)
+        if shortfall_ns > 0:
+            late_ms = -(-shortfall_ns // MILLISECOND_NS)  # Rounded up.
+            reason = f"{_TOO_LATE}, which it would miss by about {late_ms} ms"
+            self._refuse_waiting(job, reason, Refusal.DEADLINE)
 
-    def _shed(self, jobs: list[Job], forecast: Forecast, now_ns: int) -> bool:
-        """Refuse some of a batch that would be late, if others can have their places or time."""
-        if len(self._idle) > 1 or self._backlog.count == 1 or jobs[0].suspect:
+    def _shed_late_jobs(self, jobs: list[Job], forecast: Forecast, now_ns: int) -> bool:
+        """Refuse jobs of the next batch that would be late. Return whether any was refused.
+
+        A late job still runs if refusing it would help no other: when a second worker is idle, or
+        when no other job waits.
+        """
+        if len(self._idle) > 1 or self._backlog.count == 1 or jobs[0].retried_alone:
             return False
-        late = [job for job in forecast.late(jobs, now_ns) if job.arrived_ns < self.active_ns]
-        # With none to take their places the batch shrinks, and the rest may then be in time.
+        # A job that arrived after the latest batch ended has not been kept waiting by other jobs.
+        late = [job for job in forecast.late_jobs(jobs, now_ns) if job.arrived_ns < self.active_ns]
+        # Refuse as many late jobs as others can replace, but at least half. If that makes the batch
+        # smaller, it is quicker too, and the rest may be in time.
         for job in late[: max(self._backlog.count - len(jobs), len(late) // 2, 1)]:
-            forecast.misjudged()
-            self._turn_out(job, _TOO_LATE, Refusal.DEADLINE)
+            forecast.note_late_job()
+            self._refuse_waiting(job, _TOO_LATE, Refusal.DEADLINE)
         return bool(late)
 
-    def _turn_out(self, job: Job, reason: str, refusal: Refusal) -> None:
+    def _refuse_waiting(self, job: Job, reason: str, refusal: Refusal) -> None:
+        """Refuse a job that is in the queue."""
         self.withdraw(job, self._refusal(reason), refusal)

@@ -1,7 +1,7 @@
 """What a queue knows of a worker, and the batch that passes between them.
 
-`instances.runner.BatchRunner` implements `Worker`. Queues know nothing of processes, restarts or
-devices, so they can be read and changed without the `instances` package.
+`instances.runner.BatchRunner` implements `BatchWorker` and `SequenceWorker`. Queues know nothing of
+processes, restarts or devices, so they can be read and changed without the `instances` package.
 """
 
 from collections.abc import Iterator
@@ -16,26 +16,29 @@ from shoal.scheduler.core.requests.job import Job
 
 
 class Batch(Struct):
+    """The jobs that one worker runs together. A plain record, which its holder may write."""
+
     jobs: list[Job]
-    started_ns: int
+    started_ns: int  # When the dispatcher gave the batch to the worker.
     rescheduled: bool = False  # Whether the model had asked to see all of these jobs again.
-    blameless: bool = False  # Whether it was lost through no fault of its requests.
+    # Set by the runner if the batch is lost through no fault of its requests.
+    blameless: bool = False
 
 
 class AheadSender(Protocol):
-    """The queue that has sent a busy worker its next batch: see `ahead.py`."""
+    """The `StatelessDispatcher` that has sent a busy worker its next batch: see `ahead.py`."""
 
-    def recall_from(self, worker: "Worker") -> None:
-        """The worker is going away, and must not start that batch."""
+    def recall_from(self, worker: "BatchWorker") -> None:
+        """The worker is being retired or killed, and must not start the batch sent ahead."""
 
-    def take_sent_batch(self, worker: "Worker", started: bool) -> Batch | None:
+    def take_sent_batch(self, worker: "BatchWorker", started: bool) -> Batch | None:
         """The worker has ended its running batch. Return the next, if it has `started` that."""
 
 
-class Worker(Protocol):
+class BatchWorker(Protocol):
     """A worker process that has loaded its model, and runs one batch at a time."""
 
-    batches_started: int
+    batches_started: int  # Counted afresh for each new process.
     rate_limited: bool  # If not, `may_run` is always true and need not be called.
     on_gpu: bool
 
@@ -44,45 +47,52 @@ class Worker(Protocol):
 
     @property
     def working(self) -> bool:
-        """Whether it is alive, and is not being retired."""
+        """Whether the worker is alive, and is not being retired."""
 
     @property
     def waits_for_resources(self) -> bool:
-        """Whether other instances hold rate limiter resources that it needs."""
+        """Whether other instances hold resources of the rate limiter that this worker needs."""
 
     @property
     def can_take_next(self) -> bool:
-        """Whether it is busy, and may be sent its next batch already."""
+        """Whether the worker is busy, and its next batch may be sent ahead."""
 
     def may_run(self) -> bool:
-        """Ask when a batch is due. After a False, the queue is advanced when the turn comes."""
+        """Ask the rate limiter to let a batch run now.
 
-    def run(self, batch: Batch) -> None: ...
+        Call this only when a batch is due. If it returns False, the worker waits in line, and calls
+        the dispatcher's `advance` when its turn comes.
+        """
+
+    def run(self, batch: Batch) -> None:
+        """Start a batch. The dispatcher gets it back through `complete` or `lose`."""
 
     def expect_next(self, sender: AheadSender) -> None:
-        """`sender` has sent this worker its next batch."""
+        """Note that `sender` has sent this worker's next batch ahead."""
 
     def resumable_jobs(self) -> Iterator[Job]:
         """The jobs that the model has rescheduled, and whose clients have room for more."""
 
 
 class SequenceOwner(Protocol):
-    """The queue of a model with sequences, as one of its workers sees it."""
+    """The `SequenceDispatcher`, as one of its workers sees it."""
 
     def needs(self, worker: "SequenceWorker") -> bool:
         """Whether the worker has open sequences, and so must take batches even if retiring."""
 
-    def store_state(self, message: SequenceState) -> None: ...
+    def store_state(self, message: SequenceState) -> None:
+        """Keep the implicit state that a request has produced, for the next of its sequence."""
 
     def worker_killed(self, worker: "SequenceWorker", failure: Failure) -> None:
         """The worker has been sent SIGKILL, and may take long to exit."""
 
 
-class SequenceWorker(Worker, Protocol):
-    """A sequence stays on one worker, so its queue needs to know a little more."""
+class SequenceWorker(BatchWorker, Protocol):
+    """A worker as a `SequenceDispatcher` sees it, which needs more because sequences stay on it."""
 
     @property
-    def retiring(self) -> bool: ...
+    def retiring(self) -> bool:
+        """Whether the worker is to stop once its work is done."""
 
     def serve_sequences_of(self, owner: SequenceOwner) -> None: ...
 
@@ -90,7 +100,7 @@ class SequenceWorker(Worker, Protocol):
         """Whether the client of a rescheduled job has read enough for the job to run again."""
 
     def fail_work(self, failure: Failure) -> None:
-        """Answer all of its requests now, whatever the process may still send."""
+        """Fail all of the worker's requests now, whatever the process may still send."""
 
     def stop_if_drained(self) -> None:
-        """It is retiring, and its last sequence has ended."""
+        """Stop a retiring worker if it has nothing left to do. Call when its last sequence ends."""

@@ -1,4 +1,9 @@
-"""The counts behind Triton's optional histogram and summaries. Without them, none of this runs."""
+"""Keeps the counts behind Triton's optional latency metrics, which `--metrics-config` turns on.
+
+There is a histogram of the time to each request's first response, and there are summaries of the
+parts of a request's time. A summary's quantiles should reflect recent requests only, so its counts
+are kept in two windows of time: the present one, and the one before.
+"""
 
 from bisect import bisect_left
 from typing import Final
@@ -10,11 +15,11 @@ from shoal.ipc.reports import histograms
 from shoal.ipc.reports.models import Latencies, Statistics, SummaryKind
 from shoal.scheduler.core.timers import MILLISECOND_NS, SECOND_NS
 
-WINDOW_NS: Final = 30 * SECOND_NS  # Quantiles are of the present window and the one before.
+WINDOW_NS: Final = 30 * SECOND_NS
 
 
 def configure(statistics: Statistics, wanted: MetricsConfig, config: Config, cached: bool) -> None:
-    """Call at each load. The histogram begins again only if its buckets have changed."""
+    """Prepare a version's counts at each load. The histogram is reset only by new buckets."""
     if not (wanted.histogram_latencies or wanted.summary_latencies):
         return
     if (latencies := statistics.latencies) is None:
@@ -36,6 +41,7 @@ def observe_first_response(latencies: Latencies, duration_ns: int) -> None:
 
 
 def observe(latencies: Latencies, now_ns: int, *durations: tuple[SummaryKind, int]) -> None:
+    """Add each duration to its summary, if summaries are turned on."""
     if latencies.present:
         slide(latencies, now_ns)
         for summary, duration_ns in durations:
@@ -43,6 +49,7 @@ def observe(latencies: Latencies, now_ns: int, *durations: tuple[SummaryKind, in
 
 
 def slide(latencies: Latencies, now_ns: int) -> None:
+    """Start a new window if the present one has ended. Call before reading or adding counts."""
     window = now_ns // WINDOW_NS
     if latencies.present and window != latencies.window:
         adjacent = window == latencies.window + 1

@@ -1,10 +1,11 @@
-"""Keeps models that are stuck from taking the room that the others need.
+"""The limit that all queues share, which keeps stuck models from starving the others.
 
 A waiting request holds shared memory and, usually, a connection. Each queue has its own limits, but
-a few full queues would use up both. So all queues also share one limit. Beyond it, the queue with
-the largest and oldest backlog refuses its newest requests.
+a few full queues would use up both. So there is also a limit on the total. While that is exceeded,
+the queue with the largest and oldest backlog has to refuse its newest requests.
 
-A running batch cannot give its inputs back. When long batches hold many, the queues get less.
+The inputs of a running batch cannot be freed. So when long batches hold much memory, the limit on
+the queues' bytes is lowered.
 """
 
 from typing import Final, Protocol
@@ -14,27 +15,33 @@ from msgspec import Struct
 from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.timers import NEVER, SECOND_NS, Timers
 
-PATIENCE_NS: Final = SECOND_NS  # A queue whose oldest request is younger than this refuses none.
-CROWDED: Final = (
+# A queue refuses nothing for this limit until its oldest request has waited this long.
+MIN_WAIT_NS: Final = SECOND_NS
+ALL_QUEUES_FULL: Final = (
     "Exceeds maximum queue size: it is behind with its requests, and all queues together are full"
 )
 
 
 class QueueUsage(Struct):
+    """What is waiting in one queue."""
+
     requests: int
     size_bytes: int
-    oldest_ns: int  # When the oldest of them arrived.
+    oldest_ns: int  # When the oldest of the requests arrived.
 
 
 class SpaceUser(Protocol):
-    def usage(self) -> QueueUsage | None:
-        """None if it has no request that it could refuse."""
+    """Keeps requests waiting: a `Dispatcher`, or an ensemble with tensors kept for later steps."""
 
-    def refuse_newest(self) -> None: ...
+    def usage(self) -> QueueUsage | None:
+        """Return what is waiting, or None if there is no request that could be refused."""
+
+    def refuse_newest(self) -> None:
+        """Refuse one waiting request, to make room for the requests of other models."""
 
 
 class QueueSpace:
-    """Counts what waits in all queues. Each reports its changes with `add` and `remove`."""
+    """Counts what waits in all queues. Each queue reports its changes with `add` and `remove`."""
 
     def __init__(self, limits: Limits, timers: Timers) -> None:
         self._users: dict[SpaceUser, None] = {}
@@ -48,15 +55,15 @@ class QueueSpace:
         self._timers = timers
 
     def allow(self, requests: int) -> None:
-        """A model's configuration asks for a queue of this length."""
+        """Raise the limit if necessary, for a model whose config asks for a queue this long."""
         self.max_requests = max(self.max_requests, 2 * requests)
 
     def count_running(self, more_bytes: int) -> None:
-        """The inputs that long batches hold have grown by this much, or shrunk."""
+        """Note a change in the bytes of inputs that long batches hold. It may be negative."""
         self._running_bytes += more_bytes
         excess_bytes = max(0, self._running_bytes - self._usual_max_bytes // 2)
         self.max_bytes = max(0, self._usual_max_bytes - excess_bytes)
-        self.add(0, 0)
+        self.add(0, 0)  # Checks the total against the new limit.
 
     def join(self, user: SpaceUser) -> None:
         self._users[user] = None
@@ -68,24 +75,28 @@ class QueueSpace:
         self.requests += requests
         self.size_bytes += size_bytes
         if self.size_bytes > self.max_bytes or self.requests > self.max_requests:
-            self._timers.wake_last(self)  # Once idle instances have taken what they can.
+            # Idle workers get to take their batches before anything is refused.
+            self._timers.wake_last(self)
 
     def remove(self, requests: int, size_bytes: int) -> None:
         self.requests -= requests
         self.size_bytes -= size_bytes
 
     def advance(self, now_ns: int) -> None:
-        while (by_size := self.size_bytes > self.max_bytes) or self.requests > self.max_requests:
+        """Have queues refuse requests, one at a time, until the total is within the limits."""
+        while self.size_bytes > self.max_bytes or self.requests > self.max_requests:
+            by_size = self.size_bytes > self.max_bytes
             usages = {one: usage for one in self._users if (usage := one.usage())}
             if sum(usage.requests for usage in usages.values()) <= 1:
                 return  # One request may be of any size that fits in shared memory.
+            # A queue's weight is its backlog multiplied by the age of its oldest request.
             weights = {
                 one: (usage.size_bytes if by_size else usage.requests) * (now_ns - usage.oldest_ns)
                 for one, usage in usages.items()
-                if now_ns - usage.oldest_ns >= PATIENCE_NS
+                if now_ns - usage.oldest_ns >= MIN_WAIT_NS
             }
             if max(weights.values(), default=0) <= 0:
-                due = (usage.oldest_ns + PATIENCE_NS for usage in usages.values())
+                due = (usage.oldest_ns + MIN_WAIT_NS for usage in usages.values())
                 self._timers.wake_at(self, min((at for at in due if at > now_ns), default=NEVER))
                 return
             max(weights, key=weights.__getitem__).refuse_newest()

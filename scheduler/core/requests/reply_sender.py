@@ -1,4 +1,4 @@
-"""The one place where a job gets its last reply, and is counted."""
+"""The one place where a job gets its last reply, and is counted in its model's statistics."""
 
 from bisect import bisect_left
 from typing import Final
@@ -19,14 +19,18 @@ from shoal.ipc.reports.models import (
 from shoal.scheduler.core.memory.ledger import Ledger
 from shoal.scheduler.core.requests import latencies
 from shoal.scheduler.core.requests.job import Job
-from shoal.scheduler.core.requests.spans import UNRUN
+from shoal.scheduler.core.requests.spans import NOT_RUN
 from shoal.scheduler.core.timers import Timers
 
 CANCELLED: Final = Failure("the request was cancelled", Code.CANCELLED)
 
 
 class ReplySender:
-    """Only a job's first last reply is delivered: any later one was overtaken by a timeout."""
+    """Delivers and counts the last replies of one model version's jobs.
+
+    A job is answered only once. A timeout may answer a job that is still running, and the reply
+    that the worker sends afterwards is then dropped.
+    """
 
     def __init__(self, statistics: Statistics, timers: Timers, ledger: Ledger) -> None:
         self.version = statistics.version
@@ -42,7 +46,7 @@ class ReplySender:
         times: BatchDone,
         failed: FailureCause | None = None,
     ) -> None:
-        """`failed` counts it as a failure whatever its last reply says."""
+        """Deliver one job's last reply. The arguments are those of `finish_batch`."""
         self.finish_batch([job], [reply], started_ns, times, failed)
 
     def finish_batch(
@@ -53,8 +57,14 @@ class ReplySender:
         times: BatchDone,
         failed: FailureCause | None = None,
     ) -> None:
-        """Jobs that arrived in one turn took the same time, and so are counted together."""
+        """Deliver and count the last replies of jobs that began to run at `started_ns`.
+
+        A reply of None means that the job goes on as a stream. `times` has the worker's timings. If
+        `failed` is given, the jobs count as failures whatever their replies say.
+        """
         statistics = self._statistics
+        # Neighbouring jobs that arrived at the same moment took the same time. Counting them
+        # together saves work on each request.
         arrived_ns = successes = 0
         for index, job in enumerate(jobs):
             if (reply := replies[index]) is None:
@@ -66,7 +76,7 @@ class ReplySender:
                 job.span.finish(job, statistics, reply, started_ns, times, failed is not None)
             job.answered = True
             job.client.deliver(job, reply)
-            if job.piece:  # Its request is counted once, as a whole.
+            if job.piece:  # A split request is counted once, as a whole.
                 continue
             if failed is not None or reply.failure is not None:
                 self._count_failure(job, failed or FailureCause.BACKEND)
@@ -83,23 +93,28 @@ class ReplySender:
             self._count_successes(successes, arrived_ns, started_ns, times)
 
     def count_first_response(self, job: Job) -> None:
-        job.timed = True
-        if (optional := self._statistics.latencies) is not None:
-            latencies.observe_first_response(optional, self._timers.now_ns - job.arrived_ns)
+        job.first_response_timed = True
+        if (metrics := self._statistics.latencies) is not None:
+            latencies.observe_first_response(metrics, self._timers.now_ns - job.arrived_ns)
 
     def fail(self, job: Job, failure: Failure, cause: FailureCause | Refusal) -> None:
+        """Answer the job with an error. A `Refusal` as the cause counts it as rejected."""
         if isinstance(cause, Refusal):
             job.refusal, cause = cause, FailureCause.REJECTED
-        self.finish(job, Reply(job.infer.id, [], failure=failure), 0, UNRUN, cause)
+        self.finish(job, Reply(job.infer.id, [], failure=failure), 0, NOT_RUN, cause)
 
-    def cut_short(self, jobs: list[Job], started_ns: int, failure: Failure) -> None:
-        """For traces: the worker that had these jobs will not answer them."""
+    def trace_failed_attempt(self, jobs: list[Job], started_ns: int, failure: Failure) -> None:
+        """Record in the jobs' traces that their worker failed. The jobs are not answered here."""
         for job in jobs:
             if job.span is not None:
                 job.span.ran(job, started_ns, len(jobs), failure)
 
     def hit(self, job: Job, reply: Reply) -> None:
-        """The core has no clock, so a look-up counts as what hashing the inputs took."""
+        """Answer the job from the response cache.
+
+        The core has no clock to time the look-up with. So the time that the sender of the request
+        took to hash its inputs is counted as the request's time.
+        """
         if job.span is not None:
             job.span.end(job, self._statistics, "", cache_hit=True)
         job.answered = job.from_cache = True
@@ -110,21 +125,22 @@ class ReplySender:
         statistics.cache_hit_ns += job.infer.hashing_ns
         statistics.request_ns += job.infer.hashing_ns
         statistics.request_times[bisect_left(BOUNDS_NS, job.infer.hashing_ns)] += 1
-        if (optional := statistics.latencies) is not None:
+        if (metrics := statistics.latencies) is not None:
             now_ns, hit_ns = self._timers.now_ns, job.infer.hashing_ns
-            latencies.observe_first_response(optional, hit_ns)
+            latencies.observe_first_response(metrics, hit_ns)
             latencies.observe(
-                optional, now_ns, (SummaryKind.REQUEST, hit_ns), (SummaryKind.CACHE_HIT, hit_ns)
+                metrics, now_ns, (SummaryKind.REQUEST, hit_ns), (SummaryKind.CACHE_HIT, hit_ns)
             )
 
     def count_miss(self, job: Job) -> None:
         self._statistics.cache_misses += 1
         self._statistics.cache_miss_ns += job.infer.hashing_ns
-        if (optional := self._statistics.latencies) is not None:
+        if (metrics := self._statistics.latencies) is not None:
             miss = SummaryKind.CACHE_MISS, job.infer.hashing_ns
-            latencies.observe(optional, self._timers.now_ns, miss)
+            latencies.observe(metrics, self._timers.now_ns, miss)
 
     def count_batch(self, rows: int, times: BatchDone) -> None:
+        """Count one execution of a batch with this many rows."""
         total = self._statistics.batches.get(rows)
         if total is None:
             total = self._statistics.batches[rows] = ComputeTimes()
@@ -152,12 +168,12 @@ class ReplySender:
             statistics.failures[cause] += 1
             statistics.unpinned_failures += cause is FailureCause.BACKEND and not job.infer.pinned
 
-    def _observe(self, optional: Latencies, job: Job, queue_ns: int, times: BatchDone) -> None:
-        if not job.timed:
+    def _observe(self, metrics: Latencies, job: Job, queue_ns: int, times: BatchDone) -> None:
+        if not job.first_response_timed:
             self.count_first_response(job)
         now_ns = self._timers.now_ns
         latencies.observe(
-            optional,
+            metrics,
             now_ns,
             (SummaryKind.REQUEST, now_ns - job.arrived_ns),
             (SummaryKind.QUEUE, queue_ns),
@@ -168,11 +184,12 @@ class ReplySender:
 
 
 def cannot_take(label: str, reason: str) -> Failure:
+    """The error for a refused request. `label` names the model version."""
     return Failure(f"{label} cannot take the request: {reason}", Code.UNAVAILABLE)
 
 
-def spent(duration_ns: int) -> BatchDone:
-    """The times of work that was not one batch in one worker."""
+def as_batch_times(duration_ns: int) -> BatchDone:
+    """Timings for work that was not one batch in one worker, such as a stream or an ensemble."""
     return BatchDone([], infer_ns=duration_ns)
 
 

@@ -1,4 +1,7 @@
-"""Times the jobs of a traced request, and reports each to the frontend that sampled it."""
+"""Times the jobs of a traced request, and reports each to the frontend that chose to trace it.
+
+The frontend turns those timings into spans, and exports them.
+"""
 
 from itertools import count
 from typing import Final
@@ -15,14 +18,19 @@ from shoal.scheduler.core.peers import PeerTable
 from shoal.scheduler.core.requests.job import Job
 from shoal.scheduler.core.timers import Timers
 
-MAX_TEXT: Final = 1024  # Characters of a request's id or of an error.
-UNRUN: Final = BatchDone(
-    []
-)  # The times of a job that the scheduler fails. Whoever ran it calls `ran`.
+MAX_TEXT_CHARACTERS: Final = (
+    1024  # A request's id and an error are cut to this many characters in a trace.
+)
+# Stands for the timings of a job that the scheduler fails, and no worker has answered. If a worker
+# did have the job, the caller records that attempt separately, with `JobSpan.ran`.
+NOT_RUN: Final = BatchDone([])
 
 
 class JobSpan:
-    """Of one job. Making it gives the job's request a context of its own, for the model to see."""
+    """Collects the timings of one traced job, with an `Attempt` for each time that a worker ran it.
+
+    Making one gives the job's request a trace context of its own, which the model can read.
+    """
 
     def __init__(self, job: Job, parent: TraceContext, role: Role, tracer: "JobTracer") -> None:
         self._parent = parent.number
@@ -33,6 +41,7 @@ class JobSpan:
         job.infer.details = replace(job.infer.details or RequestDetails(), trace=self._context)
 
     def child(self, job: Job) -> "JobSpan":
+        """Begin the span of a step or a piece of this span's job."""
         return JobSpan(job, self._context, "step", self._tracer)
 
     def ran(
@@ -43,14 +52,14 @@ class JobSpan:
         failure: Failure | None,
         times: BatchDone | None = None,
     ) -> None:
-        """Note the job's stay in a worker, which ends now. An ensemble's job has none."""
+        """Record an attempt that ends now, in a batch of `requests`, if a worker had the job."""
         if job.answered or job.runner is None or job.runner.instance_name is None:
             return
         attempt = Attempt(started_ns, self._tracer.now_ns, job.runner.instance_name, requests)
         if times is not None:
             attempt.input_ns, attempt.output_ns = times.input_ns, times.output_ns
         if failure is not None:
-            attempt.error = failure.message[:MAX_TEXT]
+            attempt.error = failure.message[:MAX_TEXT_CHARACTERS]
         self._attempts.append(attempt)
 
     def finish(
@@ -62,8 +71,8 @@ class JobSpan:
         times: BatchDone,
         failed: bool,
     ) -> None:
-        """The arguments are those of `Answers.finish`."""
-        if times is not UNRUN:
+        """Record the last attempt and end the span. `owner` names the model and its version."""
+        if times is not NOT_RUN:
             self.ran(job, started_ns, len(times.replies), reply.failure, times)
         error = ""
         if reply.failure is not None:
@@ -73,7 +82,7 @@ class JobSpan:
         self.end(job, owner, error)
 
     def end(self, job: Job, owner: Statistics, error: str, cache_hit: bool = False) -> None:
-        """Call it before the last reply is delivered, so that the frontend has this by then."""
+        """Report the span. Call this first, so that the job's last reply cannot overtake it."""
         context, details = self._context, job.infer.details
         timing = Timing(
             context,
@@ -81,7 +90,7 @@ class JobSpan:
             "piece" if job.piece else self._role,
             owner.model,
             owner.version,
-            details.id[:MAX_TEXT] if details else "",
+            details.id[:MAX_TEXT_CHARACTERS] if details else "",
             job.infer.rows,
             job.arrived_ns,
             self._tracer.now_ns,
@@ -89,7 +98,7 @@ class JobSpan:
             job.runner is None and not cache_hit,
             job.piece,
             cache_hit,
-            error[:MAX_TEXT],
+            error[:MAX_TEXT_CHARACTERS],
         )
         self._tracer.report(timing)
 

@@ -1,4 +1,4 @@
-"""Times at which something is to be done about a job, if it is still waiting."""
+"""Finds the jobs of one queue that are still waiting when their time is up."""
 
 from heapq import heapify, heappop, heappush
 from itertools import count
@@ -8,33 +8,40 @@ from shoal.scheduler.core.timers import NEVER
 
 
 class Timeouts:
-    """A job that leaves its queue is not looked for. Its entry is passed over, or swept up."""
+    """A heap of jobs, by the time at which each times out.
+
+    Most jobs leave the queue in time, and that must cost nothing. So their entries stay in the
+    heap, and are skipped when they reach the top, or swept out when the heap has doubled in size.
+    """
 
     def __init__(self, owner: JobQueue) -> None:
-        self.next_ns = NEVER
+        self.next_ns = NEVER  # No job times out before this.
         self._owner = owner
         self._heap: list[tuple[int, int, Job]] = []
-        self._order = count()
-        self._sweep_at = 0
+        self._order = count()  # Breaks ties, since jobs cannot be compared.
+        self._sweep_at = 0  # The size of the heap at which it is next swept.
 
     def add(self, job: Job, time_ns: int) -> None:
-        for _ in range(2):  # Jobs mostly leave in order, so this spares a long queue its sweeps.
-            if self._heap and not self._waits(self._heap[0][2]):
+        # Jobs mostly leave in order, so dropping stale entries from the top makes sweeps rare.
+        for _ in range(2):
+            if self._heap and not self._still_waiting(self._heap[0][2]):
                 heappop(self._heap)
         if len(self._heap) >= self._sweep_at:
-            self._heap = [entry for entry in self._heap if self._waits(entry[2])]
+            self._heap = [entry for entry in self._heap if self._still_waiting(entry[2])]
             heapify(self._heap)
             self._sweep_at = 2 * len(self._heap) + 64
         heappush(self._heap, (time_ns, next(self._order), job))
         self.next_ns = self._heap[0][0]
 
     def take(self, now_ns: int) -> Job | None:
+        """Remove and return one waiting job whose time is up, or None if there is none."""
         while self.next_ns <= now_ns:
             job = heappop(self._heap)[2]
             self.next_ns = self._heap[0][0] if self._heap else NEVER
-            if self._waits(job):
+            if self._still_waiting(job):
                 return job
         return None
 
-    def _waits(self, job: Job) -> bool:
-        return job.queue is self._owner and not job.suspect
+    def _still_waiting(self, job: Job) -> bool:
+        """Whether the timeout still applies. It does not to a job that is queued for a retry."""
+        return job.queue is self._owner and not job.retried_alone

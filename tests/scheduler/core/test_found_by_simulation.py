@@ -12,7 +12,7 @@ SEQUENCES = replace(spec(Batching((1,))), sequences=Sequences(True, 1, SECOND))
 
 
 def waking(declares, holding):
-    """Its worker has just been told to stop, and the next will take its time to load."""
+    """A model whose idle worker has just been told to stop. The next is held while it loads."""
     rig = Rig(source(declares=declares, idle_unload_ns=SECOND, latency_target_ns=5 * MS))
     rig.holding = {"loads", *holding}
     rig.wait(SECOND)
@@ -30,7 +30,7 @@ def test_a_latency_target_does_not_refuse_the_request_that_wakes_a_model(declare
     assert rig.results == {1: "ok"}
 
 
-def test_its_own_timeout_still_limits_a_sequence_that_waits_for_a_model_to_wake():
+def test_a_requests_timeout_still_limits_a_sequence_that_waits_for_a_model_to_wake():
     rig = waking(SEQUENCES, ())
     rig.send(details=RequestDetails(correlation_id=1, flags=SEQUENCE_START, timeout_us=50_000))
     rig.wait(50 * MS - 1)
@@ -41,9 +41,8 @@ def test_its_own_timeout_still_limits_a_sequence_that_waits_for_a_model_to_wake(
 
 def test_a_reload_does_not_reopen_a_sequence_that_has_lost_a_request():
     rig = Rig(source(declares=SEQUENCES))
-    rig.send(
-        details=RequestDetails(correlation_id=1, flags=SEQUENCE_START)
-    )  # It takes the only slot.
+    # The first sequence takes the only slot.
+    rig.send(details=RequestDetails(correlation_id=1, flags=SEQUENCE_START))
     rig.send(details=RequestDetails(correlation_id=2, flags=SEQUENCE_START))
     lost = rig.send(details=RequestDetails(correlation_id=2))
     rig.tell(FRONTEND, Cancel(lost))

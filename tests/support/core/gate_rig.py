@@ -1,4 +1,7 @@
-"""The rig, with peers that hash what they write, answer row for row and acknowledge replies."""
+"""A rig for the cache, splitting and ordering.
+
+Its peers hash the tensors that they write, give as many rows as they get, and acknowledge replies.
+"""
 
 from hashlib import sha256
 
@@ -26,11 +29,13 @@ def model(name="m", batching=None, max_rows=8, cached=False, splits=False, **opt
 
 
 def ensemble_with(fields, *arguments, **options):
+    """An ensemble with further `fields` in its configuration."""
     plain = ensemble(*arguments, **options)
     return replace(plain, config=plain.config | fields)
 
 
 def changed(found):
+    """The same model, as if the files of version 1 had been edited."""
     return replace(found, fingerprints={1: found.fingerprints[1] + ", changed"})
 
 
@@ -42,7 +47,7 @@ class GateRig(PipelineRig):
     def __init__(self, *sources, **settings):
         self.runs = []  # The model and the rows of each batch that has ended.
         self._hashed = {}
-        self._contents = {}  # Of requests, by block.
+        self._contents = {}  # What each request's input stands for, by block.
         super().__init__(*sources, **settings)
 
     @property
@@ -57,7 +62,7 @@ class GateRig(PipelineRig):
         return next(one for one in self.statistics() if one.model == name)
 
     def made(self, content="a", model="m", rows=1, outputs=None, inputs=None, **details):
-        """A request. `inputs` has, for each, what to change in the usual one."""
+        """Make a request. `inputs` has, for each input, the fields that differ from the default."""
         infer = self.request(rows, model, details=RequestDetails(**details) if details else None)
         hashed = digest(content) if self.models[model].versions[-1].hashed else b""
         infer.inputs = [replace(infer.inputs[0], digest=hashed, **one) for one in inputs or [{}]]
@@ -66,6 +71,7 @@ class GateRig(PipelineRig):
         return infer
 
     def post(self, *arguments, **traits):
+        """Send a request, and return its id. The arguments are those of `made`."""
         self.tell(FRONTEND, infer := self.made(*arguments, **traits))
         return infer.id
 
@@ -90,13 +96,14 @@ class GateRig(PipelineRig):
         self.tell(worker.peer, BatchDone(replies))
 
     def work_off(self, **traits):
-        """Run all that there is, and return the names of the models that ran."""
+        """Finish batches until none is running, and return the names of their models, joined."""
         before = len(self.runs)
         while self.running:
             self.work(**traits)
         return "".join(name for name, _ in self.runs[before:])
 
     def ran(self, *arguments, **traits):
+        """Send a request that must succeed, and return the names of the models that ran for it."""
         number = self.post(*arguments, **traits)
         names = self.work_off()
         assert self.results[number] == "ok"
@@ -110,7 +117,7 @@ class GateRig(PipelineRig):
         return number
 
     def grow(self, peer, size_bytes):
-        """Its next outputs lie in a new segment."""
+        """Give a worker a new segment, in which its next outputs will lie."""
         self._segments[peer] = self.reserve(peer, size_bytes).segment
         return self._segments[peer]
 

@@ -1,4 +1,4 @@
-"""The rig, on a machine with GPUs and a monitor that answers at once unless it is silent."""
+"""A rig for a machine with GPUs. Its GPU monitor answers at once, unless `silent` is set."""
 
 from msgspec.structs import replace
 
@@ -24,7 +24,7 @@ ACTIONS = {
     "xid43": FaultAction.LOG,
 } | dict.fromkeys(("xid79", "lost", "probe"), FaultAction.QUARANTINE)
 PROBE_NS = 30 * SECOND
-PATIENCE_NS = 15 * SECOND
+MONITOR_TIMEOUT_NS = 15 * SECOND
 
 
 def gpu(index):
@@ -32,6 +32,7 @@ def gpu(index):
 
 
 def sliced(index, *names):
+    """A GPU in MIG mode, followed by its slices."""
     parent = GpuDevice(f"GPU-{index}", index, mig_enabled=True)
     return [parent, *(GpuDevice(f"MIG-{one}", index, parent=parent.uuid) for one in names)]
 
@@ -52,9 +53,12 @@ class GpuRig(PipelineRig):
         self.silent = silent
         self.monitor = None
         self.probes = []
-        self.objections = {}  # What a probe of each device finds.
+        self.probe_errors = {}  # The error that a probe of each device finds, if any.
         rules = GpuRules(
-            monitored=True, actions=ACTIONS, probe_ns=probe_ns, monitor_timeout_ns=PATIENCE_NS
+            monitored=True,
+            actions=ACTIONS,
+            probe_ns=probe_ns,
+            monitor_timeout_ns=MONITOR_TIMEOUT_NS,
         )
         super().__init__(*sources, gpus=rules, **settings)
 
@@ -101,7 +105,7 @@ class GpuRig(PipelineRig):
                 answer = DevicesListed(ticket, self.devices, {})
             case ProbeDevice(uuid):
                 self.probes.append(uuid)
-                answer = DeviceProbed(uuid, self.objections.get(uuid, ""))
+                answer = DeviceProbed(uuid, self.probe_errors.get(uuid, ""))
             case _:
                 super()._receive(peer, message)
                 return

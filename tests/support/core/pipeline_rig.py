@@ -1,4 +1,4 @@
-"""The rig, with workers that are known by their model's name, and that give outputs and call."""
+"""A rig for ensembles, calls and streams. Its workers write outputs, and are found by model."""
 
 from itertools import count
 
@@ -18,7 +18,7 @@ def decoupled(name="m", batching=None, **options):
 
 
 class PipelineRig(Rig):
-    """`replies` has the frontend's last replies only, and `responses` those before."""
+    """`replies` has only the last reply to each request. The earlier ones are in `responses`."""
 
     def __init__(self, *sources, **settings):
         self.responses = []
@@ -31,24 +31,24 @@ class PipelineRig(Rig):
 
     @property
     def running(self):
-        """The model and version of each batch that is out."""
+        """The model and version of each running batch."""
         loads = [worker.load for worker in self.workers.values() if worker.batch]
         return sorted((load.source.name, load.version) for load in loads)
 
     def worker(self, model):
-        """Its oldest busy worker, or else its oldest."""
-        crew = [one for one in self.workers.values() if one.load.source.name == model]
-        return min(crew, key=lambda one: not one.batch)
+        """The model's oldest busy worker, or else its oldest worker."""
+        workers_of_model = [one for one in self.workers.values() if one.load.source.name == model]
+        return min(workers_of_model, key=lambda one: not one.batch)
 
     def answer(self, model):
-        """Finish its batch of one, and return the output's block."""
+        """Finish the model's batch of one request, and return the output's block."""
         peer = self.worker(model).peer
         output = self._output(peer, 1)
         self.finish(peer, outputs=[output])
         return output.block
 
     def defer(self, model="m", rescheduled=False):
-        """End its batch without answering, and return the requests."""
+        """End the model's batch without answering its requests, and return them."""
         worker = self.worker(model)
         batch, worker.batch = worker.batch, []
         tickets = tuple(infer.ticket for infer in batch if rescheduled)
@@ -56,6 +56,7 @@ class PipelineRig(Rig):
         return batch
 
     def respond(self, infer, model="m", size_bytes=1, final=False):
+        """Stream one response to a request."""
         peer = self.worker(model).peer
         outputs = [self._output(peer, size_bytes)] if size_bytes else []
         self.tell(peer, StreamedReply(infer.ticket, Reply(infer.id, outputs, 1, final=final)))
@@ -73,6 +74,7 @@ class PipelineRig(Rig):
         return block in self._released
 
     def told(self, kind):
+        """The messages of this type that the core has sent, and the rig has not acted on."""
         sent = (message for effect in self.done(Send) for message in effect.frame.messages)
         return [message for message in sent if isinstance(message, kind)]
 

@@ -1,7 +1,8 @@
-"""The core with obliging peers that take no time, so that a test is a list of values.
+"""Drives the scheduler's core with fake peers that take no time.
 
-Scans, loads, exits and acknowledgements happen at once, unless the test holds them back. Batches
-run until the test ends them.
+The rig plays the shell, one frontend, an operator and every worker. Scans, loads, exits and
+acknowledgements happen at once, unless the test holds them back. Batches run until the test ends
+them. The other rigs in this folder extend it.
 """
 
 from itertools import count
@@ -29,12 +30,14 @@ OPERATOR = -2
 
 
 def failure_of(result):
-    """None if a command succeeded. It must have been answered."""
+    """Return a command's failure, or None if it succeeded. The command must have been answered."""
     assert result is not None
     return result if isinstance(result, Failure) else None
 
 
-class Worker(Struct):
+class RigWorker(Struct):
+    """The rig's record of one worker process."""
+
     peer: int
     load: LoadInstance | None = None
     state: str = "loading"  # Then "serving", and "stopping" or "killed".
@@ -42,10 +45,13 @@ class Worker(Struct):
 
 
 class Rig:
-    def __init__(self, *sources, policy=None, holding=(), after=None, **limits):
-        """`holding` may name "loads", "exits", "scans", "snapshots", "saves" and "catalogs".
+    """A core that serves `sources`. Requests and workers are each numbered from 1."""
 
-        `after` is an earlier rig, whose release store this one takes over.
+    def __init__(self, *sources, policy=None, holding=(), after=None, **limits):
+        """Start the core, and let it load its models. Further arguments are fields of `Limits`.
+
+        `holding` names what the test will do by hand, of "loads", "exits", "scans", "snapshots",
+        "saves" and "catalogs". `after` is an earlier rig, whose release store this one takes over.
         """
         self.history = after.history if after else {}
         self.releases = after.releases if after else {}
@@ -54,13 +60,13 @@ class Rig:
         self.repository = {source.name: source for source in sources}
         self.holding = set(holding)
         self.now_ns = 0
-        self.workers = {}  # Those that have not exited, by peer.
-        self.batches = []  # The ids of the requests in each, in the order that they began.
-        self.replies = {}
-        self.answers = {}
+        self.workers = {}  # The workers that have not exited, by peer.
+        self.batches = []  # The request ids of each batch, in the order that the batches began.
+        self.replies = {}  # By request id.
+        self.answers = {}  # The results of the operator's commands.
         self.freed = []  # The requests whose inputs the frontend may reuse.
-        self.models = {}
-        self.catalog = None
+        self.models = {}  # The frontend's copy of the catalog.
+        self.catalog = None  # The latest `CatalogUpdate`.
         self.effects = []
         self._ids = count(1)
         self._asks = count(1)
@@ -71,6 +77,7 @@ class Rig:
     # Time and events.
 
     def handle(self, *batch):
+        """Give the core these events, and run turns until the fake peers have nothing to add."""
         self._events += batch
         while True:
             pending, self._events = self._events, []
@@ -82,6 +89,7 @@ class Rig:
                 return
 
     def tell(self, peer, *sent, released=()):
+        """Have a peer send one frame, with these messages and acknowledged blocks."""
         self.handle(events.Received(peer, Frame(list(sent), list(released))))
 
     def wait(self, duration_ns):
@@ -95,6 +103,7 @@ class Rig:
         return self.done(events.Granted)[-1].grant
 
     def done(self, kind):
+        """The effects of this type so far. Messages that the rig has acted on are not included."""
         return [effect for effect in self.effects if isinstance(effect, kind)]
 
     # The frontend.
@@ -112,7 +121,7 @@ class Rig:
         return Infer(number, generation, rows, size_bytes, inputs, None, details, bool(version))
 
     def send(self, times=1, timeout_us=0, **traits):
-        """Send like requests in one frame, and return the id of the last."""
+        """Send `times` equal requests in one frame, and return the id of the last."""
         details = RequestDetails(timeout_us=timeout_us) if timeout_us else None
         requests = [self.request(**{"details": details} | traits) for _ in range(times)]
         self.tell(FRONTEND, *requests)
@@ -139,7 +148,7 @@ class Rig:
     # The operator.
 
     def ask(self, command):
-        """Return the answer, or None if it has not come. It will be the last in `answers`."""
+        """Send a command, and return its result. If that is None, it will appear in `answers`."""
         number = next(self._asks)
         self.tell(OPERATOR, Ask(number, command))
         return self.answers.get(number)
@@ -155,13 +164,14 @@ class Rig:
     def statistics(self):
         return self.ask(GetStatistics()).statistics
 
-    # The workers. Without a peer, each of these takes the oldest that it could apply to.
+    # The workers. If no peer is given, each method acts on the oldest worker that it can.
 
     @property
     def states(self):
         return {peer: worker.state for peer, worker in self.workers.items()}
 
     def finish(self, peer=None, raised=False, failing=(), outputs=(), **times):
+        """End a batch. It fails whole if the model `raised`, or else just for the `failing` ids."""
         worker = self._busy(peer)
         batch, worker.batch = worker.batch, []
         version = worker.load.version
@@ -215,7 +225,7 @@ class Rig:
                     self._receive(peer, message)
                 return
             case events.Spawn(peer):
-                self.workers[peer] = Worker(peer)
+                self.workers[peer] = RigWorker(peer)
             case events.Kill(peer) if peer in self.workers:
                 self._end(peer, "killed")
             case events.Scan() if "scans" not in self.holding:

@@ -1,4 +1,4 @@
-"""The rig, with models that have sequences and workers that give state."""
+"""A rig for models with sequences, whose workers can return implicit state."""
 
 from msgspec.structs import replace
 
@@ -49,7 +49,7 @@ class SequenceRig(PipelineRig):
         super().__init__(*sources, **settings)
 
     def say(self, words, timeout_us=0, **traits):
-        """Send requests in one frame, and return the id of the last."""
+        """Send a request for each word (see `details`) in one frame. Return the last id."""
         sent = [self.request(details=details(one, timeout_us), **traits) for one in words.split()]
         self.tell(FRONTEND, *sent)
         return sent[-1].id
@@ -74,7 +74,7 @@ class SequenceRig(PipelineRig):
         self.tell(FRONTEND, Cancel(number))
 
     def carry(self, infer=None, size_bytes=1):
-        """Give a running request's new state, and return it."""
+        """Have the worker send the new state of a running request, and return that state."""
         worker = self.worker("m")
         state = replace(self._output(worker.peer, size_bytes), name="past", block_bytes=size_bytes)
         self.tell(worker.peer, SequenceState((infer or worker.batch[0]).ticket, [state]))

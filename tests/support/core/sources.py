@@ -31,7 +31,7 @@ def spec(batching=None, max_rows=8, inputs=None):
 
 
 def released(found):
-    """As the release store gives it: named by its content, and in a folder of its own."""
+    """The model as the release store gives it: named by its content, in a folder of its own."""
     release = f"{zlib.crc32(msgspec.msgpack.encode(found)):08x}"
     return replace(found, directory=f"{found.name}-{release}", files=ReleaseFiles(release))
 

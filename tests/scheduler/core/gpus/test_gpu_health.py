@@ -1,4 +1,4 @@
-"""What is done about a device's faults. With field report 18 (a sticky CUDA error)."""
+"""What is done about a device's faults, and about a worker that loses its CUDA context."""
 
 import pytest
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from shoal.ipc.messages.workers import CudaContextLost
 from shoal.ipc.reports.models import Change
 from shoal.scheduler.core import events
 from shoal.scheduler.core.gpus.xid_attribution import ATTRIBUTION_NS
-from tests.support.core.gpu_rig import PATIENCE_NS, PROBE_NS, GpuRig, gpu, on_gpus, sliced
+from tests.support.core.gpu_rig import MONITOR_TIMEOUT_NS, PROBE_NS, GpuRig, gpu, on_gpus, sliced
 from tests.support.core.rig import failure_of
 from tests.support.core.sources import SECOND, ensemble, source, spec, step
 
@@ -44,14 +44,14 @@ def test_each_class_of_fault_reaches_only_its_device(uuid, kind, restarted, left
 def test_a_faulty_devices_batch_goes_elsewhere_at_once_and_its_own_answer_is_not_believed():
     rig = GpuRig(on_gpus(retry=True), holding=["exits"])
     number = rig.send()
-    doomed = rig.worker("m").peer
+    evicted = rig.worker("m").peer
     rig.fault("GPU-0", "lost")
     assert rig.busy_places == ["GPU-1"]
-    rig.finish(doomed)
+    rig.finish(evicted)
     assert rig.results == {}
     rig.finish()
     assert (rig.results, rig.wait_for_frees()) == ({number: "ok"}, [])
-    rig.exit(doomed)
+    rig.exit(evicted)
     assert rig.wait_for_frees() == [number]
 
 
@@ -74,12 +74,12 @@ def sharing_a_gpu():
     return rig, rig.worker("m").peer, rig.worker("other").peer
 
 
-@pytest.mark.parametrize("order", ["xid, poison", "poison, xid", "xid, xid, crash"])
-def test_an_xid_that_a_worker_owns_up_to_costs_only_its_request(order):
+@pytest.mark.parametrize("order", ["xid, context lost", "context lost, xid", "xid, xid, crash"])
+def test_an_xid_that_one_worker_explains_fails_only_its_request(order):
     rig, culprit, bystander = sharing_a_gpu()
     steps = {
         "xid": lambda: rig.fault("GPU-0", "xid31"),
-        "poison": lambda: rig.tell(culprit, CudaContextLost("an illegal address")),
+        "context lost": lambda: rig.tell(culprit, CudaContextLost("an illegal address")),
         "crash": lambda: rig.exit(culprit, "was killed by SIGABRT"),
     }
     first, *rest = order.split(", ")
@@ -96,11 +96,11 @@ def test_a_worker_that_dies_of_an_xid_still_counts_towards_its_instances_process
     rig, culprit, _ = sharing_a_gpu()
     rig.fault("GPU-0", "xid31")
     rig.handle(events.Exited(rig.workers.pop(culprit).peer, "was killed by SIGABRT", 2 * SECOND))
-    (tally,) = rig.statistics()[0].instance_counts.values()
-    assert tally.ended_cpu_ns == 2 * SECOND
+    (counts,) = rig.statistics()[0].instance_counts.values()
+    assert counts.ended_cpu_ns == 2 * SECOND
 
 
-def test_after_an_xid_that_no_worker_owns_up_to_none_is_believed():
+def test_after_an_xid_that_no_worker_explains_all_results_are_dropped():
     rig, *peers = sharing_a_gpu()
     rig.fault("GPU-0", "xid31")
     rig.finish_all()
@@ -126,11 +126,11 @@ def test_readiness_falls_only_when_a_model_has_no_instance_left():
 
 def test_a_device_returns_when_a_probe_succeeds_and_waits_longer_after_a_relapse():
     rig = GpuRig(on_gpus(gpus=[0]))
-    rig.objections["GPU-0"] = "it is still lost"
+    rig.probe_errors["GPU-0"] = "it is still lost"
     rig.fault("GPU-0", "lost")
     rig.wait(2 * PROBE_NS)
     assert (rig.probes, rig.places) == (["GPU-0"] * 2, [])
-    rig.objections.clear()
+    rig.probe_errors.clear()
     rig.wait(PROBE_NS)
     assert (rig.places, rig.catalog.ready) == (["GPU-0"], True)
     rig.fault("GPU-0", "lost")
@@ -168,7 +168,7 @@ def test_an_operator_can_restore_a_device(quarantined, name, error):
     assert ("MIG-a" in rig.places, rig.probes) == (not error, [])
 
 
-def test_a_poisoned_worker_is_replaced_and_the_model_is_unready_but_queues_meanwhile():
+def test_after_a_lost_cuda_context_the_model_is_unready_but_queues_until_it_has_restarted():
     rig = GpuRig(on_gpus(gpus=[0], declares=spec(Batching((2,))), retry=True))
     rig.send(2)
     rig.holding.add("loads")
@@ -184,10 +184,10 @@ def test_a_poisoned_worker_is_replaced_and_the_model_is_unready_but_queues_meanw
     assert rig.is_ready() and rig.catalog.ready
 
 
-@pytest.mark.parametrize(("objection", "left"), [("", ["GPU-0", "GPU-1"]), ("no", ["GPU-1"])])
-def test_a_crash_has_the_device_probed_and_only_the_probe_can_condemn_it(objection, left):
+@pytest.mark.parametrize(("probe_error", "left"), [("", ["GPU-0", "GPU-1"]), ("no", ["GPU-1"])])
+def test_after_a_crash_only_a_failed_probe_quarantines_the_device(probe_error, left):
     rig = GpuRig(on_gpus())
-    rig.objections["GPU-0"] = objection
+    rig.probe_errors["GPU-0"] = probe_error
     rig.send()
     rig.crash()
     assert (rig.probes, rig.places) == (["GPU-0"], left)
@@ -245,7 +245,7 @@ def test_a_monitor_that_hangs_is_replaced_while_serving_and_reloads_go_on():
     assert rig.reload(on_gpus(versions={2: "new"})) is None
     rig.wait(2 * SECOND)
     assert (rig.serving(), rig.places) == ([2], ["GPU-0", "GPU-1"])
-    rig.wait(PATIENCE_NS)
+    rig.wait(MONITOR_TIMEOUT_NS)
     assert "NVML has not answered" in rig.gpus().gpus.problem and rig.catalog.ready
     rig.silent = False
     rig.wait(SECOND)
@@ -255,7 +255,7 @@ def test_a_monitor_that_hangs_is_replaced_while_serving_and_reloads_go_on():
 def test_a_hang_at_start_holds_up_no_cpu_model_and_sends_no_gpu_model_to_the_cpu():
     rig = GpuRig(source("cpu"), on_gpus(), on_gpus("auto", kind="AUTO"), silent=True)
     assert rig.is_ready("cpu") and not rig.done(events.Started)
-    rig.wait(PATIENCE_NS)
+    rig.wait(MONITOR_TIMEOUT_NS)
     outcomes = {one.model: one for one in rig.done(events.Started)[0].outcomes}
     assert "NVML has not answered" in outcomes["m"].reason
     assert outcomes["auto"].change is Change.LOADED

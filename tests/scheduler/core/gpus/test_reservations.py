@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from shoal.config.model import BrokenModel
 from shoal.ipc.messages.commands import LoadModel, UnloadModel
-from shoal.scheduler.core.gpus.placing import place_all
+from shoal.scheduler.core.gpus.placement import place_all
 from shoal.scheduler.core.limits import ControlPolicy
 from tests.support.core.gpu_rig import GpuRig
 from tests.support.core.sources import source

@@ -189,20 +189,20 @@ def test_queued_requests_wait_for_the_replacement():
     ],
 )
 def test_replacements_back_off(in_batch, has_answered, delays_ms, benched):
-    record = Backoff()
+    backoff = Backoff()
     if has_answered:
-        record.survived()
-    delays = [record.lost(MS, in_batch) // MS for _ in delays_ms]
-    assert (delays, record.benched) == (delays_ms, benched)
+        backoff.survived()
+    delays = [backoff.lost(MS, in_batch) // MS for _ in delays_ms]
+    assert (delays, backoff.benched) == (delays_ms, benched)
 
 
-def test_a_worker_that_lived_a_minute_wipes_the_record():
-    record = Backoff()
-    assert [record.lost(lived_ns, False) for lived_ns in (0, 0, 60 * SECOND)] == [0, 100 * MS, 0]
+def test_a_worker_that_lived_a_minute_resets_the_back_off():
+    backoff = Backoff()
+    assert [backoff.lost(lived_ns, False) for lived_ns in (0, 0, 60 * SECOND)] == [0, 100 * MS, 0]
 
 
 @pytest.mark.parametrize("load_ns", [0, 20 * SECOND])
-def test_runs_of_poison_between_good_requests_leave_the_model_available(load_ns):
+def test_runs_of_crashing_requests_between_good_ones_leave_the_model_available(load_ns):
     rig = Rig(source())
     rig.holding = {"loads"}
     for _ in range(3):

@@ -10,7 +10,7 @@ from tests.support.core.sources import MS, SECOND, source
 
 @pytest.mark.parametrize("timeout_ns", [0, 3600 * SECOND])
 @pytest.mark.parametrize(("usual_ns", "slow_s"), [(None, 60), (MS, 5), (2 * SECOND, 40)])
-def test_its_stack_is_logged_once_and_it_runs_on(usual_ns, slow_s, timeout_ns):
+def test_a_slow_batch_is_logged_once_and_runs_on(usual_ns, slow_s, timeout_ns):
     rig = PipelineRig(source(execution_timeout_ns=timeout_ns))
     if usual_ns:
         rig.send()
@@ -33,7 +33,7 @@ def test_a_batch_that_overlaps_others_is_watched_too():
     assert rig.done(LogStack) == [LogStack(1)]
 
 
-def test_a_stream_that_moves_is_not_slow():
+def test_a_stream_that_makes_progress_is_not_slow():
     rig = PipelineRig(decoupled())
     rig.send()
     for _ in range(5):
@@ -42,7 +42,7 @@ def test_a_stream_that_moves_is_not_slow():
     assert rig.done(LogStack) == []
 
 
-def test_it_lowers_the_agents_weight_however_busy_other_models_are():
+def test_a_slow_batch_lowers_the_agents_weight_however_busy_other_models_are():
     rig = PipelineRig(source(), source("busy"), policy=ControlPolicy(agent=True))
 
     def keep_busy(seconds):

@@ -63,7 +63,7 @@ X, Z = {"name": "x"}, {"name": "z", "shape": (1, 2)}
         ({"correlation_id": 7}, {"correlation_id": 7}, False),
     ],
 )
-def test_the_key(first, second, hits):
+def test_which_differences_between_requests_change_the_key(first, second, hits):
     declares = replace(spec(), outputs=(tensor("y"), tensor("w")), cached=True)
     rig = cached_rig(source(declares=declares))
     assert (rig.ran(**first), rig.ran(**second)) == ("m", "" if hits else "m")
@@ -183,7 +183,7 @@ def test_an_entry_counts_at_least_what_the_schedulers_records_take(outputs, para
     assert taken_bytes <= rig.cache.used_bytes <= 3 * taken_bytes
 
 
-WEB = {
+DEPENDENT_MODELS = {
     "m": ensemble_with(CACHED, "m", step("n")),
     "n": ensemble("n", step("a")),
     "a": model("a"),
@@ -205,11 +205,11 @@ def begin_all(rig):
     ("reloaded", "stale"), [("m", "m"), ("n", "cm"), ("a", "cm"), ("c", "c"), ("o", "o"), ("", "")]
 )
 def test_a_reload_invalidates_what_was_made_from_the_model_and_no_more(reloaded, stale, in_flight):
-    rig = cached_rig(*WEB.values())
+    rig = cached_rig(*DEPENDENT_MODELS.values())
     begin_all(rig)
     if not in_flight:
         rig.work_off()
-    rig.reload(*[changed(WEB[name]) for name in reloaded])
+    rig.reload(*[changed(DEPENDENT_MODELS[name]) for name in reloaded])
     rig.work_off()
     assert rig.held_blocks == 3 - len(stale)
     assert begin_all(rig) == stale
@@ -246,7 +246,7 @@ def fill_segments(rig, name, contents):
     return segments
 
 
-def test_when_memory_is_full_the_cache_leaves_its_sparsest_segments_whole():
+def test_when_memory_is_full_the_cache_empties_its_sparsest_segments():
     rig = cached_rig(cache_bytes=2 * MIB, shm_budget_bytes=5 * MIB)
     segments = fill_segments(rig, "m", ["abc", "d", "efg", "hi"])
     assert rig.reserve(1, MIB).refusal
@@ -254,7 +254,7 @@ def test_when_memory_is_full_the_cache_leaves_its_sparsest_segments_whole():
 
 
 @pytest.mark.parametrize(("peer", "size_bytes"), [(FRONTEND, 5 * MIB), (1, 9 * MIB)])
-def test_it_does_not_give_way_to_what_could_never_fit(peer, size_bytes):
+def test_the_cache_frees_nothing_for_a_segment_that_could_never_fit(peer, size_bytes):
     rig = cached_rig(cache_bytes=2 * MIB, shm_budget_bytes=8 * MIB)
     segments = fill_segments(rig, "m", "abcd")
     assert rig.reserve(peer, size_bytes).refusal

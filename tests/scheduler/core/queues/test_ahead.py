@@ -1,4 +1,4 @@
-"""A batch that a busy worker holds is still queued until it starts."""
+"""Sending a busy worker its next batch, which counts as queued until it starts."""
 
 import pytest
 from msgspec.structs import replace
@@ -15,19 +15,19 @@ def pairs(policy=QueuePolicy(), repeatable=True, **batching):  # noqa: B008
     return replace(spec(Batching((2,), policy=policy, **batching), 2), repeatable=repeatable)
 
 
-def holding_next(gpus=(0,), **traits):
-    """Each worker runs two requests, and the first holds two more."""
+def with_batch_sent_ahead(gpus=(0,), **traits):
+    """Each worker runs two requests, and two more have been sent ahead to the first."""
     rig = GpuRig(on_gpus(gpus=gpus, **{"declares": pairs()} | traits))
     rig.send(2 * len(gpus) + 2)
-    assert held(rig) == [[2 * len(gpus) + 1, 2 * len(gpus) + 2]]
+    assert sent_ahead(rig) == [[2 * len(gpus) + 1, 2 * len(gpus) + 2]]
     return rig
 
 
-def held(rig):
+def sent_ahead(rig):
     return [[infer.id for infer in ahead.requests] for ahead in rig.told(RunNext)]
 
 
-def go_on(rig):
+def start_next_batch(rig):
     """The first worker ends its batch, and says that it has begun the last that it was sent."""
     worker, requests = rig.worker("m"), rig.told(RunNext)[-1].requests
     rig.finish(worker.peer, continues=True)
@@ -51,7 +51,7 @@ def go_on(rig):
 def test_which_models_are_sent_a_batch_ahead(model, sent):
     rig = GpuRig(model)
     rig.send(6)
-    assert held(rig) == ([[3, 4]] if sent else [])
+    assert sent_ahead(rig) == ([[3, 4]] if sent else [])
 
 
 @pytest.mark.parametrize(
@@ -65,23 +65,23 @@ def test_which_models_are_sent_a_batch_ahead(model, sent):
         ({"latency_target_ns": 30 * MS}, 10, False),
     ],
 )
-def test_any_lone_instance_with_short_batches_is_sent_one_that_has_time(traits, batch_ms, sent):
+def test_a_lone_instance_is_sent_short_batches_ahead_if_they_have_time(traits, batch_ms, sent):
     rig = GpuRig(source(declares=pairs(repeatable=False), **traits))
     for _ in range(2):
         rig.send(2)
         rig.wait(batch_ms * MS)
         rig.finish()
     rig.send(6)
-    assert held(rig) == ([[7, 8]] if sent else [])
+    assert sent_ahead(rig) == ([[7, 8]] if sent else [])
 
 
-def test_only_a_full_batch_goes_and_each_follows_the_last_without_a_word():
+def test_only_a_full_batch_is_sent_ahead_and_it_starts_without_a_further_message():
     rig = GpuRig(on_gpus(gpus=[0], declares=pairs()))
     rig.send(3)
-    assert held(rig) == []
+    assert sent_ahead(rig) == []
     rig.send(3)
-    go_on(rig)
-    go_on(rig)
+    start_next_batch(rig)
+    start_next_batch(rig)
     rig.finish()
     assert ([one.after for one in rig.told(RunNext)], rig.batches) == ([1, 2], [[1, 2]])
     assert rig.results == dict.fromkeys(range(1, 7), "ok")
@@ -89,21 +89,21 @@ def test_only_a_full_batch_goes_and_each_follows_the_last_without_a_word():
     assert rig.statistics()[0].executions == 3
 
 
-def test_if_it_came_too_late_for_the_worker_it_keeps_its_place():
-    rig = holding_next()
+def test_a_batch_that_reaches_the_worker_too_late_keeps_its_place_in_the_queue():
+    rig = with_batch_sent_ahead()
     rig.send(1)
     rig.finish_all()
     assert (rig.batches, rig.wait_for_frees()) == ([[1, 2], [3, 4], [5]], [1, 2, 3, 4, 5])
 
 
-def test_it_counts_towards_the_queues_size():
-    rig = holding_next(declares=pairs(QueuePolicy(max_size=2)))
+def test_a_batch_sent_ahead_counts_towards_the_queues_size():
+    rig = with_batch_sent_ahead(declares=pairs(QueuePolicy(max_size=2)))
     rig.send()
     assert (rig.results, rig.statistics()[0].pending) == ({5: "UNAVAILABLE"}, 2)
 
 
-def test_it_times_out_on_time_but_its_inputs_are_kept_until_the_worker_has_spoken():
-    rig = holding_next(declares=pairs(QueuePolicy(timeout_ns=10 * MS)))
+def test_a_batch_sent_ahead_times_out_but_its_inputs_are_held_until_the_worker_reports():
+    rig = with_batch_sent_ahead(declares=pairs(QueuePolicy(timeout_ns=10 * MS)))
     rig.wait(10 * MS)
     assert (rig.results, len(rig.told(RecallNext))) == ({3: "UNAVAILABLE", 4: "UNAVAILABLE"}, 1)
     assert rig.wait_for_frees() == []
@@ -111,67 +111,70 @@ def test_it_times_out_on_time_but_its_inputs_are_kept_until_the_worker_has_spoke
     assert (rig.batches, rig.wait_for_frees()) == ([[1, 2]], [1, 2, 3, 4])
 
 
-@pytest.mark.parametrize("crossed", [False, True])
-def test_a_cancel_harms_no_other_request_even_if_the_recall_comes_too_late(crossed):
-    rig = holding_next()
+@pytest.mark.parametrize("recall_too_late", [False, True])
+def test_a_cancel_harms_no_other_request_even_if_the_recall_comes_too_late(recall_too_late):
+    rig = with_batch_sent_ahead()
     rig.tell(FRONTEND, Cancel(3))
-    if crossed:
-        go_on(rig)
+    if recall_too_late:
+        start_next_batch(rig)
         assert rig.wait_for_frees() == [1, 2]
     rig.finish_all()
     assert rig.results == {3: "CANCELLED", 1: "ok", 2: "ok", 4: "ok"}
-    assert (rig.batches[1:], rig.wait_for_frees()) == ([] if crossed else [[4]], [1, 2, 3, 4])
+    assert (rig.batches[1:], rig.wait_for_frees()) == (
+        [] if recall_too_late else [[4]],
+        [1, 2, 3, 4],
+    )
 
 
-def test_it_is_queued_again_as_it_was_if_the_worker_dies():
-    rig = holding_next()
+def test_a_batch_sent_ahead_is_queued_again_as_it_was_if_the_worker_dies():
+    rig = with_batch_sent_ahead()
     rig.crash()
     rig.finish_all()
     assert (rig.batches, rig.wait_for_frees()) == ([[1, 2], [1], [2], [3, 4]], [1, 2, 3, 4])
 
 
-@pytest.mark.parametrize("crossed", [False, True])
-def test_an_instance_that_has_nothing_to_do_takes_it_over(crossed):
-    rig = holding_next(gpus=(0, 1))
+@pytest.mark.parametrize("recall_too_late", [False, True])
+def test_an_idle_instance_takes_over_a_batch_sent_ahead(recall_too_late):
+    rig = with_batch_sent_ahead(gpus=(0, 1))
     rig.finish(max(rig.workers))
     assert rig.batches[-1] == [5, 6]
-    if crossed:
-        go_on(rig)
+    if recall_too_late:
+        start_next_batch(rig)
     rig.finish_all()
     assert rig.results == dict.fromkeys(range(1, 7), "ok")
     assert (rig.statistics()[0].rows, rig.wait_for_frees()) == (6, [1, 2, 3, 4, 5, 6])
 
 
-def test_a_model_with_side_effects_never_risks_running_it_twice():
-    rig = holding_next(gpus=(0, 1), declares=pairs(repeatable=False), send_ahead=True)
+def test_a_model_with_side_effects_never_risks_running_a_batch_twice():
+    rig = with_batch_sent_ahead(gpus=(0, 1), declares=pairs(repeatable=False), send_ahead=True)
     rig.finish(max(rig.workers))
     assert (rig.batches, rig.told(RecallNext)) == ([[1, 2], [3, 4]], [])
 
 
-def test_it_goes_to_another_device_if_its_own_is_lost():
-    rig = holding_next(gpus=(0, 1))
+def test_a_batch_sent_ahead_goes_to_another_device_if_its_own_is_lost():
+    rig = with_batch_sent_ahead(gpus=(0, 1))
     rig.fault("GPU-0", "lost")
     rig.finish_all()
     assert rig.results == dict.fromkeys(range(1, 7), "ok")
     assert rig.wait_for_frees() == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.parametrize("crossed", [False, True])
-def test_a_request_with_side_effects_goes_nowhere_else_until_the_worker_has_spoken(crossed):
-    rig = holding_next(gpus=(0, 1), declares=pairs(repeatable=False), send_ahead=True)
+@pytest.mark.parametrize("recall_too_late", [False, True])
+def test_a_request_with_side_effects_stays_staged_until_the_worker_reports(recall_too_late):
+    rig = with_batch_sent_ahead(gpus=(0, 1), declares=pairs(repeatable=False), send_ahead=True)
     rig.tell(FRONTEND, Cancel(5))
     rig.finish(max(rig.workers))
     assert (rig.batches, rig.results[5]) == ([[1, 2], [3, 4]], "CANCELLED")
-    if crossed:
-        go_on(rig)
+    if recall_too_late:
+        start_next_batch(rig)
     rig.finish_all()
-    assert (rig.batches[2:], rig.results[6]) == ([] if crossed else [[6]], "ok")
+    assert (rig.batches[2:], rig.results[6]) == ([] if recall_too_late else [[6]], "ok")
     assert rig.wait_for_frees() == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize(("retry", "result"), [(True, "ok"), (False, "UNAVAILABLE")])
-def test_one_with_side_effects_that_an_evicted_worker_may_start_needs_a_retry(retry, result):
-    rig = holding_next(declares=pairs(repeatable=False), send_ahead=True, retry=retry)
+def test_a_batch_that_an_evicted_worker_may_start_runs_only_if_retry_is_on(retry, result):
+    rig = with_batch_sent_ahead(declares=pairs(repeatable=False), send_ahead=True, retry=retry)
     rig.fault("GPU-0", "remap")
     rig.finish_all()
     assert rig.results == dict.fromkeys(range(1, 5), result)
@@ -182,4 +185,4 @@ def test_a_worker_is_not_sent_the_call_that_it_waits_for():
     rig = GpuRig(on_gpus(gpus=[0], send_ahead=True))
     rig.send()
     rig.call("m", "m")
-    assert (held(rig), rig.statistics()[0].pending) == ([], 1)
+    assert (sent_ahead(rig), rig.statistics()[0].pending) == ([], 1)

@@ -1,4 +1,4 @@
-"""Which requests run together, and when. With field report 7 (preferred sizes)."""
+"""Which requests run together, and when: preferred sizes, the delay, and shapes."""
 
 import pytest
 

@@ -6,7 +6,7 @@ from shoal.config.scheduling import Batching, QueuePolicy
 from shoal.ipc.messages.inference import RequestDetails
 from shoal.ipc.reports.models import FailureCause
 from shoal.scheduler.core.queues.run_times import RunTimes
-from tests.support.core.load import LoadRig
+from tests.support.core.load_rig import LoadRig
 from tests.support.core.rig import FRONTEND, Rig
 from tests.support.core.sources import MS, SECOND, source, spec
 
@@ -14,7 +14,7 @@ OVERRIDE = QueuePolicy(allow_timeout_override=True)
 RUN_NS = 300 * MS
 
 
-def taught(rows=1, policy=OVERRIDE, instances=1, levels=0, **options):
+def with_known_run_time(rows=1, policy=OVERRIDE, instances=1, levels=0, **options):
     """A model whose batches are known to take `RUN_NS`."""
     batching = Batching((rows,), policy=policy, levels=levels, default_level=levels)
     rig = Rig(source(declares=spec(batching, rows), instances=instances, **options))
@@ -60,7 +60,7 @@ def is_refused(rig, timeout_ms=0, priority=0, **traits):
 def test_under_a_backlog_a_request_is_refused_at_once_unless_it_can_finish(
     rows, instances, ahead, elapsed_ms, finish_ms
 ):
-    rig = taught(rows, instances=instances)
+    rig = with_known_run_time(rows, instances=instances)
     rig.send(ahead)
     rig.wait(elapsed_ms * MS)
     assert is_refused(rig, finish_ms - 1)
@@ -69,7 +69,7 @@ def test_under_a_backlog_a_request_is_refused_at_once_unless_it_can_finish(
 
 
 def test_the_refusal_says_by_how_much():
-    rig = taught()
+    rig = with_known_run_time()
     rig.send()
     number = rig.send(timeout_us=500_000)
     assert "deadline, which it would miss by about 110 ms" in rig.replies[number].failure.message
@@ -94,7 +94,7 @@ def test_the_refusal_says_by_how_much():
 def test_prediction_applies_only_to_the_target_and_to_a_requests_own_timeout(
     policy, options, timeout_ms, refused
 ):
-    rig = taught(policy=policy, **options)
+    rig = with_known_run_time(policy=policy, **options)
     rig.send()
     assert is_refused(rig, timeout_ms) == refused
 
@@ -107,7 +107,7 @@ def test_a_model_without_dynamic_batching_can_have_a_target():
 
 
 def test_nothing_is_refused_while_an_instance_is_free():
-    rig = taught(instances=2, latency_target_ns=MS)
+    rig = with_known_run_time(instances=2, latency_target_ns=MS)
     first, second, third = (rig.request() for _ in range(3))
     rig.tell(FRONTEND, first, second, third)
     assert rig.batches[-2:] == [[first.id], [second.id]]
@@ -143,7 +143,7 @@ def test_the_slow_first_batch_of_a_worker_refuses_nothing(instances):
 
 
 def test_an_urgent_request_is_judged_by_the_work_ahead_of_it_only():
-    rig = taught(levels=2)
+    rig = with_known_run_time(levels=2)
     rig.send(9)
     assert is_refused(rig, 700, priority=2)
     assert not is_refused(rig, 700, priority=1)
@@ -151,7 +151,7 @@ def test_an_urgent_request_is_judged_by_the_work_ahead_of_it_only():
 
 
 def test_each_shape_has_its_own_time():
-    rig = taught()
+    rig = with_known_run_time()
     run(rig, 1, 10 * RUN_NS, x=100)
     rig.send()
     assert is_refused(rig, 3000, x=100)
@@ -178,7 +178,7 @@ def test_each_shape_has_its_own_time():
 def test_slow_requests_that_are_not_in_its_way_do_not_count(
     rows, instances, ahead, priority, finish_ms
 ):
-    rig = taught(rows, instances=instances, levels=2 * priority)
+    rig = with_known_run_time(rows, instances=instances, levels=2 * priority)
     run(rig, 1, 10 * RUN_NS, x=100)
     for length, level in ahead:
         rig.send(x=length, details=RequestDetails(priority=level))
@@ -187,7 +187,7 @@ def test_slow_requests_that_are_not_in_its_way_do_not_count(
 
 
 def test_when_a_batch_overruns_those_made_late_give_their_places_to_others():
-    rig = taught(2)
+    rig = with_known_run_time(2)
     rig.send(2)
     late = rig.send(timeout_us=650_000)
     patient = [rig.send(timeout_us=2_000_000) for _ in range(2)]
@@ -197,7 +197,7 @@ def test_when_a_batch_overruns_those_made_late_give_their_places_to_others():
 
 
 def test_a_late_request_that_keeps_nobody_waiting_still_runs():
-    rig = taught()
+    rig = with_known_run_time()
     rig.send()
     late = rig.send(timeout_us=650_000)
     rig.wait(400 * MS)
@@ -217,7 +217,7 @@ def test_a_retry_that_a_reload_moves_to_a_busy_worker_is_not_judged_again():
 
 
 def test_under_lasting_overload_the_queue_is_kept_shorter():
-    rig = taught(latency_target_ns=20 * RUN_NS + 10 * MS)
+    rig = with_known_run_time(latency_target_ns=20 * RUN_NS + 10 * MS)
     assert [is_refused(rig) for _ in range(100)].count(False) == 20
     admitted = 0
     for _ in range(15):
@@ -268,7 +268,7 @@ def test_a_target_can_be_set_and_lifted_without_new_workers():
         "an old outlier",
     ],
 )
-def test_run_times(learnt, asked, expected_ms):
+def test_a_batchs_duration_is_predicted_from_earlier_ones(learnt, asked, expected_ms):
     run_times = RunTimes()
     for rows, row_bytes, duration_ms in learnt:
         run_times.learn(rows, row_bytes, duration_ms * MS)

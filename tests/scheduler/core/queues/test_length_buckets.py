@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from shoal.config.scheduling import Batching, Padding
 from shoal.scheduler.core.queues.lanes import bucket_of
-from tests.support.core.load import LoadRig
+from tests.support.core.load_rig import LoadRig
 from tests.support.core.rig import FRONTEND, Rig
 from tests.support.core.sources import MS, source, spec, tensor
 

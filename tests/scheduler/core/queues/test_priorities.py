@@ -1,4 +1,4 @@
-"""Priority levels and their queue policies. With field report 20 (what steps inherit)."""
+"""Priority levels, their queue policies, and what the steps of an ensemble inherit."""
 
 import pytest
 

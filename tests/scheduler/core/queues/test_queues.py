@@ -1,7 +1,4 @@
-"""Limits on what may wait, timeouts and cancellation.
-
-With field reports 5 (a timeout on time) and 6 (an hour of steady load).
-"""
+"""Limits on what may wait, timeouts, cancellation, and an hour of steady load."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Open-loop load on the rig, in simulated time, with workers that take as long as a test says."""
+"""A rig that offers open-loop load in simulated time. The test says how long batches take."""
 
 from collections import defaultdict
 from heapq import heappop, heappush
@@ -21,7 +21,7 @@ class LoadRig(Rig):
         super().__init__(*sources, **settings)
 
     def offer(self, rate, seconds, traits=lambda random: {}):
-        """Poisson arrivals. Returns their ids once all have been answered."""
+        """Send Poisson arrivals at `rate` a second. Return their ids once all are answered."""
         random, numbers = Random(1), []
         end_ns = self.now_ns + seconds * SECOND
         while self.now_ns < end_ns:

@@ -53,21 +53,26 @@ class RequestClient:
             self._ledger.discard(reply.outputs)
 
     def close(self) -> None:
+        """The peer has gone. Cancel its jobs, and discard the replies that still come for them."""
         self._alive = False
         self._tables.remove_client(self)
         for job in list(self.jobs.values()):
             job.cancel()
 
     def handle(self, message: Message) -> None:
+        """Handle a message that frontends and workers can both send."""
         if isinstance(message, Ask):
             self._on_command(self._peer, message)
-        elif isinstance(message, Cancel) and (job := self.jobs.get(message.id)):
-            job.cancel()
-        elif isinstance(message, StreamCredit) and (job := self.jobs.get(message.id)):
-            job.credit(message.size_bytes)
-        elif isinstance(message, Heartbeat):  # A worker's.
+        elif isinstance(message, Cancel):
+            if job := self.jobs.get(message.id):
+                job.cancel()
+        elif isinstance(message, StreamCredit):
+            if job := self.jobs.get(message.id):
+                job.credit(message.size_bytes)
+        elif isinstance(message, Heartbeat):  # Echo a worker's. `FrontendClient` takes its own.
             self._outbox.send(self._peer, message)
 
-    def _turn_away(self, request: Infer | ModelCall, failure: Failure) -> None:
+    def _reject(self, request: Infer | ModelCall, failure: Failure) -> None:
+        """Answer a request that never became a job, and free its inputs."""
         self._ledger.discard(request.inputs)
         self._outbox.send(self._peer, Reply(request.id, [], failure=failure))

@@ -43,16 +43,19 @@ MAX_MISSED_HEARTBEATS: Final = 3
 
 
 class FrontendCounts(Struct):
-    """A record that all frontends keep together."""
+    """A plain record that every `FrontendClient` writes, and that outlives each of them."""
 
-    refusals: dict[Refusal, int] = field(
-        default_factory=lambda: dict.fromkeys(Refusal, 0)
-    )  # Those that concern no loaded model.
-    exits: int = 0
-    lightly_loaded: bool = False  # Whether the latest request was its frontend's only one.
+    # How many requests were refused that concern no loaded model, by cause.
+    refusals: dict[Refusal, int] = field(default_factory=lambda: dict.fromkeys(Refusal, 0))
+    exits: int = 0  # How many frontends have exited.
+    # Whether the latest request was small, and its frontend's only one. The shell then polls for
+    # the next message instead of sleeping.
+    lightly_loaded: bool = False
 
 
 class FrontendClient(RequestClient):
+    """One frontend process, from its connection until its exit."""
+
     def __init__(
         self,
         peer: Peer,
@@ -73,7 +76,8 @@ class FrontendClient(RequestClient):
         tickets: Iterator[int],
     ) -> None:
         super().__init__(peer, on_command, timers, outbox, ledger, tables)
-        self.allocation_error: str | None = None  # Why it cannot make a segment, if it cannot.
+        # Why the frontend cannot make a segment, as its last heartbeat said. None if it can.
+        self.allocation_error: str | None = None
         self._counts = counts
         self._lag = lag
         self._tracer = tracer
@@ -85,23 +89,27 @@ class FrontendClient(RequestClient):
         self._tracing = tracing
         self._tickets = tickets
         self._unanswered_heartbeats = 0
+        # The callback of each `compare` that has not been answered, by its number.
         self._comparisons: dict[int, Callable[[OutputsCompared | None], None]] = {}
         catalog.join(peer)
 
     @property
     def waiting(self) -> bool:
+        """Whether the frontend still wants the answer to any request."""
         return any(not job.cancelled for job in self.jobs.values())
 
     @property
     def responsive(self) -> bool:
-        """Whether its loop turns. One that does not has stalled, or is decoding a costly body."""
+        """Whether it answers heartbeats. If not, it has stalled or is decoding a costly body."""
         return self._unanswered_heartbeats <= MAX_MISSED_HEARTBEATS
 
     def send_heartbeat(self, counted: bool = True) -> None:
+        """If `counted`, this heartbeat counts as missed until the frontend answers one."""
         self._unanswered_heartbeats += counted
         self._outbox.send(self._peer, Heartbeat())
 
     def receive(self, received: list[Message]) -> None:
+        """Handle the messages of one frame. This is the hot path, so `Infer` is handled inline."""
         single = len(received) == 1
         for message in received:
             if isinstance(message, Infer):
@@ -117,7 +125,7 @@ class FrontendClient(RequestClient):
                 else:
                     failure = Failure("the model has been unloaded or replaced", Code.UNAVAILABLE)
                     self._counts.refusals[Refusal.UNAVAILABLE] += 1
-                    self._turn_away(message, failure)
+                    self._reject(message, failure)
             elif isinstance(message, Refused):
                 if message.generation in self._sinks:
                     self._generations[message.generation].count_memory_refusal()
@@ -150,9 +158,9 @@ class FrontendClient(RequestClient):
         new: list[TensorRef],
         then: Callable[[OutputsCompared | None], None],
     ) -> None:
-        """Have it compare two replies' outputs, which the scheduler cannot read.
+        """Have the frontend compare two replies' outputs, since the scheduler maps no tensor.
 
-        `then` gets None if the frontend exits first.
+        `then` gets the result, or None if the frontend exits first.
         """
         if not self._alive:
             then(None)
@@ -163,19 +171,22 @@ class FrontendClient(RequestClient):
         self._outbox.send(self._peer, CompareOutputs(number, old, new))
 
     def _sequence_request_lost(self, lost: SequenceRequestLost) -> None:
-        if not self._interceptors.defer_cut(lost):
-            self._step_order.cut(lost.model, lost.version, lost.sequence_id, lost.reason)
+        """The frontend has refused a request of a sequence, so no later one may run."""
+        if not self._interceptors.defer_abort(lost):
+            self._step_order.abort_sequence(lost.model, lost.version, lost.sequence_id, lost.reason)
 
     def _receive_traced(self, message: TracedInfer) -> None:
+        """Take a request that the frontend has sampled. Trace it if `trace_count` allows."""
         infer, granted = message.infer, True
         if message.counted_for is not None:
-            granted = self._tracing.take_one(message.counted_for)
+            granted = self._tracing.count_sampled(message.counted_for)
             self._outbox.send(self._peer, TraceGranted(infer.id, granted))
         if granted and infer.generation in self._sinks:
             job = self.jobs[infer.id] = Job(infer, self, self._timers.now_ns, self._tables.current)
             self._counts.lightly_loaded = False  # A traced request never counts as alone.
             context, lag_ns = message.context, self._lag.total_ns
-            context = replace(  # The job's times will be those of the core's clock.
+            # The job's times come from the core's clock, which leaves out stalls.
+            context = replace(
                 context,
                 frontend=self._peer,
                 started_ns=context.started_ns - lag_ns,

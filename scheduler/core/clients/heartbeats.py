@@ -8,6 +8,8 @@ from shoal.scheduler.core.peers import PeerTable
 
 
 class Heartbeats:
+    """Sends the heartbeats, and makes the server unready while memory cannot be allocated."""
+
     def __init__(self, outbox: Outbox, peers: PeerTable, catalog: CatalogPublisher) -> None:
         self._outbox = outbox
         self._peers = peers
@@ -15,6 +17,7 @@ class Heartbeats:
         self._memory_error: str | None = None
 
     def checked_up(self, event: CheckedUp) -> None:
+        """The shell has made its periodic check. Send heartbeats, and update the readiness."""
         error = event.shared_memory_error
         for frontend in frontends_in(self._peers):
             frontend.send_heartbeat()
@@ -24,14 +27,14 @@ class Heartbeats:
             self._set_memory_error(error)
 
     def resumed(self) -> None:
-        """The next heartbeat is late by the stall, and the frontends should not wait for it."""
+        """The scheduler has stalled. Send a heartbeat now, since the regular one will be late."""
         for frontend in frontends_in(self._peers):
             frontend.send_heartbeat(counted=False)
 
     def responsive_share(self) -> float:
-        """Of the frontends that are connected, those that answer heartbeats. 1 if there is none."""
-        answers = [frontend.responsive for frontend in frontends_in(self._peers)]
-        return sum(answers) / len(answers) if answers else 1.0
+        """The fraction of connected frontends that answer heartbeats, or 1 if there are none."""
+        responsive = [frontend.responsive for frontend in frontends_in(self._peers)]
+        return sum(responsive) / len(responsive) if responsive else 1.0
 
     def _set_memory_error(self, error: str | None) -> None:
         if self._memory_error is not None:

@@ -24,7 +24,7 @@ from shoal.scheduler.core.timers import Timers
 
 
 class ModelCaller(RequestClient):
-    """Its calls join the ordinary queues, by the routes of the request that they are made for.
+    """Sends one worker's calls to the ordinary queues, by the routes of the calling request.
 
     A worker that is loading calls the releases that it will serve with. If one of those is still
     loading too, the call waits for it, within that model's limit on loading.
@@ -47,7 +47,8 @@ class ModelCaller(RequestClient):
         tables: RouteTables,
     ) -> None:
         super().__init__(peer, on_command, timers, outbox, ledger, tables)
-        self.blocking: set[int] = set()  # The calls that its batch cannot end without.
+        # The ids of the calls that the worker's batch cannot end without, for finding deadlocks.
+        self.blocking: set[int] = set()
         self._generation = generation
         self._model = generation.source.name
         self._on_call = on_call
@@ -55,7 +56,8 @@ class ModelCaller(RequestClient):
         self._tracer = tracer
         self._directory = directory
         self._ties = ties
-        self._waiting: dict[int, tuple[ModelCall, Job | None]] = {}  # These hold their inputs.
+        # The calls that wait for their model to load, each with its parent. Their inputs are held.
+        self._waiting: dict[int, tuple[ModelCall, Job | None]] = {}
 
     def call(self, call: ModelCall, parent: Job | None) -> None:
         """`parent` is a job of the batch that the call is made for, if there is one."""
@@ -67,6 +69,8 @@ class ModelCaller(RequestClient):
             self._directory.watch(call.model, self)
             return
         job = self._job_for(call, parent)
+        # Before its switch a worker calls the new releases. In a rollout, though, the routes of
+        # the calling request decide.
         if switch is not None and not (switch.on_trial and parent):
             route = switch.route(call.model) or self._tables.route(call.model)
         else:
@@ -75,7 +79,7 @@ class ModelCaller(RequestClient):
             target = self._admit(call, job, route)
         except ShoalError as error:
             self._cache.note_refusal(self._model)
-            self._turn_away(call, Failure.of(error))
+            self._reject(call, Failure.of(error))
             return
         self.jobs[call.id] = job
         if call.details.trace is not None:
@@ -89,13 +93,13 @@ class ModelCaller(RequestClient):
     def handle(self, message: Message) -> None:
         if isinstance(message, Cancel) and message.id in self._waiting:
             call, _ = self._waiting[message.id]
-            self._turn_away(call, CANCELLED)
+            self._reject(call, CANCELLED)
             self._stop_waiting(call)
         else:
             super().handle(message)
 
     def advance(self, now_ns: int) -> None:
-        """A model that a call waits for has changed."""
+        """A model that calls wait for has changed, so try each of them again."""
         for call, parent in list(self._waiting.values()):
             self._ledger.hold(call.inputs)
             self._stop_waiting(call)
@@ -119,6 +123,7 @@ class ModelCaller(RequestClient):
             self._directory.unwatch(call.model, self)
 
     def _job_for(self, call: ModelCall, parent: Job | None) -> Job:
+        """Make a call's job, with its parent's routes. `_admit` sets its generation and rows."""
         size_bytes = sum(tensor.size_bytes for tensor in call.inputs)
         outputs, pinned = call.outputs or None, call.version is not None
         infer = Infer(call.id, 0, 0, size_bytes, call.inputs, outputs, call.details, pinned)
@@ -130,9 +135,9 @@ class ModelCaller(RequestClient):
         return job
 
     def _admit(self, call: ModelCall, job: Job, route: Route | None) -> RouteTarget:
-        """Check the call against the generation that it goes to. Raises `ShoalError`."""
+        """Choose the generation for a call, and check the call against it. Raises `ShoalError`."""
         if route is None:
-            raise self._directory.absence(call.model)
+            raise self._directory.not_served_error(call.model)
         target = route.choose(call.version, job.turn)
         if target.decoupled and not call.streaming:
             raise ShoalError(f"model {call.model!r} is decoupled: call it with decoupled=True")

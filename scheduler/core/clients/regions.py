@@ -1,4 +1,4 @@
-"""The list of clients' shared memory regions. It is here so that all frontends agree."""
+"""The shared memory regions that clients have registered, kept here so that all frontends agree."""
 
 from collections.abc import Callable
 from itertools import count
@@ -14,14 +14,15 @@ _Finish = Callable[[Failure | None], None]
 
 
 class RegionList:
-    """A call finishes once the frontends agree, even one that changed nothing.
+    """Registers and unregisters regions in the catalog.
 
-    Its answer may rest on another client's change, which they have yet to see.
+    A command finishes only when every frontend has seen the catalog, even if it changed nothing.
+    Its answer may rest on another client's change, which some frontends have yet to see.
     """
 
     def __init__(self, catalog: CatalogPublisher) -> None:
         self._catalog = catalog
-        self._serials = count(1)
+        self._serials = count(1)  # Tells a region from an earlier one of the same name.
 
     def register(self, region: Region, finish: _Finish) -> None:
         catalog, failure = self._catalog, None
@@ -37,6 +38,7 @@ class RegionList:
         catalog.when_seen(lambda: finish(failure))
 
     def unregister(self, name: str, finish: _Finish) -> None:
+        """Unregister one region, or all of them if `name` is empty."""
         catalog = self._catalog
         for one in [name] if name else list(catalog.regions):
             if one in catalog.regions:

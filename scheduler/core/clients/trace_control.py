@@ -1,4 +1,4 @@
-"""The server's trace settings, and each model's. They are here so that all frontends agree."""
+"""The server's trace settings and each model's, kept here so that all frontends agree."""
 
 from collections.abc import Callable
 from typing import Final
@@ -15,40 +15,46 @@ from shoal.scheduler.core.catalog import CatalogPublisher
 from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.routing.directory import ModelDirectory
 
-_SERVER: Final = ""
+_SERVER: Final = ""  # The key of the server's own rule, among those of models.
 
 
 class TraceControl:
-    """A model follows the server in whatever has not been set for it, but counts by itself."""
+    """Answers Triton's trace API, and publishes the settings in the catalog.
+
+    A model follows the server in every setting that has not been set for it. Once it has any
+    setting of its own, it also uses up its own `trace_count`.
+    """
 
     def __init__(
         self, initial: Tracing, outbox: Outbox, directory: ModelDirectory, catalog: CatalogPublisher
     ) -> None:
         self._initial = initial
         self._rules: TraceRules = {_SERVER: self._initial.rule}
-        self._own: dict[str, set[str]] = {}  # The names of what has been set for each model.
+        # For each model, the names of the settings that have been set for it.
+        self._overridden: dict[str, set[str]] = {}
         self._outbox = outbox
         self._directory = directory
         self._catalog = catalog
         self._publish()
 
     def answer(self, command: SetTracing, send: Callable[[TracingReply | Failure], None]) -> None:
+        """Apply any changes, and send the resulting settings once all frontends have seen them."""
         try:
             if command.model:
-                self._directory.find(command.model, None)
+                self._directory.find(command.model, None)  # Raises if the model is not served.
             if command.changes:
                 self._change(command.model, command.changes)
         except ShoalError as error:
             send(Failure.of(error))
             return
-        answer = TracingReply(self._of(command.model))
+        answer = TracingReply(self._settings_of(command.model))
         if command.changes:
             self._catalog.when_seen(lambda: send(answer))
         else:
             send(answer)
 
-    def take_one(self, model: str) -> bool:
-        """Count a request that a frontend has sampled. False if the count is used up."""
+    def count_sampled(self, model: str) -> bool:
+        """Count a request that a frontend has sampled. Return False if `trace_count` is used up."""
         key = model if model in self._rules else _SERVER
         rule = self._rules[key]
         if rule.count > 0:
@@ -57,24 +63,26 @@ class TraceControl:
                 self._publish()
         return rule.count != 0
 
-    def _of(self, model: str) -> Tracing:
+    def _settings_of(self, model: str) -> Tracing:
         return replace(self._initial, rule=self._rules.get(model, self._rules[_SERVER]))
 
     def _change(self, model: str, changes: dict[str, int | None]) -> None:
-        """None gives a setting back to the server's, or the server's back to its flag."""
+        """A value of None resets a model's setting to the server's, or the server's to its flag."""
         fallback = asdict(self._rules[_SERVER] if model else self._initial.rule)
         values = {name: fallback[name] if new is None else new for name, new in changes.items()}
-        rule = replace(self._of(model).rule, **values)
+        rule = replace(self._settings_of(model).rule, **values)
         self._check(rule)
         self._rules[model] = rule
         if model:
             cleared = {name for name, new in changes.items() if new is None}
-            self._own[model] = (self._own.get(model, set()) | changes.keys()) - cleared
-            if not self._own[model]:
-                del self._own[model], self._rules[model]
+            self._overridden[model] = (
+                self._overridden.get(model, set()) | changes.keys()
+            ) - cleared
+            if not self._overridden[model]:
+                del self._overridden[model], self._rules[model]
         else:
-            for other, own in self._own.items():
-                followed = {name: new for name, new in values.items() if name not in own}
+            for other, overridden in self._overridden.items():
+                followed = {name: new for name, new in values.items() if name not in overridden}
                 self._rules[other] = replace(self._rules[other], **followed)
         if rule.level and self._initial.mode == TRITON:
             self._outbox.warning(f"no request is traced: {ONLY_OPENTELEMETRY}")

@@ -1,6 +1,7 @@
-"""An ensemble's steps, tied to the generations that served when the tie was made.
+"""An ensemble's steps, resolved to the generations that served them at one moment.
 
-A request keeps the binding that it started with, and the binding keeps those generations.
+A request keeps the binding that it started with, and the binding pins those generations. So a
+reload of a step never changes a request that is under way.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from shoal.scheduler.core.ensembles.plan import NodePlan, plan_for
 from shoal.scheduler.core.gates.chain import GateChain
 from shoal.scheduler.core.routing.generation import RouteTarget
 
+# Clients choose the sets of outputs, so the cache of their plans needs a limit.
 _MAX_PLANS: Final = 64
 
 
@@ -19,6 +21,11 @@ Choices = list[dict[RouteTarget, int]]  # For each step, its versions and their 
 
 
 class StepBinding:
+    """The targets of an ensemble's steps, and the gates and plans that go with them.
+
+    It counts its users. When the last has released it, it unpins the steps and calls `on_unused`.
+    """
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -35,24 +42,33 @@ class StepBinding:
             if any(one.generation.hashed for one in targets)
             for tensor in step.inputs.values()
         }
+        # Whether the frontend must hash the request's inputs.
         self.hashes_request = any(tensor.name in hashed for tensor in spec.inputs)
+        # For each step, whether its worker must hash the outputs.
         self.hashes_outputs = [not hashed.isdisjoint(step.outputs.values()) for step in spec.steps]
         self._spec = spec
-        self._only = [next(iter(step)) if len(step) == 1 else None for step in choices]
+        # For each step, its target if it has only one.
+        self._sole_targets = [next(iter(step)) if len(step) == 1 else None for step in choices]
         self._plans: dict[tuple[str, ...], list[NodePlan]] = {}
-        self._users = 1  # The ensemble, while this is its binding; requests; outer bindings.
+        # The first user is whoever made the binding. Requests, routes and outer ensembles add to
+        # it.
+        self._users = 1
         self._on_unused = on_unused
         for target in self.targets():
             target.acquire()
-        self.gates = build_gates(self)  # Its cache must not outlast the steps that filled it.
+        # Each binding has its own gates, since cached answers must not outlast the steps that gave
+        # them.
+        self.gates = build_gates(self)
 
     def targets(self) -> list[RouteTarget]:
         return [target for step in self.choices for target in step]
 
-    def choose(self, step: int, turn: int) -> RouteTarget:
-        return self._only[step] or pick(self.choices[step], turn)
+    def choose(self, step: int, traffic_number: int) -> RouteTarget:
+        """Return the target of a step, for a request with this traffic number."""
+        return self._sole_targets[step] or pick(self.choices[step], traffic_number)
 
     def plan(self, outputs: Sequence[str] | None) -> list[NodePlan]:
+        """Return the plan for a request that asks for these outputs. None means all of them."""
         key = tuple(outputs or ())
         if key not in self._plans:
             if len(self._plans) == _MAX_PLANS:
@@ -74,7 +90,12 @@ class StepBinding:
 
 
 def same_choices(one: Choices, other: Choices) -> bool:
-    def essence(choices: Choices) -> list[list[object]]:
-        return [[(t.generation, t.steps, weight) for t, weight in s.items()] for s in choices]
+    """Whether every step has the same generations, inner steps and weights in both."""
 
-    return essence(one) == essence(other)
+    def contents(choices: Choices) -> list[list[object]]:
+        return [
+            [(target.generation, target.steps, weight) for target, weight in step.items()]
+            for step in choices
+        ]
+
+    return contents(one) == contents(other)

@@ -20,27 +20,32 @@ from shoal.scheduler.core.routing.generation import RouteTarget
 
 
 class _Produced(Struct, gc=False):
-    """One node's outputs, held until the last node that reads them has fired."""
+    """One node's outputs, held until the last node that reads them has been started."""
 
     tensors: list[TensorRef]
-    batched: bool
-    parameters: dict[str, Parameter] | None
-    readers: int
+    batched: bool  # Whether the shapes have a batch axis.
+    parameters: dict[str, Parameter] | None  # The parameters of the step's response.
+    readers: int  # How many nodes have yet to read the tensors.
 
 
 class DirectFlow(Flow):
+    """Keeps each step's outputs, and starts every node whose producers have all answered."""
+
     def __init__(
-        self, job: Job, binding: StepBinding, shared: FlowContext, plan: list[NodePlan]
+        self, job: Job, binding: StepBinding, context: FlowContext, plan: list[NodePlan]
     ) -> None:
-        super().__init__(job, binding, shared, keeps_tensors=plan[-1].joins)
+        super().__init__(job, binding, context, keeps_tensors=plan[-1].joins)
         self._running: dict[Job, tuple[NodePlan, RouteTarget]] = {}
-        self._unfired = plan
-        inputs = tensors.from_request(job.infer.inputs, shared.spec)
+        self._unstarted = plan  # The nodes that have not been started, producers first.
+        inputs = tensors.from_request(job.infer.inputs, context.spec)
         self._ledger.hold(inputs)
         readers = 0
         for node in plan:
             readers += node.reads_request
-        self._produced = {REQUEST: _Produced(inputs, shared.spec.max_batch_size > 0, None, readers)}
+        # The outputs that some node has yet to read, by the step that gave them.
+        self._produced = {
+            REQUEST: _Produced(inputs, context.spec.max_batch_size > 0, None, readers)
+        }
 
     @property
     def steps(self) -> Collection[Job]:
@@ -58,36 +63,37 @@ class DirectFlow(Flow):
             if self._keeps_tensors:
                 self._count_kept(job, reply)
         else:
-            self._blame(plan, target, reply.failure)
+            self._record_failure(plan, target, reply.failure)
         self._timers.wake(self)
 
     def advance(self, now_ns: int) -> None:
         if self.job.cancelled:
             self.abort(CANCELLED)
-        unfired, self._unfired = self._unfired, []
-        for plan in unfired:
+        unstarted, self._unstarted = self._unstarted, []
+        for plan in unstarted:
             if self._failure is not None:
                 break
             for edge in plan.edges:
                 if edge.producer not in self._produced:
-                    self._unfired.append(plan)
+                    self._unstarted.append(plan)
                     break
             else:
-                self._fire(plan)
+                self._start_node(plan)
         if self._failure is not None:
             self._finish([], None)
 
-    def _fire(self, plan: NodePlan) -> None:
+    def _start_node(self, plan: NodePlan) -> None:
+        """Run a step whose inputs all exist, or answer the request if this is the last node."""
         target = None if plan.step == RESPONSE else self._binding.choose(plan.step, self.job.turn)
         try:
             if target is None:
                 self._respond(plan)
             else:
-                self._run(plan, target)
+                self._run_step(plan, target)
         except ShoalError as error:
-            self._blame(plan, target, Failure.of(error))
+            self._record_failure(plan, target, Failure.of(error))
 
-    def _run(self, plan: NodePlan, target: RouteTarget) -> None:
+    def _run_step(self, plan: NodePlan, target: RouteTarget) -> None:
         inputs: list[TensorRef] = []
         for edge in plan.edges:
             produced = self._produced[edge.producer]
@@ -100,7 +106,7 @@ class DirectFlow(Flow):
         if self._keeps_tensors:
             self._count_sent(job)
         target.submit(job)
-        for edge in plan.edges:  # After the step has its own holds.
+        for edge in plan.edges:  # Release the inputs only now that the step has its own holds.
             produced = self._produced[edge.producer]
             produced.readers -= 1
             if not produced.readers:
@@ -114,14 +120,14 @@ class DirectFlow(Flow):
             chosen = tensors.renamed(produced.tensors, edge.names)
             if len(chosen) < len(edge.names):
                 raise missing_output(chosen, edge.names)
-            outputs += tensors.for_response(chosen, produced.batched, self._shared.spec)
+            outputs += tensors.for_response(chosen, produced.batched, self._context.spec)
             parameters |= produced.parameters or {}
         if len(plan.edges) > 1:
-            tensors.sort_as_declared(outputs, self._shared.spec)
+            tensors.sort_as_declared(outputs, self._context.spec)
         self._finish(outputs, parameters)
 
-    def _let_go(self) -> None:
-        self._unfired = []
+    def _release_all(self) -> None:
+        self._unstarted = []
         while self._produced:
             self._ledger.release(self._produced.popitem()[1].tensors)
         for job in list(self._running):

@@ -34,17 +34,18 @@ from shoal.scheduler.core.routing.generation_table import GenerationTable
 from shoal.scheduler.core.routing.route import Route
 from shoal.scheduler.core.routing.tables import RouteTables
 from shoal.scheduler.core.sequences.flags import id_of, starts
-from shoal.scheduler.core.sequences.router import check_for
+from shoal.scheduler.core.sequences.router import check_redirected
 from shoal.scheduler.core.sequences.step_order import StepOrder
 from shoal.scheduler.core.timers import Timers
 
-_SPLIT_WIDTH: Final = 4  # Enough pieces at a time to keep a few steps busy.
+# How many pieces of a split request run at a time: enough to keep a few steps busy.
+_PIECES_AT_ONCE: Final = 4
 
 RouteFinder = Callable[[str], Route | None]
 
 
-class _Bound(Struct):
-    """The way in to an ensemble by one of its bindings."""
+class _BindingSink(Struct):
+    """The sink behind a binding's gates. It starts each job with that binding."""
 
     ensemble: "Ensemble"
     binding: StepBinding
@@ -54,6 +55,11 @@ class _Bound(Struct):
 
 
 class Ensemble(Generation):
+    """Keeps a binding to its steps' current generations, and starts a flow for each request.
+
+    It watches its steps in the `ModelDirectory`, so `advance` runs whenever one of them changes.
+    """
+
     def __init__(
         self,
         source: ModelSource,
@@ -77,9 +83,11 @@ class Ensemble(Generation):
             generations.next_id(), source, version, statistics, on_change, limits, timers, outbox
         )
         self.label = f"ensemble {source.name!r} version {version}"
+        # The binding that new requests get. None while it loads or drains, or a step is missing.
         self.binding: StepBinding | None = None
         self._unavailable_reason: str | None = None
-        self._bindings = 0  # The present one, and earlier ones that requests still use.
+        # How many bindings are in use: the present one, and earlier ones that requests still have.
+        self._bindings_in_use = 0
         self._ledger = ledger
         self._generations = generations
         self._tables = tables
@@ -100,7 +108,7 @@ class Ensemble(Generation):
         slots = [StepSlots(limit, timers) for _ in spec.steps] if limit else None
         self._sender = ReplySender(statistics, timers, ledger)
         kept = KeptTensors(self.label, queue_space)
-        self._shared = FlowContext(
+        self._flow_context = FlowContext(
             self.label, spec, version, self._sender, slots, timers, ledger, step_order, {}, kept
         )
 
@@ -114,7 +122,7 @@ class Ensemble(Generation):
 
     @property
     def healthy(self) -> bool:
-        return True  # A step that has failed counts against the server itself.
+        return True  # A step that has failed makes the server unready by itself.
 
     @property
     def hashed(self) -> bool:
@@ -127,35 +135,41 @@ class Ensemble(Generation):
             self.binding.gates.sink.submit(job)
 
     def start(self, job: Job, binding: StepBinding) -> None:
-        """For a job that has passed the gates."""
+        """Start the flow of a job that has passed the gates of `binding`, or refuse the job."""
         details, order = job.infer.details, self._step_order
         ordered = details and details.correlation_id and order.keeps_state(self.source.name)
         if ordered and self._follow_start(job, binding):
             return
         self._tables.bind(job, self)
         self.statistics.last_request_ns = job.arrived_ns
-        full = len(self._shared.flows) >= self._limits.queue_requests
+        full = len(self._flow_context.flows) >= self._limits.queue_requests
         if self.closed or (full and not job.admitted):
             self._refuse(job)
             return
         if target_ns := self.source.options.latency_target_ns:
             job.aim_within(target_ns)
         plan = binding.plan(job.infer.outputs)
-        if ordered or plan[-1].streamed or self._shared.slots:
-            GraphFlow(job, binding, self._shared, self.target_by(binding) if ordered else None)
+        if ordered or plan[-1].streamed or self._flow_context.slots:
+            GraphFlow(
+                job, binding, self._flow_context, self.target_with(binding) if ordered else None
+            )
         else:
-            DirectFlow(job, binding, self._shared, plan)
+            DirectFlow(job, binding, self._flow_context, plan)
 
     def target(self) -> RouteTarget:
         return (
-            self.target_by(self.binding) if self.binding else RouteTarget(self, self.submit, None)
+            self.target_with(self.binding) if self.binding else RouteTarget(self, self.submit, None)
         )
 
-    def target_by(self, binding: StepBinding) -> RouteTarget:
+    def target_with(self, binding: StepBinding) -> RouteTarget:
+        """Return a target whose jobs use `binding`, which need not be the present one."""
         return RouteTarget(self, binding.gates.sink.submit, binding)
 
     def bind_steps(self, find: RouteFinder) -> StepBinding:
-        """A further binding, which the caller must release. Raises `ConfigError`."""
+        """Make an extra binding by other routes, for a rollout. The caller must release it.
+
+        Raises `ConfigError` if a step is missing or does not fit.
+        """
         return self._new_binding(self._resolve(find))
 
     def review(self) -> None:
@@ -164,9 +178,9 @@ class Ensemble(Generation):
     def abort(self, reason: str) -> None:
         self.closed = True
         self._unavailable_reason = reason
-        for flow in [] if self.load_error else list(self._shared.flows):
+        for flow in [] if self.load_error else list(self._flow_context.flows):
             flow.abort(Failure(reason, Code.UNAVAILABLE))
-        self._bind(None)
+        self._set_binding(None)
         self._on_change()
 
     def _end_overdue_work(self, reason: str) -> None:
@@ -185,11 +199,12 @@ class Ensemble(Generation):
         before = self.binding, self._unavailable_reason, self.load_error
         if self._find_successor is not None:
             self._unavailable_reason = "it has been unloaded"
-            self._bind(None)
-            self.closed = not self._bindings
+            self._set_binding(None)
+            self.closed = not self._bindings_in_use
         elif self.last_table is not None:
-            pass  # It has been replaced, and must not meet the steps of a later release.
-        elif self.prepared:
+            # A replaced ensemble keeps its binding: it must not meet the steps of a later release.
+            pass
+        elif self.has_spec:
             self._follow_steps()
         elif not self.load_error:
             self._load()
@@ -197,9 +212,10 @@ class Ensemble(Generation):
             self._on_change()
 
     def _load(self) -> None:
+        """Make the first binding and begin to accept requests, once the steps have loaded."""
         if cycle := self._directory.cycle_through(self.source.name, self.source.uses):
             self.load_error = f"ensembles contain each other: {' -> '.join(cycle)}"
-        elif not self._awaits(self.source.uses):
+        elif not self._must_wait_for(self.source.uses):
             try:
                 self._rebind()
                 self._generations.open(self, self._gates.with_old_sequences(self, self))
@@ -207,30 +223,35 @@ class Ensemble(Generation):
                 self.load_error = explain(error, self.source.origin)
 
     def _follow_steps(self) -> None:
+        """Bind to the steps' new generations. If they do not fit, become unavailable."""
         try:
             self._rebind()
         except ConfigError as error:
             if self._directory.switch_awaited_by(self) is not None:
-                if not self._awaits(self.source.uses):
+                if not self._must_wait_for(self.source.uses):
                     self.load_error = explain(error, self.source.origin)
                 return
-            # Separate loads may be changing a step and the ensemble to match, one after the other.
-            if self.binding is None or not self._awaits((self.source.name, *self.source.uses)):
+            # Separate loads may be changing a step and then the ensemble to match, so keep the old
+            # binding while any of them is under way.
+            if self.binding is None or not self._must_wait_for(
+                (self.source.name, *self.source.uses)
+            ):
                 if self.binding is not None:
                     text = f"{self.label} is unavailable: {error.message}"
                     self._outbox.error(text, self.subject)
-                self._bind(None)
+                self._set_binding(None)
                 self._unavailable_reason = error.message
 
     def _rebind(self) -> None:
+        """Replace the binding if the steps' routes have changed. Raises `ConfigError`."""
         switch = self._directory.switch_awaited_by(self)
         choices = self._resolve(switch.route if switch else self._tables.route)
         if self.binding is None or not same_choices(choices, self.binding.choices):
             binding = self._new_binding(choices)
-            spec = self._spec_by(binding)
-            self._bind(binding)
-            if self.prepared and spec.decoupled != self.spec.decoupled:
-                # Turn away the requests that were checked against its earlier spec.
+            spec = self._spec_with(binding)
+            self._set_binding(binding)
+            if self.has_spec and spec.decoupled != self.spec.decoupled:
+                # A new id refuses the requests that were checked against the earlier spec.
                 self.id = self._generations.renumber(self)
             self._spec = refresh_spec(spec, self.source)
         assert self.binding is not None
@@ -241,104 +262,112 @@ class Ensemble(Generation):
         )
 
     def _new_binding(self, choices: Choices) -> StepBinding:
-        spec = self._shared.spec
-        for turn in range(max(map(len, choices))):  # Every version, in as few sets as hold all.
-            chosen = [list(step)[turn % len(step)].generation.spec for step in choices]
+        """Check that the steps' tensors fit together, and bind them. Raises `ConfigError`."""
+        spec = self._flow_context.spec
+        # Check every version of every step at least once, but not every combination of them.
+        for position in range(max(map(len, choices))):
+            chosen = [list(step)[position % len(step)].generation.spec for step in choices]
             for index, model in enumerate(chosen):
                 checks.check_step(spec, index, model)
             checks.check_links(spec, chosen)
-        self._bindings += 1
+        self._bindings_in_use += 1
         return StepBinding(spec, choices, self._build_gates, self._binding_unused)
 
     def _build_gates(self, binding: StepBinding) -> GateChain:
         context = GateContext(
             self.source.name,
             self.label,
-            self._spec_by(binding),
+            self._spec_with(binding),
             self._sender,
             binding.acquire,
             binding.release,
             lambda job: self._tables.bind(job, self),
         )
-        return self._gates.build(_Bound(self, binding), context, _SPLIT_WIDTH)
+        return self._gates.build(_BindingSink(self, binding), context, _PIECES_AT_ONCE)
 
-    def _spec_by(self, binding: StepBinding) -> ModelSpec:
+    def _spec_with(self, binding: StepBinding) -> ModelSpec:
+        """The spec under this binding: it has its steps' labels, and is decoupled if one is."""
         steps = [max(step, key=step.__getitem__).generation.spec for step in binding.choices]
-        spec = checks.with_step_labels(self._shared.spec, steps)
+        spec = checks.with_step_labels(self._flow_context.spec, steps)
         return checks.as_decoupled(spec) if any(binding.decoupled) else spec
 
     def _follow_start(self, job: Job, binding: StepBinding) -> bool:
         """Send a request the way that its sequence's start is going, if a reload came between.
 
-        Once the start has reached a stateful model, `SequenceRoutes` does this.
+        Return whether the job was taken. Once the start has reached a stateful model,
+        `models.sequence_routes.SequenceRoutes` does this instead.
         """
         infer = job.infer
         start = self._step_order.starting(self.source.name, id_of(infer))
-        if start is None or start.origin.steps is binding or starts(infer) or job.nested:
+        if start is None or start.origin.steps is binding:
+            return False
+        if starts(infer) or job.nested:
             return False
         origin = start.origin.generation
         if origin.version != self.version and (infer.pinned or start.job.infer.pinned):
             return False
         try:
-            check_for(origin.checker, start.origin.decoupled, infer, self.spec)
+            check_redirected(origin.checker, start.origin.decoupled, infer, self.spec)
         except ShoalError as error:
-            self._turn_away(job, Failure.of(error), FailureCause.OTHER)
+            self._reject(job, Failure.of(error), FailureCause.OTHER)
         else:
             infer.generation, job.table = origin.id, start.job.table
             start.origin.submit(job)
         return True
 
     def _refuse(self, job: Job) -> None:
-        in_flight = f"{QUEUE_FULL} ({len(self._shared.flows)} requests in flight)"
+        """Refuse a job because the ensemble is unavailable or has too many in flight."""
+        in_flight = f"{QUEUE_FULL} ({len(self._flow_context.flows)} requests in flight)"
         refusal = (
             Refusal.UNAVAILABLE if self._unavailable_reason or self.closed else Refusal.QUEUE_FULL
         )
-        self._turn_away(
-            job, cannot_take(self.label, self._unavailable_reason or in_flight), refusal
-        )
+        self._reject(job, cannot_take(self.label, self._unavailable_reason or in_flight), refusal)
 
-    def _turn_away(self, job: Job, failure: Failure, cause: FailureCause | Refusal) -> None:
+    def _reject(self, job: Job, failure: Failure, cause: FailureCause | Refusal) -> None:
         self.statistics.last_request_ns = job.arrived_ns
         self._ledger.discard(job.infer.inputs)
         self._sender.fail(job, failure, cause)
-        self._step_order.cut_for(job, self.source.name, self.version, failure)
+        self._step_order.abort_sequence_of(job, self.source.name, self.version, failure)
 
     def _resolve(self, find: RouteFinder) -> Choices:
-        spec = self._shared.spec
+        """Find each step's targets and their weights. Raises `ConfigError` if a step has none."""
+        spec = self._flow_context.spec
         choices = []
         for index, step in enumerate(spec.steps):
             if (route := find(step.model)) is None:
-                raise self._absent(index, step.model)
+                raise self._missing_step_error(index, step.model)
             if step.version is not None and step.version not in route.versions:
                 raise checks.missing_version(spec, index, list(route.versions))
             weights = route.weights if step.version is None else {step.version: 1}
             choices.append({route.versions[one]: weight for one, weight in weights.items()})
             for target in choices[-1]:
-                if isinstance(inner := target.generation, Ensemble) and target.steps is None:
+                inner = target.generation
+                if isinstance(inner, Ensemble) and target.steps is None:
                     raise ConfigError(
                         f"{inner.label}: {inner.unavailable_reason}", _model_field(index)
                     )
         return choices
 
-    def _absent(self, index: int, name: str) -> ConfigError:
+    def _missing_step_error(self, index: int, name: str) -> ConfigError:
         if self._directory.knows(name):
             return ConfigError(f"it needs model {name!r}, which is not loaded", _model_field(index))
-        return checks.unknown_model(self._shared.spec, index, self._directory.listing)
+        return checks.unknown_model(self._flow_context.spec, index, self._directory.listing)
 
-    def _awaits(self, names: tuple[str, ...]) -> bool:
-        """Whether one of these models is about to be other than it is."""
+    def _must_wait_for(self, names: tuple[str, ...]) -> bool:
+        """Whether one of these models has a load under way that the ensemble should wait for."""
         switch = self._directory.switch_awaited_by(self)
         return any(self._directory.unsettled_for(name, switch) for name in names)
 
-    def _bind(self, binding: StepBinding | None) -> None:
+    def _set_binding(self, binding: StepBinding | None) -> None:
         old, self.binding = self.binding, binding
         if old is not None:
             old.release()
 
     def _binding_unused(self) -> None:
-        self._bindings -= 1
+        self._bindings_in_use -= 1
         self.review()
 
 
 def _model_field(index: int) -> tuple[str | int, ...]:
+    """The path of a step's `model_name` in the configuration, for an error to point at."""
     return "ensemble_scheduling", "step", index, "model_name"

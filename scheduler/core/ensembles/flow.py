@@ -44,63 +44,71 @@ _NO_SEQUENCE: Final = _sequence_parameters(RequestDetails())
 
 
 class FlowContext(Struct):
-    """What all of an ensemble's requests have in common."""
+    """What all of one ensemble's flows share."""
 
-    label: str
+    label: str  # How messages name the ensemble and its version.
     spec: ModelSpec
     version: int
     sender: ReplySender
-    slots: list[StepSlots] | None  # For each step, under `max_inflight_requests`.
+    # The slots of each step, or None if `max_inflight_requests` is not set.
+    slots: list[StepSlots] | None
     timers: Timers
     ledger: Ledger
     step_order: StepOrder
-    flows: dict["Flow", None]
+    flows: dict["Flow", None]  # The flows that are under way. Each adds and removes itself.
     kept: KeptTensors
 
 
 class Flow(ABC):
-    """Replies and cancels only wake it: it acts in `advance`, when no caller is half done."""
+    """One request to an ensemble. It is that job's `JobRunner`, and the `JobClient` of its steps.
+
+    A reply or a cancel only wakes the flow. It acts later in the turn, in `advance`, so that it
+    never submits a job to a queue that is in the middle of delivering a reply.
+    """
 
     instance_name = None
 
     def __init__(
-        self, job: Job, binding: StepBinding, shared: FlowContext, keeps_tensors: bool
+        self, job: Job, binding: StepBinding, context: FlowContext, keeps_tensors: bool
     ) -> None:
-        self.awaited_slots: list[StepSlots] = []
+        """`keeps_tensors` says whether the request holds tensors that no step's queue counts."""
+        self.awaited_slots: list[StepSlots] = []  # The steps at which it waits for a slot.
         self._keeps_tensors = keeps_tensors
         if keeps_tensors:
-            shared.kept.add(self, job.infer.size_bytes)
-        self.label = shared.label
+            context.kept.add(self, job.infer.size_bytes)
+        self.label = context.label
         self.job = job
         self._binding = binding
-        self._shared = shared
-        self._timers = shared.timers
-        self._ledger = shared.ledger
-        self._failure: Failure | None = None
-        self._unread_bytes = 0
+        self._context = context
+        self._timers = context.timers
+        self._ledger = context.ledger
+        self._failure: Failure | None = None  # The first failure, which the client will get.
+        self._unread_bytes = 0  # How much it has streamed that the client has not given credit for.
         binding.acquire()
-        shared.flows[self] = None
+        context.flows[self] = None
         job.runner = self
         self._timers.wake(self)
 
     @property
     @abstractmethod
     def steps(self) -> Collection[Job]:
-        """The requests that it is waiting for."""
+        """The jobs of its steps that have not been answered."""
 
     @property
     def earlier_requests(self) -> list[Job]:
-        """Those of its sequence that one of its steps is waiting for."""
+        """The earlier requests of its sequence that one of its steps is waiting for."""
         return []
 
     @abstractmethod
-    def deliver(self, job: Job, reply: Reply) -> None: ...
+    def deliver(self, job: Job, reply: Reply) -> None:
+        """Take the reply to one of its steps."""
 
     @abstractmethod
-    def advance(self, now_ns: int) -> None: ...
+    def advance(self, now_ns: int) -> None:
+        """Start the steps that can run, and answer the request if it has finished or failed."""
 
     @abstractmethod
-    def _let_go(self) -> None:
+    def _release_all(self) -> None:
         """Release every tensor, and cancel every step."""
 
     def cancel(self, job: Job) -> None:
@@ -111,11 +119,12 @@ class Flow(ABC):
         self._timers.wake(self)
 
     def abort(self, failure: Failure) -> None:
+        """Fail the request now."""
         self._failure = failure
         self._finish([], None)
 
     def _step_job(self, plan: NodePlan, target: RouteTarget, inputs: list[TensorRef]) -> Job:
-        """Raises `ShoalError` if the inputs do not suit the step's model."""
+        """Make the job for one run of a step. Raises `ShoalError` if the inputs do not suit it."""
         generation = target.generation
         try:
             rows = generation.checker.check_inputs(inputs)
@@ -126,62 +135,66 @@ class Flow(ABC):
         for tensor in inputs:
             size_bytes += tensor.size_bytes
         details = self.job.infer.details
-        pinned = self._shared.spec.steps[plan.step].version is not None
+        pinned = self._context.spec.steps[plan.step].version is not None
         infer = Infer(0, generation.id, rows, size_bytes, inputs, plan.outputs, details, pinned)
         if self._binding.hashes_outputs[plan.step] or self.job.infer.hashes_outputs:
             infer.hashes_outputs = True
         return self.job.child(infer, self, self._timers.now_ns)
 
     def _count_sent(self, step: Job) -> None:
-        """Until the step is answered, its own queue counts its inputs."""
-        self._shared.kept.add(self, -step.infer.size_bytes)
+        """Stop counting a step's inputs as kept: its own queue counts them until it answers."""
+        self._context.kept.add(self, -step.infer.size_bytes)
 
     def _count_kept(self, step: Job, reply: Reply) -> None:
+        """A step has answered. Count its inputs as kept again, and its outputs too."""
         size_bytes = step.infer.size_bytes + sum([tensor.size_bytes for tensor in reply.outputs])
-        self._shared.kept.add(self, size_bytes)
+        self._context.kept.add(self, size_bytes)
 
     def _reply(
         self, outputs: list[TensorRef], parameters: dict[str, Parameter], final: bool
     ) -> Reply:
-        """As in Triton, every response of an ensemble names its request's sequence."""
+        """Make a response. As in Triton, its parameters always name the request's sequence."""
         infer, sequence = self.job.infer, _NO_SEQUENCE
         if details := infer.details:
             sequence = _sequence_parameters(details)
         parameters = parameters | sequence if parameters else sequence
-        return Reply(infer.id, outputs, self._shared.version, None, parameters, final)
+        return Reply(infer.id, outputs, self._context.version, None, parameters, final)
 
-    def _blame(self, plan: NodePlan, target: RouteTarget | None, failure: Failure) -> None:
+    def _record_failure(self, plan: NodePlan, target: RouteTarget | None, failure: Failure) -> None:
+        """Keep the first failure, with the ensemble and the step named in its message."""
         where = self.label
         if target is not None:
             where += f", step {plan.step + 1} ({target.generation.label})"
         self._failure = self._failure or Failure(f"{where}: {failure.message}", failure.code)
 
     def _finish(self, outputs: list[TensorRef], parameters: dict[str, Parameter] | None) -> None:
-        job, shared = self.job, self._shared
+        """Send the last reply, which is `_failure` if that is set, and release everything."""
+        job, context = self.job, self._context
         if job.answered:
             return
         if self._failure is None:
             times = spent(self._timers.now_ns - job.arrived_ns)
-            if parameters is None:  # It only ends a stream.
-                reply = Reply(job.infer.id, [], shared.version)
+            if parameters is None:  # This reply only ends a stream.
+                reply = Reply(job.infer.id, [], context.version)
             else:
                 reply = self._reply(outputs, parameters, final=True)
-            shared.sender.finish(job, reply, job.arrived_ns, times)
-            shared.sender.count_batch(job.infer.rows, times)
+            context.sender.finish(job, reply, job.arrived_ns, times)
+            context.sender.count_batch(job.infer.rows, times)
         else:
             refused = self._failure.code is Code.UNAVAILABLE
-            shared.sender.fail(
+            context.sender.fail(
                 job, self._failure, Refusal.STEP if refused else FailureCause.BACKEND
             )
-        self._let_go()
+        self._release_all()
         job.runner = None
-        del shared.flows[self]
+        del context.flows[self]
         if self._keeps_tensors:
-            shared.kept.remove(self)
+            context.kept.remove(self)
         self._binding.release()
 
 
 def missing_output(given: list[TensorRef], names: Names) -> ShoalError:
+    """The error for a response that lacks one of the outputs in `names`."""
     present = {tensor.name for tensor in given}
     missing = next(name for _, name in names if name not in present)
     return ShoalError(f"no step returned output {missing!r}", Code.INTERNAL)

@@ -13,12 +13,16 @@ from shoal.scheduler.core.requests.reply_sender import cannot_take
 
 
 class TensorKeeper(Protocol):
+    """One request to the ensemble. `flow.Flow` implements it."""
+
     job: Job
 
     def abort(self, failure: Failure) -> None: ...
 
 
 class KeptTensors:
+    """Counts what one ensemble's requests keep, and lets `QueueSpace` treat that as a queue."""
+
     def __init__(self, label: str, space: QueueSpace) -> None:
         self._label = label
         self._space = space
@@ -26,9 +30,9 @@ class KeptTensors:
         self._size_bytes = 0
 
     def add(self, keeper: TensorKeeper, size_bytes: int) -> None:
-        """They count until the request ends, though some may be freed sooner.
+        """Count more bytes for a request. They count until it ends, even if freed sooner.
 
-        A negative size offsets those that the queues of its steps count too.
+        A negative size takes off the bytes that the queue of one of its steps counts for now.
         """
         self._bytes_by_keeper[keeper] = self._bytes_by_keeper.get(keeper, 0) + size_bytes
         self._size_bytes += size_bytes
@@ -43,7 +47,7 @@ class KeptTensors:
             self._space.leave(self)
 
     def usage(self) -> QueueUsage | None:
-        """The oldest request is never refused: it is the one that is running."""
+        """None if there is only one request. The oldest is running, so it is never refused."""
         keepers = self._bytes_by_keeper
         if len(keepers) == 1:
             return None

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from shoal.config.model import ModelSpec
 
-# Besides the steps, which go by their index, the graph has two ends.
+# A node is known by its step's index. These two numbers stand for the ends of the graph.
 REQUEST: Final = -1
 RESPONSE: Final = -2
 
@@ -18,22 +18,29 @@ Names = tuple[tuple[str, str], ...]  # The producer's name for each tensor, and 
 
 
 class EdgePlan(Struct, frozen=True):
-    producer: int
+    """The tensors that a node reads from one producer."""
+
+    producer: int  # The index of a step, or `REQUEST`.
     names: Names
 
 
 class NodePlan(Struct, frozen=True):
-    step: int
-    edges: tuple[EdgePlan, ...]
-    outputs: list[str]  # Those of the step's model that something reads.
+    """One step, or the response, and where its inputs come from."""
+
+    step: int  # The index of the step, or `RESPONSE`.
+    edges: tuple[EdgePlan, ...]  # One edge for each producer that it reads from.
+    outputs: list[str]  # The outputs of the step's model that some node reads.
     streamed: bool  # Whether it may produce any number of responses, and not exactly one.
     readers: int = 0  # How many nodes read its outputs.
-    reads_request: bool = False
-    joins: bool = False  # Whether it, or a node before it, reads from more than one.
+    reads_request: bool = False  # Whether it reads one of the ensemble's own inputs.
+    joins: bool = False  # Whether it, or a node before it, reads from more than one producer.
 
 
 def plan_for(spec: ModelSpec, decoupled: Sequence[bool], wanted: Sequence[str]) -> list[NodePlan]:
-    """The nodes in an order that puts producers first, with `RESPONSE` last."""
+    """Return the nodes that the `wanted` outputs need, producers first and `RESPONSE` last.
+
+    `decoupled` says for each step whether its model streams.
+    """
     producers = {tensor.name: (REQUEST, tensor.name) for tensor in spec.inputs}
     for index, step in enumerate(spec.steps):
         producers |= {tensor: (index, output) for output, tensor in step.outputs.items()}
@@ -41,7 +48,7 @@ def plan_for(spec: ModelSpec, decoupled: Sequence[bool], wanted: Sequence[str]) 
     edges: dict[int, dict[int, list[tuple[str, str]]]] = {}
     read: dict[int, dict[str, None]] = {}
     needed = [RESPONSE]
-    for node in needed:  # Grows as it goes.
+    for node in needed:  # Walk back from the response. The loop appends to the list.
         inputs = {name: name for name in wanted} if node == RESPONSE else spec.steps[node].inputs
         edges[node] = {}
         for name, tensor in inputs.items():

@@ -1,4 +1,4 @@
-"""`max_inflight_requests`."""
+"""`max_inflight_requests`: a limit on the jobs that an ensemble has at each of its steps."""
 
 from collections import OrderedDict
 
@@ -7,10 +7,10 @@ from shoal.scheduler.core.timers import Actor, Timers
 
 
 class StepSlots:
-    """Bounds how many requests are at one step of an ensemble. Those who wait go in order."""
+    """The slots of one step, shared by all of the ensemble's requests, which get them in order."""
 
     def __init__(self, slots: int, timers: Timers) -> None:
-        self.holders: dict[Job, None] = {}
+        self.holders: dict[Job, None] = {}  # The jobs that have a slot.
         self._slots = slots
         self._timers = timers
         self._line: OrderedDict[Actor, None] = OrderedDict()
@@ -20,7 +20,7 @@ class StepSlots:
         return len(self.holders) == self._slots
 
     def take(self, actor: Actor, job: Job) -> bool:
-        """If this returns False, the actor is woken when it would not."""
+        """Give `job` a slot, or return False and wake `actor` when it is next and one is free."""
         self._line.setdefault(actor)
         if self.full or next(iter(self._line)) is not actor:
             return False

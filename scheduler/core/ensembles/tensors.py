@@ -11,6 +11,7 @@ from shoal.scheduler.core.routing.generation import Generation
 
 
 def from_request(inputs: list[TensorRef], spec: ModelSpec) -> list[TensorRef]:
+    """Apply the `reshape` of each of the ensemble's own inputs."""
     for declared in spec.inputs:
         if (target := declared.reshape) is not None:
             inputs = [
@@ -23,7 +24,7 @@ def from_request(inputs: list[TensorRef], spec: ModelSpec) -> list[TensorRef]:
 
 
 def renamed(tensors: list[TensorRef], names: Sequence[tuple[str, str]]) -> list[TensorRef]:
-    """Those that are named and present. An optional input may be absent."""
+    """Pick tensors by their old names, and rename them. An absent optional input is skipped."""
     chosen = []
     for old, new in names:
         for one in tensors:
@@ -33,6 +34,10 @@ def renamed(tensors: list[TensorRef], names: Sequence[tuple[str, str]]) -> list[
 
 
 def for_step(tensors: list[TensorRef], batched: bool, step: Generation) -> list[TensorRef]:
+    """Add or remove the batch axis if only one of the producer and the step has one.
+
+    `batched` says whether the producer has.
+    """
     if batched == (step.spec.max_batch_size > 0):
         return tensors
     declared = step.checker.inputs
@@ -45,12 +50,16 @@ def for_step(tensors: list[TensorRef], batched: bool, step: Generation) -> list[
 
 
 def with_unit_axes(tensors: list[TensorRef], step: Generation) -> list[TensorRef]:
-    """A forest's outputs come without their axes of size 1, which the next step may declare."""
+    """Add the axes of size 1 that a step declares, and that its inputs lack.
+
+    XGBoost and LightGBM models give their outputs without such axes.
+    """
     shapes = {one.name: step.spec.client_shape(one) for one in step.spec.inputs}
     return [replace(one, shape=unsqueezed(one.shape, shapes.get(one.name, ()))) for one in tensors]
 
 
 def for_response(tensors: list[TensorRef], batched: bool, spec: ModelSpec) -> list[TensorRef]:
+    """Give a step's outputs the batch axis and the `reshape` that the ensemble declares."""
     outputs = []
     for one in tensors:
         for declared in spec.outputs:
@@ -67,6 +76,6 @@ def for_response(tensors: list[TensorRef], batched: bool, spec: ModelSpec) -> li
 
 
 def sort_as_declared(outputs: list[TensorRef], spec: ModelSpec) -> None:
-    """The frontend puts them in the client's order, if the client lists them."""
+    """Sort outputs as the ensemble declares them. The frontend applies a client's own order."""
     order = [tensor.name for tensor in spec.outputs]
     outputs.sort(key=lambda tensor: order.index(tensor.name))

@@ -16,10 +16,11 @@ from shoal.scheduler.core.routing.ties import ModelTies
 
 
 class _CacheFiller(Struct):
-    """Stands in for the client of a request that missed."""
+    """Stands in for the client of a request that missed the cache, and stores its reply."""
 
     client: JobClient
     section: CacheSection
+    # The section's epoch at the miss. If the section has been cleared since, the reply is stale.
     epoch: int
     key: bytes
 
@@ -30,7 +31,9 @@ class _CacheFiller(Struct):
         self.client.deliver(job, reply)
 
 
-class Caching:
+class CachingGate:
+    """Looks each request up in its model's section of the cache, and passes a miss to `inner`."""
+
     def __init__(
         self,
         inner: JobSink,
@@ -51,8 +54,9 @@ class Caching:
     def submit(self, job: Job, alone: bool = False) -> None:
         infer, context = job.infer, self._context
         wanted = infer.outputs or self._all_outputs
-        choices = self._choices(job)
-        if choices is not None and (key := _key(infer, wanted, choices)):
+        choices = self._canary_choices(job)
+        key = None if choices is None else _key(infer, wanted, choices)
+        if key is not None:
             if kept := self._section.get(key, with_digests=infer.hashes_outputs):
                 reply = Reply(infer.id, list(kept.outputs), kept.version, None, kept.parameters)
                 context.sender.hit(job, reply)
@@ -62,8 +66,12 @@ class Caching:
             job.client = _CacheFiller(job.client, self._section, self._section.epoch, key)
         self._inner.submit(job, alone)
 
-    def _choices(self, job: Job) -> tuple[Hashable, ...] | None:
-        """Which canaries its answer would come from. None if from other than the latest routes."""
+    def _canary_choices(self, job: Job) -> tuple[Hashable, ...] | None:
+        """Return the versions that a job would get of the models that this one uses.
+
+        They are part of the key, so that a canary's answers are cached apart. Return None if the
+        job may make calls by other routes than the current ones, and so must bypass the cache.
+        """
         context, tables = self._context, self._tables
         if not self._ties.reach(context.model):
             return ()
@@ -73,13 +81,13 @@ class Caching:
         return tables.canary_choices(job, context.model)
 
 
-def _key(infer: Infer, wanted: list[str], choices: tuple[Hashable, ...]) -> bytes:
-    """Empty for a request that cannot be cached: one of a sequence, or one without digests."""
+def _key(infer: Infer, wanted: list[str], choices: tuple[Hashable, ...]) -> bytes | None:
+    """Return a request's cache key, or None if it is part of a sequence or lacks digests."""
     details = infer.details
     if (details and details.correlation_id) or not all(tensor.digest for tensor in infer.inputs):
-        return b""
+        return None
     inputs = sorted((one.name, one.datatype, one.shape, one.digest) for one in infer.inputs)
     parameters = (details.parameters if details else None) or {}
-    # Encoded, and not a tuple, because to Python 1, 1.0 and True are equal.
+    # The key is made from encoded bytes, because in a tuple 1, 1.0 and True would be equal.
     text = msgspec.msgpack.encode((inputs, sorted(wanted), parameters, choices), order="sorted")
     return sha256(text).digest()

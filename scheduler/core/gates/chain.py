@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from shoal.scheduler.core.gates.caching import Caching
+from shoal.scheduler.core.gates.caching import CachingGate
 from shoal.scheduler.core.gates.context import GateContext
-from shoal.scheduler.core.gates.ordering import Ordering
-from shoal.scheduler.core.gates.splitting import Splitting
+from shoal.scheduler.core.gates.ordering import OrderingGate
+from shoal.scheduler.core.gates.splitting import SplittingGate
 from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.memory.cache import CacheSection, ResponseCache
 from shoal.scheduler.core.memory.ledger import Ledger
@@ -23,9 +23,11 @@ from shoal.scheduler.core.timers import Timers
 
 
 class GateChain(Struct):
+    """The gates of one worker pool, or of one binding of an ensemble."""
+
     sink: JobSink  # The first gate, or the model itself if it has none.
-    ordering: Ordering | None
-    cache_section: CacheSection | None
+    ordering: OrderingGate | None  # Set under `preserve_ordering`.
+    cache_section: CacheSection | None  # Set if the model's responses are cached.
 
     def close(self) -> None:
         if self.cache_section is not None:
@@ -33,6 +35,8 @@ class GateChain(Struct):
 
 
 class GateFactory:
+    """Has the parts that gates need, so that pools and ensembles do not have to."""
+
     def __init__(
         self,
         *,
@@ -57,11 +61,12 @@ class GateFactory:
         self._tickets = tickets
 
     def build(self, model: JobSink, context: GateContext, pieces_at_once: int) -> GateChain:
-        """A request takes its place in the order, is looked up in the cache, and is then split."""
+        """Wrap `model` in its gates, from the innermost outwards."""
         spec, sink, ordering, section = context.spec, model, None, None
-        # An ensemble becomes decoupled when one of its steps does, whatever it has asked for.
+        # An ensemble becomes decoupled when one of its steps does, whatever its configuration says.
+        # A stream can be neither split nor cached.
         if spec.splits_oversized and not spec.decoupled:
-            sink = Splitting(
+            sink = SplittingGate(
                 sink,
                 context,
                 pieces_at_once,
@@ -72,15 +77,19 @@ class GateFactory:
             )
         if spec.cached and self._cache.budget_bytes and not spec.decoupled:
             section = self._cache.open_section(context.model)
-            sink = Caching(sink, context, section, self._ledger, self._tables, self._ties)
+            sink = CachingGate(sink, context, section, self._ledger, self._tables, self._ties)
         if spec.batching and spec.batching.preserve_ordering:
-            sink = ordering = Ordering(sink, context, self._limits, self._ledger, self._step_order)
+            sink = ordering = OrderingGate(
+                sink, context, self._limits, self._ledger, self._step_order
+            )
         return GateChain(sink, ordering, section)
 
     def with_old_sequences(self, sink: JobSink, generation: Generation) -> JobSink:
         """Put an `OldSequenceRouter` first, if a reload has removed the model's sequences."""
         router, spec = self._sequence_routers.by_model.get(generation.source.name), generation.spec
-        if router is None or not router.keeps_state or (spec.sequences and not spec.iterative):
+        if router is None or not router.keeps_state:
             return sink
+        if spec.sequences and not spec.iterative:
+            return sink  # Its own `SequenceDispatcher` asks the router.
         sender = ReplySender(generation.statistics, self._timers, self._ledger)
         return OldSequenceRouter(sink, generation, router, sender, self._ledger, self._step_order)

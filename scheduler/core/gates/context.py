@@ -12,10 +12,10 @@ from shoal.scheduler.core.requests.reply_sender import ReplySender
 class GateContext(Struct):
     """Describes a worker pool, or an ensemble with one binding of its steps."""
 
-    model: str
-    label: str
+    model: str  # The model's name.
+    label: str  # How messages name the model and its version.
     spec: ModelSpec
-    sender: ReplySender
+    sender: ReplySender  # Answers and counts the jobs that a gate ends itself.
     acquire: Callable[[], None]  # Keeps the model taking jobs until `release` is called.
     release: Callable[[], None]
     bind: Callable[[Job], None]  # Fixes a job's routes: see `RouteTables.bind`.

@@ -16,18 +16,23 @@ from shoal.scheduler.core.requests.job import Job, JobClient, JobSink
 from shoal.scheduler.core.requests.reply_sender import cannot_take
 from shoal.scheduler.core.sequences.step_order import StepOrder
 
-_UNORDERED: Final = (Code.UNAVAILABLE, Code.CANCELLED)  # A refusal must come on time.
+# Refusals and cancellations do not wait for earlier responses: their clients need them promptly.
+_UNORDERED: Final = (Code.UNAVAILABLE, Code.CANCELLED)
 
 
 class _OrderedResponses(Struct, eq=False):
-    """Stands in for a request's client. Once it has left its line, it only passes replies on."""
+    """One request's place in the order. It stands in for the request's client, and holds replies.
 
-    ordering: "Ordering"
-    job: Job | None  # None once it has left.
-    client: JobClient
-    level: int
-    replies: list[Reply] = []  # Held.
-    size_bytes: int = 0
+    Once it has left its line, it passes replies straight on. This is a plain record, which the gate
+    writes.
+    """
+
+    ordering: "OrderingGate"
+    job: Job | None  # None once the place has left its line.
+    client: JobClient  # The request's real client.
+    level: int  # The request's priority level. Each level has its own line.
+    replies: list[Reply] = []  # The replies that wait for their turn. Their outputs are held.
+    size_bytes: int = 0  # What those replies cost in stream credit.
 
     def deliver(self, job: Job, reply: Reply) -> None:
         if self.job is None:
@@ -39,9 +44,12 @@ class _OrderedResponses(Struct, eq=False):
         self.ordering.dismiss(self)
 
 
-class Ordering:
-    """Requests take their places as they arrive. Those of sequences do so as they begin to run:
-    one that waits for a slot must not hold up the sequence whose end would free it."""
+class OrderingGate:
+    """Keeps a line of requests for each priority level, and lets only the first one's replies out.
+
+    A request takes its place when it arrives. A request of a sequence takes it only when it begins
+    to run, because one that waits for a slot must not hold up the sequence whose end would free it.
+    """
 
     def __init__(
         self,
@@ -57,24 +65,26 @@ class Ordering:
         self._ledger = ledger
         self._step_order = step_order
         self._lines: dict[int, OrderedDict[_OrderedResponses, None]] = {}  # By level.
-        self._finished = 0  # Those that only wait for their turn.
+        self._finished = 0  # How many requests have their last reply, and only wait for their turn.
         self._held_bytes = 0
 
     def submit(self, job: Job, alone: bool = False) -> None:
         context = self._context
-        if not (job.called or job.admitted) and (held := self._excess()):
+        held = None if job.called or job.admitted else self._held_over_limit()
+        if held is not None:
             reason = f"{held} are waiting for an earlier one (preserve_ordering)"
             self._ledger.discard(job.infer.inputs)
             failure = cannot_take(context.label, reason)
             context.sender.fail(job, failure, Refusal.ORDERING)
-            self._step_order.cut_for(job, context.model, context.sender.version, failure)
+            self._step_order.abort_sequence_of(job, context.model, context.sender.version, failure)
             return
         if context.spec.sequences is None:
             self.enter(job)
         self._inner.submit(job, alone)
 
     def enter(self, job: Job) -> None:
-        # If it was called, an earlier request may be what is calling.
+        """Give a job the last place in the line of its priority."""
+        # A model's call takes no place: the request that waits for it may be ahead in this line.
         if job.called or job.cancelled or job.place is not None:
             return
         assert self._context.spec.batching is not None
@@ -83,6 +93,7 @@ class Ordering:
         self._lines.setdefault(level, OrderedDict())[place] = None
 
     def hold(self, place: _OrderedResponses, reply: Reply) -> None:
+        """Take a reply, and pass on whatever is now in turn."""
         self._ledger.hold(reply.outputs)
         place.replies.append(reply)
         place.size_bytes += (size_bytes := cost_bytes(reply))
@@ -90,26 +101,32 @@ class Ordering:
         self._finished += reply.final
         self._move_up(place.level)
         if reply.final:
-            must_go = reply.failure is not None and reply.failure.code in _UNORDERED
-            must_go &= len(place.replies) == 1  # Its responses would go out of turn with it.
-        else:  # Its model would now wait for credit, and might never get to the earlier requests.
-            must_go = place.size_bytes >= WINDOW_BYTES
-        if must_go and place.job is not None:
+            leaves_early = reply.failure is not None and reply.failure.code in _UNORDERED
+            # The exception is a stream that has earlier responses, which would leave out of turn.
+            leaves_early &= len(place.replies) == 1
+        else:
+            # With a full window the model waits for credit, and might never get to the earlier
+            # requests.
+            leaves_early = place.size_bytes >= WINDOW_BYTES
+        if leaves_early and place.job is not None:
             self.dismiss(place)
 
     def dismiss(self, place: _OrderedResponses) -> None:
+        """Take a place out of its line before its turn, and pass on its replies."""
         self._remove(place)
         self._move_up(place.level)
 
-    def _excess(self) -> str:
+    def _held_over_limit(self) -> str | None:
+        """Describe what is held if that has reached a limit. Otherwise return None."""
         limits = self._limits
         if self._finished >= limits.queue_requests:
             return f"{self._finished} responses"
         if self._held_bytes >= limits.queue_bytes:
             return f"{self._held_bytes} bytes of responses"
-        return ""
+        return None
 
     def _move_up(self, level: int) -> None:
+        """Pass on the replies at the front of a line, up to the first unfinished request."""
         while line := self._lines.get(level):
             place = next(iter(line))
             if not (place.replies and place.replies[-1].final):

@@ -21,21 +21,25 @@ from shoal.scheduler.core.routing.tables import RouteTables
 from shoal.scheduler.core.timers import Timers
 
 
-class Splitting:
+class SplittingGate:
+    """Passes on a request that fits in a batch, and makes a `SplitRequest` of any other."""
+
     def __init__(
         self,
         inner: JobSink,
         context: GateContext,
-        width: int,
+        pieces_at_once: int,
         timers: Timers,
         ledger: Ledger,
         tables: RouteTables,
         tickets: Iterator[int],
     ) -> None:
-        """Only `width` pieces of a request are out at a time, so that others can come between."""
+        """At most `pieces_at_once` pieces of a request are out, so that others can run between."""
         self._inner = inner
         self._max_rows = context.spec.max_batch_size
-        self._split = partial(Split, inner, context, width, timers, ledger, tables, tickets)
+        self._split = partial(
+            SplitRequest, inner, context, pieces_at_once, timers, ledger, tables, tickets
+        )
 
     def submit(self, job: Job, alone: bool = False) -> None:
         if job.infer.rows <= self._max_rows:
@@ -44,8 +48,12 @@ class Splitting:
             self._split(job).advance(job.arrived_ns)
 
 
-class Split:
-    """One oversized request. It holds its inputs, and its pieces' outputs, until it is answered."""
+class SplitRequest:
+    """One oversized request. It sends the pieces as jobs of their own, and joins their outputs.
+
+    It is the request's `JobRunner` and each piece's `JobClient`. It holds the request's inputs and
+    the pieces' outputs until the request is answered.
+    """
 
     instance_name = None
 
@@ -53,7 +61,7 @@ class Split:
         self,
         inner: JobSink,
         context: GateContext,
-        width: int,
+        pieces_at_once: int,
         timers: Timers,
         ledger: Ledger,
         tables: RouteTables,
@@ -64,25 +72,27 @@ class Split:
         self._job = job
         self._inner = inner
         self._context = context
-        self._width = width
+        self._pieces_at_once = pieces_at_once
         self._timers = timers
         self._ledger = ledger
         self._pieces = piece_rows(job.infer.rows, context.spec.max_batch_size)
-        self._sent = 0
+        self._sent = 0  # How many pieces have been sent.
         self._running: dict[Job, None] = {}
-        self._replies: dict[int, Reply] = {}  # By the number of the piece.
-        self._makers: set[InstanceOwner] = set()  # The generations that ran those.
+        self._replies: dict[int, Reply] = {}  # By the number of the piece, from 1.
+        self._generations: set[InstanceOwner] = set()  # The generations that gave those replies.
         self._restarted = False
         self._failure: Failure | None = None
-        self._refusal = Refusal.UNAVAILABLE  # Its cause, if that failure is a refusal.
-        context.bind(job)  # Before any piece is made, so that all go the same way.
-        self._cut = next(tickets)
+        self._refusal = Refusal.UNAVAILABLE  # What to count if `_failure` is a refusal.
+        context.bind(job)  # Bind before making pieces, so that all of them take the same routes.
+        # Tells the pieces of this split from those of any other split of the same tensors.
+        self._split_id = next(tickets)
         self._ledger.hold(job.infer.inputs)
         context.acquire()
         job.runner = self
 
     @property
     def steps(self) -> Collection[Job]:
+        """The pieces that it is waiting for."""
         return self._running
 
     def cancel(self, job: Job) -> None:
@@ -90,7 +100,7 @@ class Split:
         self._timers.wake(self)
 
     def credit(self, job: Job, size_bytes: int) -> None:
-        pass  # It has one response.
+        pass  # A split request has only one response, so it needs no credit.
 
     def deliver(self, job: Job, reply: Reply) -> None:
         del self._running[job]
@@ -100,7 +110,7 @@ class Split:
         self._ledger.hold(reply.outputs)
         self._replies[job.piece] = reply
         if isinstance(job.runner, BatchRunner):
-            self._makers.add(job.runner.owner)
+            self._generations.add(job.runner.owner)
         if self._failure is None and (failure := reply.failure) is not None:
             self._failure = piece_failure(self._pieces[job.piece - 1], failure)
             self._refusal = job.refusal or self._refusal
@@ -109,25 +119,29 @@ class Split:
     def advance(self, now_ns: int) -> None:
         if self._job.answered:
             return
-        if len(self._makers) > 1 and not (self._running or self._failure):
+        if len(self._generations) > 1 and not (self._running or self._failure):
             self._restart()
-        while self._sent < len(self._pieces) and len(self._running) < self._width:
-            if self._failure is not None or len(self._makers) > 1:
+        while self._sent < len(self._pieces) and len(self._running) < self._pieces_at_once:
+            if self._failure is not None or len(self._generations) > 1:
                 break
             self._send_next()
         if self._failure is not None or len(self._replies) == len(self._pieces):
             self._finish(now_ns)
 
     def _restart(self) -> None:
-        """A reload passed later pieces to new workers, and rows of two models must not mix."""
-        repeatable = all(one.source.options.allows_retry(one.spec) for one in self._makers)
+        """Run all pieces again, or fail if that is not allowed or has been tried.
+
+        A reload has passed the later pieces to new workers, and one response must not mix the rows
+        of two generations.
+        """
+        repeatable = all(one.source.options.allows_retry(one.spec) for one in self._generations)
         if self._restarted or not repeatable:
             reason = "it was reloaded while the pieces ran"
             message = f"{self._context.label} cannot finish the request: {reason}"
             self._failure = Failure(message, Code.UNAVAILABLE)
         self._restarted, self._sent = True, 0
         self._job.table = self._tables.current
-        self._makers.clear()
+        self._generations.clear()
         self._drop_replies()
 
     def _drop_replies(self) -> None:
@@ -137,12 +151,15 @@ class Split:
     def _send_next(self) -> None:
         whole = self._job
         start, rows = self._pieces[self._sent].start, len(self._pieces[self._sent])
-        inputs = [pieces.rows_of(tensor, start, rows, self._cut) for tensor in whole.infer.inputs]
+        inputs = [
+            pieces.rows_of(tensor, start, rows, self._split_id) for tensor in whole.infer.inputs
+        ]
         size_bytes = sum(tensor.size_bytes for tensor in inputs)
         infer = replace(whole.infer, rows=rows, size_bytes=size_bytes, inputs=inputs)
         piece = whole.child(infer, self, whole.arrived_ns)
         piece.nested = whole.nested
         self._sent = piece.piece = self._sent + 1
+        # Limits and deadlines apply only to the first piece, or work already done would be wasted.
         piece.admitted |= piece.piece > 1 or self._restarted
         self._running[piece] = None
         self._inner.submit(piece)
@@ -164,7 +181,7 @@ class Split:
         self._context.release()
 
     def _joined(self) -> Reply:
-        """Raises `ShoalError` unless each piece gave the same outputs, with one row for each."""
+        """Return the whole reply. Raises `ShoalError` if the pieces' outputs do not match."""
         replies = [self._replies[number + 1] for number in range(len(self._pieces))]
         parts: dict[str, list[TensorRef]] = {}
         parameters: dict[str, Parameter] = {}

@@ -44,6 +44,7 @@ class IdleUnloader:
         self._pool = pool
         self._timers = timers
         self._outbox = outbox
+        # Idle time counts from this or the pool's last activity, whichever is later.
         self._since_ns = 0
 
     def restart(self) -> None:
@@ -57,7 +58,7 @@ class IdleUnloader:
             return
         limit_ns = pool.source.options.idle_unload_ns
         if self.asleep and limit_ns and not pool.pending:
-            return
+            return  # No request wants the workers yet.
         # A reload that began while the pool was asleep leaves it awake, but with no instances.
         if self.asleep or not pool.has_instances:
             self.asleep = False

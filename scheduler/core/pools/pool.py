@@ -32,7 +32,10 @@ DispatcherFactory = Callable[["WorkerPool"], Dispatcher]
 
 
 class WorkerPool(Generation):
-    """The queue is made once a worker has loaded, since only that completes the configuration."""
+    """Starts and retires one generation's instances, and decides whether it can take requests.
+
+    The queue is made only when a worker has loaded, because the worker completes the configuration.
+    """
 
     def __init__(
         self,
@@ -65,13 +68,16 @@ class WorkerPool(Generation):
         self._create_instance = create_instance
         self._create_dispatcher = create_dispatcher
         self._dispatcher: Dispatcher | None = None
-        self._sequences: SequenceDispatcher | None = None  # The same, if it has sequences.
+        # The dispatcher again, if the model has sequences.
+        self._sequences: SequenceDispatcher | None = None
         self._gates: GateChain | None = None
         self._idle_unloader = IdleUnloader(self, timers, outbox)
-        # Whether its successor may take the steps and calls that wait here, as well as clients' own
-        # requests. In general it may not, because one request could then meet two releases.
+        # Whether the successor may take the steps and calls that wait here, and not only clients'
+        # own requests. In general it may not, because one request could then meet two releases.
         self._hands_over_nested = False
-        self._abandoned = False  # Whether a rollout has given it up, so that it may well hang.
+        # Whether its rollout was rolled back. Its workers may hang, so no request waits for them.
+        self._abandoned = False
+        # Whether its time for draining is up, so that pins no longer keep it open.
         self._drain_expired = False
         generations.add(self)
 
@@ -86,7 +92,10 @@ class WorkerPool(Generation):
 
     @property
     def unavailable_reason(self) -> str | None:
-        """After a fault of its GPU it is not ready, though its requests wait for new workers."""
+        """Why the queue refuses requests, or else why a GPU fault has left no working instance.
+
+        In the second case the model is not ready, but its requests wait for the new workers.
+        """
         if self._dispatcher is None:
             return None
         if self._dispatcher.unavailable_reason:
@@ -97,7 +106,10 @@ class WorkerPool(Generation):
 
     @property
     def healthy(self) -> bool:
-        """A request that costs a worker its CUDA context must not make the server unready."""
+        """False if it is unavailable, unless a request has cost a worker its CUDA context.
+
+        One bad request must not make the whole server unready.
+        """
         if self._dispatcher is None or not self.unavailable_reason:
             return True
         if self._dispatcher.unavailable_reason:
@@ -120,7 +132,7 @@ class WorkerPool(Generation):
 
     @property
     def has_instances(self) -> bool:
-        """Whether it has any that is not retiring."""
+        """Whether it has an instance that is not retiring."""
         return not all(instance.retiring for instance in self.instances)
 
     @property
@@ -149,7 +161,7 @@ class WorkerPool(Generation):
         """The one worker that can run a waiting job, if its sequence has a slot there."""
         return self._sequences.worker_for(job) if self._sequences else None
 
-    # What its model asks for.
+    # Called by the model's lifecycle.
 
     def start_missing(self, source: ModelSource) -> list[Instance]:
         """Return the instances that `source` asks for, starting those that are not running yet."""
@@ -163,13 +175,16 @@ class WorkerPool(Generation):
             kept = self._worth_keeping(wanted)
             taken = {instance.spec for instance in kept}
             unused = [spec for spec in wanted if spec not in taken]
-            missing = unused[len(unused) + len(kept) - len(wanted) :]
+            # A kept instance with another name stands in for one of the unused specs.
+            stand_ins = len(unused) + len(kept) - len(wanted)
+            missing = unused[stand_ins:]
             started = [self._create_instance(spec, source, self) for spec in missing]
             self.instances += started
             instances += kept + started
         return instances
 
     def keep_only(self, instances: Sequence[Instance]) -> None:
+        """Retire every instance but these."""
         for instance in list(self.instances):
             if instance not in instances:
                 instance.retire()
@@ -183,7 +198,7 @@ class WorkerPool(Generation):
         self._idle_unloader.restart()
 
     def expect_calls(self) -> None:
-        """Its model calls others, so each job needs its routes before it can join a batch."""
+        """The model calls others, so bind each job to its routes before it can join a batch."""
         if self._dispatcher is not None:
             self._dispatcher.bind_jobs_with(self._bind)
 
@@ -195,6 +210,7 @@ class WorkerPool(Generation):
         self._hands_over_nested = hands_over_nested and not self.last_table
 
     def resume(self) -> None:
+        """Start workers again, after a pause or a sleep."""
         self.paused = self._hands_over_nested = False
         self._timers.cancel(self._drain_alarm)
         for instance in self.start_missing(self.source):
@@ -241,9 +257,10 @@ class WorkerPool(Generation):
         if self._gates is not None:
             self._gates.close()
 
-    # What its instances report.
+    # Called by its instances.
 
     def accept_spec(self, spec: ModelSpec) -> Dispatcher:
+        """A worker has loaded `spec`. Return its queue. Raises `ShoalError` if it is unfit."""
         if self._spec is None:
             self._spec = spec
             self._open()
@@ -254,7 +271,7 @@ class WorkerPool(Generation):
     def instance_changed(self) -> None:
         self.instances = [one for one in self.instances if one.phase is not Phase.GONE]
         device_errors = [instance.restarts.device_error for instance in self.instances]
-        if not self.prepared and device_errors and all(device_errors):
+        if not self.has_spec and device_errors and all(device_errors):
             self.load_error = device_errors[0]
         self.review()
         self._on_change()
@@ -282,6 +299,7 @@ class WorkerPool(Generation):
         return self._sequences is not None and self._sequences.has_sequences
 
     def _open(self) -> None:
+        """Build the queue and the gates, and begin to accept requests."""
         self._dispatcher = dispatcher = self._create_dispatcher(self)
         name = self.source.name
         context = GateContext(
@@ -304,7 +322,11 @@ class WorkerPool(Generation):
         return [outage for one in instances if (outage := one.restarts.outage)]
 
     def _worth_keeping(self, wanted: list[InstanceSpec]) -> list[Instance]:
-        """Health counts before names, which change when an `instance_group` is first written."""
+        """Return the running instances that can serve as `wanted`, which are all of one kind.
+
+        A healthy instance is preferred to one with a wanted name, because names change when an
+        `instance_group` is first written.
+        """
         alike = [
             one
             for one in self.instances
@@ -315,6 +337,7 @@ class WorkerPool(Generation):
         return alike[: len(wanted)]
 
     def _update_availability(self, dispatcher: Dispatcher) -> None:
+        """Refuse requests while every instance keeps crashing or has no usable device."""
         policies = [one.restarts for one in self.instances if not one.retiring]
         policies = [one for one in policies if one.restart_on_failure]
         reason = None
@@ -326,7 +349,10 @@ class WorkerPool(Generation):
         dispatcher.set_unavailable(reason)
 
     def _should_hand_over(self) -> bool:
-        """Whether a request could wait here for long. A sequence may keep its slot for hours."""
+        """Whether waiting requests should move to the successor, because they could wait long.
+
+        A sequence may keep its slot for hours.
+        """
         working = any(instance.working for instance in self.instances)
         return self.spec.sequences is not None or self._abandoned or not working
 
@@ -338,7 +364,9 @@ class WorkerPool(Generation):
     def _close_if_drained(self, dispatcher: Dispatcher) -> None:
         if self.pins and not self._drain_expired:
             if self.spec.sequences and not self._has_sequences:
-                self._timers.wake_last(self._tables)  # Old routes were kept for those sequences.
+                # Old routes may have been kept for its sequences, and their pins can now be
+                # released.
+                self._timers.wake_last(self._tables)
             return
         # A running batch counts too: if it fails, its requests may need a worker again.
         has_work = self.pending or self._has_sequences or any(one.busy for one in self.instances)
@@ -357,7 +385,12 @@ class WorkerPool(Generation):
         self.review()
 
     def _successor_for(self, job: Job) -> Dispatcher | None:
-        has_begun = job.nested or job.suspect  # It must keep to the releases that it began with.
+        """Return the queue that should take a waiting job, or None if the job must stay here.
+
+        A job that moves is given the current routes.
+        """
+        # A step, a call or a retried job must keep to the releases that its request began with.
+        has_begun = job.nested or job.suspect
         if has_begun and not self._hands_over_nested:
             return None
         successor = self._find_successor(self, job) if self._find_successor else None
@@ -376,5 +409,5 @@ def instances_of(generations: Iterable[Generation]) -> list[Instance]:
 
 
 def _kind(spec: InstanceSpec) -> object:
-    """A running instance can take the place of any other that differs only in its name."""
+    """An instance's spec without its name. Instances of one kind can stand in for each other."""
     return replace(spec, name="")

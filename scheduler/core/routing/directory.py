@@ -10,13 +10,17 @@ from shoal.scheduler.core.timers import Actor, Timers
 
 
 class PendingSwitch(Protocol):
-    """A switch that is still loading, as its new generations see it: see `releases/switch.py`."""
+    """A switch that is still loading, as its new generations see it.
+
+    `releases.switch.Switch` implements it.
+    """
 
     @property
     def on_trial(self) -> bool:
         """Whether a rollout already sends some requests to its new releases."""
 
-    def includes(self, name: str) -> bool: ...
+    def includes(self, name: str) -> bool:
+        """Whether this model is one of those that switch together."""
 
     def route(self, name: str) -> Route | None:
         """Where the model's requests will go after the switch. None if that is not known yet."""
@@ -28,16 +32,19 @@ class PendingSwitch(Protocol):
 class ListedModel(Protocol):
     """What other models may know of a model. `models.lifecycle.ModelLifecycle` implements it."""
 
-    serving: dict[int, Generation]
+    serving: dict[int, Generation]  # The generations that take new requests, by version.
 
     @property
-    def loading(self) -> bool: ...
+    def loading(self) -> bool:
+        """Whether a load of the model has been ordered and has not ended."""
 
     @property
-    def has_pending_load(self) -> bool: ...
+    def has_pending_load(self) -> bool:
+        """Whether that load has begun to start generations or instances."""
 
     @property
-    def uses(self) -> tuple[str, ...]: ...
+    def uses(self) -> tuple[str, ...]:
+        """The models that it has as steps, if it is an ensemble."""
 
     def default_shares(self) -> dict[Generation, int]: ...
 
@@ -47,17 +54,22 @@ class ListedModel(Protocol):
 
 
 class ModelDirectory:
+    """A read-only view of all models by name, which wakes those who watch a model for changes."""
+
     def __init__(self, models: Mapping[str, ListedModel], timers: Timers) -> None:
         self._models = models
-        self.listing: tuple[str, ...] = ()  # The repository's models, as last scanned.
+        self.listing: tuple[str, ...] = ()  # The names of the repository's models at the last scan.
         self._timers = timers
-        self._watchers: dict[str, dict[Actor, None]] = {}
+        self._watchers: dict[str, dict[Actor, None]] = {}  # By the name of the watched model.
 
     def find(self, name: str, version: int | None) -> Generation:
-        """Raises `ShoalError` if it is not being served."""
+        """Return the generation that serves a version. Raises `ShoalError` if there is none.
+
+        Without a version, return the highest that has a share of the model's traffic.
+        """
         model = self._models.get(name)
         if model is None or not model.serving:
-            raise self.absence(name)
+            raise self.not_served_error(name)
         if version is None:
             return list(model.default_shares())[-1]
         if version not in model.serving:
@@ -65,13 +77,14 @@ class ModelDirectory:
         return model.serving[version]
 
     def knows(self, name: str) -> bool:
+        """Whether the model is in the repository or on the server, loaded or not."""
         return name in self.listing or name in self._models
 
     def set_listing(self, listing: tuple[str, ...]) -> None:
         self.listing = listing
 
     def default_shares(self, name: str) -> dict[Generation, int]:
-        """How the model's versions share the requests that name none."""
+        """The weight of each generation, for requests that name no version."""
         return self._models[name].default_shares()
 
     def has_pending_load(self, name: str) -> bool:
@@ -85,7 +98,7 @@ class ModelDirectory:
         """Whether an ensemble that is part of `switch` must wait before it uses this model."""
         return name in self._models and self._models[name].unsettled_for(switch)
 
-    def absence(self, name: str) -> ShoalError:
+    def not_served_error(self, name: str) -> ShoalError:
         """The error for a request to a model that serves no version."""
         if name in self._models and self._models[name].loading:
             return ShoalError(f"model {name!r} is still loading", Code.UNAVAILABLE)
@@ -94,6 +107,7 @@ class ModelDirectory:
         return ShoalError(message, Code.NOT_FOUND)
 
     def watch(self, name: str, actor: Actor) -> None:
+        """Wake `actor` whenever `changed` is called for this model."""
         self._watchers.setdefault(name, {})[actor] = None
 
     def unwatch(self, name: str, actor: Actor) -> None:
@@ -105,14 +119,14 @@ class ModelDirectory:
         for actor in self._watchers.get(name, ()):
             self._timers.wake(actor)
 
-    def cycle_through(self, name: str, uses: tuple[str, ...]) -> list[str]:
-        """A chain of ensembles that leads from this one back to it, if there is one."""
+    def cycle_through(self, name: str, uses: tuple[str, ...]) -> list[str] | None:
+        """Return a chain of ensembles that leads from `name` back to itself, or None."""
         paths = [[name, used] for used in uses]
         seen = set()
-        for path in paths:  # Grows as it goes.
+        for path in paths:  # A breadth-first search: the loop appends to the list.
             if path[-1] == name:
                 return path
             if path[-1] not in seen and path[-1] in self._models:
                 seen.add(path[-1])
                 paths += [[*path, used] for used in self._models[path[-1]].uses]
-        return []
+        return None

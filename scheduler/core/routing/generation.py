@@ -27,6 +27,11 @@ SuccessorFinder = Callable[["Generation", Job], "Generation | None"]
 
 
 class Generation(ABC):
+    """What worker pools and ensembles share: an identity, a spec, pins and the steps of draining.
+
+    `on_change` tells the model's `ModelLifecycle` that this generation's state may have changed.
+    """
+
     def __init__(
         self,
         number: int,
@@ -38,14 +43,15 @@ class Generation(ABC):
         timers: Timers,
         outbox: Outbox,
     ) -> None:
-        self.id = number
+        self.id = number  # Frontends name the generation by this number in their requests.
         self.label = f"model {source.name!r} version {version}"
         self.subject = Subject(source.name, version)
         self.source = source
         self.version = version
         self.statistics = statistics
-        self.load_ns = 0  # How long it took to load, once it has.
-        self.load_error: str | None = None  # An instance's own failure to load is kept there.
+        self.load_ns = 0  # How long loading took. It is 0 until loading has finished.
+        # Why the generation as a whole cannot load. An instance keeps its own load error.
+        self.load_error: str | None = None
         self.pins = 0  # How many routes, ensembles and split requests may still send it jobs.
         self.closed = False
         # Set when it is replaced: the routes that were in force while it served.
@@ -61,8 +67,8 @@ class Generation(ABC):
         self._find_successor: SuccessorFinder | None = None  # Set once it drains.
 
     @property
-    def prepared(self) -> bool:
-        """Whether it has got far enough in loading to have a `spec`."""
+    def has_spec(self) -> bool:
+        """Whether loading has got far enough for `spec` to be known."""
         return self._spec is not None
 
     @property
@@ -76,7 +82,7 @@ class Generation(ABC):
 
     @property
     def gone(self) -> bool:
-        """Whether nothing of it is left, so that it can be disposed of."""
+        """Whether it is closed and has no workers left, so that it can be disposed of."""
         return self.closed
 
     @property
@@ -87,7 +93,7 @@ class Generation(ABC):
     @property
     @abstractmethod
     def healthy(self) -> bool:
-        """Whether the server may be ready while this generation is as it is."""
+        """False if this generation's state should make the whole server unready."""
 
     @property
     @abstractmethod
@@ -106,7 +112,7 @@ class Generation(ABC):
 
     @abstractmethod
     def target(self) -> "RouteTarget":
-        """Call it only once the generation is `prepared`."""
+        """Return the target by which routes send it jobs. It must have a spec by now."""
 
     def catalog_entry(self) -> VersionEntry:
         return VersionEntry(
@@ -118,7 +124,7 @@ class Generation(ABC):
         self.load_ns = self._timers.now_ns - self._created_ns
 
     def update(self, source: ModelSource) -> None:
-        """Take on the settings that need no new workers. It keeps the files that it loaded."""
+        """Adopt the settings of `source` that need no new workers, but keep the loaded files."""
         self.source = source.with_files_of(self.source)
         self._spec = refresh_spec(self.spec, source)
         if self.spec.cached and not self._limits.cache_bytes:
@@ -126,10 +132,11 @@ class Generation(ABC):
             self.warn_once(WorkerWarning("cache", text))
 
     def mark_replaced(self, table: RouteTable) -> None:
+        """A newer generation has taken over. `table` has the routes of this one's time."""
         self.last_table = table
 
     def abandon(self, trial: RouteTable, find_successor: SuccessorFinder) -> None:
-        """A rollout that sent it requests by the routes of `trial` has gone back."""
+        """Drain after a rollout was rolled back. `trial` has the routes that the rollout used."""
         self.mark_replaced(trial)
         self.drain(find_successor)
 
@@ -140,6 +147,7 @@ class Generation(ABC):
         self._start_drain_limit()
 
     def pin(self) -> None:
+        """Keep the generation from closing until the matching `unpin`."""
         self.pins += 1
 
     def unpin(self) -> None:
@@ -152,6 +160,7 @@ class Generation(ABC):
         self.statistics.count_refusal(Refusal.MEMORY)
 
     def warn_once(self, warning: WorkerWarning) -> None:
+        """Log a warning, unless one on the same topic has been logged for this generation."""
         if warning.topic not in self._warned_topics:
             self._warned_topics.add(warning.topic)
             self._outbox.warning(f"{self.label}: {warning.text}", self.subject)
@@ -172,11 +181,12 @@ class Generation(ABC):
         """Fail its open streams, and stop waiting for the requests that have pinned it."""
 
     def _start_drain_limit(self) -> None:
+        """Set the alarm that ends whatever is still open when the time for draining is up."""
         options = self.source.options
         limits_ns = [options.stream_drain_ns]
-        if self.prepared and self.spec.sequences and not self.spec.iterative:
-            limits_ns.append(options.sequence_drain_ns)  # Its sequences may stay for that long.
-        if all(limits_ns):  # 0 is no limit.
+        if self.has_spec and self.spec.sequences and not self.spec.iterative:
+            limits_ns.append(options.sequence_drain_ns)  # Open sequences may stay that long.
+        if all(limits_ns):  # A limit of 0 means that there is none.
             self._timers.wake_at(self._drain_alarm, self._timers.now_ns + max(limits_ns))
 
     def _drain_overdue(self, now_ns: int) -> None:
@@ -190,9 +200,12 @@ class Generation(ABC):
 
 
 class BoundSteps(Protocol):
-    """The generations that an ensemble's steps go to: see `ensembles/binding.py`."""
+    """The generations that an ensemble's steps go to.
 
-    decoupled: list[bool]  # For each step.
+    `ensembles.binding.StepBinding` implements it.
+    """
+
+    decoupled: list[bool]  # For each step, whether it may answer with a stream.
 
     def acquire(self) -> None: ...
 
@@ -206,9 +219,9 @@ class RouteTarget:
         self, generation: Generation, submit: Callable[[Job], None], steps: BoundSteps | None
     ) -> None:
         self.generation = generation
-        self.batched = generation.spec.max_batch_size > 0
+        self.batched = generation.spec.max_batch_size > 0  # Whether shapes have a batch axis.
         self.submit = submit
-        self.steps = steps  # Only for an ensemble.
+        self.steps = steps  # None unless the generation is an ensemble whose steps are bound.
         self.decoupled: bool = any(steps.decoupled) if steps else generation.spec.decoupled
 
     def acquire(self) -> None:

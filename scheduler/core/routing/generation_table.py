@@ -7,9 +7,12 @@ from shoal.scheduler.core.routing.generation import Generation
 
 
 class GenerationTable:
+    """Gives out the ids of generations. Each generation adds, opens and removes itself."""
+
     def __init__(self) -> None:
-        self.by_id: dict[int, Generation] = {}  # All that exist, loaded or not.
-        self.sinks: dict[int, JobSink] = {}  # Where to submit jobs, for those that have loaded.
+        self.by_id: dict[int, Generation] = {}  # Every generation, loaded or not.
+        # Where to submit jobs for each generation that has loaded, by its id.
+        self.sinks: dict[int, JobSink] = {}
         self._ids = count(1)
         self._former_ids: dict[Generation, list[int]] = {}
 
@@ -20,10 +23,15 @@ class GenerationTable:
         self.by_id[generation.id] = generation
 
     def open(self, generation: Generation, sink: JobSink) -> None:
+        """Begin to accept requests for a generation that has loaded."""
         self.sinks[generation.id] = sink
 
     def renumber(self, generation: Generation) -> int:
-        """Return a new id for it. The old one takes no more requests, but finds those in flight."""
+        """Return a new id for a generation.
+
+        Requests that name the old id are refused from now on. That id stays in `by_id`, because the
+        requests that are in flight still carry it.
+        """
         new_id = self.next_id()
         self._former_ids.setdefault(generation, []).append(generation.id)
         self.sinks[new_id] = self.sinks.pop(generation.id)

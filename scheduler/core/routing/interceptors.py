@@ -1,4 +1,8 @@
-"""What may take a client's request before its model does. Mostly there is nothing."""
+"""Lets other parts take a client's request before its generation gets it.
+
+There are interceptors only during a rollout, a `stop_first` reload, or while a replaced generation
+has open sequences. At other times `FrontendClient` skips this step.
+"""
 
 from typing import Protocol
 
@@ -9,19 +13,28 @@ from shoal.scheduler.core.routing.generation_table import GenerationTable
 
 
 class Interceptor(Protocol):
+    """`releases.rollout.Rollout` and `models.sequence_routes.SequenceRoutes` implement this."""
+
     def intercept(self, job: Job, generation: Generation) -> bool:
         """Return True after taking the job, and with it the duty to hold its inputs."""
 
 
 class HoldingInterceptor(Interceptor, Protocol):
-    def cut_later(self, lost: SequenceRequestLost) -> bool:
-        """Return True if it holds earlier requests of that sequence, and will cut it after them."""
+    """An interceptor that keeps requests waiting. `releases.reload_queue.ReloadQueue` is one."""
+
+    def abort_later(self, lost: SequenceRequestLost) -> bool:
+        """Return True if it holds earlier requests of the sequence that has lost one.
+
+        It must then abort the sequence itself, after it has passed those requests on.
+        """
 
 
 class Interceptors:
+    """The interceptors that are in force."""
+
     def __init__(self, generations: GenerationTable) -> None:
         self.active: list[Interceptor] = []  # In the order that they are asked.
-        self._holders: list[HoldingInterceptor] = []  # Those of them that keep requests waiting.
+        self._holders: list[HoldingInterceptor] = []  # Those that keep requests waiting.
         self._generations = generations
 
     def add(self, interceptor: Interceptor) -> None:
@@ -31,7 +44,7 @@ class Interceptors:
         self.active.remove(interceptor)
 
     def add_holder(self, holder: HoldingInterceptor) -> None:
-        """It is asked before all others."""
+        """Add an interceptor that keeps requests waiting. It is asked before all others."""
         self.active.insert(0, holder)
         self._holders.append(holder)
 
@@ -45,6 +58,6 @@ class Interceptors:
         if not any(interceptor.intercept(job, generation) for interceptor in self.active):
             self._generations.sinks[generation.id].submit(job)
 
-    def defer_cut(self, lost: SequenceRequestLost) -> bool:
-        """Return whether one of them will end that sequence, after the requests that it holds."""
-        return any(holder.cut_later(lost) for holder in self._holders)
+    def defer_abort(self, lost: SequenceRequestLost) -> bool:
+        """Return whether a holder will abort this sequence, after the requests that it holds."""
+        return any(holder.abort_later(lost) for holder in self._holders)

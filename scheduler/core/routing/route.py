@@ -8,31 +8,38 @@ from shoal.scheduler.core.routing.generation import RouteTarget
 
 
 class Route:
-    """A model's versions, and how they share the requests that name none. It never changes."""
+    """A model's served versions at one moment. A route never changes: a new one replaces it."""
 
     def __init__(
         self, name: str, versions: dict[int, RouteTarget], weights: Mapping[int, int]
     ) -> None:
         self.name = name
         self.versions = versions
-        self.weights = dict(weights)  # By version.
-        self._only = versions[next(iter(weights))] if len(weights) == 1 else None
+        self.weights = dict(weights)  # Each version's share of the requests that name no version.
+        # The target of all those requests, if only one version has a share.
+        self._sole_target = versions[next(iter(weights))] if len(weights) == 1 else None
 
     def same_as(self, other: "Route") -> bool:
-        def essence(route: Route) -> object:
+        """Whether both routes have the same generations, steps and weights."""
+
+        def contents(route: Route) -> object:
             return [(one.generation, one.steps) for one in route.versions.values()], route.weights
 
-        return essence(self) == essence(other)
+        return contents(self) == contents(other)
 
-    def choose(self, version: int | None, turn: int) -> RouteTarget:
-        """Raises `ShoalError` if the version is not served."""
+    def choose(self, version: int | None, traffic_number: int) -> RouteTarget:
+        """Return a version's target. Raises `ShoalError` if that version is not served.
+
+        Without a version, the request's traffic number picks one by weight.
+        """
         if version is None:
-            return self._only or self.versions[pick(self.weights, turn)]
+            return self._sole_target or self.versions[pick(self.weights, traffic_number)]
         if version not in self.versions:
             raise no_such_version(self.name, version, self.versions)
         return self.versions[version]
 
     def acquire(self) -> None:
+        """Pin the generations of all versions until `release` is called."""
         for target in self.versions.values():
             target.acquire()
 
@@ -42,6 +49,6 @@ class Route:
 
 
 def no_such_version(name: str, version: int, served: Iterable[int]) -> ShoalError:
-    """Clients match on the first words, which are Triton's."""
+    """The error for a version that is not served. Clients match on Triton's first words."""
     message = f"Request for unknown model: {name!r} has no version {version}"
     return ShoalError(f"{message}; it serves {', '.join(map(str, served))}", Code.NOT_FOUND)

@@ -1,5 +1,7 @@
 """Which models use which: as the steps of an ensemble, or by calls from their code.
 
+Models that one request may meet are *tied*, and a reload switches them together.
+
 A configuration does not say what a model's code will call. So a model is taken to call the models
 that its code mentions by name, and any other that it has ever been seen to call.
 """
@@ -10,14 +12,17 @@ from shoal.config.model import ModelSource
 
 
 class ModelTies:
+    """The graph of which model uses which."""
+
     def __init__(self) -> None:
-        self.calls: dict[str, set[str]] = {}  # Those that have been seen, by the calling model.
+        self.calls: dict[str, set[str]] = {}  # For each model, those that it has been seen to call.
         self._on_new_call: Callable[[str], None] = lambda caller: None
-        self.changes = 0  # How often any of this has changed.
-        self._sources: dict[str, list[ModelSource]] = {}
-        self._reach: dict[str, frozenset[str]] = {}
+        self.changes = 0  # Counts changes to the graph, so that a rollout can notice them.
+        self._sources: dict[str, list[ModelSource]] = {}  # What each model has declared.
+        self._reach: dict[str, frozenset[str]] = {}  # Caches the results of `reach`.
 
     def report_new_callers_to(self, callback: Callable[[str], None]) -> None:
+        """Have `callback` told the caller's name whenever a model first calls another."""
         self._on_new_call = callback
 
     def restore_calls(self, caller: str, callees: Iterable[str]) -> None:
@@ -25,7 +30,7 @@ class ModelTies:
         self.calls[caller] = set(callees)
 
     def declare(self, name: str, sources: list[ModelSource]) -> None:
-        """Give all that a model serves or is loading."""
+        """Record all the sources that a model serves or is loading. An empty list forgets them."""
         if sources != self._sources.get(name, []):
             self._changed()
             self._sources[name] = sources
@@ -60,7 +65,7 @@ class ModelTies:
         return tied
 
     def connected_to(self, names: Collection[str]) -> set[str]:
-        """These, the models that are tied to them, those that are tied to those, and so on."""
+        """These models, and all that are tied to them directly or through a chain of ties."""
         groups = self.groups(self._sources, (), ())
         return set(names).union(*(group for group in groups if not set(group).isdisjoint(names)))
 
@@ -69,10 +74,10 @@ class ModelTies:
     ) -> list[list[str]]:
         """Divide `names` so that any two that one request may meet are in one group.
 
-        `coming` is what is about to be loaded. Each list of `together` is kept in one group too.
-        Two ensembles that only share a step which is not in `names` stay apart.
+        `coming` has the sources that are about to be loaded. Each list of `together` is kept in one
+        group too. Two ensembles stay apart if they only share a step that is not in `names`.
         """
-        sources = self._with(coming)
+        sources = self._sources_with(coming)
         group_of = {name: {name} for name in names}
         for tied in (*together, *([entry, *self._walk(entry, sources)] for entry in sources)):
             met = [one for one in tied if one in group_of]
@@ -85,14 +90,15 @@ class ModelTies:
         return list(groups.values())
 
     def used_by(self, names: Iterable[str], coming: Iterable[ModelSource] = ()) -> set[str]:
-        sources = self._with(coming)
+        """The models that any of `names` uses, directly or not, once `coming` has loaded too."""
+        sources = self._sources_with(coming)
         return set().union(*(self._walk(name, sources) - {name} for name in names))
 
     def _changed(self) -> None:
         self.changes += 1
         self._reach.clear()
 
-    def _with(self, coming: Iterable[ModelSource]) -> dict[str, list[ModelSource]]:
+    def _sources_with(self, coming: Iterable[ModelSource]) -> dict[str, list[ModelSource]]:
         return self._sources | {one.name: [*self._sources.get(one.name, ()), one] for one in coming}
 
     def _walk(self, name: str, sources: Mapping[str, list[ModelSource]]) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""The waiting room: requests that have yet to run, and sequences that have no slot."""
+"""What waits in a model with sequences: requests yet to run, and sequences that have no slot."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -13,10 +13,14 @@ from shoal.scheduler.core.timers import NEVER
 
 
 class SequenceBacklog:
+    """Keeps one generation's waiting requests within the limits on their number, size and time."""
+
     def __init__(self, owner: Dispatcher, limits: Limits, space: QueueSpace) -> None:
-        self.sequence_of: dict[Job, Sequence] = {}
-        self.line: OrderedDict[Sequence, None] = OrderedDict()  # For a slot.
-        self._newcomers: dict[Sequence, None] = {}  # Of those.
+        self.sequence_of: dict[Job, Sequence] = {}  # Every waiting job, oldest first.
+        # The sequences that wait for a slot, in the order that they will get one.
+        self.awaiting_slot: OrderedDict[Sequence, None] = OrderedDict()
+        # Those that began to wait since `take_newcomers` was last called.
+        self._newcomers: dict[Sequence, None] = {}
         self._owner = owner
         self._limits = limits
         self._space = space
@@ -28,9 +32,15 @@ class SequenceBacklog:
         return self._timeouts.next_ns
 
     def refusal(self, job: Job, sequence: Sequence | None) -> str | None:
-        """A crowd that waits for slots must not make those who have them expire."""
+        """Return why there is no room for this job, or None if there is.
+
+        A sequence that has a slot may always queue one request. Otherwise the sequences that wait
+        for slots could fill the queue, and make those that have slots expire as idle.
+        """
         limits = self._limits
-        if not self.sequence_of or (sequence and sequence.seat and not sequence.jobs.first):
+        if not self.sequence_of or (
+            sequence and sequence.instance_slots and not sequence.jobs.first
+        ):
             return None
         if len(self.sequence_of) >= limits.queue_requests:
             return f"{QUEUE_FULL} ({limits.queue_requests} requests)"
@@ -39,19 +49,20 @@ class SequenceBacklog:
         return None
 
     def add(self, sequence: Sequence, job: Job, before: Job | None = None) -> None:
+        """Queue a job at the end of its sequence, or ahead of the job `before`."""
         sequence.jobs.insert(job, before)
         job.queue = self._owner
         self.sequence_of[job] = sequence
         self._size_bytes += job.infer.size_bytes
         self._space.add(1, job.infer.size_bytes)
-        if sequence.seat is None:
-            self.keep_time([job])
+        if sequence.instance_slots is None:
+            self.start_timeouts([job])
 
     def remove(self, job: Job) -> Job | None:
-        """Return the next of its sequence."""
+        """Take a job out of the queue, and return the one that followed it in its sequence."""
         sequence = self.sequence_of.pop(job)
-        if sequence.seat and sequence.offered is job:
-            sequence.seat.retract(sequence)
+        if sequence.instance_slots and sequence.offered is job:
+            sequence.instance_slots.retract(sequence)
         job.queue = None
         self._size_bytes -= job.infer.size_bytes
         self._space.remove(1, job.infer.size_bytes)
@@ -64,36 +75,39 @@ class SequenceBacklog:
         return QueueUsage(len(self.sequence_of), self._size_bytes, oldest.arrived_ns)
 
     def newest(self) -> Job:
-        """For choice, not the only request of a sequence that has a slot."""
+        """The job to refuse first: if possible, the newest that is not next to run in a slot."""
         waiting = reversed(self.sequence_of.items())
-        spare = (job for job, one in waiting if not (one.seat and one.jobs.first is job))
+        spare = (job for job, one in waiting if not (one.instance_slots and one.jobs.first is job))
         return next(spare, None) or next(reversed(self.sequence_of))
 
-    def keep_time(self, jobs: Iterable[Job]) -> None:
-        """For jobs whose sequence has no slot. Only that wait is limited."""
+    def start_timeouts(self, jobs: Iterable[Job]) -> None:
+        """Start the timeouts of jobs whose sequence has no slot. Only that wait is limited."""
         for job in jobs:
             if (time_ns := min(job.timeout_ns, job.deadline_ns)) < NEVER:
                 self._timeouts.add(job, time_ns)
 
     def expired(self, now_ns: int) -> Job | None:
+        """Return a job that has waited too long for a slot, if there is one."""
         while job := self._timeouts.take(now_ns):
-            if self.sequence_of[job].seat is not None:
+            if self.sequence_of[job].instance_slots is not None:
                 continue
             if job.timeout_ns <= now_ns or self._owner.has_working_worker:
                 return job
-            job.deadline_ns = NEVER  # It waits for a worker to start, and not for others.
-            self.keep_time([job])
+            # The job waits for a worker to start, and not behind a backlog, so the latency target
+            # does not apply. Only the client's own timeout does.
+            job.deadline_ns = NEVER
+            self.start_timeouts([job])
         return None
 
-    def join_line(self, sequence: Sequence) -> None:
-        if sequence not in self.line:
-            self.line[sequence] = self._newcomers[sequence] = None
+    def await_slot(self, sequence: Sequence) -> None:
+        if sequence not in self.awaiting_slot:
+            self.awaiting_slot[sequence] = self._newcomers[sequence] = None
 
-    def leave_line(self, sequence: Sequence) -> None:
-        self.line.pop(sequence, None)
+    def stop_awaiting_slot(self, sequence: Sequence) -> None:
+        self.awaiting_slot.pop(sequence, None)
         self._newcomers.pop(sequence, None)
 
     def take_newcomers(self) -> Iterable[Sequence]:
-        """Those that have joined the line since this was last called."""
+        """Return the sequences that began to wait for a slot since this was last called."""
         newcomers, self._newcomers = self._newcomers, {}
         return newcomers

@@ -1,4 +1,4 @@
-"""The dispatcher of a model with sequences: admits requests, and runs what its roster offers."""
+"""The dispatcher of a model with sequences: it admits requests, and runs those on offer."""
 
 from collections.abc import Callable, Iterator
 
@@ -34,7 +34,10 @@ from shoal.scheduler.core.timers import NEVER, Timers
 
 
 class _ObservedSender(ReplySender):
-    """Reports each job that gets its last reply, with the failure if its worker gave one."""
+    """A `ReplySender` that also reports each last reply to `on_answer`.
+
+    The failure that it reports is the worker's. It is None for a job that the scheduler failed.
+    """
 
     def __init__(
         self,
@@ -61,6 +64,12 @@ class _ObservedSender(ReplySender):
 
 
 class SequenceDispatcher(Dispatcher):
+    """Connects one generation's `SequenceTable` to its clients and its workers.
+
+    The table decides which requests may run. This class turns those into batches, and aborts a
+    sequence when one of its requests fails in a way that may have lost its state.
+    """
+
     def __init__(
         self,
         generation: Generation,
@@ -94,8 +103,9 @@ class SequenceDispatcher(Dispatcher):
         self.sequences = self._table.by_id
         self._waiting = self._table.waiting
         self._on_start: Callable[[Job], None] | None = None
-        self._batched: dict[Job, Sequence] = {}
-        self._unanswered: dict[int, Sequence] = {}  # By ticket, for jobs that have begun.
+        self._batched: dict[Job, Sequence] = {}  # The jobs that are in a running batch.
+        # The sequence of each job that has begun to run and has not had its last reply, by ticket.
+        self._unanswered: dict[int, Sequence] = {}
 
     @property
     def pending(self) -> int:
@@ -103,9 +113,10 @@ class SequenceDispatcher(Dispatcher):
 
     @property
     def has_sequences(self) -> bool:
-        return any(seat.sequences for seat in self._table.seats.values())
+        """Whether any sequence has a slot."""
+        return any(slots.sequences for slots in self._table.slots_by_worker.values())
 
-    # What clients and the pool say.
+    # Called for clients' requests, and by the pool and the router.
 
     def submit(self, job: Job, alone: bool = False) -> None:
         infer = job.infer
@@ -114,11 +125,15 @@ class SequenceDispatcher(Dispatcher):
         self._statistics.last_request_ns = job.arrived_ns
         if self.spec.iterative:
             start_iterating(infer, str(infer.ticket) if id_is_text(self.spec) else infer.ticket)
-        # A step or a call has had its version chosen, together with the rest of its request.
-        chooses = starts(infer) and not job.nested
-        (self._router.choose_host(infer, self, self._generation) if chooses else self).admit(job)
+        # Only a client's own start may go to another version. The version of a step or a call has
+        # been chosen together with the rest of its request.
+        if starts(infer) and not job.nested:
+            self._router.choose_host(infer, self, self._generation).admit(job)
+        else:
+            self.admit(job)
 
     def admit(self, job: Job) -> None:
+        """Check a job's sequence id, and queue the job in the generation that has its sequence."""
         infer = job.infer
         owner: SequenceHost = self
         try:
@@ -130,7 +145,7 @@ class SequenceDispatcher(Dispatcher):
         except ShoalError as error:
             failure = Failure.of(error)
             self._end(job, failure, FailureCause.OTHER)
-            self._step_order.cut_for(job, self._statistics.model, self.version, failure)
+            self._step_order.abort_sequence_of(job, self._statistics.model, self.version, failure)
         else:
             owner.enqueue(job)
 
@@ -140,7 +155,7 @@ class SequenceDispatcher(Dispatcher):
         sequence = self._waiting.sequence_of[job]
         following = self._waiting.remove(job)
         self._end(job, failure, cause)
-        self._cut_after(job, sequence, following, failure)
+        self._abort_after(job, sequence, following, failure)
 
     def refuse_all(self, reason: str) -> None:
         sequences = dict.fromkeys(self._waiting.sequence_of.values())
@@ -148,7 +163,7 @@ class SequenceDispatcher(Dispatcher):
             self._waiting.remove(job)
             self.refuse(job, reason, Refusal.UNAVAILABLE)
         for sequence in sequences | dict.fromkeys(self.sequences.values()):
-            self._table.cut(sequence, None, reason, Code.UNAVAILABLE)
+            self._table.abort_sequence(sequence, None, reason, Code.UNAVAILABLE)
 
     def usage(self) -> QueueUsage | None:
         return self._waiting.usage()
@@ -157,18 +172,25 @@ class SequenceDispatcher(Dispatcher):
         self.withdraw(self._waiting.newest(), self._refusal(CROWDED), Refusal.QUEUE_FULL)
 
     def hand_over(self, successor_for: Callable[[Job], Dispatcher | None]) -> None:
-        """Only sequences that have not begun, and would not restart a later one of their id."""
+        """Pass the sequences that wait for a slot to a successor.
+
+        One whose id has since been started again elsewhere stays here, because its start would
+        restart that later sequence.
+        """
         for sequence in self._waiting.take_newcomers():
             first = sequence.jobs.first
-            if first and not sequence.superseded and (successor := successor_for(first)):
+            if first is None or sequence.superseded:
+                continue
+            if successor := successor_for(first):
                 closed = not sequence.open
                 self._table.close(sequence)
                 for job in list(sequence.jobs):
                     self._waiting.remove(job)
                     successor.admit(job)
-                # One that was cut after its start must not come back to life.
+                # Its start has reopened the sequence in the successor. If the sequence was aborted
+                # here, it must be aborted there too.
                 if closed and isinstance(successor, SequenceDispatcher):
-                    successor._cut_short(sequence)
+                    successor._abort_inherited(sequence)
 
     def is_open(self, sequence_id: SequenceId) -> bool:
         sequence = self.sequences.get(sequence_id)
@@ -178,8 +200,8 @@ class SequenceDispatcher(Dispatcher):
         sequence.superseded = True
         self._table.close(sequence)
 
-    def cut(self, sequence: Sequence, why: str) -> None:
-        self._table.cut(sequence, None, why)
+    def abort_sequence(self, sequence: Sequence, why: str) -> None:
+        self._table.abort_sequence(sequence, None, why)
 
     def report_starts_to(self, callback: Callable[[Job], None]) -> None:
         """For `preserve_ordering`: `callback` is given each job as it first enters a batch."""
@@ -203,10 +225,11 @@ class SequenceDispatcher(Dispatcher):
         self._sequence_routers.remove(self._generation)
 
     def worker_for(self, job: Job) -> Worker | None:
-        seat = self._waiting.sequence_of[job].seat
-        return seat.worker if seat else None
+        """The worker on which a waiting job's sequence has its slot, or None."""
+        slots = self._waiting.sequence_of[job].instance_slots
+        return slots.worker if slots else None
 
-    # What instances say.
+    # Called by instances.
 
     def joined(self, worker: SequenceWorker) -> None:
         super().joined(worker)
@@ -214,7 +237,7 @@ class SequenceDispatcher(Dispatcher):
         self._table.add_worker(worker)
 
     def worker_killed(self, worker: SequenceWorker, failure: Failure) -> None:
-        """Whatever the worker still sends must not move a sequence on."""
+        """End the worker's sequences now, so that nothing it still sends can move one on."""
         worker.fail_work(failure)
         self._table.evict(worker, failure.message)
 
@@ -224,12 +247,13 @@ class SequenceDispatcher(Dispatcher):
 
     def needs(self, worker: SequenceWorker) -> bool:
         self._timers.wake(self)
-        return bool(self._table.seats[worker].sequences)
+        return bool(self._table.slots_by_worker[worker].sequences)
 
     def run_rescheduled(self, worker: Worker) -> None:
-        self._timers.wake(self)  # They batch with new requests.
+        self._timers.wake(self)  # Rescheduled requests join the same batches as new ones.
 
     def store_state(self, message: SequenceState) -> None:
+        """Keep the state that a request has left, or abort its sequence if there is no room."""
         sequence = self._unanswered.get(message.ticket)
         job = sequence.current if sequence else None
         if sequence is None or job is None or ends(job.infer):
@@ -239,7 +263,7 @@ class SequenceDispatcher(Dispatcher):
             why = f"the state of all sequences may take {limit}"
             failure = self._router.ending(sequence.id, why, Code.UNAVAILABLE)
             self.sender.fail(job, failure, Refusal.MEMORY)
-            self._table.cut(sequence, sequence.jobs.first, why)
+            self._table.abort_sequence(sequence, sequence.jobs.first, why)
             if job.runner is not None:
                 job.runner.cancel(job)  # So that a model that streams can stop.
 
@@ -249,8 +273,10 @@ class SequenceDispatcher(Dispatcher):
         super().complete(batch, done)
         if done.raised:
             for job, sequence in zip(batch.jobs, sequences, strict=True):
-                if job.answered:  # And not run again. Nobody knows if it has changed the state.
-                    self._cut_after(
+                # A job that is answered will not be retried, and the model may or may not have
+                # changed its state.
+                if job.answered:
+                    self._abort_after(
                         job, sequence, sequence.jobs.first, Failure("the model raised an exception")
                     )
 
@@ -258,7 +284,7 @@ class SequenceDispatcher(Dispatcher):
         sequence = self._unanswered.get(job.infer.ticket)
         super().time_out(job, failure)
         if sequence is not None:
-            self._cut_after(job, sequence, sequence.jobs.first, failure)
+            self._abort_after(job, sequence, sequence.jobs.first, failure)
 
     def lose(self, batch: Batch, failure: Failure) -> None:
         self.sender.cut_short(batch.jobs, batch.started_ns, failure)
@@ -269,13 +295,14 @@ class SequenceDispatcher(Dispatcher):
             self.run_singly_after_failure(len(batch.jobs))
 
     def advance(self, now_ns: int) -> None:
-        self._table.advance(now_ns)  # First, since no request is too late for a free slot.
+        # The table goes first, so that a request takes a free slot even if its time is up.
+        self._table.advance(now_ns)
         while job := self._waiting.expired(now_ns):
             failure = self._refusal(f"{EXPIRED} for a sequence slot")
             self.withdraw(job, failure, Refusal.QUEUE_TIMEOUT)
         due_ns = self._table.due_ns
         for worker in list(self._idle):
-            due_ns = min(due_ns, self._dispatch(self._table.seats[worker], now_ns))
+            due_ns = min(due_ns, self._dispatch(self._table.slots_by_worker[worker], now_ns))
         self._timers.wake_at(self, due_ns)
         if self._on_advance is not None:
             self._on_advance()
@@ -284,43 +311,50 @@ class SequenceDispatcher(Dispatcher):
         if starts(job.infer):
             self._router.start(job.infer, self.version, self)
         sequence = self.sequences.get(id_of(job.infer))
-        if reason := self.unavailable_reason or self._waiting.refusal(job, sequence):
-            self.refuse(
-                job, reason, Refusal.UNAVAILABLE if self.unavailable_reason else Refusal.QUEUE_FULL
-            )
-            if sequence is not None:  # Its next request may be on its way already.
-                self._table.cut(sequence, None, did_not_run(self._refusal(reason).message))
+        reason = self.unavailable_reason or self._waiting.refusal(job, sequence)
+        if reason:
+            cause = Refusal.UNAVAILABLE if self.unavailable_reason else Refusal.QUEUE_FULL
+            self.refuse(job, reason, cause)
+            if sequence is not None:  # The client may have sent the next request already.
+                self._table.abort_sequence(
+                    sequence, None, did_not_run(self._refusal(reason).message)
+                )
             return
         if self._bind is not None:
             self._bind(job)
         job.aim_within(self.options.latency_target_ns)
         self._table.add(job)
 
-    def _cut_after(
+    def _abort_after(
         self, job: Job, sequence: Sequence, following: Job | None, failure: Failure
     ) -> None:
+        """Abort a sequence because `job` failed, and fail its queued jobs from `following` on."""
         queued_code = Code.CANCELLED if job.cancelled else None
-        self._table.cut(sequence, following, did_not_run(failure.message), queued_code=queued_code)
+        self._table.abort_sequence(
+            sequence, following, did_not_run(failure.message), queued_code=queued_code
+        )
 
-    def _cut_short(self, inherited: Sequence) -> None:
+    def _abort_inherited(self, inherited: Sequence) -> None:
+        """Abort this generation's copy of a sequence that was closed before it was handed over."""
         if sequence := self.sequences.get(inherited.id):
-            self._table.cut(sequence, None, "a request of it did not run")
+            self._table.abort_sequence(sequence, None, "a request of it did not run")
 
-    def _dispatch(self, seat: InstanceSlots, now_ns: int) -> int:
-        """Give an idle instance a batch, or return when one will be due."""
-        jobs = seat.choose(NEVER if self._flushing else now_ns, self._unbatched)
+    def _dispatch(self, slots: InstanceSlots, now_ns: int) -> int:
+        """Give an idle instance a batch if one is due. Return when to try again, or `NEVER`."""
+        jobs = slots.choose(NEVER if self._flushing else now_ns, self._unbatched)
         if not jobs:
-            return seat.due_ns()
-        if seat.worker.may_run():
+            return slots.due_ns()
+        worker = slots.worker
+        if worker.may_run():
             for job in jobs:
-                self._enter_batch(seat, job)
-            self.worker_unavailable(seat.worker)
-            seat.worker.run(Batch(jobs, now_ns))
+                self._enter_batch(slots, job)
+            self.worker_unavailable(worker)
+            worker.run(Batch(jobs, now_ns))
         return NEVER
 
-    def _enter_batch(self, seat: InstanceSlots, job: Job) -> None:
-        if sequence := self._unanswered.get(job.infer.ticket):  # It was rescheduled.
-            seat.retract(sequence)
+    def _enter_batch(self, slots: InstanceSlots, job: Job) -> None:
+        if sequence := self._unanswered.get(job.infer.ticket):  # The job was rescheduled.
+            slots.retract(sequence)
         else:
             sequence = self._unanswered[job.infer.ticket] = self._waiting.sequence_of[job]
             sequence.unanswered += 1
@@ -340,18 +374,20 @@ class SequenceDispatcher(Dispatcher):
             self._table.mark(sequence)
 
     def _answered(self, job: Job, failure: Failure | None) -> None:
-        """After an error that the model returns, it knows its state, and the sequence goes on.
+        """A job has had its last reply. Abort its sequence if the state can no longer be trusted.
 
-        One that was given up, or whose response found no memory, is lost.
+        A model that returns an error knows its own state, so the sequence goes on. It is aborted if
+        the model gave the job up after a cancel, or had no memory for the response.
         """
-        if (sequence := self._await_no_more(job)) is None:
+        if (sequence := self._forget_running(job)) is None:
             return
         if job.cancelled and self.spec.decoupled and self._has_declared_state:
-            failure = failure or CANCELLED  # What a cancelled stream sends leaves no state.
+            failure = failure or CANCELLED  # The state that a cancelled stream sends is dropped.
         if failure is not None and (job.cancelled or failure.code is Code.UNAVAILABLE):
-            self._cut_after(job, sequence, sequence.jobs.first, failure)
+            self._abort_after(job, sequence, sequence.jobs.first, failure)
 
-    def _await_no_more(self, job: Job) -> Sequence | None:
+    def _forget_running(self, job: Job) -> Sequence | None:
+        """Stop counting a job as running. Return its sequence, or None if it had not begun."""
         if sequence := self._unanswered.pop(job.infer.ticket, None):
             sequence.unanswered -= 1
             self._table.mark(sequence)
@@ -362,7 +398,7 @@ class SequenceDispatcher(Dispatcher):
         return super()._may_retry() and self._has_declared_state
 
     def _requeue(self, job: Job) -> None:
-        sequence = self._await_no_more(job)
+        sequence = self._forget_running(job)
         assert sequence is not None
         sequence.current = None
         self._waiting.add(sequence, job, before=sequence.jobs.first)

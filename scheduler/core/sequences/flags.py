@@ -6,6 +6,7 @@ SequenceId = int | str
 
 
 def id_of(infer: Infer) -> SequenceId:
+    """The request's sequence id, or 0 if it has none."""
     return infer.details.correlation_id if infer.details else 0
 
 
@@ -18,5 +19,5 @@ def ends(infer: Infer) -> bool:
 
 
 def did_not_run(reason: str) -> str:
-    """Why a sequence is cut, given why one of its requests was refused or lost."""
+    """Why a sequence is aborted, given why one of its requests was refused or lost."""
     return f"a request of it did not run ({reason})"

@@ -13,7 +13,11 @@ from shoal.scheduler.core.sequences.step_order import StepOrder
 
 
 class OldSequenceRouter:
-    """A request that continues a sequence goes back to it. Any other passes."""
+    """Stands first in front of the new generation.
+
+    A request that continues an open sequence goes to the generation that has the sequence. Any
+    other request goes on to `inner`.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,10 @@ class OldSequenceRouter:
                 owner = self._router.find(infer, generation.version, generation.spec)
         except ShoalError as error:
             self._ledger.discard(infer.inputs)
-            self._sender.fail(job, failure := Failure.of(error), FailureCause.OTHER)
-            self._step_order.cut_for(job, generation.source.name, generation.version, failure)
+            failure = Failure.of(error)
+            self._sender.fail(job, failure, FailureCause.OTHER)
+            self._step_order.abort_sequence_of(
+                job, generation.source.name, generation.version, failure
+            )
         else:
             (owner or self._inner).submit(job, alone)

@@ -1,6 +1,7 @@
 """Finds a request's sequence, in whichever generation of its model it began.
 
-Frontends send a request to the newest generation, or to any version under `shoal.traffic`.
+Frontends know nothing of sequences. They send each request to the newest generation, or to any
+version under `shoal.traffic`, so it may arrive at a generation that does not have its sequence.
 """
 
 from collections import OrderedDict
@@ -22,7 +23,9 @@ from shoal.scheduler.core.routing.generation import Generation
 from shoal.scheduler.core.sequences.flags import SequenceId, id_of
 from shoal.scheduler.core.sequences.sequence import Sequence
 
-_MAX_ENDINGS: Final = 16_384  # Beyond this, a client is told only that its sequence is not open.
+# How many aborted sequences are remembered for each model. The client of one that has been
+# forgotten is told only that its sequence is not open.
+_MAX_ENDINGS: Final = 16_384
 
 
 class SequenceHost(Protocol):
@@ -35,7 +38,8 @@ class SequenceHost(Protocol):
 
     def submit(self, job: Job, alone: bool = False) -> None: ...
 
-    def admit(self, job: Job) -> None: ...
+    def admit(self, job: Job) -> None:
+        """Check and queue a job whose inputs are already held."""
 
     def enqueue(self, job: Job) -> None:
         """Queue a job that has been checked, and whose sequence is known to belong here."""
@@ -43,19 +47,21 @@ class SequenceHost(Protocol):
     def supersede(self, sequence: Sequence) -> None:
         """Close a sequence whose id has been started again in another generation."""
 
-    def cut(self, sequence: Sequence, why: str) -> None: ...
+    def abort_sequence(self, sequence: Sequence, why: str) -> None:
+        """Close a sequence. Its queued requests still run, and later ones are told `why`."""
 
 
 class SequenceRouter:
-    """One for each model, shared by its generations."""
+    """Knows all generations of one model that have sequences, and why past sequences ended."""
 
     def __init__(self, name: str, directory: ModelDirectory) -> None:
         self.hosts: dict[int, SequenceHost] = {}  # By the id of their generation.
         self._name = name
         self._directory = directory
+        # The error for the next request of each aborted sequence, oldest first.
         self._endings: OrderedDict[SequenceId, Failure] = OrderedDict()
-        self._shares: dict[Generation, int] = {}
-        self._turns: Iterator[Generation] = iter(())
+        self._shares: dict[Generation, int] = {}  # The weights that `_rotation` was made for.
+        self._rotation: Iterator[Generation] = iter(())
 
     def add(self, generation: int, host: SequenceHost) -> None:
         self.hosts[generation] = host
@@ -64,32 +70,34 @@ class SequenceRouter:
         del self.hosts[generation]
 
     def choose_host(
-        self, infer: Infer, asked: SequenceHost, generation: Generation
+        self, infer: Infer, receiver: SequenceHost, generation: Generation
     ) -> SequenceHost:
-        """Choose where a new sequence starts. `asked`, of that `generation`, received its start.
+        """Choose where a new sequence starts. `receiver`, of that `generation`, got its start.
 
         Frontends divide requests among versions, and long sequences would skew those shares. So
         `shoal.traffic` is applied again here, to starts only.
         """
-        if infer.pinned or len(self.hosts) == 1 or asked.spec.iterative:
-            return asked
+        if infer.pinned or len(self.hosts) == 1 or receiver.spec.iterative:
+            return receiver
         if self._directory.switch_awaited_by(generation):
-            return asked  # It does not serve yet, so a rollout has chosen it.
+            return receiver  # The generation does not serve yet, so a rollout has chosen it.
         shares = self._directory.default_shares(self._name)
         if shares != self._shares:
-            self._shares, self._turns = shares, take_turns(shares)
-        if len(shares) > 1 and (host := self.hosts.get(next(self._turns).id)):
-            with suppress(ShoalError):
-                check_for(host.checker, host.spec.decoupled, infer, asked.spec)
-                return asked if host.spec.iterative else host
-        return asked
+            self._shares, self._rotation = shares, take_turns(shares)
+        if len(shares) <= 1:
+            return receiver
+        if host := self.hosts.get(next(self._rotation).id):
+            with suppress(ShoalError):  # A request that does not suit that version stays here.
+                check_redirected(host.checker, host.spec.decoupled, infer, receiver.spec)
+                return receiver if host.spec.iterative else host
+        return receiver
 
-    def owner_of(self, infer: Infer, asked: SequenceHost) -> SequenceHost:
-        """For a request that continues a sequence. Raises `ShoalError`."""
-        own = asked.sequences.get(id_of(infer))
+    def owner_of(self, infer: Infer, receiver: SequenceHost) -> SequenceHost:
+        """Return the host of the sequence that a request continues, or raise `ShoalError`."""
+        own = receiver.sequences.get(id_of(infer))
         if own and own.open and own.pinned == infer.pinned:
-            return asked
-        if owner := self.find(infer, asked.version, asked.spec):
+            return receiver
+        if owner := self.find(infer, receiver.version, receiver.spec):
             return owner
         raise ShoalError(
             f"model {self._name!r} has no open sequence {quote(id_of(infer))}: "
@@ -97,48 +105,63 @@ class SequenceRouter:
         )
 
     def find(self, infer: Infer, version: int, spec: ModelSpec) -> SequenceHost | None:
-        """Raises `ShoalError` if its sequence was cut, or cannot take what `spec` has admitted."""
-        if found := [one for one in self._named(infer, version) if one[1].open]:
-            owner, _ = min(found, key=lambda one: one[1].pinned != infer.pinned)
-            check_for(owner.checker, owner.spec.decoupled, infer, spec)
+        """Return the host in which a request's sequence is open, or None if it is unknown.
+
+        `version` and `spec` are those of the generation that received the request. Raises
+        `ShoalError` if the sequence was aborted, or if the request does not suit its host.
+        """
+        found = [(host, one) for host, one in self._candidates(infer, version) if one.open]
+        if found:
+            # Prefer a sequence that named its version if, and only if, this request does.
+            owner, _ = min(found, key=lambda pair: pair[1].pinned != infer.pinned)
+            check_redirected(owner.checker, owner.spec.decoupled, infer, spec)
             return owner
         if ending := self._endings.get(id_of(infer)):
             raise ending.as_error()
         return None
 
     def start(self, infer: Infer, version: int, owner: SequenceHost | None = None) -> None:
+        """A request starts its id in `owner`. Close any sequence of that id in the other hosts."""
         self._endings.pop(id_of(infer), None)
-        for other, sequence in self._named(infer, version):
+        for other, sequence in self._candidates(infer, version):
             if other is not owner:
                 other.supersede(sequence)
 
     @property
     def keeps_state(self) -> bool:
-        """An iterative model has no sequences of more than one request."""
+        """Whether any host keeps state from one request to the next. An iterative one does not."""
         return not all(one.spec.iterative for one in self.hosts.values())
 
-    def cut(self, sequence_id: SequenceId, version: int | None, why: str) -> None:
-        """Let the requests that a sequence has queued run, and no later one.
+    def abort_sequence(self, sequence_id: SequenceId, version: int | None, why: str) -> None:
+        """Abort a sequence wherever it is. Its queued requests still run, but no later one does.
 
         `version` is the one that the client named, if it named any.
         """
         for one in self.hosts.values():
             sequence = one.sequences.get(sequence_id)
-            if sequence and (not sequence.pinned if version is None else one.version == version):
-                one.cut(sequence, why)
+            if sequence is None:
+                continue
+            is_meant = not sequence.pinned if version is None else one.version == version
+            if is_meant:
+                one.abort_sequence(sequence, why)
 
     def note_ending(self, sequence_id: SequenceId, failure: Failure) -> None:
-        """Remember why it was ended for its client, who may only ask later."""
+        """Remember why a sequence was aborted, to tell its client on the next request."""
         self._endings[sequence_id] = failure
         if len(self._endings) > _MAX_ENDINGS:
             self._endings.popitem(last=False)
 
     def ending(self, sequence_id: SequenceId, why: str, code: Code) -> Failure:
+        """Return the error for the requests of a sequence that was aborted."""
         subject = f"sequence {quote(sequence_id)} of model {self._name!r}"
         return Failure(f"{subject} has ended and its state is lost: {why}; start it again", code)
 
-    def _named(self, infer: Infer, version: int) -> list[tuple[SequenceHost, Sequence]]:
-        """Each version has its own ids. Only a client that names none is followed across them."""
+    def _candidates(self, infer: Infer, version: int) -> list[tuple[SequenceHost, Sequence]]:
+        """Return the sequences that a request to `version` could mean, each with its host.
+
+        Each version has its own ids. A sequence of another version counts only if neither it nor
+        the request names a version.
+        """
         return [
             (one, sequence)
             for one in self.hosts.values()
@@ -168,10 +191,14 @@ class SequenceRouters:
             del self.by_model[generation.source.name]
 
 
-def check_for(
+def check_redirected(
     checker: RequestChecker, decoupled: bool, infer: Infer, admitted_by: ModelSpec
 ) -> None:
-    """Raises `ShoalError` unless a request that one spec has admitted suits another model too."""
+    """Check a request that goes to another generation than the one it was checked against.
+
+    `checker` and `decoupled` describe the new destination. This also sets `infer.rows` for it.
+    Raises `ShoalError` if the request does not suit it.
+    """
     if decoupled != admitted_by.decoupled:
         raise ShoalError("the sequence began before the model's transaction policy changed")
     checker.check_outputs(infer.outputs or ())
@@ -193,7 +220,10 @@ def check_id(infer: Infer, spec: ModelSpec) -> None:
 
 
 def check_distinct(sequence_id: SequenceId, live: Iterable[SequenceId], spec: ModelSpec) -> None:
-    """A 32-bit control gets the low bits of an id. Raises `ShoalError` if another has the same."""
+    """Raise `ShoalError` if the model could not tell this id from that of an open sequence.
+
+    That can happen when its control input for the id has 32 bits, and so gets only the low bits.
+    """
     controls = spec.sequences.controls if spec.sequences else ()
     narrow = any(one.signal is ControlKind.ID and one.datatype.endswith("32") for one in controls)
     if not narrow or isinstance(sequence_id, str):
@@ -207,7 +237,7 @@ def check_distinct(sequence_id: SequenceId, live: Iterable[SequenceId], spec: Mo
 
 
 def id_is_text(spec: ModelSpec) -> bool | None:
-    """None if the model has no control for the id, and so takes either kind."""
+    """Whether the model takes ids as strings. None if it has no control input for the id."""
     for control in spec.sequences.controls if spec.sequences else ():
         if control.signal is ControlKind.ID:
             return control.datatype == BYTES

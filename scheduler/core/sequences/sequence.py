@@ -17,12 +17,12 @@ from shoal.scheduler.core.timers import NEVER
 
 
 class LinkedJobs:
-    """Jobs in order, linked so that one in the middle can leave at no more cost than the first."""
+    """A doubly linked list of jobs, so that one can leave from the middle in constant time."""
 
     __slots__ = ("_next", "_previous", "starts")
 
     def __init__(self) -> None:
-        self.starts = 0  # How many of them start the sequence.
+        self.starts = 0  # How many of the jobs have the START flag.
         self._next: dict[Job | None, Job | None] = {None: None}  # A ring: None joins its ends.
         self._previous: dict[Job | None, Job | None] = {None: None}
 
@@ -36,14 +36,14 @@ class LinkedJobs:
         return self._next[None]
 
     def insert(self, job: Job, before: Job | None) -> None:
-        """Before None is last."""
+        """Insert a job ahead of `before`, or at the end if that is None."""
         previous = self._previous[job] = self._previous[before]
         self._next[job] = before
         self._next[previous] = self._previous[before] = job
         self.starts += starts(job.infer)
 
     def remove(self, job: Job) -> Job | None:
-        """Return the one that followed it."""
+        """Remove a job, and return the one that followed it."""
         previous, following = self._previous.pop(job), self._next.pop(job)
         self._next[previous], self._previous[following] = following, previous
         self.starts -= starts(job.infer)
@@ -51,34 +51,53 @@ class LinkedJobs:
 
 
 class Sequence(Struct, eq=False):
-    """All that goes by one id until it has nothing left to do. A restart continues in its slot."""
+    """The requests and the state of one sequence id, until it is closed and has no work left.
 
-    id: SequenceId
-    pinned: bool = False  # Whether its client named the version.
-    open: bool = True  # Whether it takes a request that is not a start.
-    superseded: bool = False  # Whether another generation has since started its id.
-    jobs: LinkedJobs = field(default_factory=LinkedJobs)  # Waiting.
-    offered: Job | None = None  # The first of those, or `current` again, while it is in a queue.
-    current: Job | None = None  # Begun, and not yet out of the next one's way.
-    in_batch: bool = False
+    A request that starts the id again meanwhile continues in the same record and the same slot.
+    This is a plain record, which the classes of this package write.
+    """
+
+    id: SequenceId  # The client chose this id, unless the model is iterative.
+    pinned: bool = False  # Whether the latest start named the model's version. The table sets it.
+    # Whether a request without the START flag may join. The table clears it at an end or an abort.
+    open: bool = True
+    # Whether another generation has since started this id. The dispatcher sets it.
+    superseded: bool = False
+    # The jobs that have yet to run, in order. The backlog adds and removes them.
+    jobs: LinkedJobs = field(default_factory=LinkedJobs)
+    # The job that `InstanceSlots` may put in a batch: the first of `jobs`, or `current` if the
+    # model has rescheduled that. `InstanceSlots` sets it.
+    offered: Job | None = None
+    # The job that has begun, until the next may follow it. The dispatcher sets it, and the table
+    # clears it.
+    current: Job | None = None
+    in_batch: bool = False  # Whether `current` is in a running batch. The dispatcher sets it.
+    # Whether the model has asked to run `current` again. The dispatcher sets it.
     rescheduled: bool = False
-    unanswered: int = 0  # How many have begun and are still to have their last response.
-    seat: "InstanceSlots | None" = None
-    slot: int = 0
-    state: dict[str, TensorRef] = {}  # Held, by input name.
+    # How many jobs have begun and have not had their last reply. The dispatcher counts them.
+    unanswered: int = 0
+    # The slots of the worker that the sequence runs on, or None while it has no slot.
+    # `InstanceSlots` sets this and `slot`.
+    instance_slots: "InstanceSlots | None" = None
+    slot: int = 0  # The number of its slot on that worker.
+    # The implicit state for its next request, by input name. `StateBudget` holds these tensors.
+    state: dict[str, TensorRef] = {}
 
 
 class SlotQueue(SingleQueue):
-    """The direct strategy: every ready slot of one lane, in order."""
+    """Triton's direct strategy: a batch has the request of every ready slot, in slot order.
+
+    Only the requests in the oldest one's lane are taken, since others could not share its batch.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         assert spec.batching is not None
-        self._least_ready = spec.batching.preferred_rows[0]
+        self._min_ready_slots = spec.batching.preferred_rows[0]
         self._delay_ns = spec.batching.max_delay_ns
 
     def choose(self, now_ns: int) -> list[Job]:
-        if not self.line or (len(self.line) < self._least_ready and now_ns < self.due_ns()):
+        if not self.line or (len(self.line) < self._min_ready_slots and now_ns < self.due_ns()):
             return []
         lane = next(iter(self.line)).lane
         return sorted(
@@ -90,68 +109,80 @@ class SlotQueue(SingleQueue):
 
 
 class InstanceSlots:
-    """Each of its sequences has at most one request in its queues."""
+    """One worker's sequence slots, and the queue from which its batches are formed.
+
+    Each sequence offers at most one request at a time, so a batch never has two of one sequence.
+    """
 
     def __init__(self, worker: SequenceWorker, spec: ModelSpec) -> None:
         assert spec.sequences is not None
         self.worker = worker
-        self.sequences: dict[Sequence, None] = {}
-        self.until_ns = NEVER  # Once its worker has been replaced, when its sequences must end.
-        self.overdue = False
+        self.sequences: dict[Sequence, None] = {}  # The sequences that have a slot here.
+        # When its sequences must end. It is set once the worker has been replaced.
+        self.drain_deadline_ns = NEVER
+        self.overdue = False  # Whether that time has passed.
         self._rules = spec.sequences
         self._batched = spec.max_batch_size > 0
         self._lanes = Lanes(spec)
         self._queue = SlotQueue(spec) if spec.sequences.direct else queue_for(spec)
-        self._suspects = SingleQueue()
-        self._unread: dict[Sequence, Job] = {}  # Rescheduled, and waiting for their readers.
-        self._freed: list[int] = []  # A heap. The lowest slot goes first, to keep batches small.
+        # Jobs of a batch that failed. They are retried first, one at a time.
+        self._retries = SingleQueue()
+        # Rescheduled jobs that must wait until their clients have read more of their responses.
+        self._unread: dict[Sequence, Job] = {}
+        # A heap of the slots that were given back. The lowest is reused first, to keep batches
+        # small.
+        self._freed: list[int] = []
 
     @property
     def has_room(self) -> bool:
         return len(self.sequences) < self._rules.slots and self.worker.working
 
-    def limit_stay(self, until_ns: int, now_ns: int) -> None:
-        self.until_ns = min(self.until_ns, until_ns)
-        self.overdue = now_ns >= self.until_ns
+    def set_drain_deadline(self, deadline_ns: int, now_ns: int) -> None:
+        """Have the sequences end by `deadline_ns`, unless an earlier deadline is already set."""
+        self.drain_deadline_ns = min(self.drain_deadline_ns, deadline_ns)
+        self.overdue = now_ns >= self.drain_deadline_ns
 
     def add(self, sequence: Sequence) -> None:
-        sequence.seat = self
+        sequence.instance_slots = self
         sequence.slot = heappop(self._freed) if self._freed else len(self.sequences)
         self.sequences[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         self.retract(sequence)
-        sequence.seat = None
+        sequence.instance_slots = None
         del self.sequences[sequence]
         heappush(self._freed, sequence.slot)
 
     def offer(self, sequence: Sequence, job: Job) -> None:
+        """Make a sequence's next job available for a batch."""
         sequence.offered = job
         shapes = shapes_of(sequence.state, self._rules.states, self._batched)
         job.lane = self._lanes.of(job), shapes, job.route_key
         job.infer.slot = sequence.slot if self._rules.direct else -1
-        if job.begun and not self._is_read(job):
+        if job.begun and not self._client_has_room(job):
             self._unread[sequence] = job
         else:
             self._queue_of(job).add(job)
 
     def retract(self, sequence: Sequence) -> None:
+        """Take back the job that a sequence has on offer, if it has one."""
         job, sequence.offered = sequence.offered, None
         if job is not None and self._unread.pop(sequence, None) is None:
             self._queue_of(job).remove([job])
 
     def choose(self, now_ns: int, singly: bool) -> list[Job]:
-        for sequence in [one for one, job in self._unread.items() if self._is_read(job)]:
+        """Return the jobs of the next batch, or none if no batch is due. They stay on offer."""
+        for sequence in [one for one, job in self._unread.items() if self._client_has_room(job)]:
             self._queue.add(self._unread.pop(sequence))
-        if self._suspects.line:
-            return self._suspects.first()
+        if self._retries.line:
+            return self._retries.first()
         return self._queue.first() if singly else self._queue.choose(now_ns)
 
     def due_ns(self) -> int:
         return self._queue.due_ns()
 
-    def _is_read(self, job: Job) -> bool:
+    def _client_has_room(self, job: Job) -> bool:
         return self.worker.client_has_room(job)
 
     def _queue_of(self, job: Job) -> SingleQueue:
-        return self._suspects if job.suspect and not job.begun else self._queue
+        return self._retries if job.suspect and not job.begun else self._queue

@@ -8,7 +8,7 @@ from shoal.scheduler.core.memory.ledger import Ledger
 
 
 class StateBudget:
-    """All sequences of all models share one, so that they cannot fill the shared memory."""
+    """Holds the state of all sequences of all models, within one share of the shared memory."""
 
     def __init__(self, budget_bytes: int, ledger: Ledger) -> None:
         self.budget_bytes = budget_bytes
@@ -16,7 +16,10 @@ class StateBudget:
         self._ledger = ledger
 
     def update(self, state: dict[str, TensorRef], new: list[TensorRef]) -> bool:
-        """Take these in place of their namesakes. If there is no room, free them instead."""
+        """Put the `new` tensors in `state`, in place of those with the same names.
+
+        If that would exceed the budget, free the new tensors instead and return False.
+        """
         updated = state | {tensor.name: tensor for tensor in new}
         growth_bytes = _size_bytes(updated.values()) - _size_bytes(state.values())
         if self.used_bytes + growth_bytes > self.budget_bytes:
@@ -37,7 +40,7 @@ class StateBudget:
 def shapes_of(
     state: dict[str, TensorRef], declared: tuple[StateSpec, ...], batched: bool
 ) -> Hashable:
-    """Requests share a batch only if their states have the same shapes."""
+    """The shapes of a sequence's state. Requests share a batch only if these are equal."""
     return tuple(
         state[one.input_name].shape[batched:] if one.input_name in state else one.initial_dims
         for one in declared
@@ -45,4 +48,5 @@ def shapes_of(
 
 
 def _size_bytes(tensors: Collection[TensorRef]) -> int:
+    """A hold keeps a whole block, so count each block in full, and once."""
     return sum({tensor.block: tensor.block_bytes for tensor in tensors}.values())

@@ -1,8 +1,8 @@
 """The life of one generation's sequences: which has a slot, what it runs next, and when it ends.
 
 A sequence waits for a slot, offers its requests there one at a time, and leaves when it is closed
-and has none left. If one of them cannot run, none that follows it does: the sequence is *cut*, and
-its client is told why. Events only mark a sequence; `_settle` then moves it on.
+and has none left. If one of them cannot run, none that follows it does: the sequence is *aborted*,
+and its client is told why.
 """
 
 from collections import OrderedDict
@@ -25,6 +25,12 @@ from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER, Timers
 
 
 class SequenceTable:
+    """Gives sequences slots, and moves each one on to its next request.
+
+    An event only marks a sequence as changed. `advance` then looks at the marked ones in `_settle`,
+    so the rules for what a sequence does next are in one place.
+    """
+
     def __init__(
         self,
         owner: Dispatcher,
@@ -37,8 +43,9 @@ class SequenceTable:
     ) -> None:
         """`end` answers a job that will not run, and releases its inputs."""
         assert owner.spec.sequences is not None
-        self.by_id: dict[SequenceId, Sequence] = {}  # Not those of an iterative model.
-        self.seats: dict[Worker, InstanceSlots] = {}
+        # An iterative model's sequences are not listed here, since no later request joins them.
+        self.by_id: dict[SequenceId, Sequence] = {}
+        self.slots_by_worker: dict[Worker, InstanceSlots] = {}
         self.waiting = SequenceBacklog(owner, limits, queue_space)
         self._replaced = False  # Whether a newer generation has taken over.
         self._server_stopping = False
@@ -49,16 +56,21 @@ class SequenceTable:
         self._timers = timers
         self._states = states
         self._end = end
-        self._quiet: OrderedDict[Sequence, int] = OrderedDict()  # Each, with when it expires.
-        self._marked: dict[Sequence, None] = {}
+        # The open sequences that have nothing to do, each with the time at which it expires,
+        # earliest first.
+        self._idle: OrderedDict[Sequence, int] = OrderedDict()
+        self._marked: dict[Sequence, None] = {}  # The sequences that `advance` must look at.
 
     @property
     def due_ns(self) -> int:
-        due_ns = min(self.waiting.due_ns, next(iter(self._quiet.values()), NEVER))
-        return min([due_ns, *(seat.until_ns for seat in self.seats.values() if not seat.overdue)])
+        due_ns = min(self.waiting.due_ns, next(iter(self._idle.values()), NEVER))
+        for slots in self.slots_by_worker.values():
+            if not slots.overdue:
+                due_ns = min(due_ns, slots.drain_deadline_ns)
+        return due_ns
 
     def add_worker(self, worker: SequenceWorker) -> None:
-        self.seats[worker] = InstanceSlots(worker, self._owner.spec)
+        self.slots_by_worker[worker] = InstanceSlots(worker, self._owner.spec)
 
     def mark_replaced(self) -> None:
         self._replaced = True
@@ -70,6 +82,7 @@ class SequenceTable:
         self._model_unloaded = True
 
     def add(self, job: Job) -> None:
+        """Queue a job in its sequence, which is created if it is new."""
         infer, iterative = job.infer, self._owner.spec.iterative
         sequence = self.by_id.get(id_of(infer)) or Sequence(id_of(infer))
         if not iterative:
@@ -81,7 +94,8 @@ class SequenceTable:
         self.mark(sequence)
 
     def mark(self, sequence: Sequence) -> None:
-        self._quiet.pop(sequence, None)
+        """Note that a sequence has changed, so that `advance` looks at it in this turn."""
+        self._idle.pop(sequence, None)
         self._marked[sequence] = None
         self._timers.wake(self._owner)
 
@@ -89,7 +103,7 @@ class SequenceTable:
         sequence.open = False
         self.mark(sequence)
 
-    def cut(
+    def abort_sequence(
         self,
         sequence: Sequence,
         job: Job | None,
@@ -97,9 +111,12 @@ class SequenceTable:
         code: Code = Code.INVALID_ARG,
         queued_code: Code | None = None,
     ) -> None:
-        """Fail its waiting requests from this one on, up to one that starts it again.
+        """Fail a sequence's waiting requests from `job` on, and close the sequence.
 
-        Those get `queued_code` if it is given. Requests that come later get `code`.
+        With `job` None, the waiting requests still run. A waiting request that starts the sequence
+        again ends the abort: it and those behind it run, and the sequence is not closed.
+
+        The failed requests get `queued_code` if it is given. Requests that come later get `code`.
         """
         self.mark(sequence)
         failure = self._router.ending(sequence.id, why, code)
@@ -114,17 +131,17 @@ class SequenceTable:
             self._router.note_ending(sequence.id, failure)
 
     def evict(self, worker: Worker, why: str) -> None:
-        """Its worker is lost, and with it whatever the model kept for its sequences."""
-        if seat := self.seats.pop(worker, None):
-            for sequence in list(seat.sequences):
-                self.cut(sequence, sequence.jobs.first, why, Code.INTERNAL)
-                self._unseat(sequence, seat)
+        """Abort all sequences of a lost worker, since the model's state for them is lost too."""
+        if slots := self.slots_by_worker.pop(worker, None):
+            for sequence in list(slots.sequences):
+                self.abort_sequence(sequence, sequence.jobs.first, why, Code.INTERNAL)
+                self._free_slot(sequence, slots)
 
     def advance(self, now_ns: int) -> None:
-        """Afterwards every sequence that can run has a request on offer."""
-        for seat in self.seats.values():
-            if (self._replaced or seat.worker.retiring) and not seat.overdue:
-                self._limit_stay(seat, now_ns)
+        """Apply what has changed, so that every sequence that can run has a request on offer."""
+        for slots in self.slots_by_worker.values():
+            if (self._replaced or slots.worker.retiring) and not slots.overdue:
+                self._apply_drain_limit(slots, now_ns)
         while True:
             while self._marked:
                 marked, self._marked = self._marked, {}
@@ -134,84 +151,100 @@ class SequenceTable:
             if not (self._marked or self._expire_one(now_ns)):
                 return
 
-    def _limit_stay(self, seat: InstanceSlots, now_ns: int) -> None:
+    def _apply_drain_limit(self, slots: InstanceSlots, now_ns: int) -> None:
+        """Apply `shoal.sequence_drain_ms` to the sequences of a worker that has been replaced."""
         limit_ns = self._owner.options.sequence_drain_ns
-        seat.limit_stay(now_ns + limit_ns if limit_ns else NEVER, now_ns)
-        if seat.overdue:
-            for sequence in seat.sequences:
+        slots.set_drain_deadline(now_ns + limit_ns if limit_ns else NEVER, now_ns)
+        if slots.overdue:
+            for sequence in slots.sequences:
                 self.mark(sequence)
 
     def _fill_slots(self) -> None:
-        line = self.waiting.line
-        while line and (seats := [seat for seat in self.seats.values() if seat.has_room]):
-            sequence = next(iter(line))
-            self.waiting.leave_line(sequence)
-            min(seats, key=lambda seat: len(seat.sequences)).add(sequence)
+        """Give free slots to waiting sequences in order, each on the worker that has the fewest."""
+        while self.waiting.awaiting_slot:
+            with_room = [slots for slots in self.slots_by_worker.values() if slots.has_room]
+            if not with_room:
+                return
+            sequence = next(iter(self.waiting.awaiting_slot))
+            self.waiting.stop_awaiting_slot(sequence)
+            min(with_room, key=lambda slots: len(slots.sequences)).add(sequence)
             self.mark(sequence)
 
     def _expire_one(self, now_ns: int) -> bool:
-        if not self._quiet:
+        """Abort the sequence that has been idle longest, if it must go. Return whether it did."""
+        if not self._idle:
             return False
-        sequence, due_ns = next(iter(self._quiet.items()))
+        sequence, due_ns = next(iter(self._idle.items()))
         if now_ns >= due_ns:
             limit = f"{self._rules.idle_ns // 1000} microseconds (max_sequence_idle_microseconds)"
-            self.cut(sequence, None, f"it was idle for {limit}")
+            self.abort_sequence(sequence, None, f"it was idle for {limit}")
         elif self._model_unloaded:
-            self.cut(sequence, None, "the model was unloaded")
-        elif self._server_stopping and self.waiting.line:  # The server waits for those in the line.
-            self.cut(sequence, None, "the server is stopping", Code.UNAVAILABLE)
+            self.abort_sequence(sequence, None, "the model was unloaded")
+        elif self._server_stopping and self.waiting.awaiting_slot:
+            # The server cannot stop until the sequences that wait for a slot have run.
+            self.abort_sequence(sequence, None, "the server is stopping", Code.UNAVAILABLE)
         return not sequence.open
 
     def _settle(self, sequence: Sequence, now_ns: int) -> None:
-        seat = sequence.seat
-        if seat and seat.overdue and sequence.open and not sequence.jobs.starts:
+        """Move a sequence on: offer its next request, remove it, or start its idle time."""
+        slots = sequence.instance_slots
+        overdue = slots is not None and slots.overdue
+        # A sequence with a start in its queue is left open for the requests behind that start.
+        if overdue and sequence.open and not sequence.jobs.starts:
             limit_ms = self._owner.options.sequence_drain_ns // MILLISECOND_NS
             why = f"its worker was replaced {limit_ms} ms ago (shoal.sequence_drain_ms)"
-            self.cut(sequence, None, why)  # Its accepted requests still run.
-        if sequence.current and not self._make_way(sequence, sequence.current):
+            self.abort_sequence(sequence, None, why)  # Its accepted requests still run.
+        if sequence.current and not self._finish_current(sequence, sequence.current):
             return
         if job := sequence.jobs.first:
             self._offer(sequence, job)
         elif not sequence.open:
-            self.waiting.leave_line(sequence)
+            self.waiting.stop_awaiting_slot(sequence)
             if self.by_id.get(sequence.id) is sequence:
                 del self.by_id[sequence.id]
-            if seat is not None:
-                self._unseat(sequence, seat)
+            if slots is not None:
+                self._free_slot(sequence, slots)
         elif not sequence.unanswered:
-            self._quiet[sequence] = now_ns + self._rules.idle_ns
+            self._idle[sequence] = now_ns + self._rules.idle_ns
 
-    def _make_way(self, sequence: Sequence, current: Job) -> bool:
-        """Return whether the next request can follow the current one."""
-        seat = sequence.seat
+    def _finish_current(self, sequence: Sequence, current: Job) -> bool:
+        """Return whether the next request can follow the current one.
+
+        If the model has rescheduled the current one, offer that again instead.
+        """
+        slots = sequence.instance_slots
         if sequence.in_batch:
             return False
         if sequence.rescheduled and not current.answered:
-            if seat is not None and sequence.offered is None:
-                seat.offer(sequence, current)
+            if slots is not None and sequence.offered is None:
+                slots.offer(sequence, current)
             return False
         if self._rules.states and not current.answered:  # A response may yet bring state.
             return False
-        if seat is not None:
-            seat.retract(sequence)
+        if slots is not None:
+            slots.retract(sequence)
         sequence.current = None
         return True
 
     def _offer(self, sequence: Sequence, job: Job) -> None:
+        """Offer a sequence's next job in its slot, or have the sequence wait for a slot.
+
+        A start drops the old state, and moves the sequence off a worker that is retiring.
+        """
         if sequence.offered is not None:
             return
-        if sequence.seat and starts(job.infer):
+        if sequence.instance_slots and starts(job.infer):
             self._states.clear(sequence.state)
-            if sequence.seat.worker.retiring:
-                self._unseat(sequence, sequence.seat)
-        if sequence.seat is None:
-            self.waiting.join_line(sequence)
+            if sequence.instance_slots.worker.retiring:
+                self._free_slot(sequence, sequence.instance_slots)
+        if sequence.instance_slots is None:
+            self.waiting.await_slot(sequence)
         else:
-            sequence.seat.offer(sequence, job)
+            sequence.instance_slots.offer(sequence, job)
 
-    def _unseat(self, sequence: Sequence, seat: InstanceSlots) -> None:
-        seat.remove(sequence)
+    def _free_slot(self, sequence: Sequence, slots: InstanceSlots) -> None:
+        slots.remove(sequence)
         self._states.clear(sequence.state)
-        self.waiting.keep_time(sequence.jobs)
-        if seat.worker.retiring and not seat.sequences:
-            seat.worker.stop_if_drained()
+        self.waiting.start_timeouts(sequence.jobs)
+        if slots.worker.retiring and not slots.sequences:
+            slots.worker.stop_if_drained()

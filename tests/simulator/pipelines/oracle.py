@@ -1,4 +1,4 @@
-"""What a request must come to, worked out directly: no queue, no memory, and no time.
+"""Computes the responses that a request must get, with no queues, memory or time.
 
 A tensor's value is the text that it is filled with. Each is a digest of all that led to it, so a
 response that is right has been through the right steps, with the right inputs, in the right order.
@@ -15,7 +15,7 @@ _MAX_RUNS = 100
 
 
 class TooMuchWorkError(Exception):
-    pass
+    """The request would need more than `_MAX_RUNS` runs, which is too slow to simulate."""
 
 
 class Work(Struct, frozen=True):
@@ -23,40 +23,49 @@ class Work(Struct, frozen=True):
 
     model: str
     depth: int  # How many calls deep it is.
-    x: str
+    x: str  # The values of its two inputs. `w` is optional.
     w: str | None
 
     def stamp(self, topic, ingredient):
-        """`ingredient` is the place in a stream, or what a call returned."""
+        """The text that fills this run's outputs.
+
+        `ingredient` is the response's index in a stream, or the values that a call returned.
+        """
         return f"{topic}:{zlib.crc32(repr((self, ingredient)).encode())}"
 
 
 class Oracle:
+    """Runs one request through the repository's models. `responses` has the result."""
+
     def __init__(self, request, folders):
-        self.runs = defaultdict(list)  # For each piece of work, the version that each run names.
-        self.models = set()  # All that must be loaded, whether or not they run.
-        self.uneven = False  # Whether it pairs up streams of different lengths.
+        # For each `Work`, one entry for each time that it runs: the version named, or None.
+        self.runs = defaultdict(list)
+        self.models = set()  # The models that must be loaded, whether or not they run.
+        self.uneven = False  # Whether the request pairs up streams of different lengths.
         self._request = request
         self._folders = folders
-        self._budget = _MAX_RUNS
+        self._runs_left = _MAX_RUNS
         inputs = {name: f"{request.input_stamp} {name}" for name in request.inputs}
         outputs = request.outputs or "yz"
-        self.responses = self._ask(request.model, request.version, inputs, outputs, 0)
+        self.responses = self._responses_of(request.model, request.version, inputs, outputs, 0)
 
-    def _ask(self, model, version, inputs, outputs, depth):
+    def _responses_of(self, model, version, inputs, outputs, depth):
+        """Return the responses of one model or ensemble, each as values by output name."""
         folder, request = self._folders[model], self._request
-        self._needs(folder)
+        self._add_needed_models(folder)
         if folder.kind is Kind.ENSEMBLE:
             return self._ensemble(folder, inputs, outputs, depth)
-        self._budget -= 1
-        if self._budget < 0:
+        self._runs_left -= 1
+        if self._runs_left < 0:
             raise TooMuchWorkError
         work = Work(model, depth, inputs["x"], inputs.get("w"))
         self.runs[work].append(version)
         ingredients = range(request.lengths[model]) if folder.decoupled else [[]]
         if callee := request.callee(work):
             passed = {"x": f"{work.stamp(request.topic, 'call')} x"}
-            ingredients = [[one["y"] for one in self._ask(callee, None, passed, "y", depth + 1)]]
+            ingredients = [
+                [one["y"] for one in self._responses_of(callee, None, passed, "y", depth + 1)]
+            ]
         stamps = [work.stamp(request.topic, ingredient) for ingredient in ingredients]
         return [{name: f"{stamp} {name}" for name in outputs} for stamp in stamps]
 
@@ -71,16 +80,18 @@ class Oracle:
         def run(index):
             if index not in results:
                 step = folder.steps[index]
-                unconsumed_runs, streamed = gather(step.inputs)
+                inputs_of_runs, streamed = gather(step.inputs)
                 read = sorted(name for one, name in needed if one == index)
                 answers = [
-                    self._ask(step.model, step.version, one, read, depth) for one in unconsumed_runs
+                    self._responses_of(step.model, step.version, one, read, depth)
+                    for one in inputs_of_runs
                 ]
                 streamed = streamed or self._folders[step.model].decoupled
                 results[index] = [one for answer in answers for one in answer], streamed
             return results[index]
 
         def gather(mapping):
+            """Return the inputs of each run of a step, and whether a stream feeds it."""
             fixed, streams = {}, {}
             for name, tensor in mapping.items():
                 if tensor in producers:
@@ -97,12 +108,12 @@ class Oracle:
             return [fixed | dict(zip(streams, row, strict=True)) for row in rows], bool(streams)
 
         needed = [producers[name] for name in outputs]
-        for index, _ in needed:  # Grows as it goes.
+        for index, _ in needed:  # The loop appends to the list.
             read = folder.steps[index].inputs.values()
             needed += [producers[one] for one in read if one in producers]
         return gather({name: name for name in outputs})[0]
 
-    def _needs(self, folder):
+    def _add_needed_models(self, folder):
         self.models.add(folder.name)
         for step in folder.steps:
-            self._needs(self._folders[step.model])
+            self._add_needed_models(self._folders[step.model])

@@ -29,22 +29,27 @@ class Kind(Enum):
 
 
 STREAMING = (Kind.BLOCKING, Kind.THREADED, Kind.RESCHEDULING)
-_CAST = (Kind.PLAIN, *STREAMING, Kind.CALLER, Kind.ENSEMBLE, Kind.CALLER, Kind.ENSEMBLE)
+# The kinds of model in a repository, in order. All but the first and the last may be left out.
+_KINDS = (Kind.PLAIN, *STREAMING, Kind.CALLER, Kind.ENSEMBLE, Kind.CALLER, Kind.ENSEMBLE)
 
 
 class Folder:
-    """Version 1 is always there, for steps to pin."""
+    """A model's folder, and the `EDITS` that an operator may make to it.
+
+    Version 1 is always there, so that steps can name it.
+    """
 
     def __init__(self, name, kind, random):
         self.name = name
         self.kind = kind
         self.decoupled = kind in STREAMING
         self.steps = ()
-        self.mentions = () if kind is Kind.CALLER else None  # Its callees' names are computed.
+        # A caller's code computes the names of its callees, and so mentions none.
+        self.mentions = () if kind is Kind.CALLER else None
         self.present = True
         self.ever_removed = self.ever_dropped = False
         self.stop_first = random.random() < 0.15
-        self.versions = {}
+        self.versions = {}  # The fingerprint of each version's files.
         self._random = random
         self._revisions = count()
         self._write(1)
@@ -131,6 +136,7 @@ class EnsembleFolder(Folder):
 
 
 def random_steps(random, models):
+    """Return a random graph of steps over these models, listed in random order."""
     size = random.randint(1, 4)
     # The ensemble's `y` comes from its last step, and its `z` from any.
     exported = {f"y{size - 1}": "y", f"z{random.randrange(size)}": "z"}
@@ -148,15 +154,15 @@ def random_steps(random, models):
 
 
 class Repository(repository.Repository):
-    """Its folders are in an order in which none needs a later one."""
+    """Random folders. An ensemble's steps are all earlier in `folders`, so there is no cycle."""
 
     def __init__(self, random, weather):
         self.folders = {}
         self._random = random
         timeout_ns = 60 * SECOND if weather.fair else 2 * SECOND
-        for index, kind in enumerate(_CAST):
+        for index, kind in enumerate(_KINDS):
             name = f"{kind.name.lower()}{index}"
-            if 0 < index < len(_CAST) - 1 and random.random() < 0.4:
+            if 0 < index < len(_KINDS) - 1 and random.random() < 0.4:
                 continue
             if kind is Kind.ENSEMBLE:
                 self.folders[name] = EnsembleFolder(name, random, self.folders)
@@ -166,7 +172,7 @@ class Repository(repository.Repository):
     def scan(self, scan):
         present = self.present
         names = list(present) if scan.everything else [n for n in scan.names if n in present]
-        for name in names:  # Grows by the steps of each ensemble.
+        for name in names:  # The loop appends the steps of each ensemble.
             uses = present[name].read().uses
             names += [used for used in uses if used in present and used not in names]
         return Scanned(scan.ticket, tuple(present), tuple(present[name].read() for name in names))

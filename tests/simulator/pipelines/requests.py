@@ -1,4 +1,4 @@
-"""Requests that say what each model is to do for them, and the failures that are fair to them."""
+"""Requests that say what each model is to do for them, and the checks on how they may fail."""
 
 from collections import Counter
 
@@ -14,19 +14,24 @@ from tests.simulator.timeline import require
 from tests.simulator.weather import Weather
 from tests.support.core.sources import MS
 
-OBJECTION = "the model objects"
+MODEL_ERROR = "the model objects"  # The error that a model returns for a poison request.
 STALLED = "nothing of it was read"
 
 
 class Request(requests.Request):
-    lengths: dict[str, int] = field(default_factory=dict)  # Of each decoupled model's stream.
-    callees: dict[str, str] = field(default_factory=dict)
-    max_depth: int = 0
+    """A request, with the script that the simulated models follow for it."""
+
+    # How many responses each decoupled model streams.
+    lengths: dict[str, int] = field(default_factory=dict)
+    callees: dict[str, str] = field(default_factory=dict)  # The model that each caller calls.
+    max_depth: int = 0  # How deeply calls may nest.
     poisons: str = ""  # The model that its poison acts on.
-    pause_ns: int | None = 0  # Its client's, over each response. With None it never reads.
+    # How long its client takes to read each response. With None the client never reads.
+    pause_ns: int | None = 0
     oracle: Oracle | None = None
-    fingerprints: set[str] | None = None  # What was being served when it reached the scheduler.
-    work_done: Counter = field(default_factory=Counter)
+    # The fingerprints of the versions that were served when it reached the scheduler.
+    fingerprints: set[str] | None = None
+    work_done: Counter = field(default_factory=Counter)  # How often each `Work` has begun.
 
     def __repr__(self):
         return f"request {self.number} to {self.model}"
@@ -67,6 +72,7 @@ class Requests(requests.Requests):
         return request
 
     def began(self, request, work, load):
+        """A worker has begun `work`. Check that it is needed, and runs on the right version."""
         named = request.oracle.runs.get(work)
         require(named, f"{request} ran a step that it does not need: {work}")
         require(None in named or load.version in named, f"{request} ran on another version")
@@ -75,7 +81,7 @@ class Requests(requests.Requests):
             return
         require(request.work_done[work] <= len(named), f"{request} ran a step twice: {work}")
         folders = self._world.repository.folders
-        # Under `stop_first` it may have waited for the next versions before it began.
+        # Under `stop_first` the request may have waited for the next versions before it began.
         displaced = any(folder.stop_first for folder in folders.values())
         is_nested = work.depth or folders[request.model].kind is Kind.ENSEMBLE
         if is_nested and not (displaced or self._ever_removed(request)):
@@ -93,8 +99,9 @@ class Requests(requests.Requests):
             require(excused, f"{request} failed in fair weather: {failure.message}")
 
     def _is_fair(self, request, failure):
+        """Whether this failure is expected even in a run without faults."""
         folders, message = self._world.repository.folders, failure.message
-        if OBJECTION in message:
+        if MODEL_ERROR in message:
             return request.poison is not None
         if "deadlock" in message:
             return self._world.cycles and any(work.depth for work in request.oracle.runs)
@@ -119,6 +126,7 @@ class Requests(requests.Requests):
         return not request.oracle.models.isdisjoint(self._world.repository.ever_removed)
 
     def _make_difficult(self, request):
+        """Give a request random streams, calls, a slow reader or poison."""
         world, random, chance = self._world, self._world.random, self._world.timeline.chance
         folders = world.repository.folders
         request.lengths = {name: random.choice([0, 1, 1, 2, 2, 3]) for name in folders}

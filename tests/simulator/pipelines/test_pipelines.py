@@ -11,6 +11,7 @@ from tests.simulator.weather import Weather, storm
 
 
 def fair(random):
+    """Reloads, bad requests and slow clients, but no process fails."""
     return Weather(
         edits=random.choice([0, 4, 12]),
         poison=random.choice([0, 0.2]),
@@ -21,11 +22,12 @@ def fair(random):
 
 
 def foul(random):
+    """Every kind of fault, with slow clients and cycles of calls as well."""
     return replace(storm(random), deaf=random.choice([0, 0.1]), cycles=random.random() < 0.4)
 
 
 @seed_ranges(50)
-def test_only_a_culprit_or_a_cycle_fails_through_reloads_and_stops(seeds):
+def test_only_a_bad_request_or_a_cycle_of_calls_fails_through_reloads_and_stops(seeds):
     for seed in seeds:
         simulate(seed, fair, PipelineWorld)
 

@@ -1,6 +1,7 @@
 """A worker with a listener thread, whose model may stream, reschedule or call others.
 
-Each of its threads is a generator. It yields how long it works, or None to wait for a message.
+Each of its threads is a generator. It yields how many nanoseconds it works, or None to wait for a
+message.
 """
 
 from functools import partial
@@ -27,30 +28,32 @@ from shoal.ipc.shm.pieces import blocks_of
 from tests.simulator import worker
 from tests.simulator.pipelines.oracle import Work
 from tests.simulator.pipelines.repository import Kind
-from tests.simulator.pipelines.requests import OBJECTION, STALLED, Request
+from tests.simulator.pipelines.requests import MODEL_ERROR, STALLED, Request
 from tests.simulator.requests import Poison
 from tests.simulator.timeline import require
 from tests.support.core.sources import MS, US
 
 
 class Task(Struct):
+    """One request while the worker has it."""
+
     infer: Infer
     request: Request
     work: Work
-    sent: int = 0
-    unread_bytes: int = 0
+    sent: int = 0  # How many responses it has had.
+    unread_bytes: int = 0  # How much of those the worker has had no credit for.
 
 
 class Worker(worker.Worker):
     def __init__(self, world):
         super().__init__(world)
-        self._streams = {}  # By ticket.
+        self._streams = {}  # The tasks that are streaming, by ticket.
         self._positions = {}  # How far each rescheduled request has got, by its sequence.
-        self._cancelled = set()
-        self._calls = {}  # What each has returned so far.
-        self._call_ends = {}
+        self._cancelled = set()  # The tickets of the cancelled requests.
+        self._calls = {}  # The values that each open call has returned so far.
+        self._call_ends = {}  # The failure, or None, of each call that has ended.
         self._call_ids = count(1)
-        self._waiting = []
+        self._waiting = []  # The threads that wait for a message.
 
     @property
     def idle(self):
@@ -81,6 +84,7 @@ class Worker(worker.Worker):
             self._resume(thread)
 
     def _resume(self, thread):
+        """Run a thread until it next yields."""
         for duration_ns in thread if self.alive else ():
             if duration_ns is None:
                 self._waiting.append(thread)
@@ -101,6 +105,7 @@ class Worker(worker.Worker):
         super()._finalize()
 
     def _layout(self, infer):
+        """What must be equal for two requests to share a batch."""
         return frozenset((one.name, one.shape[1:]) for one in infer.inputs)
 
     def _run(self, batch):
@@ -166,7 +171,7 @@ class Worker(worker.Worker):
                     done.rescheduled += (task.infer.ticket,)
             case _:
                 returned, failure = yield from self._call(task)
-                failure = failure or self._objection(task)
+                failure = failure or self._model_error(task)
                 return self._failed(task, failure) if failure else self._response(task, returned)
         return None
 
@@ -185,9 +190,9 @@ class Worker(worker.Worker):
     def _failed(self, task, failure):
         return Reply(task.infer.id, [], self.load.version, failure)
 
-    def _objection(self, task):
+    def _model_error(self, task):
         poisoned = task.request.poison_for(task.work.model) is Poison.FAILS
-        return Failure(OBJECTION) if poisoned else None
+        return Failure(MODEL_ERROR) if poisoned else None
 
     # Streams.
 
@@ -215,12 +220,12 @@ class Worker(worker.Worker):
     def _send_next(self, task):
         """Return whether more will follow. The end may come with the last outputs, or after."""
         left = task.request.lengths[task.work.model] - task.sent
-        objection = self._objection(task)
+        error = self._model_error(task)
         if left and task.infer.ticket not in self._cancelled:
-            final = left == 1 and not objection and self.timeline.chance(0.5)
+            final = left == 1 and not error and self.timeline.chance(0.5)
             reply = self._response(task, task.sent, final)
         else:
-            reply = self._failed(task, objection)
+            reply = self._failed(task, error)
         task.sent += 1
         task.unread_bytes += cost_bytes(reply)
         self._send(StreamedReply(task.infer.ticket, reply))

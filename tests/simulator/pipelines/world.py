@@ -1,4 +1,4 @@
-"""A simulated server whose models work together."""
+"""A simulated server whose models work together: in ensembles, by calls and in streams."""
 
 from msgspec.structs import replace
 
@@ -17,7 +17,8 @@ class Scheduler(scheduler.Scheduler):
 
     def __init__(self, world):
         super().__init__(world)
-        self._served_with = {}  # For each generation: all that served when it last did.
+        # By the id of a generation: the fingerprints of all that served when it last did.
+        self._served_with = {}
 
     def emit(self, event):
         for message in event.frame.messages if isinstance(event, Received) else ():

@@ -1,4 +1,4 @@
-"""A frontend that hashes inputs, holds conversations, and checks the age and order of answers."""
+"""A frontend that hashes inputs, sends sequences, and checks the age and order of answers."""
 
 from msgspec.structs import replace
 
@@ -8,6 +8,7 @@ from tests.simulator.policies.memory import Memory, Stamp
 from tests.simulator.timeline import require
 from tests.support.core.sources import MS, US
 
+# The flags of a sequence's next request are drawn from these.
 _NEXT_FLAGS = (*(0,) * 6, *(SEQUENCE_END,) * 2, SEQUENCE_START)
 
 
@@ -17,10 +18,11 @@ class Session(frontend.Session):
     def __init__(self, owner):
         super().__init__(owner)
         self._ordered = {}  # The generation of each request that must be answered in its turn.
-        self._target = None  # Of the request that is being submitted.
-        self._awaited = set()  # Those whose clients wait for the answer before they go on.
+        self._target = None  # The catalog entry for the request that is being submitted.
+        # The numbers of the requests whose clients wait for the answer before they send the next.
+        self._awaited = set()
 
-    def converse(self, request):
+    def submit_in_sequence(self, request):
         """Submit a request of a sequence, and in due course the next."""
         served = self.served.get(request.model, ())
         if not served or request.version not in (None, *served):
@@ -33,7 +35,7 @@ class Session(frontend.Session):
         if self._timeline.chance(0.4):
             self._awaited.add(request.number)
         else:
-            self._go_on(request)
+            self._send_next_later(request)
 
     def deliver(self, reply):
         request = self.unanswered.get(reply.id)
@@ -45,13 +47,14 @@ class Session(frontend.Session):
         if reply.final:
             self._ordered.pop(reply.id, None)
             if request.number in self._awaited:
-                self._go_on(request)
+                self._send_next_later(request)
 
     def hang_up(self, infer):
         self._ordered.pop(infer.id, None)
         super().hang_up(infer)
 
-    def _go_on(self, request):
+    def _send_next_later(self, request):
+        """Usually, send the next request with this sequence id after a while."""
         timeline = self._timeline
         ended = request.flags & SEQUENCE_END
         if timeline.chance(0.8 if ended else 0.03):
@@ -59,7 +62,7 @@ class Session(frontend.Session):
         flags = SEQUENCE_START if ended else timeline.random.choice(_NEXT_FLAGS)
         self._later(
             timeline.duration(10 * US, 30 * MS),
-            lambda: self.converse(self.world.requests.following(request, flags)),
+            lambda: self.submit_in_sequence(self.world.requests.following(request, flags)),
         )
 
     def _write(self, request, target, shapes):
@@ -71,8 +74,8 @@ class Session(frontend.Session):
 
     def _details(self, request):
         details = replace(super()._details(request), priority=request.priority)
-        if request.conversation:
-            details.correlation_id, details.flags = request.conversation.id, request.flags
+        if request.sequence:
+            details.correlation_id, details.flags = request.sequence.id, request.flags
         return details
 
     def _submitted(self, request, infer):
@@ -81,7 +84,7 @@ class Session(frontend.Session):
             self._ordered[infer.id] = infer.generation
         # An ensemble keeps the steps that it has while one is missing and another is loading.
         whole = request.oracle.models.isdisjoint(self.world.repository.ever_removed)
-        if whole and (not request.conversation or request.flags & SEQUENCE_START):
+        if whole and (not request.sequence or request.flags & SEQUENCE_START):
             request.outdated = self.world.outdated
         super()._submitted(request, infer)
 

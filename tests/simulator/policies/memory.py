@@ -12,13 +12,16 @@ _CORRUPTION = "a block was reused while readable"
 
 
 class Stamp(Struct):
+    """What a tensor is filled with."""
+
     text: str
-    first_row: int = 0  # Among the rows of the client's request.
-    lineage: frozenset[str] = frozenset()  # The fingerprints of all that had a hand in it.
+    first_row: int = 0  # The index of its first row among those of the client's request.
+    # The fingerprints of all model versions that it was computed by.
+    lineage: frozenset[str] = frozenset()
 
 
 class Value(str):
-    """What the oracle compares, with the rest of its stamp."""
+    """A tensor's text, which the oracle compares, with the rest of its `Stamp` as attributes."""
 
     __slots__ = ("first_row", "lineage")
 
@@ -43,7 +46,7 @@ class Memory(memory.Memory):
         return value
 
     def _content(self, stamp, tensor):
-        lineages = self._world.lineages  # Too long for a row, so each goes by a number.
+        lineages = self._world.lineages  # A lineage is too long for a row, so rows have its index.
         if stamp.lineage not in lineages:
             lineages.append(stamp.lineage)
         number = lineages.index(stamp.lineage)

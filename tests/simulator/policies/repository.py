@@ -29,13 +29,14 @@ _CLAIMS = (
 )
 
 
-class History:
-    """What an operator knows of a folder's past."""
+class EditHistory:
+    """A mixin for folders that remembers their edits, so that stale answers can be recognised."""
 
     superseded = frozenset()  # The fingerprints that it once had.
     edited = False
 
     def rewrite(self):
+        """Change the files of every version."""
         self.edited = True
         for version in self.versions:
             self._write(version)
@@ -46,14 +47,14 @@ class History:
         super()._write(version, defect)
 
 
-class ModelFolder(History, repository.ModelFolder):
+class ModelFolder(EditHistory, repository.ModelFolder):
     has_slots = False
 
     def __init__(self, name, kind, random, weather, callee=None):
         super().__init__(name, kind, random, 60 * SECOND if weather.fair else 2 * SECOND)
         choice = random.choice
         self.callee = callee
-        self.conversational = False  # Whether its requests must belong to sequences.
+        self.needs_sequences = False  # Whether its requests must belong to sequences.
         self.claim = ResourceClaim(choice(_CLAIMS), choice([1, 1, 3]))
         self.splits = not self.decoupled and random.random() < 0.5
         self._tight = weather.tight_limits
@@ -61,7 +62,8 @@ class ModelFolder(History, repository.ModelFolder):
             "idle_unload_ns": choice([0, 0, 0, 20 * MS, 300 * MS]),
             "latency_target_ns": choice([0, 3 * MS, 20 * MS]) if self._tight else 0,
             "sequence_drain_ns": choice([0, 10 * MS]) if self._tight else 600 * SECOND,
-            "retry": None if self._tight and self.claim.priority > 1 else True,  # A third of them.
+            # None for a third of them.
+            "retry": None if self._tight and self.claim.priority > 1 else True,
         }
         self._max_rows = choice([3, 8]) if self.splits else 8
         self._draw_policies()
@@ -124,11 +126,13 @@ class ModelFolder(History, repository.ModelFolder):
 
 
 class SequenceFolder(ModelFolder):
+    """A model with `sequence_batching`."""
+
     has_slots = True
 
     def __init__(self, name, kind, random, weather):
         super().__init__(name, kind, random, weather)
-        self.conversational = kind is not Kind.RESCHEDULING
+        self.needs_sequences = kind is not Kind.RESCHEDULING
         self.splits = False
 
     def _draw_policies(self):
@@ -143,7 +147,7 @@ class SequenceFolder(ModelFolder):
         )
 
 
-class EnsembleFolder(History, repository.EnsembleFolder):
+class EnsembleFolder(EditHistory, repository.EnsembleFolder):
     callee = None
     has_slots = False
 
@@ -152,11 +156,12 @@ class EnsembleFolder(History, repository.EnsembleFolder):
         while not _keeps_sequences_whole(steps := [earlier[one.model] for one in self.steps]):
             self.steps = random_steps(random, list(earlier))
         self.decoupled = any(one.decoupled for one in steps)
-        self.conversational = any(one.conversational for one in steps)
+        self.needs_sequences = any(one.needs_sequences for one in steps)
         self.cached = random.random() < 0.5
-        self.splits = not (self.decoupled or self.conversational) and random.random() < 0.5
+        self.splits = not (self.decoupled or self.needs_sequences) and random.random() < 0.5
         self._target_ns = random.choice([0, 20 * MS]) if weather.tight_limits else 0
-        if self.conversational:  # Those that wait for a slot would keep out those that have one.
+        # With a limit, sequences that wait for a slot would keep out those that have one.
+        if self.needs_sequences:
             self._max_inflight = 0
 
     def read(self):
@@ -170,10 +175,10 @@ class EnsembleFolder(History, repository.EnsembleFolder):
 
 
 def _keeps_sequences_whole(steps):
-    """Whether each request of a client's sequence comes to one request of a model's, at most."""
-    others = [one for one in steps if not one.conversational]
-    talkers = len(steps) - len(others)
-    return not talkers or (talkers == 1 and not any(one.decoupled for one in others))
+    """Whether each request of a client's sequence leads to at most one of a model's sequence."""
+    others = [one for one in steps if not one.needs_sequences]
+    stateful = len(steps) - len(others)
+    return not stateful or (stateful == 1 and not any(one.decoupled for one in others))
 
 
 class Repository(repository.Repository):

@@ -16,41 +16,42 @@ _LENGTHS = (32, 32, 32, 35, 40, 44, 700, 750, 4_000)
 _REFUSALS = ("queue is full", "too busy", "timeout expired", "in flight")
 
 
-class Conversation(Struct, eq=False):
+class ClientSequence(Struct, eq=False):
     """One sequence, as its client sees it."""
 
     id: int | str
-    first: "Request"
-    home: object = None  # The worker that it began on.
+    first: "Request"  # The request that starts it.
+    home: object = None  # The checker of the worker that it began on.
     superseded: bool = False  # Whether its client has since started its id again.
 
 
 class Request(requests.Request):
-    repeats: int | None = None  # The topic of an earlier request.
+    repeats: int | None = None  # The topic of the earlier request whose inputs it repeats.
     priority: int = 0
-    conversation: Conversation | None = None
+    sequence: ClientSequence | None = None
     flags: int = 0
-    follows: int | None = None  # The request that must have run just before it.
-    outdated: frozenset[str] = frozenset()  # What had been reported replaced when it was sent.
-    doomed: str = ""  # Why it must not succeed.
+    follows: int | None = None  # The number of the request that must have run just before it.
+    # The fingerprints that a reload had reported replaced when it was sent.
+    outdated: frozenset[str] = frozenset()
+    must_fail_because: str | None = None  # Why it must not succeed, if it must not.
 
     @property
     def topic(self):
         return self.number if self.repeats is None else self.repeats
 
-    def doom(self, why):
-        self.doomed = why
+    def must_fail(self, why):
+        self.must_fail_because = why
         require(not self.succeeded, f"{self} succeeded, though {why}")
 
 
 class Requests(requests.Requests):
     def __init__(self, world):
         super().__init__(world)
-        self._favourites = defaultdict(list)  # For each model, the requests that others repeat.
+        self._originals = defaultdict(list)  # For each model, the requests that others repeat.
         self._repetition = world.random.choice([0.2, 0.8])
 
     def new(self, model, version, length):
-        """One that stands alone, and so is a whole sequence if its model needs one."""
+        """Return a request that stands alone, and so is a whole sequence if its model needs one."""
         world, random = self._world, self._world.random
         folders = world.repository.folders
         request = Request(len(self._all), model, version, random.randint(1, 2), _LENGTHS[0])
@@ -61,27 +62,28 @@ class Requests(requests.Requests):
         request.max_depth = 1
         if world.weather != Weather():
             self._make_difficult(request)
-        if folders[model].conversational:
+        if folders[model].needs_sequences:
             request.flags = SEQUENCE_START | SEQUENCE_END
             sequence_id = random.choice([int, str])(request.number + 1)
-            request.conversation = Conversation(sequence_id, request)
+            request.sequence = ClientSequence(sequence_id, request)
         self._all.append(request)
-        self._foresee(request)
+        self._add_oracle(request)
         if any(folders[name].has_slots for name in request.oracle.models):
             request.rows = 1
         return request
 
     def following(self, earlier, flags):
-        """The next request with the same sequence id. A start begins a new conversation."""
+        """Return the next request with the same sequence id. A start begins a new sequence."""
         request = self.new(earlier.model, earlier.version, 0)
-        request.flags, request.outputs = flags, earlier.outputs  # Or other steps would run.
+        # With other outputs, other steps of an ensemble would run.
+        request.flags, request.outputs = flags, earlier.outputs
         if flags & SEQUENCE_START:
-            request.conversation.id = earlier.conversation.id
-            earlier.conversation.superseded = True
+            request.sequence.id = earlier.sequence.id
+            earlier.sequence.superseded = True
         else:
-            request.conversation = earlier.conversation
+            request.sequence = earlier.sequence
             request.follows = earlier.number
-        self._foresee(request)
+        self._add_oracle(request)
         return request
 
     def began(self, request, work, load):
@@ -91,13 +93,14 @@ class Requests(requests.Requests):
         request.work_done[work] += 1
 
     def succeed(self, request):
-        require(not request.doomed, f"{request} succeeded, though {request.doomed}")
+        require(
+            not request.must_fail_because,
+            f"{request} succeeded, though {request.must_fail_because}",
+        )
         super().succeed(request)
         self.outcomes["hit"] += not request.work_done
         self.outcomes["split"] += request.rows > 8
-        self.outcomes["continued"] += (
-            bool(request.conversation) and not request.flags & SEQUENCE_START
-        )
+        self.outcomes["continued"] += bool(request.sequence) and not request.flags & SEQUENCE_START
 
     def fail(self, request, failure):
         crowded = len(request.oracle.models) > 1 and any(
@@ -112,12 +115,12 @@ class Requests(requests.Requests):
             return True
         if "caller" in request.oracle.models and ("loading" in message or "not loaded" in message):
             return True
-        if request.conversation and "the server is stopping" in message:
+        if request.sequence and "the server is stopping" in message:
             return self._world.stopping
-        if request.conversation and request.conversation.superseded and "replaced" in message:
+        if request.sequence and request.sequence.superseded and "replaced" in message:
             # It cannot go to the new workers, where its id is in use, and the old have stopped.
             return any(folders[name].stop_first for name in request.oracle.models)
-        if request.conversation and failure.code is Code.INVALID_ARG:
+        if request.sequence and failure.code is Code.INVALID_ARG:
             # Another step may have failed its start, or held it up for longer than it may idle.
             stepwise = bool(folders[request.model].steps)
             return stepwise or self._ever_removed(request) or self._withdrawn(request)
@@ -127,10 +130,12 @@ class Requests(requests.Requests):
         return request.version == 2 and self._world.repository.folders[request.model].ever_dropped
 
     def _starves_its_callee(self, request, failure):
+        """Whether a caller held the rate limiter resources that its callee needed."""
         limited = self._world.limits.resources is not None
         return limited and "caller" in request.oracle.models and "deadlock" in failure.message
 
-    def _foresee(self, request):
+    def _add_oracle(self, request):
+        """Compute the expected responses, with shorter streams if there would be too many runs."""
         folders = self._world.repository.folders
         try:
             request.oracle = Oracle(request, folders)
@@ -149,12 +154,13 @@ class Requests(requests.Requests):
         if chance(world.weather.poison):
             request.poison = Poison.FAILS if world.fair_throughout else random.choice(list(Poison))
             request.poisons = random.choice(list(folders))
-        favourites = self._favourites[request.model]
-        if len(favourites) < 2:
-            favourites.append(request)
+        originals = self._originals[request.model]
+        if len(originals) < 2:
+            originals.append(request)
         elif chance(self._repetition):
-            like = random.choice(favourites)
-            request.repeats = like.topic
+            original = random.choice(originals)
+            request.repeats = original.topic
             for trait in ("rows", "length", "inputs", "outputs"):
-                if chance(0.95):  # One that differs in a single way must not be taken for it.
-                    setattr(request, trait, getattr(like, trait))
+                # A request that differs in just one way must not get the other's cached answer.
+                if chance(0.95):
+                    setattr(request, trait, getattr(original, trait))

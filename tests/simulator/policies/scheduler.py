@@ -6,14 +6,14 @@ from shoal.ipc.messages.inference import Infer, Reply
 from shoal.ipc.reports.models import Change
 from shoal.scheduler.core.events import Exited, Received, Send
 from tests.simulator import scheduler
-from tests.simulator.policies.queues import Queues
+from tests.simulator.policies.queue_checker import QueueChecker
 from tests.simulator.timeline import require
 
 
 class Scheduler(scheduler.Scheduler):
     def __init__(self, world):
         super().__init__(world)
-        self._queues = Queues(world)
+        self._queues = QueueChecker(world)
 
     def ask(self, command, on_answer=lambda answer: None):
         world = self._world

@@ -1,9 +1,9 @@
-"""The checks' own test: break one policy at a time, and see the harm reported."""
+"""Tests of the simulator's own checks: break one policy at a time, and expect a check to fail."""
 
 import pytest
 
 from shoal.scheduler.core.gates import splitting
-from shoal.scheduler.core.gates.ordering import Ordering
+from shoal.scheduler.core.gates.ordering import OrderingGate
 from shoal.scheduler.core.instances.rate_limiter import RateLimiter
 from shoal.scheduler.core.memory.cache import CacheSection, ResponseCache
 from shoal.scheduler.core.queues import lanes
@@ -20,9 +20,12 @@ from tests.simulator.weather import storm
 from tests.support.core.sources import MS
 
 
-def assert_caught(harm, climate, first_seed=0, world_kind=PolicyWorld):
-    """`first_seed` only saves time: if the runs change, a later one shows the harm."""
-    with pytest.raises(BrokenPromiseError, match=harm):
+def assert_caught(message, climate, first_seed=0, world_kind=PolicyWorld):
+    """Run seeds until a check fails with a message that matches `message`.
+
+    `first_seed` only saves time. If the runs change, a later seed will show the same fault.
+    """
+    with pytest.raises(BrokenPromiseError, match=message):
         for seed in range(first_seed, first_seed + 300):
             simulate(seed, climate, world_kind)
 
@@ -62,10 +65,10 @@ def test_state_that_is_not_given_back_to_the_budget_is_caught(monkeypatch):
 
 
 def test_a_sequence_that_moves_quietly_when_its_worker_dies_is_caught(monkeypatch):
-    def evict(table, instance, why):
-        seat = table.seats.pop(instance, None)
-        for sequence in list(seat.sequences) if seat else ():
-            table._unseat(sequence, seat)
+    def evict(table, worker, why):
+        slots = table.slots_by_worker.pop(worker, None)
+        for sequence in list(slots.sequences) if slots else ():
+            table._free_slot(sequence, slots)
             table.mark(sequence)
 
     monkeypatch.setattr(SequenceTable, "evict", evict)
@@ -83,7 +86,7 @@ def test_buckets_that_are_too_wide_are_caught(monkeypatch):
 
 
 def test_answers_that_do_not_wait_their_turn_are_caught(monkeypatch):
-    monkeypatch.setattr(Ordering, "enter", lambda ordering, job: None)
+    monkeypatch.setattr(OrderingGate, "enter", lambda ordering, job: None)
     assert_caught("answered ahead of its turn", fair, first_seed=8)
 
 

@@ -22,7 +22,7 @@ def test_limits_and_priorities_hold_under_a_backlog(seeds):
 
 
 @seed_ranges(20)
-def test_no_answer_state_or_resource_goes_astray_in_a_storm(seeds):
+def test_no_answer_state_or_resource_is_lost_or_misdirected_in_a_storm(seeds):
     for seed in seeds:
         simulate(seed, storm, PolicyWorld)
 

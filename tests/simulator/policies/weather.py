@@ -1,9 +1,10 @@
-"""Climates for the policies, besides the storm."""
+"""The faults that the runs with policies draw from, besides `storm`."""
 
 from tests.simulator.weather import Weather
 
 
 def fair(random):
+    """Reloads and bad requests, but no process fails and no limit is reached."""
     return Weather(
         edits=random.choice([1, 4, 12, 25]),
         poison=random.choice([0, 0.2]),
@@ -12,4 +13,5 @@ def fair(random):
 
 
 def crowded(random):
+    """Tight limits, so that queues fill up and requests time out."""
     return Weather(tight_limits=True, hang_up=random.choice([0, 0.1]), edits=random.choice([0, 8]))

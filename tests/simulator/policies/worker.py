@@ -10,7 +10,7 @@ from shoal.ipc.shm.arena import MemoryFullError
 from tests.simulator.pipelines import worker
 from tests.simulator.policies.memory import Memory, Stamp
 from tests.simulator.policies.repository import STATE
-from tests.simulator.policies.trails import Trails
+from tests.simulator.policies.sequence_checker import SequenceChecker
 from tests.simulator.timeline import require
 
 
@@ -20,7 +20,7 @@ class Worker(worker.Worker):
     def __init__(self, world):
         super().__init__(world)
         self._hashing = HashSettings(b"", frozenset())
-        self._trails = None
+        self._sequence_checker = None
         self._state_numbers = count()
 
     def _listen(self, frame):
@@ -38,17 +38,18 @@ class Worker(worker.Worker):
         if self.spec.padding is not None:
             self._check_bucket([infer.inputs[0].shape[1] for infer in batch])
         if self.spec.sequences is not None:
-            self._trails = self._trails or Trails(self.spec)
-            self._trails.check_batch(batch)
+            self._sequence_checker = self._sequence_checker or SequenceChecker(self.spec)
+            self._sequence_checker.check_batch(batch)
             states = [self._state(infer) for infer in batch]
             shapes = {infer.state[0].shape if infer.state else None for infer in batch}
             require(len(shapes) == 1, "a batch mixes the shapes of states")
             for infer, state in zip(batch, states, strict=True):
-                self._trails.run(infer, self.world.requests.behind(infer), state)
+                self._sequence_checker.run(infer, self.world.requests.behind(infer), state)
         self.world.check_resources(self)
         super()._run(batch)
 
     def _check_bucket(self, lengths):
+        """Check that requests which are padded together have similar lengths."""
         bounds, least, most = self.spec.padding.bounds, min(lengths), max(lengths)
         bucket = bisect_left(bounds, least)
         near = bucket < len(bounds) or most - least < max(8, least / 4)
@@ -73,7 +74,7 @@ class Worker(worker.Worker):
         except MemoryFullError as error:
             self.memory.free(reply.outputs[0].block)
             return self._failed(task, Failure.of(error))
-        self._trails.leave(task.infer, task.request, f"{text} {STATE.input_name}")
+        self._sequence_checker.leave_state(task.infer, task.request, f"{text} {STATE.input_name}")
         self._send(SequenceState(task.infer.ticket, state))
         return reply
 

@@ -25,30 +25,31 @@ class PolicyWorld(PipelineWorld):
 
     def __init__(self, seed, climate):
         super().__init__(seed, climate)
-        self.lineages = []
+        self.lineages = []  # Every lineage that a tensor has had: see `memory.Stamp`.
         self.outdated = frozenset()  # The fingerprints that a reload has reported replaced.
-        self.stalled = False  # If a frontend has, a report may not have waited for it.
+        # Whether a frontend has stalled. A reload may then report before that frontend knows.
+        self.stalled = False
         self.state_lengths = (32, 32, 32, 40, *[300_000] * self.weather.tight_limits)
 
     def call(self):
-        """Now and then a crowd, since most policies act only on a backlog."""
+        """Send a request, or now and then a burst, since most policies act only on a backlog."""
         random = self.random
         if not (sessions := self.open_sessions):
             return
         session = random.choice(sessions)
         model, versions = random.choice(list(session.served.items()))
         version = random.choice(versions) if self.timeline.chance(0.3) else None
-        if not self.repository.folders[model].conversational:
+        if not self.repository.folders[model].needs_sequences:
             for _ in range(8 if self.timeline.chance(0.06) else 1):
                 session.submit(self.requests.new(model, version, 0))
         elif self.timeline.chance(0.4):
             request = self.requests.new(model, version, 0)
             request.flags = SEQUENCE_START
-            session.converse(request)
+            session.submit_in_sequence(request)
 
     def edit(self):
         super().edit()
-        if self.timeline.chance(0.5):  # A signal gets no report.
+        if self.timeline.chance(0.5):  # A reload by signal reports nothing, so ask for one too.
             self.scheduler.ask(Reload())
 
     def stall_frontend(self):
@@ -56,13 +57,16 @@ class PolicyWorld(PipelineWorld):
         super().stall_frontend()
 
     def check_resources(self, starting):
+        """Check that the rate limiter's resources suffice for the batch of `starting` too."""
         if self.limits.resources is None:
             return
         used = Counter()
         for worker in self.workers:
-            # Those of a scheduler that has died are no longer anyone's to count.
-            fellow = worker.memory.connection.scheduler is starting.memory.connection.scheduler
-            if fellow and (worker.batch or worker is starting):
+            # The workers of a scheduler that has died no longer count.
+            same_scheduler = (
+                worker.memory.connection.scheduler is starting.memory.connection.scheduler
+            )
+            if same_scheduler and (worker.batch or worker is starting):
                 instance = worker.load.instance
                 for one in instance.claim.resources:
                     place = () if one.is_global else instance.devices[:1]
@@ -71,7 +75,7 @@ class PolicyWorld(PipelineWorld):
             require(count <= self._capacity(name), f"{count} of the resource {name} are in use")
 
     def let_go(self):
-        """Sequences expire and idle models sleep. Answers go with their generations."""
+        """Wait for sequences to expire and idle models to sleep, and check that nothing leaks."""
         parts = self.scheduler.core.parts
         expect(self, self._only_the_cache_holds, "a leak: more is held than the cache accounts for")
         if parts.cache.used_bytes:
@@ -95,9 +99,9 @@ class PolicyWorld(PipelineWorld):
         parts = self.scheduler.core.parts
         served = {name for name, model in parts.models.items() if model.serving}
         return parts.sequence_routers.by_model.keys() <= served and not any(
-            sequencer.sequences or sequencer.has_sequences
-            for register in parts.sequence_routers.by_model.values()
-            for sequencer in register.hosts.values()
+            dispatcher.sequences or dispatcher.has_sequences
+            for router in parts.sequence_routers.by_model.values()
+            for dispatcher in router.hosts.values()
         )
 
     def _idle_models_sleep(self):

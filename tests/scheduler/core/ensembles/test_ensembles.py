@@ -54,7 +54,7 @@ def test_an_ensemble_that_does_not_fit_its_steps_says_why(first, other, cause):
     assert not rig.catalog.ready
 
 
-def test_polling_loads_failed_ensembles_once_their_step_is_mended():
+def test_polling_loads_failed_ensembles_once_their_step_is_fixed():
     policy = ControlPolicy(mode="poll", poll_interval_ns=SECOND)
     outer, inner = ensemble("m", step("n")), ensemble("n", step("a"))
     rig = PipelineRig(outer, inner, BrokenModel("a", "line 3"), policy=policy)
@@ -90,7 +90,7 @@ def test_an_ensemble_is_unavailable_while_a_step_is_unloaded_but_finishes_what_i
     assert rig.index()[-1] == ("m", 1, ModelState.READY, "")
 
 
-def test_a_request_for_one_response_is_turned_away_once_a_step_has_become_decoupled():
+def test_a_request_for_one_response_is_refused_once_a_step_has_become_decoupled():
     rig = PipelineRig(ensemble("m", step("a")), source("a"))
     stale = rig.request()
     rig.reload(decoupled("a", versions={1: "new"}))

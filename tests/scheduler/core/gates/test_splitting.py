@@ -63,7 +63,7 @@ def test_other_requests_come_between_the_pieces():
 
 @every_shape
 @pytest.mark.parametrize(
-    ("mishap", "result", "cause"),
+    ("fault", "result", "cause"),
     [
         (lambda rig: rig.work(failure=("no",)), "INTERNAL", FailureCause.BACKEND),
         (GateRig.crash, "INTERNAL", FailureCause.BACKEND),
@@ -71,11 +71,13 @@ def test_other_requests_come_between_the_pieces():
         (lambda rig: rig.handle(Exited(FRONTEND, "was killed")), None, FailureCause.CANCELED),
     ],
 )
-def test_a_mishap_fails_the_request_once_and_stops_the_rest(sources, mishap, result, cause):
+def test_a_failure_or_a_cancel_fails_the_request_once_and_stops_the_rest(
+    sources, fault, result, cause
+):
     rig = GateRig(*sources)
     rig.post(rows=8)
     rig.work()
-    mishap(rig)
+    fault(rig)
     rig.wait(5 * SECOND)
     assert len(rig.work_off()) <= 1  # One may have begun.
     assert (rig.results.get(1), failures(rig), rig.held_blocks) == (result, {cause: 1}, 0)

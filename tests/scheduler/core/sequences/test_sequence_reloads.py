@@ -55,7 +55,7 @@ def test_a_sequence_goes_on_when_an_ensemble_takes_its_models_name():
     assert rig.play("a a>") == [old, old]
 
 
-def test_it_is_refused_and_not_run_without_its_state_once_that_ensemble_is_decoupled():
+def test_a_request_is_refused_and_not_run_without_its_state_once_that_ensemble_is_decoupled():
     rig = SequenceRig(model(), source("inner"))
     rig.play("<a")
     rig.reload(ensemble("m", step("inner"), fingerprint="b"))
@@ -84,7 +84,7 @@ def test_a_replaced_worker_is_kept_for_at_most_the_drain_time(successor, limit_n
     rig.assert_nothing_is_left()
 
 
-def test_a_version_that_is_gone_lingers_for_those_who_name_it():
+def test_a_version_that_was_removed_still_serves_the_sequences_that_name_it():
     rig = SequenceRig(model())
     rig.play("<a", version=1)
     rig.reload(model(versions={2: "b"}))
@@ -114,7 +114,7 @@ def test_sequences_that_wait_for_a_slot_move_if_the_tensors_are_the_same(success
     rig.assert_nothing_is_left()
 
 
-def test_a_sequence_that_was_cut_while_it_waited_stays_cut_when_it_moves():
+def test_a_sequence_that_was_aborted_while_it_waited_stays_aborted_when_it_moves():
     rig = SequenceRig(model(slots=1))
     rig.play("<a <b")
     rig.cancel(rig.say("b"))

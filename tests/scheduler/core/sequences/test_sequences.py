@@ -129,7 +129,7 @@ def test_cancelling_a_queued_request_cancels_those_behind_it():
     assert rig.results == {1: "ok", 2: "CANCELLED", 3: "CANCELLED", 4: "CANCELLED"}
 
 
-def test_a_running_request_that_the_model_gives_up_after_a_cancel_cuts_its_sequence():
+def test_a_running_request_that_the_model_gives_up_after_a_cancel_aborts_its_sequence():
     rig = SequenceRig(model())
     rig.say("<a a")
     rig.cancel(1)
@@ -215,7 +215,7 @@ def test_no_request_runs_past_one_that_a_full_queue_refused():
         ("a a", 1, [1, 2, 3], True),
     ],
 )
-def test_a_cancel_in_the_queue_cuts_the_sequence_up_to_a_restart(words, cancelled, ran, goes_on):
+def test_a_cancel_in_the_queue_aborts_the_sequence_up_to_a_restart(words, cancelled, ran, goes_on):
     rig = SequenceRig(model())
     rig.say("<a")
     rig.say(words)
@@ -248,22 +248,22 @@ def test_a_models_calls_share_sequences_with_clients():
     rig.assert_nothing_is_left()
 
 
-CROWD = 100_000
+MANY = 100_000
 
 
-def crowd_of_sequences(size, slots=1):
-    rig = SequenceRig(model(slots=slots, direct=False), queue_requests=2 * CROWD)
+def many_waiting_sequences(size, slots=1):
+    rig = SequenceRig(model(slots=slots, direct=False), queue_requests=2 * MANY)
     rig.say(" ".join(f"<{number}" for number in range(1, size + 1)))
     rig.finish_all()
     return rig, lambda: (rig.say("1"), rig.finish())
 
 
-def crowd_with_slots(size):
-    return crowd_of_sequences(size, slots=size)
+def many_with_slots(size):
+    return many_waiting_sequences(size, slots=size)
 
 
-def crowd_after_a_reload(size):
-    rig, _ = crowd_of_sequences(size)
+def many_after_a_reload(size):
+    rig, _ = many_waiting_sequences(size)
     old = rig.models["m"]
     rig.reload(model(versions={1: "b"}, max_batch_size=4))
     rig.models["m"] = old
@@ -271,19 +271,19 @@ def crowd_after_a_reload(size):
 
 
 def one_long_sequence(size):
-    rig = SequenceRig(model(), queue_requests=2 * CROWD)
+    rig = SequenceRig(model(), queue_requests=2 * MANY)
     rig.say("<a> " * size)
     return rig, lambda: (rig.tell(FRONTEND, Cancel(size // 2)), rig.finish())
 
 
 @pytest.mark.parametrize(
-    "crowd", [crowd_of_sequences, crowd_with_slots, crowd_after_a_reload, one_long_sequence]
+    "scenario", [many_waiting_sequences, many_with_slots, many_after_a_reload, one_long_sequence]
 )
-def test_a_request_costs_no_more_in_a_crowd(crowd):
+def test_a_request_costs_no_more_when_thousands_wait(scenario):
     """Counts lines of Python, which unlike time are the same on every run."""
 
     def lines(size):
-        _, act = crowd(size)
+        _, act = scenario(size)
         seen, before = [], sys.gettrace()
 
         def trace(frame, event, argument):
@@ -297,7 +297,7 @@ def test_a_request_costs_no_more_in_a_crowd(crowd):
             sys.settrace(before)
         return len(seen)
 
-    assert lines(CROWD // 20) <= 1.1 * lines(16)
+    assert lines(MANY // 20) <= 1.1 * lines(16)
 
 
 def test_two_open_sequences_never_look_alike_to_a_32_bit_control():
@@ -306,7 +306,7 @@ def test_two_open_sequences_never_look_alike_to_a_32_bit_control():
     assert rig.play(f"<1 <{alike} 1> <{alike}") == [1, BAD, 1, 1]
 
 
-def test_a_step_whose_response_finds_no_memory_cuts_its_sequence():
+def test_a_request_whose_response_finds_no_memory_aborts_its_sequence():
     rig = SequenceRig(model())
     rig.say("<a a")
     rig.workers[1].batch = []
@@ -314,7 +314,7 @@ def test_a_step_whose_response_finds_no_memory_cuts_its_sequence():
     assert (rig.batches, rig.results[2]) == ([[1]], BAD)
 
 
-def test_a_step_whose_stream_stands_still_cuts_its_sequence():
+def test_a_request_whose_stream_stands_still_aborts_its_sequence():
     rig = SequenceRig(model(decoupled=True, states=STATE, options={"execution_timeout_ns": SECOND}))
     rig.say("<a a")
     rig.defer()
@@ -322,7 +322,7 @@ def test_a_step_whose_stream_stands_still_cuts_its_sequence():
     assert (rig.batches, rig.results) == ([[1]], {1: "INTERNAL", 2: BAD})
 
 
-def test_a_cancelled_stream_leaves_no_state_and_so_cuts_its_sequence():
+def test_a_cancelled_stream_leaves_no_state_and_so_aborts_its_sequence():
     rig = SequenceRig(model(decoupled=True, states=STATE))
     rig.say("<a a")
     (first,) = rig.defer()

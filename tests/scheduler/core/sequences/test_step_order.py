@@ -205,7 +205,7 @@ def test_an_ensembles_response_names_the_sequence():
     assert rig.replies[1].parameters == expected
 
 
-def test_a_step_that_a_frontend_refuses_during_a_stop_first_reload_cuts_after_the_earlier_ones():
+def test_a_step_that_a_frontend_refuses_during_a_stop_first_reload_aborts_after_the_earlier_ones():
     options = {"stop_first": True}
     rig = Rig(FIRST, model(options=options), *SHAPES["chain"])
     rig.holding = {"loads"}

@@ -1,7 +1,7 @@
-"""What waits in each model's queue, going only by what enters and leaves the scheduler.
+"""Checks each model's queue policy, going only by what enters and leaves the scheduler.
 
-It follows the requests that clients send straight to a model that has never been edited. Others
-share those queues unseen, which can only make them longer.
+This follows the requests that clients send straight to a model that has never been edited. Other
+requests share those queues unseen, which can only make the queues longer than they seem here.
 """
 
 from collections import Counter
@@ -14,11 +14,13 @@ from tests.simulator.policies.requests import Request
 from tests.simulator.timeline import require
 
 
-class Waiter(Struct):
+class QueuedRequest(Struct):
+    """A request that has reached the scheduler, and has been neither run nor answered."""
+
     request: Request
     peer: int
     infer: Infer
-    turn: int
+    turn: int  # The scheduler's turn in which it arrived.
     arrived_ns: int
     level: int
     policy: QueuePolicy
@@ -33,6 +35,7 @@ class Waiter(Struct):
         return self.limit_ns is not None and now_ns >= self.arrived_ns + self.limit_ns
 
     def rank(self, now_ns):
+        """A lower rank must run first. A request that was delayed goes behind its level."""
         return self.level, self.expired(now_ns)
 
     @property
@@ -40,11 +43,13 @@ class Waiter(Struct):
         return self.infer.generation, self.request.inputs, self.request.length
 
 
-class Queues:
+class QueueChecker:
+    """Checks timeouts, queue sizes and priorities at the end of each turn of the scheduler."""
+
     def __init__(self, world):
         self._world = world
         self._waiting = {}  # By the request's number, in the order that they came.
-        self._started = []
+        self._started = []  # The requests that were sent to a worker in this turn.
         self._turn = 0
 
     def arrived(self, peer, infer):
@@ -58,12 +63,12 @@ class Queues:
         level = batching.level_of(request.priority)
         policy = batching.level_policies.get(level, batching.policy)
         now_ns = self._world.timeline.now_ns
-        waiter = Waiter(request, peer, infer, self._turn, now_ns, level, policy)
-        self._waiting[request.number] = waiter
+        queued = QueuedRequest(request, peer, infer, self._turn, now_ns, level, policy)
+        self._waiting[request.number] = queued
 
     def started(self, infer):
-        if waiter := self._waiting.pop(int(infer.details.id), None):
-            self._started.append(waiter)
+        if queued := self._waiting.pop(int(infer.details.id), None):
+            self._started.append(queued)
 
     def answered(self, peer, reply):
         self._keep(lambda one: (one.peer, one.infer.id) != (peer, reply.id))
@@ -79,27 +84,29 @@ class Queues:
             return
         self._keep(lambda one: not folders[one.request.model].edited)
         lengths = Counter()
-        for waiter in self._waiting.values():
-            request, policy = waiter.request, waiter.policy
-            require(policy.delays or not waiter.expired(now_ns), f"{request} outwaited its timeout")
-            queue = waiter.infer.generation, waiter.level
+        for queued in self._waiting.values():
+            request, policy = queued.request, queued.policy
+            require(policy.delays or not queued.expired(now_ns), f"{request} outwaited its timeout")
+            queue = queued.infer.generation, queued.level
             lengths[queue] += 1
             fits = not policy.max_size or lengths[queue] <= policy.max_size
             require(fits, f"{request} waits in a queue that is over its size")
             for other in started:
-                self._check_overtaking(other, waiter, now_ns)
+                self._check_overtaking(other, queued, now_ns)
 
-    def _check_overtaking(self, runner, waiter, now_ns):
+    def _check_overtaking(self, overtaker, queued, now_ns):
         # A batch may have left before the later arrivals of the same turn.
-        alike = runner.lane == waiter.lane and self._routes(runner) == self._routes(waiter)
-        if alike and waiter.turn < self._turn - 1:
-            behind = runner.rank(now_ns) > waiter.rank(now_ns)
-            require(not behind, f"{runner.request} overtook {waiter.request}, of higher priority")
+        alike = overtaker.lane == queued.lane and self._routes(overtaker) == self._routes(queued)
+        if alike and queued.turn < self._turn - 1:
+            behind = overtaker.rank(now_ns) > queued.rank(now_ns)
+            require(
+                not behind, f"{overtaker.request} overtook {queued.request}, of higher priority"
+            )
 
-    def _routes(self, waiter):
+    def _routes(self, queued):
         """Requests whose calls would go to different releases cannot share a batch."""
-        frontend = self._world.scheduler.core.parts.peers.get(waiter.peer)
-        job = frontend and frontend.jobs.get(waiter.infer.id)
+        frontend = self._world.scheduler.core.parts.peers.get(queued.peer)
+        job = frontend and frontend.jobs.get(queued.infer.id)
         return job and job.route_key
 
     def _keep(self, wanted):

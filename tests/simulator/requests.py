@@ -6,7 +6,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from shoal.errors import Code
-from shoal.scheduler.core.queues.dispatcher import MAX_EVICTIONS
+from shoal.scheduler.core.queues.dispatcher import MAX_BLAMELESS_RETRIES
 from tests.simulator.timeline import require
 
 
@@ -45,7 +45,7 @@ class Request(Struct):
         self.runs += 1
         require(load.source.name == self.model, f"{self} ran on another model")
         require(self.version in (None, load.version), f"{self} ran on another version")
-        most = 2 + min(self.resignations, MAX_EVICTIONS)
+        most = 2 + min(self.resignations, MAX_BLAMELESS_RETRIES)
         require(self.runs == 1 or (self.runs <= most and alone), f"{self} was retried wrongly")
 
 

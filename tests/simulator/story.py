@@ -173,7 +173,7 @@ def _check_rest(world):
         lambda: len(parts.generations.sinks) == len(generations()) == versions,
         "a leak: a generation was not disposed of",
     )
-    expect(world, lambda: parts.tables.at_rest, "a leak: an earlier route is still kept")
+    expect(world, lambda: parts.tables.keeps_only_current, "a leak: an earlier route is still kept")
     require(not parts.interceptors.active, "a leak: requests are still diverted")
     require(len(set(parts.generations.by_id.values())) == versions, "a leak: a generation")
     require(not any(generation.pending for generation in generations()), "a queue is left")

@@ -12,7 +12,7 @@ from shoal.scheduler.core.events import Peer
 from shoal.scheduler.core.memory.cache import ResponseCache
 from shoal.scheduler.core.memory.ledger import Ledger
 from shoal.scheduler.core.outbox import Outbox
-from shoal.scheduler.core.requests.job import NO_TURN, Job
+from shoal.scheduler.core.requests.job import NO_TRAFFIC_NUMBER, Job
 from shoal.scheduler.core.requests.reply_sender import CANCELLED
 from shoal.scheduler.core.requests.spans import JobTracer
 from shoal.scheduler.core.routing.directory import ModelDirectory
@@ -78,7 +78,7 @@ class ModelCaller(RequestClient):
         try:
             target = self._admit(call, job, route)
         except ShoalError as error:
-            self._cache.note_refusal(self._model)
+            self._cache.note_refused_call(self._model)
             self._reject(call, Failure.of(error))
             return
         self.jobs[call.id] = job
@@ -127,10 +127,12 @@ class ModelCaller(RequestClient):
         size_bytes = sum(tensor.size_bytes for tensor in call.inputs)
         outputs, pinned = call.outputs or None, call.version is not None
         infer = Infer(call.id, 0, 0, size_bytes, call.inputs, outputs, call.details, pinned)
-        job = Job(infer, self, self._timers.now_ns, None, NO_TURN, nested=True, called=True)
+        job = Job(
+            infer, self, self._timers.now_ns, None, NO_TRAFFIC_NUMBER, nested=True, called=True
+        )
         if parent is not None:
             self._tables.bind(parent, self._generation)
-            job.table, job.turn = parent.table, parent.turn
+            job.table, job.traffic_number = parent.table, parent.traffic_number
         self._tables.bind(job, self._generation)
         return job
 
@@ -138,7 +140,7 @@ class ModelCaller(RequestClient):
         """Choose the generation for a call, and check the call against it. Raises `ShoalError`."""
         if route is None:
             raise self._directory.not_served_error(call.model)
-        target = route.choose(call.version, job.turn)
+        target = route.choose(call.version, job.traffic_number)
         if target.decoupled and not call.streaming:
             raise ShoalError(f"model {call.model!r} is decoupled: call it with decoupled=True")
         job.infer.generation = target.generation.id

@@ -84,7 +84,11 @@ class DirectFlow(Flow):
 
     def _start_node(self, plan: NodePlan) -> None:
         """Run a step whose inputs all exist, or answer the request if this is the last node."""
-        target = None if plan.step == RESPONSE else self._binding.choose(plan.step, self.job.turn)
+        target = (
+            None
+            if plan.step == RESPONSE
+            else self._binding.choose(plan.step, self.job.traffic_number)
+        )
         try:
             if target is None:
                 self._respond(plan)

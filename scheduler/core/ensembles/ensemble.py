@@ -147,7 +147,7 @@ class Ensemble(Generation):
             self._refuse(job)
             return
         if target_ns := self.source.options.latency_target_ns:
-            job.aim_within(target_ns)
+            job.apply_latency_target(target_ns)
         plan = binding.plan(job.infer.outputs)
         if ordered or plan[-1].streamed or self._flow_context.slots:
             GraphFlow(

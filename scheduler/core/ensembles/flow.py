@@ -26,7 +26,7 @@ from shoal.scheduler.core.ensembles.slots import StepSlots
 from shoal.scheduler.core.ensembles.tensors import with_unit_axes
 from shoal.scheduler.core.memory.ledger import Ledger
 from shoal.scheduler.core.requests.job import Job
-from shoal.scheduler.core.requests.reply_sender import ReplySender, spent
+from shoal.scheduler.core.requests.reply_sender import ReplySender, as_batch_times
 from shoal.scheduler.core.routing.generation import RouteTarget
 from shoal.scheduler.core.sequences.step_order import StepOrder
 from shoal.scheduler.core.timers import Timers
@@ -173,7 +173,7 @@ class Flow(ABC):
         if job.answered:
             return
         if self._failure is None:
-            times = spent(self._timers.now_ns - job.arrived_ns)
+            times = as_batch_times(self._timers.now_ns - job.arrived_ns)
             if parameters is None:  # This reply only ends a stream.
                 reply = Reply(job.infer.id, [], context.version)
             else:

@@ -167,7 +167,7 @@ class GraphFlow(Flow):
         if node.plan.streamed:
             reply = self._reply(outputs, parameters, final=False)
             self._unread_bytes += cost_bytes(reply)
-            if not self.job.timed:
+            if not self.job.first_response_timed:
                 self._context.sender.count_first_response(self.job)
             self.job.client.deliver(self.job, reply)
         else:

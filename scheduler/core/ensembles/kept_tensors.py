@@ -8,7 +8,7 @@ from typing import Protocol
 
 from shoal.ipc.messages.base import Failure
 from shoal.scheduler.core.requests.job import Job
-from shoal.scheduler.core.requests.queue_space import CROWDED, QueueSpace, QueueUsage
+from shoal.scheduler.core.requests.queue_space import ALL_QUEUES_FULL, QueueSpace, QueueUsage
 from shoal.scheduler.core.requests.reply_sender import cannot_take
 
 
@@ -54,4 +54,4 @@ class KeptTensors:
         return QueueUsage(len(keepers), self._size_bytes, next(iter(keepers)).job.arrived_ns)
 
     def refuse_newest(self) -> None:
-        next(reversed(self._bytes_by_keeper)).abort(cannot_take(self._label, CROWDED))
+        next(reversed(self._bytes_by_keeper)).abort(cannot_take(self._label, ALL_QUEUES_FULL))

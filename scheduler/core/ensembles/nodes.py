@@ -193,7 +193,7 @@ def build(binding: StepBinding, job: Job, ledger: Ledger) -> list[Node]:
     """Return a request's nodes, producers first. The request is first, and the response last."""
     nodes = {REQUEST: Node(_REQUEST_PLAN, None, ledger, [], [], deque())}
     for plan in binding.plan(job.infer.outputs):
-        target = None if plan.step == RESPONSE else binding.choose(plan.step, job.turn)
+        target = None if plan.step == RESPONSE else binding.choose(plan.step, job.traffic_number)
         node = nodes[plan.step] = Node(plan, target, ledger, [], [], deque())
         for edge_plan in plan.edges:
             producer = nodes[edge_plan.producer]

@@ -16,7 +16,7 @@ from shoal.scheduler.core.instances.owner import InstanceOwner
 from shoal.scheduler.core.instances.runner import BatchRunner
 from shoal.scheduler.core.memory.ledger import Ledger
 from shoal.scheduler.core.requests.job import Job, JobSink
-from shoal.scheduler.core.requests.reply_sender import CANCELLED, spent
+from shoal.scheduler.core.requests.reply_sender import CANCELLED, as_batch_times
 from shoal.scheduler.core.routing.tables import RouteTables
 from shoal.scheduler.core.timers import Timers
 
@@ -169,7 +169,9 @@ class SplitRequest:
         try:
             if self._failure is not None:
                 raise self._failure.as_error()
-            sender.finish(job, self._joined(), job.arrived_ns, spent(now_ns - job.arrived_ns))
+            sender.finish(
+                job, self._joined(), job.arrived_ns, as_batch_times(now_ns - job.arrived_ns)
+            )
         except ShoalError as error:
             cause = self._refusal if error.code is Code.UNAVAILABLE else FailureCause.BACKEND
             sender.fail(job, Failure.of(error), cause)

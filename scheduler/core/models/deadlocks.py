@@ -15,7 +15,7 @@ from shoal.ipc.messages.base import Failure
 from shoal.log.records import NO_SUBJECT, Subject
 from shoal.scheduler.core.ensembles.flow import Flow
 from shoal.scheduler.core.ensembles.slots import StepSlots
-from shoal.scheduler.core.gates.splitting import Split
+from shoal.scheduler.core.gates.splitting import SplitRequest
 from shoal.scheduler.core.instances.instance import Instance
 from shoal.scheduler.core.instances.life import Phase
 from shoal.scheduler.core.instances.rate_limiter import RateLimiter
@@ -58,7 +58,7 @@ class Deadlocks:
     def advance(self, now_ns: int) -> None:
         generations = (one for model in self._models.values() for one in model.generations())
         pools: dict[JobQueue, WorkerPool] = {
-            pool.dispatcher: pool for pool in pools_among(generations) if pool.prepared
+            pool.dispatcher: pool for pool in pools_among(generations) if pool.has_spec
         }
         instances = instances_of(pools.values())
         by_runner: dict[object, Instance] = {instance.runner: instance for instance in instances}
@@ -107,10 +107,10 @@ class Deadlocks:
         runner = waiter.runner
         if isinstance(runner, Flow):
             return _Wait([*runner.steps, *runner.awaited_slots, *runner.earlier_requests])
-        if isinstance(runner, Split):
+        if isinstance(runner, SplitRequest):
             return _Wait(list(runner.steps))
         if isinstance(runner, BatchRunner) and runner in by_runner:
-            moved_ns = runner.stream_moved_ns(waiter)
+            moved_ns = runner.stream_progress_ns(waiter)
             if moved_ns is None or now_ns - moved_ns >= DOUBT_NS:
                 return _Wait([by_runner[runner]])
         return _Wait([])

@@ -40,7 +40,7 @@ class PendingLoad:
     @property
     def loaded(self) -> bool:
         return self.started and all(
-            generation.prepared
+            generation.has_spec
             and all(instance.restarts.restart_on_failure for instance in instances)
             for generation, instances in self.instances.items()
         )

@@ -19,7 +19,7 @@ from shoal.scheduler.core.routing.interceptors import Interceptors
 from shoal.scheduler.core.routing.tables import RouteTables
 from shoal.scheduler.core.routing.ties import ModelTies
 from shoal.scheduler.core.sequences.flags import id_of, starts
-from shoal.scheduler.core.sequences.router import check_for
+from shoal.scheduler.core.sequences.router import check_redirected
 from shoal.scheduler.core.sequences.step_order import StepOrder
 from shoal.scheduler.core.timers import Timers
 
@@ -49,7 +49,7 @@ class SequenceRoutes:
     def model_changed(self, model: ModelLifecycle) -> None:
         was_active = bool(self._with_old_sequences)
         replaced = (one for one in model.generations() if one.last_table and not one.closed)
-        if any(one.prepared and one.spec.sequences for one in replaced):
+        if any(one.has_spec and one.spec.sequences for one in replaced):
             self._with_old_sequences.add(model.name)
         else:
             self._with_old_sequences.discard(model.name)
@@ -73,12 +73,14 @@ class SequenceRoutes:
             target = route.versions.get(generation.version) or route.choose(
                 generation.version if job.infer.pinned else None, 0
             )
-            check_for(target.generation.checker, target.decoupled, job.infer, generation.spec)
+            check_redirected(
+                target.generation.checker, target.decoupled, job.infer, generation.spec
+            )
         except ShoalError as error:
             self._ledger.discard(job.infer.inputs)
             sender = ReplySender(generation.statistics, self._timers, self._ledger)
             sender.fail(job, failure := Failure.of(error), FailureCause.OTHER)
-            self._step_order.cut_for(job, name, generation.version, failure)
+            self._step_order.abort_sequence_of(job, name, generation.version, failure)
         else:
             job.infer.generation, job.table = target.generation.id, table
             target.submit(job)

@@ -16,7 +16,7 @@ from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.pools.idle_unload import IdleUnloader
 from shoal.scheduler.core.queues.dispatcher import Dispatcher
-from shoal.scheduler.core.queues.worker import Worker
+from shoal.scheduler.core.queues.worker import BatchWorker
 from shoal.scheduler.core.requests.job import Job, RouteTable
 from shoal.scheduler.core.routing.directory import ModelDirectory
 from shoal.scheduler.core.routing.generation import Generation, RouteTarget, SuccessorFinder
@@ -157,7 +157,7 @@ class WorkerPool(Generation):
     def has_open_sequence(self, sequence_id: SequenceId) -> bool:
         return self._sequences is not None and self._sequences.is_open(sequence_id)
 
-    def worker_for(self, job: Job) -> Worker | None:
+    def worker_for(self, job: Job) -> BatchWorker | None:
         """The one worker that can run a waiting job, if its sequence has a slot there."""
         return self._sequences.worker_for(job) if self._sequences else None
 
@@ -390,7 +390,7 @@ class WorkerPool(Generation):
         A job that moves is given the current routes.
         """
         # A step, a call or a retried job must keep to the releases that its request began with.
-        has_begun = job.nested or job.suspect
+        has_begun = job.nested or job.retried_alone
         if has_begun and not self._hands_over_nested:
             return None
         successor = self._find_successor(self, job) if self._find_successor else None

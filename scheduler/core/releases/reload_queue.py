@@ -99,7 +99,7 @@ class ReloadQueue:
     def cancel(self, job: Job) -> None:
         self._fail(job, self._remove(job), CANCELLED, FailureCause.OTHER)
 
-    def cut_later(self, lost: SequenceRequestLost) -> bool:
+    def abort_later(self, lost: SequenceRequestLost) -> bool:
         jobs = self._sequences.get(lost.sequence_id)
         if not jobs or self._jobs[jobs[-1]].source.name != lost.model:
             return False
@@ -175,4 +175,4 @@ class ReloadQueue:
             self._cut(job, generation, failure)
 
     def _cut(self, job: Job, generation: Generation, failure: Failure) -> None:
-        self._step_order.cut_for(job, generation.source.name, generation.version, failure)
+        self._step_order.abort_sequence_of(job, generation.source.name, generation.version, failure)

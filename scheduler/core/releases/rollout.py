@@ -34,7 +34,7 @@ from shoal.scheduler.core.routing.generation_table import GenerationTable
 from shoal.scheduler.core.routing.interceptors import Interceptors
 from shoal.scheduler.core.routing.tables import RouteTables
 from shoal.scheduler.core.routing.ties import ModelTies
-from shoal.scheduler.core.routing.turns import TurnCounter
+from shoal.scheduler.core.routing.traffic_counter import TrafficCounter
 from shoal.scheduler.core.timers import MILLISECOND_NS, SECOND_NS, Timers
 
 CHECK_INTERVAL_NS: Final = 100 * MILLISECOND_NS
@@ -106,8 +106,8 @@ class Rollout:
         self._reason = ""
         self._step = self._step_began_ns = self._shadowed_before = 0
         self._routes_seen = 0
-        self._sides: defaultdict[str, TurnCounter] = defaultdict(TurnCounter)
-        self._versions: defaultdict[str, TurnCounter] = defaultdict(TurnCounter)
+        self._sides: defaultdict[str, TrafficCounter] = defaultdict(TrafficCounter)
+        self._versions: defaultdict[str, TrafficCounter] = defaultdict(TrafficCounter)
         self._old, self._new, self._new_in_step = ReleaseSample(), ReleaseSample(), ReleaseSample()
         self._baseline = ReleaseSample()  # The old release while it had most of the load.
         self._waiting: tuple[dict[Job, None], dict[Job, None]] = {}, {}  # By side.
@@ -247,7 +247,7 @@ class Rollout:
     ) -> RouteTarget | None:
         """Where the request would go after the switch, if that is different and can take it."""
         name = generation.source.name
-        if (route := self._tables.own_routes(table).get(name)) is None:
+        if (route := self._tables.differing_routes(table).get(name)) is None:
             return None
         if job.infer.pinned or name not in self.members:
             target = route.versions.get(generation.version)

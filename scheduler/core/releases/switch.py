@@ -169,7 +169,7 @@ class Switch:
         ]
         for member, change in zip(members, changes, strict=True):
             if change is Change.LOADED and Change.UPDATED in changes:
-                self._tables.hide(member.model.name)
+                self._tables.hide_from_earlier_requests(member.model.name)
             self._history.record(member.order, number)
             self._tell(member, change, _held(member.order))
         self._open_queues()

@@ -25,7 +25,7 @@ def fill_trial(table: RouteTable, switch: Switch, entries: set[str], tables: Rou
     """Add the routes that the switch would bring. Raises `ConfigError` if a step does not fit."""
 
     def find(name: str) -> Route | None:
-        if name in (own := tables.own_routes(table)):
+        if name in (own := tables.differing_routes(table)):
             return own[name]
         route = switch.route(name)
         if route is None or name not in entries:
@@ -36,7 +36,7 @@ def fill_trial(table: RouteTable, switch: Switch, entries: set[str], tables: Rou
                 # An ensemble that serves is bound to the old steps, so it needs a second binding.
                 if isinstance(ensemble := target.generation, Ensemble) and target.steps:
                     bindings.append(ensemble.bind_steps(find))
-                    targets[version] = ensemble.target_by(bindings[-1])
+                    targets[version] = ensemble.target_with(bindings[-1])
             route = Route(name, targets, route.weights)
             tables.add_route(table, route)
         finally:

@@ -83,7 +83,7 @@ class StatusReporter:
             elif model.behind or (model.required and not model.serving):
                 condition.failed.append(name)
             if any(generation.unavailable_reason for generation in model.serving.values()):
-                condition.troubled.append(name)
+                condition.unavailable.append(name)
             elif model.serving:
                 condition.ready.append(name)
         devices = self._devices.report().devices

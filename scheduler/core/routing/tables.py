@@ -16,7 +16,7 @@ from itertools import count
 from typing import Final, Protocol
 
 from shoal.config.traffic import nth_turn, pick
-from shoal.scheduler.core.requests.job import NO_TURN, Job, RouteTable
+from shoal.scheduler.core.requests.job import NO_TRAFFIC_NUMBER, Job, RouteTable
 from shoal.scheduler.core.routing.generation import Generation
 from shoal.scheduler.core.routing.generation_table import GenerationTable
 from shoal.scheduler.core.routing.route import Route
@@ -148,15 +148,15 @@ class RouteTables:
         if job.table is None or (last is not None and last.number < job.table.number):
             job.table = last or self.current
         name, version = generation.source.name, generation.version
-        if job.turn == NO_TURN:
-            job.turn = self._counters[name].take(job.infer.details)
+        if job.traffic_number == NO_TRAFFIC_NUMBER:
+            job.traffic_number = self._counters[name].take(job.infer.details)
         route = None if job.nested else self.route(name, job.table)
         if route is None or len(route.weights) == 1 or version not in route.weights:
             return
         # The frontend has already chosen the request's own version. Move to a traffic number that
         # picks that version too, so that models with equal weights make the same choice.
-        if pick(route.weights, job.turn) != version:
-            job.turn = nth_turn(route.weights, version, job.turn)
+        if pick(route.weights, job.traffic_number) != version:
+            job.traffic_number = nth_turn(route.weights, version, job.traffic_number)
 
     def bind_caller(self, job: Job, generation: Generation) -> None:
         """Bind a job of a model that calls others, and set the job's `route_key`.
@@ -175,7 +175,9 @@ class RouteTables:
         if not (self._with_canaries or job.table in self._differences):
             return ()
         routes = (self.route(one, job.table) for one in sorted(self._ties.reach(name)))
-        return tuple(pick(one.weights, job.turn) for one in routes if one and len(one.weights) > 1)
+        return tuple(
+            pick(one.weights, job.traffic_number) for one in routes if one and len(one.weights) > 1
+        )
 
     def in_flight(self) -> Iterator[tuple[Job, str]]:
         """Yield each unanswered request from a frontend or a model, with its model's name."""

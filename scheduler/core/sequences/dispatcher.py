@@ -12,11 +12,11 @@ from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.memory.ledger import Ledger
 from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.queues.dispatcher import EXPIRED, Dispatcher, start_iterating
-from shoal.scheduler.core.queues.worker import Batch, SequenceWorker, Worker
+from shoal.scheduler.core.queues.worker import Batch, BatchWorker, SequenceWorker
 from shoal.scheduler.core.requests.job import Job
-from shoal.scheduler.core.requests.queue_space import CROWDED, QueueSpace, QueueUsage
+from shoal.scheduler.core.requests.queue_space import ALL_QUEUES_FULL, QueueSpace, QueueUsage
 from shoal.scheduler.core.requests.reply_sender import CANCELLED, ReplySender
-from shoal.scheduler.core.requests.spans import UNRUN
+from shoal.scheduler.core.requests.spans import NOT_RUN
 from shoal.scheduler.core.routing.generation import Generation
 from shoal.scheduler.core.sequences.flags import SequenceId, did_not_run, ends, id_of, starts
 from shoal.scheduler.core.sequences.router import (
@@ -60,7 +60,7 @@ class _ObservedSender(ReplySender):
         for job, reply in zip(jobs, replies, strict=True):
             if reply is not None:
                 super().finish_batch([job], [reply], started_ns, times, failed)
-                self._on_answer(job, None if times is UNRUN else reply.failure)
+                self._on_answer(job, None if times is NOT_RUN else reply.failure)
 
 
 class SequenceDispatcher(Dispatcher):
@@ -169,7 +169,7 @@ class SequenceDispatcher(Dispatcher):
         return self._waiting.usage()
 
     def refuse_newest(self) -> None:
-        self.withdraw(self._waiting.newest(), self._refusal(CROWDED), Refusal.QUEUE_FULL)
+        self.withdraw(self._waiting.newest(), self._refusal(ALL_QUEUES_FULL), Refusal.QUEUE_FULL)
 
     def hand_over(self, successor_for: Callable[[Job], Dispatcher | None]) -> None:
         """Pass the sequences that wait for a slot to a successor.
@@ -224,15 +224,15 @@ class SequenceDispatcher(Dispatcher):
         super().dispose()
         self._sequence_routers.remove(self._generation)
 
-    def worker_for(self, job: Job) -> Worker | None:
+    def worker_for(self, job: Job) -> BatchWorker | None:
         """The worker on which a waiting job's sequence has its slot, or None."""
         slots = self._waiting.sequence_of[job].instance_slots
         return slots.worker if slots else None
 
     # Called by instances.
 
-    def joined(self, worker: SequenceWorker) -> None:
-        super().joined(worker)
+    def worker_joined(self, worker: SequenceWorker) -> None:
+        super().worker_joined(worker)
         worker.serve_sequences_of(self)
         self._table.add_worker(worker)
 
@@ -241,15 +241,15 @@ class SequenceDispatcher(Dispatcher):
         worker.fail_work(failure)
         self._table.evict(worker, failure.message)
 
-    def left(self, worker: Worker, failure: Failure) -> None:
-        super().left(worker, failure)
+    def worker_left(self, worker: BatchWorker, failure: Failure) -> None:
+        super().worker_left(worker, failure)
         self._table.evict(worker, failure.message)
 
     def needs(self, worker: SequenceWorker) -> bool:
         self._timers.wake(self)
         return bool(self._table.slots_by_worker[worker].sequences)
 
-    def run_rescheduled(self, worker: Worker) -> None:
+    def run_rescheduled(self, worker: BatchWorker) -> None:
         self._timers.wake(self)  # Rescheduled requests join the same batches as new ones.
 
     def store_state(self, message: SequenceState) -> None:
@@ -287,7 +287,7 @@ class SequenceDispatcher(Dispatcher):
             self._abort_after(job, sequence, sequence.jobs.first, failure)
 
     def lose(self, batch: Batch, failure: Failure) -> None:
-        self.sender.cut_short(batch.jobs, batch.started_ns, failure)
+        self.sender.trace_failed_attempt(batch.jobs, batch.started_ns, failure)
         self._leave_batch(batch, ())
         for job in batch.jobs:
             self._end(job, failure, FailureCause.BACKEND)
@@ -322,7 +322,7 @@ class SequenceDispatcher(Dispatcher):
             return
         if self._bind is not None:
             self._bind(job)
-        job.aim_within(self.options.latency_target_ns)
+        job.apply_latency_target(self.options.latency_target_ns)
         self._table.add(job)
 
     def _abort_after(

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from shoal.config.model import ModelSpec
 from shoal.ipc.messages.inference import TensorRef
-from shoal.scheduler.core.queues.batching import SingleQueue, queue_for
+from shoal.scheduler.core.queues.batching import BatchQueue, SingleQueue, queue_for
 from shoal.scheduler.core.queues.lanes import Lanes
 from shoal.scheduler.core.queues.worker import SequenceWorker
 from shoal.scheduler.core.requests.job import Job
@@ -84,7 +84,7 @@ class Sequence(Struct, eq=False):
     state: dict[str, TensorRef] = {}
 
 
-class SlotQueue(SingleQueue):
+class SlotQueue(BatchQueue):
     """Triton's direct strategy: a batch has the request of every ready slot, in slot order.
 
     Only the requests in the oldest one's lane are taken, since others could not share its batch.
@@ -184,5 +184,5 @@ class InstanceSlots:
     def _client_has_room(self, job: Job) -> bool:
         return self.worker.client_has_room(job)
 
-    def _queue_of(self, job: Job) -> SingleQueue:
-        return self._retries if job.suspect and not job.begun else self._queue
+    def _queue_of(self, job: Job) -> BatchQueue:
+        return self._retries if job.retried_alone and not job.begun else self._queue

@@ -13,7 +13,7 @@ from shoal.ipc.messages.base import Failure
 from shoal.ipc.reports.models import FailureCause
 from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.queues.dispatcher import Dispatcher
-from shoal.scheduler.core.queues.worker import SequenceWorker, Worker
+from shoal.scheduler.core.queues.worker import BatchWorker, SequenceWorker
 from shoal.scheduler.core.requests.job import Job
 from shoal.scheduler.core.requests.queue_space import QueueSpace
 from shoal.scheduler.core.sequences.backlog import SequenceBacklog
@@ -45,7 +45,7 @@ class SequenceTable:
         assert owner.spec.sequences is not None
         # An iterative model's sequences are not listed here, since no later request joins them.
         self.by_id: dict[SequenceId, Sequence] = {}
-        self.slots_by_worker: dict[Worker, InstanceSlots] = {}
+        self.slots_by_worker: dict[BatchWorker, InstanceSlots] = {}
         self.waiting = SequenceBacklog(owner, limits, queue_space)
         self._replaced = False  # Whether a newer generation has taken over.
         self._server_stopping = False
@@ -130,7 +130,7 @@ class SequenceTable:
             sequence.open = False
             self._router.note_ending(sequence.id, failure)
 
-    def evict(self, worker: Worker, why: str) -> None:
+    def evict(self, worker: BatchWorker, why: str) -> None:
         """Abort all sequences of a lost worker, since the model's state for them is lost too."""
         if slots := self.slots_by_worker.pop(worker, None):
             for sequence in list(slots.sequences):

@@ -124,7 +124,7 @@ def summary(condition: Condition) -> str:
     lists = {
         "loading": condition.loading,
         "failed to load": condition.failed,
-        "unavailable": condition.troubled,
+        "unavailable": condition.unavailable,
         "quarantined": condition.quarantined,
     }
     parts = [f"{len(ready)} model{'' if len(ready) == 1 else 's'} ready"]

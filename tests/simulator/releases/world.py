@@ -96,10 +96,10 @@ class Requests(requests.Requests):
 
 
 class Worker(worker.Worker):
-    def _objection(self, task):
+    def _model_error(self, task):
         if defect_of(self.load.source.fingerprints[self.load.version]) == FAILS:
             return Failure(f"this release {FAILS}")
-        return super()._objection(task)
+        return super()._model_error(task)
 
 
 class Scheduler(world.Scheduler):

@@ -111,7 +111,7 @@ class SequenceRig(PipelineRig):
         } == pools
         for one in pools:
             assert not (one.pending or one.has_sequences or one.sequences)
-            assert not (one._batched or one._unanswered or one._waiting.line)
+            assert not (one._batched or one._unanswered or one._waiting.awaiting_slot)
 
     def _receive(self, peer, message):
         super()._receive(peer, message)

@@ -99,7 +99,7 @@ def test_a_failed_start_is_never_ready(tmp_path, manager):
 
 
 def test_a_name_cannot_forge_a_line(manager):
-    condition = Condition(troubled=["a\nREADY=1", "b", "c", "d", "e"], quarantined=["GPU-1"])
+    condition = Condition(unavailable=["a\nREADY=1", "b", "c", "d", "e"], quarantined=["GPU-1"])
     Notifier(manager.address).send(f"STATUS={summary(condition)}")
     assert manager.until("STATUS=") == [
         r"STATUS=0 models ready; unavailable: a\nREADY=1, b, c and 2 more; quarantined: GPU-1"

@@ -25,7 +25,8 @@ GPU_WHEEL_VENV := $(VENV)-gpu-wheel
 GPU_VENV := $(VENV)-gpu
 FUZZ_VENV := $(VENV)-fuzz
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
-PIP := $(BIN)/python $(PIP_INSTALL)
+# Not --quiet: these are the installs that a new user sits and waits for.
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
 HAS_GPU := nvidia-smi --list-gpus 2>/dev/null | grep --quiet '^GPU '
 REQUEST := {\"inputs\": [{\"name\": \"text\", \"datatype\": \"BYTES\", \"shape\": [1, 1], \"data\": [\"Hello, Shoal\"]}]}
@@ -39,7 +40,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 run: $(INSTALLED)
 	@$(BIN)/shoal init --quiet .starter
-	@echo "Once the table appears, try this in another terminal:"
+	@echo "Once the table of models appears, try this in another terminal:"
 	@echo "  curl 127.0.0.1:$(HTTP_PORT)/v2/models/slugify/infer -d '$(REQUEST)'"
 	@exec $(BIN)/shoal serve --model-repository=.starter --http-address=127.0.0.1 \
 	    --http-port=$(HTTP_PORT) --metrics-port=$(METRICS_PORT) $(GRPC_PORT:%=--grpc-port=%)
@@ -55,7 +56,7 @@ test-downloads: $(EXAMPLES_INSTALLED)
 
 # Needs haproxy, prometheus, promtool, rsync, curl and systemd, and root for the namespaces that systemd boots in.
 test-fleet: $(DEV_INSTALLED)
-	$(BIN)/pytest -m fleet tests/system/fleet
+	$(BIN)/pytest -m fleet tests/system/fleet tests/docs
 
 test-perf-analyzer: $(DEV_INSTALLED) $(PERF_ANALYZER)
 	PERF_ANALYZER=$(abspath $(PERF_ANALYZER)) $(BIN)/pytest -m perf_analyzer tests/system/perf_analyzer
@@ -63,7 +64,7 @@ test-perf-analyzer: $(DEV_INSTALLED) $(PERF_ANALYZER)
 test-torch: $(TORCH_VENV)/.shoal-installed
 	$(TORCH_VENV)/bin/pytest -m "torch and not gpu"
 
-# Only what is imported gets compiled, and it is kept: TensorFlow is imported three times.
+# This environment is installed without bytecode. Let Python cache it, since TensorFlow is imported three times.
 test-backends: $(BACKENDS_VENV)/.shoal-installed
 	PYTHONDONTWRITEBYTECODE= $(BACKENDS_VENV)/bin/pytest -m backends tests/workers/backends/extras tests/workers/backends/contract
 
@@ -77,18 +78,18 @@ test-lean: $(VENV)-lean-10/.shoal-installed $(VENV)-lean-11/.shoal-installed
 	$(VENV)-lean-10/bin/pytest -m lean tests/hardware/tensorrt_bindings
 	$(VENV)-lean-11/bin/pytest -m lean tests/hardware/tensorrt_bindings
 
-# The libraries are several gigabytes. Without a GPU, the tests need none of them to say why they skip.
+# The GPU libraries are several gigabytes, so they are installed only if there is a GPU. Without one, the tests skip.
 test-gpu:
 	@if $(HAS_GPU); then $(MAKE) $(GPU_VENV)/.shoal-installed && $(GPU_VENV)/bin/pytest -m gpu tests/hardware/gpu; \
 	else $(MAKE) $(DEV_INSTALLED) && $(BIN)/pytest -m gpu tests/hardware/gpu; fi
 
 test-all: test test-backends test-slow test-downloads test-fleet test-perf-analyzer test-torch test-llm test-gpu-wheel test-lean test-gpu
 
-# FUZZ_TARGETS names some of those in tests/fuzz/targets. Unset, it means all.
+# FUZZ_TARGETS chooses among the targets in tests/fuzz/targets. If it is unset, all of them run.
 fuzz: $(FUZZ_VENV)/.shoal-installed
 	$(FUZZ_VENV)/bin/python -m tests.fuzz --seconds=$(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
-# What the tests need besides $(VENV). Each test target also makes its own.
+# Makes the tests' other virtual environments in advance. Otherwise each test target makes its own.
 environments: $(PERF_ANALYZER) $(foreach name,backends torch gpu-wheel lean-10 lean-11,$(VENV)-$(name)/.shoal-installed)
 
 lint: $(DEV_INSTALLED)
@@ -148,10 +149,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
 
 $(INSTALLED): pyproject.toml | $(BIN)/python
+	@echo "Installing Shoal into $(VENV). The first time, this can take a few minutes."
 	$(PIP) --editable '.[cpu]'
 	@touch $@
 
 $(DEV_INSTALLED): pyproject.toml | $(BIN)/python
+	@echo "Installing Shoal and its test tools into $(VENV). The first time, this can take a few minutes."
 	$(PIP) --editable '.[cpu,dev]'
 	@touch $(INSTALLED) $@
 

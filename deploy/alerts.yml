@@ -1,5 +1,5 @@
-# Alerts for Shoal. docs/monitoring.md says what to do about each, and alerts.test.yml tests them.
-# The thresholds are starting points: above all, set the latency's to your own objective.
+# Alerts for Shoal. docs/operate/monitoring.md says what to do about each, and alerts.test.yml tests them.
+# The thresholds are starting points: above all, set the latency threshold to your own objective.
 groups:
   - name: shoal-servers
     rules:
@@ -26,7 +26,7 @@ groups:
           summary: "The scheduler of {{ $labels.instance }} keeps restarting"
 
       - alert: ShoalFrontendCrashLoop
-        # Restarting all of them on purpose, once or twice, stays below this.
+        # Restarting all frontends on purpose, once or twice, stays below this threshold.
         expr: increase(shoal_frontend_restarts_total[10m]) > 3 * max_over_time(shoal_frontends[10m])
         labels: {severity: warning}
         annotations:
@@ -52,7 +52,7 @@ groups:
           summary: "p95 of {{ $labels.model }} on {{ $labels.instance }} is over 0.5 s"
 
       - alert: ShoalQueueSaturated
-        # A queue can also be full by its bytes, at one priority, or only between two scrapes.
+        # Refusals count too: a queue can be full by bytes, at one priority, or between two scrapes.
         expr: |
           max by (instance, model) (
             avg_over_time(nv_inference_pending_request_count[2m]) / shoal_queue_limit_requests
@@ -65,7 +65,7 @@ groups:
           summary: "The queue of {{ $labels.model }} on {{ $labels.instance }} is full or nearly"
 
       - alert: ShoalHighFailureRate
-        # Failures have a `reason` that successes lack, so both are summed. Hanging up is no failure.
+        # Failures have a `reason` that successes lack, so both are summed. Cancellations do not count.
         expr: |
           sum by (instance, model) (rate(nv_inference_request_failure{reason!="CANCELED"}[5m]))
           /
@@ -89,7 +89,7 @@ groups:
           summary: "Requests wait for {{ $labels.model }} on {{ $labels.instance }}, and none ends"
 
       - alert: ShoalWorkerCrashLoop
-        # One fault of a GPU restarts many workers at once, so it must also go on for a while.
+        # One fault of a GPU restarts many workers at once, so the restarts must also continue for a while.
         expr: |
           increase(shoal_worker_restarts_total[10m]) > 3
           and

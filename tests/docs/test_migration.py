@@ -1,4 +1,4 @@
-"""docs/triton.md gives every flag, field and backend one verdict, and the code agrees with it."""
+"""The compatibility page gives each flag, field and backend a verdict that the code agrees with."""
 
 import re
 import tomllib
@@ -12,7 +12,8 @@ from shoal.config.server.flags import file_options
 from shoal.config.server.triton_flags import UNSUPPORTED
 from tests.support.paths import ROOT
 
-# A new setting goes here or, if Triton has it too, on the page.
+PAGE = ROOT / "docs/start/triton-compatibility.md"
+# Add a new setting here if Triton lacks it, and otherwise to the page.
 NOT_TRITONS = """
     access-log agent-address agent-port allow-model-upload busy-poll-microseconds cpu-fallback
     drain-secs engine-cache-dir environment-dir frontends gpu-health gpu-max-temperature
@@ -41,7 +42,7 @@ class Row(NamedTuple):
 
 def table(heading):
     """The rows under a heading, by each name in their first cell."""
-    section = (ROOT / "docs/triton.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = PAGE.read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     rows = {}
     for names, verdict, note in re.findall(r"(?m)^\| (`.*?) \| (.*?) \|(.*)\|$", section):
         assert verdict in ("Supported", "Different", "Absent"), names
@@ -71,11 +72,12 @@ def test_the_flags_that_work_are_the_settings_that_triton_has_too():
     assert rows.keys() == file_options().keys() - ours
 
 
-def test_the_absent_flags_are_those_that_are_refused_or_passed_over():
+def test_the_absent_flags_are_those_that_are_refused_or_ignored():
     assert absent(table("Flags")) == {
         flag: "refused" if group.refused else "ignored"
         for group in UNSUPPORTED
         for flag in group.kinds
+        if flag not in NOT_TRITONS.split()
     }
 
 

@@ -66,7 +66,7 @@ test-torch: $(TORCH_VENV)/.shoal-installed
 
 # This environment is installed without bytecode. Let Python cache it, since TensorFlow is imported three times.
 test-backends: $(BACKENDS_VENV)/.shoal-installed
-	PYTHONDONTWRITEBYTECODE= $(BACKENDS_VENV)/bin/pytest -m backends tests/workers/backends/extras tests/workers/backends/contract
+	PYTHONDONTWRITEBYTECODE= $(BACKENDS_VENV)/bin/pytest -m backends $(addprefix tests/workers/backends/,contract extras fil openvino tensorflow)
 
 test-llm: $(TORCH_VENV)/.shoal-installed
 	$(TORCH_VENV)/bin/pytest -m llm tests/system/llm
@@ -85,7 +85,7 @@ test-gpu:
 
 test-all: test test-backends test-slow test-downloads test-fleet test-perf-analyzer test-torch test-llm test-gpu-wheel test-lean test-gpu
 
-# FUZZ_TARGETS chooses among the targets in tests/fuzz/targets. If it is unset, all of them run.
+# FUZZ_TARGETS chooses among the targets in tests/fuzz/targets and `live_server`. If it is unset, all run.
 fuzz: $(FUZZ_VENV)/.shoal-installed
 	$(FUZZ_VENV)/bin/python -m tests.fuzz --seconds=$(FUZZ_SECONDS) $(FUZZ_TARGETS)
 

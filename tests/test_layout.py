@@ -6,7 +6,9 @@ A suite is a top-level folder of tests/. Suites share helpers only through tests
 import re
 from collections import Counter
 from functools import cache
+from graphlib import TopologicalSorter
 
+import grimp
 import pytest
 
 from tests.support.paths import ROOT, SOURCE_FOLDERS
@@ -81,3 +83,10 @@ def test_no_source_folder_is_too_full():
     files = [path for folder in SOURCE_FOLDERS for path in folder.rglob("*.py")]
     counts = Counter(str(path.parent.relative_to(ROOT)) for path in files)
     assert {name: count for name, count in counts.items() if count > MAX_FILES_IN_A_FOLDER} == {}
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    """import-linter compares siblings. This also finds a cycle through a package's __init__.py."""
+    graph = grimp.build_graph("shoal", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) > 500

@@ -6,7 +6,7 @@ carries an `options.Option`, with its help text and the kind of value that it ta
 `flags.read_settings` does the reading. `flag_sources` collects the text given for each setting, the
 field's kind parses that text, and `flags` then checks the settings against each other.
 `triton_flags` lists the flags that are accepted without effect, or refused. `flag_help` writes
-`--help` and the tables of docs/flags.md.
+`--help` and the tables of docs/operate/flags.md.
 
 Most other modules each handle one family of flags. Those that `settings` imports define a value's
 syntax; `grpc`, `tls` and `tracing` interpret a finished `Settings`. `capacity` reads the limits of

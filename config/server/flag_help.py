@@ -1,4 +1,4 @@
-"""Describes the settings to people: in `--help`, and in the tables of docs/flags.md."""
+"""Describes the settings to people: in `--help`, and in the tables of docs/operate/flags.md."""
 
 import textwrap
 
@@ -31,7 +31,7 @@ def help_text() -> str:
 
 
 def reference_markdown() -> str:
-    """The tables of docs/flags.md."""
+    """The tables of docs/operate/flags.md."""
     lines = []
     for name, option in SETTINGS.items():
         if option.heading:

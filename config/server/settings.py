@@ -1,7 +1,8 @@
 """The server's settings.
 
 `Settings` is the one table: a field `http_port` defines the flag `--http-port`, the TOML key
-`http-port`, the variable `SHOAL_HTTP_PORT`, and their lines in `--help` and in docs/flags.md.
+`http-port`, the variable `SHOAL_HTTP_PORT`, and their lines in `--help` and in
+docs/operate/flags.md.
 """
 
 from typing import Annotated, Literal, get_args

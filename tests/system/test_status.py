@@ -15,7 +15,7 @@ from tests.support.paths import ROOT
 from tests.support.server import HOST, Server, wait_for
 from tests.support.servers.action_models import Repository, ask, send
 
-PAGE = ROOT / "docs" / "status.md"
+PAGE = ROOT / "docs/operate/status.md"
 LENIENT = "--exit-on-error=false", "--strict-readiness=false"
 
 

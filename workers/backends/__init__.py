@@ -3,7 +3,7 @@
 A backend is a subclass of `Backend` that is registered in the entry-point group `shoal.backends`. A
 worker finds its model's backend with `backend_for`, and loads the model by calling the constructor,
 `complete`, `verify` and `initialize`, in that order. It then calls `execute` for each batch.
-`interface` states that contract, and docs/adding-a-backend.md is the guide.
+`interface` states that contract, and docs/develop/add-a-backend.md is the guide.
 
 Each built-in backend is one module or package here, and imports its library only when a model is
 loaded. Most are built from the same parts:

@@ -1,4 +1,4 @@
-"""What the release store may still hold, by the layout in docs/release-store.md."""
+"""What the release store may still hold, by the layout in docs/operate/release-store.md."""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -39,10 +39,10 @@ def run_in_batches(
     """
     queue = _LocalQueue(spec)
     # Keyed by the ticket of the request that was split, and by that of each of its pieces.
-    splits: dict[int, _SplitRequest] = {}
+    splits: dict[int, _OversizedRequest] = {}
     for local in requests:
         if 0 < spec.max_batch_size < local.request.rows:
-            split = splits[local.request.ticket] = _SplitRequest(spec, local, tickets)
+            split = splits[local.request.ticket] = _OversizedRequest(spec, local, tickets)
             for number, piece in enumerate(split.pieces, start=1):
                 splits[piece.request.ticket] = split
                 queue.add(piece, number)
@@ -103,7 +103,7 @@ class _LocalQueue:
                 self._queue.remove([waiting[0]])
 
 
-class _SplitRequest:
+class _OversizedRequest:
     """A request with more rows than `max_batch_size`, which runs as several pieces."""
 
     def __init__(self, spec: ModelSpec, whole: LocalRequest, tickets: Iterator[int]) -> None:

@@ -15,7 +15,7 @@ from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
 from tests.support.paths import ROOT
 
-PAGE = ROOT / "docs" / "flags.md"
+PAGE = ROOT / "docs/operate/flags.md"
 
 
 def test_nothing_given_means_the_defaults_and_no_notices():

@@ -89,7 +89,7 @@ def test_the_slower_server_gets_a_lower_weight_and_less_traffic(fleet):
 
 def test_the_manuals_lines_for_mutual_tls_and_a_restricted_health_check_work(tmp_path):
     certificates = Certificates(tmp_path)
-    manual = (ROOT / "docs/haproxy.md").read_text()
+    manual = (ROOT / "docs/operate/haproxy.md").read_text()
     lines = "".join(re.findall(r"(?m)^(?:http-check send|default-server ssl) .*\n", manual))
     lines = lines.replace("/etc/haproxy/shoal-ca.pem", str(certificates.root))
     lines = lines.replace("/etc/haproxy/shoal-client.pem", str(certificates.client))

@@ -125,7 +125,7 @@ def test_only_tritons_names_break_prometheus_conventions(server):
 
 
 def test_the_manual_lists_every_metric_and_alert(server):
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/operate/monitoring.md").read_text()
     names = re.findall(r"# TYPE (\w+)", page_of(server)) + re.findall(r"- alert: (\w+)", ALERTS)
     assert [name for name in names if f"`{name}`" not in manual] == []
 

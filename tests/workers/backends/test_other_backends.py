@@ -12,7 +12,7 @@ from tests.support.backends import write_model
 from tests.support.paths import ROOT
 from tests.support.server import Server, tensor, wait_for
 
-GUIDE = ROOT / "docs/adding-a-backend.md"
+GUIDE = ROOT / "docs/develop/add-a-backend.md"
 TENSORS = """max_batch_size: 4 input { name: "x" data_type: TYPE_FP32 dims: [%d] }
     output { name: "y" data_type: TYPE_FP32 dims: [1] }"""
 

@@ -1,7 +1,7 @@
 """One interface over XGBoost, LightGBM and Treelite.
 
-Each constructor raises `ValueError` for a file that its library refuses. docs/forests.md has the
-measurements behind the choice of libraries.
+Each constructor raises `ValueError` for a file that its library refuses.
+docs/backends/xgboost-and-lightgbm.md has the measurements behind the choice of libraries.
 """
 
 import json

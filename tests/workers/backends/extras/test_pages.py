@@ -29,7 +29,7 @@ def follow(tmp_path, monkeypatch):
 
 
 def test_the_page_on_tensorflow(follow, tmp_path):
-    net = follow("docs/tensorflow.md")["net"]
+    net = follow("docs/backends/tensorflow.md")["net"]
     with Model(tmp_path / "models/net") as model:
         np.testing.assert_allclose(model.infer({"x": X})["output_0"], net(X), atol=1e-5)
 
@@ -38,7 +38,7 @@ def test_the_page_on_openvino(follow, tmp_path):
     import_openvino()  # Without its telemetry.
     graph = onnx_model("net (float[N, 4] x) => (float[N, 4] y) { y = Add(x, x) }")
     (tmp_path / "net.onnx").write_bytes(graph.SerializeToString())
-    follow("docs/openvino.md")
+    follow("docs/backends/openvino.md")
     with Model(tmp_path / "models/net") as model:
         assert model.config["backend"] == "openvino"
         assert model.infer({"x": X})["y"].tolist() == [[2, 4, 6, 8]]

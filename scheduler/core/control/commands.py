@@ -48,13 +48,14 @@ from shoal.scheduler.core.clients.trace_control import TraceControl
 from shoal.scheduler.core.control.logging import LogControl
 from shoal.scheduler.core.control.models import ModelControl
 from shoal.scheduler.core.control.releases import ReleaseCommands
+from shoal.scheduler.core.control.repository_api import RepositoryApi
 from shoal.scheduler.core.events import Audit, Peer
 from shoal.scheduler.core.gpus.devices import DeviceHealth
 from shoal.scheduler.core.models.readiness import ReadinessCheck
 from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.peers import PeerTable
 from shoal.scheduler.core.reporting.overview import StatusReporter
-from shoal.scheduler.core.reporting.scrapes import Scrapes
+from shoal.scheduler.core.reporting.scrapes import ScrapeReporter
 from shoal.scheduler.core.routing.directory import ModelDirectory
 from shoal.scheduler.core.routing.generation import Generation
 from shoal.scheduler.core.timers import Timers
@@ -63,6 +64,8 @@ Respond = Callable[[CommandReply | Failure], None]
 
 
 class CommandHandler:
+    """Passes each command to the part that deals with it, and writes the audit records."""
+
     def __init__(
         self,
         *,
@@ -73,12 +76,13 @@ class CommandHandler:
         directory: ModelDirectory,
         devices: DeviceHealth,
         control: ModelControl,
+        repository_api: RepositoryApi,
         releases: ReleaseCommands,
         logging: LogControl,
         tracing: TraceControl,
         regions: RegionList,
         status: StatusReporter,
-        scrapes: Scrapes,
+        scrapes: ScrapeReporter,
     ) -> None:
         self._timers = timers
         self._outbox = outbox
@@ -87,6 +91,7 @@ class CommandHandler:
         self._directory = directory
         self._devices = devices
         self._control = control
+        self._repository_api = repository_api
         self._releases = releases
         self._logging = logging
         self._tracing = tracing
@@ -94,8 +99,8 @@ class CommandHandler:
         self._status = status
         self._scrapes = scrapes
 
-    def handle(self, peer: Peer, ask: Ask, asker: Generation | None = None) -> None:
-        """`asker` is given if the command comes from a model's code."""
+    def handle(self, peer: Peer, ask: Ask, caller: Generation | None = None) -> None:
+        """`caller` is the generation whose code sent the command, if a model sent it."""
         # A frontend writes its clients' audit records itself, since only it knows their addresses.
         from_frontend = isinstance(self._peers.get(peer), FrontendClient)
         audited = None if from_frontend else _describe_change(ask.command)
@@ -110,14 +115,15 @@ class CommandHandler:
             self._outbox.send(peer, Answer(ask.id, result))
 
         audit("started")
-        self._carry_out(ask.command, asker, respond)
+        self._carry_out(ask.command, caller, respond)
 
     def reload_on_signal(self) -> None:
+        """Reload everything, for SIGHUP. Nobody waits for an answer, so the result is logged."""
         self._outbox.info("reloading the repository")
         self._outbox.do(Audit("reload", "started", {}, None))
         self._control.reload((), self._scrapes.counting_reload(self._log_reload))
 
-    def _carry_out(self, command: AnyCommand, asker: Generation | None, respond: Respond) -> None:
+    def _carry_out(self, command: AnyCommand, caller: Generation | None, respond: Respond) -> None:
         def send_outcomes(result: list[Outcome] | Failure) -> None:
             respond(result if isinstance(result, Failure) else ChangeReply(result))
 
@@ -130,7 +136,7 @@ class CommandHandler:
         def send_empty(failure: Failure | None = None) -> None:
             respond(failure or EmptyReply())
 
-        asked_by = asker.source.name if asker else ""
+        calling_model = caller.source.name if caller else None
         match command:
             case GetStatistics():
                 respond(StatisticsReply(self._status.statistics()))
@@ -139,17 +145,17 @@ class CommandHandler:
             case GetMetrics(start):
                 respond(MetricsReply(self._scrapes.page(start)))
             case GetGpus(restore):
-                respond(_or_failure(lambda: self._gpus(restore)))
+                respond(_or_failure(lambda: self._restore_and_report_gpus(restore)))
             case GetIndex():
-                self._control.index(send_index)
+                self._repository_api.index(send_index)
             case LoadModel():
-                self._control.load(command, send_outcomes, asked_by)
+                self._repository_api.load(command, send_outcomes, calling_model)
             case LoadModels(names):
-                self._control.load(LoadModel(names[0]), send_outcomes, others=names[1:])
+                self._repository_api.load(LoadModel(names[0]), send_outcomes, others=names[1:])
             case UnloadModel():
-                self._control.unload(command, send_outcomes, asked_by)
+                self._repository_api.unload(command, send_outcomes, calling_model)
             case CheckReady():
-                ReadinessCheck(command, asker, send_empty, self._timers, self._directory)
+                ReadinessCheck(command, caller, send_empty, self._timers, self._directory)
             case Reload(names):
                 self._control.reload(names, self._scrapes.counting_reload(send_outcomes))
             case Rollback():
@@ -175,7 +181,7 @@ class CommandHandler:
             case _:
                 assert_never(command)
 
-    def _gpus(self, restore: str) -> GpusReply:
+    def _restore_and_report_gpus(self, restore: str) -> GpusReply:
         if restore:
             self._devices.restore(restore)
         return GpusReply(self._devices.report())
@@ -197,7 +203,7 @@ def _or_failure(reply: Callable[[], CommandReply]) -> CommandReply | Failure:
 
 
 def _describe_change(command: AnyCommand) -> tuple[str, dict[str, str]] | None:
-    """The action and the fields for the audit record, or None if the command only reads."""
+    """Return the action and fields for the audit record, or None if the command needs none."""
     match command:
         case LoadModel(name):
             return "load model", {"model": name}
@@ -219,6 +225,7 @@ def _describe_change(command: AnyCommand) -> tuple[str, dict[str, str]] | None:
 
 
 def _describe_outcome(result: CommandReply | Failure) -> str:
+    """Return the outcome for the audit record."""
     if isinstance(result, Failure):
         return f"failed: {result.message}"
     outcomes = result.outcomes if isinstance(result, ChangeReply) else []

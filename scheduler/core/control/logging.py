@@ -1,4 +1,4 @@
-"""Holds the logging settings, and tells every process of a change."""
+"""Changes the log settings of every process while the server runs."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,8 @@ from shoal.scheduler.core.peers import PeerTable
 
 
 class LogControl:
+    """Carries out `ChangeLogging`. The settings are the flags plus every change made since."""
+
     def __init__(
         self, flags: LogSettings, catalog: CatalogPublisher, outbox: Outbox, peers: PeerTable
     ) -> None:
@@ -20,16 +22,20 @@ class LogControl:
         self._catalog = catalog
 
     def change(self, change: LogChange, finish: Callable[[LogSettings], None]) -> None:
-        """Finishes once the frontends agree. A worker hears before any batch that follows."""
+        """Apply a change, and call `finish` with the settings once every frontend has them.
+
+        Workers need not be waited for: each reads the change before any batch that is sent after
+        it. An empty change only reads the settings.
+        """
         catalog, outbox = self._catalog, self._outbox
-        total = catalog.logging.then(change)
-        settings = self._flags.changed(total)
+        all_changes = catalog.logging.then(change)
+        settings = self._flags.changed(all_changes)
         if not change.given():
             finish(settings)
             return
-        if total != catalog.logging:
-            catalog.publish_logging(total)
-            outbox.do(ApplyLogging(total))
+        if all_changes != catalog.logging:
+            catalog.publish_logging(all_changes)
+            outbox.do(ApplyLogging(all_changes))
             for peer in self._peers.children():
-                outbox.send(peer, LoggingChanged(total))
+                outbox.send(peer, LoggingChanged(all_changes))
         catalog.when_seen(lambda: finish(settings))

@@ -1,7 +1,8 @@
 """Keeps a sequence with the releases that it began with.
 
-A sequence's state stays on its worker, even one that has been replaced. A request that continues it
-through an ensemble or a caller must then meet the other models of that time too.
+A sequence's state stays on its worker, even after a reload has replaced that worker's generation.
+If a request continues the sequence through an ensemble, or through a model that makes calls, every
+other model on its way must be of that earlier release too.
 """
 
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,10 @@ from shoal.scheduler.core.timers import Timers
 
 
 class SequenceRoutes:
-    """A diversion, for as long as a replaced generation may have sequences."""
+    """Sends the requests of a sequence on a replaced generation by the routes of that time.
+
+    It is an `Interceptor`, and is installed only while some replaced generation may have sequences.
+    """
 
     def __init__(
         self,
@@ -44,7 +48,7 @@ class SequenceRoutes:
         self._tables = tables
         self._interceptors = interceptors
         self._step_order = step_order
-        self._with_old_sequences: set[str] = set()
+        self._with_old_sequences: set[str] = set()  # The models that have such a generation.
 
     def model_changed(self, model: ModelLifecycle) -> None:
         was_active = bool(self._with_old_sequences)
@@ -53,17 +57,21 @@ class SequenceRoutes:
             self._with_old_sequences.add(model.name)
         else:
             self._with_old_sequences.discard(model.name)
-        if was_active != bool(self._with_old_sequences):
-            (self._interceptors.remove if was_active else self._interceptors.add)(self)
+        if self._with_old_sequences and not was_active:
+            self._interceptors.add(self)
+        elif was_active and not self._with_old_sequences:
+            self._interceptors.remove(self)
 
     def intercept(self, job: Job, generation: Generation) -> bool:
+        """Take the job if its sequence is open on a replaced generation of a model that it uses."""
         name = generation.source.name
-        holders = [
+        # If the named model itself has the sequence, its own sequence router finds the generation.
+        with_sequence = [
             one
-            for one in holders_of(job, name, self._models, self._ties)
+            for one in generations_with_sequence(job, name, self._models, self._ties)
             if one.source.name != name
         ]
-        tables = [one.last_table for one in holders if one.last_table]
+        tables = [one.last_table for one in with_sequence if one.last_table]
         if not tables:
             return False
         table = min(tables, key=lambda one: one.number)
@@ -77,7 +85,8 @@ class SequenceRoutes:
         except ShoalError as error:
             self._ledger.discard(job.infer.inputs)
             sender = ReplySender(generation.statistics, self._timers, self._ledger)
-            sender.fail(job, failure := Failure.of(error), FailureCause.OTHER)
+            failure = Failure.of(error)
+            sender.fail(job, failure, FailureCause.OTHER)
             self._step_order.cut_for(job, name, generation.version, failure)
         else:
             job.infer.generation, job.table = target.generation.id, table
@@ -85,11 +94,12 @@ class SequenceRoutes:
         return True
 
 
-def holders_of(
+def generations_with_sequence(
     job: Job, name: str, models: Mapping[str, ModelLifecycle], ties: ModelTies
 ) -> Iterator[Generation]:
-    """The generations that have the job's sequence open: of this model, or of any it uses."""
-    if not (sequence_id := id_of(job.infer)) or starts(job.infer):
+    """Yield the generations that have the job's sequence open, of this model or any it uses."""
+    sequence_id = id_of(job.infer)
+    if not sequence_id or starts(job.infer):
         return
     for one in (name, *sorted(ties.reach(name))):
         pools = pools_among(models[one].generations()) if one in models else ()

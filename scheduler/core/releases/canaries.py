@@ -1,7 +1,8 @@
-"""Takes the traffic from a canary that fails nearly every request while its peer succeeds.
+"""Takes the traffic from a canary that fails nearly every request while another version succeeds.
 
-It reads the counters on a timer, so a request costs it nothing. Only requests that name no version
-count against one: a client that names it could otherwise demote it with bad requests.
+A canary is any version that `shoal.traffic` gives a share of the requests. Only failures of
+requests that name no version count against it. Otherwise a client could demote it by naming it in
+bad requests.
 """
 
 from typing import Final
@@ -16,119 +17,129 @@ from shoal.scheduler.core.routing.ties import ModelTies
 from shoal.scheduler.core.timers import MILLISECOND_NS, Timers
 
 CHECK_INTERVAL_NS: Final = 100 * MILLISECOND_NS
+# A version is demoted if it fails `FAILING_SHARE` of at least `MIN_REQUESTS`, while its best peer
+# succeeds in `SUCCEEDING_SHARE` of at least `MIN_PEER_REQUESTS`.
 MIN_REQUESTS: Final = 10
 MIN_PEER_REQUESTS: Final = 5
 FAILING_SHARE: Final = 0.9
 SUCCEEDING_SHARE: Final = 0.8
 
 
-class _Counts(Struct, frozen=True):
+class _RequestCounts(Struct, frozen=True):
     successes: int
     failures: int
 
 
-class _Watch(Struct):
-    """One version under one `shoal.traffic`. A change to either gives it a new chance."""
+class _CanaryRecord(Struct):
+    """What is known of one generation. A change to `shoal.traffic` gives it a new record."""
 
     traffic: tuple[tuple[int, int], ...]
-    since: dict[Generation, _Counts]  # Of it and its peers, when its present window began.
-    demotion: str = ""
+    # The counters of the generation and its peers when the present window of requests began.
+    window_start: dict[Generation, _RequestCounts]
+    demotion_reason: str | None = None
 
 
-class Canaries:
+class CanaryMonitor:
+    """Reads the versions' counters on a timer, so that it adds nothing to the request path."""
+
     def __init__(self, timers: Timers, outbox: Outbox, ties: ModelTies) -> None:
         self._timers = timers
         self._outbox = outbox
         self._ties = ties
-        self._split: dict[ModelLifecycle, None] = {}
-        self._watches: dict[Generation, _Watch] = {}
+        self._watched: dict[ModelLifecycle, None] = {}  # The models that have canaries.
+        self._records: dict[Generation, _CanaryRecord] = {}
 
     def model_changed(self, model: ModelLifecycle) -> None:
-        if len(_sharing(model)) > 1 or model in self._split:
-            self._split[model] = None
+        if _canaries_of(model) or model in self._watched:
+            self._watched[model] = None
             self._timers.wake(self)
 
     def advance(self, now_ns: int) -> None:
-        earlier, self._watches = self._watches, {}
-        for model in self._split:
-            sharing = _sharing(model)
-            for generation in sharing if len(sharing) > 1 else ():
-                watch = earlier.get(generation)
-                if watch is None or watch.traffic != _traffic(model):
-                    watch = _Watch(_traffic(model), {one: _counts(one) for one in sharing})
-                self._watches[generation] = watch
-                if not watch.demotion:
-                    self._judge(generation, watch, sharing)
-        for model in list(self._split):
-            model.demote(self._demoted(model))
-            if len(_sharing(model)) < 2:
-                del self._split[model]
-        if self._split:
+        earlier, self._records = self._records, {}
+        for model in self._watched:
+            canaries, traffic = _canaries_of(model), model.configured_traffic
+            for canary in canaries:
+                record = earlier.get(canary)
+                if record is None or record.traffic != traffic:
+                    record = _CanaryRecord(traffic, {one: _counts(one) for one in canaries})
+                self._records[canary] = record
+                if record.demotion_reason is None:
+                    self._judge(canary, record, canaries)
+        for model in list(self._watched):
+            model.demote(self._versions_to_demote(model))
+            if not _canaries_of(model):
+                del self._watched[model]
+        if self._watched:
             self._timers.wake_at(self, now_ns + CHECK_INTERVAL_NS)
 
-    def _judge(self, generation: Generation, watch: _Watch, sharing: list[Generation]) -> None:
-        now = {one: _counts(one) for one in sharing}
-        if now.keys() != watch.since.keys():
-            watch.since = now
-        successes = {one: now[one].successes - watch.since[one].successes for one in sharing}
-        failures = {one: now[one].failures - watch.since[one].failures for one in sharing}
-        failed, answered = failures[generation], failures[generation] + successes[generation]
+    def _judge(self, canary: Generation, record: _CanaryRecord, canaries: list[Generation]) -> None:
+        """If the canary's window has enough requests, decide on it and begin the next window."""
+        now = {one: _counts(one) for one in canaries}
+        if now.keys() != record.window_start.keys():
+            record.window_start = now
+        start = record.window_start
+        successes = {one: now[one].successes - start[one].successes for one in canaries}
+        failures = {one: now[one].failures - start[one].failures for one in canaries}
+        failed, answered = failures[canary], failures[canary] + successes[canary]
         if answered < MIN_REQUESTS:
             return
-        peer = max((one for one in sharing if one is not generation), key=successes.__getitem__)
+        is_failing = failed >= FAILING_SHARE * answered
+        peer = max((one for one in canaries if one is not canary), key=successes.__getitem__)
         peer_answered = successes[peer] + failures[peer]
-        # The cache of an ensemble or a caller may be answering the peer's whole share for it.
-        weights = dict(watch.traffic)
-        peer_share = answered * weights[peer.version] / (weights[generation.version] or 1)
-        is_spared = peer_share >= 4 * MIN_PEER_REQUESTS and now[peer].successes > 0
-        is_known = peer_answered >= MIN_PEER_REQUESTS or (is_spared and not failures[peer])
-        if failed >= FAILING_SHARE * answered and not is_known:
-            return
-        watch.since = now
-        if (
-            failed >= FAILING_SHARE * answered
-            and successes[peer] >= SUCCEEDING_SHARE * peer_answered
-        ):
-            watch.demotion = (
-                f"it failed {failed} of {answered} requests, while version {peer.version} "
-                + (
-                    f"answered {successes[peer]} of {peer_answered}"
-                    if peer_answered
-                    else "failed none"
-                )
-            )
+        # The peer may get few requests because the cache of an ensemble or a caller answers them.
+        # It then counts as working if it has ever succeeded, and has not failed in this window.
+        weights = dict(record.traffic)
+        peer_expected = answered * weights[peer.version] / (weights[canary.version] or 1)
+        peer_is_cached = peer_expected >= 4 * MIN_PEER_REQUESTS and now[peer].successes > 0
+        can_compare = peer_answered >= MIN_PEER_REQUESTS or (peer_is_cached and not failures[peer])
+        if is_failing and not can_compare:
+            return  # The window stays open until the peer has had enough requests.
+        record.window_start = now
+        if is_failing and successes[peer] >= SUCCEEDING_SHARE * peer_answered:
+            reason = f"it failed {failed} of {answered} requests, while version {peer.version} "
+            if peer_answered:
+                reason += f"answered {successes[peer]} of {peer_answered}"
+            else:
+                reason += "failed none"
+            record.demotion_reason = reason
             until = "until its files or shoal.traffic change"
-            text = (
-                f"{generation.label} is a canary that loses its traffic {until}: {watch.demotion}"
-            )
-            self._outbox.error(text, Subject(generation.source.name, generation.version))
+            text = f"{canary.label} is a canary that loses its traffic {until}: {reason}"
+            self._outbox.error(text, Subject(canary.source.name, canary.version))
 
-    def _demoted(self, model: ModelLifecycle) -> dict[int, str]:
-        """Tied models with the same split are one canary, so they lose a version together."""
-        if len(_sharing(model)) < 2:
+    def _versions_to_demote(self, model: ModelLifecycle) -> dict[int, str]:
+        """Return the model's versions that should get no traffic, each with the reason.
+
+        Tied models with the same `shoal.traffic` send a request to the same version of each. So if
+        that version fails in one of them, all of them demote it.
+        """
+        canaries = _canaries_of(model)
+        if not canaries:
             return {}
-        tied = self._ties.tied_to(model.name)
-        demoted = {}
-        for other in self._split:
-            if other is not model and other.name in tied and _traffic(other) == _traffic(model):
-                for one in _sharing(other):
-                    if one.unavailable_reason or (
-                        one in self._watches and self._watches[one].demotion
-                    ):
-                        demoted[one.version] = (
-                            f"it goes together with {one.label}, which is failing"
-                        )
-        watches = {one.version: self._watches[one] for one in _sharing(model)}
-        return demoted | {version: one.demotion for version, one in watches.items() if one.demotion}
+        tied = self._ties.tied_to(model.name) - {model.name}
+        reasons = {}
+        for other in self._watched:
+            if other.name not in tied or other.configured_traffic != model.configured_traffic:
+                continue
+            for one in _versions_with_traffic(other):
+                record = self._records.get(one)
+                if one.unavailable_reason or (record and record.demotion_reason):
+                    reasons[one.version] = f"it goes together with {one.label}, which is failing"
+        for canary in canaries:
+            if reason := self._records[canary].demotion_reason:
+                reasons[canary.version] = reason
+        return reasons
 
 
-def _traffic(model: ModelLifecycle) -> tuple[tuple[int, int], ...]:
-    return model.source.options.traffic if model.source else ()
+def _versions_with_traffic(model: ModelLifecycle) -> list[Generation]:
+    """Return the serving generations that `shoal.traffic` names."""
+    return [model.serving[one] for one, _ in model.configured_traffic if one in model.serving]
 
 
-def _sharing(model: ModelLifecycle) -> list[Generation]:
-    return [model.serving[version] for version, _ in _traffic(model) if version in model.serving]
+def _canaries_of(model: ModelLifecycle) -> list[Generation]:
+    """Return the generations that share the model's traffic. One version alone is no canary."""
+    generations = _versions_with_traffic(model)
+    return generations if len(generations) > 1 else []
 
 
-def _counts(generation: Generation) -> _Counts:
-    return _Counts(generation.statistics.succeeded, generation.statistics.unpinned_failures)
+def _counts(generation: Generation) -> _RequestCounts:
+    return _RequestCounts(generation.statistics.succeeded, generation.statistics.unpinned_failures)

@@ -1,11 +1,12 @@
-"""Under `stop_first`, holds the requests that would begin on one release and end on another.
+"""Under `stop_first`, queues the requests that would begin on one release and end on another.
 
 A request to an ensemble, or to a model that makes calls, needs the workers of other models later
-on. So before those workers stop, such requests are held here, and those that have begun may end.
+on. So before those workers stop, new requests of that kind are made to wait here, and the ones
+under way are given time to end. A request straight to a stopping model waits in that model's own
+queue instead.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Final
 
 from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.inference import SequenceRequestLost
@@ -24,17 +25,18 @@ from shoal.scheduler.core.routing.tables import RouteTables
 from shoal.scheduler.core.routing.ties import ModelTies
 from shoal.scheduler.core.sequences.flags import SequenceId, id_of, starts
 from shoal.scheduler.core.sequences.step_order import StepOrder
-from shoal.scheduler.core.timers import MILLISECOND_NS, Timers
-
-CHECK_INTERVAL_NS: Final = 10 * MILLISECOND_NS  # For whether the earlier requests have ended.
+from shoal.scheduler.core.timers import Timers
 
 
 class ReloadQueue:
-    """It has the limits of one model's queue."""
+    """An `Interceptor` that keeps requests from its creation until its switch calls `open`.
+
+    It has the same limits as the queue of one model.
+    """
 
     def __init__(
         self,
-        stopping: Collection[str],
+        stopping_models: Collection[str],
         limits: Limits,
         timers: Timers,
         ledger: Ledger,
@@ -45,7 +47,7 @@ class ReloadQueue:
         interceptors: Interceptors,
         step_order: StepOrder,
     ) -> None:
-        self.stopping = set(stopping)
+        self.stopping_models = set(stopping_models)
         self._limits = limits
         self._timers = timers
         self._ledger = ledger
@@ -55,35 +57,42 @@ class ReloadQueue:
         self._tables = tables
         self._interceptors = interceptors
         self._step_order = step_order
-        self._jobs: dict[Job, Generation] = {}
+        self._jobs: dict[Job, Generation] = {}  # Each with the generation that it was sent to.
         self._size_bytes = 0
-        self._sequences: dict[SequenceId, list[Job]] = {}  # Those that started here, in order.
-        self._lost_after: dict[Job, Failure] = {}  # Why the next of its sequence did not run.
+        # The waiting jobs of each sequence whose first request waits here, oldest first.
+        self._sequences: dict[SequenceId, list[Job]] = {}
+        # If the request after one of these jobs has failed, its sequence must be aborted with that
+        # failure, but only once the job itself has been submitted.
+        self._abort_after: dict[Job, Failure] = {}
         self._timeouts = Timeouts(self)
-        self._open = False
+        self._is_open = False
         interceptors.add_holder(self)
 
     @property
-    def quiet(self) -> bool:
-        """Whether no client's request that has begun may still need a model that is to stop."""
+    def earlier_requests_ended(self) -> bool:
+        """Whether no client's request that is under way may still need a stopping model."""
         return not any(
-            not (job.called or isinstance(job.queue, ReloadQueue)) and self._needs_stopping(name)
+            self._reaches_stopping_model(name)
             for job, name in self._tables.in_flight()
+            if not (job.called or isinstance(job.queue, ReloadQueue))
         )
 
     def intercept(self, job: Job, generation: Generation) -> bool:
-        if not self._needs_stopping(generation.source.name):
+        if not self._reaches_stopping_model(generation.source.name):
             return False
-        if self._open:  # Its frontend has yet to hear of the switch, and the old workers have gone.
+        if self._is_open:
+            # A frontend that has not heard of the switch still names the replaced generation, whose
+            # workers have gone.
             return generation.last_table is not None and self._pass_to_successor(job, generation)
         sequence = id_of(job.infer)
         if sequence and not starts(job.infer) and sequence not in self._sequences:
-            return False  # Its sequence keeps the old workers until it ends, so it must go on.
+            # The old workers stay until this sequence ends, so it must be let through.
+            return False
         self._ledger.hold(job.infer.inputs)
-        limits, size_bytes = self._limits, self._size_bytes + job.infer.size_bytes
-        if len(self._jobs) >= limits.queue_requests or (
-            self._jobs and size_bytes > limits.queue_bytes
-        ):
+        size_bytes = self._size_bytes + job.infer.size_bytes
+        too_many = len(self._jobs) >= self._limits.queue_requests
+        too_large = bool(self._jobs) and size_bytes > self._limits.queue_bytes
+        if too_many or too_large:
             reason = "too many requests are waiting for a reload (shoal.reload: stop_first)"
             failure = cannot_take(generation.label, f"{QUEUE_FULL}: {reason}")
             self._fail(job, generation, failure, Refusal.QUEUE_FULL)
@@ -100,18 +109,20 @@ class ReloadQueue:
         self._fail(job, self._remove(job), CANCELLED, FailureCause.OTHER)
 
     def cut_later(self, lost: SequenceRequestLost) -> bool:
+        """If that sequence has jobs waiting here, return True, and abort it after them."""
         jobs = self._sequences.get(lost.sequence_id)
         if not jobs or self._jobs[jobs[-1]].source.name != lost.model:
             return False
-        self._lost_after[jobs[-1]] = Failure(lost.reason)
+        self._abort_after[jobs[-1]] = Failure(lost.reason)
         return True
 
     def open(self) -> None:
-        """Let the requests in at the end of this turn, when the new routes are in force."""
-        self._open = True
+        """Submit the waiting jobs at the end of this turn, when the new routes are in force."""
+        self._is_open = True
         self._timers.wake_last(self)
 
     def close(self) -> None:
+        """Stop intercepting, now that every frontend has heard of the switch."""
         self._interceptors.remove_holder(self)
 
     def advance(self, now_ns: int) -> None:
@@ -119,18 +130,20 @@ class ReloadQueue:
             generation = self._remove(job)
             failure = cannot_take(generation.label, EXPIRED)
             self._fail(job, generation, failure, Refusal.QUEUE_TIMEOUT)
-        if not self._open:
+        if not self._is_open:
             self._timers.wake_at(self, self._timeouts.next_ns)
         elif self._jobs and self._tables.changing:
             self._timers.wake_last(self)
         else:
             self._sequences.clear()
             for job in list(self._jobs):
-                self._let_in(job, generation := self._remove(job))
-                if lost := self._lost_after.pop(job, None):
-                    self._cut(job, generation, lost)
+                generation = self._remove(job)
+                self._submit(job, generation)
+                if lost := self._abort_after.pop(job, None):
+                    self._abort_sequence(job, generation, lost)
 
-    def _let_in(self, job: Job, generation: Generation) -> None:
+    def _submit(self, job: Job, generation: Generation) -> None:
+        """Send a job to its own generation if that still serves, or else to the successor."""
         job.table = self._tables.current
         if generation.last_table is None and job.infer.generation in self._generations.sinks:
             self._interceptors.submit(job)
@@ -141,19 +154,18 @@ class ReloadQueue:
         self._ledger.release(job.infer.inputs)
 
     def _pass_to_successor(self, job: Job, generation: Generation) -> bool:
+        """Submit the job to its generation's successor. Return whether one can take it."""
         successor = self._models[generation.source.name].successor(generation, job)
-        if (
-            successor is None
-            or successor is generation
-            or not successor.spec.takes_requests_for(generation.spec)
-        ):
+        if successor is None or successor is generation:
+            return False
+        if not successor.spec.takes_requests_for(generation.spec):
             return False
         job.infer.generation = successor.id
         self._interceptors.submit(job)
         return True
 
-    def _needs_stopping(self, name: str) -> bool:
-        return not self.stopping.isdisjoint(self._ties.reach(name))
+    def _reaches_stopping_model(self, name: str) -> bool:
+        return not self.stopping_models.isdisjoint(self._ties.reach(name))
 
     def _remove(self, job: Job) -> Generation:
         job.queue = None
@@ -165,14 +177,14 @@ class ReloadQueue:
     ) -> None:
         ReplySender(generation.statistics, self._timers, self._ledger).fail(job, failure, cause)
         self._ledger.release(job.infer.inputs)
-        # Its sequence ends here. Earlier requests of it that are still waiting go first.
+        # A failed request aborts its sequence, but the earlier requests that still wait run first.
         jobs = self._sequences.get(id_of(job.infer), [])
-        place = jobs.index(job) if job in jobs else len(jobs)
-        del jobs[place : place + 1]
-        if place:
-            self._lost_after[jobs[place - 1]] = failure
+        position = jobs.index(job) if job in jobs else len(jobs)
+        del jobs[position : position + 1]
+        if position:
+            self._abort_after[jobs[position - 1]] = failure
         else:
-            self._cut(job, generation, failure)
+            self._abort_sequence(job, generation, failure)
 
-    def _cut(self, job: Job, generation: Generation, failure: Failure) -> None:
+    def _abort_sequence(self, job: Job, generation: Generation, failure: Failure) -> None:
         self._step_order.cut_for(job, generation.source.name, generation.version, failure)

@@ -12,29 +12,30 @@ from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.memory.ledger import Ledger
 from shoal.scheduler.core.requests.job import Job, JobClient, RouteTable
 
-# While this many are unfinished, no more are made. They may also hold a quarter of a queue's bytes.
+# No request is copied while this many copies are unfinished, or while they hold a quarter of the
+# bytes that a queue may hold.
 MAX_OPEN_COPIES: Final = 64
 
 
-class _Pair(Struct, eq=False):
-    """Stands in for the client of a request and of its copy. It holds the outputs of both."""
+class _ShadowPair(Struct, eq=False):
+    """A request and its copy. It is the `JobClient` of both, so that it gets both replies."""
 
     shadow: "Shadow"
-    frontend: FrontendClient
+    frontend: FrontendClient  # The original's real client.
     original: Job
-    copy: Job | None = None
-    replies: dict[Job, Reply] = {}
-    size_bytes: int = 0
+    copy: Job | None = None  # Set as soon as the pair exists, since the copy refers to the pair.
+    replies: dict[Job, Reply] = {}  # Their outputs are held until both replies have come.
+    size_bytes: int = 0  # The shared memory that the inputs and those outputs take.
 
     def deliver(self, job: Job, reply: Reply) -> None:
         self.shadow.answered(self, job, reply)
 
 
-class _Totals(Struct):
-    """Of one output, over the requests in which it differed."""
+class _OutputTotals(Struct):
+    """How much one output has differed, over the requests in which it did."""
 
-    different: int = 0
-    measured: int = 0  # Those in which both releases gave numbers, in the same shape.
+    different: int = 0  # The number of those requests.
+    measured: int = 0  # In how many of them both releases gave numbers, in the same shape.
     max_abs: float = 0
     sum_of_means: float = 0
 
@@ -47,13 +48,19 @@ class _Totals(Struct):
 
 
 class Shadow:
+    """The copies of one shadow rollout.
+
+    The client gets only the old release's reply. The scheduler maps no tensor, so it has the
+    client's frontend compare the two sets of outputs.
+    """
+
     def __init__(self, limits: Limits, ledger: Ledger) -> None:
-        self.finished = 0  # The copies that have been compared, or could not be.
+        self.finished = 0  # How many copies have ended, whether or not they could be compared.
         self._limits = limits
         self._ledger = ledger
-        self._pairs: dict[_Pair, None] = {}
+        self._pairs: dict[_ShadowPair, None] = {}
         self._compared = self._different = 0
-        self._outputs: dict[str, _Totals] = {}
+        self._outputs: dict[str, _OutputTotals] = {}
 
     @property
     def has_room(self) -> bool:
@@ -62,9 +69,9 @@ class Shadow:
         return len(self._pairs) < MAX_OPEN_COPIES and held_bytes < limit_bytes
 
     def copy(self, job: Job, generation: int, table: RouteTable) -> Job:
-        """Return a copy for the caller to submit, besides the job itself."""
+        """Return a copy of the job for the given generation. The caller must submit both."""
         assert isinstance(job.client, FrontendClient)
-        pair = _Pair(self, job.client, job, size_bytes=job.infer.size_bytes)
+        pair = _ShadowPair(self, job.client, job, size_bytes=job.infer.size_bytes)
         details = job.infer.details and replace(job.infer.details, trace=None)
         client: JobClient = pair
         infer = replace(job.infer, generation=generation, details=details)
@@ -73,7 +80,8 @@ class Shadow:
         self._pairs[pair] = None
         return pair.copy
 
-    def answered(self, pair: _Pair, job: Job, reply: Reply) -> None:
+    def answered(self, pair: _ShadowPair, job: Job, reply: Reply) -> None:
+        """Take one reply of a pair. With the second, have the frontend compare the outputs."""
         self._ledger.hold(reply.outputs)
         pair.replies[job] = reply
         pair.size_bytes += sum(tensor.size_bytes for tensor in reply.outputs)
@@ -86,7 +94,9 @@ class Shadow:
         if old.failure or new.failure or pair.original.cancelled or pair.copy.cancelled:
             self._finish(pair, None)
         else:
-            pair.frontend.compare(old.outputs, new.outputs, lambda got: self._finish(pair, got))
+            pair.frontend.compare(
+                old.outputs, new.outputs, lambda compared: self._finish(pair, compared)
+            )
         self._ledger.release([*old.outputs, *new.outputs])
 
     def cancel(self) -> None:
@@ -106,11 +116,11 @@ class Shadow:
         ]
         return ShadowReport(self._compared, self._different, outputs)
 
-    def _finish(self, pair: _Pair, compared: OutputsCompared | None) -> None:
+    def _finish(self, pair: _ShadowPair, compared: OutputsCompared | None) -> None:
         del self._pairs[pair]
         self.finished += 1
         if compared is not None:
             self._compared += 1
             self._different += bool(compared.differences)
             for difference in compared.differences:
-                self._outputs.setdefault(difference.name, _Totals()).add(difference)
+                self._outputs.setdefault(difference.name, _OutputTotals()).add(difference)

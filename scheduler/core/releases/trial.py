@@ -1,4 +1,9 @@
-"""What a rollout may try, and the routes by which a request tries it."""
+"""What a rollout may try, and the routes that take a request through the new releases.
+
+A rollout's *members* are the models that get a new release. Its *entry models* are the members and
+every model that uses one. A client's request to an entry model is what the rollout sends one way or
+the other.
+"""
 
 from collections.abc import Mapping
 
@@ -16,25 +21,32 @@ from shoal.scheduler.core.routing.ties import ModelTies
 def entry_models(
     members: set[str], models: Mapping[str, ModelLifecycle], ties: ModelTies
 ) -> set[str]:
-    """The models whose requests may meet one of `members`."""
+    """Return the members, and the models whose requests may go on to a member."""
     reach = ties.reach
     return members | {name for name in models if reach(name) & members}
 
 
-def fill_trial(table: RouteTable, switch: Switch, entries: set[str], tables: RouteTables) -> None:
-    """Add the routes that the switch would bring. Raises `ConfigError` if a step does not fit."""
+def fill_trial_table(
+    table: RouteTable, switch: Switch, entry_names: set[str], tables: RouteTables
+) -> None:
+    """Put into `table` the route that each entry model would have after the switch.
+
+    Raises `ConfigError` if an ensemble does not fit the new release of one of its steps.
+    """
 
     def find(name: str) -> Route | None:
-        if name in (own := tables.own_routes(table)):
-            return own[name]
+        already_added = tables.own_routes(table)
+        if name in already_added:
+            return already_added[name]
         route = switch.route(name)
-        if route is None or name not in entries:
+        if route is None or name not in entry_names:
             return route
         targets, bindings = dict(route.versions), []
         try:
             for version, target in route.versions.items():
                 # An ensemble that serves is bound to the old steps, so it needs a second binding.
-                if isinstance(ensemble := target.generation, Ensemble) and target.steps:
+                ensemble = target.generation
+                if isinstance(ensemble, Ensemble) and target.steps:
                     bindings.append(ensemble.bind_steps(find))
                     targets[version] = ensemble.target_by(bindings[-1])
             route = Route(name, targets, route.weights)
@@ -44,15 +56,18 @@ def fill_trial(table: RouteTable, switch: Switch, entries: set[str], tables: Rou
                 binding.release()
         return route
 
-    for name in sorted(entries):
+    for name in sorted(entry_names):
         find(name)
 
 
-def check_signature(model: ModelLifecycle, entries: set[str]) -> None:
-    """Raise `ShoalError` if no request could go to either release."""
-    if model.pending is None or entries != {model.name}:
+def check_signature(model: ModelLifecycle, entry_names: set[str]) -> None:
+    """Raise `ShoalError` if no request would be valid for both releases of the model.
+
+    If the rollout has other entry models, their requests may still try it, so nothing is raised.
+    """
+    if model.pending_load is None or entry_names != {model.name}:
         return
-    old, new = list(model.default_shares())[-1], list(model.pending.default_shares())[-1]
+    old, new = list(model.default_shares())[-1], list(model.pending_load.default_shares())[-1]
     if not new.spec.takes_requests_for(old.spec):
         raise ShoalError(
             "the new release has other tensors or labels than the old, so its clients cannot be "
@@ -63,14 +78,15 @@ def check_signature(model: ModelLifecycle, entries: set[str]) -> None:
 def why_not_repeatable(
     name: str, models: Mapping[str, ModelLifecycle], ties: ModelTies
 ) -> str | None:
-    """Why a request to this model must not be copied to the new releases, if it must not."""
+    """Return why a shadow rollout must not copy requests to this model, or None if it may."""
     for one in (name, *sorted(ties.reach(name))):
         model = models.get(one)
-        if model is None or (source := model.placed) is None:
+        source = model.pending_or_serving_source if model else None
+        if model is None or source is None:
             continue
-        loaded = model.pending is not None and model.pending.loaded
+        load = model.pending_load
         # Until the new release has loaded, the old one shows what its backend is like.
-        generations = model.pending.generations if model.pending and loaded else model.serving
+        generations = load.generations if load and load.loaded else model.serving
         for generation in generations.values():
             if generation.source.backend != source.backend:
                 continue
@@ -78,6 +94,6 @@ def why_not_repeatable(
             if spec.sequences or spec.decoupled:
                 return f"model {one!r} has sequences or streams, which cannot be repeated"
             if isinstance(generation, WorkerPool) and not options.allows_retry(spec):
-                advice = 'if it has none, give it the parameter shoal.retry: "true"'
-                return f"model {one!r} may have side effects, so it is not safe to repeat; {advice}"
+                hint = 'if it has none, give it the parameter shoal.retry: "true"'
+                return f"model {one!r} may have side effects, so it is not safe to repeat; {hint}"
     return None

@@ -1,4 +1,4 @@
-"""Describes the instances as they stand, for the metrics and for `shoal status`."""
+"""Describes each instance, for the metrics and for `shoal status`."""
 
 from collections.abc import Iterable
 
@@ -10,6 +10,7 @@ from shoal.scheduler.core.routing.generation import Generation
 
 
 def describe_instances(generations: Iterable[Generation]) -> list[InstanceReport]:
+    """Return a report on each instance. It names the worker by its peer, not yet by its pid."""
     return [
         InstanceReport(
             instance.model,

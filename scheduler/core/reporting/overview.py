@@ -1,4 +1,4 @@
-"""Describes the server and each model version as they stand, for `shoal status` and systemd."""
+"""Describes the server and each model version, for `shoal status` and for systemd."""
 
 from collections.abc import Mapping
 
@@ -32,6 +32,8 @@ from shoal.scheduler.core.timers import Timers
 
 
 class StatusReporter:
+    """Answers `GetStatus` and `GetStatistics`, and sums up the models for systemd's status line."""
+
     def __init__(
         self,
         *,
@@ -58,8 +60,8 @@ class StatusReporter:
         self._devices = devices
 
     def statistics(self) -> list[Statistics]:
-        """The counters of each model version, with times on the machine's monotonic clock."""
-        counters = [one for model in self._by_name() for one in model.statistics()]
+        """Return each version's counters, with times moved to the machine's monotonic clock."""
+        counters = [one for model in self._sorted_models() for one in model.statistics()]
         if not self._lag.total_ns:
             return counters
         return [
@@ -70,7 +72,7 @@ class StatusReporter:
         ]
 
     def status(self) -> StatusReply:
-        generations = (one for model in self._by_name() for one in model.generations())
+        generations = (one for model in self._sorted_models() for one in model.generations())
         instances = describe_instances(generations)
         self._outbox.do(FillInPids(instances))
         return StatusReply(self.statistics(), instances, self._overview())
@@ -80,7 +82,7 @@ class StatusReporter:
         for name, model in self._models.items():
             if model.loading:
                 condition.loading.append(name)
-            elif model.behind or (model.required and not model.serving):
+            elif model.differs_from_desired or (model.required_for_readiness and not model.serving):
                 condition.failed.append(name)
             if any(generation.unavailable_reason for generation in model.serving.values()):
                 condition.troubled.append(name)
@@ -90,11 +92,11 @@ class StatusReporter:
         condition.quarantined = [one.device.uuid for one in devices if one.quarantine]
         return condition
 
-    def _by_name(self) -> list[ModelLifecycle]:
+    def _sorted_models(self) -> list[ModelLifecycle]:
         return [self._models[name] for name in sorted(self._models)]
 
     def _overview(self) -> Overview:
-        models, holds = self._by_name(), self._history.holds()
+        models, holds = self._sorted_models(), self._history.rollback_holds()
         unready_reasons = self._catalog.unready_reasons()
         if not self._heartbeats.responsive_share():
             unready_reasons.append("no frontend is responding")
@@ -103,8 +105,12 @@ class StatusReporter:
             unready_reasons,
             self._catalog.frontends,
             self._agent.weight() if self._agent else None,
-            [report for model in models for report in _versions(model)],
-            [LoadFailure(model.name, *failure) for model in models for failure in model.failures()],
+            [report for model in models for report in _version_statuses(model)],
+            [
+                LoadFailure(model.name, *failure)
+                for model in models
+                for failure in model.load_errors()
+            ],
             self._snapshots.reports(),
             [
                 HoldReport(model.name, model.release)
@@ -116,15 +122,19 @@ class StatusReporter:
 
 
 def traffic_shares(model: ModelLifecycle) -> dict[Generation, float]:
-    """Of the requests that name no version. A rollout's generations have their part too."""
+    """Return the share, from 0 to 1, that each generation gets of requests that name no version.
+
+    During a rollout, the new generations have their part too.
+    """
     rollout = _rollout_of(model)
-    parts = [(model.default_shares(), 1.0)]
-    if rollout and rollout.share and model.pending:
-        parts = [(parts[0][0], 1 - rollout.share), (model.pending.default_shares(), rollout.share)]
+    new_share = rollout.share if rollout and model.pending_load else 0
+    sides = [(model.default_shares(), 1.0 - new_share)]
+    if new_share and model.pending_load:
+        sides.append((model.pending_load.default_shares(), new_share))
     shares: dict[Generation, float] = {}
-    for weights, part in parts:
+    for weights, side_share in sides:
         for generation, weight in weights.items():
-            share = shares.get(generation, 0) + part * weight / sum(weights.values())
+            share = shares.get(generation, 0) + side_share * weight / sum(weights.values())
             shares[generation] = round(share, 6)
     return shares
 
@@ -134,42 +144,45 @@ def _rollout_of(model: ModelLifecycle) -> SwitchTrial | None:
     return switch.rollout if switch else None
 
 
-def _versions(model: ModelLifecycle) -> list[VersionStatus]:
-    coming = model.coming()
+def _version_statuses(model: ModelLifecycle) -> list[VersionStatus]:
+    """Describe each version that serves, is loading or is unloading."""
+    loading = model.loading_source
+    # Where a version has several generations, the first wins, which is the serving one if any is.
     generations = {one.version: one for one in reversed(model.generations())}
     sources = {version: generation.source for version, generation in generations.items()}
-    if coming:
-        sources = dict.fromkeys(coming.fingerprints, coming) | sources
+    if loading:
+        sources = dict.fromkeys(loading.fingerprints, loading) | sources
     on_trial = model.switch is not None and model.switch.on_trial
     shares = traffic_shares(model)
     reports = []
     for version, source in sorted(sources.items()):
         serving = model.serving.get(version)
-        is_coming = coming is not None and version in coming.fingerprints
-        if serving is None and is_coming:
-            state = VersionState.CANDIDATE if on_trial else VersionState.LOADING
-        elif serving is None:
-            state = VersionState.UNLOADING
-        elif serving.unavailable_reason:
-            errors = [one.restarts.device_error for one in instances_of([serving])]
-            barred = errors and all(errors)
-            state = VersionState.QUARANTINED if barred else VersionState.UNAVAILABLE
-        elif is_coming and not on_trial:
-            state = VersionState.RELOADING
-        elif isinstance(serving, WorkerPool) and serving.asleep:
-            state = VersionState.ASLEEP
-        else:
-            state = VersionState.READY
+        is_loading = loading is not None and version in loading.fingerprints
         reports.append(
             VersionStatus(
                 model.name,
                 version,
-                state,
+                _version_state(serving, is_loading, on_trial),
                 source.backend,
                 (serving.unavailable_reason if serving else None) or "",
                 source.files.release,
                 shares.get(generations[version], 0) if version in generations else 0,
-                model.demoted.get(version, "") if serving else "",
+                model.demoted_versions.get(version, "") if serving else "",
             )
         )
     return reports
+
+
+def _version_state(serving: Generation | None, is_loading: bool, on_trial: bool) -> VersionState:
+    if serving is None:
+        if not is_loading:
+            return VersionState.UNLOADING
+        return VersionState.CANDIDATE if on_trial else VersionState.LOADING
+    if serving.unavailable_reason:
+        errors = [one.restarts.device_error for one in instances_of([serving])]
+        return VersionState.QUARANTINED if errors and all(errors) else VersionState.UNAVAILABLE
+    if is_loading and not on_trial:
+        return VersionState.RELOADING
+    if isinstance(serving, WorkerPool) and serving.asleep:
+        return VersionState.ASLEEP
+    return VersionState.READY

@@ -1,4 +1,8 @@
-"""Answers a scrape a page at a time, and keeps the counters that belong to no model."""
+"""Collects the numbers for a scrape of `/metrics`. A frontend turns them into text.
+
+A large repository has many thousands of series. So that a scrape does not hold up requests, the
+frontend asks for a page at a time: first the models, then the server, then the custom metrics.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
@@ -35,15 +39,18 @@ from shoal.scheduler.core.timers import Timers
 
 # A page ends once it is about as much work as this many lines of text: half a millisecond or so.
 PAGE_LINES: Final = 600
+# Estimates of the lines for one version, for one instance, and for Triton's optional summaries.
 _VERSION_LINES: Final = 90
 _INSTANCE_LINES: Final = 6
 _SUMMARIES_LINES: Final = 200
 _CUSTOM_PAGE_SAMPLES: Final = 200
 
-_Finish = Callable[[list[Outcome] | Failure], None]
+_FinishReload = Callable[[list[Outcome] | Failure], None]
 
 
-class Scrapes:
+class ScrapeReporter:
+    """Answers `GetMetrics`, and counts the reloads of the server as a whole."""
+
     def __init__(
         self,
         frontends: FrontendCounts,
@@ -72,10 +79,12 @@ class Scrapes:
         timers.wake(self)
 
     def advance(self, now_ns: int) -> None:
-        """Woken once, to learn when the scheduler started."""
+        """Note when the scheduler started. The core has no time yet when this object is made."""
         self._started_ns = now_ns
 
-    def counting_reload(self, finish: _Finish) -> _Finish:
+    def counting_reload(self, finish: _FinishReload) -> _FinishReload:
+        """Wrap the callback of a reload, so that its success or failure is counted."""
+
         def counted(result: list[Outcome] | Failure) -> None:
             if isinstance(result, Failure) or any(one.change is Change.FAILED for one in result):
                 self._reloads.failed += 1
@@ -86,6 +95,7 @@ class Scrapes:
         return counted
 
     def page(self, start: PageCursor) -> MetricsPage:
+        """Return the page that begins at `start`, with the cursor of the next if there is one."""
         if start.part is PageSection.MODELS:
             page = self._page_of_models(start)
             instances = [one for version in page.versions for one in version.instances]
@@ -94,7 +104,8 @@ class Scrapes:
         metrics = self._metrics
         if start.part is PageSection.SERVER:
             return MetricsPage(
-                None if metrics.empty else PageCursor(PageSection.CUSTOM), server=self._server()
+                None if metrics.empty else PageCursor(PageSection.CUSTOM),
+                server=self._server_metrics(),
             )
         families, rest = metrics.excerpt(start.name, start.position, _CUSTOM_PAGE_SAMPLES)
         return MetricsPage(
@@ -109,25 +120,32 @@ class Scrapes:
             model = models[name]
             resumed = name == start.name and start.position > 0
             shares = traffic_shares(model)
-            answering = {one.version: one for one in shares} | model.serving
-            for version in sorted(answering):
+            # A version that only a rollout's new release has is reported too.
+            reported = {one.version: one for one in shares} | model.serving
+            for version in sorted(reported):
                 if resumed and version < start.position:
                     continue
                 if lines >= PAGE_LINES:
                     begun = resumed or name in page.reloads
                     page.next_page = PageCursor(PageSection.MODELS, name, version if begun else 0)
                     return page
-                if not resumed:
-                    page.reloads[name] = model.reloads
-                report = self._version(model, answering[version], shares.get(answering[version], 0))
+                if not resumed:  # A model's own counters go on the page that has its first version.
+                    page.reloads[name] = model.reload_counts
+                report = self._version_metrics(
+                    model, reported[version], shares.get(reported[version], 0)
+                )
                 page.versions.append(report)
-                lines += _lines(report)
+                lines += _estimate_lines(report)
         return page
 
-    def _version(self, model: ModelLifecycle, serving: Generation, share: float) -> VersionMetrics:
-        same = [one for one in model.generations() if one.statistics is serving.statistics]
+    def _version_metrics(
+        self, model: ModelLifecycle, serving: Generation, share: float
+    ) -> VersionMetrics:
+        sharing_counters = [
+            one for one in model.generations() if one.statistics is serving.statistics
+        ]
         statistics = serving.statistics
-        statistics.pending = sum([one.pending for one in same])
+        statistics.pending = sum([one.pending for one in sharing_counters])
         if statistics.latencies is not None:
             latencies.slide(statistics.latencies, self._timers.now_ns)
         return VersionMetrics(
@@ -137,13 +155,13 @@ class Scrapes:
             _queue_limit(serving.spec, self._limits.queue_requests),
             sum([one.working for one in instances_of([serving])]),
             sum([not one.retiring for one in instances_of([serving])]),
-            describe_instances(same),
+            describe_instances(sharing_counters),
             serving.source.files.release,
             share,
-            serving.version in model.demoted,
+            serving.version in model.demoted_versions,
         )
 
-    def _server(self) -> ServerMetrics:
+    def _server_metrics(self) -> ServerMetrics:
         return ServerMetrics(
             self._timers.now_ns - self._started_ns,
             len(frontends_in(self._peers)),
@@ -157,7 +175,7 @@ class Scrapes:
         )
 
 
-def _lines(report: VersionMetrics) -> int:
+def _estimate_lines(report: VersionMetrics) -> int:
     statistics = report.statistics
     lines = _VERSION_LINES + _INSTANCE_LINES * len(report.instances) + len(statistics.batches)
     if (optional := statistics.latencies) is not None:
@@ -166,7 +184,11 @@ def _lines(report: VersionMetrics) -> int:
 
 
 def _queue_limit(spec: ModelSpec, default: int) -> int:
-    """Levels of priority with a limit each add up. Those without one share the server's."""
+    """Return the most requests that can wait for one version.
+
+    If every priority level has a limit of its own, they add up. Otherwise the server's limit
+    applies, or the largest level's if that is greater.
+    """
     if (batching := spec.batching) is None or spec.sequences is not None:
         return default
     sizes = [policy.max_size for policy in batching.level_policies.values()]

@@ -1,7 +1,7 @@
 """Calls between models that wait for each other get an error, and no others do."""
 
 from shoal.ipc.messages.inference import Cancel
-from shoal.scheduler.core.models.deadlocks import CHECK_INTERVAL_NS, DOUBT_NS
+from shoal.scheduler.core.models.deadlocks import ASSUME_BLOCKED_NS, CHECK_INTERVAL_NS
 from tests.support.core.pipeline_rig import PipelineRig
 from tests.support.core.rig import FRONTEND
 from tests.support.core.sources import ensemble, source, step
@@ -26,14 +26,14 @@ def test_only_the_call_that_closes_a_cycle_fails():
     rig.send(model="bystander")
     rig.wait(1)
     rig.call("bystander", "m")
-    assert deadlocked(rig, 2 * DOUBT_NS) == [closing]
+    assert deadlocked(rig, 2 * ASSUME_BLOCKED_NS) == [closing]
 
 
 def test_a_call_may_wait_for_any_instance_that_can_still_finish():
     rig = busy(source(instances=2))
     rig.send()
     rig.call("m", "m", peer=1)
-    assert deadlocked(rig, 2 * DOUBT_NS) == []
+    assert deadlocked(rig, 2 * ASSUME_BLOCKED_NS) == []
     rig.wait(1)
     closing = rig.call("m", "m", peer=2)
     assert deadlocked(rig) == [closing]
@@ -42,7 +42,7 @@ def test_a_call_may_wait_for_any_instance_that_can_still_finish():
 def test_a_call_that_may_not_hold_up_its_batch_has_the_benefit_of_the_doubt():
     rig = busy(source())
     call = rig.call("m", "m", blocking=False)
-    assert deadlocked(rig, DOUBT_NS - 1) == []
+    assert deadlocked(rig, ASSUME_BLOCKED_NS - 1) == []
     assert deadlocked(rig) == [call]
 
 
@@ -50,7 +50,7 @@ def test_a_call_that_was_given_up_closes_no_cycle():
     rig = busy(source(), source("n"))
     rig.tell(1, Cancel(rig.call("m", "n")))
     rig.call("n", "m")
-    assert deadlocked(rig, 2 * DOUBT_NS) == []
+    assert deadlocked(rig, 2 * ASSUME_BLOCKED_NS) == []
 
 
 def test_a_cycle_through_an_ensemble_is_found():

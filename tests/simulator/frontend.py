@@ -29,6 +29,8 @@ LOST = Failure("the scheduler is not running", Code.UNAVAILABLE)
 
 
 class Frontend(Process):
+    """A frontend process. It connects again, with a new `Session`, if the scheduler dies."""
+
     def __init__(self, world):
         super().__init__(world)
         self.session = None
@@ -60,6 +62,8 @@ class Frontend(Process):
 
 
 class Session:
+    """One connection to one scheduler, with its own catalog and arena. It checks each reply."""
+
     memory_kind = Memory
 
     def __init__(self, frontend):
@@ -67,8 +71,8 @@ class Session:
         self.world = frontend.world
         self.catalog = FrontendCatalog()
         self.served = {}  # The versions of each model, by its name.
-        self.callers = {}  # The requests that a client still waits for.
-        self.unanswered = {}  # Those that the scheduler has yet to answer.
+        self.callers = {}  # The requests that a client still waits for, by id.
+        self.unanswered = {}  # The requests that the scheduler has yet to answer.
         self.connection = self.world.scheduler.accept(self)
         self.memory = self.memory_kind(self.world, self.connection)
         self._timeline = frontend.timeline
@@ -113,15 +117,15 @@ class Session:
         return self.memory.write(request.input_stamp, shapes)
 
     def _details(self, request):
-        impatient = self.world.weather.tight_limits and self._timeline.chance(0.3)
+        impatient = self.world.faults.tight_limits and self._timeline.chance(0.3)
         timeout_us = self._timeline.duration(100, 100_000) if impatient else 0
         return RequestDetails(str(request.number), timeout_us=timeout_us)
 
     def _submitted(self, request, infer):
-        timeline, weather = self._timeline, self.world.weather
-        if timeline.chance(weather.hang_up):
+        timeline, faults = self._timeline, self.world.faults
+        if timeline.chance(faults.hang_up):
             self._later(timeline.duration(10 * US, 100 * MS), self.hang_up, infer)
-        if timeline.chance(weather.frontend_timeout):
+        if timeline.chance(faults.frontend_timeout):
             self._later(timeline.duration(MS, 100 * MS), self.time_out, infer)
 
     def hang_up(self, infer):
@@ -129,7 +133,7 @@ class Session:
             self.send(Cancel(infer.id))
 
     def time_out(self, infer):
-        """The client is answered, and the scheduler is not told."""
+        """Give up on a request without telling the scheduler."""
         self.callers.pop(infer.id, None)
 
     def send(self, message):
@@ -182,7 +186,7 @@ class Session:
                 self.send(CatalogSeen(epoch))
             case CompareOutputs(number, old, new):
                 for tensor in (*old, *new):
-                    self.memory.read(tensor)  # Which checks that its block has not been reused.
+                    self.memory.read(tensor)  # This checks that its block has not been reused.
                 self._frame.released += blocks_of([*old, *new])
                 self.send(OutputsCompared(number, []))
             case TrimArena(urgent):

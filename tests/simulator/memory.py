@@ -1,8 +1,9 @@
 """Shared memory made of bytearrays, in which every misuse shows.
 
-A block is overwritten the moment that it is freed, and readers check its content at the last
-moment that they could read it. So a block that is freed too early is caught even if nothing
-happens to be allocated there in time.
+Each tensor is filled with a *stamp*, a short text that says which request or response it is for. A
+block is overwritten the moment that it is freed, and readers check the stamp at the last moment
+that they could read it. So a block that is freed too early is caught even if nothing happens to be
+allocated there in time.
 """
 
 from shoal.ipc.messages.inference import TensorRef
@@ -25,8 +26,8 @@ class Memory:
     def __init__(self, world, connection):
         self.arena = Arena(self)
         self.connection = connection
-        self.written = {}  # The blocks in use, by name.
-        self.mapped = {}  # Other processes' segments.
+        self.written = {}  # The blocks in use, by id.
+        self.mapped = {}  # The segments that it has opened for reading, by id.
         self._world = world
 
     def write(self, stamp, shapes):
@@ -49,7 +50,7 @@ class Memory:
             require(self._bytes(tensor) == expected, f"a block was reused while readable: {stamp}")
 
     def read(self, tensor):
-        """The stamp and the name that a tensor was written with."""
+        """Return the stamp and the name that a tensor was written with."""
         data = self._bytes(tensor)
         text = data[:_MAX_STAMP_BYTES].partition(b";")[0].decode()
         require(data == content(text, len(data)), "a block was reused while readable")
@@ -81,7 +82,7 @@ class Memory:
         grant = self.connection.call(ReserveSegment(size_bytes))
         if grant.refusal:
             raise MemoryFullError(grant.refusal)
-        if self._world.timeline.chance(self._world.weather.full_device):
+        if self._world.timeline.chance(self._world.faults.full_device):
             self.connection.call(RetireSegment(grant.segment))
             raise MemoryFullError("shared memory is full: no room in /dev/shm")
         return Segment(grant.segment, memoryview(self.connection.scheduler.segments[grant.segment]))

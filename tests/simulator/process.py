@@ -4,6 +4,8 @@ from tests.support.core.sources import MS, US
 
 
 class Process:
+    """A simulated process. What it schedules with `later` is skipped once it has exited."""
+
     def __init__(self, world):
         self.world = world
         self.timeline = world.timeline

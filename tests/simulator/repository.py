@@ -1,4 +1,4 @@
-"""A model repository of values, and every way in which an operator may edit it."""
+"""A model repository without files, and every way in which an operator may edit it."""
 
 from itertools import count
 
@@ -14,6 +14,7 @@ _MAX_VERSIONS = 2
 
 
 def defect_of(fingerprint):
+    """A simulated fingerprint is "revision:defect". The defect says how its load goes wrong."""
     return fingerprint.partition(":")[2]
 
 
@@ -24,8 +25,8 @@ class Folder:
         self.name = name
         self.present = True
         self.readable = True
-        self.versions = {}
-        self.dropped = set()
+        self.versions = {}  # The fingerprint of each version.
+        self.dropped = set()  # The versions that have been removed.
         self.ever_removed = self.ever_renamed = False
         self._random = random
         self._tight = tight
@@ -67,7 +68,7 @@ class Folder:
     def break_config(self):
         self.readable = False
 
-    def hint(self):
+    def repair(self):
         self.readable = True
         for version, fingerprint in self.versions.items():
             if defect_of(fingerprint):
@@ -95,7 +96,7 @@ class Folder:
         self.ever_removed = True
 
     EDITS = (
-        *(add_version, change_files, change_instances, hint) * 3,
+        *(add_version, change_files, change_instances, repair) * 3,
         break_files,
         break_config,
         change_batching,
@@ -125,9 +126,11 @@ class Folder:
 
 
 class Repository:
-    def __init__(self, random, weather):
+    """One to three models that do not use each other."""
+
+    def __init__(self, random, faults):
         names = "abc"[: random.randint(1, 3)]
-        self.folders = {name: Folder(name, random, weather.tight_limits) for name in names}
+        self.folders = {name: Folder(name, random, faults.tight_limits) for name in names}
         self._random = random
 
     @property

@@ -25,7 +25,7 @@ class Connection:
         self.outbound = Pipe(scheduler.timeline, self._to_scheduler, self._exited)
 
     def call(self, call):
-        """Answered at once, overtaking whatever is on the channel."""
+        """Make a call on the memory socket. It is answered at once, ahead of the channel."""
         scheduler = self.scheduler
         if not scheduler.alive:
             raise ChannelClosedError("the connection was closed")
@@ -49,17 +49,19 @@ class Connection:
 
 
 class Scheduler:
+    """Gives the core its events, and carries out its effects in the simulated world."""
+
     def __init__(self, world):
         self.timeline = world.timeline
         self.core = Core(world.limits, world.policy, world.store.open())
         self.alive = True
-        self.exit_ns = None  # Set if it ended of its own accord.
+        self.exit_ns = None  # Set when the core asks to exit, but not when it is killed.
         self.connections = {}
         self.segments = {}
         self.unanswered = {}  # Operators' commands, by peer.
         self._world = world
         self._peers = count(-1, -1)
-        self._saved = 0
+        self._saved = 0  # The ticket of the latest history that was saved.
         self._turn_ns = NEVER
         self._turn_at(self.timeline.now_ns)
 
@@ -81,6 +83,7 @@ class Scheduler:
             self._turn_at(self.timeline.now_ns + self.timeline.duration(US, 200 * US))
 
     def turn(self):
+        """Advance the core, carry out its effects, and schedule its next turn."""
         for effect in self.core.advance(self.timeline.now_ns):
             self._perform(effect)
         if self.exit_ns is not None:
@@ -108,7 +111,7 @@ class Scheduler:
             self._turn_ns = NEVER
             self.turn()
 
-    def _hand_over(self, event):
+    def _deliver_from_store(self, event):
         if self.alive:
             self._world.store.delivered(event)
             self.emit(event)
@@ -138,13 +141,19 @@ class Scheduler:
                 self.connections[peer].process.kill()
             case events.Scan():
                 scanned = world.store.scan(world.repository.scan(effect))
-                timeline.after(timeline.duration(100 * US, 50 * MS), self._hand_over, scanned)
+                timeline.after(
+                    timeline.duration(100 * US, 50 * MS), self._deliver_from_store, scanned
+                )
             case events.TakeSnapshot(ticket, draft):
                 ready = events.SnapshotReady(ticket, world.store.snapshot(draft))
-                timeline.after(timeline.duration(100 * US, 100 * MS), self._hand_over, ready)
+                timeline.after(
+                    timeline.duration(100 * US, 100 * MS), self._deliver_from_store, ready
+                )
             case events.OpenRelease(ticket, name, release):
                 ready = events.SnapshotReady(ticket, world.store.reopen(name, release))
-                timeline.after(timeline.duration(100 * US, 20 * MS), self._hand_over, ready)
+                timeline.after(
+                    timeline.duration(100 * US, 20 * MS), self._deliver_from_store, ready
+                )
             case events.Retain():
                 world.store.retain(effect)
             case events.SaveHistory():

@@ -1,6 +1,6 @@
 """Which seeds a test runs.
 
-`SHOAL_SEEDS=5000` runs that many seeds in each climate, and `SHOAL_SEEDS=417:418` runs seed 417.
+`SHOAL_SEEDS=5000` runs that many seeds in each test, and `SHOAL_SEEDS=417:418` runs seed 417.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""A release store of values. It collects all that it may, as early as it may."""
+"""A release store without files. To expose misuse, it removes all that it may at once."""
 
 from collections import Counter
 
@@ -14,7 +14,8 @@ class Store:
         self.history = {}
         self._releases = {}  # By model and release. These and the history outlive a scheduler.
         self._folders = {}  # The sources that can run, by directory.
-        self._leases = Counter()  # On directories that are on their way to the core.
+        # Counts, by directory, the sources that are on their way to the core. These must be kept.
+        self._leases = Counter()
 
     def open(self):
         self._folders.clear()
@@ -22,7 +23,7 @@ class Store:
         return self.history
 
     def scan(self, scanned):
-        """Whatever has no working folder is a draft."""
+        """Mark as a draft each source that has no folder in the store."""
         models = [
             self._lease(one) if one.directory in self._folders else replace(one, draft=True)
             for one in scanned.models

@@ -1,7 +1,7 @@
-"""The simulator's own test: break each rule of shared memory, and see the harm reported.
+"""The simulator's own test: break each rule of shared memory, and see that the simulator notices.
 
-Each variant keeps its own books straight, so that it is caught by the harm that it does and not
-by an assertion in the core.
+Each variant keeps the core's counts consistent, so that it is caught by the damage that it does and
+not by an assertion in the core.
 """
 
 import pytest
@@ -10,22 +10,22 @@ from msgspec.structs import replace
 from shoal.scheduler.core.clients.frontend import FrontendClient
 from shoal.scheduler.core.instances.instance import Instance
 from shoal.scheduler.core.requests.job import Job
+from tests.simulator.faults import Faults
 from tests.simulator.frontend import Session
-from tests.simulator.story import simulate
-from tests.simulator.timeline import BrokenPromiseError
-from tests.simulator.weather import Weather
+from tests.simulator.simulation import simulate
+from tests.simulator.timeline import InvariantError
 from tests.simulator.world import World
 
 CORRUPTION = "a block was reused while readable"
 
 
-def assert_caught(harm, **weather):
-    def climate(random):
-        return Weather(**weather)
+def assert_caught(message, **faults):
+    def choose_faults(random):
+        return Faults(**faults)
 
-    with pytest.raises(BrokenPromiseError, match=harm):
+    with pytest.raises(InvariantError, match=message):
         for seed in range(30):
-            simulate(seed, climate)
+            simulate(seed, choose_faults)
 
 
 def release_early(job, ledger):
@@ -34,7 +34,7 @@ def release_early(job, ledger):
 
 
 def test_a_frontend_that_frees_on_its_own_timeout_is_caught(monkeypatch):
-    class Impatient(Session):
+    class FreesOnTimeout(Session):
         def __init__(self, owner):
             super().__init__(owner)
             self._freed_early = []
@@ -50,7 +50,7 @@ def test_a_frontend_that_frees_on_its_own_timeout_is_caught(monkeypatch):
                 self._freed_early.remove(block)
             super().receive(frame)
 
-    monkeypatch.setattr(World, "session_kind", Impatient)
+    monkeypatch.setattr(World, "session_kind", FreesOnTimeout)
     assert_caught(CORRUPTION, frontend_timeout=0.3)
 
 
@@ -79,13 +79,13 @@ def test_holds_that_end_when_sigkill_is_sent_are_caught(monkeypatch):
 
 
 def test_an_arena_that_is_reused_after_the_scheduler_dies_is_caught(monkeypatch):
-    class Thrifty(Session):
+    class ReusesArena(Session):
         def scheduler_lost(self):
             super().scheduler_lost()
             for block in list(self.memory.written):  # Ready for the next scheduler's requests.
                 self.memory.free(block)
 
-    monkeypatch.setattr(World, "session_kind", Thrifty)
+    monkeypatch.setattr(World, "session_kind", ReusesArena)
     assert_caught(CORRUPTION, scheduler_kills=2)
 
 
@@ -100,9 +100,9 @@ def test_a_late_output_that_is_ignored_is_caught(monkeypatch):
 
 
 def test_a_late_reply_that_is_not_acknowledged_is_caught(monkeypatch):
-    class Forgetful(Session):
+    class IgnoresLateReplies(Session):
         def deliver(self, reply):
             super().deliver(reply if reply.id in self.callers else replace(reply, outputs=[]))
 
-    monkeypatch.setattr(World, "session_kind", Forgetful)
+    monkeypatch.setattr(World, "session_kind", IgnoresLateReplies)
     assert_caught("a leak: the ledger is not empty", frontend_timeout=0.3)

@@ -15,20 +15,23 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Frame).decode
 
 
-class BrokenPromiseError(AssertionError):
-    """The server did something that it promises never to do."""
+class InvariantError(AssertionError):
+    """The server did something that it must never do."""
 
 
-def require(condition, complaint):
+def require(condition, message):
     if not condition:
-        raise BrokenPromiseError(complaint)
+        raise InvariantError(message)
 
 
 class Timeline:
+    """A queue of actions in simulated time."""
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.now_ns = 0
-        self.digest = 0  # Of every frame and its time: two runs with one digest are the same run.
+        # A checksum of every frame and its time. Two runs with the same digest are the same run.
+        self.digest = 0
         self._steps = []
         self._order = count()
 
@@ -36,7 +39,7 @@ class Timeline:
         return self.random.random() < probability
 
     def duration(self, least_ns, most_ns):
-        """Each order of magnitude is as likely as the next, which makes races of every width."""
+        """Return a random time. Each order of magnitude is equally likely, to vary the races."""
         return int(least_ns * (most_ns / least_ns) ** self.random.random())
 
     def at(self, time_ns, action, *arguments):
@@ -56,13 +59,13 @@ class Timeline:
 
 
 class Pipe:
-    """One direction of a channel: late, but in order. Frames cross it as bytes."""
+    """One direction of a channel. Frames are encoded as bytes, and arrive late but in order."""
 
     def __init__(self, timeline, on_frame, on_end):
         self._timeline = timeline
         self._on_frame = on_frame
         self._on_end = on_end
-        self._clear_ns = 0
+        self._next_delivery_ns = 0
 
     def send(self, frame):
         timeline, data = self._timeline, _encode(frame)
@@ -73,9 +76,9 @@ class Pipe:
         self._deliver(self._on_end, *arguments)
 
     def stall(self, duration_ns):
-        self._clear_ns = max(self._clear_ns, self._timeline.now_ns + duration_ns)
+        self._next_delivery_ns = max(self._next_delivery_ns, self._timeline.now_ns + duration_ns)
 
     def _deliver(self, action, *arguments):
         timeline = self._timeline
         self.stall(timeline.duration(5 * US, 50 * MS if timeline.chance(0.03) else MS))
-        timeline.at(self._clear_ns, action, *arguments)
+        timeline.at(self._next_delivery_ns, action, *arguments)

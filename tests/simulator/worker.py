@@ -34,7 +34,7 @@ class Worker(Process):
         self.memory = None
         self.batch = []
         self._connection = None
-        self._busy = self._resigned = False
+        self._busy = self._restart_requested = False
         self._inbox = deque()  # Freed blocks and messages, in the order that they came.
 
     @property
@@ -47,16 +47,16 @@ class Worker(Process):
 
     def receive(self, frame):
         self._inbox += [*frame.released, *frame.messages]
-        self._carry_on(self._read_inbox)
+        self._run_or_exit(self._read_inbox)
 
     def scheduler_lost(self):
         self.kill()
 
-    def resign(self):
-        """From one of its threads. The others go on until it is killed."""
-        self._resigned = True
+    def request_restart(self):
+        """Ask from one thread to be restarted. The other threads go on until it is killed."""
+        self._restart_requested = True
         self._excuse_batch()
-        self._carry_on(lambda: self._send(RestartRequested("its engine exited")))
+        self._run_or_exit(lambda: self._send(RestartRequested("its engine exited")))
 
     def exit(self, how):
         batch, self.batch = self.batch, []
@@ -64,7 +64,8 @@ class Worker(Process):
         self.alive = False
         self._connection.outbound.end(how)
 
-    def _carry_on(self, action):
+    def _run_or_exit(self, action):
+        """Run `action`, and exit if it finds that the scheduler has gone."""
         try:
             action()
         except ChannelClosedError:
@@ -97,7 +98,7 @@ class Worker(Process):
 
         self._busy = True
         if duration_ns is not None:
-            self.later(duration_ns, self._carry_on, finish)
+            self.later(duration_ns, self._run_or_exit, finish)
 
     def _load(self, load):
         self.load = load
@@ -105,7 +106,7 @@ class Worker(Process):
             self.world.store.check_runnable(load.source, load.version)
         timeline = self.timeline
         defect = defect_of(load.source.fingerprints[load.version])
-        if timeline.chance(self.world.weather.load_failure):
+        if timeline.chance(self.world.faults.load_failure):
             defect = timeline.random.choice(LOAD_DEFECTS)
         duration_ns = timeline.duration(MS, 300 * MS)
         if defect == "raises":
@@ -120,7 +121,7 @@ class Worker(Process):
             self._work(duration_ns + late_ns, lambda: self._send(Loaded(self.spec)))
 
     def _finalize(self):
-        hangs = self.timeline.chance(self.world.weather.overrun)
+        hangs = self.timeline.chance(self.world.faults.overrun)
         self._work(
             None if hangs else self.timeline.duration(MS, 50 * MS), lambda: self.exit("exited")
         )
@@ -132,17 +133,17 @@ class Worker(Process):
         self.batch = batch
         self._excuse_batch()
         duration_ns = timeline.duration(50 * US, 30 * MS)
-        if timeline.chance(self.world.weather.overrun):
+        if timeline.chance(self.world.faults.overrun):
             limit_ns = self.load.source.options.execution_timeout_ns
             duration_ns = timeline.random.choice([None, limit_ns + duration_ns - 2 * MS])
         self._work(duration_ns, self._finish)
 
     def _excuse_batch(self):
         for infer in self.batch:
-            self.world.requests.behind(infer).resignations += self._resigned
+            self.world.requests.request_for(infer).blameless_runs += self._restart_requested
 
     def _finish(self):
-        poisons = {self.world.requests.behind(infer).poison for infer in self.batch}
+        poisons = {self.world.requests.request_for(infer).poison for infer in self.batch}
         if Poison.CRASHES in poisons:
             self.exit("was killed by SIGSEGV")
             return
@@ -157,7 +158,7 @@ class Worker(Process):
         self._send(BatchDone(replies, raised))
 
     def _reply(self, infer):
-        request, version = self.world.requests.behind(infer), self.load.version
+        request, version = self.world.requests.request_for(infer), self.load.version
         if request.poison is Poison.FAILS:
             return Reply(infer.id, [], version, Failure("the model returned an error"))
         try:
@@ -173,11 +174,11 @@ class Worker(Process):
         require(sum(one.rows for one in batch) <= self.spec.max_batch_size, "a batch is too large")
         for infer in batch:
             require({one.name for one in infer.inputs} <= declared, "an input is not declared")
-            self.world.requests.behind(infer).runs_on(self.load, alone=len(batch) == 1)
+            self.world.requests.request_for(infer).runs_on(self.load, alone=len(batch) == 1)
 
     def _check_inputs(self, batch):
         for infer in batch:
-            self.memory.check(self.world.requests.behind(infer).input_stamp, infer.inputs)
+            self.memory.check(self.world.requests.request_for(infer).input_stamp, infer.inputs)
 
     def _send(self, message):
         self._connection.outbound.send(Frame([message], []))

@@ -1,4 +1,4 @@
-"""One simulated server: its processes, and all that clients, operators and fate can do to it."""
+"""One simulated server: its processes, and all that clients, operators and faults can do to it."""
 
 from shoal.ipc.messages.commands import GetIndex, LoadModel, Reload, UnloadModel
 from shoal.scheduler.core.events import ReloadSignalled, StopSignalled
@@ -16,26 +16,29 @@ _LENGTHS = (0, 24, 24, 24, 24, 24, 700, 700, 9_000, 30_000)
 
 
 class World:
+    """A subclass replaces the `_kind` classes to simulate more kinds of model or process."""
+
     repository_kind = Repository
     requests_kind = Requests
     scheduler_kind = Scheduler
     session_kind = Session
     worker_kind = Worker
 
-    def __init__(self, seed, climate):
+    def __init__(self, seed, choose_faults):
         self.timeline = Timeline(seed)
         self.random = random = self.timeline.random
-        self.weather = climate(random)
-        self.fair_throughout = self.weather.fair
+        self.faults = choose_faults(random)
+        # `faults` itself is reset during a run, so this remembers what kind of run it is.
+        self.only_harmless_faults = self.faults.harmless
         self.limits = self._choose_limits()
         self.policy = ControlPolicy(
             mode=random.choice(["none", "poll", "explicit"]),
             startup_models=("*",),
             poll_interval_ns=random.choice([100 * MS, 400 * MS]),
         )
-        self.journal = []
+        self.journal = []  # The server's log. The simulator's own actions are marked with "*".
         self.stop_ns = None
-        self.repository = self.repository_kind(random, self.weather)
+        self.repository = self.repository_kind(random, self.faults)
         self.store = Store()
         self.requests = self.requests_kind(self)
         self.scheduler = self.scheduler_kind(self)
@@ -74,7 +77,7 @@ class World:
         return source.instances
 
     def _choose_limits(self):
-        tight = self.weather.tight_limits
+        tight = self.faults.tight_limits
         return Limits(
             shm_budget_bytes=2 << 20 if tight else 1 << 30,
             queue_requests=12 if tight else 1000,
@@ -84,7 +87,7 @@ class World:
             exit_timeout_ns=50 * MS if tight else 30 * SECOND,
         )
 
-    # For the scheduler's shell.
+    # Called by the simulated shell.
 
     def new_worker(self):
         self._workers.append(self.worker_kind(self))
@@ -101,9 +104,10 @@ class World:
             frontend.later(MS, frontend.close)
         self.timeline.after(0, wait)
 
-    # Clients.
+    # What clients do.
 
     def call(self):
+        """Send one request to a random model, through a random frontend."""
         random = self.random
         if sessions := self.open_sessions:
             session = random.choice(sessions)
@@ -111,9 +115,10 @@ class World:
             version = random.choice(versions) if self.timeline.chance(0.3) else None
             session.submit(self.requests.new(model, version, random.choice(_LENGTHS)))
 
-    # Operators.
+    # What operators do.
 
     def edit(self):
+        """Edit a random model, and tell the server in one of the ways that its mode allows."""
         folder, edit = self.repository.edit()
         self.note(f"* {edit} in {folder.name}")
         if self.policy.mode == "explicit" and self.timeline.chance(0.7):
@@ -137,17 +142,18 @@ class World:
     def interrupt(self):
         self.stop(drain=False)
 
-    def hint(self):
+    def repair(self):
+        """Make every model in the repository loadable again."""
         for folder in self.repository.folders.values():
-            folder.hint()
+            folder.repair()
 
-    def let_go(self):
+    def clear_kept_state(self):
         """Have the server give up all that it keeps on purpose, so that what is left is a leak."""
 
-    # Fate.
+    # Faults.
 
-    def other_mishaps(self):
-        """What else may happen in this kind of world, and how many times."""
+    def other_faults(self):
+        """Return a subclass's own faults, each as a function and the number of times to call it."""
         return ()
 
     def kill_worker(self):
@@ -155,8 +161,8 @@ class World:
             worker = self.random.choice(workers)
             # The clock decides, since another draw would change what every seed does next.
             if worker.spec and self.timeline.now_ns % 4 == 0:
-                self.note("* a worker resigns")
-                worker.resign()
+                self.note("* a worker asks to be restarted")
+                worker.request_restart()
             else:
                 self.note("* a worker is killed")
                 worker.kill()

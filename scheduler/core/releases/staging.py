@@ -217,17 +217,14 @@ class OrderStaging:
 
     def _brings_new_files(self, order: ChangeOrder) -> bool:
         model = self._models[order.name]
-        return (
-            order.repository_source != model.repository_source
-            and order.repository_release != model.release
-        )
+        has_changed = order.repository_source != model.repository_source
+        return has_changed and order.repository_release != model.release
 
     def _latest_rollback_hold(self, name: str) -> RollbackHold | None:
         """Return the hold of a rollback that is still loading, or else the one in force."""
         switch = self._models[name].switch
-        return (switch and switch.order_of(name).rollback_hold) or self._history.rollback_hold_of(
-            name
-        )
+        loading = switch.order_of(name).rollback_hold if switch else None
+        return loading or self._history.rollback_hold_of(name)
 
     def _serve_instead(self, group: _StagedGroup, order: ChangeOrder, release: str) -> None:
         """Make the order serve this release, and have the store open it if it is not at hand."""

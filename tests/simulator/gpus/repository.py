@@ -1,4 +1,4 @@
-"""The policies' repository, with most models on GPUs or slices, and many sent batches ahead."""
+"""The repository of `policies`, with most models on GPUs, and many with batches sent ahead."""
 
 from msgspec.structs import replace
 
@@ -8,7 +8,7 @@ from tests.simulator.gpus.machine import PROFILE
 from tests.simulator.pipelines.repository import Kind
 from tests.simulator.policies import repository
 
-_PLACES = (  # Each a wish, and the group's `gpus`.
+_PLACES = (  # Each is a placement request, and its instance group's `gpus`.
     (PlacementRequest("CPU"), []),
     *[(PlacementRequest("GPU"), [])] * 2,
     (PlacementRequest("GPU"), [0]),
@@ -35,22 +35,24 @@ class ModelFolder(repository.ModelFolder):
         ]
         group = {
             "name": self.name,
-            "count": len(found.instances) if self._gpus or self._wish.kind == "CPU" else 1,
+            "count": len(found.instances)
+            if self._gpus or self._placement_request.kind == "CPU"
+            else 1,
             "gpus": self._gpus,
             "passive": False,
             "host_policy": "",
             "rate_limiter": {"resources": resources, "priority": self.claim.priority},
         }
         config = found.config | {"instance_group": [group]}
-        return replace(found, config=config, placement_requests=(self._wish,))
+        return replace(found, config=config, placement_requests=(self._placement_request,))
 
     def move(self):
-        self._wish, self._gpus = self._random.choice(_PLACES)
+        self._placement_request, self._gpus = self._random.choice(_PLACES)
 
     EDITS = (*repository.ModelFolder.EDITS, *(move,) * 2)
 
     def _batching(self):
-        """Most of the policies would keep a batch from going ahead."""
+        """Mostly choose plain batching, since most policies keep batches from being sent ahead."""
         if self._random.random() < 0.3:
             return super()._batching()
         policy = self._policy(may_delay=False)

@@ -1,4 +1,4 @@
-"""A shell that notes what the core has heard of each device, and holds it to that."""
+"""A shell that notes what the core has heard of each device, and checks that it acts on that."""
 
 from collections import defaultdict
 
@@ -29,29 +29,29 @@ class Scheduler(scheduler.Scheduler):
         super().__init__(world)
         self.monitor = None
         self.attempts = defaultdict(list)  # The runs of each ticket.
-        self._loaded = {}  # The workers that have said so, by peer.
-        self._ahead = {}  # What each was last sent ahead.
-        self._recalled = set()  # The workers that have been told since not to start that.
+        self._loaded = {}  # The workers that have reported `Loaded`, by peer.
+        self._ahead = {}  # The batch that each worker was last sent ahead.
+        self._recalled = set()  # The workers that have since been told not to start that batch.
         self._tainted = set()  # The blocks that came from workers that were known to be faulty.
-        # Those that are quarantined for certain, each with the number of turns that it has been.
+        # The devices that must be in quarantine, each with the number of turns since its fault.
         self._quarantined = {}
 
     @property
-    def known(self):
+    def known_devices(self):
         return {one.uuid: one for one in self.core.parts.devices.inventory.devices}
 
     def ask(self, command, on_answer=lambda answer: None):
         if isinstance(command, GetGpus) and command.restore:
-            for uuid, device in self.known.items():
+            for uuid, device in self.known_devices.items():
                 if command.restore in ("all", uuid, device.parent):
                     self._quarantined.pop(uuid, None)
         super().ask(command, on_answer)
 
     def emit(self, event):
         for message in event.frame.messages if isinstance(event, Received) else ():
-            self._hear(event.peer, message)
+            self._note_received(event.peer, message)
         super().emit(event)
-        for uuid in self._quarantined and self._quarantined.keys() - self.known.keys():
+        for uuid in self._quarantined and self._quarantined.keys() - self.known_devices.keys():
             del self._quarantined[uuid]
 
     def turn(self):
@@ -59,21 +59,24 @@ class Scheduler(scheduler.Scheduler):
         for uuid in self._quarantined:
             self._quarantined[uuid] += 1
 
-    def _hear(self, peer, message):
+    def _note_received(self, peer, message):
         if (worker := self._loaded.get(peer)) and worker.faulty:
             blocks = blocks_of(_tensors_in(message))
             self._tainted.update(blocks)
-            self._world.sights["wrong result"] += bool(blocks)
+            self._world.races_seen["wrong result"] += bool(blocks)
         match message:
             case Loaded():
                 self._loaded[peer] = self.connections[peer].process
             case CudaContextLost():
                 worker.faulty = True
             case BatchDone(continues=True):
-                self._world.sights["crossed" if peer in self._recalled else "went on"] += 1
+                self._world.races_seen[
+                    "recalled too late" if peer in self._recalled else "ran next batch"
+                ] += 1
                 for infer in self._ahead[peer]:
                     self._queues.started(infer)
-            case DeviceFault(uuid, "xid31"):  # It harms one context at most, whose worker knows.
+            # It affects one CUDA context at most, and that worker reports it.
+            case DeviceFault(uuid, "xid31"):
                 pass
             case DeviceFault(uuid, kind):
                 self._fault(uuid, self._world.limits.gpus.action_for(kind))
@@ -83,7 +86,7 @@ class Scheduler(scheduler.Scheduler):
                 self._fault(uuid, FaultAction.QUARANTINE)
 
     def _fault(self, uuid, action):
-        if action is FaultAction.LOG or uuid not in self.known:
+        if action is FaultAction.LOG or uuid not in self.known_devices:
             return
         if action is FaultAction.QUARANTINE:
             self._quarantined.setdefault(uuid, 0)
@@ -97,8 +100,10 @@ class Scheduler(scheduler.Scheduler):
                 self.connections[peer] = Connection(self, peer, self.monitor)
                 self.monitor.start(self.connections[peer])
             case Spawn():
-                known = self.known
-                self._check_open([known[one] for one in effect.devices if one in known], "worker")
+                known_devices = self.known_devices
+                self._check_not_quarantined(
+                    [known_devices[one] for one in effect.devices if one in known_devices], "worker"
+                )
             case Send(peer, frame):
                 for message in frame.messages:
                     self._check_sent(peer, message)
@@ -106,11 +111,11 @@ class Scheduler(scheduler.Scheduler):
         super()._perform(effect)
 
     def _check_sent(self, peer, message):
-        """Whatever enters the cache is sent to a client too: at once, or at its first hit."""
+        """Check a message from the core. This covers the cache, since each entry is sent too."""
         clean = not self._tainted or self._tainted.isdisjoint(blocks_of(_tensors_in(message)))
-        require(clean, "the word of a worker on a faulty device was passed on")
+        require(clean, "the output of a worker on a faulty device was passed on")
         if isinstance(message, RunBatch | RunNext):
-            self._check_open(self._loaded[peer].load.instance.devices, "batch")
+            self._check_not_quarantined(self._loaded[peer].load.instance.devices, "batch")
 
     def _note_sent(self, peer, message):
         if isinstance(message, RunNext):
@@ -118,11 +123,12 @@ class Scheduler(scheduler.Scheduler):
             self._recalled.discard(peer)
         elif isinstance(message, RecallNext):
             self._recalled.add(peer)
-            if peer in self.connections and self.timeline.chance(0.5):  # So that more are too late.
+            # This makes more recalls late.
+            if peer in self.connections and self.timeline.chance(0.5):
                 self.connections[peer].inbound.stall(10 * MS)
 
-    def _check_open(self, devices, subject):
-        """What leaves in the turn of a fault may have been decided before it."""
+    def _check_not_quarantined(self, devices, subject):
+        """The turn of the fault itself is exempt, since the core may have decided earlier in it."""
         for uuid in _uuids(devices):
             require(not self._quarantined.get(uuid), f"a {subject} started on quarantined {uuid}")
 

@@ -1,16 +1,16 @@
-"""The checks' own test: break one rule at a time, and see the harm reported."""
+"""The GPU checks' own test: break one rule at a time, and see that the simulator notices."""
 
 import pytest
 
 from shoal.scheduler.core.gpus.devices import DeviceHealth
 from shoal.scheduler.core.instances.instance import Instance
 from shoal.scheduler.core.queues.ahead import BatchesAhead
-from tests.simulator.gpus.weather import faulty
+from tests.simulator.gpus.faults import faulty
 from tests.simulator.gpus.world import GpuWorld
 from tests.simulator.policies.test_broken_policies import assert_caught
 
 
-def test_a_faulty_worker_that_is_believed_until_it_exits_is_caught(monkeypatch):
+def test_a_faulty_worker_that_is_trusted_until_it_exits_is_caught(monkeypatch):
     def evict(instance, reason, blameless=True):
         if instance.working:
             instance.give_up(reason)

@@ -1,4 +1,4 @@
-"""A worker on a device. It holds its next batch with the real worker's own code."""
+"""A worker on a device. It uses the real worker's code for a batch that is sent ahead."""
 
 from contextlib import nullcontext
 
@@ -14,7 +14,7 @@ from tests.support.core.sources import MS, SECOND
 
 
 class Link:
-    """As much of one as `NextBatch` uses. Messages are handled as they come."""
+    """The part of a worker's link that `NextBatch` uses. Messages are handled as they come."""
 
     lock = nullcontext()
 
@@ -29,18 +29,22 @@ class Link:
 
 
 class Attempt(Struct):
+    """One run of a batch. A request may run again only if its earlier attempts have failed."""
+
     worker: "Worker"
     raised: bool = False
 
     @property
     def failed(self):
-        return self.raised or self.worker.killed or self.worker.poisoned or not self.worker.alive
+        return (
+            self.raised or self.worker.killed or self.worker.context_lost or not self.worker.alive
+        )
 
 
 class Worker(worker.Worker):
     def __init__(self, world):
         super().__init__(world)
-        self.killed = self.poisoned = False
+        self.killed = self.context_lost = False
         self.faulty = False  # Whether the scheduler has heard that it cannot be trusted.
         self._link = Link()
         self._next = NextBatch(self._link)
@@ -49,7 +53,7 @@ class Worker(worker.Worker):
 
     def kill(self):
         self.killed = True
-        if self.timeline.chance(self.world.weather.slow_exit):
+        if self.timeline.chance(self.world.faults.slow_exit):
             self.later(self.timeline.duration(100 * MS, 3 * SECOND), super().kill)
         else:
             super().kill()
@@ -79,7 +83,7 @@ class Worker(worker.Worker):
         attempts = self._connection.scheduler.attempts[infer.ticket]
         attempts.append(self._attempt)
         retried = self.load.source.options.retry and sum(not one.failed for one in attempts) <= 1
-        request = self.world.requests.behind(infer)
+        request = self.world.requests.request_for(infer)
         require(len(attempts) == 1 or retried, f"{request} ran twice, and not as a retry")
 
     def _write(self, task, ingredient, names):
@@ -88,8 +92,8 @@ class Worker(worker.Worker):
 
     def _end_batch(self, done):
         self._attempt.raised = done.raised
-        if self.load.instance.devices and self.timeline.chance(self.world.weather.lost_context):
-            self.poisoned = True
+        if self.load.instance.devices and self.timeline.chance(self.world.faults.lost_context):
+            self.context_lost = True
             self._send(CudaContextLost("its context is lost"))
             return
         batch = self._next.take(self._batches) if self._next.expected else []

@@ -1,4 +1,4 @@
-"""The policies' server, on a machine whose GPUs fail."""
+"""The server of `policies`, on a machine whose GPUs fail."""
 
 from collections import Counter
 
@@ -8,12 +8,12 @@ from shoal.config.devices import DeviceInventory, GpuRules, visible_among
 from shoal.config.placement.assign import Neighbours, place
 from shoal.ipc.messages.commands import GetGpus, Reload
 from shoal.scheduler.core.pools.pool import instances_of
-from tests.simulator.gpus.machine import PATIENCE_NS, Machine
+from tests.simulator.gpus.machine import MONITOR_TIMEOUT_NS, Machine
 from tests.simulator.gpus.repository import Repository
 from tests.simulator.gpus.scheduler import Scheduler
 from tests.simulator.gpus.worker import Worker
 from tests.simulator.policies.world import PolicyWorld
-from tests.simulator.story import expect
+from tests.simulator.simulation import expect
 from tests.support.core.gpu_rig import ACTIONS
 from tests.support.core.sources import MS, SECOND, US
 
@@ -23,10 +23,10 @@ class GpuWorld(PolicyWorld):
     scheduler_kind = Scheduler
     worker_kind = Worker
 
-    def __init__(self, seed, climate):
-        super().__init__(seed, climate)
+    def __init__(self, seed, choose_faults):
+        super().__init__(seed, choose_faults)
         self.machine = Machine(self.timeline)
-        self.sights = Counter()  # Of the races that a run is meant to reach.
+        self.races_seen = Counter()  # Counts the rare races that the runs are meant to reach.
 
     @property
     def monitor(self):
@@ -42,12 +42,12 @@ class GpuWorld(PolicyWorld):
         inventory = DeviceInventory(devices, visible_among(devices, None))
         return place(source, inventory, self.limits.gpus, Neighbours()).instances
 
-    def other_mishaps(self):
+    def other_faults(self):
         return (
-            (self.fault, self.weather.device_faults),
-            (self.harm_monitor, self.weather.monitor_mishaps),
-            (self.restore, self.weather.restores),
-            (self.change_layout, self.weather.layout_changes),
+            (self.fault, self.faults.device_faults),
+            (self.break_monitor, self.faults.monitor_faults),
+            (self.restore, self.faults.restores),
+            (self.change_layout, self.faults.layout_changes),
         )
 
     def fault(self):
@@ -55,20 +55,20 @@ class GpuWorld(PolicyWorld):
         kind = self.random.choice(["xid43", "xid31", "remap", "xid79", "lost"])
         self.note(f"* {uuid} has {kind}")
         if kind == "lost":
-            self.machine.sicken(uuid, self.timeline.duration(10 * MS, 10 * SECOND))
+            self.machine.break_device(uuid, self.timeline.duration(10 * MS, 10 * SECOND))
         if self.monitor:
             self.monitor.report(uuid, kind)
 
-    def harm_monitor(self):
+    def break_monitor(self):
         if monitor := self.monitor:
-            harm = self.random.choice(["is killed", "hangs", "has a problem"])
-            self.note(f"* the monitor {harm}")
-            if harm == "is killed":
+            fault = self.random.choice(["is killed", "hangs", "has a problem"])
+            self.note(f"* the monitor {fault}")
+            if fault == "is killed":
                 monitor.kill()
-            elif harm == "hangs":
+            elif fault == "hangs":
                 monitor.hung = True
             else:
-                monitor.problem = "NVML cannot say"
+                monitor.nvml_error = "NVML cannot say"
                 monitor.later(self.timeline.duration(US, 2 * SECOND), monitor.kill)
 
     def restore(self):
@@ -82,36 +82,42 @@ class GpuWorld(PolicyWorld):
         if self.timeline.chance(0.5):
             self.scheduler.ask(Reload())
 
-    def hint(self):
-        """No reload may be needed, except by a model whose device is gone."""
-        super().hint()
-        self.machine.heal()
-        expect(self, lambda: not (self.monitor and self.monitor.delayed), "the monitor is stuck")
-        self.timeline.run_for(100 * MS)  # For its last words to arrive.
-        expect(self, self._is_watched, "the monitor did not come back")
+    def repair(self):
+        """Repair the devices too. Every model that still has its device must recover unaided."""
+        super().repair()
+        self.machine.repair()
+        expect(
+            self,
+            lambda: not (self.monitor and self.monitor.pending_actions),
+            "the monitor is stuck",
+        )
+        self.timeline.run_for(100 * MS)  # Let its last messages arrive.
+        expect(self, self._monitor_is_current, "the monitor did not come back")
         if not self.limits.gpus.probe_ns:
             self.scheduler.ask(GetGpus("all"))
-        expect(self, self._is_well, "a device or a model stayed out after the faults had stopped")
+        expect(
+            self, self._has_recovered, "a device or a model stayed out after the faults had stopped"
+        )
 
-    def _is_watched(self):
+    def _monitor_is_current(self):
         inventory = self.scheduler.core.parts.devices.inventory
         current = list(inventory.devices) == self.machine.devices and not inventory.problem
         return current and self.monitor and not self.monitor.hung
 
-    def _is_well(self):
+    def _has_recovered(self):
         parts = self.scheduler.core.parts
-        troubles = [
+        reasons = [
             generation.unavailable_reason
             for model in parts.models.values()
             for generation in model.serving.values()
             if instances_of([generation])
             if all(
                 self.machine.works(one)
-                for i in instances_of([generation])
-                for one in i.spec.devices
+                for instance in instances_of([generation])
+                for one in instance.spec.devices
             )
         ]
-        return not any([*troubles, *(one.quarantine for one in parts.devices.report().devices)])
+        return not any([*reasons, *(one.quarantine for one in parts.devices.report().devices)])
 
     def _choose_limits(self):
         limits, choice = super()._choose_limits(), self.random.choice
@@ -119,8 +125,12 @@ class GpuWorld(PolicyWorld):
         return replace(
             limits,
             shm_budget_bytes=2 * limits.shm_budget_bytes,
-            resources=choice([None, limits.resources]),  # A claim keeps batches from going ahead.
+            # The rate limiter keeps batches from being sent ahead.
+            resources=choice([None, limits.resources]),
             gpus=GpuRules(
-                monitored=True, actions=ACTIONS, probe_ns=probe_ns, monitor_timeout_ns=PATIENCE_NS
+                monitored=True,
+                actions=ACTIONS,
+                probe_ns=probe_ns,
+                monitor_timeout_ns=MONITOR_TIMEOUT_NS,
             ),
         )

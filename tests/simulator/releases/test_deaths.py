@@ -4,18 +4,20 @@ import pytest
 
 from shoal.ipc.messages.workers import Loaded, LoadFailed
 from shoal.scheduler.core import events
-from tests.simulator import story
+from tests.simulator import simulation
+from tests.simulator.faults import Faults
 from tests.simulator.releases import world as releases
 from tests.simulator.releases.world import FAILS, ReleaseWorld, edition_of
-from tests.simulator.weather import Weather
 from tests.support.core.sources import MS, SECOND
 
 _STEPS = (events.Scan, events.TakeSnapshot, events.OpenRelease, events.Spawn, events.SaveHistory)
-# Their repositories have ensembles, callers and canaries, and the second has `stop_first`.
+# Two seeds whose repositories have ensembles, callers and canaries. The second has `stop_first`.
 PLAIN, STOP_FIRST = 2, 23
 
 
 class Scheduler(releases.Scheduler):
+    """Counts each scan, snapshot, worker start, load, save and rollout step as a step."""
+
     def _perform(self, effect):
         super()._perform(effect)
         is_rollout_step = isinstance(effect, events.WriteLog) and "rollout" in effect.text
@@ -48,14 +50,17 @@ class World(ReleaseWorld):
         return {edition_of(one.source.fingerprints[one.version]) for one in loads} - {None}
 
 
-def play(seed, change, fatal_step=None, death=None):
-    """Returns how many steps the change had, and the editions that ran at its end."""
-    world = World(seed, lambda random: Weather())
+def run_change(seed, change, fatal_step=None, death=None):
+    """Make one change, and call `death` at its step number `fatal_step`.
+
+    Return how many steps the change had, and the editions that ran at its end.
+    """
+    world = World(seed, lambda random: Faults())
     world.timeline.run_for(SECOND)
     world.deploy("")
     world.timeline.run_for(2 * SECOND)
-    world.weather = Weather(edits=1)  # Requests now make calls, and streams of any length.
-    world.fair_throughout = death is None
+    world.faults = Faults(edits=1)  # Requests now make calls, and streams of any length.
+    world.only_harmless_faults = death is None
     world.steps, world.fatal_step, world.death = 0, fatal_step, death
     for number in range(60):
         world.timeline.after(number * 25 * MS, world.call)
@@ -63,10 +68,11 @@ def play(seed, change, fatal_step=None, death=None):
     world.timeline.run_for(3 * SECOND)
     assert death or not world.shadowed or "is complete" in world.journal[-1]
     steps, world.steps, editions = world.steps, None, world.editions()
-    story.finish(world)
+    simulation.finish(world)
     return steps, editions
 
 
+# Each has its seed, the change, and the edition that must serve afterwards.
 CHANGES = {
     "switch": (PLAIN, lambda world: world.deploy(""), 3),
     "failed switch": (PLAIN, lambda world: world.deploy("raises"), 2),
@@ -82,17 +88,17 @@ DEATHS = (World.kill_worker, World.kill_newest_worker, World.kill_frontend, Worl
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_undisturbed_it_ends_on_the_right_edition_and_fails_no_request(name):
+def test_an_undisturbed_change_ends_on_the_right_edition_and_fails_no_request(name):
     seed, change, edition = CHANGES[name]
-    assert play(seed, change)[1] == {edition}
+    assert run_change(seed, change)[1] == {edition}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
 def test_with_a_death_at_each_step_no_request_meets_two_releases_and_nothing_leaks(name):
     seed, change, _ = CHANGES[name]
-    steps, _ = play(seed, change)
+    steps, _ = run_change(seed, change)
     assert steps > 10
     for step in range(1, steps + 1):
         for death in DEATHS:
-            play(seed, change, step, death)
+            run_change(seed, change, step, death)

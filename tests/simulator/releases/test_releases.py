@@ -6,49 +6,49 @@ from msgspec.structs import replace
 from shoal.scheduler.core.releases.reload_queue import ReloadQueue
 from shoal.scheduler.core.routing.tables import RouteTables
 from shoal.scheduler.core.routing.ties import ModelTies
+from tests.simulator.faults import Faults, all_faults
 from tests.simulator.releases.world import ReleaseWorld
 from tests.simulator.seeds import seed_ranges
-from tests.simulator.story import simulate
-from tests.simulator.timeline import BrokenPromiseError
-from tests.simulator.weather import Weather, storm
+from tests.simulator.simulation import simulate
+from tests.simulator.timeline import InvariantError
 
 
-def fair(random):
-    return Weather(edits=random.randint(2, 12), stop_under_load=random.random() < 0.1)
+def harmless(random):
+    return Faults(edits=random.randint(2, 12), stop_under_load=random.random() < 0.1)
 
 
-def foul(random):
-    return replace(storm(random), edits=random.randint(2, 12))
+def harmful(random):
+    return replace(all_faults(random), edits=random.randint(2, 12))
 
 
 @seed_ranges(20)
 def test_no_request_fails_or_meets_two_releases_through_deployments(seeds):
     for seed in seeds:
-        simulate(seed, fair, ReleaseWorld)
+        simulate(seed, harmless, ReleaseWorld)
 
 
 def test_workers_that_a_failed_switch_stopped_come_back_while_the_next_switch_waits():
-    simulate(290, fair, ReleaseWorld)
+    simulate(290, harmless, ReleaseWorld)
 
 
 @seed_ranges(20)
 def test_no_request_meets_two_releases_when_any_process_may_die(seeds):
     for seed in seeds:
-        simulate(seed, foul, ReleaseWorld)
+        simulate(seed, harmful, ReleaseWorld)
 
 
 @pytest.mark.slow
 def test_the_runs_reach_the_paths_that_they_are_meant_to_and_replay_exactly():
-    worlds = [simulate(seed, fair, ReleaseWorld) for seed in range(20, 70)]
+    worlds = [simulate(seed, harmless, ReleaseWorld) for seed in range(20, 70)]
     journal = "\n".join(line for world in worlds for line in world.journal)
     traces = ("switches together", "is complete", "changed again", "an operator rolled it back")
     assert [trace for trace in traces if trace not in journal] == []
-    assert simulate(20, fair, ReleaseWorld).timeline.digest == worlds[0].timeline.digest
+    assert simulate(20, harmless, ReleaseWorld).timeline.digest == worlds[0].timeline.digest
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("owner", "name", "broken", "harm"),
+    ("owner", "name", "broken", "message"),
     [
         (ModelTies, "groups", lambda ties, names, *_: [[one] for one in names], "two releases"),
         (
@@ -62,8 +62,8 @@ def test_the_runs_reach_the_paths_that_they_are_meant_to_and_replay_exactly():
     ],
     ids=["no ties", "calls go to the latest", "batches mix routes", "stop_first does not wait"],
 )
-def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, harm):
+def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, message):
     monkeypatch.setattr(owner, name, broken)
-    with pytest.raises(BrokenPromiseError, match=harm):
+    with pytest.raises(InvariantError, match=message):
         for seed in range(400):
-            simulate(seed, fair, ReleaseWorld)
+            simulate(seed, harmless, ReleaseWorld)

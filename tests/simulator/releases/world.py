@@ -23,14 +23,14 @@ FAILS = "fails every request"
 
 
 def edition_of(fingerprint):
-    """None for a model that deployments leave alone."""
+    """Return the edition in a fingerprint, or None for a model that deployments leave alone."""
     _, marked, edition = fingerprint.partition(":")[0].partition(" edition ")
     return int(edition) if marked else None
 
 
 class Repository(repository.Repository):
-    def __init__(self, random, weather):
-        super().__init__(random, weather)
+    def __init__(self, random, faults):
+        super().__init__(random, faults)
         names = list(self.folders)
         self.edition = 0
         self.deployed = [one for one in self.folders.values() if random.random() < 0.7]
@@ -40,7 +40,7 @@ class Repository(repository.Repository):
         for index, folder in enumerate(self.folders.values()):
             folder.stop_first = stop_first and random.random() < 0.5
             folder.mentions = tuple(names[:index]) if folder.kind is Kind.CALLER else None
-            folder.hint = lambda: None  # A new edition does that, for all at once.
+            folder.repair = lambda: None  # A new edition repairs all the models at once.
             if isinstance(folder, ModelFolder):
                 folder._traffic = traffic
                 folder.read = _safe_to_repeat(folder.read)
@@ -53,7 +53,7 @@ class Repository(repository.Repository):
         models = [one for one in self.deployed if isinstance(one, ModelFolder)]
         culprit = self._random.choice(models) if models else None
         for folder in self.deployed:
-            folder.ever_dropped = True  # By this, or by a rollback.
+            folder.ever_dropped = True  # This edition, or a rollback, may remove a version.
             mark = f"edition {self.edition}:{defect if folder is culprit else ''}"
             folder.versions = {
                 version: f"{folder.name} {version} {mark}"
@@ -66,6 +66,8 @@ def _safe_to_repeat(read):
 
 
 class Requests(requests.Requests):
+    """Also checks that no request meets two editions, or both a canary and its peer."""
+
     def __init__(self, owner):
         super().__init__(owner)
         self._editions = defaultdict(set)  # By request.
@@ -85,13 +87,13 @@ class Requests(requests.Requests):
             versions |= {load.version} if load.source.options.traffic[1:] else set()
             require(len(versions) < 2, f"{request} met a canary and its peer")
 
-    def _is_fair(self, request, failure):
+    def _is_excusable(self, request, failure):
         absent = failure.code is Code.UNAVAILABLE and request.version == 2
         stops_first = any(one.stop_first for one in self._world.repository.folders.values())
         return (
             FAILS in failure.message
             or (absent and stops_first)
-            or super()._is_fair(request, failure)
+            or super()._is_excusable(request, failure)
         )
 
 
@@ -105,7 +107,7 @@ class Worker(worker.Worker):
 class Scheduler(world.Scheduler):
     def _perform(self, effect):
         for name, history in effect.history.items() if isinstance(effect, SaveHistory) else ():
-            if history.hold and not history.hold.release:  # It came with what was rolled back.
+            if history.hold and not history.hold.release:  # The rollback has unloaded the model.
                 self._world.repository.folders[name].ever_removed = True
         super()._perform(effect)
 
@@ -116,8 +118,8 @@ class ReleaseWorld(world.PipelineWorld):
     requests_kind = Requests
     worker_kind = Worker
 
-    def __init__(self, seed, climate):
-        super().__init__(seed, climate)
+    def __init__(self, seed, choose_faults):
+        super().__init__(seed, choose_faults)
         self.shadowed = False
         self._shadows = self.timeline.chance(0.15)
 
@@ -153,7 +155,7 @@ class ReleaseWorld(world.PipelineWorld):
     def command_for(self, folder):
         return LoadModels(tuple(self.repository.folders))
 
-    def hint(self):
+    def repair(self):
         self.repository.deploy()
 
     def _ask_for_reload(self):

@@ -61,12 +61,12 @@ def test_a_broken_update_is_tried_again_ever_less_often_and_later_changes_still_
     assert waits_ns == [min(2**n * INTERVAL_NS, MAX_RETRY_NS) for n in range(1, 9)]
     assert rig.states == {1: "serving"}
     rig.holding = set()
-    rig.repository = {"m": source(versions={1: "mended"}), "n": source("n")}
+    rig.repository = {"m": source(versions={1: "fixed"}), "n": source("n")}
     rig.wait(2 * INTERVAL_NS)
     assert (list(rig.states.values()), rig.serving("n")) == (["serving"] * 2, [1])
 
 
-def test_a_load_that_failed_for_a_passing_cause_succeeds_with_no_change_to_its_files(rig):
+def test_a_load_that_failed_temporarily_succeeds_with_no_change_to_its_files(rig):
     rig.holding = {"loads"}
     rig.repository["m"] = source(versions={2: "b"})
     rig.wait(2 * INTERVAL_NS)
@@ -104,9 +104,9 @@ def test_removing_a_model_that_was_broken_at_start_up_makes_the_server_ready():
     assert rig.catalog.ready
 
 
-@pytest.mark.parametrize("interlude", [{"m": source(versions={2: "b"})}, {}])
-def test_a_change_that_a_reload_applied_between_two_polls_can_be_rolled_back(rig, interlude):
-    rig.repository = dict(interlude)
+@pytest.mark.parametrize("in_between", [{"m": source(versions={2: "b"})}, {}])
+def test_a_change_that_a_reload_applied_between_two_polls_can_be_rolled_back(rig, in_between):
+    rig.repository = dict(in_between)
     rig.reload()
     rig.repository = {"m": source()}
     rig.wait(2 * INTERVAL_NS)

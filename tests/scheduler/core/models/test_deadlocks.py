@@ -1,4 +1,4 @@
-"""Calls between models that wait for each other get an error, and no others do."""
+"""Calls between models get an error if they wait for each other, and only then."""
 
 from shoal.ipc.messages.inference import Cancel
 from shoal.scheduler.core.models.deadlocks import ASSUME_BLOCKED_NS, CHECK_INTERVAL_NS
@@ -8,6 +8,7 @@ from tests.support.core.sources import ensemble, source, step
 
 
 def deadlocked(rig, after_ns=CHECK_INTERVAL_NS):
+    """Wait, and return the calls that have been failed as deadlocks."""
     rig.wait(after_ns)
     failures = {call: reply.failure for call, reply in rig.returned.items() if reply.failure}
     return [call for call, failure in failures.items() if "deadlock" in failure.message]
@@ -39,7 +40,7 @@ def test_a_call_may_wait_for_any_instance_that_can_still_finish():
     assert deadlocked(rig) == [closing]
 
 
-def test_a_call_that_may_not_hold_up_its_batch_has_the_benefit_of_the_doubt():
+def test_a_call_that_may_not_hold_up_its_batch_fails_only_after_a_wait():
     rig = busy(source())
     call = rig.call("m", "m", blocking=False)
     assert deadlocked(rig, ASSUME_BLOCKED_NS - 1) == []

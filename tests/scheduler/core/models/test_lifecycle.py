@@ -248,7 +248,7 @@ def test_an_operators_unload_cancels_a_load():
 
 
 @pytest.mark.parametrize(
-    ("policy", "command", "code", "advice"),
+    ("policy", "command", "code", "hint"),
     [
         (None, LoadModel("m"), Code.UNAVAILABLE, "--model-control-mode=explicit"),
         (None, UnloadModel("m"), Code.UNAVAILABLE, "--model-control-mode=explicit"),
@@ -256,10 +256,10 @@ def test_an_operators_unload_cancels_a_load():
         (EXPLICIT, LoadModel("m", "{}", {"1/a": b""}), Code.INVALID_ARG, "--allow-model-upload"),
     ],
 )
-def test_a_command_that_cannot_be_obeyed_says_why(policy, command, code, advice):
+def test_a_command_that_cannot_be_obeyed_says_why(policy, command, code, hint):
     failure = failure_of(Rig(source(), policy=policy).ask(command))
     assert failure.code is code
-    assert advice in failure.message
+    assert hint in failure.message
 
 
 def test_a_scan_that_hangs_fails_its_reload_and_not_the_next():

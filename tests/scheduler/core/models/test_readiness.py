@@ -19,7 +19,7 @@ def asked(instances=1, times=1):
     return rig
 
 
-def objections(rig):
+def errors(rig):
     return [failure_of(answer) and failure_of(answer).message for answer in rig.answers.values()]
 
 
@@ -32,25 +32,25 @@ def test_a_model_without_the_hook_is_not_asked():
 def test_every_instance_must_agree_and_is_asked_once_for_all_who_wait():
     rig = asked(instances=2, times=3)
     rig.tell(1, IsReadyResult(""))
-    assert (objections(rig), len(rig.told(CallIsReady))) == ([], 2)
+    assert (errors(rig), len(rig.told(CallIsReady))) == ([], 2)
     rig.tell(2, IsReadyResult(""))
-    assert objections(rig) == [None] * 3
+    assert errors(rig) == [None] * 3
 
 
-def test_one_objection_is_enough():
+def test_one_instance_that_is_not_ready_makes_the_model_not_ready():
     rig = asked(instances=2)
     rig.tell(2, IsReadyResult("no database"))
-    assert objections(rig) == ["model 'm' is not ready: no database"]
+    assert errors(rig) == ["model 'm' is not ready: no database"]
 
 
 def test_a_hook_that_hangs_means_not_ready():
     rig = asked()
     rig.wait(PROBE_LIMIT_NS)
     rig.tell(1, IsReadyResult(""))
-    assert objections(rig) == ["model 'm' is not ready: its is_ready took longer than 5 s"]
+    assert errors(rig) == ["model 'm' is not ready: its is_ready took longer than 5 s"]
 
 
 def test_a_worker_that_dies_leaves_no_question_open_and_its_model_ready():
     rig = asked()
     rig.exit(how="was killed")
-    assert objections(rig) == [None]
+    assert errors(rig) == [None]

@@ -1,4 +1,4 @@
-"""Where a rollback leads, whom it takes along, and how long it lasts."""
+"""Where a rollback leads, which models go back with it, and how long it lasts."""
 
 import pytest
 
@@ -9,16 +9,12 @@ from shoal.scheduler.core.limits import ControlPolicy
 from shoal.scheduler.core.releases.history import MAX_ENTRIES, MAX_KEPT_RELEASES, SAVE_LIMIT_NS
 from tests.support.core.rig import Rig, failure_of
 from tests.support.core.sources import SECOND, ensemble, source, step
-
-CHAIN = ensemble("m", step("a", y="p"), step("b", "p"))
+from tests.support.core.tied_models import CHAIN, served
 
 
 def at(number, *names):
+    """Return a source for each model, with only this version."""
     return [source(name, {number: "files"}) for name in names]
-
-
-def served(rig, names="abc"):
-    return [rig.serving(name)[-1] for name in names]
 
 
 def restarted(rig, **settings):
@@ -32,7 +28,7 @@ def rig():
     return rig
 
 
-def test_it_undoes_later_changes_to_the_models_that_it_takes_along(rig):
+def test_a_rollback_undoes_later_changes_to_the_models_that_it_takes_along(rig):
     rig.reload(*at(3, "b"))
     rig.ask(Rollback("a"))
     assert served(rig) == [1, 1, 2]
@@ -45,7 +41,7 @@ def test_a_model_that_changed_alone_goes_back_alone(rig):
 
 
 @pytest.mark.parametrize("mode", ["none", "poll", "explicit"])
-def test_it_lasts_through_reloads_polls_and_restarts_and_ends_for_all_at_one_change(rig, mode):
+def test_a_rollback_outlasts_reloads_polls_and_restarts_until_any_model_changes(rig, mode):
     rig.ask(Rollback("a"))
     rig = restarted(rig, policy=ControlPolicy(mode=mode, startup_models=("m", "c")))
     rig.wait(100 * SECOND)
@@ -55,7 +51,7 @@ def test_it_lasts_through_reloads_polls_and_restarts_and_ends_for_all_at_one_cha
     assert served(rig) == served(restarted(rig)) == [2, 3, 2]
 
 
-def test_changed_files_that_do_not_load_leave_it_in_force(rig):
+def test_changed_files_that_do_not_load_leave_a_rollback_in_force(rig):
     rig.ask(Rollback("a"))
     rig.reload(BrokenModel("b", "line 3"))
     rig.reload(*at(2, "b"))
@@ -92,7 +88,7 @@ def test_a_model_that_came_with_the_release_goes_if_the_earlier_code_would_call_
     assert [rig.serving(name) for name in "mab"] == [[1], [], [2]]
 
 
-def test_files_that_failed_to_end_it_stay_out_after_a_restart_until_a_reload(rig):
+def test_files_that_failed_to_end_a_rollback_stay_out_after_a_restart_until_a_reload(rig):
     rig.ask(Rollback("a"))
     rig.reload(BrokenModel("b", "line 3"))
     rig = restarted(rig)
@@ -101,7 +97,7 @@ def test_files_that_failed_to_end_it_stay_out_after_a_restart_until_a_reload(rig
     assert served(rig, "ab") == [2, 3]
 
 
-def test_a_release_that_it_passed_on_the_way_back_can_be_deployed_again(rig):
+def test_a_release_that_rollbacks_passed_on_the_way_back_can_be_deployed_again(rig):
     rig.reload(*at(3, "c"))
     rig.ask(Rollback("c"))
     rig.ask(Rollback("c"))
@@ -119,7 +115,7 @@ def test_only_an_operator_can_unload_in_any_mode_what_only_a_rollback_keeps(rig)
     assert (rig.serving("c"), "c" in restarted(rig).models) == ([], False)
 
 
-def test_it_needs_no_repository(rig):
+def test_a_rollback_needs_no_repository(rig):
     rig.holding = {"scans"}
     rig.ask(Rollback("c"))
     rig.holding = set()
@@ -135,7 +131,7 @@ def test_a_release_that_is_no_longer_stored_fails_the_whole_rollback(rig):
     assert rig.ask(GetHistory("a")).history.history.hold is None
 
 
-def test_it_is_answered_once_it_is_on_disk_and_says_if_it_is_not(rig):
+def test_a_rollback_is_answered_once_it_is_on_disk_and_says_if_it_is_not(rig):
     rig.holding = {"saves"}
     assert rig.ask(Rollback("c")) is None
     rig.handle(HistorySaved(rig.done(SaveHistory)[-1].ticket, "No space left on device"))

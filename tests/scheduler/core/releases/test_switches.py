@@ -12,18 +12,9 @@ from shoal.scheduler.core.releases.snapshots import STALL_LIMIT_NS
 from tests.support.core.pipeline_rig import PipelineRig, decoupled
 from tests.support.core.rig import FRONTEND
 from tests.support.core.sources import MS, SECOND, ensemble, source, step
+from tests.support.core.tied_models import CHAIN, NEW, chain, outcomes, served, updates
 
-CHAIN = ensemble("m", step("a", y="p"), step("b", "p"))
-NEW = {2: "new"}
 POLL = ControlPolicy(mode="poll", poll_interval_ns=SECOND)
-
-
-def chain(**settings):
-    return PipelineRig(CHAIN, source("a"), source("b"), source("c"), **settings)
-
-
-def updates(*names, **options):
-    return [source(name, NEW, **options) for name in names]
 
 
 def loading(rig, name):
@@ -31,14 +22,6 @@ def loading(rig, name):
         p for p, w in rig.workers.items() if (w.state, w.load.source.name) == ("loading", name)
     ]
     return peer
-
-
-def served(rig, names="abc"):
-    return [rig.serving(name)[-1] for name in names]
-
-
-def outcomes(rig):
-    return {one.model: one.change for one in list(rig.answers.values())[-1].outcomes}
 
 
 def test_steps_wait_for_each_other_and_an_unrelated_model_for_neither():
@@ -189,7 +172,7 @@ def test_stop_first_lets_begun_requests_end_and_holds_new_ones_within_limits():
     assert rig.results == {1: "ok", 2: "CANCELLED", 4: "UNAVAILABLE"}
 
 
-def test_a_request_that_outstays_stop_first_fails_and_does_not_go_on_with_the_new_release():
+def test_a_request_that_outlasts_the_stop_first_limit_fails_and_never_meets_the_new_release():
     rig = PipelineRig(CHAIN, source("a"), source("b", stream_drain_ns=SECOND))
     rig.send()
     rig.reload(*updates("a"), *updates("b", stop_first=True))

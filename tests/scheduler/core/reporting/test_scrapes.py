@@ -29,7 +29,7 @@ SECOND = 1000 * MS
 
 
 def scrape(rig, *metrics_config, pages=None):
-    """Each series' value, by its text."""
+    """Return the value of each series, by its name and labels."""
 
     async def ask(command):
         answer = msgspec.msgpack.decode(msgspec.msgpack.encode(rig.ask(command)), type=MetricsReply)
@@ -82,7 +82,7 @@ def test_times_and_batch_sizes_fall_in_their_buckets_with_inclusive_bounds():
     assert found[f"shoal_batch_size_sum{{{M}}}"] == 7
 
 
-def test_a_full_queue_a_timeout_and_memory_are_causes_and_a_cancel_is_none():
+def test_a_full_queue_a_timeout_and_full_memory_count_as_refusals_but_a_cancel_does_not():
     rig = Rig(queued(QueuePolicy(3, timeout_ns=10 * MS)))
     rig.send()
     rig.send(4)
@@ -91,14 +91,14 @@ def test_a_full_queue_a_timeout_and_memory_are_causes_and_a_cancel_is_none():
     assert refusals(rig) == {"queue_full": 1, "queue_timeout": 2, "memory": 1}
 
 
-def test_a_deadline_is_a_cause():
+def test_a_missed_deadline_counts_as_a_refusal():
     rig = Rig(source(latency_target_ns=10 * MS))
     rig.send(2)
     rig.wait(10 * MS)
     assert refusals(rig) == {"deadline": 1}
 
 
-def test_losing_ones_place_to_a_higher_priority_is_a_cause():
+def test_a_request_that_a_higher_priority_displaces_counts_as_a_refusal():
     rig = Rig(queued(levels=2, default_level=2), queue_requests=1)
     rig.send()
     rig.send()
@@ -106,7 +106,7 @@ def test_losing_ones_place_to_a_higher_priority_is_a_cause():
     assert refusals(rig) == {"priority": 1}
 
 
-def test_a_model_whose_workers_keep_failing_shows_in_every_way():
+def test_a_model_whose_workers_keep_failing_shows_in_the_metrics_and_the_status():
     rig = Rig(source())
     rig.holding.add("loads")
     for _ in range(4):
@@ -152,7 +152,7 @@ def test_restarts_and_work_outlast_a_reload_which_is_counted_by_its_outcome():
     rig.holding.add("loads")
     rig.reload(source(versions={1: "broken"}))
     rig.load(failure="no")
-    rig.reload(source(versions={1: "mended"}))
+    rig.reload(source(versions={1: "fixed"}))
     rig.wait(250 * MS)
     rig.load()
     rig.handle(events.FrontendJoined(-3), events.Exited(-3))

@@ -1,4 +1,4 @@
-"""When a rollout goes back, and when a canary loses its traffic."""
+"""When a rollout goes on to its next step, and when it goes back."""
 
 import random
 
@@ -13,11 +13,8 @@ from shoal.scheduler.core.releases.verdict import (
     is_slower,
     may_fail_more,
 )
-from tests.support.core.pipeline_rig import PipelineRig
-from tests.support.core.rig import FRONTEND, Rig
-from tests.support.core.sources import MS, SECOND, ensemble, source, step
-
-SPLIT = {"versions": {1: "a", 2: "b"}, "traffic": ((1, 50), (2, 50))}
+from tests.support.core.rig import Rig
+from tests.support.core.sources import MS, SECOND, source
 
 
 def timed(*times_ms):
@@ -143,44 +140,3 @@ def test_a_change_to_a_tied_model_ends_a_rollout_and_loads_both():
     rig = rolling_out()
     rig.reload(source("caller", calls=("m",)))
     assert (report(rig).state, rig.serving(), rig.serving("caller")) == ("rolled_back", [2], [1])
-
-
-def exercise(rig, model="m", failing=(2,), pinned=False):
-    for version in (1, 2) * 10:
-        request = rig.request(model=model, version=version)
-        request.pinned = pinned
-        rig.tell(FRONTEND, request)
-        rig.finish(raised=version in failing)
-    rig.wait(SECOND)
-
-
-@pytest.mark.parametrize(
-    ("how", "left"),
-    [
-        ({}, [1]),
-        ({"failing": (1,)}, [2]),
-        ({"failing": (1, 2)}, [1, 2]),
-        ({"pinned": True}, [1, 2]),
-    ],
-    ids=["the canary fails", "its peer fails", "both fail", "a client that names it is at fault"],
-)
-def test_a_version_loses_its_traffic_only_if_it_alone_fails(how, left):
-    rig = Rig(source(**SPLIT))
-    exercise(rig, **how)
-    assert [version for version, _ in rig.models["m"].traffic] == left
-
-
-def test_a_demotion_outlasts_a_reload_until_the_canarys_files_change():
-    rig = Rig(source(**SPLIT))
-    exercise(rig)
-    rig.reload()
-    assert rig.models["m"].traffic == ((1, 50),)
-    rig.reload(source(**SPLIT | {"versions": {1: "a", 2: "mended"}}))
-    assert rig.models["m"].traffic == SPLIT["traffic"]
-
-
-def test_tied_canaries_with_the_same_split_lose_their_traffic_together():
-    models = (source(name, **SPLIT) for name in "abc")
-    rig = PipelineRig(ensemble("m", step("a", y="p"), step("b", "p")), *models)
-    exercise(rig, "b")
-    assert [len(rig.models[name].traffic) for name in "abc"] == [1, 1, 2]

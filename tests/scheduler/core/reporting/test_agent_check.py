@@ -24,7 +24,7 @@ def weight(rig):
 
 
 def serve(rig, batch_ns, clients=1, duration_ns=15 * SECOND):
-    """Keep this many requests inside, and return the weight after each batch."""
+    """Keep `clients` requests in the server, and return the weight after each batch."""
     weights = []
     rig.send(clients)
     for _ in range(duration_ns // batch_ns):
@@ -46,14 +46,14 @@ def test_without_the_agent_nothing_wakes_an_idle_scheduler():
     assert (rig.core.agent, rig.core.next_deadline_ns()) == (None, NEVER)
 
 
-def test_it_drains_until_the_models_have_loaded():
+def test_the_server_drains_until_the_models_have_loaded():
     rig = Rig(source(), policy=AGENT, holding=["loads"])
     assert state(rig) == "drain"
     rig.load()
     assert rig.core.agent.reply() == "up ready 100%\n"
 
 
-def test_it_drains_on_request_and_comes_back():
+def test_the_server_drains_on_request_and_comes_back():
     rig = Rig(source(), policy=AGENT)
     rig.ask(SetDraining(True))
     assert state(rig) == "drain"
@@ -61,13 +61,13 @@ def test_it_drains_on_request_and_comes_back():
     assert state(rig) == "ready"
 
 
-def test_it_drains_from_the_first_moment_of_a_stop():
+def test_the_server_drains_from_the_first_moment_of_a_stop():
     rig = Rig(source(), policy=AGENT, drain_ns=5 * SECOND)
     rig.handle(events.StopSignalled())
     assert state(rig) == "drain"
 
 
-def test_it_drains_while_no_frontend_is_connected():
+def test_the_server_drains_while_no_frontend_is_connected():
     rig = Rig(source(), policy=AGENT)
     rig.handle(events.Exited(FRONTEND))
     assert state(rig) == "drain"
@@ -76,7 +76,7 @@ def test_it_drains_while_no_frontend_is_connected():
 
 
 @pytest.mark.parametrize(("strict", "reply"), [(True, "up drain 50%\n"), (False, "up ready 50%\n")])
-def test_an_unavailable_model_drains_it_only_under_strict_readiness(strict, reply):
+def test_an_unavailable_model_drains_the_server_only_under_strict_readiness(strict, reply):
     policy = ControlPolicy(agent=True, strict_readiness=strict)
     rig = GpuRig(on_gpus("m", gpus=[0]), on_gpus("n", gpus=[1]), policy=policy)
     rig.fault("GPU-0", "xid79")

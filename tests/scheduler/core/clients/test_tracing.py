@@ -24,7 +24,7 @@ def timings(rig):
     return [message.timing for message in sent(rig, JobTimed)]
 
 
-def stays(timing):
+def attempts(timing):
     return [(one.started_ns // MS, one.ended_ns // MS, one.requests) for one in timing.attempts]
 
 
@@ -41,7 +41,7 @@ def test_only_a_traced_job_is_timed_from_its_arrival_to_its_answer():
         rig.wait(2 * MS)
         rig.finish()
     (timing,) = timings(rig)
-    assert (timing.arrived_ns, stays(timing), timing.ended_ns) == (MS, [(3, 5, 1)], 5 * MS)
+    assert (timing.arrived_ns, attempts(timing), timing.ended_ns) == (MS, [(3, 5, 1)], 5 * MS)
     assert (timing.model, timing.parent, timing.error, timing.left_waiting) == ("m", 0, "", False)
 
 
@@ -53,7 +53,7 @@ def test_a_job_that_is_run_again_has_both_attempts():
     rig.wait(MS)
     rig.finish_all()
     (timing,) = timings(rig)
-    assert (stays(timing), timing.error) == ([(0, 1, 2), (1, 2, 1)], "")
+    assert (attempts(timing), timing.error) == ([(0, 1, 2), (1, 2, 1)], "")
     assert [one.error for one in timing.attempts] == ["the model objects", ""]
 
 
@@ -64,8 +64,8 @@ def test_a_crash_ends_the_attempt_and_a_cancel_ends_the_wait():
     rig.tell(FRONTEND, Cancel(2))
     rig.crash()
     cancelled, crashed = timings(rig)
-    assert (stays(cancelled), cancelled.left_waiting) == ([], True)
-    assert (stays(crashed), crashed.left_waiting) == ([(0, 1, 1)], False)
+    assert (attempts(cancelled), cancelled.left_waiting) == ([], True)
+    assert (attempts(crashed), crashed.left_waiting) == ([(0, 1, 1)], False)
     assert ("cancelled" in cancelled.error, "SIGSEGV" in crashed.error) == (True, True)
 
 
@@ -98,16 +98,16 @@ def test_a_model_follows_the_server_except_in_what_is_set_for_it():
 
 
 @pytest.mark.parametrize(
-    ("tracing", "model", "changes", "complaint"),
+    ("tracing", "model", "changes", "message"),
     [
         (ON, "", {"rate": 0, "count": 1}, "cannot be set to 0"),
         (ON, "absent", {"rate": 1}, "absent"),
         (Tracing(), "m", {"level": 1}, "mode=opentelemetry"),
     ],
 )
-def test_a_refused_change_changes_nothing(tracing, model, changes, complaint):
+def test_a_refused_change_changes_nothing(tracing, model, changes, message):
     rig = Rig(source(), tracing=tracing)
-    assert complaint in failure_of(change(rig, model, **changes)).message
+    assert message in failure_of(change(rig, model, **changes)).message
     assert change(rig, "m").tracing == tracing
 
 

@@ -7,10 +7,10 @@ from shoal.ipc.messages.commands import LoadModel, Reload, UnloadModel
 from shoal.scheduler.core.control.scans import MAX_WAITING_SCANS
 from shoal.scheduler.core.events import StopSignalled
 from shoal.scheduler.core.limits import ControlPolicy
-from tests.scheduler.core.releases.test_switches import CHAIN, NEW, chain, outcomes, served, updates
 from tests.support.core.pipeline_rig import PipelineRig
 from tests.support.core.rig import failure_of
 from tests.support.core.sources import ensemble, source, step
+from tests.support.core.tied_models import CHAIN, NEW, chain, outcomes, served, updates
 
 EXPLICIT = ControlPolicy(mode="explicit")
 ALL_LOADED = ControlPolicy(mode="explicit", startup_models=("*",))
@@ -24,7 +24,7 @@ def slow_to_load():
 
 
 def results(rig):
-    """In the order of the answers."""
+    """Return each command's number and result, in the order that they were answered."""
     return [
         (number, failure_of(answer).message if failure_of(answer) else answer.outcomes[-1].change)
         for number, answer in rig.answers.items()

@@ -1,4 +1,4 @@
-"""Who holds a custom metric's series, and for how long."""
+"""Which models own a custom metric's series, and how long it lasts."""
 
 import pytest
 from msgspec.structs import replace

@@ -1,4 +1,4 @@
-"""`shoal.idle_unload_secs`."""
+"""`shoal.idle_unload_secs`: an idle model stops its workers, and a request starts them again."""
 
 import pytest
 
@@ -13,19 +13,19 @@ from tests.support.core.sources import MS, SECOND, ensemble, source, step
 IDLE_NS = 10 * SECOND
 
 
-def drowsy(**traits):
+def idle_unloading(**traits):
     return source(idle_unload_ns=IDLE_NS, **traits)
 
 
 def asleep(*others, **traits):
-    rig = PipelineRig(drowsy(**traits), *others)
+    rig = PipelineRig(idle_unloading(**traits), *others)
     rig.wait(IDLE_NS)
     assert rig.workers == {}
     return rig
 
 
 def test_workers_stop_when_the_model_has_been_idle_since_its_last_answer():
-    rig = PipelineRig(drowsy(instances=2))
+    rig = PipelineRig(idle_unloading(instances=2))
     rig.send()
     rig.wait(25 * SECOND)
     rig.finish()
@@ -57,14 +57,14 @@ def test_requests_start_the_workers_and_wait_whatever_the_target():
 
 
 def test_a_request_that_comes_while_the_workers_are_stopping_gets_new_ones():
-    rig = PipelineRig(drowsy(), holding=["exits"])
+    rig = PipelineRig(idle_unloading(), holding=["exits"])
     rig.wait(IDLE_NS)
     rig.send()
     rig.finish()
     assert (rig.states, rig.results) == ({1: "stopping", 2: "serving"}, {1: "ok"})
 
 
-def test_it_sleeps_again_if_the_request_that_woke_it_is_cancelled():
+def test_a_model_sleeps_again_if_the_request_that_woke_it_is_cancelled():
     rig = asleep()
     rig.holding.add("loads")
     rig.tell(FRONTEND, Cancel(rig.send()))
@@ -73,14 +73,14 @@ def test_it_sleeps_again_if_the_request_that_woke_it_is_cancelled():
     assert rig.workers == {}
 
 
-def test_a_step_wakes_it():
+def test_a_step_of_an_ensemble_wakes_a_model():
     rig = asleep(ensemble("e", step("m")))
     rig.send(model="e")
     rig.answer("m")
     assert rig.results == {1: "ok"}
 
 
-def test_an_open_stream_keeps_it_awake():
+def test_an_open_stream_keeps_a_model_awake():
     rig = PipelineRig(decoupled(idle_unload_ns=IDLE_NS))
     rig.send()
     (infer,) = rig.defer()
@@ -92,7 +92,7 @@ def test_an_open_stream_keeps_it_awake():
     assert rig.workers == {}
 
 
-def test_if_it_cannot_load_again_its_requests_are_told_why_and_it_recovers():
+def test_if_a_model_cannot_load_again_its_requests_are_told_why_and_it_recovers():
     rig = asleep()
     rig.holding.add("loads")
     rig.send()
@@ -110,10 +110,10 @@ def test_if_it_cannot_load_again_its_requests_are_told_why_and_it_recovers():
 @pytest.mark.parametrize(
     ("model", "change", "at_once", "on_demand"),
     [
-        (drowsy(), Change.UNCHANGED, 0, 1),
-        (drowsy(instances=3), Change.UPDATED, 0, 3),
-        (drowsy(versions={1: "second"}), Change.UPDATED, 1, 1),
-        (drowsy(versions={1: "second"}, stop_first=True), Change.UPDATED, 1, 1),
+        (idle_unloading(), Change.UNCHANGED, 0, 1),
+        (idle_unloading(instances=3), Change.UPDATED, 0, 3),
+        (idle_unloading(versions={1: "second"}), Change.UPDATED, 1, 1),
+        (idle_unloading(versions={1: "second"}, stop_first=True), Change.UPDATED, 1, 1),
         (source(), Change.UPDATED, 1, 1),
     ],
     ids=["no change", "more instances", "new files", "new files, stopping first", "turned off"],
@@ -129,7 +129,7 @@ def test_a_reload_starts_workers_only_if_it_must(model, change, at_once, on_dema
 def test_a_version_that_wakes_while_another_loads_goes_on_serving():
     rig = asleep()
     rig.holding.add("loads")
-    rig.reload(drowsy(versions={1: "first", 2: "first"}))
+    rig.reload(idle_unloading(versions={1: "first", 2: "first"}))
     rig.send(version=1)
     rig.load()
     rig.holding.clear()
@@ -140,7 +140,7 @@ def test_a_version_that_wakes_while_another_loads_goes_on_serving():
     assert rig.results == {1: "ok", 2: "ok"}
 
 
-def test_the_server_stops_without_waking_it():
+def test_the_server_stops_without_waking_a_model():
     rig = asleep()
     rig.handle(events.StopSignalled(), events.FrontendsStopped())
     assert (len(rig.done(events.Exit)), len(rig.done(events.Spawn))) == (1, 1)

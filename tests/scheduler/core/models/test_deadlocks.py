@@ -1,13 +1,14 @@
-"""Calls between models that wait for each other get an error, and no others do."""
+"""Calls between models get an error if they wait for each other, and only then."""
 
 from shoal.ipc.messages.inference import Cancel
-from shoal.scheduler.core.models.deadlocks import CHECK_INTERVAL_NS, DOUBT_NS
+from shoal.scheduler.core.models.deadlocks import ASSUME_BLOCKED_NS, CHECK_INTERVAL_NS
 from tests.support.core.pipeline_rig import PipelineRig
 from tests.support.core.rig import FRONTEND
 from tests.support.core.sources import ensemble, source, step
 
 
 def deadlocked(rig, after_ns=CHECK_INTERVAL_NS):
+    """Wait, and return the calls that have been failed as deadlocks."""
     rig.wait(after_ns)
     failures = {call: reply.failure for call, reply in rig.returned.items() if reply.failure}
     return [call for call, failure in failures.items() if "deadlock" in failure.message]
@@ -26,23 +27,23 @@ def test_only_the_call_that_closes_a_cycle_fails():
     rig.send(model="bystander")
     rig.wait(1)
     rig.call("bystander", "m")
-    assert deadlocked(rig, 2 * DOUBT_NS) == [closing]
+    assert deadlocked(rig, 2 * ASSUME_BLOCKED_NS) == [closing]
 
 
 def test_a_call_may_wait_for_any_instance_that_can_still_finish():
     rig = busy(source(instances=2))
     rig.send()
     rig.call("m", "m", peer=1)
-    assert deadlocked(rig, 2 * DOUBT_NS) == []
+    assert deadlocked(rig, 2 * ASSUME_BLOCKED_NS) == []
     rig.wait(1)
     closing = rig.call("m", "m", peer=2)
     assert deadlocked(rig) == [closing]
 
 
-def test_a_call_that_may_not_hold_up_its_batch_has_the_benefit_of_the_doubt():
+def test_a_call_that_may_not_hold_up_its_batch_fails_only_after_a_wait():
     rig = busy(source())
     call = rig.call("m", "m", blocking=False)
-    assert deadlocked(rig, DOUBT_NS - 1) == []
+    assert deadlocked(rig, ASSUME_BLOCKED_NS - 1) == []
     assert deadlocked(rig) == [call]
 
 
@@ -50,7 +51,7 @@ def test_a_call_that_was_given_up_closes_no_cycle():
     rig = busy(source(), source("n"))
     rig.tell(1, Cancel(rig.call("m", "n")))
     rig.call("n", "m")
-    assert deadlocked(rig, 2 * DOUBT_NS) == []
+    assert deadlocked(rig, 2 * ASSUME_BLOCKED_NS) == []
 
 
 def test_a_cycle_through_an_ensemble_is_found():

@@ -25,9 +25,11 @@ from shoal.scheduler.core.control.commands import CommandHandler
 from shoal.scheduler.core.control.logging import LogControl
 from shoal.scheduler.core.control.models import ModelControl
 from shoal.scheduler.core.control.polling import Poller
+from shoal.scheduler.core.control.registry import ModelRegistry
 from shoal.scheduler.core.control.releases import ReleaseCommands
+from shoal.scheduler.core.control.repository_api import RepositoryApi
 from shoal.scheduler.core.control.request_queue import ControlQueue
-from shoal.scheduler.core.control.scans import Scans
+from shoal.scheduler.core.control.scans import ScanQueue
 from shoal.scheduler.core.control.shutdown import Shutdown
 from shoal.scheduler.core.custom_metrics import CustomMetrics
 from shoal.scheduler.core.ensembles.ensemble import Ensemble
@@ -41,7 +43,7 @@ from shoal.scheduler.core.limits import ControlPolicy, Limits
 from shoal.scheduler.core.memory.cache import ResponseCache
 from shoal.scheduler.core.memory.ledger import Ledger
 from shoal.scheduler.core.memory.segments import Segments
-from shoal.scheduler.core.models.deadlocks import Deadlocks
+from shoal.scheduler.core.models.deadlocks import DeadlockDetector
 from shoal.scheduler.core.models.lifecycle import ModelLifecycle
 from shoal.scheduler.core.models.sequence_routes import SequenceRoutes
 from shoal.scheduler.core.outbox import Outbox
@@ -49,19 +51,19 @@ from shoal.scheduler.core.peers import PeerTable
 from shoal.scheduler.core.pools.pool import WorkerPool
 from shoal.scheduler.core.queues.dispatcher import Dispatcher
 from shoal.scheduler.core.queues.stateless import StatelessDispatcher
-from shoal.scheduler.core.releases.canaries import Canaries
+from shoal.scheduler.core.releases.canaries import CanaryMonitor
 from shoal.scheduler.core.releases.history import ReleaseHistory
+from shoal.scheduler.core.releases.planner import SwitchPlanner
 from shoal.scheduler.core.releases.reload_queue import ReloadQueue
 from shoal.scheduler.core.releases.retention import Retention
 from shoal.scheduler.core.releases.rollout import Rollout
 from shoal.scheduler.core.releases.snapshots import Snapshots
 from shoal.scheduler.core.releases.staging import OrderStaging
 from shoal.scheduler.core.releases.switch import Switch
-from shoal.scheduler.core.releases.switches import Switches
 from shoal.scheduler.core.releases.tied_changes import TiedChanges
 from shoal.scheduler.core.reporting.agent_check import AgentCheck
 from shoal.scheduler.core.reporting.overview import StatusReporter
-from shoal.scheduler.core.reporting.scrapes import Scrapes
+from shoal.scheduler.core.reporting.scrapes import ScrapeReporter
 from shoal.scheduler.core.requests.queue_space import QueueSpace
 from shoal.scheduler.core.requests.spans import JobTracer
 from shoal.scheduler.core.routing.directory import ModelDirectory
@@ -89,7 +91,7 @@ class Parts:
         self.peers = peers = PeerTable()
         self.lag = ClockLag(limits.epoch_ns)
         self.tickets = count(1)  # Numbers for jobs and the like, unique within this scheduler.
-        self.models: dict[str, ModelLifecycle] = {}  # Only `ModelControl` adds and removes.
+        self.models: dict[str, ModelLifecycle] = {}  # Only `ModelRegistry` adds and removes.
         models = self.models
 
         # Shared memory, and requests.
@@ -127,7 +129,7 @@ class Parts:
         self.load_slots = LoadSlots(limits.concurrent_loads, timers)
         self.devices = DeviceHealth(limits.gpus, timers, outbox, peers)
         self.metrics = CustomMetrics()
-        self.deadlocks = Deadlocks(timers, outbox, models, self.limiter)
+        self.deadlocks = DeadlockDetector(timers, outbox, models, self.limiter)
 
         # Frontends.
         self.catalog = catalog = CatalogPublisher(policy.strict_readiness, limits, timers, outbox)
@@ -138,36 +140,58 @@ class Parts:
 
         # Releases, and the commands that change them.
         self.history = history = ReleaseHistory(stored, self.lag, timers, outbox, models, ties)
-        self.scans = Scans(timers, outbox, directory)
+        self.scans = ScanQueue(timers, outbox, directory)
         self.snapshots = Snapshots(timers, outbox)
         self.staging = OrderStaging(history, self.snapshots, timers, models, ties, self.devices)
-        self.switches = Switches(
+        self.planner = SwitchPlanner(
             catalog, history, self.create_switch, limits, models, ties, self.devices
         )
         self.retention = Retention(history, timers, outbox, models)
+        registry = ModelRegistry(models, self.create_model)
+        tied = TiedChanges(history, models, ties)
         self.control = control = ModelControl(
             policy,
             models,
-            self.create_model,
+            registry,
             outbox=outbox,
-            cache=self.cache,
             catalog=catalog,
             history=history,
             scans=self.scans,
             staging=self.staging,
-            switches=self.switches,
-            tied=TiedChanges(history, models, ties),
+            planner=self.planner,
+            tied=tied,
+        )
+        repository_api = RepositoryApi(
+            policy,
+            models,
+            registry,
+            cache=self.cache,
+            control=control,
+            history=history,
+            staging=self.staging,
+            tied=tied,
             queue=ControlQueue(timers, models),
         )
-        canaries = Canaries(timers, outbox, ties)
+        canaries = CanaryMonitor(timers, outbox, ties)
         sequence_routes = SequenceRoutes(
             timers, ledger, models, ties, self.tables, self.interceptors, self.step_order
         )
-        control.watch_models(canaries.model_changed)
-        control.watch_models(sequence_routes.model_changed)
-        control.watch_models(lambda model: self.retention.review())
+        registry.watch(canaries.model_changed)
+        registry.watch(sequence_routes.model_changed)
+        registry.watch(lambda model: self.retention.review())
         ties.report_new_callers_to(control.note_caller)
-        self.shutdown = Shutdown(control, catalog, limits, timers, outbox, peers, ledger, models)
+        self.shutdown = Shutdown(
+            control,
+            repository_api,
+            registry,
+            catalog,
+            limits,
+            timers,
+            outbox,
+            peers,
+            ledger,
+            models,
+        )
         self.status = StatusReporter(
             catalog=catalog,
             history=history,
@@ -188,11 +212,13 @@ class Parts:
             directory=directory,
             devices=self.devices,
             control=control,
+            repository_api=repository_api,
             releases=ReleaseCommands(
                 control,
+                registry,
                 history,
                 self.staging,
-                self.switches,
+                self.planner,
                 self.retention,
                 self.create_rollout,
                 outbox,
@@ -203,7 +229,7 @@ class Parts:
             tracing=self.tracing,
             regions=RegionList(catalog),
             status=self.status,
-            scrapes=Scrapes(
+            scrapes=ScrapeReporter(
                 self.frontend_counts,
                 limits,
                 timers,
@@ -353,7 +379,7 @@ class Parts:
         return ModelCaller(
             peer,
             generation,
-            partial(self.commands.handle, asker=generation),
+            partial(self.commands.handle, caller=generation),
             self.deadlocks.watch,
             timers=self.timers,
             outbox=self.outbox,

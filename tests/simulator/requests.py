@@ -50,7 +50,7 @@ class Request(Struct):
         self.runs += 1
         require(load.source.name == self.model, f"{self} ran on another model")
         require(self.version in (None, load.version), f"{self} ran on another version")
-        most = 2 + min(self.blameless_runs, MAX_EVICTIONS)
+        most = 2 + min(self.blameless_runs, MAX_BLAMELESS_RETRIES)
         require(self.runs == 1 or (self.runs <= most and alone), f"{self} was retried wrongly")
 
 

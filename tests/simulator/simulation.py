@@ -195,7 +195,7 @@ def _check_for_leaks(world):
         lambda: len(parts.generations.sinks) == len(generations()) == versions,
         "a leak: a generation was not disposed of",
     )
-    expect(world, lambda: parts.tables.at_rest, "a leak: an earlier route is still kept")
+    expect(world, lambda: parts.tables.keeps_only_current, "a leak: an earlier route is still kept")
     require(not parts.interceptors.active, "a leak: an interceptor is still installed")
     require(len(set(parts.generations.by_id.values())) == versions, "a leak: a generation")
     require(not any(generation.pending for generation in generations()), "a queue is left")

@@ -130,7 +130,7 @@ class DeadlockDetector:
         if isinstance(runner, SplitRequest):
             return _Wait(list(runner.steps))
         if isinstance(runner, BatchRunner) and runner in by_runner:
-            moved_ns = runner.stream_moved_ns(waiter)
+            moved_ns = runner.stream_progress_ns(waiter)
             if moved_ns is None or now_ns - moved_ns >= ASSUME_BLOCKED_NS:
                 return _Wait([by_runner[runner]])
         return _Wait([])

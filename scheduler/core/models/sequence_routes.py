@@ -89,7 +89,7 @@ class SequenceRoutes:
             sender = ReplySender(generation.statistics, self._timers, self._ledger)
             failure = Failure.of(error)
             sender.fail(job, failure, FailureCause.OTHER)
-            self._step_order.cut_for(job, name, generation.version, failure)
+            self._step_order.abort_sequence_of(job, name, generation.version, failure)
         else:
             job.infer.generation, job.table = target.generation.id, table
             target.submit(job)

@@ -7,7 +7,7 @@ from shoal.ipc.reports.history import NO_RELEASE, UNREADABLE, HistoryAction, Rol
 from shoal.ipc.reports.models import Change
 from shoal.scheduler.core.catalog import CatalogPublisher
 from shoal.scheduler.core.gpus.devices import DeviceHealth
-from shoal.scheduler.core.gpus.placing import place_all
+from shoal.scheduler.core.gpus.placement import place_all
 from shoal.scheduler.core.limits import Limits
 from shoal.scheduler.core.models.lifecycle import ModelLifecycle
 from shoal.scheduler.core.models.orders import ChangeOrder, desired_sources, release_of

@@ -108,7 +108,7 @@ class ReloadQueue:
     def cancel(self, job: Job) -> None:
         self._fail(job, self._remove(job), CANCELLED, FailureCause.OTHER)
 
-    def cut_later(self, lost: SequenceRequestLost) -> bool:
+    def abort_later(self, lost: SequenceRequestLost) -> bool:
         """If that sequence has jobs waiting here, return True, and abort it after them."""
         jobs = self._sequences.get(lost.sequence_id)
         if not jobs or self._jobs[jobs[-1]].source.name != lost.model:
@@ -187,4 +187,4 @@ class ReloadQueue:
             self._abort_sequence(job, generation, failure)
 
     def _abort_sequence(self, job: Job, generation: Generation, failure: Failure) -> None:
-        self._step_order.cut_for(job, generation.source.name, generation.version, failure)
+        self._step_order.abort_sequence_of(job, generation.source.name, generation.version, failure)

@@ -119,8 +119,8 @@ class Rollout:
         self._copies_before_step = 0  # How many shadow copies had finished when the step began.
         self._routes_revision = 0  # What `_current_revision` returned when `table` was built.
         # These number each entry model's requests, to choose a side and then a version by weight.
-        self._side_counters: defaultdict[str, TurnCounter] = defaultdict(TurnCounter)
-        self._version_counters: defaultdict[str, TurnCounter] = defaultdict(TurnCounter)
+        self._side_counters: defaultdict[str, TrafficCounter] = defaultdict(TrafficCounter)
+        self._version_counters: defaultdict[str, TrafficCounter] = defaultdict(TrafficCounter)
         self._old, self._new = ReleaseSample(), ReleaseSample()  # Over the whole rollout.
         self._new_in_step = ReleaseSample()  # The new side, in the present step only.
         # The old side until the end of the first step, while it still had most of the load. The new

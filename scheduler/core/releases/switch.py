@@ -217,7 +217,7 @@ class Switch:
         for member, change in zip(members, changes, strict=True):
             if change is Change.LOADED and Change.UPDATED in changes:
                 # The model came with the new releases, so requests on the old must not find it.
-                self._tables.hide(member.model.name)
+                self._tables.hide_from_earlier_requests(member.model.name)
             self._history.record(member.order, number)
             self._report(member, change, _rollback_notice(member.order))
         self._open_reload_queues()

@@ -35,7 +35,7 @@ def fill_trial_table(
     """
 
     def find(name: str) -> Route | None:
-        already_added = tables.own_routes(table)
+        already_added = tables.differing_routes(table)
         if name in already_added:
             return already_added[name]
         route = switch.route(name)

@@ -61,13 +61,13 @@ class Folder:
         self.present = not self.present
         self.ever_removed = True
 
-    def hint(self):
+    def repair(self):
         self.present = True
         for version, fingerprint in self.versions.items():
             if defect_of(fingerprint):
                 self._write(version)
 
-    EDITS = (*(change_files,) * 4, hint, toggle_presence)
+    EDITS = (*(change_files,) * 4, repair, toggle_presence)
 
     def _write(self, version, defect=""):
         self.versions[version] = f"{self.name} {version} {next(self._revisions)}:{defect}"
@@ -156,10 +156,10 @@ def random_steps(random, models):
 class Repository(repository.Repository):
     """Random folders. An ensemble's steps are all earlier in `folders`, so there is no cycle."""
 
-    def __init__(self, random, weather):
+    def __init__(self, random, faults):
         self.folders = {}
         self._random = random
-        timeout_ns = 60 * SECOND if weather.fair else 2 * SECOND
+        timeout_ns = 60 * SECOND if faults.harmless else 2 * SECOND
         for index, kind in enumerate(_KINDS):
             name = f"{kind.name.lower()}{index}"
             if 0 < index < len(_KINDS) - 1 and random.random() < 0.4:

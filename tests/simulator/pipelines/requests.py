@@ -7,11 +7,11 @@ from msgspec import field
 from shoal.errors import Code
 from shoal.ipc.credit import WINDOW_BYTES
 from tests.simulator import requests
+from tests.simulator.faults import Faults
 from tests.simulator.pipelines.oracle import Oracle, TooMuchWorkError
 from tests.simulator.pipelines.repository import STREAMING, Kind
 from tests.simulator.requests import Poison
 from tests.simulator.timeline import require
-from tests.simulator.weather import Weather
 from tests.support.core.sources import MS
 
 MODEL_ERROR = "the model objects"  # The error that a model returns for a poison request.
@@ -60,7 +60,7 @@ class Requests(requests.Requests):
         request.inputs = random.choice([["x"], ["x", "w"]])
         request.outputs = random.choice([None, None, ["y"], ["z"], ["z", "y"]])
         self._all.append(request)
-        if world.weather != Weather():
+        if world.faults != Faults():
             self._make_difficult(request)
             try:
                 request.oracle = Oracle(request, folders)
@@ -77,7 +77,7 @@ class Requests(requests.Requests):
         require(named, f"{request} ran a step that it does not need: {work}")
         require(None in named or load.version in named, f"{request} ran on another version")
         request.work_done[work] += 1
-        if not self._world.fair_throughout:
+        if not self._world.only_harmless_faults:
             return
         require(request.work_done[work] <= len(named), f"{request} ran a step twice: {work}")
         folders = self._world.repository.folders
@@ -94,11 +94,11 @@ class Requests(requests.Requests):
 
     def fail(self, request, failure):
         self.outcomes[failure.code.name] += 1
-        if self._world.fair_throughout:
-            excused = self._is_fair(request, failure)
-            require(excused, f"{request} failed in fair weather: {failure.message}")
+        if self._world.only_harmless_faults:
+            excused = self._is_excusable(request, failure)
+            require(excused, f"{request} failed without cause: {failure.message}")
 
-    def _is_fair(self, request, failure):
+    def _is_excusable(self, request, failure):
         """Whether this failure is expected even in a run without faults."""
         folders, message = self._world.repository.folders, failure.message
         if MODEL_ERROR in message:
@@ -137,14 +137,18 @@ class Requests(requests.Requests):
             request.lengths |= {name: 12 for name in unblocking if chance(0.7)}
         elif chance(0.03) and unblocking:
             request.lengths[random.choice(unblocking)] = 40
-        request.pause_ns = None if chance(world.weather.deaf) else random.choice([0, 0, 20 * MS])
+        request.pause_ns = (
+            None if chance(world.faults.unread_stream) else random.choice([0, 0, 20 * MS])
+        )
         request.max_depth = random.randint(0, 3)
         served = world.served()
         for index, (name, folder) in enumerate(folders.items()):
             callees = list(folders) if world.cycles else list(folders)[:index]
             if folder.kind is Kind.CALLER and (callees := [n for n in callees if n in served]):
                 request.callees[name] = random.choice(callees)
-        if chance(world.weather.poison):
+        if chance(world.faults.poison):
             # A crash would take other requests' streams with it.
-            request.poison = Poison.FAILS if world.fair_throughout else random.choice(list(Poison))
+            request.poison = (
+                Poison.FAILS if world.only_harmless_faults else random.choice(list(Poison))
+            )
             request.poisons = random.choice(list(folders))

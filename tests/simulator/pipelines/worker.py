@@ -60,7 +60,7 @@ class Worker(worker.Worker):
         return super().idle and not self._streams
 
     def receive(self, frame):
-        self._carry_on(partial(self._listen, frame))
+        self._run_or_exit(partial(self._listen, frame))
 
     def _listen(self, frame):
         for block in frame.released:
@@ -89,7 +89,7 @@ class Worker(worker.Worker):
             if duration_ns is None:
                 self._waiting.append(thread)
             else:
-                self.later(duration_ns, self._carry_on, partial(self._resume, thread))
+                self.later(duration_ns, self._run_or_exit, partial(self._resume, thread))
             return
 
     def _compute(self, hang_chance):
@@ -101,7 +101,7 @@ class Worker(worker.Worker):
     # Batches.
 
     def _finalize(self):
-        require(not (self._streams and self.world.fair_throughout), "a stream was cut off")
+        require(not (self._streams and self.world.only_harmless_faults), "a stream was cut off")
         super()._finalize()
 
     def _layout(self, infer):
@@ -117,7 +117,7 @@ class Worker(worker.Worker):
         self._resume(self._execute(tasks))
 
     def _task(self, infer):
-        request = self.world.requests.behind(infer)
+        request = self.world.requests.request_for(infer)
         values = {tensor.name: self.memory.read(tensor) for tensor in infer.inputs}
         depth = (infer.details.parameters or {}).get("depth", 0)
         task = Task(
@@ -132,13 +132,13 @@ class Worker(worker.Worker):
 
     def _check_inputs(self, batch):
         for infer in batch:
-            topic = self.world.requests.behind(infer).topic
+            topic = self.world.requests.request_for(infer).topic
             for tensor in infer.inputs:
                 own = self.memory.read(tensor).startswith(f"{topic}:")
                 require(own, "a block was reused while readable")
 
     def _execute(self, tasks):
-        yield from self._compute(self.world.weather.overrun / 10)
+        yield from self._compute(self.world.faults.overrun / 10)
         poisons = {task.request.poison_for(task.work.model) for task in tasks}
         done = BatchDone([], raised=Poison.RAISES in poisons)
         for task in tasks:
@@ -204,10 +204,10 @@ class Worker(worker.Worker):
             return task.unread_bytes >= WINDOW_BYTES and ticket not in self._cancelled
 
         while self._send_next(task):
-            yield from self._compute(self.world.weather.overrun)
+            yield from self._compute(self.world.faults.overrun)
             deadline_ns = self.timeline.now_ns + stall_ns
             if blocked():
-                self.later(stall_ns, self._carry_on, self._notify)
+                self.later(stall_ns, self._run_or_exit, self._notify)
             while blocked() and self.timeline.now_ns < deadline_ns:
                 yield None
             if blocked():

@@ -23,7 +23,7 @@ class Scheduler(scheduler.Scheduler):
     def emit(self, event):
         for message in event.frame.messages if isinstance(event, Received) else ():
             if isinstance(message, Infer):
-                request = self._world.requests.behind(message)
+                request = self._world.requests.request_for(message)
                 request.fingerprints = self._served_with.get(message.generation, set())
         super().emit(event)
 
@@ -42,9 +42,9 @@ class PipelineWorld(world.World):
     session_kind = Session
     worker_kind = Worker
 
-    def __init__(self, seed, climate):
-        super().__init__(seed, climate)
-        self.cycles = self.weather.cycles
+    def __init__(self, seed, choose_faults):
+        super().__init__(seed, choose_faults)
+        self.cycles = self.faults.cycles
 
     def served(self):
         models = self.scheduler.core.parts.models

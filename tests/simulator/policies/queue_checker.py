@@ -53,7 +53,7 @@ class QueueChecker:
         self._turn = 0
 
     def arrived(self, peer, infer):
-        request = self._world.requests.behind(infer)
+        request = self._world.requests.request_for(infer)
         folder = self._world.repository.folders[request.model]
         if folder.steps or folder.has_slots or infer.rows > folder.spec.max_batch_size:
             return

@@ -50,14 +50,14 @@ class EditHistory:
 class ModelFolder(EditHistory, repository.ModelFolder):
     has_slots = False
 
-    def __init__(self, name, kind, random, weather, callee=None):
-        super().__init__(name, kind, random, 60 * SECOND if weather.fair else 2 * SECOND)
+    def __init__(self, name, kind, random, faults, callee=None):
+        super().__init__(name, kind, random, 60 * SECOND if faults.harmless else 2 * SECOND)
         choice = random.choice
         self.callee = callee
         self.needs_sequences = False  # Whether its requests must belong to sequences.
         self.claim = ResourceClaim(choice(_CLAIMS), choice([1, 1, 3]))
         self.splits = not self.decoupled and random.random() < 0.5
-        self._tight = weather.tight_limits
+        self._tight = faults.tight_limits
         self._options = {
             "idle_unload_ns": choice([0, 0, 0, 20 * MS, 300 * MS]),
             "latency_target_ns": choice([0, 3 * MS, 20 * MS]) if self._tight else 0,
@@ -130,8 +130,8 @@ class SequenceFolder(ModelFolder):
 
     has_slots = True
 
-    def __init__(self, name, kind, random, weather):
-        super().__init__(name, kind, random, weather)
+    def __init__(self, name, kind, random, faults):
+        super().__init__(name, kind, random, faults)
         self.needs_sequences = kind is not Kind.RESCHEDULING
         self.splits = False
 
@@ -151,7 +151,7 @@ class EnsembleFolder(EditHistory, repository.EnsembleFolder):
     callee = None
     has_slots = False
 
-    def __init__(self, name, random, weather, earlier):
+    def __init__(self, name, random, faults, earlier):
         super().__init__(name, random, earlier)
         while not _keeps_sequences_whole(steps := [earlier[one.model] for one in self.steps]):
             self.steps = random_steps(random, list(earlier))
@@ -159,7 +159,7 @@ class EnsembleFolder(EditHistory, repository.EnsembleFolder):
         self.needs_sequences = any(one.needs_sequences for one in steps)
         self.cached = random.random() < 0.5
         self.splits = not (self.decoupled or self.needs_sequences) and random.random() < 0.5
-        self._target_ns = random.choice([0, 20 * MS]) if weather.tight_limits else 0
+        self._target_ns = random.choice([0, 20 * MS]) if faults.tight_limits else 0
         # With a limit, sequences that wait for a slot would keep out those that have one.
         if self.needs_sequences:
             self._max_inflight = 0
@@ -185,7 +185,7 @@ class Repository(repository.Repository):
     model_kind = ModelFolder
     sequence_kind = SequenceFolder
 
-    def __init__(self, random, weather):
+    def __init__(self, random, faults):
         self.folders = folders = {}
         self._random = random
 
@@ -193,17 +193,15 @@ class Repository(repository.Repository):
             if random.random() < chance:
                 folders[name] = folder_kind(name, *arguments)
 
-        perhaps(1, self.model_kind, "plain", Kind.PLAIN, random, weather)
-        perhaps(0.3, self.model_kind, "other", Kind.PLAIN, random, weather)
-        perhaps(0.3, self.model_kind, "caller", Kind.CALLER, random, weather, "plain")
-        perhaps(
-            0.2, self.model_kind, "stream", random.choice(repository.STREAMING), random, weather
-        )
-        perhaps(0.5, self.sequence_kind, "talk", Kind.PLAIN, random, weather)
-        perhaps(0.2, self.sequence_kind, "chatter", Kind.THREADED, random, weather)
-        perhaps(0.2, self.sequence_kind, "iterate", Kind.RESCHEDULING, random, weather)
-        perhaps(0.6, EnsembleFolder, "inner", random, weather, folders)
-        perhaps(0.3, EnsembleFolder, "outer", random, weather, folders)
+        perhaps(1, self.model_kind, "plain", Kind.PLAIN, random, faults)
+        perhaps(0.3, self.model_kind, "other", Kind.PLAIN, random, faults)
+        perhaps(0.3, self.model_kind, "caller", Kind.CALLER, random, faults, "plain")
+        perhaps(0.2, self.model_kind, "stream", random.choice(repository.STREAMING), random, faults)
+        perhaps(0.5, self.sequence_kind, "talk", Kind.PLAIN, random, faults)
+        perhaps(0.2, self.sequence_kind, "chatter", Kind.THREADED, random, faults)
+        perhaps(0.2, self.sequence_kind, "iterate", Kind.RESCHEDULING, random, faults)
+        perhaps(0.6, EnsembleFolder, "inner", random, faults, folders)
+        perhaps(0.3, EnsembleFolder, "outer", random, faults, folders)
 
     def edit(self):
         folder, edit = super().edit()

@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from shoal.errors import Code
 from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
+from tests.simulator.faults import Faults
 from tests.simulator.pipelines import requests
 from tests.simulator.pipelines.oracle import Oracle, TooMuchWorkError
 from tests.simulator.requests import Poison
 from tests.simulator.timeline import require
-from tests.simulator.weather import Weather
 
 _LENGTHS = (32, 32, 32, 35, 40, 44, 700, 750, 4_000)
 _REFUSALS = ("queue is full", "too busy", "timeout expired", "in flight")
@@ -60,7 +60,7 @@ class Requests(requests.Requests):
         request.lengths = dict.fromkeys(folders, 1)
         request.callees = {name: one.callee for name, one in folders.items() if one.callee}
         request.max_depth = 1
-        if world.weather != Weather():
+        if world.faults != Faults():
             self._make_difficult(request)
         if folders[model].needs_sequences:
             request.flags = SEQUENCE_START | SEQUENCE_END
@@ -109,7 +109,7 @@ class Requests(requests.Requests):
         request.excused = crowded or self._starves_its_callee(request, failure)
         super().fail(request, failure)
 
-    def _is_fair(self, request, failure):
+    def _is_excusable(self, request, failure):
         folders, message = self._world.repository.folders, failure.message
         if self._starves_its_callee(request, failure):
             return True
@@ -124,7 +124,7 @@ class Requests(requests.Requests):
             # Another step may have failed its start, or held it up for longer than it may idle.
             stepwise = bool(folders[request.model].steps)
             return stepwise or self._ever_removed(request) or self._withdrawn(request)
-        return super()._is_fair(request, failure)
+        return super()._is_excusable(request, failure)
 
     def _withdrawn(self, request):
         return request.version == 2 and self._world.repository.folders[request.model].ever_dropped
@@ -151,8 +151,10 @@ class Requests(requests.Requests):
         request.length = random.choice(_LENGTHS)
         if folders[request.model].splits and chance(0.3):
             request.rows = random.choice([4, 9, 20])
-        if chance(world.weather.poison):
-            request.poison = Poison.FAILS if world.fair_throughout else random.choice(list(Poison))
+        if chance(world.faults.poison):
+            request.poison = (
+                Poison.FAILS if world.only_harmless_faults else random.choice(list(Poison))
+            )
             request.poisons = random.choice(list(folders))
         originals = self._originals[request.model]
         if len(originals) < 2:

@@ -12,28 +12,28 @@ from shoal.scheduler.core.requests.timeouts import Timeouts
 from shoal.scheduler.core.sequences.dispatcher import SequenceDispatcher
 from shoal.scheduler.core.sequences.state import StateBudget
 from shoal.scheduler.core.sequences.table import SequenceTable
-from tests.simulator.policies.weather import crowded, fair
+from tests.simulator.faults import all_faults
+from tests.simulator.policies.faults import crowded, harmless
 from tests.simulator.policies.world import PolicyWorld
-from tests.simulator.story import simulate
-from tests.simulator.timeline import BrokenPromiseError
-from tests.simulator.weather import storm
+from tests.simulator.simulation import simulate
+from tests.simulator.timeline import InvariantError
 from tests.support.core.sources import MS
 
 
-def assert_caught(message, climate, first_seed=0, world_kind=PolicyWorld):
+def assert_caught(message, choose_faults, first_seed=0, world_kind=PolicyWorld):
     """Run seeds until a check fails with a message that matches `message`.
 
     `first_seed` only saves time. If the runs change, a later seed will show the same fault.
     """
-    with pytest.raises(BrokenPromiseError, match=message):
+    with pytest.raises(InvariantError, match=message):
         for seed in range(first_seed, first_seed + 300):
-            simulate(seed, climate, world_kind)
+            simulate(seed, choose_faults, world_kind)
 
 
 @pytest.mark.slow
 def test_a_cache_that_a_callees_reload_leaves_alone_is_caught(monkeypatch):
     monkeypatch.setattr(ResponseCache, "note_use", lambda cache, user, used: None)
-    assert_caught("an answer of an older generation", fair, first_seed=47)
+    assert_caught("an answer of an older generation", harmless, first_seed=47)
 
 
 def test_answers_that_outlive_their_model_are_caught(monkeypatch):
@@ -45,14 +45,14 @@ def test_answers_that_outlive_their_model_are_caught(monkeypatch):
 def test_pieces_that_are_rejoined_out_of_order_are_caught(monkeypatch):
     joined = splitting.pieces.joined
     monkeypatch.setattr(splitting.pieces, "joined", lambda tensors: joined(tensors[::-1]))
-    assert_caught("rows that are misplaced", fair, first_seed=2)
+    assert_caught("rows that are misplaced", harmless, first_seed=2)
 
 
 def test_state_that_is_dropped_is_caught(monkeypatch):
     monkeypatch.setattr(
         SequenceDispatcher, "store_state", lambda self, message: self._ledger.discard(message.state)
     )
-    assert_caught("the state that it left was lost", fair)
+    assert_caught("the state that it left was lost", harmless)
 
 
 def test_state_that_is_not_given_back_to_the_budget_is_caught(monkeypatch):
@@ -61,7 +61,7 @@ def test_state_that_is_not_given_back_to_the_budget_is_caught(monkeypatch):
         state.clear()
 
     monkeypatch.setattr(StateBudget, "clear", clear)
-    assert_caught("the state budget is in use", fair, first_seed=5)
+    assert_caught("the state budget is in use", harmless, first_seed=5)
 
 
 def test_a_sequence_that_moves_quietly_when_its_worker_dies_is_caught(monkeypatch):
@@ -72,27 +72,27 @@ def test_a_sequence_that_moves_quietly_when_its_worker_dies_is_caught(monkeypatc
             table.mark(sequence)
 
     monkeypatch.setattr(SequenceTable, "evict", evict)
-    assert_caught("a worker that its sequence is not on", storm, first_seed=15)
+    assert_caught("a worker that its sequence is not on", all_faults, first_seed=15)
 
 
 def test_resources_that_are_granted_twice_are_caught(monkeypatch):
     monkeypatch.setattr(RateLimiter, "_free", lambda limiter, key: 100)
-    assert_caught("of the resource .* are in use", fair)
+    assert_caught("of the resource .* are in use", harmless)
 
 
 def test_buckets_that_are_too_wide_are_caught(monkeypatch):
     monkeypatch.setattr(lanes, "bucket_of", lambda length, bounds: length // 64)
-    assert_caught("a batch mixes buckets", fair, first_seed=3)
+    assert_caught("a batch mixes buckets", harmless, first_seed=3)
 
 
 def test_answers_that_do_not_wait_their_turn_are_caught(monkeypatch):
     monkeypatch.setattr(OrderingGate, "enter", lambda ordering, job: None)
-    assert_caught("answered ahead of its turn", fair, first_seed=8)
+    assert_caught("answered ahead of its turn", harmless, first_seed=8)
 
 
 def test_priorities_that_are_ignored_are_caught(monkeypatch):
     monkeypatch.setattr(Job, "priority", 0)
-    assert_caught("of higher priority", fair, first_seed=10)
+    assert_caught("of higher priority", harmless, first_seed=10)
 
 
 def test_timeouts_that_fire_late_are_caught(monkeypatch):

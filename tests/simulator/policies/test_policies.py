@@ -2,17 +2,17 @@
 
 from collections import Counter
 
-from tests.simulator.policies.weather import crowded, fair
+from tests.simulator.faults import all_faults
+from tests.simulator.policies.faults import crowded, harmless
 from tests.simulator.policies.world import PolicyWorld
 from tests.simulator.seeds import seed_ranges
-from tests.simulator.story import simulate
-from tests.simulator.weather import storm
+from tests.simulator.simulation import simulate
 
 
 @seed_ranges(15)
 def test_no_policy_fails_a_request_through_reloads_and_stops(seeds):
     for seed in seeds:
-        simulate(seed, fair, PolicyWorld)
+        simulate(seed, harmless, PolicyWorld)
 
 
 @seed_ranges(10)
@@ -22,9 +22,9 @@ def test_limits_and_priorities_hold_under_a_backlog(seeds):
 
 
 @seed_ranges(20)
-def test_no_answer_state_or_resource_is_lost_or_misdirected_in_a_storm(seeds):
+def test_no_answer_state_or_resource_is_lost_or_misdirected_under_all_faults(seeds):
     for seed in seeds:
-        simulate(seed, storm, PolicyWorld)
+        simulate(seed, all_faults, PolicyWorld)
 
 
 def test_runs_reach_the_paths_that_they_are_meant_to_and_replay_exactly():

@@ -44,7 +44,7 @@ class Worker(worker.Worker):
             shapes = {infer.state[0].shape if infer.state else None for infer in batch}
             require(len(shapes) == 1, "a batch mixes the shapes of states")
             for infer, state in zip(batch, states, strict=True):
-                self._sequence_checker.run(infer, self.world.requests.behind(infer), state)
+                self._sequence_checker.run(infer, self.world.requests.request_for(infer), state)
         self.world.check_resources(self)
         super()._run(batch)
 

@@ -12,7 +12,7 @@ from tests.simulator.policies.repository import ModelFolder, Repository
 from tests.simulator.policies.requests import Requests
 from tests.simulator.policies.scheduler import Scheduler
 from tests.simulator.policies.worker import Worker
-from tests.simulator.story import expect, recover
+from tests.simulator.simulation import expect, recover
 from tests.simulator.timeline import require
 
 
@@ -23,13 +23,13 @@ class PolicyWorld(PipelineWorld):
     session_kind = Session
     worker_kind = Worker
 
-    def __init__(self, seed, climate):
-        super().__init__(seed, climate)
+    def __init__(self, seed, choose_faults):
+        super().__init__(seed, choose_faults)
         self.lineages = []  # Every lineage that a tensor has had: see `memory.Stamp`.
         self.outdated = frozenset()  # The fingerprints that a reload has reported replaced.
         # Whether a frontend has stalled. A reload may then report before that frontend knows.
         self.stalled = False
-        self.state_lengths = (32, 32, 32, 40, *[300_000] * self.weather.tight_limits)
+        self.state_lengths = (32, 32, 32, 40, *[300_000] * self.faults.tight_limits)
 
     def call(self):
         """Send a request, or now and then a burst, since most policies act only on a backlog."""
@@ -74,7 +74,7 @@ class PolicyWorld(PipelineWorld):
         for (name, _), count in used.items():
             require(count <= self._capacity(name), f"{count} of the resource {name} are in use")
 
-    def let_go(self):
+    def clear_kept_state(self):
         """Wait for sequences to expire and idle models to sleep, and check that nothing leaks."""
         parts = self.scheduler.core.parts
         expect(self, self._only_the_cache_holds, "a leak: more is held than the cache accounts for")

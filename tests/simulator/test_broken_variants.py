@@ -4,28 +4,21 @@ Each variant keeps the core's counts consistent, so that it is caught by the dam
 not by an assertion in the core.
 """
 
-import pytest
 from msgspec.structs import replace
 
 from shoal.scheduler.core.clients.frontend import FrontendClient
 from shoal.scheduler.core.instances.instance import Instance
 from shoal.scheduler.core.requests.job import Job
+from tests.simulator.broken import assert_caught_in
 from tests.simulator.faults import Faults
 from tests.simulator.frontend import Session
-from tests.simulator.simulation import simulate
-from tests.simulator.timeline import InvariantError
 from tests.simulator.world import World
 
 CORRUPTION = "a block was reused while readable"
 
 
 def assert_caught(message, **faults):
-    def choose_faults(random):
-        return Faults(**faults)
-
-    with pytest.raises(InvariantError, match=message):
-        for seed in range(30):
-            simulate(seed, choose_faults)
+    assert_caught_in(World, message, lambda random: Faults(**faults), seeds=30)
 
 
 def release_early(job, ledger):

@@ -48,7 +48,7 @@ def test_the_load_is_light_only_after_a_small_request_that_was_its_frontends_onl
         for requests in frames:
             rig.send(requests, **traits)
         rig.finish_all()
-        return rig.core.services.lightly_loaded
+        return rig.core.lightly_loaded
 
     assert not light_after()
     assert light_after(1)
@@ -63,4 +63,4 @@ def test_several_traced_requests_at_once_end_a_light_load():
     rig = Rig(source())
     rig.send()
     rig.tell(FRONTEND, *(TracedInfer(rig.request(), TraceContext(b"t" * 16, 7)) for _ in range(2)))
-    assert not rig.core.services.lightly_loaded
+    assert not rig.core.lightly_loaded

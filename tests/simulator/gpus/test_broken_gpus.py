@@ -5,9 +5,9 @@ import pytest
 from shoal.scheduler.core.gpus.devices import DeviceHealth
 from shoal.scheduler.core.instances.instance import Instance
 from shoal.scheduler.core.queues.ahead import BatchesAhead
+from tests.simulator.broken import assert_caught_in
 from tests.simulator.gpus.faults import faulty
 from tests.simulator.gpus.world import GpuWorld
-from tests.simulator.policies.test_broken_policies import assert_caught
 
 
 def test_a_faulty_worker_that_is_trusted_until_it_exits_is_caught(monkeypatch):
@@ -16,19 +16,19 @@ def test_a_faulty_worker_that_is_trusted_until_it_exits_is_caught(monkeypatch):
             instance.give_up(reason)
 
     monkeypatch.setattr(Instance, "evict", evict)
-    assert_caught("faulty device was passed on|wrong or misplaced", faulty, 6, GpuWorld)
+    assert_caught_in(GpuWorld, "faulty device was passed on|wrong or misplaced", faulty, 6)
 
 
 def test_a_quarantine_that_only_restarts_the_workers_is_caught(monkeypatch):
     monkeypatch.setattr(
         Instance, "set_device_error", lambda instance, error: error and instance.evict(error)
     )
-    assert_caught("started on quarantined", faulty, 0, GpuWorld)
+    assert_caught_in(GpuWorld, "started on quarantined", faulty, 0)
 
 
 def test_a_quarantine_that_no_probe_ends_is_caught(monkeypatch):
     monkeypatch.setattr(DeviceHealth, "probed", lambda devices, result: None)
-    assert_caught("stayed out after the faults had stopped", faulty, 2, GpuWorld)
+    assert_caught_in(GpuWorld, "stayed out after the faults had stopped", faulty, 2)
 
 
 @pytest.mark.slow
@@ -40,4 +40,4 @@ def test_a_recall_that_frees_requests_with_side_effects_at_once_is_caught(monkey
         ahead._unstage(sent, sent.jobs)
 
     monkeypatch.setattr(BatchesAhead, "_recall", recall_and_free)
-    assert_caught("ran twice, and not as a retry", faulty, 87, GpuWorld)
+    assert_caught_in(GpuWorld, "ran twice, and not as a retry", faulty, 87)

@@ -1,5 +1,7 @@
 """Tests of the simulator's own checks: break one policy at a time, and expect a check to fail."""
 
+from functools import partial
+
 import pytest
 
 from shoal.scheduler.core.gates import splitting
@@ -12,22 +14,13 @@ from shoal.scheduler.core.requests.timeouts import Timeouts
 from shoal.scheduler.core.sequences.dispatcher import SequenceDispatcher
 from shoal.scheduler.core.sequences.state import StateBudget
 from shoal.scheduler.core.sequences.table import SequenceTable
+from tests.simulator.broken import assert_caught_in
 from tests.simulator.faults import all_faults
 from tests.simulator.policies.faults import crowded, harmless
 from tests.simulator.policies.world import PolicyWorld
-from tests.simulator.simulation import simulate
-from tests.simulator.timeline import InvariantError
 from tests.support.core.sources import MS
 
-
-def assert_caught(message, choose_faults, first_seed=0, world_kind=PolicyWorld):
-    """Run seeds until a check fails with a message that matches `message`.
-
-    `first_seed` only saves time. If the runs change, a later seed will show the same fault.
-    """
-    with pytest.raises(InvariantError, match=message):
-        for seed in range(first_seed, first_seed + 300):
-            simulate(seed, choose_faults, world_kind)
+assert_caught = partial(assert_caught_in, PolicyWorld)
 
 
 @pytest.mark.slow

@@ -90,7 +90,7 @@ def test_a_server_moves_when_its_session_folder_goes_for_good_and_returns_after_
     session, lasting = tmp_path / "user" / "1000", tmp_path / "lasting"
     session.mkdir(parents=True)
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(session))
-    monkeypatch.setattr(runtime, "_lasting_parent", lambda: lasting)
+    monkeypatch.setattr(runtime, "_tmp_parent", lambda: lasting)
     folder = runtime.default_parent() / "8000"
     with claim_runtime_folder(folder) as home:
         shutil.rmtree(session.parent)

@@ -25,7 +25,7 @@ def as_graph_flow(job, binding, context, plan):
 
 
 def core_microseconds(use_graph_flow: bool) -> float:
-    """For one request to a chain of three steps. The time of the simulated peers is left out."""
+    """For one request to a chain of two steps. The time of the simulated peers is left out."""
     rig, total_ns = chain(), 0
 
     def timed(method):
@@ -42,9 +42,10 @@ def core_microseconds(use_graph_flow: bool) -> float:
     replaced = patch.object(ensemble_module, "DirectFlow", as_graph_flow)
     with replaced if use_graph_flow else nullcontext():
         for _ in range(REQUESTS):
-            rig.send()
-            blocks = [rig.answer(model) for model in "abc"]
-            rig.tell(FRONTEND, released=blocks[-1:])
+            request = rig.send()
+            for model in "ab":
+                rig.answer(model)
+            rig.tell(FRONTEND, released=[one.block for one in rig.replies[request].outputs])
     assert list(rig.results.values()) == ["ok"] * REQUESTS
     return total_ns / REQUESTS / 1000
 

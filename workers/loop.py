@@ -12,7 +12,7 @@ from shoal.config.server.settings import Settings
 from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.messages.batches import RunBatch
 from shoal.ipc.messages.workers import Loaded, LoadFailed, LoadInstance, LoggingChanged, StopWorker
-from shoal.linux.heap import reuse_large_buffers
+from shoal.linux.heap import reuse_large_buffers, trim_heap
 from shoal.log.flood_limits import report_left_out
 from shoal.log.logs import change_logging, set_subject
 from shoal.log.records import Subject
@@ -110,6 +110,7 @@ class _Worker:
             spec = msgspec.structs.replace(spec, has_ready_hook=True)
         spec = msgspec.structs.replace(spec, repeatable=backend.repeatable)
         gc.freeze()  # The model's modules are permanent, so the collector need not scan them again.
+        trim_heap()  # Reading a model's file can leave tens of megabytes free inside the heap.
         on_gpu = bool(load.instance.devices)
         watch_for_exhaustion(ExhaustionCheck(lambda: link.batches_ended, on_gpu))
         link.send(Loaded(spec))

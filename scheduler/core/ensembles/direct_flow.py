@@ -1,6 +1,7 @@
 """The usual flow, in which each step runs exactly once and none waits for a slot.
 
-It needs no queues on its edges, and so costs the scheduler about a third less than `GraphFlow`.
+`GraphFlow` could run these requests too. This needs no queues on its edges, and is kept because it
+serves about a third more small requests: see docs/develop/benchmarks.md and bench/ensembles.py.
 """
 
 from collections.abc import Collection

@@ -28,6 +28,9 @@ Then the reply comes back:
    `HttpConnection._respond_with_inference` writes that to the socket.
 8. The session acknowledges the outputs, so that the worker can reuse their memory.
 
+A decoupled model gives many replies to one request. In step 6 they go to a `ResponseStream`
+(`scheduler_client/response_stream.py`), and `http/routes/responses.py` sends them as events.
+
 An error at any step is a `ShoalError`, which `statuses.py` turns into an HTTP reply.
 
 `grpc/` and `openai/` decode and encode in their own ways, and share steps 4 to 6. `management/`

@@ -89,13 +89,13 @@ class BufferBudget:
         """Drop clients that have stopped reading, until this many bytes fit or none is left."""
         if self._fits(wanted_bytes):
             return
-        waits = [(reply_account.waited_s(), reply_account) for reply_account in self.accounts]
-        for waited_s, reply_account in sorted(waits, key=itemgetter(0), reverse=True):
+        waits = [(account.waited_s(), account) for account in self.accounts]
+        for waited_s, account in sorted(waits, key=itemgetter(0), reverse=True):
             if waited_s < STALLED_AFTER_S or self._fits(wanted_bytes):
                 break
             self._on_refusal(Refusal.UPLOADS)
-            reply_account.drop()
-            reply_account.close()
+            account.drop()
+            account.close()
 
     def _fits(self, size_bytes: int) -> bool:
         return self.used_bytes + size_bytes <= self.limit_bytes
@@ -145,7 +145,7 @@ class ReplyAccount(ABC):
 
 # The account of the connection whose request the current task serves. It is None under a stock ASGI
 # server, which does not say how much it has buffered.
-current_reply_account: Final[ContextVar[ReplyAccount | None]] = ContextVar("holding", default=None)
+current_reply_account: Final[ContextVar[ReplyAccount | None]] = ContextVar("account", default=None)
 
 
 def no_room_error() -> ShoalError:

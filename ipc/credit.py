@@ -3,6 +3,10 @@
 Each response uses up part of its stream's window, and the reader gives that part back with a
 `StreamCredit` once it has taken the response. The writer waits while the window is used up. So a
 slow reader slows only its own stream, and no process holds more than a window of it.
+
+The writer is `OpenStream` in `shoal.workers.host.streams`. Responses and credit both pass through
+the scheduler's `StreamTracker`. The reader is a frontend's `ResponseStream` or gRPC `InferStream`,
+or the `OpenCall` of a model that calls another.
 """
 
 from typing import Final
@@ -11,11 +15,11 @@ from shoal.ipc.messages.inference import Reply
 
 WINDOW_BYTES: Final = 1 << 20
 _OVERHEAD_BYTES: Final = 512  # What an empty response counts for.
-_STEP_BYTES: Final = WINDOW_BYTES // 8
+_STEP_BYTES: Final = WINDOW_BYTES // 8  # Credit is sent once this much is owed.
 
 
 def cost_bytes(reply: Reply) -> int:
-    """Return how much of its stream's window a response uses. The last response uses none."""
+    """Return how much of its stream's window a response uses. The last needs no credit."""
     size_bytes = _OVERHEAD_BYTES + sum(tensor.size_bytes for tensor in reply.outputs)
     if reply.failure is not None:
         size_bytes += len(reply.failure.message)

@@ -32,7 +32,7 @@ def pool_of(working_folder: str, original: str) -> str:
 
 
 def add_links(names: Collection[str], stand_in: str, original: str, pool: str) -> None:
-    """Give `stand_in` links to those of these entries of `original` it lacks. Raises `OSError`."""
+    """Link these entries of `original` into `stand_in`, if they are missing. Raises `OSError`."""
     if not names:
         return
     with ExitStack() as stack:

@@ -47,13 +47,12 @@ class WorkerLink:
         self.lock = threading.RLock()
         self.hashing = HashSettings(b"", frozenset())  # The latest that the scheduler has sent.
         self._restart_reason: Callable[[], str | None] | None = None
-        self.batches_ended = 0
+        self.batches_ended = 0  # How many `BatchDone` messages have been sent.
         self._unanswered_heartbeats = 0
         self._answered = threading.Condition(self.lock)
         self._handlers: dict[type, Callable[[Any], None]] = {}
         self._main_thread_queue: SimpleQueue[list[MainThreadWork]] = SimpleQueue()
-        # `_listening` says that a listener thread is wanted, and `_has_listener` that it runs.
-        self._listening = self._main_is_reading = self._has_listener = False
+        self._wants_listener = self._main_is_reading = self._has_listener = False
         self._readable = select.poll()
         self._readable.register(self._channel.reading, select.POLLIN)
         self.on(TrimArena, lambda trim: self.arena.trim(trim.urgent))
@@ -101,9 +100,11 @@ class WorkerLink:
         # This method and `listen` each set their own flag before they read the other's. So at least
         # one of them sees both flags, and two threads never read the channel at once.
         self._main_is_reading = True
-        work = self._read() if not self._listening and self._main_thread_queue.empty() else None
+        work = (
+            self._read() if not self._wants_listener and self._main_thread_queue.empty() else None
+        )
         self._main_is_reading = False
-        if self._listening:
+        if self._wants_listener:
             self._start_listener()
         return self._main_thread_queue.get() if work is None else work
 
@@ -119,7 +120,7 @@ class WorkerLink:
 
     def listen(self) -> None:
         """From now on, handle messages as they come, whatever the main thread is doing."""
-        self._listening = True
+        self._wants_listener = True
         if not self._main_is_reading:
             self._start_listener()
 

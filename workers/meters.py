@@ -1,4 +1,4 @@
-"""A worker's side of custom metrics. The scheduler keeps their values.
+"""A worker's side of the metrics that a model defines. The scheduler keeps their values.
 
 Updates are summed here and sent together: before each response, and otherwise at intervals.
 """

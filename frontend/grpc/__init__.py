@@ -7,8 +7,8 @@ the mapping of errors (`statuses`).
 An inference call then goes through these steps:
 
 1. `framing` parses the message, without copying its large tensors.
-2. `inference` handles a single call, and `stream` a stream. Both submit requests through the same
-   code as HTTP, which calls `request` and `contents` to decode and check the tensors.
+2. `inference` handles a single call, and `stream` a stream. Both call `Inference.begin`, as HTTP
+   does, with `request` and `contents` to decode and check the tensors.
 3. `response` encodes each reply, and copies its outputs out of shared memory.
 
 `management`, `shared_memory` and `health` only convert between protobuf and the functions of

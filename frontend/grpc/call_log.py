@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any, Final
 
-from shoal.frontend.grpc.connections import peer_of
+from shoal.frontend.grpc.connections import address_of
 from shoal.frontend.grpc.framing import InferRequest
 from shoal.log import logs
 
@@ -37,7 +37,7 @@ def logged(path: str, serve: _Serve) -> _Serve:
     async def serve_and_log(requests: Any, context: Any) -> Any:
         _current.set(record := _LoggedCall())
         started_ns = monotonic_ns()
-        client = peer_of(context)[0]
+        client = address_of(context)[0]
         status = "OK"
         try:
             response = await serve(requests, context)

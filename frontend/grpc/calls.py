@@ -20,7 +20,7 @@ from shoal.config.server.restrictions import GRPC, ApiGroup
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError
 from shoal.frontend.grpc.call_log import count_request, count_response, logged
-from shoal.frontend.grpc.connections import RunningCalls, peer_of
+from shoal.frontend.grpc.connections import RunningCalls, address_of
 from shoal.frontend.grpc.framing import parse_request
 from shoal.frontend.grpc.read_timeout import ReadTimeout
 from shoal.frontend.grpc.statuses import status_of
@@ -31,7 +31,7 @@ Context = Any  # grpc.aio.ServicerContext, which has no annotations.
 Handler = Callable[[Any, Context], Any]
 Serve = Callable[[Any, Context], Awaitable[bytes | None]]
 
-_CALLS: Final = {
+_GROUP_METHODS: Final = {
     ApiGroup.HEALTH: "ServerLive ServerReady ModelReady Check List Watch",
     ApiGroup.METADATA: "ServerMetadata ModelMetadata",
     ApiGroup.INFERENCE: "ModelInfer ModelStreamInfer",
@@ -45,7 +45,7 @@ _CALLS: Final = {
     ApiGroup.LOGGING: "LogSettings",
 }
 # Each method's API group. If any group is restricted, a method that is missing here is refused.
-GROUPS: Final = {name: group for group, names in _CALLS.items() for name in names.split()}
+GROUPS: Final = {name: group for group, names in _GROUP_METHODS.items() for name in names.split()}
 # The methods that change the server, and so go in the audit log.
 _ACTIONS: Final = {
     "RepositoryModelLoad": Action.LOAD,
@@ -100,20 +100,23 @@ class CallWrapper:
         self._may_end = until
 
     def wrap(self, method: GrpcMethod, handler: Handler) -> grpc.RpcMethodHandler:
-        """Tell grpcio that requests stream, so that it reads none before access is checked."""
+        """Return what grpcio calls for this method.
+
+        It is always told that requests stream, so that it reads none before access is checked.
+        """
         parse, serialize = _parser(method), _serialize
         if self._settings.access_log:
             parse, serialize = count_request(parse), count_response(serialize)
         if inspect.isasyncgenfunction(handler):
             handler = _writing(handler)
-        serve = self._served(method, handler)
+        serve = self._with_checks(method, handler)
         if self._settings.access_log:
             serve = logged(f"/{method.service}/{method.name}", serve)
         if method.responses_stream:
             return grpc.stream_stream_rpc_method_handler(serve, parse, serialize)
         return grpc.stream_unary_rpc_method_handler(serve, parse, serialize)
 
-    def _served(self, method: GrpcMethod, handler: Handler) -> Serve:
+    def _with_checks(self, method: GrpcMethod, handler: Handler) -> Serve:
         access, group = self._access, GROUPS.get(method.name)
         single, read = not method.requests_stream, self._read_timeout.read_single_request
         action, running = _ACTIONS.get(method.name), self._running
@@ -124,7 +127,7 @@ class CallWrapper:
             running[context] = waits_for
             try:
                 if action is not None:
-                    response = await self._change(action, group, handler, context)
+                    response = await self._serve_audited(action, group, handler, context)
                 else:
                     if access is not None:
                         access.check(group, headers_of(context))
@@ -147,11 +150,11 @@ class CallWrapper:
 
         return serve
 
-    async def _change(
+    async def _serve_audited(
         self, action: Action, group: ApiGroup | None, handler: Handler, context: Context
     ) -> Any:
         """Serve a call that may change the server, and write it to the audit log."""
-        call = AuditedCall(action, CallOrigin.at(peer_of(context), headers_of(context)))
+        call = AuditedCall(action, CallOrigin.at(address_of(context), headers_of(context)))
         try:
             if self._access is not None:
                 self._access.check(group, headers_of(context))

@@ -40,7 +40,7 @@ class InferRequest(Struct, gc=False):
 
 
 def parse_request(data: bytes) -> InferRequest:
-    """Raises protobuf's `DecodeError`, as its own parser does."""
+    """Parse a `ModelInferRequest`. Raises `DecodeError`, as protobuf's own parser does."""
     try:
         taken = _take_raw(memoryview(data)) if len(data) > _SMALL_BYTES else None
     except IndexError:

@@ -119,7 +119,7 @@ class InferenceHandlers:
         """
         unread, task = self._make_unread(context), asyncio.current_task()
         assert task is not None
-        if not unread.has_room(2 * size_bytes):
+        if not unread.has_room(2 * size_bytes):  # grpcio makes a copy.
             raise no_room_error()
         unread.add(size_bytes)
         unread.begin_write(size_bytes)

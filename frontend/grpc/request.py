@@ -60,21 +60,21 @@ class MessageDecoder:
         target: TargetVersion,
         session: SchedulerSession,
     ) -> DecodedRequest:
-        signature, regions = target.signature, session.catalog.regions
+        checker, regions = target.checker, session.catalog.regions
         given = message.inputs[:]  # Iterating over a list is several times quicker.
         inputs = [WireInput(one.name, one.datatype, tuple(one.shape[_SHAPE])) for one in given]
         for tensor in inputs:
             if tensor.shape and min(tensor.shape) < 0:
                 shape = quote(list(tensor.shape))
                 raise ShoalError(f"input {quote(tensor.name)} has a negative dimension: {shape}")
-        request = DecodedRequest(inputs, [], signature.check_inputs(inputs))
+        request = DecodedRequest(inputs, [], checker.check_inputs(inputs))
         _read_contents(request, given, raw, regions)
         if message.parameters or message.id or self._forward_pattern:
             details = read_details(message.id, _own_parameters(message), self._forwarded(headers))
             request.details, request.details_bytes = details
         if outputs := message.outputs[:]:
             asked = [_output(one) if one.parameters else WireOutput(one.name) for one in outputs]
-            request.outputs = output_forms(asked, _PLAIN, signature, regions)
+            request.outputs = output_forms(asked, _PLAIN, checker, regions)
         return request
 
     def _forwarded(self, headers: Headers) -> Mapping[str, str]:

@@ -17,7 +17,7 @@ from shoal.frontend.grpc.calls import CallWrapper
 from shoal.frontend.grpc.connections import GrpcConnections, UnreadResponses
 from shoal.frontend.grpc.heap import trim_when_idle
 from shoal.frontend.grpc.services import GrpcServices
-from shoal.frontend.grpc.threads import starting_batch_threads
+from shoal.frontend.grpc.threads import starting_sched_batch_threads
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES
 from shoal.frontend.scheduler_client.link import SchedulerLink
@@ -69,7 +69,7 @@ class GrpcServer:
         options = list(_options(settings, connections.limit // count).items())
         share_one_heap()
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
-        with starting_batch_threads():
+        with starting_sched_batch_threads():
             self._servers = [grpc.aio.server(options=options) for _ in range(count)]
         self._services.register(self._servers, self._calls)
         self._trimming = asyncio.create_task(trim_when_idle(lambda: self._calls.begun))

@@ -40,7 +40,8 @@ MAX_REQUESTS: Final = 1024  # A request counts from when it is read to its last 
 # read can still pass it, and only the frontend's --max-buffered-bytes bounds those.
 MAX_HELD_BYTES: Final = 128 << 20
 
-_STRICT: Final = (b"triton_grpc_error", b"true")
+# With this header, a model's error ends the whole stream.
+_STRICT_HEADER: Final = (b"triton_grpc_error", b"true")
 
 
 class _StreamResponse(Struct, gc=False):
@@ -58,14 +59,14 @@ class _StreamRequest:
 
     __slots__ = (
         "_credit", "_empty_final", "_id", "_plan", "_session", "_stream", "_version",
-        "decoupled", "model", "name", "size_bytes", "waiting",
+        "decoupled", "model", "request_id", "size_bytes", "waiting",
     )  # fmt: skip
 
     def __init__(self, stream: "InferStream", size_bytes: int) -> None:
         self._stream = stream
         self._id = 0  # Not 0 only while the scheduler has the request.
         self.size_bytes = size_bytes
-        self.name = self.model = ""  # `name` is the id that the client gave the request.
+        self.request_id = self.model = ""  # As the client sent them.
         self.decoupled = False
         self.waiting: _StreamResponse | None = None  # A response that waits for earlier ones.
 
@@ -77,7 +78,7 @@ class _StreamRequest:
         headers: CallHeaders,
     ) -> None:
         message, raw = given.message, given.raw
-        self.name, self.model = message.id, message.model_name
+        self.request_id, self.model = message.id, message.model_name
         self._version = read_version(message.model_version)
 
         def decode(target: TargetVersion, session: SchedulerSession) -> DecodedRequest:
@@ -90,7 +91,7 @@ class _StreamRequest:
         try:
             inference.begin(self.model, self._version, headers, decode, self._submitted)
         except Exception as error:
-            inference.cut_sequence(self.model, self._version, sequence_id_of(message), error)
+            inference.abort_sequence(self.model, self._version, sequence_id_of(message), error)
             raise
         if self.decoupled:
             self._credit = UnsentCredit()
@@ -143,7 +144,7 @@ class _StreamRequest:
         self._stream.put(_StreamResponse(self, data, last, credit_bytes, fatal))
 
     def _notice(self, final: bool, error: str = "") -> bytes:
-        return encode_notice(self.name, self.model, self._version, final, error)
+        return encode_notice(self.request_id, self.model, self._version, final, error)
 
 
 class InferStream:
@@ -156,16 +157,16 @@ class InferStream:
         self._decoder = decoder
         self._context = context
         self._headers = CallHeaders(context)
-        self.strict = _STRICT in self._headers  # Whether a model's error ends the stream.
+        self.strict = _STRICT_HEADER in self._headers  # Whether a model's error ends the stream.
         self._open: set[_StreamRequest] = set()  # Read, and not yet answered in full.
         self._ordered: deque[_StreamRequest] = deque()  # Must be answered in this order.
         self._ready: deque[_StreamResponse] = deque()  # May be written now.
-        self._held_bytes = 0
-        self._writable = asyncio.Event()
-        self._room = asyncio.Event()
+        self._held_bytes = 0  # What counts towards `MAX_HELD_BYTES`.
+        self._writer_has_work = asyncio.Event()
+        self._reader_has_room = asyncio.Event()
         self._reader = asyncio.create_task(self._read())
         self._reader.add_done_callback(self._reader_ended)
-        self._overrun = False  # Whether --max-buffered-bytes has ended the stream.
+        self._out_of_room = False  # Whether --max-buffered-bytes has ended the stream.
         self._unread = unread
         unread.on_drop = self._end_for_lack_of_room
 
@@ -191,7 +192,7 @@ class InferStream:
         request = response.request
         if not self._unread.has_room(len(response.data)):
             self._end_for_lack_of_room()
-        if self._overrun:
+        if self._out_of_room:
             return
         self._unread.add(len(response.data))
         self._held_bytes += len(response.data)
@@ -205,19 +206,19 @@ class InferStream:
             while ordered and (first := ordered[0].waiting) is not None:
                 ordered.popleft().waiting = None
                 self._ready.append(first)
-        self._writable.set()
+        self._writer_has_work.set()
 
     def _end_for_lack_of_room(self) -> None:
-        self._overrun = True
+        self._out_of_room = True
         self._reader.cancel()
         self._cancel_requests()
-        self._writable.set()
+        self._writer_has_work.set()
 
     async def _read(self) -> None:
         while True:
             while len(self._open) >= MAX_REQUESTS or self._held_bytes >= MAX_HELD_BYTES:
-                self._room.clear()
-                await self._room.wait()
+                self._reader_has_room.clear()
+                await self._reader_has_room.wait()
             if (given := await self._context.read()) is grpc.aio.EOF:
                 return
             self._start(given)
@@ -226,7 +227,7 @@ class InferStream:
     def _reader_ended(self, reader: asyncio.Task[None]) -> None:
         if not reader.cancelled():
             reader.exception()  # If the call ends first, asyncio need not log it.
-        self._writable.set()
+        self._writer_has_work.set()
 
     def _start(self, given: InferRequest) -> None:
         request = _StreamRequest(self, given.size_bytes)
@@ -235,7 +236,7 @@ class InferStream:
         try:
             request.start(given, self._inference, self._decoder, self._headers)
         except Exception as error:
-            refusal = encode_notice(request.name, error=status_of(error)[1])
+            refusal = encode_notice(request.request_id, error=status_of(error)[1])
         self._held_bytes += request.size_bytes
         if not request.decoupled:
             self._ordered.append(request)
@@ -243,14 +244,14 @@ class InferStream:
             self.put(_StreamResponse(request, refusal))
 
     async def _write(self) -> None:
-        while not self._overrun:
+        while not self._out_of_room:
             if self._ready:
                 if (fatal := self._ready[0].fatal) is not None:
                     raise GrpcError(*fatal)
                 await self._write_one(self._ready.popleft())
             elif self._open or not self._reader.done():
-                self._writable.clear()
-                await self._writable.wait()
+                self._writer_has_work.clear()
+                await self._writer_has_work.wait()
             elif self._reader.cancelled():
                 raise ShoalError("the frontend is stopping", Code.UNAVAILABLE)
             else:
@@ -268,7 +269,7 @@ class InferStream:
             self._open.discard(response.request)
         else:
             response.request.give_credit(response.credit_bytes)
-        self._room.set()
+        self._reader_has_room.set()
 
     def _cancel_requests(self) -> None:
         for request in self._open:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 
 @contextmanager
-def starting_batch_threads() -> Iterator[None]:
+def starting_sched_batch_threads() -> Iterator[None]:
     """Threads that are started within this, and any that they start, run under SCHED_BATCH.
 
     They get the same share of the CPU, but on a busy core they wait for their turn. Such a thread

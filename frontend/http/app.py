@@ -72,7 +72,7 @@ class Application:
         self._grpc: GrpcServer | None = None
 
     def count_http_connections(self, change: int) -> None:
-        """Track the open HTTP and metrics connections. gRPC deduces its own number from theirs."""
+        """Track the open HTTP and metrics connections. `GrpcConnections` needs their number."""
         self._http_connections += change
 
     def is_metrics_port(self, port: int) -> bool:

@@ -47,7 +47,7 @@ class HttpInferCall(Struct, eq=False):
             raise ShoalError(message, Code.UNSUPPORTED)
         length = None if header is None else read_json_length(header, len(body))
         regions = session.catalog.regions
-        return decode_request(body, length, self._forwarded, spec, target.signature, regions)
+        return decode_request(body, length, self._forwarded, spec, target.checker, regions)
 
     def on_submitted(
         self, request: int, session: SchedulerSession, plan: ReplyPlan

@@ -13,7 +13,7 @@ from shoal.frontend.scheduler_client.session import SchedulerSession
 from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.shm.blocks import ALIGNMENT_BYTES
 
-_PADDING: Final = ALIGNMENT_BYTES - 1
+_ALIGNMENT_MASK: Final = ALIGNMENT_BYTES - 1
 
 
 def copy_inputs(request: DecodedRequest, session: SchedulerSession) -> tuple[list[TensorRef], int]:
@@ -22,7 +22,7 @@ def copy_inputs(request: DecodedRequest, session: SchedulerSession) -> tuple[lis
         return [], 0
     size_bytes = 0
     for content in request.contents:
-        size_bytes += (len(content) + _PADDING) & ~_PADDING
+        size_bytes += (len(content) + _ALIGNMENT_MASK) & ~_ALIGNMENT_MASK
     block = session.allocate(size_bytes)
     tensors = []
     offset = 0
@@ -33,7 +33,7 @@ def copy_inputs(request: DecodedRequest, session: SchedulerSession) -> tuple[lis
         tensors.append(
             TensorRef(wire.name, wire.datatype, wire.shape, block.id, offset, size, size_bytes)
         )
-        offset += (size + _PADDING) & ~_PADDING
+        offset += (size + _ALIGNMENT_MASK) & ~_ALIGNMENT_MASK
     return tensors, size_bytes
 
 
@@ -64,7 +64,7 @@ def copy_inputs_from_regions(
     sizes = [len(content) for content in request.contents]
     for index, window in windows.items():
         sizes[index] = window.size_bytes
-    block_bytes = sum((size + _PADDING) & ~_PADDING for size in sizes)
+    block_bytes = sum((size + _ALIGNMENT_MASK) & ~_ALIGNMENT_MASK for size in sizes)
     block = session.allocate(block_bytes)
     tensors = []
     offset = 0
@@ -81,7 +81,7 @@ def copy_inputs_from_regions(
             tensors.append(
                 TensorRef(wire.name, wire.datatype, wire.shape, block.id, offset, size, block_bytes)
             )
-            offset += (size + _PADDING) & ~_PADDING
+            offset += (size + _ALIGNMENT_MASK) & ~_ALIGNMENT_MASK
     except BaseException:
         session.free(block)
         raise

@@ -39,12 +39,13 @@ from shoal.ipc.messages.inference import (
 from shoal.ipc.shm.arena import MemoryFullError
 from shoal.ipc.shm.digests import digest_of
 
-Submit = Callable[[Infer, int], None]  # Sends a traced request, given its model's version.
+SubmitTraced = Callable[[Infer, int], None]  # Sends a traced request, given its model's version.
 Decode = Callable[[TargetVersion, SchedulerSession], DecodedRequest]
 ReceiverT = TypeVar("ReceiverT", bound=ReplyReceiver)
 
-_USUAL_DETAILS_BYTES: Final = 4096  # Larger details are refused while the pipe is backed up.
-# The scheduler stores the reason for each broken sequence, so its length is limited.
+# A request whose id and parameters take more than this is refused while the pipe is backed up.
+_USUAL_DETAILS_BYTES: Final = 4096
+# The scheduler stores the reason for each aborted sequence, so its length is limited.
 _REASON_CHARACTERS: Final = 300
 
 
@@ -66,7 +67,7 @@ class Inference:
         decode: Decode,
         make_receiver: Callable[[int, SchedulerSession, ReplyPlan], ReceiverT],
         body: Buffer | Upload = b"",
-        submit: Submit | None = None,
+        submit: SubmitTraced | None = None,
     ) -> ReceiverT:
         """Check a request and send it to the scheduler. If this raises, nothing has been queued.
 
@@ -84,7 +85,7 @@ class Inference:
             target = session.catalog.choose(model, version)
             request = decode(target, session)
         except ShoalError:
-            if (found := _find_lingering(session, model, version, decode)) is None:
+            if (found := _try_replaced_versions(session, model, version, decode)) is None:
                 raise
             target, request = found
         infer_id = _submit(request, body, target, version, session, submit)
@@ -117,11 +118,11 @@ class Inference:
         forwarded = self.forwarded(headers)
 
         def decode(target: TargetVersion, session: SchedulerSession) -> DecodedRequest:
-            return decode_generate(body, forwarded, target.spec, target.signature)
+            return decode_generate(body, forwarded, target.spec, target.checker)
 
         return self.begin(model, version, headers, decode, _generate_stream)
 
-    def cut_sequence(
+    def abort_sequence(
         self, model: str, version: str, sequence_id: int | str, error: Exception
     ) -> None:
         """Tell the scheduler that a sequence has lost a request, because `begin` refused it.
@@ -132,7 +133,7 @@ class Inference:
         with suppress(ShoalError):  # Without a scheduler or the model, there is no sequence.
             session = self._link.session()
             session.catalog.choose(model, version)
-            _cut_sequence(session, model, version, sequence_id, error)
+            _abort_sequence(session, model, version, sequence_id, error)
 
     def forwarded(self, headers: Headers) -> dict[str, str]:
         """Return the headers that `--http-header-forward-pattern` turns into parameters."""
@@ -151,7 +152,7 @@ def _generate_stream(request: int, session: SchedulerSession, plan: ReplyPlan) -
     return ResponseStream(request, session, encode, single_response=not plan.spec.decoupled)
 
 
-def _find_lingering(
+def _try_replaced_versions(
     session: SchedulerSession, model: str, version: str, decode: Decode
 ) -> tuple[TargetVersion, DecodedRequest] | None:
     """Try a refused request against the old generations that still serve open sequences.
@@ -166,7 +167,7 @@ def _find_lingering(
     return None
 
 
-def _cut_sequence(
+def _abort_sequence(
     session: SchedulerSession, model: str, version: str, sequence_id: int | str, error: Exception
 ) -> None:
     if sequence_id and len(str(sequence_id)) <= MAX_SEQUENCE_ID_CHARACTERS:
@@ -186,7 +187,7 @@ def _submit(
     target: TargetVersion,
     version: str,
     session: SchedulerSession,
-    submit: Submit | None,
+    submit: SubmitTraced | None,
 ) -> int:
     """Place the inputs in shared memory, send the request, and return its id.
 
@@ -204,7 +205,9 @@ def _submit(
     except MemoryFullError as error:
         session.send(Refused(target.generation))
         if request.details is not None:
-            _cut_sequence(session, target.spec.name, version, request.details.correlation_id, error)
+            _abort_sequence(
+                session, target.spec.name, version, request.details.correlation_id, error
+            )
         raise
     infer = Infer(
         next(session.ids),
@@ -214,7 +217,7 @@ def _submit(
         inputs,
         list(request.outputs) if request.outputs else None,
         request.details,
-        version != "",
+        version != "",  # `pinned`: the client named the version.
     )
     if target.hashed:  # The response cache identifies inputs by their digests.
         started_ns = monotonic_ns()

@@ -1,4 +1,8 @@
-"""The limits on a request's size, and the memory that its body arrives in."""
+"""The limits on a request's size, and the memory that its body arrives in.
+
+An *upload* is a body that takes more than one read to arrive. If it has binary tensors, it is
+received into this frontend's *arena* of shared memory, so that they never have to be copied.
+"""
 
 import mmap
 from collections.abc import Callable, Iterable
@@ -62,7 +66,7 @@ def check_head(target: bytes, headers: Iterable[tuple[bytes, bytes]]) -> None:
 
 
 def check_codings(headers: Iterable[tuple[bytes, bytes]]) -> None:
-    """Raise unless the request's Transfer-Encoding, which it must have, is just `chunked`."""
+    """For a request that has a Transfer-Encoding: raise unless that is just `chunked`."""
     codings = [value for name, value in headers if name.lower() == b"transfer-encoding"]
     if b",".join(codings).strip().lower() != b"chunked":
         raise ShoalError("the only Transfer-Encoding is chunked", Code.UNSUPPORTED)

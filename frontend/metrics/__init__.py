@@ -9,5 +9,5 @@ frontend reports the same figures for the whole server, and they outlast any wor
 3. `text` has prometheus-client render them, in steps so short that requests are served in between.
 
 To add a metric, define a `MetricSpec` in one of the modules of step 2, and document it in the
-manual. Only frontends import this package, and with it prometheus-client.
+manual. Of the server's processes, only frontends import this package and prometheus-client.
 """

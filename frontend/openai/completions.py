@@ -83,7 +83,7 @@ class _JsonPassThrough:
 
     def __init__(self, target: TargetVersion, fields: Fields) -> None:
         inputs = {OPENAI_REQUEST: msgspec.json.encode(fields).decode()}
-        if (text := target.signature.inputs.get(TEXT_INPUT)) and not text.optional:
+        if (text := target.checker.inputs.get(TEXT_INPUT)) and not text.optional:
             inputs[TEXT_INPUT] = ""  # The model requires it, though the prompt is in the JSON.
         self.request = flat_request(target, inputs, OPENAI_RESPONSE)
 

@@ -97,7 +97,7 @@ class _TextBatch:
         self._output = embedder.vector.name
         shape = (len(texts), *[1] * (len(spec.client_shape(embedder.text)) - 1))
         inputs = [WireInput(embedder.text.name, BYTES, shape)]
-        rows = target.signature.check_inputs(inputs)
+        rows = target.checker.check_inputs(inputs)
         outputs = [self._output, *([INPUT_TOKENS] if counts_tokens(spec, INPUT_TOKENS) else [])]
         self.request = DecodedRequest(inputs, [join_bytes(texts)], rows)
         self.request.outputs = dict.fromkeys(outputs, OutputForm())

@@ -67,7 +67,7 @@ def flat_request(
     target: TargetVersion, inputs: Mapping[str, object], *outputs: str
 ) -> DecodedRequest:
     """Build a request from plain values, which get datatypes and shapes as on `/generate`."""
-    request = decode_generate(msgspec.json.encode(inputs), {}, target.spec, target.signature)
+    request = decode_generate(msgspec.json.encode(inputs), {}, target.spec, target.checker)
     request.outputs = dict.fromkeys(outputs, OutputForm())
     return request
 

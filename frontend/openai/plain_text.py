@@ -119,7 +119,7 @@ def _choice(text: str, finish_reason: str | None) -> dict[str, object]:
 
 def _inputs(target: TargetVersion, fields: Fields) -> dict[str, object]:
     """Return the inputs. A setting goes to the input of its name, or to `sampling_parameters`."""
-    declared, model = target.signature.inputs, f"model {target.spec.name!r}"
+    declared, model = target.checker.inputs, f"model {target.spec.name!r}"
     if not isinstance(fields["prompt"], str):
         raise FieldError("prompt", f"{model} takes one prompt at a time, as a string")
     inputs: dict[str, object] = {}

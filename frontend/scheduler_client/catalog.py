@@ -21,8 +21,8 @@ class TargetVersion:
         self.version = entry.version
         self.generation = entry.generation
         self.unavailable_reason = entry.unavailable_reason
-        self.hashed = entry.hashed
-        self.signature = RequestChecker(entry.spec)
+        self.hashed = entry.hashed  # Whether its inputs need digests, for the response cache.
+        self.checker = RequestChecker(entry.spec)
 
 
 class ServedModel:
@@ -35,7 +35,7 @@ class ServedModel:
         by_number = {target.version: target for target in self.targets.values()}
         shares = default_shares(by_number, entry.traffic)
         self.defaults = list(shares)  # The versions that get requests which name no version.
-        self.turns = take_turns(shares)
+        self.rotation = take_turns(shares)
 
 
 class FrontendCatalog:
@@ -74,7 +74,7 @@ class FrontendCatalog:
             if is_loading:
                 self._on_too_early()
             return self.find(name, version)
-        return next(model.turns)
+        return next(model.rotation)
 
     def find(self, name: str, version: str) -> TargetVersion:
         """Look up a version, or the default one, without advancing the traffic split."""

@@ -19,14 +19,14 @@ from shoal.ipc.reports.models import Refusal
 logger = logging.getLogger(__name__)
 
 _RETRY_S: Final = 0.1
-_FIRST_TRY_S: Final = 2.0
+_FIRST_TRY_S: Final = 2.0  # How long `start` waits for the first attempt to connect.
 
 
 class SchedulerLink:
     """Connects to the scheduler in a runtime folder, and reconnects whenever it is lost.
 
-    With `required_pid`, no other scheduler is accepted. If the folder is removed, another server
-    could take its path before this server's scheduler has made it again.
+    With `required_pid`, only that process is accepted as the scheduler. Otherwise, if the folder
+    were removed, this frontend could join another server that had made a folder at the same path.
     """
 
     def __init__(

@@ -34,10 +34,10 @@ class ResponseStream:
         # Each response or error, with the credit that taking it gives back.
         self._arrived: deque[tuple[bytes | Exception, int]] = deque()
         self._changed = asyncio.Event()
-        self._debt = UnsentCredit()
+        self._credit = UnsentCredit()
         self._ended = False
         self._account = current_reply_account.get()
-        self._held_bytes = 0
+        self._held_bytes = 0  # How much this stream has charged to the account.
 
     @property
     def has_more_now(self) -> bool:
@@ -50,53 +50,52 @@ class ResponseStream:
             await self._changed.wait()
         if not self._arrived:
             return None
-        result, size_bytes = self._arrived.popleft()
+        result, credit_bytes = self._arrived.popleft()
         if type(result) is bytes:
-            self._release(len(result))
-        self._repay(size_bytes)
+            self._refund(len(result))
+        self._give_credit(credit_bytes)
         return result
 
     def cancel(self) -> None:
         self._session.cancel(self._id)
         self._arrived.clear()
-        self._release(self._held_bytes)
+        self._refund(self._held_bytes)
         self._ended = True
         self._changed.set()
 
     def on_reply(self, reply: Reply) -> None:
         self._ended = reply.final
         self._changed.set()
-        size_bytes = cost_bytes(reply)
+        credit_bytes = cost_bytes(reply)
         if reply.failure is not None:
-            self._arrived.append((reply.failure.as_error(), size_bytes))
+            self._arrived.append((reply.failure.as_error(), credit_bytes))
         elif not (reply.outputs or reply.parameters or self._single_response):
-            self._repay(size_bytes)
+            self._give_credit(credit_bytes)
         else:
             try:
-                self._keep(self._encode(reply, self._session.memory.read), size_bytes)
+                self._keep(self._encode(reply, self._session.memory.read), credit_bytes)
             except ChannelClosedError:
                 self._arrived.append((LOST.as_error(), 0))
                 raise
             except Exception as error:
-                self._arrived.append((error.with_traceback(None), size_bytes))
+                self._arrived.append((error.with_traceback(None), credit_bytes))
 
     def _keep(self, data: bytes, credit_bytes: int) -> None:
-        if (reply_account := self._account) is not None:
-            if not reply_account.has_room(
-                len(data)
-            ):  # End the stream, because skipping a response would leave a gap in it.
+        if (account := self._account) is not None:
+            if not account.has_room(len(data)):
+                # End the stream, because skipping a response would leave a gap in it.
                 self._session.cancel(self._id)
                 self._ended = True
                 raise no_room_error()
-            reply_account.add(len(data))
+            account.add(len(data))
             self._held_bytes += len(data)
         self._arrived.append((data, credit_bytes))
 
-    def _release(self, size_bytes: int) -> None:
+    def _refund(self, size_bytes: int) -> None:
         if self._account is not None:
             self._held_bytes -= size_bytes
             self._account.remove(size_bytes)
 
-    def _repay(self, size_bytes: int) -> None:
-        if not self._ended and (due_bytes := self._debt.add(size_bytes)):
+    def _give_credit(self, credit_bytes: int) -> None:
+        if not self._ended and (due_bytes := self._credit.add(credit_bytes)):
             self._session.send(StreamCredit(self._id, due_bytes))

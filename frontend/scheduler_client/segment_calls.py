@@ -38,9 +38,9 @@ class FrontendMemory(SharedMemory):
         super().__init__(memory_socket)
         self._on_stall = on_stall
         self._loop = asyncio.get_running_loop()
-        self._answers = select.poll()
-        self._answers.register(memory_socket, select.POLLIN)
-        self._abandoned: ReserveSegment | OpenSegment | None = None
+        self._readable = select.poll()
+        self._readable.register(memory_socket, select.POLLIN)
+        self._abandoned: ReserveSegment | OpenSegment | None = None  # The call that timed out.
         self._max_waits = _WAITS
 
     def expect_stall(self, stalled: bool) -> None:
@@ -57,11 +57,11 @@ class FrontendMemory(SharedMemory):
         self, call: ReserveSegment | OpenSegment, sent: int | None = None
     ) -> tuple[SegmentGrant, int | None]:
         if self._abandoned is not None:
-            if not self._answers.poll(0):
+            if not self._readable.poll(0):
                 raise MemoryFullError(STALLED)
             self._take_late_answer()
         send_packet(self._socket, call, sent)
-        if not any(self._answers.poll(_WAIT_MS) for _ in range(self._max_waits)):
+        if not any(self._readable.poll(_WAIT_MS) for _ in range(self._max_waits)):
             self._abandoned = call
             self._loop.add_reader(self._socket.fileno(), self._take_late_answer)
             self._on_stall()

@@ -88,7 +88,7 @@ class SchedulerSession:
             lambda: self.send(Refused(0, Refusal.LOADING)), allow_regions
         )
         self.memory = FrontendMemory(sock, self._note_stall)
-        self.ids = count(1)
+        self.ids = count(1)  # For requests and commands.
         self.open = True
         self.stalled = False  # Whether the scheduler is silent. Requests wait for it meanwhile.
         self.allocation_error: str | None = None  # Why this frontend can make no segment.
@@ -125,10 +125,7 @@ class SchedulerSession:
             raise MemoryFullError(LOST.message) from error
 
     def free(self, block: Block) -> None:
-        """Free a block that was never sent in a request.
-
-        The scheduler says when others are free.
-        """
+        """Free a block that was never sent. Only the scheduler can free one that was."""
         self._arena.free(block.id)
 
     def require_room_for_details(self) -> None:

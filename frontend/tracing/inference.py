@@ -7,7 +7,7 @@ from shoal.config.server.tracing import Tracing
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import Buffer
 from shoal.frontend.inference.http_call import HttpInferCall
-from shoal.frontend.inference.service import Decode, Inference, ReceiverT, Submit
+from shoal.frontend.inference.service import Decode, Inference, ReceiverT, SubmitTraced
 from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.parameters import Headers
 from shoal.frontend.scheduler_client.link import SchedulerLink
@@ -30,7 +30,7 @@ class TracingInference(Inference):
         decode: Decode,
         make_receiver: Callable[[int, SchedulerSession, ReplyPlan], ReceiverT],
         body: Buffer | Upload = b"",
-        submit: Submit | None = None,
+        submit: SubmitTraced | None = None,
     ) -> ReceiverT:
         root = self._tracer.sample(self._link.session(), model, headers)
         if root is None:

@@ -14,6 +14,8 @@ An ordinary request takes four messages:
     frontend ── Infer ──► scheduler ── RunBatch ───► worker
     frontend ◄── Reply ── scheduler ◄── BatchDone ── worker
 
+A decoupled model sends a `StreamedReply` for each response instead, which becomes a `Reply` too.
+
 A request has two numbers. Its `id` is chosen by the client, and is unique only on that client's
 connection. Its `ticket` is chosen by the scheduler, and names it to a worker, whose batches mix
 the requests of many clients.

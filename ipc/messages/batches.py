@@ -44,7 +44,7 @@ class SequenceState(TaggedStruct):
 class BatchDone(TaggedStruct):
     """From a worker: the batch has ended, and the worker no longer reads its inputs."""
 
-    # One for each request, in order. None means that it is answered by `StreamedReply` instead.
+    # One for each request, in order. None if it is rescheduled, or answered by `StreamedReply`.
     replies: list[Reply | None]
     raised: bool = False  # Whether the model raised an exception, which failed the whole batch.
     input_ns: int = 0  # The time spent reading inputs.

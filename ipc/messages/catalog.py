@@ -58,9 +58,9 @@ class CatalogSeen(TaggedStruct):
 
 
 class Heartbeat(TaggedStruct):
-    """Asks for a sign of life, or gives one: the receiver of a question answers with its own.
+    """A ping, and also its answer.
 
-    The scheduler asks each frontend once a second. A worker asks the scheduler when it needs to
+    The scheduler pings each frontend once a second. A worker pings the scheduler when it needs to
     know whether the scheduler has stalled.
     """
 

@@ -28,7 +28,7 @@ Parameter = bool | int | float | str
 class TensorPiece(Struct, array_like=True, gc=False):
     """Consecutive elements of a tensor that was split or rejoined: see `shoal.ipc.shm.pieces`.
 
-    The first four fields locate its bytes, as those of `TensorRef` do.
+    Its bytes are located by the same four fields as those of a `TensorRef`.
     """
 
     block: int

@@ -72,8 +72,8 @@ class Assembler:
 
     def __init__(self, read: Callable[[TensorPiece], memoryview]) -> None:
         self._read = read
-        # Where the last piece that was read of each split BYTES tensor ended, as a number of
-        # elements and an offset. Searching from the start for each piece would take quadratic time.
+        # For each split BYTES tensor, where its latest piece ended: a count of elements, and an
+        # offset. Searching from the start for each piece would take quadratic time.
         self._bookmarks: dict[tuple[int, int, int], tuple[int, int]] = {}
 
     def assemble(self, datatype: str, pieces: list[TensorPiece]) -> memoryview:

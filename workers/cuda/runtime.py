@@ -24,10 +24,7 @@ class CudaRuntime:
     """
 
     def __init__(self, spin: bool = False) -> None:
-        """Unless `spin` is set, a thread sleeps while it waits for the GPU.
-
-        CUDA's default spins.
-        """
+        """A thread that waits for the GPU sleeps, unless `spin` asks for CUDA's usual spinning."""
         self._api = api = _import_runtime()
         try:
             count = self._call(api.cudaGetDeviceCount)

@@ -91,10 +91,7 @@ class Transfers:
         return address
 
     def upload(self, key: Hashable, pieces: Sequence[Array]) -> tuple[int, Shape]:
-        """Join numeric arrays along axis 0 in the buffer `key`.
-
-        Return its address and their shape.
-        """
+        """Join numeric arrays along axis 0 in the buffer `key`. Return its address and shape."""
         first = pieces[0]
         shape: Shape = first.shape
         if len(pieces) > 1:

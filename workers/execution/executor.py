@@ -50,7 +50,7 @@ class Executor:
             stream_writer = AdaptedWriter(writer, adapter, link.arena, link.send)
         streams.start_serving(stream_writer, backend.context.instance)
         self._errors: list[str] = []  # The messages of the running batch's failed requests.
-        self._batches = 0
+        self._batches_started = 0
         self._next = NextBatch(link)
         self._read = link.memory.read
         self._all_outputs = tuple(tensor.name for tensor in spec.outputs)
@@ -64,7 +64,7 @@ class Executor:
         """Run the batch, and then each batch that the scheduler has sent ahead to follow it."""
         while batch:
             self._streams.batch = batch
-            self._batches += 1
+            self._batches_started += 1
             done = self._run(batch)
             # The responses and any traceback may refer to the inputs, and are gone only now that
             # `_run` has returned.
@@ -73,7 +73,7 @@ class Executor:
                 self._staging.free_unclaimed()
             if self._errors and self._report_if_fatal():
                 return  # The scheduler ends this process, and takes the batch back.
-            batch = self._next.take(self._batches) if self._next.expected else []
+            batch = self._next.take(self._batches_started) if self._next.expected else []
             done.continues = bool(batch)
             if self._new_states:
                 self._link.send_together([*self._new_states, done])
@@ -101,7 +101,7 @@ class Executor:
             if len(results) != len(requests):
                 message = f"the backend gave {len(results)} responses to {len(requests)} requests"
                 raise ShoalError(message, Code.INTERNAL)
-            # Drop the results for the not-ready requests that only filled empty slots.
+            # Drop the results of the requests that the adapter added to fill empty sequence slots.
             if indexes is not None:
                 results = list(map(results.__getitem__, indexes))
         except ChannelClosedError:

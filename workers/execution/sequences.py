@@ -50,7 +50,10 @@ class SequenceTensors:
         return replace(request, inputs=inputs, outputs=[*request.outputs, *more])
 
     def arrange_by_slot(self, requests: Sequence[Request], slots: Sequence[int]) -> list[Request]:
-        """Put each request at the index of its slot, and not-ready requests in empty slots."""
+        """Put each request at the index of its slot.
+
+        Each empty slot gets a *not-ready* request: blank inputs, and a READY control that is false.
+        """
         by_slot = dict(zip(slots, requests, strict=True))
         first, size = by_slot[min(slots)], max(slots) + 1
         if size == len(by_slot):

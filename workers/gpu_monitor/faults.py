@@ -69,10 +69,7 @@ class FaultDetector:
             self.set_condition("temperature", celsius >= limit or cooling, text)
 
     def _increase(self, kind: str, count: int) -> int:
-        """Return how much a counter has risen.
-
-        Its first value, and a fall after a reset, give 0.
-        """
+        """Return how much a counter has risen: 0 for its first value, or after a reset."""
         before, self._counts[kind] = self._counts.get(kind, count), count
         return max(count - before, 0)
 

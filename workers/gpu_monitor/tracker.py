@@ -56,10 +56,7 @@ class DeviceTracker:
     """Every GPU that this monitor or an earlier one has seen."""
 
     def __init__(self, settings: Settings, known: Sequence[GpuDevice] = ()) -> None:
-        """`known` is what an earlier monitor saw.
-
-        It is needed because NVML cannot name a lost GPU.
-        """
+        """`known` is what an earlier monitor saw, since NVML cannot name a lost GPU."""
         self.gpus: dict[str, TrackedGpu] = {}
         self._faults: list[DeviceFault] = []  # Every GPU's detector appends to this list.
         self.started = False

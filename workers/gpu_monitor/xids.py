@@ -49,9 +49,8 @@ class XidListener:
         self.broken = False  # Whether the last wait failed. Listing the devices may show why.
         self._set: Any = None
         self._watched: dict[str, tuple[object, ...]] = {}  # Each GPU's layout when it was added.
-        self._gpus: dict[
-            int | None, TrackedGpu
-        ] = {}  # Keyed by the handle's address, because a lost GPU does not give its UUID.
+        # Keyed by the handle's address, because a lost GPU does not give its UUID.
+        self._gpus: dict[int | None, TrackedGpu] = {}
         self._pending: list[XidEvent] = []
         self._warned: set[str] = set()
 

@@ -140,7 +140,7 @@ class OpenCall:
         self._link = link
         self._arrived: deque[tuple[Response | ShoalError, int]] = deque()
         self._waiting: deque[Future[_Result]] = deque()
-        self._debt = UnsentCredit()
+        self._credit = UnsentCredit()
         self._pid = os.getpid()
         self._ended = False
 
@@ -175,6 +175,6 @@ class OpenCall:
     def _hand_out(self) -> None:
         while self._waiting and (self._arrived or self._ended):
             result, size_bytes = self._arrived.popleft() if self._arrived else (None, 0)
-            if not self._ended and (due_bytes := self._debt.add(size_bytes)):
+            if not self._ended and (due_bytes := self._credit.add(size_bytes)):
                 self._link.send(StreamCredit(self.id, due_bytes))
             self._waiting.popleft().set_result(result)

@@ -43,13 +43,13 @@ class ResponseStreams:
     `cancelled` directly.
     """
 
-    def __init__(self, link: WorkerLink, stall_limit_s: float) -> None:
+    def __init__(self, link: WorkerLink, unread_limit_s: float) -> None:
         self.open: dict[int, OpenStream] = {}  # By ticket.
         # The cancelled tickets that have no open stream. Some may be of a batch that has ended.
         self.cancelled: set[int] = set()
         self.batch: list[Infer] = []
         self._link = link
-        self._stall_limit_s = stall_limit_s
+        self._unread_limit_s = unread_limit_s
         self._writer: ReplyWriter | None = None
         self._instance: InstanceSpec | None = None
         self._history = _SendHistory()
@@ -72,7 +72,7 @@ class ResponseStreams:
                     raise ShoalError("the request has already been answered", Code.INTERNAL)
                 assert self._writer is not None
                 self.open[ticket] = OpenStream(
-                    infer, self, self._link, self._writer, self._stall_limit_s
+                    infer, self, self._link, self._writer, self._unread_limit_s
                 )
             return self.open[ticket]
 
@@ -121,14 +121,14 @@ class OpenStream:
         streams: ResponseStreams,
         link: WorkerLink,
         writer: ReplyWriter,
-        stall_limit_s: float,
+        unread_limit_s: float,
     ) -> None:
         self.cancelled = infer.ticket in streams.cancelled
         self._infer = infer
         self._streams = streams
         self._link = link
         self._writer = writer
-        self._stall_limit_s = stall_limit_s
+        self._unread_limit_s = unread_limit_s
         self._room = threading.Condition(link.lock)  # Notified when a waiting send may go on.
         self._unread_bytes = 0
         self._ended = False
@@ -183,9 +183,10 @@ class OpenStream:
             self.fail(error)
 
     def _report_if_fatal(self, error: ShoalError) -> bool:
-        """After a fatal error, the scheduler fails the stream itself.
+        """If the error has left the worker unusable, tell the scheduler and return True.
 
-        It thus learns of the error before the client does, and sends no retry to this worker.
+        The scheduler then fails the stream itself. It thus learns of the error before the client
+        does, and sends no retry to this worker.
         """
         return self._streams.report_fatal_error([as_failure(error).message])
 
@@ -201,8 +202,8 @@ class OpenStream:
             others_wait = shared_thread and len(self._streams.open) > 1
             if others_wait and self._unread_bytes < SHARED_WINDOW_BYTES:
                 return
-            if waited_s >= (SHARED_WAIT_S if others_wait else self._stall_limit_s):
-                # The scheduler had stalled, so the client may be reading.
+            if waited_s >= (SHARED_WAIT_S if others_wait else self._unread_limit_s):
+                # If the scheduler had stalled, the client may have been reading all along.
                 if self._link.wait_for_scheduler():
                     waited_s = 0
                     continue

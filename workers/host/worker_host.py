@@ -47,8 +47,8 @@ class WorkerHost:
     It also implements the Python backend's `WorkerProcessHost`.
     """
 
-    def __init__(self, link: WorkerLink, stall_limit_s: float) -> None:
-        self.streams = ResponseStreams(link, stall_limit_s)
+    def __init__(self, link: WorkerLink, unread_limit_s: float) -> None:
+        self.streams = ResponseStreams(link, unread_limit_s)
         self.local_streams: dict[int, LocalStream] = {}  # The streams of a warm-up, by ticket.
         self.staging: OutputStaging | None = None
         self._calls = ModelCalls(link, self.streams)

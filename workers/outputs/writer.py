@@ -21,7 +21,7 @@ from shoal.workers.outputs.checks import OutputNames, OutputShapes
 from shoal.workers.outputs.staging import OutputStaging
 from shoal.workers.process.failures import as_failure
 
-_PADDING: Final = ALIGNMENT_BYTES - 1
+_ALIGNMENT_MASK: Final = ALIGNMENT_BYTES - 1
 # Up to this size, copying through `tobytes` is quicker than making an array over the block.
 _SMALL_BYTES: Final = 4096
 
@@ -143,7 +143,7 @@ def _store(
         return
     size_bytes = 0
     for tensor in tensors:
-        tensor.offset = (size_bytes + _PADDING) & ~_PADDING
+        tensor.offset = (size_bytes + _ALIGNMENT_MASK) & ~_ALIGNMENT_MASK
         size_bytes = tensor.offset + tensor.size_bytes
     block = arena.allocate(size_bytes)
     for index, tensor in enumerate(tensors):

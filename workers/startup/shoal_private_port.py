@@ -35,7 +35,7 @@ def install() -> None:
 
 
 def _bind_for_uvloop(private_port: int) -> None:
-    """Make uvloop's socket for it: it assumes that its own are TCP, but inspects a given one."""
+    """Bind on uvloop's behalf. It assumes that its own sockets are TCP, but checks a given one."""
     import uvloop
 
     real_create = uvloop.Loop.create_server

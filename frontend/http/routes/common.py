@@ -49,7 +49,7 @@ def received_of(request: Request) -> ReceivedRequest:
     return received
 
 
-def client_of(request: Request) -> CallOrigin:
+def origin_of(request: Request) -> CallOrigin:
     return CallOrigin.at(request.scope.get("client"), received_of(request).headers)
 
 

@@ -7,7 +7,7 @@ from shoal.config.server.settings import Settings
 from shoal.frontend.http.routes.common import (
     BaseResource,
     answer_json,
-    client_of,
+    origin_of,
     read_body,
     read_document,
 )
@@ -26,7 +26,7 @@ class LogSettingsResource(BaseResource):
         answer_json(response, await change_log_settings(self._link, {}))
 
     async def on_post(self, request: Request, response: Response) -> None:
-        with AuditedCall(Action.LOG_SETTINGS, client_of(request)) as call:
+        with AuditedCall(Action.LOG_SETTINGS, origin_of(request)) as call:
             document = read_document(await read_body(request, self._limit_bytes), object)
             self._policy.admit(call, document)
             answer_json(response, await change_log_settings(self._link, document))

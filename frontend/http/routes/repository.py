@@ -11,7 +11,7 @@ from shoal.errors import ShoalError, quote
 from shoal.frontend.http.routes.common import (
     BaseResource,
     answer_json,
-    client_of,
+    origin_of,
     read_body,
     read_document,
 )
@@ -48,14 +48,14 @@ class IndexResource(_RepositoryResource):
 
 class LoadResource(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
-        with AuditedCall(Action.LOAD, client_of(request), model=model):
+        with AuditedCall(Action.LOAD, origin_of(request), model=model):
             parameters = (await self._read(request, _ChangeBody)).parameters or {}
             await load(self._link, model, parameters, _read_file)
 
 
 class UnloadResource(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
-        with AuditedCall(Action.UNLOAD, client_of(request), model=model):
+        with AuditedCall(Action.UNLOAD, origin_of(request), model=model):
             parameters = (await self._read(request, _ChangeBody)).parameters or {}
             await unload(self._link, model, parameters)
 

@@ -10,7 +10,7 @@ from shoal.errors import ShoalError
 from shoal.frontend.http.routes.common import (
     BaseResource,
     answer_json,
-    client_of,
+    origin_of,
     read_body,
     read_document,
 )
@@ -53,7 +53,7 @@ class _RegisterResource(BaseResource):
         self._link = link
 
     async def on_post(self, request: Request, response: Response, region: str = "") -> None:
-        with AuditedCall(Action.REGISTER, client_of(request), region=region) as call:
+        with AuditedCall(Action.REGISTER, origin_of(request), region=region) as call:
             body = read_document(await read_body(request, self._limit_bytes), _RegisterBody)
             call.add_fields(key=body.key)
             await shared_memory.register(self._link, region, body.key, body.offset, body.byte_size)
@@ -66,7 +66,7 @@ class _UnregisterResource(BaseResource):
     async def on_post(
         self, request: Request, response: Response, region: str | None = None
     ) -> None:
-        with AuditedCall(Action.UNREGISTER, client_of(request), region=region or ""):
+        with AuditedCall(Action.UNREGISTER, origin_of(request), region=region or ""):
             await shared_memory.unregister(self._link, _name(region))
 
 
@@ -78,13 +78,13 @@ class _CudaStatusResource(BaseResource):
 
 class _CudaRegisterResource(BaseResource):
     async def on_post(self, request: Request, response: Response, region: str = "") -> None:
-        with AuditedCall(Action.REGISTER, client_of(request), region=region):
+        with AuditedCall(Action.REGISTER, origin_of(request), region=region):
             shared_memory.refuse_cuda(region)
 
 
 class _CudaUnregisterResource(BaseResource):
     async def on_post(self, request: Request, response: Response, region: str = "") -> None:
-        with AuditedCall(Action.UNREGISTER, client_of(request), region=region):
+        with AuditedCall(Action.UNREGISTER, origin_of(request), region=region):
             pass  # No CUDA region can be registered, so there is nothing to remove.
 
 

@@ -7,7 +7,7 @@ from shoal.config.server.settings import Settings
 from shoal.frontend.http.routes.common import (
     BaseResource,
     answer_json,
-    client_of,
+    origin_of,
     read_body,
     read_document,
 )
@@ -33,7 +33,7 @@ class TraceSettingsResource(BaseResource):
     async def on_post(
         self, request: Request, response: Response, model: str = "", version: str = ""
     ) -> None:
-        with AuditedCall(Action.TRACE_SETTINGS, client_of(request), model=model) as call:
+        with AuditedCall(Action.TRACE_SETTINGS, origin_of(request), model=model) as call:
             document = read_document(await read_body(request, self._limit_bytes), object)
             self._policy.admit(call, document)
             await self._answer(response, SetTracing(model, read_trace_changes(document)))

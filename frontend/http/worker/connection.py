@@ -27,12 +27,11 @@ from shoal.frontend.statuses import JSON, error_reply
 
 MAX_PIPELINED: Final = 16  # Reading pauses when this many requests are queued.
 SPILL_AFTER_S: Final = 1.0  # An upload that takes longer is moved out of shared memory.
-# When stopping, how long an idle connection stays open for a request that may already be on its
-# way.
+# When stopping, how long an idle connection stays open for a request that may be on its way.
 STOP_GRACE_S: Final = 0.25
 
 # Up to this size, joining the head and the body is cheaper than a vectored write.
-_JOINED_BYTES: Final = 16 << 10
+_MAX_JOINED_BYTES: Final = 16 << 10
 _INFER_PATH: Final = re.compile(rb"/v2/models/([\w.-]+)(?:/versions/(\d+))?/infer")
 _REPLY_PREFIX: Final = b"HTTP/1.1 "  # Every reply begins with these bytes.
 # A half-closed connection is checked for a reset, at intervals that double from the first of these
@@ -72,7 +71,7 @@ class HttpConnection(asyncio.BufferedProtocol):
     `buffer_updated` feeds the `RequestReader`, which passes each complete request to `_arrived`.
     `_start` then runs it, on the fast path or through Falcon. The reply goes out through `_send`,
     or through the three stream methods, and `_replied` starts the next queued request. The
-    connection has no timers: the server calls `check_deadline` every tick.
+    server enforces its timeouts, by calling `check_deadline` every tick.
     """
 
     def __init__(self, server: ConnectionOwner) -> None:
@@ -99,6 +98,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     @property
     def busy(self) -> bool:
+        """Whether a request is being answered. One that is still arriving does not count."""
         return self._request is not None
 
     @property
@@ -288,7 +288,9 @@ class HttpConnection(asyncio.BufferedProtocol):
         if request is not None and not self.transport.is_closing():
             if not request.is_http_10:
                 self.transport.write(b"0\r\n\r\n")
-            self._replied(request.keep_alive and not self._server.stopping and not self._is_last())
+            self._replied(
+                request.keep_alive and not self._server.stopping and not self._is_last_reply()
+            )
 
     def _arrived(self, request: HttpRequest) -> None:
         if self._reading_ended:
@@ -324,7 +326,9 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _limit_pipelining(self) -> None:
         """Pause reading while many requests are queued, or any large one, and resume afterwards."""
         bodies = [one.body for one in self._queued if isinstance(one, HttpRequest)]
-        large = [body for body in bodies if isinstance(body, Upload) or len(body) > _JOINED_BYTES]
+        large = [
+            body for body in bodies if isinstance(body, Upload) or len(body) > _MAX_JOINED_BYTES
+        ]
         for body in large:
             if isinstance(body, Upload):
                 body.spill()
@@ -401,7 +405,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         else:
             keep_alive = True
             head += b"Connection: keep-alive\r\n\r\n" if request.is_http_10 else b"\r\n"
-        if len(body) <= _JOINED_BYTES:
+        if len(body) <= _MAX_JOINED_BYTES:
             transport.write(head + body)
         else:
             self._write_large((head, body), len(body))
@@ -422,7 +426,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self.reply_account.remove(self._unsent_bytes)
         self._unsent_bytes = 0
 
-    def _is_last(self) -> bool:
+    def _is_last_reply(self) -> bool:
         return self._half_closed and not self._queued
 
     def _without_prefix(self, head: bytes) -> bytes:

@@ -30,11 +30,11 @@ def make_room(
 
     `connections` is ordered from the oldest to the newest.
     """
-    unanswered = [one for one in connections if not one.busy]
-    slowest = min(unanswered, key=_SINCE, default=None)
-    is_silent = slowest is not None and now_s - slowest.waiting_since_s >= _SILENT_AFTER_S
-    if not is_silent and 2 * len(unanswered) < len(connections):
-        model, newest = _newest_of_backlog(connections, now_s, len(unanswered))
+    without_request = [one for one in connections if not one.busy]
+    quietest = min(without_request, key=_SINCE, default=None)
+    is_silent = quietest is not None and now_s - quietest.waiting_since_s >= _SILENT_AFTER_S
+    if not is_silent and 2 * len(without_request) < len(connections):
+        model, newest = _newest_of_backlog(connections, now_s, len(without_request))
         for connection in newest:
             del connections[connection]
             on_refusal()
@@ -43,10 +43,10 @@ def make_room(
             connection.evict(ShoalError(message, Code.UNAVAILABLE))
         if newest:
             return True
-    if slowest is not None:
-        del connections[slowest]
-        slowest.transport.abort()
-    return slowest is not None
+    if quietest is not None:
+        del connections[quietest]
+        quietest.transport.abort()
+    return quietest is not None
 
 
 def _newest_of_backlog(

@@ -16,11 +16,9 @@ _STATUS = slice(len("HTTP/1.1 "), len("HTTP/1.1 200"))  # Where the status is in
 
 class LoggedConnection(HttpConnection):
     _access: HttpAccessRecord | None = None  # The record of the request being answered.
-    _refused: HttpAccessRecord | None = (
-        # The record of a request that was refused after its head had arrived. It is answered after
-        # all earlier requests.
-        None
-    )
+    # The record of a request that was refused after its head had arrived. It is answered after all
+    # earlier requests.
+    _refused: HttpAccessRecord | None = None
     _client: object = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

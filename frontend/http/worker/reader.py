@@ -1,4 +1,7 @@
-"""Parses the bytes of one connection into complete requests, with llhttp."""
+"""Parses the bytes of one connection into complete requests, with llhttp (through `httptools`).
+
+As in HTTP's specification, a request's *target* is its URL. Its *head* is all before the body.
+"""
 
 from collections.abc import Callable
 from typing import Final
@@ -72,11 +75,9 @@ class RequestReader:
         self._request: HttpRequest | None = None
         self._chunks = bytearray()  # What earlier reads brought of a chunked body.
         self._upload: Upload | None = None
-        self._bytes_without_progress = (
-            # An upper bound on the bytes received since a head ended or some of a body arrived. It
-            # stops a client from sending one endless line, which llhttp would allow.
-            0
-        )
+        # An upper bound on the bytes received since a head ended or some of a body arrived. It
+        # stops a client from sending one endless line, which llhttp would allow.
+        self._bytes_without_progress = 0
         self._progressed = False  # Whether the current read completed a head or a request.
 
     @property
@@ -211,6 +212,7 @@ class RequestReader:
             return
         size_bytes = int(length.strip().lstrip(b"0"))  # llhttp has checked that this is a number.
         self._uploads.check_size(size_bytes)
+        # Only a body with uncompressed binary tensors is worth receiving into shared memory.
         tail_offset = request.fields.get(JSON_LENGTH_FIELD, b"")
         for_arena = tail_offset.isdigit() and len(tail_offset) < 20
         if for_arena and b"content-encoding" not in request.fields:

@@ -163,7 +163,8 @@ def _fields(source: Any, keys: tuple[str, ...], unread: str) -> dict[str, Any]:
         raise TypeError("not an object")
     present = set(source)
     if len(present) < len(source):
-        raise ValueError("of a repeated key, simdjson takes the first and the others the last")
+        # simdjson would take a repeated key's first value, and the other parsers take its last.
+        raise ValueError("a key is repeated")
     fields = {key: materialize(source[key]) for key in keys if key in present}
     if unread in present:
         fields[unread] = source[unread]

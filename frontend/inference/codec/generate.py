@@ -21,7 +21,7 @@ from shoal.ipc.messages.inference import Reply
 
 
 def decode_generate(
-    body: bytes, forwarded: Mapping[str, str], spec: ModelSpec, signature: RequestChecker
+    body: bytes, forwarded: Mapping[str, str], spec: ModelSpec, checker: RequestChecker
 ) -> DecodedRequest:
     """Decode the body of a `/generate` request.
 
@@ -37,7 +37,7 @@ def decode_generate(
     request_id = ""
     for index, (key, value) in enumerate(fields):  # The loop appends the keys of `parameters`.
         outermost = index < len(document)
-        if declared := signature.inputs.get(key):
+        if declared := checker.inputs.get(key):
             values = _flatten(value)
             shape = _shape(key, spec.client_shape(declared), len(values))
             if values is not value and isinstance(value, list):
@@ -53,7 +53,7 @@ def decode_generate(
             request_id = value
         else:
             parameters[key] = value
-    rows = signature.check_inputs(inputs)
+    rows = checker.check_inputs(inputs)
     request = DecodedRequest(inputs, [from_json(tensor) for tensor in inputs], rows)
     request.details, request.details_bytes = read_details(request_id, parameters, forwarded)
     return request

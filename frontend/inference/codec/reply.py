@@ -14,7 +14,7 @@ from shoal.frontend.inference.codec.values import Values, json_with_nan, to_json
 from shoal.ipc.messages.inference import Reply, TensorRef
 
 BINARY: Final = "application/octet-stream"
-_TRIMMED_BYTES: Final = 4 << 20
+_TRIMMED_BYTES: Final = 4 << 20  # From this size, `without_spare_capacity` makes a copy.
 
 
 @final
@@ -30,7 +30,7 @@ class ReplyPlan(Struct, gc=False):
 
     spec: ModelSpec
     request_id: str
-    forms: dict[str, OutputForm] | None
+    forms: dict[str, OutputForm] | None  # By output. None means all outputs, in `default_form`.
     default_form: OutputForm
 
     def in_order(self, outputs: list[TensorRef]) -> list[TensorRef]:

@@ -27,7 +27,7 @@ class OutputForm(Struct, frozen=True):
 
     binary: bool = False
     classes: int = 0  # If not 0, return this many top classes instead of the values.
-    # If set, the output is written there instead of to the reply.
+    # If set, the output goes to this part of the client's shared memory, and not in the reply.
     window: RegionWindow | None = None
 
 
@@ -41,10 +41,10 @@ class DecodedRequest(Struct, gc=False):
     tail_offset: int | None = None
     outputs: dict[str, OutputForm] | None = None  # None means all outputs, in `default_form`.
     default_form: OutputForm = OutputForm()
-    details: RequestDetails | None = None
+    details: RequestDetails | None = None  # The request's id and parameters, if it has any.
     details_bytes: int = 0  # The size of `details` in a message.
-    # The inputs that lie in a client's regions, by index. Their `contents` are empty until the
-    # request is submitted.
+    # The inputs that lie in the client's own shared memory (`client_shm/`), by index. Their
+    # `contents` are empty until the request is submitted.
     windows: dict[int, RegionWindow] | None = None
 
 
@@ -69,7 +69,7 @@ def decode_request(
     json_length: int | None,
     forwarded: Mapping[str, str],
     spec: ModelSpec,
-    signature: RequestChecker,
+    checker: RequestChecker,
     regions: Regions = _NO_REGIONS,
 ) -> DecodedRequest:
     """Decode a body whose first `json_length` bytes are JSON. None means that all of it is.
@@ -77,13 +77,13 @@ def decode_request(
     `forwarded` has the headers that become parameters. Raises `ShoalError` for a bad request.
     """
     if json_length == 0:
-        request = _decode_raw(body, spec, signature)
+        request = _decode_raw(body, spec, checker)
         if forwarded:
             request.details, request.details_bytes = read_details("", {}, forwarded)
         return request
     text = body if json_length is None else body[:json_length]
     wire = parse_request(text if type(text) is bytes else bytes(text))
-    request = DecodedRequest(wire.inputs, [], signature.check_inputs(wire.inputs))
+    request = DecodedRequest(wire.inputs, [], checker.check_inputs(wire.inputs))
     _read_contents(request, body, json_length, regions)
     parameters = wire.parameters
     if parameters and read_flag(parameters, "binary_data_output"):
@@ -94,7 +94,7 @@ def decode_request(
         details = read_details(wire.id or "", parameters or {}, forwarded)
         request.details, request.details_bytes = details
     if wire.outputs:
-        request.outputs = output_forms(wire.outputs, request.default_form, signature, regions)
+        request.outputs = output_forms(wire.outputs, request.default_form, checker, regions)
     return request
 
 
@@ -174,21 +174,21 @@ def _check_binary(
 
 
 def output_forms(
-    outputs: list[WireOutput], default: OutputForm, signature: RequestChecker, regions: Regions
+    outputs: list[WireOutput], default: OutputForm, checker: RequestChecker, regions: Regions
 ) -> dict[str, OutputForm]:
     """Return each requested output's form, in the client's order. Exact repeats are merged."""
     forms: dict[str, OutputForm] = {}
     for output in outputs:
-        if output.name not in signature.outputs:
-            signature.check_outputs([output.name])  # This raises, with a hint.
-        form = _output_form(output, default, signature, regions)
+        if output.name not in checker.outputs:
+            checker.check_outputs([output.name])  # This raises, with a hint.
+        form = _output_form(output, default, checker, regions)
         if (first := forms.setdefault(output.name, form)) is not form and first != form:
             raise ShoalError(f"output {output.name!r} is asked for twice, in different forms")
     return forms
 
 
 def _output_form(
-    output: WireOutput, default: OutputForm, signature: RequestChecker, regions: Regions
+    output: WireOutput, default: OutputForm, checker: RequestChecker, regions: Regions
 ) -> OutputForm:
     if not (parameters := output.parameters):
         return default
@@ -196,12 +196,12 @@ def _output_form(
         return OutputForm(window=regions.output_window(output.name, parameters))
     of = f" of output {output.name!r}"
     classes = read_count(parameters, "classification", of)
-    if classes and signature.outputs[output.name].datatype == BYTES:
+    if classes and checker.outputs[output.name].datatype == BYTES:
         raise ShoalError(f"output {output.name!r} is BYTES, but classification needs numbers")
     return OutputForm(read_flag(parameters, "binary_data", default.binary, of), classes)
 
 
-def _decode_raw(body: Buffer, spec: ModelSpec, signature: RequestChecker) -> DecodedRequest:
+def _decode_raw(body: Buffer, spec: ModelSpec, checker: RequestChecker) -> DecodedRequest:
     """Decode a body that has no JSON. It is one row of the model's only input."""
     subject = f"a request with {JSON_LENGTH}: 0"
     if len(spec.inputs) != 1:
@@ -222,7 +222,7 @@ def _decode_raw(body: Buffer, spec: ModelSpec, signature: RequestChecker) -> Dec
     tensor = WireInput(
         declared.name, declared.datatype, (1, *dims) if spec.max_batch_size else dims
     )
-    rows = signature.check_inputs([tensor])
+    rows = checker.check_inputs([tensor])
     if is_text:
         return DecodedRequest([tensor], [join_bytes([bytes(body)])], rows, default_form=_BINARY)
     _check_binary(tensor, len(body), body, 0)

@@ -113,6 +113,7 @@ class FrontendClient(RequestClient):
         single = len(received) == 1
         for message in received:
             if isinstance(message, Infer):
+                # A frontend under load sends its small requests several to a frame.
                 alone = single and message.size_bytes <= SMALL_REQUEST_BYTES
                 self._counts.lightly_loaded = alone and not self.jobs
                 if sink := self._sinks.get(message.generation):

@@ -69,8 +69,8 @@ class ModelCaller(RequestClient):
             self._directory.watch(call.model, self)
             return
         job = self._job_for(call, parent)
-        # Before its switch a worker calls the new releases. In a rollout, though, the routes of
-        # the calling request decide.
+        # A worker that a reload has yet to put in service calls the reload's other new releases.
+        # In a rollout, though, the routes of the calling request decide.
         if switch is not None and not (switch.on_trial and parent):
             route = switch.route(call.model) or self._tables.route(call.model)
         else:
@@ -99,9 +99,9 @@ class ModelCaller(RequestClient):
             super().handle(message)
 
     def advance(self, now_ns: int) -> None:
-        """A model that calls wait for has changed, so try each of them again."""
+        """Try the waiting calls again, because one of the models that they need has changed."""
         for call, parent in list(self._waiting.values()):
-            self._ledger.hold(call.inputs)
+            self._ledger.hold(call.inputs)  # Keeps the inputs until `call` holds them again.
             self._stop_waiting(call)
             self.call(call, parent)
             self._ledger.release(call.inputs)

@@ -9,10 +9,11 @@ A pool makes an `instance.Instance` for each instance in the model's configurati
    sends the worker each batch, after waiting for the `rate_limiter` if that applies, and passes the
    result back.
 3. A request that its batch leaves unanswered goes on as a stream, which `streams` keeps track of.
-   Meanwhile `slow_batches` watches for a model that seems stuck, and `ready_probes` passes
-   readiness checks to the model's own `is_ready`.
-4. If the worker dies or has to be killed, the dispatcher retries or fails its batch. `restarts`
-   decides when another worker starts, at step 1.
+   Meanwhile `slow_batches` watches for a model that seems stuck, and `readiness_checks` asks the
+   model's own `is_ready` for clients.
+4. If the worker dies or has to be killed, it is *lost*. Once the shell has seen it exit,
+   `Instance.exited` calls `BatchRunner.lose_work`. That fails its streams, and `Dispatcher.lose`
+   retries or fails each job of its batch. `restarts` decides when step 1 is repeated.
 5. After a reload or an unload the instance is *retired*: it finishes its work, stops its worker,
    and starts no other.
 """

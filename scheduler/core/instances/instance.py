@@ -33,7 +33,7 @@ from shoal.scheduler.core.instances.life import Phase, Trigger, WorkerLife
 from shoal.scheduler.core.instances.load_slots import LoadSlots
 from shoal.scheduler.core.instances.owner import InstanceLog, InstanceOwner
 from shoal.scheduler.core.instances.rate_limiter import RateLimiter
-from shoal.scheduler.core.instances.ready_probes import ReadyProbes
+from shoal.scheduler.core.instances.readiness_checks import ReadinessChecks
 from shoal.scheduler.core.instances.restarts import DeviceOutage, RestartPolicy
 from shoal.scheduler.core.instances.runner import Activity, BatchRunner
 from shoal.scheduler.core.limits import Limits
@@ -109,7 +109,7 @@ class Instance:
         self._life = WorkerLife()
         self._log = InstanceLog(owner, spec.name, outbox)
         self._client: WorkerClient | None = None  # Belongs to the latest worker.
-        self._ready_probes = ReadyProbes(outbox)
+        self._readiness_checks = ReadinessChecks(outbox)
         self._restart_failure: Failure | None = None  # Set if the worker asked to be replaced.
         self._deadline_ns = NEVER  # When the worker must have finished loading, or stopping.
         # The rate limiter matters only if the instance claims resources, or if the model's
@@ -238,7 +238,7 @@ class Instance:
         if life.serving or (life.phase is Phase.LOADING and restarts.restart_on_failure):
             restarts.evicted(DeviceOutage(reason, not blameless and self.has_work))
             self._kill()
-            self._note_loss(reason, excused=True)
+            self._note_loss(reason, evicted=True)
         elif not life.lost:  # A worker that was killed already may still have a batch to take away.
             return
         caused_by_request = restarts.outage is not None and restarts.outage.caused_by_request
@@ -251,7 +251,7 @@ class Instance:
 
     def ask_is_ready(self, answer: Callable[[str | None], None]) -> None:
         """Ask the model's `is_ready`. `answer` is given why the model is not ready, or None."""
-        self._ready_probes.ask(self._life.peer, answer)
+        self._readiness_checks.ask(self._life.peer, answer)
 
     # What the runner reports.
 
@@ -264,7 +264,7 @@ class Instance:
         self._set_deadline(self._exit_timeout_ns)
 
     def give_up(self, reason: str, dump_stack: bool = False) -> None:
-        """Kill a worker that has failed to load, is stuck, or has broken the protocol."""
+        """Kill a worker that cannot go on. Any batch is retried or failed once it has exited."""
         self._kill(dump_stack)
         self._note_loss(reason)
         self.runner.worker_killed(
@@ -299,8 +299,8 @@ class Instance:
         self._limiter.release(self.runner)
         assert self._client is not None
         self._client.close()
-        self._ready_probes.answered(None)  # A model stays ready while its worker is replaced.
-        if not self.restarts.restart_on_failure:
+        self._readiness_checks.answered(None)  # A model stays ready while its worker is replaced.
+        if not self.restarts.restart_on_failure:  # Its first load has failed.
             life.apply(Trigger.RETIRE)
         life.apply(Trigger.EXITED)
         if life.phase is Phase.GONE:
@@ -346,7 +346,7 @@ class Instance:
             case WorkerWarning():
                 self._owner.warn_once(message)
             case IsReadyResult():
-                self._ready_probes.answered(message.unavailable_reason or None)
+                self._readiness_checks.answered(message.unavailable_reason or None)
             case Loaded() | LoadFailed() if self._life.phase is not Phase.LOADING:
                 pass  # The worker was killed while this was on its way.
             case Loaded():
@@ -429,12 +429,11 @@ class Instance:
         self.runner.recall_next()
         self._outbox.do(Kill(self._life.peer, dump_stack))
 
-    def _note_loss(self, reason: str, excused: bool = False) -> None:
-        """Tell the restart policy and the log. An `excused` loss is not the model's fault."""
+    def _note_loss(self, reason: str, evicted: bool = False) -> None:
+        """Tell the restart policy and the log that the worker is lost."""
         now_ns, restarts, batch = self._timers.now_ns, self.restarts, self.runner.batch
-        restarts.worker_lost(
-            reason, now_ns, now_ns - self.runner.joined_ns, excused or self.has_work
-        )
+        excused = evicted or self.has_work
+        restarts.worker_lost(reason, now_ns, now_ns - self.runner.joined_ns, excused)
         self._devices.probe_after_failure(self.spec.devices)
         if restarts.first_load_failed:
             return  # The model's load fails, and reports the reason.

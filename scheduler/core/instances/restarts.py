@@ -30,7 +30,7 @@ class Backoff:
     def __init__(self) -> None:
         self.losses = 0
         self.benched = False
-        self._faults = 0  # The latest losses in a row that happened outside a batch.
+        self._faults = 0  # The latest losses in a row that were not excused.
         self._benchings = 0
 
     def loaded(self) -> None:
@@ -40,20 +40,22 @@ class Backoff:
         """The worker has shown that the model works, so earlier losses are forgotten."""
         self.losses = self._faults = self._benchings = 0
 
-    def lost(self, lived_ns: int, in_batch: bool) -> int:
-        """Count a loss, and return how long to wait before starting the replacement."""
+    def lost(self, lived_ns: int, excused: bool) -> int:
+        """Count a loss, and return how long to wait before starting the replacement.
+
+        A loss is `excused` if a request or the GPU may have caused it, rather than the model.
+        """
         if lived_ns >= STABLE_NS:
             self.survived()
         self.losses += 1
-        # A worker that had a batch did load, which ends a run of faults.
-        self._faults = 0 if in_batch else self._faults + 1
+        self._faults = 0 if excused else self._faults + 1
         self.benched = self._faults >= MAX_FAULTS
         if self.benched:
             self._benchings += 1
             return _doubled(_FIRST_BENCH_NS, self._benchings - 1, _MAX_BENCH_NS)
         # One bad request may kill two workers: in its batch, and again when it is retried alone.
         # Neither replacement has to wait.
-        free_losses = 2 if in_batch else 1
+        free_losses = 2 if excused else 1
         if self.losses <= free_losses:
             return 0
         return _doubled(_FIRST_DELAY_NS, self.losses - free_losses - 1, _MAX_DELAY_NS)
@@ -100,10 +102,10 @@ class RestartPolicy:
         """Fail the first load before any worker has started."""
         self.last_error = reason
 
-    def worker_lost(self, reason: str, now_ns: int, lived_ns: int, in_batch: bool) -> None:
+    def worker_lost(self, reason: str, now_ns: int, lived_ns: int, excused: bool) -> None:
         self.last_error = reason
         if self.restart_on_failure:
-            self.next_start_ns = now_ns + self._backoff.lost(lived_ns, in_batch)
+            self.next_start_ns = now_ns + self._backoff.lost(lived_ns, excused)
 
     def evicted(self, outage: DeviceOutage) -> None:
         self.outage = outage

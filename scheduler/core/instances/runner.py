@@ -98,12 +98,14 @@ class BatchRunner:
         self._ledger = ledger
         self._limiter = limiter
         self._counts = owner.statistics.instance_counts[spec.name]
-        self._streams = StreamTracker(self, owner, log, limits.stall_ns, timers, outbox, ledger)
-        self._watch = SlowBatchWatch(
+        self._streams = StreamTracker(
+            self, owner, log, limits.unread_limit_ns, timers, outbox, ledger
+        )
+        self._slow_batches = SlowBatchWatch(
             self, self._streams, owner, life, log, timers, outbox, queue_space
         )
         self._sequences: SequenceOwner | None = None  # Set if the model has sequences.
-        self._next_from: AheadSender | None = None  # Set while the next batch has been sent ahead.
+        self._ahead_sender: AheadSender | None = None  # Set while a batch has been sent ahead.
         self._rescheduled_go_first = False  # Applies at the rate limiter's next turn.
         self._deadline_ns = NEVER  # When the running batch exceeds its execution timeout.
 
@@ -129,7 +131,7 @@ class BatchRunner:
 
     @property
     def is_slow(self) -> bool:
-        return self._watch.is_slow
+        return self._slow_batches.is_slow
 
     @property
     def has_open_calls(self) -> bool:
@@ -141,7 +143,7 @@ class BatchRunner:
 
     @property
     def can_take_next(self) -> bool:
-        if self.activity is not Activity.BUSY or self._next_from or self._life.retiring:
+        if self.activity is not Activity.BUSY or self._ahead_sender or self._life.retiring:
             return False
         return not (self.rate_limited or self._streams.open or self._instance.has_open_calls)
 
@@ -164,8 +166,8 @@ class BatchRunner:
         limit_ns = self.owner.source.options.execution_timeout_ns
         self._deadline_ns = self._timers.now_ns + limit_ns if limit_ns else NEVER
         self._timers.wake_at(self, self._deadline_ns)
-        if not self._watch.is_on:
-            self._watch.start()
+        if not self._slow_batches.is_on:
+            self._slow_batches.start()
         requests = []
         for job in batch.jobs:
             job.runner = self
@@ -175,7 +177,7 @@ class BatchRunner:
             self._outbox.send(self._life.peer, RunBatch(requests))
 
     def expect_next(self, sender: AheadSender) -> None:
-        self._next_from = sender
+        self._ahead_sender = sender
 
     def resumable_jobs(self) -> Iterator[Job]:
         return self._streams.resumable()
@@ -256,8 +258,8 @@ class BatchRunner:
         if self.activity is not Activity.BUSY:  # The worker has been killed meanwhile.
             return
         self._instance.batch_completed()
-        if (sender := self._next_from) is not None:
-            self._next_from = None
+        if (sender := self._ahead_sender) is not None:
+            self._ahead_sender = None
             if next_batch := sender.take_sent_batch(self, done.continues):
                 self.run(next_batch, already_started=True)
                 return
@@ -308,8 +310,8 @@ class BatchRunner:
         self.activity = Activity.OFF
 
     def recall_next(self) -> None:
-        if self._next_from is not None:
-            self._next_from.recall_from(self)
+        if self._ahead_sender is not None:
+            self._ahead_sender.recall_from(self)
 
     def worker_killed(self, failure: Failure) -> None:
         if self._sequences is not None and self.joined_ns != NEVER:
@@ -324,7 +326,7 @@ class BatchRunner:
         self._streams.fail_all(failure)
 
     def lose_work_early(self, failure: Failure, blameless: bool) -> None:
-        """Do `lose_work` before the worker has exited. It may read the inputs, so lend it them."""
+        """As `lose_work`, but for a worker that has yet to exit, and may still read its inputs."""
         if (batch := self.batch) is not None:
             batch.blameless = blameless
             for job in batch.jobs:
@@ -333,7 +335,7 @@ class BatchRunner:
 
     def lose_work(self, failure: Failure) -> None:
         """The worker will finish nothing more. The dispatcher fails or retries its batch."""
-        batch, self.batch, self._next_from = self.batch, None, None
+        batch, self.batch, self._ahead_sender = self.batch, None, None
         self._streams.fail_all(failure)
         if batch is not None:
             self._dispatcher.lose(batch, failure)
@@ -343,7 +345,7 @@ class BatchRunner:
 
     def dispose(self) -> None:
         self._timers.cancel(self)
-        self._watch.stop()
+        self._slow_batches.stop()
 
     def _run_rescheduled(self) -> None:
         if self._streams.open and self.activity in (Activity.IDLE, Activity.STREAMS_ONLY):

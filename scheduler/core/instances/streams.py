@@ -66,7 +66,7 @@ class StreamTracker:
         runner: StreamEvents,
         owner: InstanceOwner,
         log: InstanceLog,
-        stall_ns: int,
+        unread_limit_ns: int,
         timers: Timers,
         outbox: Outbox,
         ledger: Ledger,
@@ -77,7 +77,7 @@ class StreamTracker:
         self._runner = runner
         self._owner = owner
         self._log = log
-        self._stall_ns = stall_ns
+        self._unread_limit_ns = unread_limit_ns  # How long a client may leave a stream unread.
         self._timers = timers
         self._outbox = outbox
         self._ledger = ledger
@@ -182,7 +182,7 @@ class StreamTracker:
             if now_ns < (deadline_ns := self._deadline_ns(stream)):
                 self._timers.wake_at(self, deadline_ns)
             elif ticket in self._rescheduled:
-                reason = f"nothing of it was read for {self._stall_ns / SECOND_NS:g} s"
+                reason = f"nothing of it was read for {self._unread_limit_ns / SECOND_NS:g} s"
                 self._end(stream, Failure(f"the stream was ended because {reason}", Code.CANCELLED))
                 self._runner.streams_changed()
             elif stream.job.answered:
@@ -201,7 +201,7 @@ class StreamTracker:
             job.cancelled or job.answered
         )
         if job.infer.ticket in self._rescheduled:
-            return stream.progress_ns + self._stall_ns if waits_for_credit else NEVER
+            return stream.progress_ns + self._unread_limit_ns if waits_for_credit else NEVER
         limit_ns = self._owner.source.options.execution_timeout_ns
         # A model that waits for credit is not stuck, and the worker itself limits that wait.
         return stream.progress_ns + limit_ns if limit_ns and not waits_for_credit else NEVER
@@ -251,4 +251,4 @@ class StreamTracker:
 
 def _trace_failure(stream: TrackedStream, failure: Failure) -> None:
     if stream.job.span is not None:
-        stream.job.span.ran(stream.job, stream.started_ns, 0, failure)
+        stream.job.span.record_attempt(stream.job, stream.started_ns, 0, failure)

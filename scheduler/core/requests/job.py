@@ -88,19 +88,23 @@ class JobTrace(Protocol):
 
     def child(self, job: "Job") -> "JobTrace": ...
 
-    def ran(self, job: "Job", started_ns: int, requests: int, failure: Failure | None) -> None: ...
+    def record_attempt(
+        self, job: "Job", started_ns: int, requests: int, failure: Failure | None
+    ) -> None: ...
 
     def finish(
         self,
         job: "Job",
-        owner: Statistics,
+        statistics: Statistics,
         reply: Reply,
         started_ns: int,
         times: BatchDone,
         failed: bool,
     ) -> None: ...
 
-    def end(self, job: "Job", owner: Statistics, error: str, cache_hit: bool = False) -> None: ...
+    def end(
+        self, job: "Job", statistics: Statistics, error: str, cache_hit: bool = False
+    ) -> None: ...
 
 
 class Job(Struct, eq=False):

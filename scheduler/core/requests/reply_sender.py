@@ -107,7 +107,7 @@ class ReplySender:
         """Record in the jobs' traces that their worker failed. The jobs are not answered here."""
         for job in jobs:
             if job.span is not None:
-                job.span.ran(job, started_ns, len(jobs), failure)
+                job.span.record_attempt(job, started_ns, len(jobs), failure)
 
     def hit(self, job: Job, reply: Reply) -> None:
         """Answer the job from the response cache.

@@ -18,11 +18,9 @@ from shoal.scheduler.core.peers import PeerTable
 from shoal.scheduler.core.requests.job import Job
 from shoal.scheduler.core.timers import Timers
 
-MAX_TEXT_CHARACTERS: Final = (
-    1024  # A request's id and an error are cut to this many characters in a trace.
-)
+MAX_TEXT_CHARACTERS: Final = 1024  # In a trace, a request's id and an error are cut to this length.
 # Stands for the timings of a job that the scheduler fails, and no worker has answered. If a worker
-# did have the job, the caller records that attempt separately, with `JobSpan.ran`.
+# did have the job, the caller records that separately, with `JobSpan.record_attempt`.
 NOT_RUN: Final = BatchDone([])
 
 
@@ -44,7 +42,7 @@ class JobSpan:
         """Begin the span of a step or a piece of this span's job."""
         return JobSpan(job, self._context, "step", self._tracer)
 
-    def ran(
+    def record_attempt(
         self,
         job: Job,
         started_ns: int,
@@ -65,31 +63,31 @@ class JobSpan:
     def finish(
         self,
         job: Job,
-        owner: Statistics,
+        statistics: Statistics,
         reply: Reply,
         started_ns: int,
         times: BatchDone,
         failed: bool,
     ) -> None:
-        """Record the last attempt and end the span. `owner` names the model and its version."""
+        """Record the last attempt and end the span. `statistics` names the model version."""
         if times is not NOT_RUN:
-            self.ran(job, started_ns, len(times.replies), reply.failure, times)
+            self.record_attempt(job, started_ns, len(times.replies), reply.failure, times)
         error = ""
         if reply.failure is not None:
             error = reply.failure.message or "it failed"
         elif failed:
             error = "the request was cancelled" if job.cancelled else "a response was an error"
-        self.end(job, owner, error)
+        self.end(job, statistics, error)
 
-    def end(self, job: Job, owner: Statistics, error: str, cache_hit: bool = False) -> None:
+    def end(self, job: Job, statistics: Statistics, error: str, cache_hit: bool = False) -> None:
         """Report the span. Call this first, so that the job's last reply cannot overtake it."""
         context, details = self._context, job.infer.details
         timing = Timing(
             context,
             self._parent,
             "piece" if job.piece else self._role,
-            owner.model,
-            owner.version,
+            statistics.model,
+            statistics.version,
             details.id[:MAX_TEXT_CHARACTERS] if details else "",
             job.infer.rows,
             job.arrived_ns,

@@ -71,19 +71,18 @@ class PythonBackend(Backend):
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
         runtime.host = context.host
-        self._worker = context.host if isinstance(context.host, WorkerProcessHost) else None
+        self._worker_host = context.host if isinstance(context.host, WorkerProcessHost) else None
         filename = config.get("default_model_filename") or "model.py"
-        self._model_class = import_model_class(context, filename, self._worker is not None)
+        self._model_class = import_model_class(context, filename, self._worker_host is not None)
         self._model: Any = None
         self._lender = TensorLender()
         self._worker_pid: int | None = None
-        if self._worker is not None:
+        if self._worker_host is not None:
             self._worker_pid = os.getpid()
             stage_large_outputs_with(self._lender.stage)
         self._max_batches = max_concurrent_batches(config)
-        self._overlap_slots: threading.Semaphore | None = (
-            None  # Counts how many more batches may overlap. None if there is no limit.
-        )
+        # Counts how many more batches may overlap. None if there is no limit.
+        self._overlap_slots: threading.Semaphore | None = None
         self._batch_inputs: Sequence[BatchInput] = ()
         self._loop: EventLoopThread | None = None
         self._starting_loop = threading.Lock()
@@ -140,7 +139,7 @@ class PythonBackend(Backend):
             for request in served:
                 request.get_response_sender()
             origin.set(requests[0].ticket)
-        elif self._worker is not None and (staging := self._worker.staging) is not None:
+        elif self._worker_host is not None and (staging := self._worker_host.staging) is not None:
             self._lender.start_staging(staging, requests)
         # Under `shoal.testing`, the test itself may have forked since the load.
         pid = self._worker_pid or os.getpid()
@@ -153,8 +152,7 @@ class PythonBackend(Backend):
             if runtime.overlapping:
                 loop.start(returned, partial(self._end_overlapping, served))
                 if self._overlap_slots is not None:
-                    # Keep this batch open until another may start, so that the scheduler sends
-                    # none.
+                    # The scheduler sends no batch while this one is open, so wait for a slot.
                     self._overlap_slots.acquire()
                 return [Later.STREAMED] * len(served)
             returned = loop.run(returned)
@@ -192,7 +190,8 @@ class PythonBackend(Backend):
                 message = "batches can overlap only if the model's execute is async"
                 raise ConfigError(message, field, "write `async def execute`, or add instances")
             runtime.overlapping = True
-            if self._worker is not None and not spec.decoupled:  # The worker does it if decoupled.
+            # For a decoupled model, the worker's main loop makes this call.
+            if self._worker_host is not None and not spec.decoupled:
                 pass_origin_to_threads()
         self._overlap_slots = threading.Semaphore(max_batches - 1)
 
@@ -204,8 +203,8 @@ class PythonBackend(Backend):
                 send_responses(returned, requests)
         except BaseException as error:
             failure = as_failure(as_exception(error))
-            if self._worker is not None:
-                self._worker.report_late_failure(len(requests))
+            if self._worker_host is not None:
+                self._worker_host.report_late_failure(len(requests))
             if len(requests) > 1:
                 failure.message = batch_failure_message(failure.message, len(requests))
             fail_unanswered(requests, failure.as_error())
@@ -226,7 +225,7 @@ class PythonBackend(Backend):
             ready = self._model.is_ready()
             if isinstance(ready, CoroutineType):
                 ready = self._start_loop().run(ready)
-        # It would end only this thread, and the scheduler would get no answer.
+        # `sys.exit` would end only this thread, and the scheduler would get no answer.
         except SystemExit as error:
             raise ShoalError(f"its is_ready raised {error!r}") from None
         if not isinstance(ready, bool | np.bool_):

@@ -26,7 +26,7 @@ from shoal.workers.backends.python.pb_utils.runtime import asking_host, on_overl
 from shoal.workers.backends.python.pb_utils.sender import InferenceResponseSender
 from shoal.workers.backends.python.pb_utils.tensor import Tensor
 
-_opening: Final = threading.Lock()
+_opening_sender: Final = threading.Lock()
 
 
 class ServedRequest(InferenceRequest):
@@ -69,7 +69,7 @@ class ServedRequest(InferenceRequest):
 
     def get_response_sender(self) -> InferenceResponseSender:
         # A request must have only one sender, since dropping a sender abandons the request.
-        with _opening:
+        with _opening_sender:
             if self._sender is None:
                 check = partial(self._batch.check_sent, self._rows, self._output_names)
                 with asking_host() as host:

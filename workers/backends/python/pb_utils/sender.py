@@ -34,7 +34,7 @@ class InferenceResponseSender:
         if flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
             raise TritonModelException(f"{flags!r} is not a flag that a response can have")
         with self._lock:
-            self._check(response is not None, bool(flags))
+            self._check_may_send(response is not None, bool(flags))
             self._has_responded |= response is not None
             if flags:
                 self._closed_reason = "its last response has been sent"
@@ -50,7 +50,7 @@ class InferenceResponseSender:
     def is_cancelled(self) -> bool:
         return self._stream.cancelled
 
-    def _check(self, has_response: bool, final: bool) -> None:
+    def _check_may_send(self, has_response: bool, final: bool) -> None:
         if self._closed_reason is not None:
             raise TritonModelException(
                 f"nothing more can be sent for the request: {self._closed_reason}"

@@ -10,7 +10,7 @@ from shoal.scheduler.core.outbox import Outbox
 MAX_WAITING: Final = 4096  # Bounds the callbacks that pile up if `is_ready` hangs.
 
 
-class ReadyProbes:
+class ReadinessChecks:
     """Sends the worker one question at a time. All who ask meanwhile share its answer."""
 
     def __init__(self, outbox: Outbox) -> None:

@@ -20,6 +20,7 @@ SUBJECT: Final = "shoal_subject"  # A key for a logger's `extra`, whose value is
 # Begins a verbose log record that ends with a model's name. `shoal check --load` reads these
 # records to learn which other models it must load first.
 MISSING_CALLEE: Final = "asked for a model that is not available: "
+AUDIT_PREFIX: Final = "audit: "  # Begins the message of every audit record.
 
 _FORMATS: Final[tuple[LogFormat, ...]] = get_args(LogFormat)
 # The positions of the switches in `_ProcessLogHandler._state`.
@@ -161,7 +162,7 @@ def audit(action: str, client: str, outcome: str, fields: Fields | None = None) 
     `client` is an address, or the user at the control socket. `outcome` is a word such as `done`,
     or `refused: ` or `failed: ` and the reason.
     """
-    write(logging.INFO, f"audit: {action}: {outcome}", {"client": client, **(fields or {})})
+    write(logging.INFO, f"{AUDIT_PREFIX}{action}: {outcome}", {"client": client, **(fields or {})})
 
 
 def _log_uncaught(

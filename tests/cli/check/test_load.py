@@ -98,6 +98,13 @@ def test_a_missing_import_fails_and_a_good_model_is_measured():
     assert sorted(Path("models").rglob("*")) == files
 
 
+def test_a_failed_load_shows_the_models_output_without_the_checks_own_audit_records():
+    model("bad", "print('audit: my own words'); import no_such_package")
+    status, report = check("models")
+    assert status == 1
+    assert re.findall(r"(?m)^  \| audit: .*", report) == ["  | audit: my own words"]
+
+
 def test_what_fails_the_static_check_is_not_loaded(capsys):
     model("m", "note('ran')", config="no_such_field: 1")
     write("alone.pbtxt", TENSORS)

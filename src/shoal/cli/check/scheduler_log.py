@@ -10,7 +10,7 @@ from typing import Final
 
 import msgspec
 
-from shoal.log.logs import MISSING_CALLEE
+from shoal.log.logs import AUDIT_PREFIX, MISSING_CALLEE
 
 MAX_LINES: Final = 60
 _STACK_PREFIX: Final = "the stack of worker "  # How the record of a crashed or hung worker begins.
@@ -21,6 +21,7 @@ _READ_BYTES: Final = 1 << 20
 class _JsonLogLine(msgspec.Struct):
     message: str
     level: str = ""
+    client: str = ""  # Set in an audit record, but never in a line that a model has printed.
 
 
 class SchedulerLog:
@@ -83,6 +84,8 @@ class SchedulerLog:
             if message.startswith(MISSING_CALLEE):
                 self.missing_callees.add(message.removeprefix(MISSING_CALLEE))
             return
+        if record.client and message.startswith(AUDIT_PREFIX):
+            return  # It records one of the check's own commands, and says nothing of the model.
         if record.level == "error" and message.startswith("cannot load model "):
             return  # The check already prints this message as the error.
         if record.level == "error" and (frames := _FRAME.findall(message)):

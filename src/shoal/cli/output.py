@@ -77,11 +77,15 @@ def _outcomes_text(outcomes: Sequence[Outcome]) -> str:
     return rendered(table) + reasons
 
 
+def output_width() -> int:
+    """The terminal's width. For a file or a pipe, it is so large that no name is shortened."""
+    console = Console()
+    return console.width if console.is_terminal else 1000
+
+
 def rendered(table: RenderableType) -> str:
     """Render with rich to a string, which has colours only if standard output is a terminal."""
-    console = Console()
-    if not console.is_terminal:
-        console.width = 1000  # So wide that no name is shortened in a log or a pipe.
+    console = Console(width=output_width())
     with console.capture() as capture:
         console.print(table)
     return capture.get()

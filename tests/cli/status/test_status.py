@@ -44,7 +44,7 @@ def run(rig, batch_ms, times, rows=1):
 
 def shown(status, width=200, **options):
     console = Console(file=io.StringIO(), width=width)
-    console.print(status_view(status, **{"recent": False} | options))
+    console.print(status_view(status, width, **{"recent": False} | options))
     return console.file.getvalue()
 
 
@@ -128,6 +128,17 @@ def test_every_figure_fits_in_eighty_columns():
     rig.finish()
     text = shown(status(rig), width=80)
     assert "Restarts" in text and "112ms" in text and "…" not in text
+
+
+@pytest.mark.parametrize("width", range(80, 130, 7))
+def test_a_narrow_terminal_breaks_no_name_or_release_and_loses_no_column(width):
+    found = status(Rig(source("sentiment_roberta_tokenizer")))
+    (model,) = found.models
+    model.release, model.instances[0].pid = "3f1c9a27be04", 4194303
+    narrow, wide = shown(found, width), shown(found)
+    assert {"sentiment_roberta_tokenizer/1", "3f1c9a27be04"} < set(narrow.split())
+    assert set(narrow.split()) == set(wide.split())
+    assert wide.count("Model") == 1
 
 
 def test_a_short_screen_keeps_the_instances_that_do_not_work():

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from shoal.cli.control_socket import add_common_options, ask
-from shoal.cli.output import print_json, rendered
+from shoal.cli.output import output_width, print_json, rendered
 from shoal.cli.status.figures import status_between
 from shoal.cli.status.view import status_view
 from shoal.config.server.flags import read_settings
@@ -36,7 +36,7 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     if options.json:
         print_json(status)
     else:
-        print(rendered(status_view(status, recent=False)), end="")
+        print(rendered(status_view(status, output_width(), recent=False)), end="")
     return 0 if status.ready else _NOT_READY_EXIT_STATUS
 
 

@@ -20,7 +20,7 @@ from rich.live import Live
 from rich.text import Text
 
 from shoal.cli.control_socket import check_wait, in_background
-from shoal.cli.output import printable_line, rendered
+from shoal.cli.output import output_width, printable_line, rendered
 from shoal.cli.status.command import add_status_options, ask_status, check_interval
 from shoal.cli.status.figures import ServerStatus, status_between
 from shoal.cli.status.view import status_view
@@ -163,4 +163,4 @@ def _frame(update: ServerStatus | ShoalError, hint: str, max_rows: int | None) -
         return Group(
             title, Text(f"Waiting for the server: {printable_line(update.message)}", "yellow")
         )
-    return Group(title, status_view(update, recent=True, max_rows=max_rows))
+    return Group(title, status_view(update, output_width(), recent=True, max_rows=max_rows))

@@ -4,10 +4,10 @@ Names and reasons come from models and clients, so they cannot be trusted. Each 
 `printable_line` into a `Text`, so that rich reads no markup in it and the terminal no escape code.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -15,31 +15,49 @@ from shoal.cli.output import describe_rollout, format_duration, format_number, p
 from shoal.cli.status.figures import InstanceFigures, ServerStatus, VersionFigures
 
 _SHORT_UUID_CHARS: Final = 12  # Enough to show a UUID as GPU-8f6a1c2e.
-_NUMERIC_COLUMNS: Final = ("PID", "Req/s", "Rows/s", "Batch", "Queue", "p50", "p99", "Restarts")
+_TRAFFIC_COLUMNS: Final = ("Req/s", "Rows/s", "Batch", "Queue", "p50", "p99", "Restarts")
+_ALL_COLUMNS: Final = ("Model", "State", "Device", "PID", *_TRAFFIC_COLUMNS, "Release", "Share")
+# The two tables that are shown where one with all the columns would not fit.
+_NARROW_TABLES: Final = (
+    ("Model", "State", "Device", "PID", "Release", "Share"),
+    ("Model", *_TRAFFIC_COLUMNS),
+)
+_NUMERIC_COLUMNS: Final = ("PID", *_TRAFFIC_COLUMNS, "Share")
 _COLOURS: Final = {
     **dict.fromkeys(("ready", "idle", "busy"), "green"),
     **dict.fromkeys(("unavailable", "quarantined", "benched"), "red"),
     "asleep": "blue",
 }
 
+_Row = dict[str, Text]  # A row's cells, by column heading. The other columns are left blank.
 
-def status_view(status: ServerStatus, recent: bool, max_rows: int | None = None) -> Group:
+
+def status_view(
+    status: ServerStatus, width: int, recent: bool, max_rows: int | None = None
+) -> Group:
     """Lay out a headline, a note for everything that is wrong or under way, and the table.
 
-    With `recent`, batch sizes and quantiles cover the status's period instead of the whole time
-    since loading. If there would be more than `max_rows` rows, working instances are left out.
+    A table that is wider than `width` is divided in two. With `recent`, batch sizes and quantiles
+    cover the status's period instead of the whole time since loading. If there would be more than
+    `max_rows` rows, working instances are left out.
     """
-    rows = sum(1 + len(version.instances) for version in status.models)
     notes = list(_notes(status))
-    hide_working = max_rows is not None and rows + len(notes) > max_rows
+    rows = list(_rows(status, recent, hide_working=False))
+    # A second table repeats every row, after a blank line and its own headings.
+    height = len(rows) if _fits_one_table(rows, width) else 2 * len(rows) + 2
     period = f"the last {status.period_secs:.1f} s"
     legend = f"Rates over {period}; batch sizes and times since each version was loaded."
     if recent:
         legend = f"Rates, batch sizes and times over {period}."
-    if hide_working:
+    if max_rows is not None and height + len(notes) > max_rows:
+        rows = list(_rows(status, recent, hide_working=True))
         legend += " Working instances are hidden."
-    table = _table(status, recent, hide_working) if status.models else Text("No model is loaded.")
-    return Group(_headline(status), Text(legend, "dim"), *notes, Text(), table)
+    parts: list[RenderableType] = [_headline(status), Text(legend, "dim"), *notes]
+    if not rows:
+        return Group(*parts, Text(), Text("No model is loaded."))
+    for headings in [_ALL_COLUMNS] if _fits_one_table(rows, width) else _NARROW_TABLES:
+        parts += [Text(), _table(headings, rows)]
+    return Group(*parts)
 
 
 def _headline(status: ServerStatus) -> Text:
@@ -89,56 +107,62 @@ def _error_note(subject: str, predicate: str, reason: str) -> Text:
     )
 
 
-def _table(status: ServerStatus, recent: bool, hide_working: bool) -> Table:
+def _fits_one_table(rows: Sequence[_Row], width: int) -> bool:
+    widths = [
+        max([len(heading), *(row[heading].cell_len for row in rows if heading in row)])
+        for heading in _ALL_COLUMNS
+    ]
+    return sum(widths) + len(widths) - 1 <= width  # There is one space between columns.
+
+
+def _table(headings: Sequence[str], rows: Sequence[_Row]) -> Table:
     table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False)
-    table.add_column("Model", overflow="fold")
-    table.add_column("State", no_wrap=True)
-    table.add_column("Device", overflow="fold")
-    for heading in _NUMERIC_COLUMNS:
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("Release", overflow="fold")
-    table.add_column("Share", justify="right", no_wrap=True)
-    for version in status.models:
-        table.add_row(*_version_row(version, recent))
-        for instance in version.instances:
-            if not (hide_working and _is_working(instance)):
-                table.add_row(*_instance_row(instance, recent))
+    for heading in headings:
+        if heading in ("Model", "Device"):  # These have no limit, so they fold as a last resort.
+            table.add_column(heading, overflow="fold")
+        else:
+            is_number = heading in _NUMERIC_COLUMNS
+            table.add_column(heading, justify="right" if is_number else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*(row.get(heading) for heading in headings))
     return table
 
 
-def _version_row(one: VersionFigures, recent: bool) -> list[Text]:
-    cells = [
-        "",
-        "",
-        format_number(one.rate),
-        format_number(one.row_rate),
-        format_number(one.recent_batch_size if recent else one.batch_size),
-        str(one.queue),
-        format_duration(one.recent_p50_ms if recent else one.p50_ms),
-        format_duration(one.recent_p99_ms if recent else one.p99_ms),
-        str(one.restarts),
-        one.release,
-        f"{100 * one.share:.3g}%",
-    ]
-    return [
-        Text(f"{printable_line(one.name)}/{one.version}", "bold"),
-        _state_cell(one.state),
-        *map(Text, cells),
-    ]
+def _rows(status: ServerStatus, recent: bool, hide_working: bool) -> Iterator[_Row]:
+    for version in status.models:
+        yield _version_row(version, recent)
+        for instance in version.instances:
+            if not (hide_working and _is_working(instance)):
+                yield _instance_row(instance, recent)
 
 
-def _instance_row(one: InstanceFigures, recent: bool) -> list[Text]:
-    cells = [
-        ",".join(printable_line(uuid[:_SHORT_UUID_CHARS]) for uuid in one.device.split(",")),
-        str(one.pid or "-"),
-        "",
-        format_number(one.row_rate),
-        format_number(one.recent_batch_size if recent else one.batch_size),
-        *("", "", ""),
-        str(one.restarts),
-    ]
-    state = "retiring" if one.retiring and _is_working(one) else one.state
-    return [Text(f"  {printable_line(one.name)}"), _state_cell(state), *map(Text, cells)]
+def _version_row(one: VersionFigures, recent: bool) -> _Row:
+    return {
+        "Model": Text(f"{printable_line(one.name)}/{one.version}", "bold"),
+        "State": _state_cell(one.state),
+        "Req/s": Text(format_number(one.rate)),
+        "Rows/s": Text(format_number(one.row_rate)),
+        "Batch": Text(format_number(one.recent_batch_size if recent else one.batch_size)),
+        "Queue": Text(str(one.queue)),
+        "p50": Text(format_duration(one.recent_p50_ms if recent else one.p50_ms)),
+        "p99": Text(format_duration(one.recent_p99_ms if recent else one.p99_ms)),
+        "Restarts": Text(str(one.restarts)),
+        "Release": Text(one.release),
+        "Share": Text(f"{100 * one.share:.3g}%"),
+    }
+
+
+def _instance_row(one: InstanceFigures, recent: bool) -> _Row:
+    devices = (printable_line(uuid[:_SHORT_UUID_CHARS]) for uuid in one.device.split(","))
+    return {
+        "Model": Text(f"  {printable_line(one.name)}"),
+        "State": _state_cell("retiring" if one.retiring and _is_working(one) else one.state),
+        "Device": Text(",".join(devices)),
+        "PID": Text(str(one.pid or "-")),
+        "Rows/s": Text(format_number(one.row_rate)),
+        "Batch": Text(format_number(one.recent_batch_size if recent else one.batch_size)),
+        "Restarts": Text(str(one.restarts)),
+    }
 
 
 def _is_working(instance: InstanceFigures) -> bool:

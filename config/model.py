@@ -199,14 +199,14 @@ class PinnedFile(Struct, frozen=True):
     """A file that the release store had no room to copy, so workers read the original."""
 
     path: str  # An absolute path with every link resolved.
-    # The file's `stat` values when it was scanned. Any later write changes them, which is how a
-    # worker notices that the file no longer belongs to its release.
+    # The file's `stat` values when it was scanned: the store's `Stamp`. Any later write changes
+    # them, which is how a worker notices that the file no longer belongs to its release.
     identity: tuple[int, ...]
     raw_path: bytes = b""  # The exact path, set only if it is not UTF-8 and `path` is inexact.
 
 
 class FolderAbove(Struct, frozen=True):
-    """A parent folder of the model's copy in the release store.
+    """A parent folder of the model's copy in the release store, which calls it an `Ancestor`.
 
     It stands in for the real parent, so that a path which leaves the model's folder still works.
     """
@@ -220,7 +220,7 @@ class FolderAbove(Struct, frozen=True):
 class ReleaseFiles(Struct, frozen=True):
     """What a worker must know about the release that it runs: a snapshot of the model's files."""
 
-    release: str = ""  # The release's name, which is a hash of its files and configuration.
+    release: str = ""  # The release's id, which is a hash of its files and configuration.
     pinned: tuple[PinnedFile, ...] = ()
     # Paths that are not this release's private copies, and so must never be written to.
     shared: tuple[bytes, ...] = ()

@@ -1,6 +1,8 @@
 """Shares out requests among versions by weight, for requests that name no version.
 
-A *turn* is a request's number in the order of arrival. Nothing here is random.
+Nothing here is random. A *turn* is a request's number in the order of arrival, which the scheduler
+calls its traffic number. It has nothing to do with a turn of the scheduler's loop. `pick` is for
+callers that have such a number, and `take_turns` for those that only need the next version.
 """
 
 from bisect import bisect_right

@@ -165,7 +165,7 @@ def _map_entry(stop: _ParserStop) -> TextError | None:
     name = stop.parents[-1].name
     value = _example(stop.schema.fields_by_name["value"])
     if "should not have multiple" in stop.parser_message:
-        field = _repeated_field(stop)
+        field = _duplicate_field(stop)
         hint = f'give each pair a block of its own: {name} {{ key: "..." {value} }}'
         return TextError(f"one entry of {name!r} has a second {field.text!r}", field.offset, hint)
     misspelt = did_you_mean(stop.token.text, ("key", "value"), cutoff=0.8)
@@ -178,7 +178,7 @@ def _map_entry(stop: _ParserStop) -> TextError | None:
 
 def _repetition(stop: _ParserStop) -> TextError | None:
     if "should not have multiple" in stop.parser_message:
-        field = _repeated_field(stop)
+        field = _duplicate_field(stop)
         return TextError(f"{field.text!r} is given twice", field.offset, "keep one of them")
     if conflict := re.match(
         r'Field "(\w+)" is specified along with field "(\w+)"', stop.parser_message
@@ -189,8 +189,8 @@ def _repetition(stop: _ParserStop) -> TextError | None:
     return None
 
 
-def _repeated_field(stop: _ParserStop) -> Token:
-    """The name of a repeated field. The parser stops at its value, but people look for the name."""
+def _duplicate_field(stop: _ParserStop) -> Token:
+    """The name of a field that is given twice. The parser stops later, at its value."""
     return Token(stop.last.name, stop.last.offset) if stop.last else stop.token
 
 

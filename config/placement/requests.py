@@ -28,15 +28,15 @@ def written_kinds(config: Config) -> list[str]:
 def read_placement_requests(config: Config, kinds: Sequence[str]) -> tuple[PlacementRequest, ...]:
     """One request for each group. `kinds` comes from `written_kinds`. Raises `ConfigError`."""
     backend = effective_backend(config)
-    shared = read_parameter(config, MIG, lambda text: _choices(text.split(","))) or ()
+    default_slices = read_parameter(config, MIG, lambda text: _choices(text.split(","))) or ()
     exclusive = bool(read_parameter(config, MIG_EXCLUSIVE, switch))
     placement_requests = []
-    shared_is_used = False
+    default_is_used = False
     for index, group in enumerate(config["instance_group"]):
         kind = _kind(index, group, kinds[index], backend)
         slices, profiles = _profiles(index, group, kind, backend)
         if kind != "CPU" and not slices:
-            slices, shared_is_used = shared, True
+            slices, default_is_used = default_slices, True
         if kind == "AUTO" and backend in _CPU_ONLY_BACKENDS and not (slices or group["gpus"]):
             kind = "CPU"  # A worker for each GPU would only cost memory.
         if backend in ENGINES and len(group["gpus"]) > 1 and not slices:
@@ -45,7 +45,7 @@ def read_placement_requests(config: Config, kinds: Sequence[str]) -> tuple[Place
         placement_requests.append(
             PlacementRequest(kind, slices, exclusive and bool(slices), profiles, no_gpu_reason)
         )
-    if shared and not shared_is_used:
+    if default_slices and not default_is_used:
         message = f"{MIG} applies to no instance group"
         hint = "remove it, or add a group of KIND_GPU that names no slices in 'profile'"
         raise ConfigError(message, ("parameters", MIG), hint)

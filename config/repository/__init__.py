@@ -1,7 +1,8 @@
 """Finds the models in the model repositories, and reads each one's folder into a `ModelSource`.
 
 `scan.Repository` lists the models, and uses `model_folders` to skip folders that are not models.
-For each model it calls `source.read_source`, which parses the configuration and then consults:
+The release store and `shoal check` then give each model's folder to `source.read_source`, which
+parses the configuration and consults:
 
 - `versions`, for the version folders that are to be served;
 - `runtimes`, for the Python environment or Python backend that the model brings;

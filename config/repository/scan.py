@@ -1,4 +1,4 @@
-"""Lists the models in a server's repositories, and reads them.
+"""Lists the models in a server's repositories, and finds the folder of each.
 
 This module imports protobuf and Triton's schemas, so only the scheduler and the CLI import it.
 """
@@ -68,7 +68,7 @@ class Repository:
                     skipped[self._written[index] / path.name] = reasons[path]
                 else:
                     # A name that is not UTF-8 cannot go into a message, so its bad bytes are
-                    # replaced. `read` then reports that there is no such model.
+                    # replaced. `locate` then reports that there is no such model.
                     found.setdefault(os.fsencode(path.name).decode(errors="replace"), index)
         return RepositoryContents(dict(sorted(found.items())), skipped)
 
@@ -95,7 +95,10 @@ class Repository:
         return directories[0]
 
     def read(self, name: str, override: Override | None = None) -> ModelSource | BrokenModel:
-        """The model as it is now, or why it cannot be loaded. The reason has no absolute path."""
+        """The model as it is now, or why it cannot be loaded. The reason has no absolute path.
+
+        The server does not call this. It reads models through the release store.
+        """
         directory = self.locate(name, override)
         if isinstance(directory, BrokenModel):
             return directory

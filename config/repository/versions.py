@@ -1,4 +1,4 @@
-"""Finds a model's version folders, selects those to serve, and says what all of them depend on."""
+"""Selects the version folders to serve, and says which changes affect every version."""
 
 import hashlib
 import re

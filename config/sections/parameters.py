@@ -56,6 +56,7 @@ def read_parameter(config: Config, key: str, parse: Callable[[str], T]) -> T | N
 
 
 def switch(text: str) -> bool:
+    """The parser of a parameter that is true or false."""
     if text.lower() not in SWITCHES:
         raise ValueError('use "true" or "false"')
     return SWITCHES[text.lower()]

@@ -68,7 +68,7 @@ def from_environment(
 ) -> tuple[list[SettingMention], list[str]]:
     """Read the `SHOAL_*` variables. Also gives a notice for each that is not a setting."""
     spellings = {_PREFIX + spelling.upper().replace("-", "_"): spelling for spelling in options}
-    entries, notices = [], []
+    mentions, notices = [], []
     for variable in sorted(environ):
         text = environ[variable].strip()
         if not variable.startswith(_PREFIX) or not text:
@@ -82,10 +82,10 @@ def from_environment(
             # Kubernetes sets SHOAL_HTTP_PORT like this if there is a service named shoal-http.
             notices.append(f"{variable} has no effect: it holds a service's address, not a port")
         elif options[spelling].repeat is not Repeat.LAST_WINS and text.startswith("["):
-            entries.append(SettingMention(spelling, _json_list(text, variable), variable))
+            mentions.append(SettingMention(spelling, _json_list(text, variable), variable))
         else:
-            entries.append(SettingMention(spelling, [text], variable))
-    return entries, notices
+            mentions.append(SettingMention(spelling, [text], variable))
+    return mentions, notices
 
 
 def from_file(file: Path, options: Mapping[str, Option]) -> Iterator[SettingMention]:

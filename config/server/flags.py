@@ -57,11 +57,11 @@ def read_settings(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Sett
     caller's to answer. Raises `ShoalError`.
     """
     variables, notices = from_environment(environ, OPTIONS)
-    entries = _by_name(variables) | _by_name(from_arguments(argv, OPTIONS))
-    if "config" in entries and (file := _resolve("config", entries.pop("config")).value):
-        entries = _by_name(from_file(Path(file), _FILE_OPTIONS)) | entries
+    mentions = _by_name(variables) | _by_name(from_arguments(argv, OPTIONS))
+    if "config" in mentions and (file := _resolve("config", mentions.pop("config")).value):
+        mentions = _by_name(from_file(Path(file), _FILE_OPTIONS)) | mentions
 
-    given = {name: _resolve(name, mentions) for name, mentions in entries.items()}
+    given = {name: _resolve(name, group) for name, group in mentions.items()}
     settings = Settings(
         **{name.replace("-", "_"): given[name].value for name in given.keys() & SETTINGS}
     )
@@ -75,40 +75,40 @@ def read_settings(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Sett
     return settings, [*notices, *_notices(settings, given), *trace_notices(settings, environ)]
 
 
-def _by_name(entries: Iterable[SettingMention]) -> dict[str, list[SettingMention]]:
+def _by_name(mentions: Iterable[SettingMention]) -> dict[str, list[SettingMention]]:
     grouped: dict[str, list[SettingMention]] = {}
-    for entry in entries:
-        grouped.setdefault(_ALIASES.get(entry.spelling, entry.spelling), []).append(entry)
+    for mention in mentions:
+        grouped.setdefault(_ALIASES.get(mention.spelling, mention.spelling), []).append(mention)
     return grouped
 
 
-def _resolve(name: str, entries: Sequence[SettingMention]) -> _GivenValue:
+def _resolve(name: str, mentions: Sequence[SettingMention]) -> _GivenValue:
     """Parse every mention of one setting in one source, and combine them into one value."""
     option = OPTIONS[name]
-    values = [_read(text, option, entry) for entry in entries for text in entry.texts]
-    origin = entries[-1].origin
+    values = [_read(text, option, mention) for mention in mentions for text in mention.texts]
+    origin = mentions[-1].origin
     if option.repeat is Repeat.LIST:
         return _GivenValue(tuple(values), origin)
     if option.repeat is Repeat.SET:
         return _GivenValue(tuple(dict.fromkeys(values)), origin)
     if option.kind is SWITCH:
         # As in Triton, a switch that is on stays on, whatever its alias says and in either order.
-        latest = {entry.spelling: value for entry, value in zip(entries, values, strict=True)}
+        latest = {mention.spelling: value for mention, value in zip(mentions, values, strict=True)}
         return _GivenValue(any(latest.values()), origin)
     return _GivenValue(values[-1], origin)
 
 
-def _read(text: str, option: Option, entry: SettingMention) -> object:
+def _read(text: str, option: Option, mention: SettingMention) -> object:
     try:
         # Bytes that are not UTF-8 reach Python as surrogates, which no child could be sent.
         if any(char == "\0" or "\ud800" <= char <= "\udfff" for char in text):
             raise ShoalError("expected UTF-8 text without NUL characters")
         value = option.kind.read(text)
         if option.kind.anchor:
-            return option.kind.anchor(text, entry.folder)
-        return absolute(text, entry.folder) if option.kind.is_path and text else value
+            return option.kind.anchor(text, mention.folder)
+        return absolute(text, mention.folder) if option.kind.is_path and text else value
     except ShoalError as error:
-        raise ShoalError(f"{entry.origin}: {error.message}") from None
+        raise ShoalError(f"{mention.origin}: {error.message}") from None
 
 
 def _refuse_unsupported(given: Mapping[str, _GivenValue]) -> None:

@@ -138,9 +138,8 @@ class ProcessConnection(PeerConnection):
         self._memory: socket.socket | None = sock
         self._segments = segments
         self._reap = reap
-        self._offered_descriptor: int | None = (
-            None  # The descriptor that came with a `ReserveSegment`.
-        )
+        # The descriptor that came with a `ReserveSegment`, until the core has answered.
+        self._offered_descriptor: int | None = None
         self._reactor.watch(self._pidfd, self._on_exit)
         self._reactor.watch(sock.fileno(), self._on_memory_call)
 
@@ -240,7 +239,8 @@ class Peers:
         # The descriptor of each segment. Keeping it open lets a block outlive the process that
         # wrote it. The scheduler never maps one.
         self._segments: dict[int, int] = {}
-        self._ids = count(-1, -1)  # The core numbers its workers upwards from 1.
+        # Frontends and commands get negative ids, because the core gives workers the positive ones.
+        self._ids = count(-1, -1)
         self._listeners: dict[socket.socket, bool] = {}  # Whether each is being watched.
 
     def emit(self, event: Event) -> None:

@@ -111,7 +111,7 @@ class _Shell:
         reactor.on_signal(signal.SIGHUP, partial(self._peers.emit, events.ReloadSignalled()))
         reactor.on_signal(signal.SIGTERM, partial(self._stop, drain=True))
         reactor.on_signal(signal.SIGINT, partial(self._stop, drain=False))
-        reactor.on_signal(signal.SIGCHLD, self._child_ended)
+        reactor.on_signal(signal.SIGCHLD, self._reap_orphans)
 
     def run(self) -> int:
         core, reactor, connections = self._core, self._reactor, self._peers.connections
@@ -256,7 +256,7 @@ class _Shell:
         self._systemd.started()
         gc.freeze()  # Objects made during start-up live on, so the collector can skip them.
 
-    def _child_ended(self) -> None:
+    def _reap_orphans(self) -> None:
         self._children.reap_orphans()
 
     def _stop(self, drain: bool) -> None:

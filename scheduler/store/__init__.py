@@ -7,9 +7,9 @@ change to the repository can affect an answer before a reload.
 which `jobs` provides. Loading a model takes these steps:
 
 1. **Scan.** The model's configuration is read in the repository, and its files are listed with
-   `stat` alone (`files/`). If nothing has changed since the last snapshot, the model's existing
-   working folder is returned. Otherwise the result is a *draft*: a `ModelSource` whose paths still
-   lead into the repository, and which no worker may run.
+   `stat` alone (`files/`). If nothing has changed since the last snapshot, the result of step 3
+   is returned again. Otherwise the result is a *draft*: a `ModelSource` whose paths still lead into
+   the repository, and which no worker may run.
 2. **Snapshot** (`snapshots/`). When the core asks, the draft's files are copied into *objects*,
    which hold each distinct content once (`disk/`). The result is a *manifest*, which has all that
    is needed to run the release again without the repository.

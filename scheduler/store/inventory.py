@@ -30,9 +30,7 @@ class WorkingFolder(Struct, eq=False):
     path: Path
     area: StoreArea
     source: ModelSource
-    pins: dict[
-        str, Stamp
-    ]  # The pinned files in the repository, and the stamps that they must keep.
+    pins: dict[str, Stamp]  # Its pinned files in the repository, each with the stamp it must keep.
     ancestors: list[Ancestor]
     tracker: WriteTracker | None  # None for a model that is only data, and writes nothing.
     # How many times its source has been handed to the core without the core having said yet whether
@@ -76,9 +74,9 @@ class Inventory:
         self.lock = objects.lock
         self._folder = folder
         self._releases: dict[ReleaseKey, _IndexedRelease] = {}
-        self._newest: dict[str, ReleaseKey] = {}
-        self._digests: dict[Stamp, str] = {}
-        self._stamp_counts: Counter[Stamp] = Counter()
+        self._newest: dict[str, ReleaseKey] = {}  # The last release that was added, by model.
+        self._digests: dict[Stamp, str] = {}  # The `stamps` of all releases together.
+        self._stamp_counts: Counter[Stamp] = Counter()  # How many releases have each of those.
         # A release has several working folders only if its pinned files have changed.
         self._working: dict[ReleaseKey, list[WorkingFolder]] = {}
         # What the core last asked to keep. Until it has asked, nothing is evicted.
@@ -133,8 +131,7 @@ class Inventory:
 
     def add_working_folder(self, working: WorkingFolder) -> None:
         with self.lock:
-            # A known folder with the same path was deleted by someone else, and this one replaces
-            # it.
+            # Any known folder with the same path was deleted by someone else, so forget it.
             others = [one for one in self._working.get(working.key, ()) if one.path != working.path]
             self._working[working.key] = [working, *others]
 

@@ -83,7 +83,7 @@ class ReleaseStore:
         self.folder = folder = location.folder
         self._spare = StoreArea(runtime_folder.resolve() / "shoal-overflow")
         self._default_parent = location.parent
-        self._excluded = [
+        self._store_folders = [
             os.path.realpath(self._default_parent or folder.path),
             str(self._spare.path),
         ]
@@ -129,8 +129,7 @@ class ReleaseStore:
     def scan(
         self, name: str, directory: Path, repository: Path, override: Override | None
     ) -> WorkingFolder | ModelSource | BrokenModel:
-        """Return the model's last working folder if its files have not changed, and otherwise a
-        draft.
+        """Return a draft of the model, or its last working folder if no file has changed.
 
         `directory` is the model's folder under the resolved repository. `repository` is the path of
         that repository as --model-repository gave it.
@@ -218,7 +217,7 @@ class ReleaseStore:
         except (ShoalError, OSError) as error:
             cause = error.message if isinstance(error, ShoalError) else error.strerror
             reason = f"{model}: cannot open release {release}: {cause}"
-            return BrokenModel(model, sources.printable(reason))
+            return BrokenModel(model, sources.valid_utf8(reason))
 
     def collect(self, retain: Retain, returned: Iterable[WorkingFolder]) -> frozenset[ReleaseKey]:
         """End these leases and remove what is not needed. Returns the releases that can open."""
@@ -299,7 +298,7 @@ class ReleaseStore:
 
     def _build(self, manifest: Manifest, progress: Progress) -> WorkingFolder | BrokenModel:
         """Build a release's working folder, read its configuration there, and lease it."""
-        if manifest.environment != sources.printable(manifest.environment):
+        if manifest.environment != sources.valid_utf8(manifest.environment):
             raise ShoalError("the real path of its environment is not UTF-8; rename it")
         built = self._build_folder(manifest, progress)
         source = sources.read_in_working_folder(manifest, built, self._settings)
@@ -362,7 +361,7 @@ class ReleaseStore:
                 self._write_back.after_stopping(root, WriteTracker.read(root))
 
     def _excluded_from(self, model: str, earlier: dict[str, Stamp] | None = None) -> Excluded:
-        return Excluded(self._excluded, partial(self._outputs.is_output, model), earlier or {})
+        return Excluded(self._store_folders, partial(self._outputs.is_output, model), earlier or {})
 
     def _mark_as_used(self) -> None:
         """Keep other servers from removing this store as stale."""
@@ -387,4 +386,4 @@ def _broken(name: str, error: ShoalError | OSError) -> BrokenModel:
         cause = error.message
     else:
         cause = f"cannot copy its files to the release store: {error.strerror}"
-    return BrokenModel(name, sources.printable(f"{name}: {cause}"))
+    return BrokenModel(name, sources.valid_utf8(f"{name}: {cause}"))

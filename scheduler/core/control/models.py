@@ -129,7 +129,7 @@ class ModelControl:
                 newly_tied.extend(unscanned)
                 self.scan(plan, scanned_named, finished)
             else:
-                named, tied = self._tied.divide(self.with_rollback_partners(names), result)
+                named, tied = self._tied.named_and_tied(self.with_rollback_partners(names), result)
                 self.apply(named, result, finished, scan.overrides, tied=tied)
 
         def finished(result: list[Outcome] | Failure) -> None:

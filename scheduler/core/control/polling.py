@@ -59,7 +59,7 @@ class Poller:
         self._timers = timers
         self._outbox = outbox
         self._previous_scan: dict[str, ScannedModel] = {}  # What the last scan found, by name.
-        self._roots: dict[str, int] = {}  # The repository in which each model was last seen.
+        self._roots: dict[str, int] = {}  # The index of each model's `--model-repository`.
         self._retries: dict[str, _Retry] = {}
         self._last_error: str | None = None
         self._due_ns = NEVER

@@ -101,8 +101,8 @@ class ReleaseCommands:
         }
 
         def plan(ticket: int) -> Scan:
-            # A rollback hold names the files that a restart would find, and no override outlasts a
-            # restart.
+            # Scan the targets without their overrides. Their rollback holds must name the files
+            # that a restarted server would find, and a restart forgets every override.
             overrides = self._registry.overrides(without=targets)
             return Scan(ticket, (*targets, *staying), False, overrides)
 
@@ -120,6 +120,7 @@ class ReleaseCommands:
             self._staging.add(orders, carry_out, as_one_group=True)
 
         def carry_out(orders: list[ChangeOrder]) -> None:
+            # By now, staging has made each order's `desired_source` the release to return to.
             self._remove_newer_callees(targets, orders)
             for order in orders:
                 self._keep_override(order)

@@ -109,11 +109,13 @@ class RepositoryApi:
             elif failure := self._check_known(names, result.listing):
                 fail(failure)
                 return
-            named, tied = self._tied.divide(self._control.with_rollback_partners(names), result)
+            named, tied = self._tied.named_and_tied(
+                self._control.with_rollback_partners(names), result
+            )
             unscanned = self._tied.unscanned(names, scan, result) if includes_tied else []
             if unscanned:
                 newly_tied.extend(unscanned)
-                self._queue.wait(request, named)  # The queue scans again when its turn comes.
+                self._queue.enqueue(request, named)  # The queue scans again when its turn comes.
             elif calling_model or self._queue.admit(request, named):
                 for one in names:
                     self._registry.get_or_create(one).mark_requested_by_name()

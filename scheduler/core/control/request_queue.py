@@ -48,10 +48,10 @@ class ControlQueue:
         if self._may_go_ahead(request, claimed):
             self.leave(request)
             return True
-        self.wait(request, request.models)
+        self.enqueue(request, request.models)
         return False
 
-    def wait(self, request: ControlRequest, models: Iterable[str]) -> None:
+    def enqueue(self, request: ControlRequest, models: Iterable[str]) -> None:
         """Restart the request when these models are free, ahead of later requests for them."""
         request.models, request.is_scanning = frozenset(models), False
         if request not in self._waiting:

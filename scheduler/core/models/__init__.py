@@ -9,8 +9,9 @@ layers above decide, and a change reaches it in these steps:
    `pending_load.PendingLoad`. That starts the new generations and their workers beside the old.
 3. When every model of the switch has loaded, the switch has each one commit. The model publishes
    its new route and catalog entry. If any load fails, each model drops its pending load instead.
-4. Once every frontend has seen the new catalog, the replaced generations drain. The model disposes
-   of each when its last worker has exited.
+4. Once every frontend has seen the new catalog, the replaced generations *drain*: they finish their
+   requests and stop their workers (see `core.pools`). The model disposes of each when its last
+   worker has exited.
 
 `index.VersionIndex` remembers why a version is not served, for Triton's repository index.
 

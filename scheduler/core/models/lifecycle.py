@@ -220,7 +220,7 @@ class ModelLifecycle:
         return self.switch if is_new else None
 
     def unsettled_for(self, switch: PendingSwitch | None) -> bool:
-        """Whether an ensemble that is part of `switch` must wait before it takes this as a step."""
+        """Whether an ensemble in `switch` must wait for this model's load before it binds to it."""
         if self.pending_load is None:
             return self.loading and not self.serving
         if self.switch is switch:
@@ -235,7 +235,7 @@ class ModelLifecycle:
             return self.serving[max(self.serving)]
         return successor
 
-    # Called by `control` and `releases`, apart from a switch.
+    # Called by `control`, and by the parts of `releases` other than the switch.
 
     def require_for_readiness(self, requested_by_name: bool) -> None:
         self.required_for_readiness, self.requested_by_name = True, requested_by_name
@@ -292,7 +292,8 @@ class ModelLifecycle:
         """
         assert self.pending_load is not None
         replaced = self.pending_load.replaced_generations
-        # A generation from an earlier reload would keep its workers for as long as it is pinned.
+        # Generations from earlier reloads are paused too. Otherwise they would keep their workers
+        # for as long as a request that is under way may still use them (`Generation.pins`).
         pinned = [generation for generation in self._leaving if generation.pins]
         for pool in pools_among((*replaced, *pinned)):
             if not pool.paused:

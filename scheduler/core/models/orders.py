@@ -59,7 +59,7 @@ class ChangeOrder(Struct, eq=False):
 
 
 def release_of(model: ScannedModel | None) -> str:
-    """Return the hash that names a scanned model's release, or `NO_RELEASE` or `UNREADABLE`."""
+    """Return the id of a scanned model's release, or `NO_RELEASE` or `UNREADABLE`."""
     if model is None:
         return NO_RELEASE
     return model.files.release if isinstance(model, ModelSource) else UNREADABLE

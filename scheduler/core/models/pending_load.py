@@ -51,6 +51,7 @@ class PendingLoad:
     @property
     def loaded(self) -> bool:
         """Whether every generation has its spec, and every instance has loaded at least once."""
+        # An instance's `restart_on_failure` turns on when its first worker has loaded.
         return self.started and all(
             generation.has_spec
             and all(instance.restarts.restart_on_failure for instance in instances)

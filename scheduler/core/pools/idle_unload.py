@@ -47,7 +47,7 @@ class IdleUnloader:
         # Idle time counts from this or the pool's last activity, whichever is later.
         self._since_ns = 0
 
-    def restart(self) -> None:
+    def reset_idle_time(self) -> None:
         """The pool's settings or instances have changed. Count its idle time from now."""
         self._since_ns = self._timers.now_ns
         self._timers.wake(self)

@@ -74,7 +74,7 @@ class WorkerPool(Generation):
         self._idle_unloader = IdleUnloader(self, timers, outbox)
         # Whether the successor may take the steps and calls that wait here, and not only clients'
         # own requests. In general it may not, because one request could then meet two releases.
-        self._hands_over_nested = False
+        self._may_hand_over_steps = False
         # Whether its rollout was rolled back. Its workers may hang, so no request waits for them.
         self._abandoned = False
         # Whether its time for draining is up, so that pins no longer keep it open.
@@ -170,8 +170,8 @@ class WorkerPool(Generation):
         if self.asleep and source.options.idle_unload_ns:
             return instances
         specs = source.instances[: self._limits.max_instances]
-        for kind in dict.fromkeys(map(_kind, specs)):
-            wanted = [spec for spec in specs if _kind(spec) == kind]
+        for unnamed in dict.fromkeys(map(_without_name, specs)):
+            wanted = [spec for spec in specs if _without_name(spec) == unnamed]
             kept = self._worth_keeping(wanted)
             taken = {instance.spec for instance in kept}
             unused = [spec for spec in wanted if spec not in taken]
@@ -195,27 +195,27 @@ class WorkerPool(Generation):
     def update(self, source: ModelSource) -> None:
         super().update(source)
         self.dispatcher.update(source.options)
-        self._idle_unloader.restart()
+        self._idle_unloader.reset_idle_time()
 
     def expect_calls(self) -> None:
         """The model calls others, so bind each job to its routes before it can join a batch."""
         if self._dispatcher is not None:
             self._dispatcher.bind_jobs_with(self._bind)
 
-    def pause(self, hands_over_nested: bool) -> None:
+    def pause(self, may_hand_over_steps: bool) -> None:
         """Stop the workers to make room for those of a new release. Requests wait meanwhile."""
         self.paused = True
         self._start_drain_limit()
         self.retire_all()
-        self._hands_over_nested = hands_over_nested and not self.last_table
+        self._may_hand_over_steps = may_hand_over_steps and not self.last_table
 
     def resume(self) -> None:
         """Start workers again, after a pause or a sleep."""
-        self.paused = self._hands_over_nested = False
+        self.paused = self._may_hand_over_steps = False
         self._timers.cancel(self._drain_alarm)
         for instance in self.start_missing(self.source):
             instance.keep_restarting()
-        self._idle_unloader.restart()
+        self._idle_unloader.reset_idle_time()
 
     def abandon(self, trial: RouteTable, find_successor: SuccessorFinder) -> None:
         self._abandoned = True
@@ -260,7 +260,7 @@ class WorkerPool(Generation):
     # Called by its instances.
 
     def accept_spec(self, spec: ModelSpec) -> Dispatcher:
-        """A worker has loaded `spec`. Return its queue. Raises `ShoalError` if it is unfit."""
+        """A worker has loaded `spec`. Return its queue. Raises `ShoalError` on a mismatch."""
         if self._spec is None:
             self._spec = spec
             self._open()
@@ -322,7 +322,7 @@ class WorkerPool(Generation):
         return [outage for one in instances if (outage := one.restarts.outage)]
 
     def _worth_keeping(self, wanted: list[InstanceSpec]) -> list[Instance]:
-        """Return the running instances that can serve as `wanted`, which are all of one kind.
+        """Return the running instances that can serve as `wanted`, which differ only in name.
 
         A healthy instance is preferred to one with a wanted name, because names change when an
         `instance_group` is first written.
@@ -330,7 +330,7 @@ class WorkerPool(Generation):
         alike = [
             one
             for one in self.instances
-            if _kind(one.spec) == _kind(wanted[0])
+            if _without_name(one.spec) == _without_name(wanted[0])
             and not (one.restarts.first_load_failed or one.retiring)
         ]
         alike.sort(key=lambda one: (one.restarts.benched, one.spec not in wanted))
@@ -339,7 +339,7 @@ class WorkerPool(Generation):
     def _update_availability(self, dispatcher: Dispatcher) -> None:
         """Refuse requests while every instance keeps crashing or has no usable device."""
         policies = [one.restarts for one in self.instances if not one.retiring]
-        policies = [one for one in policies if one.restart_on_failure]
+        policies = [one for one in policies if one.restart_on_failure]  # Not those in a first load.
         reason = None
         if policies and all(one.device_error or one.benched for one in policies):
             failing = f"its workers keep failing, and will be tried again: {policies[0].last_error}"
@@ -364,8 +364,7 @@ class WorkerPool(Generation):
     def _close_if_drained(self, dispatcher: Dispatcher) -> None:
         if self.pins and not self._drain_expired:
             if self.spec.sequences and not self._has_sequences:
-                # Old routes may have been kept for its sequences, and their pins can now be
-                # released.
+                # Old routes that were kept for its sequences can now release their pins.
                 self._timers.wake_last(self._tables)
             return
         # A running batch counts too: if it fails, its requests may need a worker again.
@@ -391,7 +390,7 @@ class WorkerPool(Generation):
         """
         # A step, a call or a retried job must keep to the releases that its request began with.
         has_begun = job.nested or job.retried_alone
-        if has_begun and not self._hands_over_nested:
+        if has_begun and not self._may_hand_over_steps:
             return None
         successor = self._find_successor(self, job) if self._find_successor else None
         if isinstance(successor, WorkerPool) and successor.spec.takes_requests_for(self.spec):
@@ -408,6 +407,6 @@ def instances_of(generations: Iterable[Generation]) -> list[Instance]:
     return [instance for pool in pools_among(generations) for instance in pool.instances]
 
 
-def _kind(spec: InstanceSpec) -> object:
-    """An instance's spec without its name. Instances of one kind can stand in for each other."""
+def _without_name(spec: InstanceSpec) -> object:
+    """An instance's spec without its name. Instances that agree in this can replace each other."""
     return replace(spec, name="")

@@ -17,14 +17,15 @@ new release of one and the old release of another.
 4. When all have loaded, the switch commits them in one turn of the scheduler. If one fails, none
    changes. Either way it reports each order's outcome.
 5. `history.ReleaseHistory` records the change, and `retention.Retention` tells the store which
-   releases it must still keep.
+   releases it must still keep. The docstring of `core.models` follows the old workers to their end.
 
 A *rollback* takes the same steps with releases that the history chooses. It leaves a *rollback
 hold* (`RollbackHold`) on each model, which keeps the rejected files in the repository from coming
 back with the next reload or restart. It has nothing to do with a hold on shared memory.
 
-A `rollout.Rollout` delays step 4. It sends the new releases a growing share of the requests, by
-routes that `trial` builds, and `verdict` judges the results. With `shadow`, they get only copies.
+A `rollout.Rollout` delays step 4. Meanwhile the new releases are *on trial*: they get a growing
+share of the requests, by routes that `trial` builds, and `verdict` judges the results. With
+`shadow`, they get only copies.
 
 `canaries.CanaryMonitor` is separate from all this. It watches the versions of one release among
 which `shoal.traffic` divides the requests.

@@ -17,10 +17,11 @@ from shoal.scheduler.core.routing.ties import ModelTies
 from shoal.scheduler.core.timers import MILLISECOND_NS, Timers
 
 CHECK_INTERVAL_NS: Final = 100 * MILLISECOND_NS
-# A version is demoted if it fails `FAILING_SHARE` of at least `MIN_REQUESTS`, while its best peer
-# succeeds in `SUCCEEDING_SHARE` of at least `MIN_PEER_REQUESTS`.
+# A version is demoted if it fails `FAILING_SHARE` of at least `MIN_REQUESTS`, while the baseline
+# succeeds in `SUCCEEDING_SHARE` of at least `MIN_BASELINE_REQUESTS`. The baseline is whichever
+# other version has the most successes.
 MIN_REQUESTS: Final = 10
-MIN_PEER_REQUESTS: Final = 5
+MIN_BASELINE_REQUESTS: Final = 5
 FAILING_SHARE: Final = 0.9
 SUCCEEDING_SHARE: Final = 0.8
 
@@ -34,7 +35,7 @@ class _CanaryRecord(Struct):
     """What is known of one generation. A change to `shoal.traffic` gives it a new record."""
 
     traffic: tuple[tuple[int, int], ...]
-    # The counters of the generation and its peers when the present window of requests began.
+    # The counters of all the model's canaries when the present window of requests began.
     window_start: dict[Generation, _RequestCounts]
     demotion_reason: str | None = None
 
@@ -84,21 +85,25 @@ class CanaryMonitor:
         if answered < MIN_REQUESTS:
             return
         is_failing = failed >= FAILING_SHARE * answered
-        peer = max((one for one in canaries if one is not canary), key=successes.__getitem__)
-        peer_answered = successes[peer] + failures[peer]
-        # The peer may get few requests because the cache of an ensemble or a caller answers them.
+        baseline = max((one for one in canaries if one is not canary), key=successes.__getitem__)
+        baseline_answered = successes[baseline] + failures[baseline]
+        # The baseline may get few requests because an ensemble's or a caller's cache answers them.
         # It then counts as working if it has ever succeeded, and has not failed in this window.
         weights = dict(record.traffic)
-        peer_expected = answered * weights[peer.version] / (weights[canary.version] or 1)
-        peer_is_cached = peer_expected >= 4 * MIN_PEER_REQUESTS and now[peer].successes > 0
-        can_compare = peer_answered >= MIN_PEER_REQUESTS or (peer_is_cached and not failures[peer])
+        baseline_expected = answered * weights[baseline.version] / (weights[canary.version] or 1)
+        baseline_is_cached = (
+            baseline_expected >= 4 * MIN_BASELINE_REQUESTS and now[baseline].successes > 0
+        )
+        can_compare = baseline_answered >= MIN_BASELINE_REQUESTS or (
+            baseline_is_cached and not failures[baseline]
+        )
         if is_failing and not can_compare:
-            return  # The window stays open until the peer has had enough requests.
+            return  # The window stays open until the baseline has had enough requests.
         record.window_start = now
-        if is_failing and successes[peer] >= SUCCEEDING_SHARE * peer_answered:
-            reason = f"it failed {failed} of {answered} requests, while version {peer.version} "
-            if peer_answered:
-                reason += f"answered {successes[peer]} of {peer_answered}"
+        if is_failing and successes[baseline] >= SUCCEEDING_SHARE * baseline_answered:
+            reason = f"it failed {failed} of {answered} requests, while version {baseline.version} "
+            if baseline_answered:
+                reason += f"answered {successes[baseline]} of {baseline_answered}"
             else:
                 reason += "failed none"
             record.demotion_reason = reason

@@ -121,7 +121,7 @@ class ReleaseHistory:
     def worth_keeping(self) -> tuple[tuple[str, str], ...]:
         """Return the (model, release) pairs that a rollback may want, the likeliest first.
 
-        Every model's best release comes first, then every model's second best, and so on.
+        Every model's latest release comes first, then every model's previous one, and so on.
         """
         ranked = []
         for name, history in self.by_model.items():
@@ -156,7 +156,7 @@ class ReleaseHistory:
         self.set_rollback_hold(name, order.rollback_hold)
 
     def _record_tied_first_load(self, order: ChangeOrder, switch_number: int) -> None:
-        """Record it before it has loaded, because a rollback must include it even if it fails."""
+        """Record a tied model's first load before it ends: a rollback needs it even if it fails."""
         source, entries = order.desired_source, self.of(order.name).entries
         if not isinstance(source, ModelSource) or not entries:
             return
@@ -208,7 +208,7 @@ class ReleaseHistory:
     def plan_rollback(self, name: str, prefix: str) -> dict[str, RollbackTarget]:
         """Return the target for this model, and for each model that must go back with it.
 
-        `prefix` is the start of a release's name. If it is empty, the model goes to its previous
+        `prefix` is the start of a release's id. If it is empty, the model goes to its previous
         release. Raises `ShoalError` if there is no such release.
         """
         stack, serving = self._stack(name), self._serving_release(name)
@@ -374,7 +374,7 @@ def _is_stacked(entry: HistoryEntry) -> bool:
 
 
 def _trimmed(entries: list[HistoryEntry]) -> tuple[HistoryEntry, ...]:
-    """Drop the oldest entry beyond the limit, but none of the last that a rollback could want."""
+    """If there are too many entries, drop the oldest that a rollback is unlikely to return to."""
     if len(entries) > MAX_ENTRIES:
         needed = [one for one in entries if _is_stacked(one) and one.release][-MAX_KEPT_RELEASES:]
         entries.remove(next(one for one in entries if one not in needed))

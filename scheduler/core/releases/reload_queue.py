@@ -29,7 +29,7 @@ from shoal.scheduler.core.timers import Timers
 
 
 class ReloadQueue:
-    """An `Interceptor` that keeps requests from its creation until its switch calls `open`.
+    """A `HoldingInterceptor`, in which requests wait until its switch calls `open`.
 
     It has the same limits as the queue of one model.
     """
@@ -81,8 +81,8 @@ class ReloadQueue:
         if not self._reaches_stopping_model(generation.source.name):
             return False
         if self._is_open:
-            # A frontend that has not heard of the switch still names the replaced generation, whose
-            # workers have gone.
+            # A frontend that has not heard of the switch still names the old generation, whose
+            # workers have gone. Only a generation that has been replaced has a `last_table`.
             return generation.last_table is not None and self._pass_to_successor(job, generation)
         sequence = id_of(job.infer)
         if sequence and not starts(job.infer) and sequence not in self._sequences:

@@ -97,6 +97,7 @@ class Rollout:
         # The routes through the new releases. It is set only while they get requests.
         self.table: RouteTable | None = None
         self.members = {model.name for model in switch.models()}  # These get a new release.
+        # The members, and the models whose requests may go on to a member.
         self.entry_models = trial.entry_models(self.members, models, ties)
         self._name = name
         self._switch = switch
@@ -183,8 +184,7 @@ class Rollout:
             self._build_routes()
         except ShoalError as error:
             self.go_back(error.message)
-            # The release could not be tried, which does not make it bad. A reload may still load
-            # it.
+            # A release that could not be tried may still be good, so let a reload load it.
             for name, hold in self._earlier_holds.items():
                 self._history.set_rollback_hold(name, hold)
         else:
@@ -206,6 +206,7 @@ class Rollout:
     def intercept(self, job: Job, generation: Generation) -> bool:
         """Choose a side for a client's request. Return True if the job has been submitted here."""
         name = generation.source.name
+        # A generation with a `last_table` has been replaced, and belongs to neither side.
         if name not in self.entry_models or generation.last_table or name in self._unrepeatable:
             return False
         with_sequence = list(generations_with_sequence(job, name, self._models, self._ties))
@@ -300,7 +301,7 @@ class Rollout:
         ledger = self._ledger
         self._observe(job, _OLD)
         self._observe(copy, _NEW)
-        # Otherwise a refusal of the original would free them before the copy is submitted.
+        # Hold the inputs, or a refusal of the original would free them before the copy has them.
         ledger.hold(job.infer.inputs)
         self._generations.sinks[job.infer.generation].submit(job)
         target.submit(copy)
@@ -349,15 +350,15 @@ class Rollout:
         factor = self.plan.max_slowdown * load_ratio
         reason = verdict.fails_more(self._new_in_step, self._old)
         reason = reason or verdict.fails_more(self._new, self._old)
-        if not (reason or self._has_cached_step()):
+        if not (reason or self._uses_cached_model()):
             reason = verdict.is_slower(
                 self._new_in_step, ages_ns, self._old_baseline, factor, delay_ns
             )
         if reason:
             raise ShoalError(reason)
 
-    def _has_cached_step(self) -> bool:
-        """Whether a step uses the response cache, which is warmer on the old side."""
+    def _uses_cached_model(self) -> bool:
+        """Whether a model that another one uses has a cache, which is warmer on the old side."""
         models, ties = self._models, self._ties
         steps = (models[name] for name in ties.used_by(self.entry_models) & self.entry_models)
         cached = (one for model in steps for one in model.serving.values() if one.spec.cached)

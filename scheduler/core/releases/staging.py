@@ -42,8 +42,8 @@ class OrderStaging:
     """Turns each order's `desired_source` into one that workers can run.
 
     A scan gives a draft, whose paths lead into the repository. Staging first has the store take a
-    snapshot of it. That names the release, and only then can staging tell whether a rollback hold
-    applies. If one does, it has the store open the earlier release.
+    snapshot of it. That gives the release's id, and only then can staging tell whether a rollback
+    hold applies. If one does, it has the store open the earlier release.
     """
 
     def __init__(

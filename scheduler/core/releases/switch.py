@@ -30,16 +30,15 @@ class _SwitchMember(Struct):
 
     model: ModelLifecycle
     order: ChangeOrder  # The order that is being carried out. A later one may take its place.
-    # These are called when the switch ends: the order's `report`, and those of any that it
-    # replaced.
+    # Called when the switch ends: the order's `report`, and those of any orders that it replaced.
     reports: list[ReportOutcome]
     # These are called as soon as this model has loaded. They are for loads that the code of another
     # member asked for, which cannot finish its own loading until it has the answer.
     reports_when_loaded: list[ReportOutcome]
 
 
-class SwitchTrial(Protocol):
-    """Decides whether a switch goes ahead. `rollout.Rollout` implements and explains it."""
+class SwitchRollout(Protocol):
+    """The rollout that decides whether a switch commits. `rollout.Rollout` implements it."""
 
     plan: RolloutPlan
     table: RouteTable | None
@@ -72,7 +71,7 @@ class Switch:
         ties: ModelTies,
         tables: RouteTables,
     ) -> None:
-        self.rollout: SwitchTrial | None = None  # If set, it decides whether and when to commit.
+        self.rollout: SwitchRollout | None = None  # If set, it decides whether and when to commit.
         self._members: dict[str, _SwitchMember] = {}
         self._timers = timers
         self._models = models
@@ -175,7 +174,7 @@ class Switch:
         self._may_hand_over_steps = False
         other._members, other._reload_queues = {}, []
 
-    def defer_to(self, rollout: SwitchTrial) -> None:
+    def defer_to(self, rollout: SwitchRollout) -> None:
         """Tell the rollout when everything has loaded, instead of committing."""
         self.rollout = rollout
 

@@ -19,8 +19,8 @@ from shoal.scheduler.core.routing.ties import ModelTies
 class TiedChanges:
     """Tells a command that names some models which others it must scan and change.
 
-    A command uses its methods in turn: `to_scan` before the scan, `unscanned` and `divide` after
-    it, and `drop_unneeded` once the snapshots have been taken.
+    A command uses its methods in turn: `to_scan` before the scan, `unscanned` and `named_and_tied`
+    after it, and `drop_unneeded` once the snapshots have been taken.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class TiedChanges:
         scanned = {*scan.names, *(one.name for one in result.models)}
         return [name for name in self.to_scan(names, result.models) if name not in scanned]
 
-    def divide(self, names: Iterable[str], result: Scanned) -> tuple[list[str], list[str]]:
+    def named_and_tied(self, names: Iterable[str], result: Scanned) -> tuple[list[str], list[str]]:
         """Return the named models with their steps, and the other models that may have changed."""
         named = _with_steps(names, result.models)
         listed = set(result.listing)

@@ -24,7 +24,7 @@ from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.pools.pool import WorkerPool, instances_of
 from shoal.scheduler.core.releases.history import ReleaseHistory
 from shoal.scheduler.core.releases.snapshots import Snapshots
-from shoal.scheduler.core.releases.switch import SwitchTrial, switch_of
+from shoal.scheduler.core.releases.switch import SwitchRollout, switch_of
 from shoal.scheduler.core.reporting.agent_check import AgentCheck
 from shoal.scheduler.core.reporting.instances import describe_instances
 from shoal.scheduler.core.routing.generation import Generation
@@ -139,7 +139,7 @@ def traffic_shares(model: ModelLifecycle) -> dict[Generation, float]:
     return shares
 
 
-def _rollout_of(model: ModelLifecycle) -> SwitchTrial | None:
+def _rollout_of(model: ModelLifecycle) -> SwitchRollout | None:
     switch = switch_of(model)
     return switch.rollout if switch else None
 

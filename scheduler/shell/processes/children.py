@@ -1,5 +1,4 @@
-"""Starts the scheduler's child processes, and makes sure that none of their descendants survive
-them.
+"""Starts the scheduler's child processes, and makes sure that no descendant outlives them.
 
 Each child leads a process group of its own, which is killed when the child exits. A descendant can
 leave that group, so every child also gets a unique *mark* in an environment variable, which its

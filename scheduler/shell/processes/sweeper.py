@@ -1,5 +1,4 @@
-"""A small process that waits for the scheduler to exit, and then kills what its children left
-behind.
+"""A small process that waits for the scheduler to exit, and then kills any stray descendants.
 
 The scheduler holds this process's standard input, which therefore closes however the scheduler
 ends. The kernel then kills each child's process group, but not a descendant that has left its

@@ -1,8 +1,9 @@
 """Performs the core's effects on the repository and the release store, which all block on a disk.
 
 A load takes two round trips. For a `Scan` effect, `scanner` reads the repository on a thread, and
-the core gets a `Scanned` event with a draft of each model that has changed. For a `TakeSnapshot`
-effect, `store_runner` has the store copy a draft's files, and the core gets `SnapshotReady` with a
+the core gets a `Scanned` event. Each model that has changed comes as a *draft*: a `ModelSource`
+whose paths still lead into the repository. For a `TakeSnapshot` effect, `store_runner` has the
+store (`shoal.scheduler.store`) copy a draft's files, and the core gets `SnapshotReady` with a
 source that workers can run.
 
 `store_runner` also opens stored releases for rollbacks, saves the history, removes what the core no

@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 class Scanner:
     """Performs the core's `Scan` effect: lists the repository, and reads the models asked for.
 
-    `post` is called on the scan's thread, with the result and the working folders that the scan has
-    leased from the store.
+    `deliver` is called on the scan's thread, with the result and the working folders of the models
+    that have not changed. Those are leased from the store: see `store_runner.StoreRunner`.
     """
 
     def __init__(
@@ -29,12 +29,12 @@ class Scanner:
         settings: Settings,
         store: ReleaseStore,
         uploads: Path,
-        post: Callable[[Scanned, list[WorkingFolder]], None],
+        deliver: Callable[[Scanned, list[WorkingFolder]], None],
     ) -> None:
         self._settings = settings
         self._store = store
         self._uploads = uploads
-        self._post = post
+        self._deliver = deliver
         self._skipped: set[Path] = set()  # The folders that the last scan skipped.
 
     def start(self, scan: Scan) -> None:
@@ -53,7 +53,7 @@ class Scanner:
         except Exception as error:
             logger.exception("the repository scan failed")
             result = Scanned(scan.ticket, error=f"the repository scan failed: {error}")
-        self._post(result, leased)
+        self._deliver(result, leased)
 
     def _scan(self, scan: Scan, leased: list[WorkingFolder]) -> Scanned:
         # Imported here, because the protobuf schemas take a quarter of a second to load, and

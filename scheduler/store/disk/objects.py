@@ -57,8 +57,8 @@ class ObjectStore:
         self.missing: set[str] = set()  # The digests that are held but have no object.
         self._reserved_bytes = 0  # The room set aside for copies that are under way.
         self._objects: dict[str, _Object] = {}
-        self._sizes: Counter[int] = Counter()
-        self._holds: Counter[str] = Counter()
+        self._sizes: Counter[int] = Counter()  # How many objects there are of each size.
+        self._holds: Counter[str] = Counter()  # The reference count of each digest.
 
     def adopt(self) -> None:
         """At start, index the objects that a release holds, and remove all others."""

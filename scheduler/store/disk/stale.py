@@ -65,10 +65,10 @@ def _is_stale(store: Path) -> bool:
         return False
     if owner and not any(map(os.path.lexists, owner.repositories)):
         return True
-    return unused_s >= UNUSED_LIMIT_S and not _holds_a_rollback(store)
+    return unused_s >= UNUSED_LIMIT_S and not _has_rollback_in_force(store)
 
 
-def _holds_a_rollback(store: Path) -> bool:
+def _has_rollback_in_force(store: Path) -> bool:
     try:
         history = decode_history((store / "history.json").read_bytes())
     except FileNotFoundError:

@@ -63,7 +63,7 @@ class ListingScope(Struct, frozen=True):
     overridden: bool  # Whether a load request gave the configuration.
     model_files: tuple[str, ...]  # Relative to each version's folder.
     label_files: tuple[str, ...]
-    environment: str
+    environment: str  # The folder or archive of its Python environment. Empty if it has none.
     backend_file: str  # Where `--backend-directory` has the backend's code, or would have it.
     uses_backend_file: bool
 
@@ -155,7 +155,7 @@ class TreeWalker:
                 view[name] = "unreadable"
         return view
 
-    def reach(self, relative: str) -> tuple[str, str]:
+    def start_at(self, relative: str) -> tuple[str, str]:
         """Turn a path in the model's folder into a start for `walk`, recording links on the way."""
         folder = self._top
         *steps, last = relative.split("/")
@@ -261,7 +261,7 @@ def list_model(
     on_disk = config_file(Path(top), scope.config_name)
     in_use = "" if scope.overridden else on_disk or ""
 
-    starts = [walker.reach(name) for name in (*shared_names, *scope.label_files)]
+    starts = [walker.start_at(name) for name in (*shared_names, *scope.label_files)]
     if scope.uses_backend_file:
         starts.append(("/backend", _resolve_parent(os.path.dirname(scope.backend_file))))
     if is_folder:
@@ -278,11 +278,11 @@ def list_model(
         inode = os.stat(environment).st_ino
         views[SHARED]["/environment"] = f"installed at {environment}, inode {inode}"
 
-    views[CONFIG] = walker.walk([walker.reach(in_use)] if in_use else [])
+    views[CONFIG] = walker.walk([walker.start_at(in_use)] if in_use else [])
     for version in map(str, scope.versions):
         # A model's file may be in another version's folder.
         outside = [f"{version}/{name}" for name in scope.model_files if ".." in name.split("/")]
-        views[version] = walker.walk(map(walker.reach, (version, *outside)))
+        views[version] = walker.walk(map(walker.start_at, (version, *outside)))
 
     # These two files decide how the configuration is read, even when they are not in the release.
     deciding = [_stamp_of(f"{top}/{on_disk}") if on_disk else None, _stamp_of(scope.backend_file)]

@@ -1,5 +1,4 @@
-"""Says when a file that was just written has *settled*, so that its stamp will show the next
-change.
+"""Says when a newly written file has *settled*, so that its stamp will show the next change.
 
 A file system's clock moves in ticks, and a second write in the same tick leaves a file's stamp as
 it was. Once its ctime is older than a tick, any further write changes the stamp.

@@ -115,7 +115,7 @@ def read_in_working_folder(
     )
 
 
-def printable(text: str) -> str:
+def valid_utf8(text: str) -> str:
     """Replace the bytes of file names that are not UTF-8, which a message cannot carry."""
     return os.fsencode(text).decode(errors="replace")
 
@@ -126,7 +126,7 @@ def _folder_above(ancestor: Ancestor) -> FolderAbove:
 
 
 def _pinned_file(path: str, stamp: Stamp) -> PinnedFile:
-    text = printable(path)
+    text = valid_utf8(path)
     return PinnedFile(text, tuple(stamp), b"" if text == path else os.fsencode(path))
 
 
@@ -134,7 +134,7 @@ def _pin_warning(manifest: Manifest) -> str:
     sizes = {path: stamp.size_bytes for path, stamp in manifest.pins().items()}
     largest = shown_path(max(sorted(sizes), key=sizes.__getitem__), manifest)
     others = f" and {len(sizes) - 1} more" if len(sizes) > 1 else ""
-    return printable(
+    return valid_utf8(
         f"{manifest.model}: the release store has no room for {largest}{others} "
         f"({sum(sizes.values()) / _MIB:,.0f} MiB), so the model reads from the repository, and "
         "stops answering if those files change; free some disk space, or raise --release-budget"

@@ -32,7 +32,7 @@ class Ancestor(Struct, eq=False):
     path: str
     original: str
     own: set[str]  # The entries that belong to the release, and those that its model has made.
-    pool: str  # The folder that its links are hard-linked from: see `ipc.sibling_links`.
+    pool: str  # The folder that its links are hard-linked from: see `shoal.ipc.sibling_links`.
     listed: frozenset[str] = frozenset()  # The real folder's entries when it was last updated.
 
 

@@ -36,20 +36,20 @@ def run(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
     settings = read_settings(rest, os.environ)[0]
     try:
         report = ask(settings, GetGpus(options.restore or ""), options.wait_secs).gpus
-        serving = True
+        has_server = True
     except NotRunningError as error:
         if options.restore:
             raise
         print(f"shoal: {error.message}; this list is from NVML alone", file=sys.stderr)
-        report, serving = _from_nvml(min(options.wait_secs, settings.gpu_timeout_secs)), False
+        report, has_server = _from_nvml(min(options.wait_secs, settings.gpu_timeout_secs)), False
     problem = report.problem
     if not report.monitored:
         problem = "the server found no NVIDIA driver (libnvidia-ml.so.1) when it started"
     if options.json:
         devices = [_device_json(one) for one in report.devices]
-        print_json({"server": serving, "problem": problem, "devices": devices})
+        print_json({"server": has_server, "problem": problem, "devices": devices})
     elif report.devices:
-        print(_table(report.devices, serving), end="")
+        print(_table(report.devices, has_server), end="")
     elif not problem:
         print("NVML lists no GPU")
     if problem:
@@ -82,17 +82,23 @@ def _device_json(one: DeviceReport) -> dict[str, object]:
     }
 
 
-def _table(devices: Sequence[DeviceReport], serving: bool) -> str:
+def _table(devices: Sequence[DeviceReport], has_server: bool) -> str:
     table = Table("GPU", "UUID", "Type", "Health", "Memory (GiB)", box=box.SIMPLE_HEAD)
     table.columns[1].no_wrap = True  # A UUID stays on one line, so that it can be copied.
-    if serving:
+    if has_server:
         table.add_column("Instances")
     for one in devices:
         device = one.device
         number = "-" if one.ordinal is None else str(one.ordinal)
         kind = f"MIG {device.profile}" if device.parent else device.name
-        cells = [Text(number), Text(device.uuid), Text(kind), _health(one, serving), _memory(one)]
-        table.add_row(*cells, *([Text(_describe_pins(one.pins))] if serving else []))
+        cells = [
+            Text(number),
+            Text(device.uuid),
+            Text(kind),
+            _health(one, has_server),
+            _memory(one),
+        ]
+        table.add_row(*cells, *([Text(_describe_pins(one.pins))] if has_server else []))
     quarantined = {one.device.uuid for one in devices if one.quarantine}
     reasons = [
         f"{one.device.uuid} is quarantined: {one.quarantine}\n"
@@ -102,11 +108,11 @@ def _table(devices: Sequence[DeviceReport], serving: bool) -> str:
     return rendered(table) + "".join(reasons)
 
 
-def _health(one: DeviceReport, serving: bool) -> Text:
+def _health(one: DeviceReport, has_server: bool) -> Text:
     if one.quarantine:
         text = Text("quarantined", "red")
     else:
-        text = Text("healthy", "green") if serving else Text("unwatched")
+        text = Text("healthy", "green") if has_server else Text("unwatched")
     if one.faults:
         counts = ", ".join(f"{count} {kind}" for kind, count in one.faults.items())
         text.append(f" ({counts})")

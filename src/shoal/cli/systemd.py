@@ -140,15 +140,17 @@ def _read_settings(file: Path) -> Settings:
     options = file_options()
     needed = r"allow-(http|metrics)|(http|metrics)-(address|port)|reuse-http-port"
     values: dict[str, object] = {}
-    for entry in from_file(file, options):
+    for mention in from_file(file, options):
         try:
-            if re.fullmatch(needed, entry.spelling):
-                value = options[entry.spelling].kind.read(entry.texts[-1])
-                values[entry.spelling.replace("-", "_")] = value
-            elif entry.spelling in ("model-repository", "model-store"):
-                values["model_repository"] = tuple(str(entry.folder / one) for one in entry.texts)
+            if re.fullmatch(needed, mention.spelling):
+                value = options[mention.spelling].kind.read(mention.texts[-1])
+                values[mention.spelling.replace("-", "_")] = value
+            elif mention.spelling in ("model-repository", "model-store"):
+                values["model_repository"] = tuple(
+                    str(mention.folder / one) for one in mention.texts
+                )
         except ShoalError as error:
-            raise ShoalError(f"{entry.origin}: {error.message}") from None
+            raise ShoalError(f"{mention.origin}: {error.message}") from None
     return Settings(**values)  # type: ignore[arg-type]
 
 

@@ -37,7 +37,7 @@ class _ProcessLogHandler(logging.Handler):
         self.subject: Callable[[], Subject] = lambda: NO_SUBJECT
         self.flags = flags
         self._change: LogChange | None = None
-        # The switches are in memory that forks share. That is how Gunicorn's master, which has no
+        # The switches are in memory that forks share. That is how Gunicorn's arbiter, which has no
         # connection to the scheduler, learns of a change from its frontends.
         self._state = mmap.mmap(-1, _FORMAT + 1)
         self._lost_records = 0
@@ -57,6 +57,7 @@ class _ProcessLogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = record.levelno
+        # The sum is the position of the level's switch, from `_VERBOSE` to `_ERROR`.
         switch = (level >= logging.INFO) + (level >= logging.WARNING) + (level >= logging.ERROR)
         # Gunicorn's ordinary events are shown only in the verbose log.
         detail = switch == _INFO and record.name.startswith("gunicorn")
@@ -159,8 +160,8 @@ def write(level: int, message: str, fields: Fields, pid: int = 0, role: str = ""
 def audit(action: str, client: str, outcome: str, fields: Fields | None = None) -> None:
     """Record a call that changes the server, or tried to. No setting or flag turns this off.
 
-    `client` is an address, or the user at the control socket. `outcome` is a word such as `done`,
-    or `refused: ` or `failed: ` and the reason.
+    `client` is a client's address, or else `command:PID`, `worker:PID` or `signal`. `outcome` is a
+    word such as `done`, or `refused: ` or `failed: ` and the reason.
     """
     write(logging.INFO, f"{AUDIT_PREFIX}{action}: {outcome}", {"client": client, **(fields or {})})
 

@@ -105,7 +105,7 @@ def _check_file(path: Path) -> Findings:
         return Findings(path, [explain(error, ConfigText(str(path), text))])
     origin = ConfigText(str(path), text)
     return Findings(
-        path, warnings=[summarize(doubt, origin) for doubt in parse.text_warnings(text)]
+        path, warnings=[summarize(warning, origin) for warning in parse.text_warnings(text)]
     )
 
 
@@ -132,9 +132,8 @@ def _check_model(folder: Path, options: ReadingOptions) -> Findings:
                 findings.specs[version] = _static_spec(local, version_folder, options.auto_complete)
         # A backend's library may raise anything, and the other models must still be checked.
         except Exception as error:
-            if (
-                description := _describe_error(error, source, version_folder)
-            ) not in findings.errors:
+            description = _describe_error(error, source, version_folder)
+            if description not in findings.errors:
                 findings.errors.append(description)
     if not (findings.errors or source.backend == ENSEMBLE or backend_for(source).inspectable):
         findings.warnings += (
@@ -158,8 +157,8 @@ def _add_gpu_notes(findings: Findings, source: ModelSource) -> None:
                 "not checked: that the GPUs which it asks for are there, and that it loads on them"
             ]
             if request.no_gpu_reason:
-                doubt = ConfigError(request.no_gpu_reason, ("instance_group", index))
-                findings.warnings.append(summarize(doubt, source.origin))
+                warning = ConfigError(request.no_gpu_reason, ("instance_group", index))
+                findings.warnings.append(summarize(warning, source.origin))
                 return
 
 
@@ -215,12 +214,12 @@ def _describe_error(error: Exception, source: ModelSource, version_folder: Path)
 
 
 def _inspect_model_file(
-    kind: type[Backend], source: ModelSource, version: int, auto_complete: bool
+    backend_class: type[Backend], source: ModelSource, version: int, auto_complete: bool
 ) -> ModelSpec:
     """Have the backend read the model's file, and compare that with the configuration."""
     context = Context(source.name, version, Path(source.directory), source.instances[0], cores=1)
     config = deepcopy(source.config)  # The backend may change it, and other versions need it too.
-    backend = kind(context, config)
+    backend = backend_class(context, config)
     if auto_complete:
         config = backend.complete(config)
     spec = build_spec(config, source.labels)

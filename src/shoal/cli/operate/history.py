@@ -60,14 +60,15 @@ def _report(model: str, answer: HistoryReport) -> HistoryJson:
     entries: list[HistoryRow] = []
     for one in reversed(answer.history.entries):
         took_effect = one.action is not HistoryAction.ABANDONED_ROLLOUT
-        is_latest = took_effect and not any(entry.serving for entry in entries)
+        # Only the newest entry of the release that serves is marked as serving.
+        may_be_marked = took_effect and not any(entry.serving for entry in entries)
         entries.append(
             HistoryRow(
                 datetime.fromtimestamp(one.time_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
                 one.action,
                 one.release or None,
                 one.versions,
-                is_latest and bool(one.release) and one.release == answer.serving,
+                may_be_marked and bool(one.release) and one.release == answer.serving,
                 one.undone or not took_effect,
                 one.release in answer.stored,
                 one.note,

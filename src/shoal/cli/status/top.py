@@ -66,23 +66,23 @@ class RecentReplies:
 
     def __init__(self, ask: Callable[[], StatusReply]) -> None:
         self._ask = ask
-        self._answers: deque[StatusReply] = deque()
+        self._replies: deque[StatusReply] = deque()
 
     def update(self) -> ServerStatus | ShoalError:
         """Ask the server once more. Returns the new status, or the error if it did not reply."""
-        answers = self._answers
+        replies = self._replies
         try:
-            answers.append(self._ask())
+            replies.append(self._ask())
         except ShoalError as error:
-            answers.clear()  # The next reply may come from a new scheduler, with new counters.
+            replies.clear()  # The next reply may come from a new scheduler, with new counters.
             return error
-        while len(answers) > 2 and _time_ns(answers[-1]) - _time_ns(answers[1]) >= WINDOW_NS:
-            answers.popleft()
-        return status_between(answers[0], answers[-1])
+        while len(replies) > 2 and _time_ns(replies[-1]) - _time_ns(replies[1]) >= WINDOW_NS:
+            replies.popleft()
+        return status_between(replies[0], replies[-1])
 
 
-def _time_ns(answer: StatusReply) -> int:
-    return answer.overview.now_ns
+def _time_ns(reply: StatusReply) -> int:
+    return reply.overview.now_ns
 
 
 def _next_update(window: RecentReplies) -> ServerStatus | ShoalError:

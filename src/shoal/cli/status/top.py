@@ -20,7 +20,7 @@ from rich.live import Live
 from rich.text import Text
 
 from shoal.cli.control_socket import check_wait, in_background
-from shoal.cli.output import printable_line, rendered
+from shoal.cli.output import output_width, printable_line, rendered
 from shoal.cli.status.command import add_status_options, ask_status, check_interval
 from shoal.cli.status.figures import ServerStatus, status_between
 from shoal.cli.status.view import status_view
@@ -66,23 +66,23 @@ class RecentReplies:
 
     def __init__(self, ask: Callable[[], StatusReply]) -> None:
         self._ask = ask
-        self._answers: deque[StatusReply] = deque()
+        self._replies: deque[StatusReply] = deque()
 
     def update(self) -> ServerStatus | ShoalError:
         """Ask the server once more. Returns the new status, or the error if it did not reply."""
-        answers = self._answers
+        replies = self._replies
         try:
-            answers.append(self._ask())
+            replies.append(self._ask())
         except ShoalError as error:
-            answers.clear()  # The next reply may come from a new scheduler, with new counters.
+            replies.clear()  # The next reply may come from a new scheduler, with new counters.
             return error
-        while len(answers) > 2 and _time_ns(answers[-1]) - _time_ns(answers[1]) >= WINDOW_NS:
-            answers.popleft()
-        return status_between(answers[0], answers[-1])
+        while len(replies) > 2 and _time_ns(replies[-1]) - _time_ns(replies[1]) >= WINDOW_NS:
+            replies.popleft()
+        return status_between(replies[0], replies[-1])
 
 
-def _time_ns(answer: StatusReply) -> int:
-    return answer.overview.now_ns
+def _time_ns(reply: StatusReply) -> int:
+    return reply.overview.now_ns
 
 
 def _next_update(window: RecentReplies) -> ServerStatus | ShoalError:
@@ -163,4 +163,4 @@ def _frame(update: ServerStatus | ShoalError, hint: str, max_rows: int | None) -
         return Group(
             title, Text(f"Waiting for the server: {printable_line(update.message)}", "yellow")
         )
-    return Group(title, status_view(update, recent=True, max_rows=max_rows))
+    return Group(title, status_view(update, output_width(), recent=True, max_rows=max_rows))

@@ -22,7 +22,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     drain_ns: int = 0  # How long the server goes on serving, while unready, after a signal to stop.
     exit_timeout_ns: int = 30 * SECOND_NS  # How long unfinished work may hold up a stop.
     # How long a rescheduled request waits for a client that reads none of its responses.
-    stall_ns: int = 60 * SECOND_NS
+    unread_limit_ns: int = 60 * SECOND_NS
     cache_bytes: int = 0  # The size of the response cache. 0 turns it off.
     cache_secret: bytes = b""  # The key with which tensors are hashed for the cache.
     # The amounts from `--rate-limit-resource`, by name and GPU. None if the rate limiter is off.

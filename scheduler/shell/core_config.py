@@ -77,7 +77,7 @@ def limits_for(settings: Settings, max_instances: int | None = None) -> Limits:
         max_instances=max_instances,
         drain_ns=int(settings.drain_secs * 1e9),
         exit_timeout_ns=int(settings.exit_timeout_secs * 1e9),
-        stall_ns=int(settings.http_read_timeout_secs * 1e9),
+        unread_limit_ns=int(settings.http_read_timeout_secs * 1e9),
         cache_bytes=cache_bytes(settings, budget_bytes),
         cache_secret=secrets.token_bytes(32),
         resources=None if settings.rate_limit == "off" else settings.resource_counts(),

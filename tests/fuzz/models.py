@@ -61,7 +61,7 @@ def assert_fit_for_a_worker(request, model):
     assert len(set(names)) == len(names)
     assert {one.name for one in spec.inputs if not one.optional} <= set(names)
     for tensor, content in zip(request.inputs, request.contents, strict=True):
-        declared, count = model.signature.inputs[tensor.name], math.prod(tensor.shape)
+        declared, count = model.checker.inputs[tensor.name], math.prod(tensor.shape)
         assert tensor.datatype == declared.datatype
         assert fits(tensor.shape, spec.client_shape(declared))
         assert min(tensor.shape) >= 0
@@ -72,7 +72,7 @@ def assert_fit_for_a_worker(request, model):
         else:
             assert len(bytes(content)) == len(content)
             assert len(content) == count * DATATYPES[tensor.datatype].size_bytes
-    assert set(request.outputs or ()) <= set(model.signature.outputs)
+    assert set(request.outputs or ()) <= set(model.checker.outputs)
     if request.details:
         packed = msgspec.msgpack.encode(request.details)
         assert repr(msgspec.msgpack.decode(packed, type=RequestDetails)) == repr(request.details)

@@ -50,7 +50,7 @@ def check(data):
     declared = attempt(read_json_length, tail[:24].decode("latin-1"), len(whole))
     assert declared is None or 0 <= declared == int(tail[:24].decode("latin-1").strip())
     for model in MODELS:
-        request = attempt(decode_request, whole, json_length, {}, model.spec, model.signature)
+        request = attempt(decode_request, whole, json_length, {}, model.spec, model.checker)
         if request is None:
             continue
         assert_fit_for_a_worker(request, model)

@@ -19,9 +19,9 @@ FOUND = []
 
 def check(data):
     for model in MODELS:
-        if request := attempt(decode_generate, data, {}, model.spec, model.signature):
+        if request := attempt(decode_generate, data, {}, model.spec, model.checker):
             assert_fit_for_a_worker(request, model)
-            again = decode_generate(echo(request), {}, model.spec, model.signature)
+            again = decode_generate(echo(request), {}, model.spec, model.checker)
             assert list(map(bytes, again.contents)) == list(map(bytes, request.contents))
             assert again.details.id == request.details.id
 

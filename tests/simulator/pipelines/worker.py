@@ -197,7 +197,7 @@ class Worker(worker.Worker):
     # Streams.
 
     def _stream(self, task):
-        ticket, stall_ns = task.infer.ticket, self.world.limits.stall_ns
+        ticket, unread_limit_ns = task.infer.ticket, self.world.limits.unread_limit_ns
         self._streams[ticket] = task
 
         def blocked():
@@ -205,9 +205,9 @@ class Worker(worker.Worker):
 
         while self._send_next(task):
             yield from self._compute(self.world.faults.overrun)
-            deadline_ns = self.timeline.now_ns + stall_ns
+            deadline_ns = self.timeline.now_ns + unread_limit_ns
             if blocked():
-                self.later(stall_ns, self._run_or_exit, self._notify)
+                self.later(unread_limit_ns, self._run_or_exit, self._notify)
             while blocked() and self.timeline.now_ns < deadline_ns:
                 yield None
             if blocked():

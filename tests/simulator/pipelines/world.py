@@ -57,5 +57,5 @@ class PipelineWorld(world.World):
             limits,
             shm_budget_bytes=3 * limits.shm_budget_bytes,
             queue_requests=2 * limits.queue_requests,
-            stall_ns=5 * SECOND,
+            unread_limit_ns=5 * SECOND,
         )

@@ -84,7 +84,7 @@ def test_rescheduled_requests_share_a_batch_only_if_their_shapes_agree():
 
 
 def waiting_for_its_reader():
-    rig = PipelineRig(decoupled(execution_timeout_ns=SECOND), stall_ns=5 * SECOND)
+    rig = PipelineRig(decoupled(execution_timeout_ns=SECOND), unread_limit_ns=5 * SECOND)
     rig.send()
     rig.respond(rig.worker("m").batch[0], size_bytes=WINDOW_BYTES)
     rig.defer(rescheduled=True)

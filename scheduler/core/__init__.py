@@ -31,10 +31,16 @@ layer has to call up, it defines a small protocol, whose docstring names the imp
 | `requests` | A request as a `Job`, its last reply, and its statistics |
 | `memory` | Which shared memory may still be read, the budget, and the response cache |
 
+Beside them, `catalog` keeps the frontends' list of models up to date, `peers` finds who handles a
+process's messages, `limits` has the server's settings, and `custom_metrics` has the models' own
+metrics. `clock_lag` converts the core's times, and `condition` is the summary for systemd.
+
 One request:
 
-1. `clients.frontend.FrontendClient.receive` makes a `Job` of an `Infer` message.
-2. `queues.stateless.StatelessDispatcher.submit` holds its inputs in the ledger, and queues it.
+1. `clients.frontend.FrontendClient.receive` makes a `Job` of an `Infer` message, and submits it to
+   the generation that the message names. It passes that generation's `gates` first, if it has any.
+2. `queues.stateless.StatelessDispatcher.submit` holds its inputs in the ledger, and queues it. For
+   a model with sequences or an ensemble, go on in `sequences` or `ensembles` instead.
 3. At the end of the turn, the dispatcher's `advance` has `queues.batching` choose a batch.
 4. `instances.runner.BatchRunner.run` sends that to an idle worker. `batch_done` gets the result.
 5. `requests.reply_sender.ReplySender` counts each reply, and has the frontend's client deliver it.
@@ -48,7 +54,6 @@ One reload:
    the old ones. If all load, it commits them all.
 4. `catalog.CatalogPublisher` tells the frontends. Once all know, the old generations drain.
 
-A new way to form batches is a subclass of `queues.batching.BatchQueue`, chosen by `queue_for`. A
-policy that also decides which worker gets a request is a subclass of
-`queues.dispatcher.Dispatcher`, chosen by `Parts.create_dispatcher`.
+To add a scheduling policy, start in `queues/__init__.py`. To test any change here without
+processes, use the `Rig` in `tests/support/core/rig.py`.
 """

@@ -48,10 +48,10 @@ class CatalogPublisher:
         self._tracing: TraceRules = {}
         self._timers = timers
         self._outbox = outbox
-        self._secret = limits.cache_secret
+        self._cache_secret = limits.cache_secret
         self._strict = strict_readiness
         self._epoch = 0  # The number of the latest update that was sent.
-        # An update with this number must be sent even if no model or flag has changed by then,
+        # An update with this number must be sent even if no model or state has changed by then,
         # because a waiter expects it or because it carries other settings.
         self._promised_epoch = 0
         self._entries: dict[str, ModelEntry] = {}
@@ -60,7 +60,7 @@ class CatalogPublisher:
         # Under strict readiness, these models make the server unready.
         self._unhealthy: set[str] = set()
         self._accepting = True
-        self._sent_flags = (False, True)  # What `_flags` returned for the latest update.
+        self._sent_server_state = (False, True)  # As of the latest update.
         self._seen: dict[Peer, int] = {}  # The latest epoch that each frontend has acknowledged.
         self._waiters: deque[_Waiter] = deque()
 
@@ -128,7 +128,7 @@ class CatalogPublisher:
     def join(self, peer: Peer) -> None:
         """Send a frontend that has just connected the whole catalog."""
         self._seen[peer] = -1
-        update = self._update(dict(self._entries), dict(self.regions), self._secret)
+        update = self._update(dict(self._entries), dict(self.regions), self._cache_secret)
         self._outbox.send(peer, update)
 
     def seen(self, peer: Peer, epoch: int) -> None:
@@ -143,7 +143,7 @@ class CatalogPublisher:
         waiters = self._waiters
         if self._has_unsent_changes() or self._promised_epoch > self._epoch:
             self._epoch += 1
-            self._sent_flags = self._flags()
+            self._sent_server_state = self._server_state()
             update = self._update(self._changed, self._changed_regions)
             self._changed, self._changed_regions = {}, {}
             for peer in self._seen:
@@ -157,17 +157,17 @@ class CatalogPublisher:
     def _update(
         self, entries: dict[str, ModelEntry], regions: dict[str, Region | None], secret: bytes = b""
     ) -> CatalogUpdate:
-        update = CatalogUpdate(self._epoch, *self._sent_flags, entries, secret)
+        update = CatalogUpdate(self._epoch, *self._sent_server_state, entries, secret)
         update.logging = self.logging
         update.tracing = self._tracing
         update.starting = "starting" in self._unready_causes
         update.regions = regions
         return update
 
-    def _flags(self) -> tuple[bool, bool]:
+    def _server_state(self) -> tuple[bool, bool]:
         """Whether the server is ready, and whether it accepts requests."""
         ready = not self._unready_causes and not (self._strict and self._unhealthy)
         return ready, self._accepting
 
     def _has_unsent_changes(self) -> bool:
-        return bool(self._changed) or self._flags() != self._sent_flags
+        return bool(self._changed) or self._server_state() != self._sent_server_state

@@ -33,13 +33,13 @@ class Core:
         log_flags: LogSettings | None = None,
     ) -> None:
         self.parts = Parts(limits, policy, history or {}, log_flags or LogSettings())
-        self.agent = self.parts.agent
+        self.agent = self.parts.agent  # The shell answers HAProxy's agent check from this.
         self._timers, self._outbox = self.parts.timers, self.parts.outbox
         self._peers, self._ledger = self.parts.peers, self.parts.ledger
 
     @property
     def lightly_loaded(self) -> bool:
-        """Whether the latest request was small, and was the only one that its frontend had."""
+        """Whether the latest request was small and came alone. The shell may then busy-poll."""
         return self.parts.frontend_counts.lightly_loaded
 
     def handle(self, event: Event, now_ns: int) -> None:

@@ -57,8 +57,8 @@ class Scanned(Struct):
     listing: tuple[str, ...] = ()  # The name of every model in the repository.
     models: tuple[ModelSource | BrokenModel, ...] = ()  # The models that were read.
     upload_directory: str = ""  # Where the scan's `files` were written, if it had any.
-    error: str = ""  # Why the scan failed as a whole, if it did.
-    roots: dict[str, int] = {}  # For each model of the listing, which repository has it.
+    error: str | None = None  # Why the scan failed as a whole, if it did.
+    roots: dict[str, int] = {}  # For each model of the listing, the index of its repository.
 
 
 class SnapshotProgress(Struct):
@@ -80,7 +80,7 @@ class HistorySaved(Struct):
     """The result of a `SaveHistory`."""
 
     ticket: int  # The result also stands for every save with an earlier ticket.
-    error: str = ""  # Why the history could not be written, if it could not.
+    error: str | None = None  # Why the history could not be written, if it could not.
 
 
 class StoreCollected(Struct):
@@ -204,7 +204,7 @@ class Scan(Struct):
     ticket: int
     names: tuple[str, ...] = ()
     everything: bool = False  # Whether to read every model of the listing too.
-    # By model, what a load request gave in the repository's place.
+    # By model, the configuration and files from a load request, which replace the repository's.
     overrides: dict[str, Override] = {}
     files: dict[str, bytes] = {}  # The files that were uploaded for the one model in `names`.
 
@@ -249,7 +249,9 @@ class RemoveUpload(Struct):
 
 
 class WriteLog(Struct):
-    level: int
+    """Write a line to the server's log."""
+
+    level: int  # A level of the module `logging`.
     text: str
     subject: Subject = NO_SUBJECT
 
@@ -270,7 +272,7 @@ class Started(Struct):
     """The models to load at start-up have all loaded or failed."""
 
     outcomes: list[Outcome]
-    error: str = ""  # Why start-up failed as a whole, if it did.
+    error: str | None = None  # Why start-up failed as a whole, if it did.
 
 
 class Reloading(Struct):

@@ -90,7 +90,7 @@ class Parts:
         self.outbox = outbox = Outbox()
         self.peers = peers = PeerTable()
         self.lag = ClockLag(limits.epoch_ns)
-        self.tickets = count(1)  # Numbers for jobs and the like, unique within this scheduler.
+        self.tickets = count(1)  # Unique numbers, chiefly those by which workers know jobs.
         self.models: dict[str, ModelLifecycle] = {}  # Only `ModelRegistry` adds and removes.
         models = self.models
 

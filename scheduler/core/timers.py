@@ -30,17 +30,17 @@ class Alarm:
 class Timers:
     """Calls each actor's `advance` when the actor has asked for it.
 
-    An actor has at most one alarm, which only ever moves earlier. Asking for a later time does
-    nothing, and so is cheap enough for every batch. In return, an actor may be woken early, and
-    must then ask again.
+    An actor has at most one wake-up time, which only ever moves earlier. Asking for a later time
+    does nothing, and so is cheap enough for every batch. In return, an actor may be woken early,
+    and must then ask again.
     """
 
     def __init__(self) -> None:
         self.now_ns = 0  # The time of the present turn, which every part reads from here.
         self._due: dict[Actor, None] = {}  # The actors to wake in this turn.
         self._last: dict[Actor, None] = {}  # The actors to wake after those.
-        self._alarms: dict[Actor, int] = {}
-        # The alarms by time. An entry that no longer matches `_alarms` is skipped.
+        self._wake_times: dict[Actor, int] = {}
+        # The same, ordered by time. An entry that no longer matches `_wake_times` is skipped.
         self._heap: list[tuple[int, int, Actor]] = []
         self._order = count()  # Breaks ties in the heap, since actors cannot be compared.
 
@@ -56,18 +56,18 @@ class Timers:
         self._last[actor] = None
 
     def wake_at(self, actor: Actor, deadline_ns: int) -> None:
-        """Wake the actor at `deadline_ns`, unless its alarm is set for an earlier time already."""
-        if deadline_ns >= self._alarms.get(actor, NEVER):
+        """Wake the actor at `deadline_ns`, unless it has an earlier wake-up time already."""
+        if deadline_ns >= self._wake_times.get(actor, NEVER):
             return
-        self._alarms[actor] = deadline_ns
+        self._wake_times[actor] = deadline_ns
         heappush(self._heap, (deadline_ns, next(self._order), actor))
-        if len(self._heap) > 2 * len(self._alarms) + 64:  # Most entries are stale, so drop them.
-            self._heap = [(at, next(self._order), one) for one, at in self._alarms.items()]
+        if len(self._heap) > 2 * len(self._wake_times) + 64:  # Drop the stale entries.
+            self._heap = [(at, next(self._order), one) for one, at in self._wake_times.items()]
             heapify(self._heap)
 
     def cancel(self, actor: Actor) -> None:
-        """Remove the actor's alarm. A wake-up in this turn still happens."""
-        self._alarms.pop(actor, None)
+        """Remove the actor's wake-up time. A wake-up in this turn still happens."""
+        self._wake_times.pop(actor, None)
 
     def next_deadline_ns(self) -> int:
         if self._due or self._last:
@@ -79,8 +79,8 @@ class Timers:
         self.now_ns = now_ns
         while self._heap and self._heap[0][0] <= now_ns:
             deadline_ns, _, actor = heappop(self._heap)
-            if self._alarms.get(actor) == deadline_ns:
-                del self._alarms[actor]
+            if self._wake_times.get(actor) == deadline_ns:
+                del self._wake_times[actor]
                 self._due[actor] = None
         while self._due or self._last:
             if self._due:

@@ -11,7 +11,8 @@ loaded. Most are built from the same parts:
 - At load, `options` reads the model's parameters, `extras` imports the library, and `signatures`
   completes and checks the configuration against the model's file.
 - For each batch, `joining` joins the requests' inputs into one set of tensors, with the additions
-  of `batch_inputs`, and splits the outputs again. `joined` wraps that in a base class.
+  of `batch_inputs`, and splits the outputs again. `joined` wraps that in a base class. `casts`
+  converts datatypes without changing a value.
 
 This module, `interface`, `joining`, `joined` and `batch_inputs` are public. The rest is internal.
 """

@@ -16,7 +16,7 @@ from shoal.errors import Code, ShoalError
 from shoal.ipc.shm.tensors import DTYPES, Array
 from shoal.workers.backends.casts import checked_cast
 
-_EXACT_IN_FP32: Final = 2**24
+_EXACT_IN_FP32: Final = 2**24  # Counts up to this fit in every datatype of a batch input.
 
 
 def shares(batch_input: BatchInput, batch: Sequence[Mapping[str, Array]]) -> list[Array]:

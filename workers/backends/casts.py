@@ -19,9 +19,8 @@ def checked_cast(array: Array, dtype: np.dtype[Any], subject: str, code: Code) -
         converted = array.astype(dtype)
         if array.dtype.kind not in "biu":
             changed = np.isfinite(array) & ~np.isfinite(converted)
-        # 8-bit values, such as pixels, always fit in FP32, so the check can be skipped.
         elif array.itemsize == 1 and dtype == np.float32:
-            return converted
+            return converted  # 8-bit values, such as pixels, always fit in FP32.
         else:
             # The values are converted back, because comparing the two types directly would round
             # both to FP64. A value can wrap around and back again, so the signs are compared too.

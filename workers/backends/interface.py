@@ -38,7 +38,7 @@ class Request(Struct, gc=False):
     correlation_id: int | str = 0  # The id of the request's sequence, or 0 outside a sequence.
     # A bit set: 1 means that the request starts its sequence, and 2 that it ends it.
     flags: int = 0
-    timeout_us: int = 0
+    timeout_us: int = 0  # The request's `timeout` parameter, or 0 if it has none.
     # Identifies the request in calls to `Host`. A rescheduled request keeps its ticket.
     ticket: int = 0
     # Set if the request is being traced. In a request for `Host.call`, give the trace of the
@@ -160,7 +160,8 @@ class Context(Struct, frozen=True):
     backend_file: str = ""  # The path of the code, for a backend that is written as a Python model.
     cpu_fallback: bool = False  # Whether a GPU instance that cannot use its GPU may use the CPU.
     engine_cache_dir: str = ""  # The server's `--engine-cache-dir`, for TensorRT's engines.
-    # A folder for a language model's engine. The server clears it when it starts and when it ends.
+    # A folder for a language model's engine, which the server clears at start-up and at shutdown.
+    # Empty for any other model.
     scratch_dir: str = ""
     # Where the release's files are stored. Empty outside a server.
     files: ReleaseFiles = ReleaseFiles()

@@ -22,20 +22,21 @@ class Joiner:
     """
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._batches = spec.max_batch_size > 0
+        self._batched = spec.max_batch_size > 0
         self._ragged = [tensor.name for tensor in spec.inputs if tensor.ragged]
         self._batch_inputs = spec.batch_inputs
         self._is_plain = not (self._ragged or self._batch_inputs)
         outputs = {tensor.name: tensor for tensor in spec.outputs}
-        lead = (ANY_SIZE,) if self._batches else ()
+        lead = (ANY_SIZE,) if self._batched else ()
+        # For each `batch_output`, the input whose shapes divide it, and its declared shape.
         self._scattered = {
             each.name: (each.source, (*lead, *model_dims(outputs[each.name])))
             for each in spec.batch_outputs
         }
         states = spec.sequences.states if spec.sequences else ()
-        self._growing = [state.input_name for state in states if ANY_SIZE in state.dims]
+        self._variable_states = [state.input_name for state in states if ANY_SIZE in state.dims]
         # Whether every batch can be joined whole, so that there is no need to call `groups`.
-        self.joins_all = self._batches and not self._growing
+        self.joins_all = self._batched and not self._variable_states
 
     def groups(self, requests: Sequence[Request]) -> list[list[int]]:
         """Divide a batch into groups that can be joined, each a list of indexes into `requests`.
@@ -43,11 +44,11 @@ class Joiner:
         Requests can be joined if their sequence states have equal shapes. If the model has no batch
         dimension, each request is a group by itself.
         """
-        if not self._batches:
+        if not self._batched:
             return [[index] for index in range(len(requests))]
         groups: dict[tuple[Shape, ...], list[int]] = {}
         for index, request in enumerate(requests):
-            shapes = tuple(request.inputs[name].shape for name in self._growing)
+            shapes = tuple(request.inputs[name].shape for name in self._variable_states)
             groups.setdefault(shapes, []).append(index)
         return list(groups.values())
 
@@ -80,7 +81,7 @@ class Joiner:
         A name that is missing from `outputs` is left out. An output whose size does not match the
         batch raises `ShoalError`, so that no request gets another's rows.
         """
-        if self._batches and not self._scattered:
+        if self._batched and not self._scattered:
             _check_rows(outputs, requests)
             responses = []
             end = 0
@@ -106,7 +107,7 @@ class Joiner:
     def _parts(self, name: str, array: Array, requests: Sequence[Request]) -> list[Array]:
         if name in self._scattered:
             return _scatter(name, array, requests, *self._scattered[name])
-        if not self._batches:
+        if not self._batched:
             return [array]
         _check_rows({name: array}, requests)
         return np.split(array, np.cumsum([request.rows for request in requests[:-1]], dtype=int))

@@ -13,7 +13,8 @@ request takes this path:
 There are two kinds of flow. `direct_flow.DirectFlow` is the fast one, for a request whose steps
 each run once and never have to wait their turn. `graph_flow.GraphFlow` keeps a queue on every edge
 (`nodes`), and so also handles streams, `max_inflight_requests` (`slots`) and the order of a
-sequence (`sequences.step_order`).
+sequence (`sequences.step_order`). A *node* is a step or the final response, and an *edge* carries
+tensors from one node to another. These slots have nothing to do with those of sequences.
 
 `kept_tensors` counts the tensors that flows keep for later steps against the limit on all queues.
 """

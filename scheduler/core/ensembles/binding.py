@@ -35,7 +35,8 @@ class StepBinding:
     ) -> None:
         self.choices = choices
         self.decoupled = [any(one.decoupled for one in step) for step in choices]
-        # Whoever writes a tensor that a cached step reads must hash it.
+        # The cache knows inputs by their digests, which the writer of a tensor computes. These are
+        # the tensors that a step with a response cache reads.
         hashed = {
             tensor
             for step, targets in zip(spec.steps, choices, strict=True)
@@ -50,8 +51,7 @@ class StepBinding:
         # For each step, its target if it has only one.
         self._sole_targets = [next(iter(step)) if len(step) == 1 else None for step in choices]
         self._plans: dict[tuple[str, ...], list[NodePlan]] = {}
-        # The first user is whoever made the binding. Requests, routes and outer ensembles add to
-        # it.
+        # Whoever made the binding is its first user. Requests, routes and outer ensembles follow.
         self._users = 1
         self._on_unused = on_unused
         for target in self.targets():

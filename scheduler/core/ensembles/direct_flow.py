@@ -34,6 +34,7 @@ class DirectFlow(Flow):
     def __init__(
         self, job: Job, binding: StepBinding, context: FlowContext, plan: list[NodePlan]
     ) -> None:
+        # In a plain chain, each step's own queue counts all that the request holds.
         super().__init__(job, binding, context, keeps_tensors=plan[-1].joins)
         self._running: dict[Job, tuple[NodePlan, RouteTarget]] = {}
         self._unstarted = plan  # The nodes that have not been started, producers first.

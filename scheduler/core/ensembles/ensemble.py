@@ -109,7 +109,7 @@ class Ensemble(Generation):
         self._sender = ReplySender(statistics, timers, ledger)
         kept = KeptTensors(self.label, queue_space)
         self._flow_context = FlowContext(
-            self.label, spec, version, self._sender, slots, timers, ledger, step_order, {}, kept
+            self.label, spec, version, self._sender, slots, timers, ledger, step_order, kept
         )
 
     @property
@@ -137,8 +137,9 @@ class Ensemble(Generation):
     def start(self, job: Job, binding: StepBinding) -> None:
         """Start the flow of a job that has passed the gates of `binding`, or refuse the job."""
         details, order = job.infer.details, self._step_order
+        # Whether the job belongs to a sequence whose requests must reach some step in order.
         ordered = details and details.correlation_id and order.keeps_state(self.source.name)
-        if ordered and self._follow_start(job, binding):
+        if ordered and self._redirect_to_sequence_start(job, binding):
             return
         self._tables.bind(job, self)
         self.statistics.last_request_ns = job.arrived_ns
@@ -149,6 +150,7 @@ class Ensemble(Generation):
         if target_ns := self.source.options.latency_target_ns:
             job.apply_latency_target(target_ns)
         plan = binding.plan(job.infer.outputs)
+        # A flow adds itself to `FlowContext.flows`. The plan's last node is the response.
         if ordered or plan[-1].streamed or self._flow_context.slots:
             GraphFlow(
                 job, binding, self._flow_context, self.target_with(binding) if ordered else None
@@ -197,7 +199,7 @@ class Ensemble(Generation):
         if self.closed:
             return
         before = self.binding, self._unavailable_reason, self.load_error
-        if self._find_successor is not None:
+        if self._find_successor is not None:  # The ensemble is draining.
             self._unavailable_reason = "it has been unloaded"
             self._set_binding(None)
             self.closed = not self._bindings_in_use
@@ -291,7 +293,7 @@ class Ensemble(Generation):
         spec = checks.with_step_labels(self._flow_context.spec, steps)
         return checks.as_decoupled(spec) if any(binding.decoupled) else spec
 
-    def _follow_start(self, job: Job, binding: StepBinding) -> bool:
+    def _redirect_to_sequence_start(self, job: Job, binding: StepBinding) -> bool:
         """Send a request the way that its sequence's start is going, if a reload came between.
 
         Return whether the job was taken. Once the start has reached a stateful model,
@@ -309,7 +311,7 @@ class Ensemble(Generation):
         try:
             check_redirected(origin.checker, start.origin.decoupled, infer, self.spec)
         except ShoalError as error:
-            self._reject(job, Failure.of(error), FailureCause.OTHER)
+            self._fail_unstarted(job, Failure.of(error), FailureCause.OTHER)
         else:
             infer.generation, job.table = origin.id, start.job.table
             start.origin.submit(job)
@@ -321,9 +323,12 @@ class Ensemble(Generation):
         refusal = (
             Refusal.UNAVAILABLE if self._unavailable_reason or self.closed else Refusal.QUEUE_FULL
         )
-        self._reject(job, cannot_take(self.label, self._unavailable_reason or in_flight), refusal)
+        self._fail_unstarted(
+            job, cannot_take(self.label, self._unavailable_reason or in_flight), refusal
+        )
 
-    def _reject(self, job: Job, failure: Failure, cause: FailureCause | Refusal) -> None:
+    def _fail_unstarted(self, job: Job, failure: Failure, cause: FailureCause | Refusal) -> None:
+        """Fail a job that has no flow, free its inputs, and abort its sequence if it has one."""
         self.statistics.last_request_ns = job.arrived_ns
         self._ledger.discard(job.infer.inputs)
         self._sender.fail(job, failure, cause)

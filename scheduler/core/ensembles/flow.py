@@ -55,8 +55,8 @@ class FlowContext(Struct):
     timers: Timers
     ledger: Ledger
     step_order: StepOrder
-    flows: dict["Flow", None]  # The flows that are under way. Each adds and removes itself.
     kept: KeptTensors
+    flows: dict["Flow", None] = {}  # The flows that are under way. Each adds and removes itself.
 
 
 class Flow(ABC):
@@ -66,7 +66,7 @@ class Flow(ABC):
     never submits a job to a queue that is in the middle of delivering a reply.
     """
 
-    instance_name = None
+    instance_name = None  # For `JobRunner`: a flow is not a worker.
 
     def __init__(
         self, job: Job, binding: StepBinding, context: FlowContext, keeps_tensors: bool
@@ -92,7 +92,7 @@ class Flow(ABC):
     @property
     @abstractmethod
     def steps(self) -> Collection[Job]:
-        """The jobs of its steps that have not been answered."""
+        """The jobs of its steps that have not been answered. `models.deadlocks` follows them."""
 
     @property
     def earlier_requests(self) -> list[Job]:
@@ -128,7 +128,7 @@ class Flow(ABC):
         generation = target.generation
         try:
             rows = generation.checker.check_inputs(inputs)
-        except ShoalError:
+        except ShoalError:  # The producer may have left out axes of size 1.
             inputs = with_unit_axes(inputs, generation)
             rows = generation.checker.check_inputs(inputs)
         size_bytes = 0
@@ -168,13 +168,16 @@ class Flow(ABC):
         self._failure = self._failure or Failure(f"{where}: {failure.message}", failure.code)
 
     def _finish(self, outputs: list[TensorRef], parameters: dict[str, Parameter] | None) -> None:
-        """Send the last reply, which is `_failure` if that is set, and release everything."""
+        """Send the last reply, which is `_failure` if that is set, and release everything.
+
+        With `parameters` None, the reply is no response of its own, and only ends a stream.
+        """
         job, context = self.job, self._context
         if job.answered:
             return
         if self._failure is None:
             times = as_batch_times(self._timers.now_ns - job.arrived_ns)
-            if parameters is None:  # This reply only ends a stream.
+            if parameters is None:
                 reply = Reply(job.infer.id, [], context.version)
             else:
                 reply = self._reply(outputs, parameters, final=True)

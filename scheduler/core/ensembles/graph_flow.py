@@ -30,6 +30,7 @@ class GraphFlow(Flow):
     ) -> None:
         """`origin` is the ensemble with this binding, if the request must keep its order."""
         super().__init__(job, binding, context, keeps_tensors=True)
+        # Its places in the lines that keep a sequence in order: see `sequences/step_order.py`.
         self._ordered = OrderedRequest(context.step_order, job, origin, self) if origin else None
         self._held_back: list[int] = []  # The steps that wait for earlier requests of the sequence.
         # The runs of steps that have not had their last reply, by their jobs.

@@ -4,8 +4,8 @@ Each edge has a queue of `EdgeTensors`, one for each response of its producer. A
 every one of its edges has an entry. Below a decoupled step there may be many entries, which pair up
 in order. An entry from outside the stream is reused for every run.
 
-An entry holds its tensors until it is consumed, and only then does its producer get credit. So a
-slow reader at the end slows every step before it.
+An entry holds its tensors until it is consumed. Only then does its producer get *credit*, which
+lets a stream send more (`ipc/credit.py`). So a slow reader at the end slows every step before it.
 """
 
 from collections import deque
@@ -18,7 +18,7 @@ from shoal.ipc.messages.base import Failure
 from shoal.ipc.messages.inference import Parameter, Reply, TensorRef
 from shoal.scheduler.core.ensembles import tensors
 from shoal.scheduler.core.ensembles.binding import StepBinding
-from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, NodePlan
+from shoal.scheduler.core.ensembles.plan import REQUEST, RESPONSE, Names, NodePlan
 from shoal.scheduler.core.memory.ledger import Ledger
 from shoal.scheduler.core.requests.job import Job
 from shoal.scheduler.core.routing.generation import RouteTarget
@@ -70,7 +70,7 @@ class EdgeTensors(Struct):
 class _Edge(Struct):
     """The way from one producer to one consumer."""
 
-    names: tuple[tuple[str, str], ...]  # The producer's and the consumer's name for each tensor.
+    names: Names
     stream: "Node | None"  # The producer, if it may send more than one response.
     queue: deque[EdgeTensors]
 

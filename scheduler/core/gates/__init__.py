@@ -9,6 +9,9 @@ this order:
 3. `splitting.SplittingGate` (`shoal.split_oversized`) runs it in pieces if it has too many rows, by
    the rules in `split_rules`.
 
+While a replaced generation has open sequences and its successor has no `sequence_batching`, a
+`sequences.old_sequences.OldSequenceRouter` comes before all of these.
+
 A gate that needs to see a job's replies puts an object of its own in `job.client`, which passes
 them on to the real client. `context.GateContext` is all that a gate knows of the model.
 """

@@ -35,7 +35,7 @@ class GateChain(Struct):
 
 
 class GateFactory:
-    """Has the parts that gates need, so that pools and ensembles do not have to."""
+    """Builds gates. It is given the parts that they use, so pools and ensembles need not be."""
 
     def __init__(
         self,

@@ -20,14 +20,14 @@ from shoal.scheduler.core.sequences.step_order import StepOrder
 _UNORDERED: Final = (Code.UNAVAILABLE, Code.CANCELLED)
 
 
-class _OrderedResponses(Struct, eq=False):
+class _Place(Struct, eq=False):
     """One request's place in the order. It stands in for the request's client, and holds replies.
 
-    Once it has left its line, it passes replies straight on. This is a plain record, which the gate
-    writes.
+    It is the job's `ResponsePlace` and its `JobClient`. Once it has left its line, it passes
+    replies straight on. This is a plain record, which the gate writes.
     """
 
-    ordering: "OrderingGate"
+    gate: "OrderingGate"
     job: Job | None  # None once the place has left its line.
     client: JobClient  # The request's real client.
     level: int  # The request's priority level. Each level has its own line.
@@ -38,10 +38,10 @@ class _OrderedResponses(Struct, eq=False):
         if self.job is None:
             self.client.deliver(job, reply)
         else:
-            self.ordering.hold(self, reply)
+            self.gate.hold(self, reply)
 
     def leave(self) -> None:
-        self.ordering.dismiss(self)
+        self.gate.dismiss(self)
 
 
 class OrderingGate:
@@ -64,12 +64,13 @@ class OrderingGate:
         self._limits = limits
         self._ledger = ledger
         self._step_order = step_order
-        self._lines: dict[int, OrderedDict[_OrderedResponses, None]] = {}  # By level.
+        self._lines: dict[int, OrderedDict[_Place, None]] = {}  # By level.
         self._finished = 0  # How many requests have their last reply, and only wait for their turn.
         self._held_bytes = 0
 
     def submit(self, job: Job, alone: bool = False) -> None:
         context = self._context
+        # A model's call and a later piece belong to requests that were accepted already.
         held = None if job.called or job.admitted else self._held_over_limit()
         if held is not None:
             reason = f"{held} are waiting for an earlier one (preserve_ordering)"
@@ -89,10 +90,10 @@ class OrderingGate:
             return
         assert self._context.spec.batching is not None
         level = self._context.spec.batching.level_of(job.priority)
-        job.client = job.place = place = _OrderedResponses(self, job, job.client, level)
+        job.client = job.place = place = _Place(self, job, job.client, level)
         self._lines.setdefault(level, OrderedDict())[place] = None
 
-    def hold(self, place: _OrderedResponses, reply: Reply) -> None:
+    def hold(self, place: _Place, reply: Reply) -> None:
         """Take a reply, and pass on whatever is now in turn."""
         self._ledger.hold(reply.outputs)
         place.replies.append(reply)
@@ -111,7 +112,7 @@ class OrderingGate:
         if leaves_early and place.job is not None:
             self.dismiss(place)
 
-    def dismiss(self, place: _OrderedResponses) -> None:
+    def dismiss(self, place: _Place) -> None:
         """Take a place out of its line before its turn, and pass on its replies."""
         self._remove(place)
         self._move_up(place.level)
@@ -134,7 +135,7 @@ class OrderingGate:
                 return
             self._remove(place)
 
-    def _remove(self, place: _OrderedResponses) -> None:
+    def _remove(self, place: _Place) -> None:
         assert place.job is not None
         del self._lines[place.level][place]
         if not self._lines[place.level]:
@@ -143,7 +144,7 @@ class OrderingGate:
         place.job.place = None
         place.job = None
 
-    def _pass_on(self, place: _OrderedResponses) -> None:
+    def _pass_on(self, place: _Place) -> None:
         assert place.job is not None
         replies, place.replies = place.replies, []
         self._held_bytes -= place.size_bytes

@@ -34,7 +34,7 @@ class SplittingGate:
         tables: RouteTables,
         tickets: Iterator[int],
     ) -> None:
-        """At most `pieces_at_once` pieces of a request are out, so that others can run between."""
+        """`pieces_at_once` limits a request's unanswered pieces, so that others get a turn too."""
         self._inner = inner
         self._max_rows = context.spec.max_batch_size
         self._split = partial(
@@ -92,7 +92,7 @@ class SplitRequest:
 
     @property
     def steps(self) -> Collection[Job]:
-        """The pieces that it is waiting for."""
+        """The pieces that are under way. `models.deadlocks` treats them as an ensemble's steps."""
         return self._running
 
     def cancel(self, job: Job) -> None:

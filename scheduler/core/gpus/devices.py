@@ -1,4 +1,4 @@
-"""Each device's health, and the instances that are pinned to it.
+"""Each device's health, and the instances that run on it.
 
 A fault or a quarantine of a whole GPU applies to all of its MIG slices too.
 """
@@ -20,8 +20,8 @@ from shoal.scheduler.core.outbox import Outbox
 from shoal.scheduler.core.peers import PeerTable
 from shoal.scheduler.core.timers import NEVER, SECOND_NS, Timers
 
-# A device that fails again within this time of its return waits twice as long for its next probe,
-# and no device waits longer than this, unless the first wait is longer.
+# If a device fails again within this time after its quarantine, the interval between its probes
+# doubles. This is also the most that doubling can make it.
 RELAPSE_NS: Final = 600 * SECOND_NS
 # An Xid that comes within this time after a worker lost its CUDA context is taken to be the same
 # fault.
@@ -57,7 +57,7 @@ class DeviceHealth:
         self._quarantines: dict[str, _Quarantine] = {}
         # When each device last came out of quarantine, and its interval between probes then.
         self._recoveries: dict[str, tuple[int, int]] = {}
-        # Counts by device and kind.
+        # How many faults of each kind each device has had.
         self._faults: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     @property
@@ -191,7 +191,7 @@ class DeviceHealth:
 
     def _restart_workers(self, fault: DeviceFault, text: str) -> None:
         """Restart the workers on a device, unless one worker proves to have caused the fault."""
-        instances, is_xid = self._pinned_to(fault.uuid), fault.kind.startswith("xid")
+        instances, is_xid = self._instances_on(fault.uuid), fault.kind.startswith("xid")
         since_ns = self._timers.now_ns - SAME_FAULT_NS
         if is_xid and any(one.context_lost_ns >= since_ns for one in instances):
             return  # A worker has reported this fault already, and is being replaced.
@@ -236,7 +236,7 @@ class DeviceHealth:
         quarantine = self._quarantines.get(device.uuid) or self._quarantines.get(device.parent)
         return quarantine.reason if quarantine else None
 
-    def _pinned_to(self, uuid: str) -> list[DeviceUser]:
+    def _instances_on(self, uuid: str) -> list[DeviceUser]:
         return [
             instance
             for instance in self._instances

@@ -8,7 +8,7 @@ from shoal.scheduler.core.peers import PeerHandler
 
 
 class DeviceUser(PeerHandler, Protocol):
-    """`instances.instance.Instance` implements it, and explains each member."""
+    """`instances.instance.Instance` implements it. Look there for what the members mean."""
 
     spec: InstanceSpec
     model: str

@@ -1,8 +1,11 @@
 """All the jobs that wait for one generation, with their priorities and the limits on the queue.
 
-Jobs run in order of `rank`, the lowest first. A job's rank is twice its priority level, so `rank >>
-1` is the level. Under `timeout_action: DELAY`, 1 is added when the job's timeout passes. That puts
-it behind the rest of its own level, but still ahead of the next.
+Jobs run in order of `rank`, the lowest first. A job's rank is twice its priority level, so
+`rank >> 1` is the level. Under `timeout_action: DELAY`, 1 is added when the job's timeout passes.
+That puts it behind the rest of its own level, but still ahead of the next.
+
+So a rank is not a free sort key. Each level has its own limit on the queue, and in a full queue a
+job displaces one of a lower priority. Any other order belongs in a `batching.BatchQueue`.
 """
 
 from collections.abc import Iterable
@@ -44,10 +47,11 @@ class Backlog:
         self._limits = limits
         self._space = space
         self._owner = owner
+        # The limit that all queues share must leave room for this one's `max_queue_size`.
         space.allow(sum(policy.max_size for policy in self.policies))
 
     def assign(self, job: Job) -> QueuePolicy:
-        """Set the job's lane and rank, and return the queue policy of its priority level."""
+        """Set the job's lane and rank, and return the limits that apply at its priority level."""
         batching = self._batching
         job.lane = self._lanes.of(job) if self._lanes.has_several else None
         if job.route_key is not None:

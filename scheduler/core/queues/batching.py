@@ -6,7 +6,18 @@ strategy for sequences (`SlotQueue`, in the `sequences` package) is one that wai
 fill.
 
 A policy only orders and groups jobs. Queue limits, timeouts, retries and the choice of a worker are
-the dispatcher's business. `shoal.testing` forms its batches with the same classes.
+the dispatcher's business. `shoal.testing` and the oldest strategy for sequences call `queue_for`
+too, so a policy applies there as well. Neither gives jobs ranks.
+
+The rest of the scheduler assumes that jobs run roughly in the order of `BatchQueue.line`. A policy
+that lets later jobs overtake earlier ones must deal with each of these:
+
+- Sending ahead commits a batch to a busy worker, and nothing can overtake it then. Turn that off in
+  `StatelessDispatcher._send_ahead_limit_ns`, as it is for priorities.
+- `Forecast.shortfall_ns` takes a new job to wait for all others of its rank. It would refuse a job
+  with a deadline that the policy could have run in time.
+- `preserve_ordering` holds each response until the earlier ones have left, which undoes the gain.
+  `config.sections.batching` refuses to combine it with priorities.
 """
 
 from abc import ABC, abstractmethod
@@ -30,7 +41,9 @@ class BatchQueue(ABC):
     A subclass must implement `choose`. Beyond that:
 
     - If `choose` can hold jobs back, override `due_ns`. Otherwise nothing would ask for them again
-      until another request arrived.
+      until another request arrived. Set `Batching.max_delay_ns` too: while that is 0, a lone
+      request that finds an idle worker skips the queue.
+    - If `choose` departs from the order of `line`, override `first` and `last` to match.
     - If the policy keeps records of its own about the jobs, override `add`, `add_first`, `remove`
       and `rerank` to keep them up to date, as `DynamicBatcher` does.
     - `oldest` and `kept_apart` have defaults that a policy may improve on.
@@ -216,7 +229,7 @@ class DynamicBatcher(BatchQueue):
         # The first jobs of the lane, as far as they fit in `max_batch_size`.
         fitting: list[Job] = []
         rows = 0
-        # How many of those jobs add up exactly to the largest preferred size in reach.
+        # How many of those jobs add up exactly to a preferred size: the largest, if several do.
         preferred_count = 0
         within_count = 0  # How many of those jobs fit in the largest of all preferred sizes.
         for job in lane.jobs:

@@ -59,23 +59,22 @@ class Dispatcher(ABC):
         tickets: Iterator[int],
     ) -> None:
         self.spec = spec
-        self._workers: dict[
-            BatchWorker, None
-        ] = {}  # The workers that have loaded and not been lost.
+        self._workers: dict[BatchWorker, None] = {}  # The workers that have loaded, until lost.
         # The workers that can take a batch, longest idle first.
         self._idle: deque[BatchWorker] = deque()
         self.options = ModelOptions()
         self.unavailable_reason: str | None = None  # While it is set, requests are refused with it.
-        # A subclass calls it after each `advance`.
+        # Set by `report_changes_to`. A subclass must call this at the end of each `advance`.
         self._on_advance: Callable[[], None] | None = None
-        self._bind: Callable[[Job], None] | None = None  # A subclass calls it on each new job.
+        # Set by `bind_jobs_with`. A subclass must call this on each job before batching it.
+        self._bind: Callable[[Job], None] | None = None
         self.sender = ReplySender(statistics, timers, ledger)
         self.active_ns = 0  # When a worker last finished a batch or a stream.
         self._flushing = False  # Whether batches leave without waiting to fill.
         self._unbatched = False  # Whether requests run singly, after a batch that failed.
         self._unbatched_until_ns = 0
         self._batching_alarm = Alarm(self._resume_batching)
-        self._label = label
+        self._label = label  # How messages name the model and its version.
         self._statistics = statistics
         self._tickets = tickets  # Gives each job the number by which its worker refers to it.
         self._timers = timers
@@ -113,7 +112,7 @@ class Dispatcher(ABC):
 
     @abstractmethod
     def refuse_newest(self) -> None:
-        """Refuse one job to make room for other models: see `requests/queue_space.py`."""
+        """Refuse the job that would run last, to make room in the `QueueSpace` for other models."""
 
     @abstractmethod
     def hand_over(self, successor_for: "Callable[[Job], Dispatcher | None]") -> None:

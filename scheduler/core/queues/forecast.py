@@ -10,6 +10,9 @@ it refuses, on arrival, those that it could not finish. The dispatcher asks thre
 A job's predicted end is the time at which a worker will be free for it, plus the duration of its
 own batch. `RunTimes` predicts the duration of each batch. The waiting work is kept as running
 totals, so a long queue costs no more to judge than a short one.
+
+The forecast never asks the batching policy. It assumes that jobs run by rank and then in order of
+arrival, in batches of the largest preferred size.
 """
 
 from collections.abc import Hashable, Iterable
@@ -31,7 +34,7 @@ _MAX_RESERVE_NS: Final = 10 * MILLISECOND_NS
 # job's time, which keeps the queue shorter.
 _LASTING_REFUSALS: Final = 64
 # The larger reserve applies only while this many batches wait for each worker, so that none idles.
-_AMPLE_BATCHES: Final = 3
+_MIN_WAITING_BATCHES: Final = 3
 # A job that is this near the front is not refused on averages alone: see `_simulate_start_ns`.
 _MAX_SIMULATED_JOBS: Final = 32
 
@@ -112,7 +115,7 @@ class Forecast:
 
     def note_late_job(self) -> None:
         """A job that was admitted has turned out late. Expect batches to grow from now on."""
-        self._expected_rows = 1
+        self._expected_rows = 1  # Any value but 0 will do. `batch_started` sets the real size.
 
     def batch_ended(self, batch: list[Job], duration_ns: int | None) -> None:
         """Learn how long a batch took. `duration_ns` is None if it failed."""
@@ -156,7 +159,9 @@ class Forecast:
             )
             own_batch_ns = max(own_batch_ns, grown_ns)
         reserve_ns = _reserve_ns(job)
-        if self._refusals >= _LASTING_REFUSALS and batches_ahead >= _AMPLE_BATCHES * len(ends_ns):
+        if self._refusals >= _LASTING_REFUSALS and batches_ahead >= _MIN_WAITING_BATCHES * len(
+            ends_ns
+        ):
             reserve_ns = max(reserve_ns, (job.deadline_ns - job.arrived_ns) // 2)
         latest_start_ns = job.deadline_ns - own_batch_ns - reserve_ns
 

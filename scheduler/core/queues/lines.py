@@ -32,7 +32,8 @@ class RankedLine:
 
     def __init__(self) -> None:
         self._by_rank: dict[int, OrderedDict[Job, None]] = {}
-        # The ranks that have jobs, in ascending order. A model may declare 2**64 levels.
+        # The ranks that have jobs, in ascending order. A list with a place for every rank would
+        # not do, because a model may declare 2**64 priority levels.
         self._ranks: list[int] = []
         self._length = 0
 

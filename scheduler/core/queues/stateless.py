@@ -36,7 +36,7 @@ from shoal.scheduler.core.requests.queue_space import ALL_QUEUES_FULL, QueueSpac
 from shoal.scheduler.core.requests.timeouts import Timeouts
 from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER, Timers
 
-# Triton would let such a request wait, and then fail it with the first three of these words.
+# Clients match on "Request timeout expired", with which Triton would fail such a request later.
 _TOO_LATE: Final = (
     "Request timeout expired, or would: given its timeout or latency target, "
     "the model is too busy to meet its deadline"
@@ -72,9 +72,12 @@ class StatelessDispatcher(Dispatcher):
         self._waits_to_fill = spec.batching is not None and spec.batching.max_delay_ns > 0
 
         self._ahead = BatchesAhead(self._backlog, self, spec.repeatable, outbox, ledger)
-        # Batches are sent ahead while the latest took less than this: 0 is never, `NEVER` always.
-        self._ahead_below_ns = 0
-        self._last_batch_ns = _SHORT_BATCH_NS  # How long the latest batch took.
+        # Batches are sent ahead while the latest took less than this. So 0 turns that off, and
+        # `NEVER`, the largest time, turns it on for batches of any length.
+        self._send_ahead_below_ns = 0
+        # How long the latest batch took. Until one has run, batches do not count as short.
+        self._last_batch_ns = _SHORT_BATCH_NS
+        # The rows of a full batch: the largest preferred size.
         self._full_rows = spec.batching.preferred_rows[-1] if spec.batching else 1
 
         self._reject_timeouts = Timeouts(self)  # Jobs that are refused when their timeout passes.
@@ -93,11 +96,11 @@ class StatelessDispatcher(Dispatcher):
         super().update(options)
         if options.latency_target_ns:
             self._backlog.start_forecast(self._ahead.staged)
-        self._ahead_below_ns = self._send_ahead_limit_ns()
+        self._send_ahead_below_ns = self._send_ahead_limit_ns()
 
     def worker_joined(self, worker: SequenceWorker) -> None:
         super().worker_joined(worker)
-        self._ahead_below_ns = self._send_ahead_limit_ns()
+        self._send_ahead_below_ns = self._send_ahead_limit_ns()
 
     def worker_left(self, worker: BatchWorker, failure: Failure) -> None:
         super().worker_left(worker, failure)
@@ -203,7 +206,7 @@ class StatelessDispatcher(Dispatcher):
             backlog.remove(jobs)
             worker.run(self._start_batch(worker, jobs, now_ns))
         if backlog.count:
-            if self._last_batch_ns < self._ahead_below_ns and not idle:
+            if self._last_batch_ns < self._send_ahead_below_ns and not idle:
                 self._send_ahead(now_ns)
             self._timers.wake_at(self, min(due_ns, self._next_timeout_ns))
         if self._on_advance is not None:
@@ -258,7 +261,7 @@ class StatelessDispatcher(Dispatcher):
     # Sending ahead.
 
     def _send_ahead_limit_ns(self) -> int:
-        """Return the duration of a batch below which this model's batches are sent ahead."""
+        """Work out `_send_ahead_below_ns`, in which 0 means off and `NEVER` means always."""
         wanted, spec = self.options.send_ahead, self.spec
         if self._backlog.ranked:  # A job of higher priority could not overtake a batch once sent.
             return 0

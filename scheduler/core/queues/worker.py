@@ -94,7 +94,8 @@ class SequenceWorker(BatchWorker, Protocol):
     def retiring(self) -> bool:
         """Whether the worker is to stop once its work is done."""
 
-    def serve_sequences_of(self, owner: SequenceOwner) -> None: ...
+    def serve_sequences_of(self, owner: SequenceOwner) -> None:
+        """From now on, report to `owner`, and ask it before stopping."""
 
     def client_has_room(self, job: Job) -> bool:
         """Whether the client of a rescheduled job has read enough for the job to run again."""

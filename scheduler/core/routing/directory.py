@@ -30,7 +30,10 @@ class PendingSwitch(Protocol):
 
 
 class ListedModel(Protocol):
-    """What other models may know of a model. `models.lifecycle.ModelLifecycle` implements it."""
+    """What other models may know of a model. `models.lifecycle.ModelLifecycle` implements it.
+
+    `ModelDirectory` explains the methods, under the same names.
+    """
 
     serving: dict[int, Generation]  # The generations that take new requests, by version.
 

@@ -2,7 +2,8 @@
 
 `pools.pool.WorkerPool` and `ensembles.ensemble.Ensemble` are its two kinds. A generation loads,
 serves, is *replaced* when a newer one takes over its route, *drains* once no frontend sends it
-requests, and is *closed* when it has none left.
+requests, and is *closed* when it has none left. `has_spec`, `last_table`, `_find_successor` and
+`closed` are set at those four moments, and so tell how far it has got.
 """
 
 from abc import ABC, abstractmethod
@@ -102,7 +103,7 @@ class Generation(ABC):
 
     @property
     def hashed(self) -> bool:
-        """Whether the response cache needs digests of its inputs."""
+        """Whether the senders of its inputs must hash them, for the response cache."""
         return self.spec.cached and self._limits.cache_bytes > 0
 
     @property

@@ -4,7 +4,8 @@ An ensemble knows its steps, and pins them itself. What a model's code will call
 request that may lead to a call keeps every route that is replaced while it lasts.
 
 A `RouteTable` is only a token. This module stores the latest routes once, and for each older table
-the routes that differ from them. A rollout's *trial* table is stored in the same way.
+the routes that differ from them. A rollout's *trial* table, for the requests that try its new
+releases, is stored in the same way.
 
 Counting each request in and out of its table would slow the request path. Instead, when routes
 change, the requests in flight are searched once, and then polled until they have ended.
@@ -24,7 +25,7 @@ from shoal.scheduler.core.routing.ties import ModelTies
 from shoal.scheduler.core.routing.traffic_counter import TrafficCounter
 from shoal.scheduler.core.timers import MILLISECOND_NS, Alarm, Timers
 
-WATCH_INTERVAL_NS: Final = 50 * MILLISECOND_NS
+_POLL_INTERVAL_NS: Final = 50 * MILLISECOND_NS  # Between checks for tables that can be released.
 
 
 class ClientWithJobs(Protocol):
@@ -48,7 +49,7 @@ class RouteTables:
         # Whether `current` will be replaced at the end of this turn of the scheduler.
         self.changing = False
         self._routes: dict[str, Route] = {}
-        self._with_canaries: set[str] = set()  # The models that several versions share.
+        self._with_canaries: set[str] = set()  # The models whose traffic several versions share.
         self._counters: defaultdict[str, TrafficCounter] = defaultdict(TrafficCounter)
         # The tables that were once current, each with the requests known to need it still.
         self._earlier: dict[RouteTable, list[Job]] = {}
@@ -61,7 +62,7 @@ class RouteTables:
 
     @property
     def keeps_only_current(self) -> bool:
-        """Whether every earlier table and trial table has been released."""
+        """Whether all earlier and trial tables are released. The simulator checks for leaks."""
         return not (self._earlier or self._trials)
 
     def route(self, name: str, table: RouteTable | None = None) -> Route | None:
@@ -198,7 +199,7 @@ class RouteTables:
         if maybe_unneeded := [table for table, jobs in self._earlier.items() if not jobs]:
             self._release_unneeded(maybe_unneeded)
         if self._earlier:
-            self._timers.wake_at(self._alarm, now_ns + WATCH_INTERVAL_NS)
+            self._timers.wake_at(self._alarm, now_ns + _POLL_INTERVAL_NS)
 
     def _end_current(self) -> None:
         self.changing = True

@@ -16,14 +16,14 @@ class ModelTies:
 
     def __init__(self) -> None:
         self.calls: dict[str, set[str]] = {}  # For each model, those that it has been seen to call.
-        self._on_new_call: Callable[[str], None] = lambda caller: None
+        self._on_new_callee: Callable[[str], None] = lambda caller: None
         self.changes = 0  # Counts changes to the graph, so that a rollout can notice them.
         self._sources: dict[str, list[ModelSource]] = {}  # What each model has declared.
         self._reach: dict[str, frozenset[str]] = {}  # Caches the results of `reach`.
 
     def report_new_callers_to(self, callback: Callable[[str], None]) -> None:
-        """Have `callback` told the caller's name whenever a model first calls another."""
-        self._on_new_call = callback
+        """Call `callback` with a model's name whenever that model calls one that it had not."""
+        self._on_new_callee = callback
 
     def restore_calls(self, caller: str, callees: Iterable[str]) -> None:
         """Take the calls that an earlier scheduler saw and stored."""
@@ -41,7 +41,7 @@ class ModelTies:
         if callee in self._sources and callee not in self.calls.get(caller, ()):
             self.calls.setdefault(caller, set()).add(callee)
             self._changed()
-            self._on_new_call(caller)
+            self._on_new_callee(caller)
 
     def reach(self, name: str) -> frozenset[str]:
         """The models that a request to this one may go on to, directly or through others."""

@@ -25,7 +25,11 @@ class TrafficCounter:
         self._sequences: OrderedDict[int, int] = OrderedDict()
 
     def take(self, details: RequestDetails | None, decide: Callable[[int], int] = int) -> int:
-        """Return a request's number. A new number passes through `decide` before it is kept."""
+        """Return a request's number.
+
+        A rollout gives `decide`, which turns a new number into its choice of the old or the new
+        release. That choice is then returned, and kept for the rest of a sequence.
+        """
         if details is None or not details.correlation_id:
             return decide(next(self._requests))
         key = hash(details.correlation_id)  # A client's id may be too long to keep.

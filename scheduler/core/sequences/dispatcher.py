@@ -67,7 +67,8 @@ class SequenceDispatcher(Dispatcher):
     """Connects one generation's `SequenceTable` to its clients and its workers.
 
     The table decides which requests may run. This class turns those into batches, and aborts a
-    sequence when one of its requests fails in a way that may have lost its state.
+    sequence when one of its requests fails in a way that may have lost its state. It is also the
+    router's `SequenceHost` and its workers' `SequenceOwner`, which explain their methods.
     """
 
     def __init__(
@@ -135,11 +136,11 @@ class SequenceDispatcher(Dispatcher):
     def admit(self, job: Job) -> None:
         """Check a job's sequence id, and queue the job in the generation that has its sequence."""
         infer = job.infer
-        owner: SequenceHost = self
+        host: SequenceHost = self
         try:
             if id_of(infer) and not starts(infer):
-                owner = self._router.owner_of(infer, self)
-            check_id(infer, owner.spec)
+                host = self._router.host_of(infer, self)
+            check_id(infer, host.spec)
             if starts(infer):
                 check_distinct(id_of(infer), self.sequences, self.spec)
         except ShoalError as error:
@@ -147,7 +148,7 @@ class SequenceDispatcher(Dispatcher):
             self._end(job, failure, FailureCause.OTHER)
             self._step_order.abort_sequence_of(job, self._statistics.model, self.version, failure)
         else:
-            owner.enqueue(job)
+            host.enqueue(job)
 
     def withdraw(
         self, job: Job, failure: Failure, cause: FailureCause | Refusal = FailureCause.OTHER
@@ -172,7 +173,7 @@ class SequenceDispatcher(Dispatcher):
         self.withdraw(self._waiting.newest(), self._refusal(ALL_QUEUES_FULL), Refusal.QUEUE_FULL)
 
     def hand_over(self, successor_for: Callable[[Job], Dispatcher | None]) -> None:
-        """Pass the sequences that wait for a slot to a successor.
+        """Pass the sequences that wait for a slot to a successor. Each is offered only once.
 
         One whose id has since been started again elsewhere stays here, because its start would
         restart that later sequence.
@@ -246,7 +247,7 @@ class SequenceDispatcher(Dispatcher):
         self._table.evict(worker, failure.message)
 
     def needs(self, worker: SequenceWorker) -> bool:
-        self._timers.wake(self)
+        self._timers.wake(self)  # The worker may have begun to retire, which `advance` must see.
         return bool(self._table.slots_by_worker[worker].sequences)
 
     def run_rescheduled(self, worker: BatchWorker) -> None:
@@ -261,7 +262,7 @@ class SequenceDispatcher(Dispatcher):
         elif not self._states.update(sequence.state, message.state):
             limit = f"{self._states.budget_bytes} bytes, an eighth of --shm-budget"
             why = f"the state of all sequences may take {limit}"
-            failure = self._router.ending(sequence.id, why, Code.UNAVAILABLE)
+            failure = self._router.abort_error(sequence.id, why, Code.UNAVAILABLE)
             self.sender.fail(job, failure, Refusal.MEMORY)
             self._table.abort_sequence(sequence, sequence.jobs.first, why)
             if job.runner is not None:

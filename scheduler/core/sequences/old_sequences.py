@@ -13,7 +13,7 @@ from shoal.scheduler.core.sequences.step_order import StepOrder
 
 
 class OldSequenceRouter:
-    """Stands first in front of the new generation.
+    """A `JobSink` that gets the new generation's requests before any of its gates.
 
     A request that continues an open sequence goes to the generation that has the sequence. Any
     other request goes on to `inner`.
@@ -36,12 +36,12 @@ class OldSequenceRouter:
         self._step_order = step_order
 
     def submit(self, job: Job, alone: bool = False) -> None:
-        infer, generation, owner = job.infer, self._generation, None
+        infer, generation, host = job.infer, self._generation, None
         try:
             if starts(infer):
                 self._router.start(infer, generation.version)
             elif id_of(infer):
-                owner = self._router.find(infer, generation.version, generation.spec)
+                host = self._router.find(infer, generation.version, generation.spec)
         except ShoalError as error:
             self._ledger.discard(infer.inputs)
             failure = Failure.of(error)
@@ -50,4 +50,4 @@ class OldSequenceRouter:
                 job, generation.source.name, generation.version, failure
             )
         else:
-            (owner or self._inner).submit(job, alone)
+            (host or self._inner).submit(job, alone)

@@ -2,6 +2,9 @@
 
 Frontends know nothing of sequences. They send each request to the newest generation, or to any
 version under `shoal.traffic`, so it may arrive at a generation that does not have its sequence.
+
+A request is *pinned* (`Infer.pinned`) if its client named a version, and a sequence is if its start
+was. That has nothing to do with `Generation.pin`.
 """
 
 from collections import OrderedDict
@@ -25,7 +28,7 @@ from shoal.scheduler.core.sequences.sequence import Sequence
 
 # How many aborted sequences are remembered for each model. The client of one that has been
 # forgotten is told only that its sequence is not open.
-_MAX_ENDINGS: Final = 16_384
+_MAX_ABORT_ERRORS: Final = 16_384
 
 
 class SequenceHost(Protocol):
@@ -59,8 +62,9 @@ class SequenceRouter:
         self._name = name
         self._directory = directory
         # The error for the next request of each aborted sequence, oldest first.
-        self._endings: OrderedDict[SequenceId, Failure] = OrderedDict()
+        self._abort_errors: OrderedDict[SequenceId, Failure] = OrderedDict()
         self._shares: dict[Generation, int] = {}  # The weights that `_rotation` was made for.
+        # Yields the generations in turn, each as often as its weight says.
         self._rotation: Iterator[Generation] = iter(())
 
     def add(self, generation: int, host: SequenceHost) -> None:
@@ -92,13 +96,13 @@ class SequenceRouter:
                 return receiver if host.spec.iterative else host
         return receiver
 
-    def owner_of(self, infer: Infer, receiver: SequenceHost) -> SequenceHost:
+    def host_of(self, infer: Infer, receiver: SequenceHost) -> SequenceHost:
         """Return the host of the sequence that a request continues, or raise `ShoalError`."""
         own = receiver.sequences.get(id_of(infer))
         if own and own.open and own.pinned == infer.pinned:
             return receiver
-        if owner := self.find(infer, receiver.version, receiver.spec):
-            return owner
+        if host := self.find(infer, receiver.version, receiver.spec):
+            return host
         raise ShoalError(
             f"model {self._name!r} has no open sequence {quote(id_of(infer))}: "
             "the first request of a sequence must specify the START flag (sequence_start)"
@@ -113,18 +117,18 @@ class SequenceRouter:
         found = [(host, one) for host, one in self._candidates(infer, version) if one.open]
         if found:
             # Prefer a sequence that named its version if, and only if, this request does.
-            owner, _ = min(found, key=lambda pair: pair[1].pinned != infer.pinned)
-            check_redirected(owner.checker, owner.spec.decoupled, infer, spec)
-            return owner
-        if ending := self._endings.get(id_of(infer)):
-            raise ending.as_error()
+            host, _ = min(found, key=lambda pair: pair[1].pinned != infer.pinned)
+            check_redirected(host.checker, host.spec.decoupled, infer, spec)
+            return host
+        if failure := self._abort_errors.get(id_of(infer)):
+            raise failure.as_error()
         return None
 
-    def start(self, infer: Infer, version: int, owner: SequenceHost | None = None) -> None:
-        """A request starts its id in `owner`. Close any sequence of that id in the other hosts."""
-        self._endings.pop(id_of(infer), None)
+    def start(self, infer: Infer, version: int, host: SequenceHost | None = None) -> None:
+        """A request starts its id in `host`. Close any sequence of that id in the other hosts."""
+        self._abort_errors.pop(id_of(infer), None)
         for other, sequence in self._candidates(infer, version):
-            if other is not owner:
+            if other is not host:
                 other.supersede(sequence)
 
     @property
@@ -145,13 +149,13 @@ class SequenceRouter:
             if is_meant:
                 one.abort_sequence(sequence, why)
 
-    def note_ending(self, sequence_id: SequenceId, failure: Failure) -> None:
+    def remember_abort(self, sequence_id: SequenceId, failure: Failure) -> None:
         """Remember why a sequence was aborted, to tell its client on the next request."""
-        self._endings[sequence_id] = failure
-        if len(self._endings) > _MAX_ENDINGS:
-            self._endings.popitem(last=False)
+        self._abort_errors[sequence_id] = failure
+        if len(self._abort_errors) > _MAX_ABORT_ERRORS:
+            self._abort_errors.popitem(last=False)
 
-    def ending(self, sequence_id: SequenceId, why: str, code: Code) -> Failure:
+    def abort_error(self, sequence_id: SequenceId, why: str, code: Code) -> Failure:
         """Return the error for the requests of a sequence that was aborted."""
         subject = f"sequence {quote(sequence_id)} of model {self._name!r}"
         return Failure(f"{subject} has ended and its state is lost: {why}; start it again", code)
@@ -219,7 +223,9 @@ def check_id(infer: Infer, spec: ModelSpec) -> None:
         raise ShoalError(f"a sequence_id may have {MAX_SEQUENCE_ID_CHARACTERS} characters at most")
 
 
-def check_distinct(sequence_id: SequenceId, live: Iterable[SequenceId], spec: ModelSpec) -> None:
+def check_distinct(
+    sequence_id: SequenceId, open_ids: Iterable[SequenceId], spec: ModelSpec
+) -> None:
     """Raise `ShoalError` if the model could not tell this id from that of an open sequence.
 
     That can happen when its control input for the id has 32 bits, and so gets only the low bits.
@@ -228,7 +234,7 @@ def check_distinct(sequence_id: SequenceId, live: Iterable[SequenceId], spec: Mo
     narrow = any(one.signal is ControlKind.ID and one.datatype.endswith("32") for one in controls)
     if not narrow or isinstance(sequence_id, str):
         return
-    for other in live:
+    for other in open_ids:
         if isinstance(other, int) and other != sequence_id and (other - sequence_id) % 2**32 == 0:
             raise ShoalError(
                 f"model {spec.name!r} sees only the low 32 bits of sequence_id {sequence_id}, "

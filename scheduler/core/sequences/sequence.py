@@ -121,7 +121,7 @@ class InstanceSlots:
         # When its sequences must end. It is set once the worker has been replaced.
         self.drain_deadline_ns = NEVER
         self.overdue = False  # Whether that time has passed.
-        self._rules = spec.sequences
+        self._config = spec.sequences
         self._batched = spec.max_batch_size > 0
         self._lanes = Lanes(spec)
         self._queue = SlotQueue(spec) if spec.sequences.direct else queue_for(spec)
@@ -135,7 +135,7 @@ class InstanceSlots:
 
     @property
     def has_room(self) -> bool:
-        return len(self.sequences) < self._rules.slots and self.worker.working
+        return len(self.sequences) < self._config.slots and self.worker.working
 
     def set_drain_deadline(self, deadline_ns: int, now_ns: int) -> None:
         """Have the sequences end by `deadline_ns`, unless an earlier deadline is already set."""
@@ -156,9 +156,9 @@ class InstanceSlots:
     def offer(self, sequence: Sequence, job: Job) -> None:
         """Make a sequence's next job available for a batch."""
         sequence.offered = job
-        shapes = shapes_of(sequence.state, self._rules.states, self._batched)
+        shapes = shapes_of(sequence.state, self._config.states, self._batched)
         job.lane = self._lanes.of(job), shapes, job.route_key
-        job.infer.slot = sequence.slot if self._rules.direct else -1
+        job.infer.slot = sequence.slot if self._config.direct else -1
         if job.begun and not self._client_has_room(job):
             self._unread[sequence] = job
         else:

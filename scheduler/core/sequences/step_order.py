@@ -1,10 +1,11 @@
 """Keeps the requests of a sequence in order on their way through an ensemble.
 
-The steps before a stateful one may answer out of order, or fail. So when a request with a sequence
-id arrives, it takes a place in one line for each stateful model that it will reach, and it sends a
-step only when it is first in that step's lines. A request that fails before it gets there keeps its
-place. When that place comes first, the sequence is aborted: the requests before it have been sent,
-and none after it can run on the old state.
+A *stateful* model is one with sequences, and the steps before it may answer out of order, or fail.
+So each sequence has a first-in, first-out *line* for each stateful model in the ensemble. A request
+takes its places in these when it arrives, and sends a step only when it is first in that step's
+lines. A request that fails before it gets there keeps its place. When that place comes first, the
+sequence is aborted: the requests before it have been sent, and none after it can run on the old
+state.
 
 A model with sequences and an inner ensemble both keep the order in which they are given requests,
 so the next request may follow as soon as one has been sent. A model whose code calls a stateful one
@@ -53,7 +54,7 @@ class _LinePlace(Struct, eq=False):
 
 
 class OrderedRequest:
-    """One request's places in the lines."""
+    """One request's places in the lines. A step *passes* when the next request may follow it."""
 
     def __init__(self, order: "StepOrder", job: Job, origin: RouteTarget, actor: Actor) -> None:
         self.job = job
@@ -104,6 +105,7 @@ class StepOrder:
         self._timers = timers
 
     def __len__(self) -> int:
+        """How many records are kept. The simulator checks that none leaks."""
         return len(self._lines) + len(self._starting)
 
     def keeps_state(self, name: str) -> bool:
@@ -152,7 +154,7 @@ class StepOrder:
                 if not line or line[-1].request is not None:
                     line.append(_LinePlace(key, None, set(), failure))
                     self.move_up(key)
-        else:
+        else:  # A model whose code calls stateful ones.
             for callee in stateful:
                 self._sequence_routers[callee].abort_sequence(
                     sequence_id, None, did_not_run(failure)

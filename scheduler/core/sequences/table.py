@@ -35,13 +35,13 @@ class SequenceTable:
         self,
         owner: Dispatcher,
         router: SequenceRouter,
-        end: Callable[[Job, Failure, FailureCause], None],
+        fail_job: Callable[[Job, Failure, FailureCause], None],
         limits: Limits,
         timers: Timers,
         queue_space: QueueSpace,
         states: StateBudget,
     ) -> None:
-        """`end` answers a job that will not run, and releases its inputs."""
+        """`fail_job` answers a job that will not run, and releases its inputs."""
         assert owner.spec.sequences is not None
         # An iterative model's sequences are not listed here, since no later request joins them.
         self.by_id: dict[SequenceId, Sequence] = {}
@@ -51,11 +51,11 @@ class SequenceTable:
         self._server_stopping = False
         self._model_unloaded = False
         self._owner = owner
-        self._rules = owner.spec.sequences
+        self._config = owner.spec.sequences
         self._router = router
         self._timers = timers
         self._states = states
-        self._end = end
+        self._fail_job = fail_job
         # The open sequences that have nothing to do, each with the time at which it expires,
         # earliest first.
         self._idle: OrderedDict[Sequence, int] = OrderedDict()
@@ -63,6 +63,7 @@ class SequenceTable:
 
     @property
     def due_ns(self) -> int:
+        """When a timeout, an idle limit or a drain limit next runs out."""
         due_ns = min(self.waiting.due_ns, next(iter(self._idle.values()), NEVER))
         for slots in self.slots_by_worker.values():
             if not slots.overdue:
@@ -119,16 +120,16 @@ class SequenceTable:
         The failed requests get `queued_code` if it is given. Requests that come later get `code`.
         """
         self.mark(sequence)
-        failure = self._router.ending(sequence.id, why, code)
+        failure = self._router.abort_error(sequence.id, why, code)
         while job is not None:
             if starts(job.infer):
                 return
             following = self.waiting.remove(job)
-            self._end(job, Failure(failure.message, queued_code or code), FailureCause.OTHER)
+            self._fail_job(job, Failure(failure.message, queued_code or code), FailureCause.OTHER)
             job = following
         if sequence.open:
             sequence.open = False
-            self._router.note_ending(sequence.id, failure)
+            self._router.remember_abort(sequence.id, failure)
 
     def evict(self, worker: BatchWorker, why: str) -> None:
         """Abort all sequences of a lost worker, since the model's state for them is lost too."""
@@ -176,7 +177,7 @@ class SequenceTable:
             return False
         sequence, due_ns = next(iter(self._idle.items()))
         if now_ns >= due_ns:
-            limit = f"{self._rules.idle_ns // 1000} microseconds (max_sequence_idle_microseconds)"
+            limit = f"{self._config.idle_ns // 1000} microseconds (max_sequence_idle_microseconds)"
             self.abort_sequence(sequence, None, f"it was idle for {limit}")
         elif self._model_unloaded:
             self.abort_sequence(sequence, None, "the model was unloaded")
@@ -205,7 +206,7 @@ class SequenceTable:
             if slots is not None:
                 self._free_slot(sequence, slots)
         elif not sequence.unanswered:
-            self._idle[sequence] = now_ns + self._rules.idle_ns
+            self._idle[sequence] = now_ns + self._config.idle_ns
 
     def _finish_current(self, sequence: Sequence, current: Job) -> bool:
         """Return whether the next request can follow the current one.
@@ -219,7 +220,7 @@ class SequenceTable:
             if slots is not None and sequence.offered is None:
                 slots.offer(sequence, current)
             return False
-        if self._rules.states and not current.answered:  # A response may yet bring state.
+        if self._config.states and not current.answered:  # A response may yet bring state.
             return False
         if slots is not None:
             slots.retract(sequence)

@@ -2,6 +2,9 @@
 
 The requests count as arriving at the same moment, with no others to follow. Nothing really waits:
 when no batch is due, time jumps to the end of `max_queue_delay_microseconds`.
+
+Only the batching policy (`queue_for`) and the lanes are the scheduler's. There is no dispatcher or
+`Backlog` here, and so no priorities, queue limits, timeouts, deadlines or retries.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

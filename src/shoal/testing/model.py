@@ -17,10 +17,11 @@ from shoal.errors import Code, ConfigError, ShoalError
 from shoal.ipc.messages.inference import SEQUENCE_END, SEQUENCE_START
 from shoal.ipc.messages.workers import LoadInstance
 from shoal.ipc.shm.tensors import Array
+from shoal.scheduler.core.sequences.flags import SequenceId
 from shoal.testing.batches import run_in_batches
 from shoal.testing.host import LocalHost, StandIn
 from shoal.testing.sandbox import ModuleSandbox
-from shoal.testing.sequences import LiveSequences, SequenceId
+from shoal.testing.sequences import OpenSequences
 from shoal.testing.tensors import Inputs, Outputs, to_request
 from shoal.workers.backends import Request
 from shoal.workers.backends.interface import Parameter
@@ -78,7 +79,7 @@ class Model:
             if isinstance(error, ConfigError):
                 raise ShoalError(explain(error, source.origin)) from None
             raise
-        self._sequences = LiveSequences(self._spec)
+        self._sequences = OpenSequences(self._spec)
 
     def __enter__(self) -> Self:
         return self
@@ -164,7 +165,7 @@ class Model:
         return self._run([request])[0]
 
     def state(self, sequence_id: SequenceId) -> dict[str, Array]:
-        """The implicit state that a live sequence's responses have set, by input name."""
+        """The implicit state that an open sequence's responses have set, by input name."""
         return self._sequences.state(sequence_id)
 
     def is_ready(self) -> bool:

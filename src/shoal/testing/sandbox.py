@@ -10,7 +10,7 @@ from shoal.workers.backends.python.pb_utils.runtime import runtime
 
 
 class ModuleSandbox:
-    """One model's share of the process: its modules, its part of `sys.path`, and `runtime`.
+    """One model's modules, its part of `sys.path`, and its state in `pb_utils.runtime`.
 
     Only one sandbox is entered at a time. It stays entered until another is, so that the model's
     threads go on working between the test's calls.
@@ -63,8 +63,9 @@ class ModuleSandbox:
         return any(Path(place).parent in self._folders for place in places)
 
     def _swap_settings(self) -> None:
-        theirs = dict(vars(runtime))
+        """Exchange the process's `runtime` and bytecode setting with the saved ones."""
+        present = dict(vars(runtime))
         vars(runtime).update(self._runtime)
-        self._runtime = theirs
-        ours, self._dont_write_bytecode = self._dont_write_bytecode, sys.dont_write_bytecode
-        sys.dont_write_bytecode = ours
+        self._runtime = present
+        saved, self._dont_write_bytecode = self._dont_write_bytecode, sys.dont_write_bytecode
+        sys.dont_write_bytecode = saved

@@ -40,20 +40,20 @@ def describe(arrays: Mapping[str, Array]) -> list[TensorRef]:
 
 def to_request(spec: ModelSpec, inputs: Inputs, outputs: Sequence[str]) -> Request:
     """Check a request as a frontend does. Lists take the datatype of their input."""
-    signature = RequestChecker(spec)
+    checker = RequestChecker(spec)
     arrays = {}
     for name, data in inputs.items():
-        if name in signature.inputs and not isinstance(data, np.ndarray):
-            data = _converted(name, data, signature.inputs[name].datatype)
+        if name in checker.inputs and not isinstance(data, np.ndarray):
+            data = _converted(name, data, checker.inputs[name].datatype)
         arrays[name] = as_received(data)
-    rows = signature.check_inputs(describe(arrays))
-    signature.check_outputs(outputs)
+    rows = checker.check_inputs(describe(arrays))
+    checker.check_outputs(outputs)
     for name, array in arrays.items():
-        declared = signature.inputs[name]
+        declared = checker.inputs[name]
         if declared.reshape is not None:
             arrays[name] = array.reshape(reshape(array.shape, declared.dims, declared.reshape))
         arrays[name].flags.writeable = False
-    return Request(arrays, outputs or list(signature.outputs), rows)
+    return Request(arrays, outputs or list(checker.outputs), rows)
 
 
 def to_infer(request: Request) -> Infer:

@@ -18,7 +18,7 @@ from shoal.workers.backends.fil.options import FILENAMES, FilOptions
 from shoal.workers.backends.interface import Context
 
 _HEAD_BYTES: Final = 256
-_CONVERT: Final = (
+_NO_PICKLES: Final = (
     "Shoal does not load pickles, which can run code; save an XGBoost or LightGBM model with "
     "save_model, and one of scikit-learn's with "
     'treelite.sklearn.import_model(model).serialize("checkpoint.tl")'
@@ -48,7 +48,7 @@ def _find(context: Context, filename: str, model_type: str | None) -> Path:
     if others := [kind for kind, name in FILENAMES.items() if (folder / name).is_file()]:
         message += f'; {FILENAMES[others[0]]} is there, for model_type "{others[0]}"'
     elif (folder / "model.pkl").is_file():
-        message += f". {_CONVERT}"
+        message += f". {_NO_PICKLES}"
     raise ShoalError(message, Code.NOT_FOUND)
 
 
@@ -62,7 +62,7 @@ def _open(path: Path, threads: int) -> Forest:
     if re.match(rb"\{[LlIiU]", head):  # UBJSON, whose keys start with the type of their length.
         return XgboostForest(path.read_bytes(), threads)
     if re.match(rb"\x80[\x02-\x05]", head):  # A pickle.
-        raise ValueError(_CONVERT)
+        raise ValueError(_NO_PICKLES)
     # A checkpoint starts with the three numbers of Treelite's version.
     if re.match(rb"[\x01-\x09]\0\0\0.\0\0\0.\0\0\0", head, re.DOTALL):
         return TreeliteForest(path, threads)

@@ -21,7 +21,7 @@ FILENAMES: Final = {
     "lightgbm": "model.txt",
     "treelite_checkpoint": "checkpoint.tl",
 }
-_TUNING: Final = (
+_IGNORED_TUNING_PARAMETERS: Final = (
     "algo",
     "blocks_per_sm",
     "chunk_size",
@@ -34,7 +34,7 @@ _TUNING: Final = (
 
 
 class FilOptions(Struct, frozen=True):
-    """What a forest's parameters ask for. With neither `gives_` flag, it gives raw scores."""
+    """What a forest's parameters ask for. The default is raw scores."""
 
     model_type: str | None
     gives_classes: bool
@@ -61,7 +61,7 @@ def read_options(context: Context, config: Config) -> FilOptions:
     if options.threshold != 0.5 and not options.gives_classes:
         reader.ignore("threshold", "it needs output_class true and predict_proba false")
     reader.parameter("xgboost_allow_unknown_field", boolean)  # Unknown fields are always allowed.
-    for key in _TUNING:
+    for key in _IGNORED_TUNING_PARAMETERS:
         reader.ignore(key, "it tunes the speed of NVIDIA's library, which Shoal does not use")
     reader.ignore_unread()
     return options

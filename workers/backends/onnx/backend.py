@@ -96,7 +96,7 @@ class OnnxBackend(Backend):
     def initialize(self, spec: ModelSpec) -> None:
         signature = self._signature
         _verify(spec, signature)
-        self._batches = spec.max_batch_size > 0
+        self._batched = spec.max_batch_size > 0
         self._joiner = Joiner(spec)
         self._string_inputs = [
             name for name, each in signature.inputs.items() if each.datatype == BYTES
@@ -111,7 +111,7 @@ class OnnxBackend(Backend):
             for name, dims in output_dims.items()
             if set(dims) <= {1, ANY_SIZE}
         }
-        self._scatters = bool(spec.batch_outputs)
+        self._has_batch_outputs = bool(spec.batch_outputs)
 
     def execute(self, requests: Sequence[Request]) -> Sequence[Response | ShoalError]:
         if self._gpu:
@@ -141,7 +141,7 @@ class OnnxBackend(Backend):
         return [errors.get(index) or next(responses) for index in range(len(requests))]
 
     def _run(self, requests: Sequence[Request], inputs: list[Tensors]) -> list[Response]:
-        if not (self._batches and requests):
+        if not (self._batched and requests):
             return [self._run_unbatched(*pair) for pair in zip(requests, inputs, strict=True)]
         if self._joiner.joins_all or len(groups := self._joiner.groups(requests)) == 1:
             wanted = list(dict.fromkeys(name for request in requests for name in request.outputs))
@@ -172,7 +172,11 @@ class OnnxBackend(Backend):
         for name, array in outputs.items():
             if array.ndim == 0:
                 outputs[name] = array.reshape(self._scalar_output_dims.get(name, ()))
-        return self._joiner.split(outputs, [request])[0] if self._scatters else Response(outputs)
+        return (
+            self._joiner.split(outputs, [request])[0]
+            if self._has_batch_outputs
+            else Response(outputs)
+        )
 
 
 def _verify(spec: ModelSpec, signature: ModelSignature) -> None:

@@ -65,6 +65,7 @@ class EngineCache:
             for other in folder.glob("worker-*"):
                 _remove_if_abandoned(other)
             self.path = Path(tempfile.mkdtemp(prefix="worker-", dir=folder))
+            # The lock on this descriptor shows other workers that this one is alive.
             self._presence = os.open(self.path, os.O_RDONLY)
             fcntl.flock(self._presence, fcntl.LOCK_EX)
         self._published = self._contents()

@@ -48,8 +48,8 @@ def load_cuda(ort: Any) -> str | None:
         return f"{', '.join(missing)} cannot be loaded ({_INSTALL_CUDA})"
     try:
         ctypes.CDLL("libcudnn.so.9")
-    # Recent versions of ONNX Runtime start without cuDNN, and fail at the first convolution.
     except OSError:
+        # Recent versions of ONNX Runtime start without cuDNN, and fail at the first convolution.
         _log.warning("cuDNN 9, which many operators need, cannot be loaded: %s", _INSTALL_CUDA)
     return None
 

@@ -57,14 +57,14 @@ class GpuSession:
             raise NoGpuError(error.message) from None
         missing = gpu_libraries.load_cuda(ort)
 
-        place = {"device_id": "0", "user_compute_stream": str(self.transfers.stream)}
-        providers = {CUDA_PROVIDER: accelerators.cuda | place}
+        device_options = {"device_id": "0", "user_compute_stream": str(self.transfers.stream)}
+        providers = {CUDA_PROVIDER: accelerators.cuda | device_options}
         self._cache: EngineCache | None = None
         if accelerators.tensorrt is not None:
             if missing:  # Without CUDA's libraries, the error would wrongly blame TensorRT.
                 raise NoGpuError(missing)
             tensorrt = self._prepare_tensorrt(context, path, accelerators.tensorrt, ort.__version__)
-            providers = {TENSORRT_PROVIDER: tensorrt | place} | providers
+            providers = {TENSORRT_PROVIDER: tensorrt | device_options} | providers
         with self._cache.loading() if self._cache else nullcontext():
             self.session = session = OnnxSession(context, path, options, providers)
         # ONNX Runtime silently drops a provider that does not start, and runs on the others.

@@ -67,8 +67,8 @@ class OnnxSession:
             cause = plain_message(error, context.directory)
             message = f"ONNX Runtime cannot load {path.relative_to(context.directory)}: {cause}"
             raise ShoalError(message, Code.INTERNAL) from error
-        self._shrunk = ["cpu:0"] if options.shrink_arena and options.memory_arena else []
-        self._shrunk += ["gpu:0"] if options.shrink_gpu_arena and gpu_providers else []
+        self._arenas_to_shrink = ["cpu:0"] if options.shrink_arena and options.memory_arena else []
+        self._arenas_to_shrink += ["gpu:0"] if options.shrink_gpu_arena and gpu_providers else []
         self.run_options = self.make_run_options()
 
         self.signature, self._labels = read_signature(self.native, path)
@@ -110,8 +110,8 @@ class OnnxSession:
 
     def make_run_options(self) -> Any:
         run_options = self._ort.RunOptions()
-        if self._shrunk:
-            run_options.add_run_config_entry(ARENA_SHRINKAGE, ";".join(self._shrunk))
+        if self._arenas_to_shrink:
+            run_options.add_run_config_entry(ARENA_SHRINKAGE, ";".join(self._arenas_to_shrink))
         return run_options
 
     def as_error(self, error: Exception) -> ShoalError:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.model import ANY_SIZE, Config
 from shoal.workers.backends.onnx.graph_file import GraphFile, Label, read_graph_file
-from shoal.workers.backends.signatures.configured_shapes import open_shape
+from shoal.workers.backends.signatures.configured_shapes import shape_for_unknown_rank
 from shoal.workers.backends.signatures.model_signature import ModelSignature, ModelTensor
 
 _ELEMENT_TYPES: Final = {name: datatype.numpy_name for name, datatype in DATATYPES.items()} | {
@@ -43,9 +43,9 @@ def with_configured_ranks(signature: ModelSignature, config: Config) -> ModelSig
     inputs = dict(signature.inputs)
     for name, tensor in inputs.items():
         is_left_out = tensor.optional and listed and name not in listed
-        if tensor.rank_is_open and not is_left_out:
-            shape = open_shape(config, "input", name)
-            inputs[name] = replace(tensor, shape=shape, rank_is_open=False)
+        if tensor.rank_is_unknown and not is_left_out:
+            shape = shape_for_unknown_rank(config, "input", name)
+            inputs[name] = replace(tensor, shape=shape, rank_is_unknown=False)
     return ModelSignature(inputs, signature.outputs)
 
 
@@ -55,8 +55,8 @@ def _describe(node: Any, file: GraphFile | None, is_initializer: bool = False) -
     shape = tuple(size if isinstance(size, int) and size > 0 else ANY_SIZE for size in node.shape)
     optional = is_initializer or node.type.startswith("optional")
     datatype = _DATATYPES.get(_bare_type(node))
-    is_open = bool(datatype and not shape and file and node.name not in file.shapes)
-    return ModelTensor(node.name, datatype, shape, optional, is_initializer, node.type, is_open)
+    is_unknown = bool(datatype and not shape and file and node.name not in file.shapes)
+    return ModelTensor(node.name, datatype, shape, optional, is_initializer, node.type, is_unknown)
 
 
 def _describe_output(node: Any, file: GraphFile | None) -> ModelTensor:
@@ -68,7 +68,7 @@ def _describe_output(node: Any, file: GraphFile | None) -> ModelTensor:
     tensor = replace(tensor, datatype=_SEQUENCES[kind], is_sequence=True)
     if file and node.name in file.shapes:
         return replace(tensor, shape=(ANY_SIZE, *file.shapes[node.name]))
-    return replace(tensor, rank_is_open=True)
+    return replace(tensor, rank_is_unknown=True)
 
 
 def _bare_type(node: Any) -> str:

@@ -77,8 +77,10 @@ class OpenVinoBackend(JoinedBackend):
             message = "the configuration of a model with an extension is not auto-completed"
             raise ConfigError(message, _EXTENSION, "list the model's inputs and outputs")
         # As in Triton, a variable first axis is a batch only if the model's layouts say so.
-        is_open = not (config["max_batch_size"] or config["input"] or BATCHING_IS_OFF in config)
-        if is_open and declares_batch(self._model):
+        batching_is_unset = not (
+            config["max_batch_size"] or config["input"] or BATCHING_IS_OFF in config
+        )
+        if batching_is_unset and declares_batch(self._model):
             self._config = config | {"max_batch_size": self._options.default_max_batch_size}
             return complete_config(self._config, self._graph.signature, 0)
         return complete_config(config, self._graph.signature, 0)
@@ -92,6 +94,7 @@ class OpenVinoBackend(JoinedBackend):
         graph, options = self._graph, self._options
         verify_spec(spec, graph.signature)
         ports = zip(graph.signature.inputs, graph.model.inputs, strict=True)
+        # The inputs that OpenVINO may convert to a narrower type, and so must be checked.
         self._narrowed = {name for name, port in ports if not is_only_returned(port)}
         self._integers = IntegerChecks(graph.model)
         try:

@@ -9,7 +9,11 @@ from shoal.errors import ConfigError
 from shoal.workers.backends.openvino.library import cause_of, import_openvino
 from shoal.workers.backends.openvino.options import OpenVinoOptions
 from shoal.workers.backends.openvino.wide_types import refuse_fp64, refuse_large_constants
-from shoal.workers.backends.signatures.configured_shapes import Side, configured_shape, open_shape
+from shoal.workers.backends.signatures.configured_shapes import (
+    Side,
+    configured_shape,
+    shape_for_unknown_rank,
+)
 from shoal.workers.backends.signatures.model_signature import ModelSignature, ModelTensor
 
 _ELEMENT_TYPES: Final = {
@@ -136,7 +140,7 @@ class PreparedModel:
         for name, port in self._ports(side).items():
             shape = tuple(_sizes(port))
             if port.get_partial_shape().rank.is_dynamic:
-                shape = open_shape(self._config, side, name)
+                shape = shape_for_unknown_rank(self._config, side, name)
             elif self.fixed_rows and shape[:1] == (self.fixed_rows,):
                 shape = (ANY_SIZE, *shape[1:])
             native = f"tensor of {port.get_element_type().get_type_name()}"

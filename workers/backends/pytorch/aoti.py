@@ -28,7 +28,7 @@ class AotiProgram:
 
     is_archive = True
 
-    def __init__(self, file: ModelFile, device: str | None, batches: bool) -> None:
+    def __init__(self, file: ModelFile, device: str | None, batched: bool) -> None:
         source, compiled_for = _read(file)
         if device and device.partition(":")[0] != compiled_for:
             kind = "KIND_CPU" if compiled_for == "cpu" else "KIND_GPU"
@@ -37,7 +37,7 @@ class AotiProgram:
                 f"{device}; compile it for that, or give its instance_group kind: {kind}"
             )
         self.device = device or compiled_for
-        self._batches = batches
+        self._batched = batched
         try:
             self._compiled = read_inputs(source)
         except ValueError as error:
@@ -62,7 +62,7 @@ class AotiProgram:
     def run(self, values: dict[int, Any], names: Sequence[str]) -> Any:
         tensors = [values[index] for index in range(len(self._compiled))]
         shapes = [tuple(tensor.shape) for tensor in tensors]
-        sizes = check_shapes(self._compiled, shapes, names, self._batches)
+        sizes = check_shapes(self._compiled, shapes, names, self._batched)
         for index, compiled in enumerate(self._compiled):
             if compiled.strides:  # The code expects another layout, such as channels_last.
                 strides = [stride.value(sizes) for stride in compiled.strides]

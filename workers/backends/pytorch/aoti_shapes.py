@@ -116,7 +116,7 @@ def read_inputs(source: str) -> list[CompiledInput]:
 
 
 def check_shapes(
-    inputs: Sequence[CompiledInput], shapes: Sequence[Shape], names: Sequence[str], batches: bool
+    inputs: Sequence[CompiledInput], shapes: Sequence[Shape], names: Sequence[str], batched: bool
 ) -> dict[str, int]:
     """Raise `ShoalError` unless the code can take these shapes. Return each symbol's value."""
     sizes: dict[str, int] = {}
@@ -128,7 +128,7 @@ def check_shapes(
             if axis.symbol:
                 # A model that batches treats all rows alike, so it is safe with one row even though
                 # the compiler assumed two.
-                is_rows = batches and index == 0 and axis.low == _ASSUMED_LOW
+                is_rows = batched and index == 0 and axis.low == _ASSUMED_LOW
                 if size < (1 if is_rows else axis.low):
                     hint = _ALLOW_ONE if (size, axis.low) == (1, _ASSUMED_LOW) else ""
                     raise _shape_error(name, shape, f"at least {axis.low} on axis {index}{hint}")

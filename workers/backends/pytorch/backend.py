@@ -13,10 +13,11 @@ from shoal.workers.backends.pytorch.options import read_options
 
 
 class PyTorchBackend(Backend):
-    # This backend is not `inspectable`, because opening a model in any format runs its code. It is
-    # not `repeatable`, because a module may change its own buffers or draw random numbers.
+    """Serves TorchScript, torch.export and AOTInductor files, and a module in model.py.
 
-    """Serves TorchScript, torch.export and AOTInductor files, and a module in model.py."""
+    This backend is not `inspectable`, because opening a model in any format runs its code. It is
+    not `repeatable`, because a module may change its own buffers or draw random numbers.
+    """
 
     def __init__(self, context: Context, config: Config) -> None:
         super().__init__(context, config)
@@ -32,8 +33,8 @@ class PyTorchBackend(Backend):
         self._device = open_device(
             context.instance, self._options.cleans_cache, context.cpu_fallback
         )
-        batches = config["max_batch_size"] > 0
-        self._program = load_program(self._file, context, self._device, self._options, batches)
+        batched = config["max_batch_size"] > 0
+        self._program = load_program(self._file, context, self._device, self._options, batched)
 
     def complete(self, config: Config) -> Config:
         return complete(config, self._program, self._options.default_max_batch_size)
@@ -44,10 +45,10 @@ class PyTorchBackend(Backend):
     def initialize(self, spec: ModelSpec) -> None:
         from shoal.workers.backends.pytorch.runner import TorchRunner
 
-        batches = spec.max_batch_size > 0
+        batched = spec.max_batch_size > 0
         self._joiner = Joiner(spec)
         self._runner = TorchRunner(
-            self._program, self._binding, self._device, self._options, batches
+            self._program, self._binding, self._device, self._options, batched
         )
 
     def execute(self, requests: Sequence[Request]) -> Sequence[Response]:
@@ -66,9 +67,7 @@ class PyTorchBackend(Backend):
         wanted = list(dict.fromkeys(name for request in requests for name in request.outputs))
         pieces = self._joiner.pieces([request.inputs for request in requests])
         outputs = self._runner.run(pieces, wanted)
-        if (
-            not is_only_run
-            # An output may be one of the model's buffers, which the next group's run would change.
-        ):
+        # An output may be one of the model's buffers, which the next group's run would change.
+        if not is_only_run:
             outputs = {name: array.copy() for name, array in outputs.items()}
         return self._joiner.split(outputs, requests)

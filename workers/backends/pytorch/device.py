@@ -60,7 +60,7 @@ class CudaDevice:
     def __init__(self, is_one_gpu: bool, cleans_cache: bool) -> None:
         self.name = "cuda:0" if is_one_gpu else None
         # A model that spans several GPUs orders its work by their default streams, so it gets no
-        # other.
+        # stream of its own.
         self._stream = _blocking_stream() if is_one_gpu else None
         self._cleans_cache = cleans_cache
         self._pins = PinnedMemory(_register, _unregister)

@@ -38,7 +38,7 @@ def apply_options(options: PyTorchOptions) -> None:
 
 
 def load_program(
-    file: ModelFile, context: Context, device: TorchDevice, options: PyTorchOptions, batches: bool
+    file: ModelFile, context: Context, device: TorchDevice, options: PyTorchOptions, batched: bool
 ) -> TorchProgram:
     """Open the model on `device`. Any failure is raised as a `ShoalError`."""
     if options.compile_arguments is not None and file.format in (
@@ -49,7 +49,7 @@ def load_program(
         _log.warning("parameter %r is ignored: %s", COMPILE, reason)
     try:
         with device.working():
-            return _open(file, context, device.name, options, batches)
+            return _open(file, context, device.name, options, batched)
     except ShoalError:
         raise
     except Exception as error:
@@ -74,7 +74,7 @@ def plain_message(error: Exception) -> str:
 
 
 def _open(
-    file: ModelFile, context: Context, device: str | None, options: PyTorchOptions, batches: bool
+    file: ModelFile, context: Context, device: str | None, options: PyTorchOptions, batched: bool
 ) -> TorchProgram:
     """Import only the format's own module, because importing `torch.export` takes seconds."""
     match file.format:
@@ -89,7 +89,7 @@ def _open(
         case TorchFormat.AOTI:
             from shoal.workers.backends.pytorch.aoti import AotiProgram
 
-            return AotiProgram(file, device, batches)
+            return AotiProgram(file, device, batched)
         case TorchFormat.SOURCE:
             from shoal.workers.backends.pytorch.source import SourceProgram
 

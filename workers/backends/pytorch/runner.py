@@ -36,7 +36,7 @@ class TorchRunner:
         binding: PortBindings,
         device: TorchDevice,
         options: PyTorchOptions,
-        batches: bool,
+        batched: bool,
     ) -> None:
         self._program, self._binding, self._device = program, binding, device
         self._without_gradients = torch.inference_mode if options.inference_mode else torch.no_grad
@@ -47,7 +47,7 @@ class TorchRunner:
         ports = enumerate(program.inputs or ())
         self._scalar_inputs = {index for index, port in ports if port.shape == ()}
         self._scalar_outputs = {
-            name for name, one in binding.outputs.items() if set(one.dims) == {1} and not batches
+            name for name, one in binding.outputs.items() if set(one.dims) == {1} and not batched
         }
 
     def run(self, inputs: Mapping[str, Sequence[Array]], wanted: Sequence[str]) -> Tensors:

@@ -43,7 +43,7 @@ def complete_config(
     flat += [pair for pair in outputs if pair[1].name in scattered]
     for entry, tensor in flat:
         entry["dims"] = entry.get("dims") or [ANY_SIZE]
-        _fill(entry, tensor, batches=False)
+        _fill(entry, tensor, batched=False)
     inputs, outputs = ([one for one in pairs if one not in flat] for pairs in (inputs, outputs))
 
     stacked = inputs + outputs + _sequence_inputs(config, signature)
@@ -56,11 +56,11 @@ def complete_config(
         if config["max_batch_size"] > 1 and "sequence_batching" not in config:
             config.setdefault("dynamic_batching", {})
 
-    batches = bool(config.get("max_batch_size"))
+    batched = bool(config.get("max_batch_size"))
     for entry, tensor in inputs + outputs:
-        _fill(entry, tensor, batches)
+        _fill(entry, tensor, batched)
     for entry, tensor in inputs:
-        _narrow(entry, tensor, batches)
+        _narrow(entry, tensor, batched)
     return config
 
 
@@ -117,23 +117,23 @@ def _allows_batching(entry: Config, tensor: ModelTensor) -> bool:
     return tensor.can_batch and not tensor.is_sequence and len(dims) < len(tensor.shape)
 
 
-def _fill(entry: Config, tensor: ModelTensor, batches: bool) -> None:
+def _fill(entry: Config, tensor: ModelTensor, batched: bool) -> None:
     """Give the entry the model's datatype and dims, where it has none of its own."""
     if entry.get("data_type", "TYPE_INVALID") == "TYPE_INVALID":
         entry["data_type"] = DATATYPES[tensor.require_datatype()].config_name
     if entry.get("dims"):
         return
-    dims = list(tensor.shape[1:] if batches else tensor.shape)
-    if tensor.rank_is_open:
+    dims = list(tensor.shape[1:] if batched else tensor.shape)
+    if tensor.rank_is_unknown:
         dims = [ANY_SIZE]
     entry["dims"] = dims or [1]  # A configuration cannot have empty dims.
-    if batches and not dims:
+    if batched and not dims:
         entry["reshape"] = {"shape": []}
 
 
-def _narrow(entry: Config, tensor: ModelTensor, batches: bool) -> None:
+def _narrow(entry: Config, tensor: ModelTensor, batched: bool) -> None:
     """Replace each -1 that the model fixes, so that other sizes are refused before they queue."""
-    shape = tensor.shape[1:] if batches else tensor.shape
+    shape = tensor.shape[1:] if batched else tensor.shape
     if "reshape" in entry or len(entry["dims"]) != len(shape):
         return
     entry["dims"] = [

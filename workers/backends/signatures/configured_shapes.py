@@ -31,7 +31,7 @@ def configured_shape(config: Config, side: Side, name: str) -> Shape | None:
     return None
 
 
-def open_shape(config: Config, side: Side, name: str) -> Shape:
+def shape_for_unknown_rank(config: Config, side: Side, name: str) -> Shape:
     """Return a shape for a tensor whose rank the model's file does not give.
 
     It has the rank that the configuration gives, with every size variable.

@@ -18,7 +18,7 @@ class ModelTensor(Struct, frozen=True):
     optional: bool = False
     is_initializer: bool = False  # A weight that a request may override.
     native_type: str = ""  # The library's name for the type, to show when `datatype` is None.
-    rank_is_open: bool = False  # True if `shape` is empty because the rank is unknown.
+    rank_is_unknown: bool = False  # True if `shape` is empty because the rank is unknown.
     is_sequence: bool = False  # True for a list of tensors, whose axis 0 counts tensors, not rows.
 
     def require_datatype(self) -> str:

@@ -147,10 +147,10 @@ def _check_can_batch(entry: _ConfiguredTensor, tensor: ModelTensor, max_batch_si
     )
 
 
-def _as_config_text(field: str, shape: Shape, batches: bool) -> str:
+def _as_config_text(field: str, shape: Shape, batched: bool) -> str:
     """Return the text of config.pbtxt that says that the model uses `shape`, for a hint."""
-    if field == "reshape" and (shape or batches):
+    if field == "reshape" and (shape or batched):
         return f"reshape {{ shape: {list(shape)} }}"
     if shape:
         return f"dims: {list(shape)}"
-    return "dims: [1] reshape { shape: [] }" if batches else "dims: [1]"
+    return "dims: [1] reshape { shape: [] }" if batched else "dims: [1]"

@@ -8,7 +8,7 @@ from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.model import ANY_SIZE, Config
 from shoal.errors import Code, ConfigError, ShoalError
 from shoal.workers.backends.interface import Context
-from shoal.workers.backends.signatures.configured_shapes import Side, open_shape
+from shoal.workers.backends.signatures.configured_shapes import Side, shape_for_unknown_rank
 from shoal.workers.backends.signatures.model_signature import ModelSignature, ModelTensor
 from shoal.workers.backends.signatures.supplied import supplied_inputs
 from shoal.workers.backends.tensorflow.library import cause_of, import_tensorflow
@@ -44,7 +44,7 @@ class TensorFlowModel(ABC):
         element = self._tf.as_dtype(info.dtype).base_dtype.name
         shape = tuple(each.size if each.size > 0 else ANY_SIZE for each in info.tensor_shape.dim)
         if info.tensor_shape.unknown_rank:
-            shape = open_shape(self._config, side, name)
+            shape = shape_for_unknown_rank(self._config, side, name)
         native = f"tensor of {element}"
         tensors[name] = ModelTensor(name, _DATATYPES.get(element), shape, native_type=native)
 

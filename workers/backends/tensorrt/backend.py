@@ -59,7 +59,7 @@ class TensorRtBackend(Backend):
     def initialize(self, spec: ModelSpec) -> None:
         plan = self._plan
         graphs = graph_specs(json.loads(spec.config_json), plan, self._profiles)
-        self._batches = spec.max_batch_size > 0
+        self._batched = spec.max_batch_size > 0
         self._joiner = Joiner(spec)
         self._shape_inputs = [tensor for tensor in plan.inputs.values() if tensor.is_shape]
         states = spec.sequences.states if spec.sequences else ()
@@ -105,7 +105,7 @@ class TensorRtBackend(Backend):
         pieces = self._joiner.pieces([request.inputs for request in requests])
         sizes = joined_shapes(self._plan, pieces)
         for name, each in values.items():
-            sizes[name] = (rows, *each) if self._batches else each
+            sizes[name] = (rows, *each) if self._batched else each
         try:
             outputs = self._runner.run(pieces, sizes, wanted.keys())
         except NoProfileError as error:
@@ -121,9 +121,9 @@ class TensorRtBackend(Backend):
     def _reshape_as_configured(self, outputs: Tensors, rows: int) -> None:
         """Repeat a shape tensor for each row of the batch, and give a scalar its dims."""
         for name, array in outputs.items():
-            if self._batches and self._plan.outputs[name].is_shape:
+            if self._batched and self._plan.outputs[name].is_shape:
                 outputs[name] = np.tile(array[1:], (rows, 1))
-            elif not (array.ndim or self._batches) and set(self._output_dims[name]) == {1}:
+            elif not (array.ndim or self._batched) and set(self._output_dims[name]) == {1}:
                 outputs[name] = array.reshape(self._output_dims[name])
 
     def _shape_values(self, request: Request) -> tuple[tuple[str, Shape], ...]:
@@ -131,11 +131,11 @@ class TensorRtBackend(Backend):
         found = []
         for tensor in self._shape_inputs:
             array = request.inputs[tensor.name]
-            if self._batches and array.ndim > 1:
+            if self._batched and array.ndim > 1:
                 if (array != array[0]).any():
                     raise ShoalError(f"the rows of shape tensor {tensor.name!r} must be equal")
                 array = array[0]
-            elif self._batches and array.shape == tensor.shape:
+            elif self._batched and array.shape == tensor.shape:
                 if array[0] != request.rows:
                     raise ShoalError(
                         f"shape tensor {tensor.name!r} starts with {array[0]}, "

@@ -73,10 +73,10 @@ def _max_rows(profiles: Sequence[OptimizationProfile], unstacked: Collection[str
     return max(limits)
 
 
-def _signature(plan: Plan, batches: bool) -> ModelSignature:
+def _signature(plan: Plan, batched: bool) -> ModelSignature:
     def describe(tensor: PlanTensor) -> ModelTensor:
         shape = tensor.shape
-        if tensor.is_shape and batches:
+        if tensor.is_shape and batched:
             # With batching, a shape tensor's first value counts the rows, and clients leave it out.
             shape = (ANY_SIZE, shape[0] - 1) if _can_count_rows(tensor) else ()
         return ModelTensor(tensor.name, tensor.datatype, shape, native_type=tensor.native_type)

@@ -160,8 +160,8 @@ def _allocator(trt: Any, transfers: Transfers, key: Hashable) -> Any:
         ) -> int:
             try:
                 start = transfers.reserve(key, size + alignment)
-            # TensorRT's binding would only print an exception, and carry on.
             except ShoalError as error:
+                # TensorRT's binding would only print an exception, so `enqueue` raises it.
                 self.failure = error
                 return 0
             self.address = start + -start % alignment

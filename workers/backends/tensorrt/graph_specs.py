@@ -36,8 +36,8 @@ def graph_specs(
     cuda = config.get("optimization", {}).get("cuda", {})
     if not cuda.get("graphs"):
         return []
-    if fixed := [one.name for one in plan.tensors if one.on_host or one.is_shape]:
-        _log.warning("no CUDA graph is used: one would freeze the values of %r", fixed[0])
+    if on_host := [one.name for one in plan.tensors if one.on_host or one.is_shape]:
+        _log.warning("no CUDA graph is used: one would freeze the values of %r", on_host[0])
         return []
     if written := cuda.get("graph_spec"):
         return [_from_graph_spec(config, plan, profiles, *each) for each in enumerate(written)]

@@ -6,5 +6,6 @@ the model's settings with `model_json`, and starts nothing, so `shoal check` can
 fields into the body that this engine expects. `checkpoint` prepares a model's folder for
 transformers.
 
-To add an engine, write such a module, subclass `EngineBackend`, and register the subclass.
+To add an engine, write such a module, subclass `EngineBackend`, and register the subclass in
+pyproject.toml. Add its name to `config.sections.platforms.ENGINES` too, or it will not load.
 """

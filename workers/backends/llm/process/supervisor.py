@@ -1,8 +1,8 @@
 """Starts an engine and watches it. The engine and its worker always end together.
 
 The engine stays in the worker's process group, so whatever ends the worker ends the engine and its
-children too. If the engine exits or becomes unhealthy, the worker resigns, and the scheduler
-replaces it as it would any other worker.
+children too. If the engine exits or becomes unhealthy, the worker *resigns*: it asks the scheduler
+to replace it (`Host.resign`).
 """
 
 import logging

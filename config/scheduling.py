@@ -54,7 +54,7 @@ class ControlSpec(Struct, frozen=True):
     """A control input: a tensor that the server adds to each request of a sequence."""
 
     name: str
-    signal: ControlKind
+    kind: ControlKind
     datatype: str
     # The values that stand for false and for true. Empty for `ControlKind.ID`.
     false_true: tuple[bool | int | float, ...] = ()

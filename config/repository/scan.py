@@ -9,9 +9,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from shoal.config.model import BrokenModel, ModelSource, Override
+from shoal.config.model import BrokenModel, Override
 from shoal.config.repository.model_folders import skipped_folders, why_not_a_model
-from shoal.config.repository.source import read_source
 from shoal.errors import Code, ShoalError
 
 
@@ -30,24 +29,11 @@ class Repository:
     models from two trees.
     """
 
-    def __init__(
-        self,
-        roots: Sequence[str],
-        config_name: str = "",
-        auto_complete: bool = True,
-        backend_directory: str = "",
-    ) -> None:
+    def __init__(self, roots: Sequence[str]) -> None:
         self._written = [Path(root).absolute() for root in roots]
         self._roots: dict[Path, int] = {}  # Resolved, each with its place in `roots`.
         for index, root in enumerate(self._written):
             self._roots.setdefault(Path(os.path.realpath(root)), index)
-        self._config_name = config_name
-        self._auto_complete = auto_complete
-        self._backend_directory = backend_directory
-
-    def names(self) -> list[str]:
-        """The models of all roots, sorted. Raises `ShoalError` if a root cannot be listed."""
-        return list(self.contents().roots)
 
     def contents(self, known: Container[str] = ()) -> RepositoryContents:
         """List the models and the skipped folders. Raises `ShoalError` if a root is unreadable.
@@ -93,24 +79,6 @@ class Repository:
             reason = f"{len(directories)} repositories have a model called {name!r}"
             return BrokenModel(name, f"{reason}; remove or rename all but one")
         return directories[0]
-
-    def read(self, name: str, override: Override | None = None) -> ModelSource | BrokenModel:
-        """The model as it is now, or why it cannot be loaded. The reason has no absolute path.
-
-        The server does not call this. It reads models through the release store.
-        """
-        directory = self.locate(name, override)
-        if isinstance(directory, BrokenModel):
-            return directory
-        return read_source(
-            name,
-            directory,
-            shown_as=Path(name),
-            config_name=self._config_name,
-            config_json=override.config_json if override else "",
-            auto_complete=self._auto_complete,
-            backend_directory=self._backend_directory,
-        )
 
 
 def _is_folder(path: Path) -> bool:

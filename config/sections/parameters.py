@@ -15,7 +15,8 @@ PAD_AXIS = "shoal.pad_axis"
 TRIM_OUTPUTS = "shoal.trim_outputs"
 LENGTH_BUCKETS = "shoal.length_buckets"
 MAX_CONCURRENT_BATCHES = "shoal.max_concurrent_batches"
-# A worker reads these when it loads, so a change to one of them calls for new workers.
+# These go into the `ModelSpec` or are read by a backend, so a change to one needs new workers.
+# Every other `shoal.*` parameter must be known to `model_options`, or it is refused.
 SPEC_PARAMETERS = (
     SPLIT_OVERSIZED,
     PAD_INPUTS,

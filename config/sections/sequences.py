@@ -95,11 +95,11 @@ def _controls(section: Config) -> Iterator[tuple[FieldPath, ControlSpec]]:
             raise ConfigError(message, (*path, "control", 1), "give each its own control_input")
         for block in entry["control"]:
             control = _control(name, block, (*path, "control", 0))
-            if control.signal in names:
-                message = f"{names[control.signal]!r} and {name!r} are both {control.signal}"
+            if control.kind in names:
+                message = f"{names[control.kind]!r} and {name!r} are both {control.kind}"
                 hint = "remove one, or change its kind"
                 raise ConfigError(message, (*path, "control", 0, "kind"), hint)
-            names[control.signal] = name
+            names[control.kind] = name
             yield path, control
 
 
@@ -108,16 +108,16 @@ def _control(name: str, block: Config, path: FieldPath) -> ControlSpec:
     if block["kind"] not in list(ControlKind):
         message = f"{subject} has the unknown kind {block['kind']!r}"
         raise ConfigError(message, (*path, "kind"), f"use one of {', '.join(ControlKind)}")
-    signal = ControlKind(block["kind"])
+    kind = ControlKind(block["kind"])
     given = [field for field in _FLAG_TYPES if block[field]]
-    if signal is ControlKind.ID:
+    if kind is ControlKind.ID:
         if given:
             message = f"{subject} holds the sequence's id, which is neither false nor true"
             raise ConfigError(message, (*path, given[0]), f"remove {given[0]!r}")
         if block["data_type"] not in _ID_TYPES:
             message = f"{subject} has no data_type that can hold a sequence's id"
             raise ConfigError(message, (*path, "data_type"), f"use one of {', '.join(_ID_TYPES)}")
-        return ControlSpec(name, signal, BY_CONFIG_NAME[block["data_type"]].name)
+        return ControlSpec(name, kind, BY_CONFIG_NAME[block["data_type"]].name)
 
     if len(given) != 1:
         message = f"{subject} needs exactly one of {', '.join(_FLAG_TYPES)}"
@@ -127,7 +127,7 @@ def _control(name: str, block: Config, path: FieldPath) -> ControlSpec:
     if len(values) != 2:
         hint = "give the value for false, then the value for true"
         raise ConfigError(f"{field} needs 2 values, and has {len(values)}", (*path, field), hint)
-    return ControlSpec(name, signal, _FLAG_TYPES[field], values)
+    return ControlSpec(name, kind, _FLAG_TYPES[field], values)
 
 
 def _check_unique(names: list[tuple[FieldPath, str]]) -> None:

@@ -61,72 +61,71 @@ class Restriction:
     header: str
     value: str = field(default="", repr=False)
     file: str = ""
-    wire: ClientProtocol = HTTP
+    protocol: ClientProtocol = HTTP
 
     def read_secret(self) -> bytes:
         """Return the secret. Only frontends call this, so only they need to read the file."""
         if not self.file:
-            return _checked_secret(self.value, self.wire)
+            return _checked_secret(self.value, self.protocol)
         # Messages leave out the file's path, which is the secret if `@` was typed for `=`.
-        place = f"{self.wire.flag}: the secret's file for {','.join(self.groups)}"
+        place = f"{self.protocol.flag}: the secret's file for {','.join(self.groups)}"
         try:
-            return _checked_secret(read_text(Path(self.file), _MAX_FILE_BYTES), self.wire)
+            return _checked_secret(read_text(Path(self.file), _MAX_FILE_BYTES), self.protocol)
         except OSError as error:
             raise ShoalError(f"{place} cannot be read: {error.strerror}") from None
         except ShoalError as error:
             raise ShoalError(f"{place}: {error.message}") from None
 
 
-def parse_restriction(text: str, wire: ClientProtocol = HTTP) -> Restriction:
+def parse_restriction(text: str, protocol: ClientProtocol = HTTP) -> Restriction:
     if not (match := _FORMS.fullmatch(text)):
         raise ShoalError(
             "expected GROUPS:HEADER=SECRET, or GROUPS:HEADER@FILE for a secret in a file, such as "
             "model-repository,trace:admin-key@/etc/shoal/admin.key"
         )
     header = match[2] or match[4]
-    if not (_METADATA_NAME if wire is GRPC else _HEADER_NAME).fullmatch(header):
-        protocol = "gRPC" if wire is GRPC else "HTTP"
+    if not (_METADATA_NAME if protocol is GRPC else _HEADER_NAME).fullmatch(header):
+        shown = "gRPC" if protocol is GRPC else "HTTP"
         raise ShoalError(
-            f"the header's name is not one that {protocol} allows; use letters, digits and dashes "
+            f"the header's name is not one that {shown} allows; use letters, digits and dashes "
             "(and no = in the path of a secret's file)"
         )
-    groups = tuple(_group(name, wire) for name in match[1].split(","))
+    groups = tuple(_group(name, protocol) for name in match[1].split(","))
     if match[2]:
-        _checked_secret(match[3], wire)
-    if wire is GRPC:  # gRPC's metadata keys are in lower case.
-        header = wire.header_prefix + header.lower()
-    return Restriction(groups, header, match[3] or "", match[5] or "", wire)
+        _checked_secret(match[3], protocol)
+    if protocol is GRPC:  # gRPC's metadata keys are in lower case.
+        header = protocol.header_prefix + header.lower()
+    return Restriction(groups, header, match[3] or "", match[5] or "", protocol)
 
 
-def parse_restrictions(texts: Iterable[str], wire: ClientProtocol = HTTP) -> list[Restriction]:
-    restrictions = [parse_restriction(text, wire) for text in texts]
+def parse_restrictions(texts: Iterable[str], protocol: ClientProtocol = HTTP) -> list[Restriction]:
+    restrictions = [parse_restriction(text, protocol) for text in texts]
     groups = [group for restriction in restrictions for group in restriction.groups]
     for group in ApiGroup:
         if groups.count(group) > 1:
             raise ShoalError(
-                f"restricted {wire.noun.lower()} '{group}' can not be specified in multiple "
+                f"restricted {protocol.noun.lower()} '{group}' can not be specified in multiple "
                 "config groups; name each group once"
             )
     return restrictions
 
 
-def _group(name: str, wire: ClientProtocol) -> ApiGroup:
+def _group(name: str, protocol: ClientProtocol) -> ApiGroup:
     try:
         return ApiGroup(name)
     except ValueError:
         shown = f" '{name}'" if re.fullmatch(r"[A-Za-z _-]{0,20}", name) else ""
-        raise ShoalError(
-            f"unknown restricted {wire.noun.lower()}{shown}; the groups are {', '.join(ApiGroup)}"
-        ) from None
+        unknown = f"unknown restricted {protocol.noun.lower()}{shown}"
+        raise ShoalError(f"{unknown}; the groups are {', '.join(ApiGroup)}") from None
 
 
-def _checked_secret(text: str, wire: ClientProtocol) -> bytes:
+def _checked_secret(text: str, protocol: ClientProtocol) -> bytes:
     secret = text.strip(" \t\r\n").encode()  # As HTTP trims a header's value.
     if not secret:
         raise ShoalError("the secret is empty")
     if len(secret) > MAX_SECRET_BYTES or re.search(rb"[\x00-\x08\x0a-\x1f\x7f]", secret):
         raise ShoalError(f"the secret must be one line of text, of up to {MAX_SECRET_BYTES} bytes")
-    if wire is GRPC and re.search(rb"[^ -~]", secret):
+    if protocol is GRPC and re.search(rb"[^ -~]", secret):
         raise ShoalError("gRPC can carry only a secret of printable ASCII")
     return secret
 
@@ -141,8 +140,10 @@ def _anchor(text: str, folder: Path) -> str:
     return text.removesuffix(file) + path
 
 
-def _kind(placeholder: str, wire: ClientProtocol) -> ValueKind:
-    return replace(checked_by(placeholder, partial(parse_restriction, wire=wire)), anchor=_anchor)
+def _kind(placeholder: str, protocol: ClientProtocol) -> ValueKind:
+    return replace(
+        checked_by(placeholder, partial(parse_restriction, protocol=protocol)), anchor=_anchor
+    )
 
 
 RESTRICTION: Final = _kind("GROUPS:HEADER=SECRET", HTTP)

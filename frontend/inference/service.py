@@ -217,7 +217,7 @@ def _submit(
         inputs,
         list(request.outputs) if request.outputs else None,
         request.details,
-        version != "",  # `pinned`: the client named the version.
+        version != "",  # `names_version`
     )
     if target.hashed:  # The response cache identifies inputs by their digests.
         started_ns = monotonic_ns()

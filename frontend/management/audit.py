@@ -112,13 +112,15 @@ class SettingsPolicy:
     --allow-remote-settings.
     """
 
-    def __init__(self, settings: Settings, wire: ClientProtocol) -> None:
-        texts = settings.grpc_restricted_protocol if wire is GRPC else settings.http_restricted_api
-        restrictions = parse_restrictions(texts, wire)
+    def __init__(self, settings: Settings, protocol: ClientProtocol) -> None:
+        texts = (
+            settings.grpc_restricted_protocol if protocol is GRPC else settings.http_restricted_api
+        )
+        restrictions = parse_restrictions(texts, protocol)
         # The access check has already refused any call of these groups that lacks the secret.
         self._restricted = {group for one in restrictions for group in one.groups}
         self._open_to_all = settings.allow_remote_settings
-        self._flag = wire.flag
+        self._flag = protocol.flag
 
     def admit(self, call: AuditedCall, changes: object) -> None:
         """Raise `RestrictedError` unless the client may make these changes. Anybody may read."""

@@ -21,7 +21,7 @@ class AccessRules:
         self._rules: dict[ApiGroup, tuple[bytes, bytes, str]] = {}
         for restriction in restrictions:
             header = restriction.header
-            message = f"This {restriction.wire.noun} is restricted, expecting header '{header}'"
+            message = f"This {restriction.protocol.noun} is restricted, expecting header '{header}'"
             rule = header.lower().encode(), _digest(restriction.read_secret()), message
             self._rules |= dict.fromkeys(restriction.groups, rule)
 

@@ -82,7 +82,7 @@ class Infer(TaggedStruct):
     inputs: list[TensorRef]
     outputs: list[str] | None = None  # The names of the outputs that it wants. None means all.
     details: RequestDetails | None = None
-    pinned: bool = False  # Whether the user named the version, so that no other may answer.
+    names_version: bool = False  # Whether the user named the version, so that no other may answer.
     ticket: int = 0  # Set by the scheduler. The worker knows the request by this number.
     hashes_outputs: bool = False  # Whether the worker must hash the outputs, for the cache.
     hashing_ns: int = 0  # How long it took to hash the inputs.

@@ -123,7 +123,7 @@ class Statistics(Struct):
     load_ns: int = 0  # How long the version's last load took.
     latencies: Latencies | None = None  # None unless `--metrics-config` asks for some.
     # Failures in the model itself, of requests that named no version. A canary is judged by these.
-    unpinned_failures: int = 0
+    unversioned_failures: int = 0
 
     def count_refusal(self, refusal: Refusal) -> None:
         self.failures[FailureCause.REJECTED] += 1

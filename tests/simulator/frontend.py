@@ -107,7 +107,7 @@ class Session:
             inputs,
             request.outputs,
             details=self._details(request),
-            pinned=request.version is not None,
+            names_version=request.version is not None,
         )
         self.callers[infer.id] = self.unanswered[infer.id] = request
         self.send(infer)

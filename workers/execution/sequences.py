@@ -30,12 +30,12 @@ class SequenceTensors:
         }
         self._state_outputs = [state.output_name for state in self._states]
         self._id_controls = [
-            control for control in sequences.controls if control.signal is ControlKind.ID
+            control for control in sequences.controls if control.kind is ControlKind.ID
         ]
         self._flag_controls = [
-            (one.name, one.signal, [self._control(value, one.datatype) for value in one.false_true])
+            (one.name, one.kind, [self._control(value, one.datatype) for value in one.false_true])
             for one in sequences.controls
-            if one.signal is not ControlKind.ID
+            if one.kind is not ControlKind.ID
         ]
         self._tickets = count(FIRST_NOT_READY_TICKET, -1)
 
@@ -94,7 +94,7 @@ class SequenceTensors:
             ControlKind.END: bool(flags & SEQUENCE_END),
             ControlKind.READY: ready,
         }
-        arrays = {name: false_true[on[signal]] for name, signal, false_true in self._flag_controls}
+        arrays = {name: false_true[on[kind]] for name, kind, false_true in self._flag_controls}
         for control in self._id_controls:
             arrays[control.name] = self._id(sequence, control.datatype)
         return arrays

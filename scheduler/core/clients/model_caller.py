@@ -125,8 +125,8 @@ class ModelCaller(RequestClient):
     def _job_for(self, call: ModelCall, parent: Job | None) -> Job:
         """Make a call's job, with its parent's routes. `_admit` sets its generation and rows."""
         size_bytes = sum(tensor.size_bytes for tensor in call.inputs)
-        outputs, pinned = call.outputs or None, call.version is not None
-        infer = Infer(call.id, 0, 0, size_bytes, call.inputs, outputs, call.details, pinned)
+        outputs, names_version = call.outputs or None, call.version is not None
+        infer = Infer(call.id, 0, 0, size_bytes, call.inputs, outputs, call.details, names_version)
         job = Job(
             infer, self, self._timers.now_ns, None, NO_TRAFFIC_NUMBER, nested=True, called=True
         )

@@ -79,7 +79,7 @@ class Poller:
 
     def _scanned(self, scan: Scan, result: Scanned) -> None:
         if result.error or self._control.closed:
-            self._log_error_once(result.error or None)
+            self._log_error_once(result.error)
             self._scan_in(self._interval_ns)
             return
         present = {one.name: one for one in result.models}

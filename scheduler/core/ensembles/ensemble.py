@@ -306,7 +306,9 @@ class Ensemble(Generation):
         if starts(infer) or job.nested:
             return False
         origin = start.origin.generation
-        if origin.version != self.version and (infer.pinned or start.job.infer.pinned):
+        if origin.version != self.version and (
+            infer.names_version or start.job.infer.names_version
+        ):
             return False
         try:
             check_redirected(origin.checker, start.origin.decoupled, infer, self.spec)

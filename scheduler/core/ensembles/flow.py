@@ -135,8 +135,10 @@ class Flow(ABC):
         for tensor in inputs:
             size_bytes += tensor.size_bytes
         details = self.job.infer.details
-        pinned = self._context.spec.steps[plan.step].version is not None
-        infer = Infer(0, generation.id, rows, size_bytes, inputs, plan.outputs, details, pinned)
+        names_version = self._context.spec.steps[plan.step].version is not None
+        infer = Infer(
+            0, generation.id, rows, size_bytes, inputs, plan.outputs, details, names_version
+        )
         if self._binding.hashes_outputs[plan.step] or self.job.infer.hashes_outputs:
             infer.hashes_outputs = True
         return self.job.child(infer, self, self._timers.now_ns)

@@ -231,7 +231,7 @@ class ModelLifecycle:
     def successor(self, old: Generation, job: Job) -> Generation | None:
         """Return the generation that should take a job which a replaced one cannot run."""
         successor = self.serving.get(old.version)
-        if successor is None and self.serving and not job.infer.pinned:
+        if successor is None and self.serving and not job.infer.names_version:
             return self.serving[max(self.serving)]
         return successor
 

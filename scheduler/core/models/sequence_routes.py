@@ -79,7 +79,7 @@ class SequenceRoutes:
             return False
         try:
             target = route.versions.get(generation.version) or route.choose(
-                generation.version if job.infer.pinned else None, 0
+                generation.version if job.infer.names_version else None, 0
             )
             check_redirected(
                 target.generation.checker, target.decoupled, job.infer, generation.spec

@@ -147,4 +147,6 @@ def _canaries_of(model: ModelLifecycle) -> list[Generation]:
 
 
 def _counts(generation: Generation) -> _RequestCounts:
-    return _RequestCounts(generation.statistics.succeeded, generation.statistics.unpinned_failures)
+    return _RequestCounts(
+        generation.statistics.succeeded, generation.statistics.unversioned_failures
+    )

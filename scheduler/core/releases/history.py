@@ -330,7 +330,7 @@ class ReleaseHistory:
     def saved(self, event: HistorySaved) -> None:
         if event.ticket == self._save_ticket:
             self._save_ticket = 0
-            self._save_ended(event.error or None)
+            self._save_ended(event.error)
 
     def advance(self, now_ns: int) -> None:
         if now_ns >= self._retry_ns and self._save_ticket:

@@ -286,7 +286,7 @@ class Rollout:
         name = generation.source.name
         if (route := self._tables.differing_routes(table).get(name)) is None:
             return None
-        if job.infer.pinned or name not in self.members:
+        if job.infer.names_version or name not in self.members:
             target = route.versions.get(generation.version)
         else:
             target = route.choose(None, self._version_counters[name].take(job.infer.details))
@@ -294,7 +294,7 @@ class Rollout:
             return None
         if target.generation is generation:
             reaches_member = not self.members.isdisjoint(self._ties.reach(name))
-            return target if reaches_member or not job.infer.pinned else None
+            return target if reaches_member or not job.infer.names_version else None
         return target if target.generation.spec.takes_requests_for(generation.spec) else None
 
     def _submit_with_copy(self, job: Job, copy: Job, target: RouteTarget) -> None:

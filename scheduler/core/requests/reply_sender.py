@@ -166,7 +166,9 @@ class ReplySender:
             statistics.count_refusal(job.refusal)
         else:
             statistics.failures[cause] += 1
-            statistics.unpinned_failures += cause is FailureCause.BACKEND and not job.infer.pinned
+            statistics.unversioned_failures += (
+                cause is FailureCause.BACKEND and not job.infer.names_version
+            )
 
     def _observe(self, metrics: Latencies, job: Job, queue_ns: int, times: BatchDone) -> None:
         if not job.first_response_timed:

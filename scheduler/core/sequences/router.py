@@ -2,9 +2,6 @@
 
 Frontends know nothing of sequences. They send each request to the newest generation, or to any
 version under `shoal.traffic`, so it may arrive at a generation that does not have its sequence.
-
-A request is *pinned* (`Infer.pinned`) if its client named a version, and a sequence is if its start
-was. That has nothing to do with `Generation.pin`.
 """
 
 from collections import OrderedDict
@@ -81,7 +78,7 @@ class SequenceRouter:
         Frontends divide requests among versions, and long sequences would skew those shares. So
         `shoal.traffic` is applied again here, to starts only.
         """
-        if infer.pinned or len(self.hosts) == 1 or receiver.spec.iterative:
+        if infer.names_version or len(self.hosts) == 1 or receiver.spec.iterative:
             return receiver
         if self._directory.switch_awaited_by(generation):
             return receiver  # The generation does not serve yet, so a rollout has chosen it.
@@ -99,7 +96,7 @@ class SequenceRouter:
     def host_of(self, infer: Infer, receiver: SequenceHost) -> SequenceHost:
         """Return the host of the sequence that a request continues, or raise `ShoalError`."""
         own = receiver.sequences.get(id_of(infer))
-        if own and own.open and own.pinned == infer.pinned:
+        if own and own.open and own.names_version == infer.names_version:
             return receiver
         if host := self.find(infer, receiver.version, receiver.spec):
             return host
@@ -117,7 +114,7 @@ class SequenceRouter:
         found = [(host, one) for host, one in self._candidates(infer, version) if one.open]
         if found:
             # Prefer a sequence that named its version if, and only if, this request does.
-            host, _ = min(found, key=lambda pair: pair[1].pinned != infer.pinned)
+            host, _ = min(found, key=lambda pair: pair[1].names_version != infer.names_version)
             check_redirected(host.checker, host.spec.decoupled, infer, spec)
             return host
         if failure := self._abort_errors.get(id_of(infer)):
@@ -145,7 +142,7 @@ class SequenceRouter:
             sequence = one.sequences.get(sequence_id)
             if sequence is None:
                 continue
-            is_meant = not sequence.pinned if version is None else one.version == version
+            is_meant = not sequence.names_version if version is None else one.version == version
             if is_meant:
                 one.abort_sequence(sequence, why)
 
@@ -170,7 +167,7 @@ class SequenceRouter:
             (one, sequence)
             for one in self.hosts.values()
             if (sequence := one.sequences.get(id_of(infer)))
-            and (one.version == version or not (infer.pinned or sequence.pinned))
+            and (one.version == version or not (infer.names_version or sequence.names_version))
         ]
 
 
@@ -231,7 +228,7 @@ def check_distinct(
     That can happen when its control input for the id has 32 bits, and so gets only the low bits.
     """
     controls = spec.sequences.controls if spec.sequences else ()
-    narrow = any(one.signal is ControlKind.ID and one.datatype.endswith("32") for one in controls)
+    narrow = any(one.kind is ControlKind.ID and one.datatype.endswith("32") for one in controls)
     if not narrow or isinstance(sequence_id, str):
         return
     for other in open_ids:
@@ -245,6 +242,6 @@ def check_distinct(
 def id_is_text(spec: ModelSpec) -> bool | None:
     """Whether the model takes ids as strings. None if it has no control input for the id."""
     for control in spec.sequences.controls if spec.sequences else ():
-        if control.signal is ControlKind.ID:
+        if control.kind is ControlKind.ID:
             return control.datatype == BYTES
     return None

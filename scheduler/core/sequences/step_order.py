@@ -164,7 +164,7 @@ class StepOrder:
         """Abort the sequence of a job that this version of a model has refused, if it has one."""
         if sequence_id := id_of(job.infer):
             self.abort_sequence(
-                name, version if job.infer.pinned else None, sequence_id, failure.message
+                name, version if job.infer.names_version else None, sequence_id, failure.message
             )
 
     def first(self, key: _LineKey) -> OrderedRequest:

@@ -89,7 +89,7 @@ class SequenceTable:
         if not iterative:
             self.by_id[sequence.id] = sequence
         if starts(infer):
-            sequence.pinned, sequence.superseded = infer.pinned, False
+            sequence.names_version, sequence.superseded = infer.names_version, False
         sequence.open = not (iterative or ends(infer))
         self.waiting.add(sequence, job)
         self.mark(sequence)

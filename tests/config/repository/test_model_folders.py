@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from shoal.config.repository.scan import Repository
+from tests.config.repositories import ReadableRepository
 
 
 def contents(root, *files, known=()):
     for name in files:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).mkdir() if name.endswith("/") else (root / name).touch()
-    return Repository([str(root)]).contents(known)
+    return ReadableRepository([str(root)]).contents(known)
 
 
 @pytest.mark.parametrize(
@@ -60,4 +60,7 @@ def test_a_known_model_may_be_empty(tmp_path):
 
 def test_a_skipped_folder_does_not_clash_with_a_model_of_another_repository(tmp_path):
     contents(tmp_path, "a/m/notes", "b/m/1/model.py")
-    assert Repository([str(tmp_path / "a"), str(tmp_path / "b")]).locate("m") == tmp_path / "b/m"
+    assert (
+        ReadableRepository([str(tmp_path / "a"), str(tmp_path / "b")]).locate("m")
+        == tmp_path / "b/m"
+    )

@@ -6,7 +6,7 @@ import pytest
 
 from shoal.config.model import Override
 from shoal.config.repository.overrides import restrict_override
-from shoal.config.repository.scan import Repository
+from tests.config.repositories import ReadableRepository
 
 
 def extension(path):
@@ -31,7 +31,7 @@ def naming(key, path):
 def load(tmp_path):
     (tmp_path / "m/1").mkdir(parents=True)
     (tmp_path / "m/1/model.onnx").touch()
-    repository = Repository([str(tmp_path)])
+    repository = ReadableRepository([str(tmp_path)])
 
     def load(override, on_disk=""):
         (tmp_path / "m/config.pbtxt").write_text(on_disk)

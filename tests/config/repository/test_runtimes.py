@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.config.repository.scan import Repository
+from tests.config.repositories import ReadableRepository
 from tests.support.backends import write_model
 
 
@@ -9,7 +9,9 @@ def read(tmp_path):
     def read(config=None):
         if config is not None:
             write_model(tmp_path / "models/m", config, {"1/model.py": "", "1/model.onnx": ""})
-        repository = Repository([f"{tmp_path}/models"], backend_directory=f"{tmp_path}/backends")
+        repository = ReadableRepository(
+            [f"{tmp_path}/models"], backend_directory=f"{tmp_path}/backends"
+        )
         return repository.read("m")
 
     return read

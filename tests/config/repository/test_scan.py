@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from shoal.config.model import BrokenModel, InstanceSpec, ModelOptions, ModelSource, Override
-from shoal.config.repository.scan import Repository
 from shoal.config.scheduling import RateLimitResource, ResourceClaim
 from shoal.errors import ShoalError
+from tests.config.repositories import ReadableRepository
 from tests.support.configs import parameter
 
 LABELLED = 'output { name: "y" data_type: TYPE_FP32 dims: [3] label_filename: "%s" }'
@@ -28,7 +28,7 @@ class Model:
     def read(self, config=None, override=None, **settings):
         if config is not None:
             self.write("config.pbtxt", config)
-        return Repository([str(self.root)], **settings).read("m", override)
+        return ReadableRepository([str(self.root)], **settings).read("m", override)
 
     def source(self, config=None, override=None, **settings):
         source = self.read(config, override, **settings)
@@ -53,21 +53,21 @@ def test_names_are_the_visible_folders_of_all_roots(tmp_path):
     for folder in ("one/b", "one/.git", "two/a", "two/b"):
         (tmp_path / folder / "1").mkdir(parents=True)
     (tmp_path / "one/README").touch()
-    repository = Repository([str(tmp_path / "one"), str(tmp_path / "two")])
+    repository = ReadableRepository([str(tmp_path / "one"), str(tmp_path / "two")])
     assert repository.names() == ["a", "b"]
     assert "2 repositories have a model called 'b'" in repository.read("b").reason
 
 
 def test_a_missing_root_is_an_error(tmp_path):
     with pytest.raises(ShoalError, match="nowhere: No such file"):
-        Repository([str(tmp_path / "nowhere")]).names()
+        ReadableRepository([str(tmp_path / "nowhere")]).names()
 
 
 @pytest.mark.parametrize(
     "name", ["absent", "", ".", "..", "m/", "../repository/m", "m\0", "x" * 300]
 )
 def test_only_the_plain_name_of_a_folder_is_a_model(model, name):
-    assert repr(name) in Repository([str(model.root)]).read(name).reason
+    assert repr(name) in ReadableRepository([str(model.root)]).read(name).reason
 
 
 def test_a_model_without_a_config_gets_tritons_defaults(model):
@@ -330,7 +330,7 @@ def test_a_fault_in_an_override_names_the_model_and_the_field(model):
 
 def test_an_override_with_files_needs_nothing_in_the_repository(model, tmp_path):
     override = Override("{}", str(model.folder))
-    source = Repository([str(tmp_path / "nowhere")]).read("uploaded", override)
+    source = ReadableRepository([str(tmp_path / "nowhere")]).read("uploaded", override)
     assert (source.name, source.directory) == ("uploaded", str(model.folder))
 
 

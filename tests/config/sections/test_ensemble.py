@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from shoal.config.model import ENSEMBLE, ModelSpec, StepSpec, TensorSpec
-from shoal.config.repository.scan import Repository
 from shoal.config.scheduling import Batching, Sequences
 from shoal.config.sections import steps
 from shoal.config.sections.ensemble import (
@@ -16,6 +15,7 @@ from shoal.config.sections.ensemble import (
 )
 from shoal.config.sections.spec import build_spec
 from shoal.errors import ConfigError
+from tests.config.repositories import ReadableRepository
 from tests.support.backends import write_model
 from tests.support.configs import parameter
 
@@ -36,7 +36,7 @@ step { model_name: "second" model_version: 2
 def read(tmp_path):
     def read(config, **files):
         write_model(tmp_path / "e", config, files)
-        return Repository([str(tmp_path)]).read("e")
+        return ReadableRepository([str(tmp_path)]).read("e")
 
     return read
 

@@ -9,11 +9,11 @@ from tests.support.core.sources import SECOND, ensemble, source, step
 SPLIT = {"versions": {1: "a", 2: "b"}, "traffic": ((1, 50), (2, 50))}
 
 
-def exercise(rig, model="m", failing=(2,), pinned=False):
+def exercise(rig, model="m", failing=(2,), names_version=False):
     """Send ten requests to each of two versions, and fail those of the `failing` ones."""
     for version in (1, 2) * 10:
         request = rig.request(model=model, version=version)
-        request.pinned = pinned
+        request.names_version = names_version
         rig.tell(FRONTEND, request)
         rig.finish(raised=version in failing)
     rig.wait(SECOND)

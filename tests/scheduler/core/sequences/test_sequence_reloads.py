@@ -90,7 +90,9 @@ def test_a_version_that_was_removed_still_serves_the_sequences_that_name_it():
     rig.reload(model(versions={2: "b"}))
     [old] = rig.models["m"].replaced_versions
     assert rig.play("<a") == [2]
-    request = replace(rig.request(details=details("a>")), generation=old.generation, pinned=True)
+    request = replace(
+        rig.request(details=details("a>")), generation=old.generation, names_version=True
+    )
     rig.tell(FRONTEND, request)
     assert rig.ran[request.id] == 1
     rig.assert_nothing_is_left()

@@ -25,7 +25,7 @@ def exercise(rig, model="m", failing=(2,), names_version=False):
         ({}, [1]),
         ({"failing": (1,)}, [2]),
         ({"failing": (1, 2)}, [1, 2]),
-        ({"pinned": True}, [1, 2]),
+        ({"names_version": True}, [1, 2]),
     ],
     ids=["the canary fails", "its peer fails", "both fail", "a client that names it is at fault"],
 )

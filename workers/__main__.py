@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import gc
 import os
 import socket
 import sys
@@ -33,8 +34,10 @@ def main() -> None:
 
     # This import is slow, so it comes after `inherit`, which ties the life of this process to the
     # scheduler's.
+    gc.disable()  # Imports make many objects and no garbage, so collecting only slows them.
     from shoal.workers.loop import run_worker
 
+    gc.enable()
     status = run_worker(
         inheritance.settings, socket.socket(fileno=inheritance.sockets["scheduler"])
     )

@@ -39,6 +39,8 @@ WORDS = [*JSON_WORDS, b'"data":[1],', b'"inputs":[],', b'"name":"n",', b'"parame
 FOUND = [
     body("INT8", b"[1]", b',"\xff":1'),  # Not UTF-8, where msgspec does not look.
     body("INT8", b"[1]", b',"ignored":"\xff"'),
+    body("FP32", b"[1e400]"),  # Too large for a double. Its tensor is refused, not the document.
+    *(body(one, b"[1e39]") for one in ("FP16", "BF16", "FP32")),
 ]
 
 
@@ -63,7 +65,7 @@ def check(data):
 
 def parse_exactly(text):
     try:
-        return msgspec.convert(parse_json(text), WireRequest)
+        return msgspec.convert(parse_json(text, document.HugeNumber), WireRequest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ShoalError(ascii(error)) from None
 
@@ -107,11 +109,10 @@ def pack(value, datatype):
         return value.to_bytes(size_bytes, "little", signed=datatype[0] == "I")
     if datatype == "BF16" and kind in (int, float):
         with np.errstate(over="ignore"):
-            return np.array(float(value)).astype(DTYPES[datatype]).tobytes()
-    if datatype in FLOATS and kind in (int, float):
-        number, layout = float(value), {2: "<e", 4: "<f", 8: "<d"}[size_bytes]
-        try:
-            return struct.pack(layout, number)
-        except OverflowError:
-            return struct.pack(layout, math.copysign(math.inf, number))
+            rounded = np.array(float(value)).astype(DTYPES[datatype])
+        if math.isinf(float(rounded)) and not math.isinf(value):
+            raise OverflowError
+        return rounded.tobytes()
+    if datatype in FLOATS and kind in (int, float):  # A finite number may not turn infinite.
+        return struct.pack({2: "<e", 4: "<f", 8: "<d"}[size_bytes], float(value))
     raise TypeError

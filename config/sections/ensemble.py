@@ -37,9 +37,8 @@ def check_step(spec: ModelSpec, index: int, model: ModelSpec) -> None:
     declarations = list(_step_declarations(spec, index, model))
     # Look only at the tensors that this step maps, because the scheduler calls this for each of up
     # to 1,000 steps.
-    _check_declarations(
-        [*_own_declarations(spec, {declared.tensor for declared in declarations}), *declarations]
-    )
+    mapped = {declared.tensor for declared in declarations}
+    _check_declarations([*_own_declarations(spec, mapped), *declarations])
 
 
 def check_links(spec: ModelSpec, models: Sequence[ModelSpec | None]) -> None:

@@ -149,7 +149,7 @@ class Parts:
         self.retention = Retention(history, timers, outbox, models)
         registry = ModelRegistry(models, self.create_model)
         tied = TiedChanges(history, models, ties)
-        self.control = control = ModelControl(
+        control = ModelControl(
             policy,
             models,
             registry,

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import Final, TypeVar
 
 from shoal.config.model import Config
-from shoal.config.sections.parameters import SWITCHES, parameter_field
+from shoal.config.sections.parameters import SWITCHES, read_parameter
 from shoal.errors import ConfigError, FieldPath, ShoalError
 from shoal.workers.backends.interface import Context
 
@@ -45,8 +45,7 @@ class OptionReader:
         """Return the value of one of the model's `parameters`, or None if it is not set."""
         if key in self._unread:
             self._unread.remove(key)
-        text = self._config["parameters"].get(key, {}).get("string_value", "")
-        return parse_option(key, text, parse, parameter_field(key))
+        return read_parameter(self._config, key, lambda text: parse(text) if text else None)
 
     def setting(self, key: str, parse: Callable[[str], _T], default: _T) -> _T:
         """Return the value that `--backend-config` gives `key`, or else `default`."""

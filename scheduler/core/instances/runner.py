@@ -82,7 +82,6 @@ class BatchRunner:
         queue_space: QueueSpace,
         limiter: RateLimiter,
     ) -> None:
-        self.spec = spec
         self.owner = owner
         self.instance_name = spec.name
         self.rate_limited = rate_limited

@@ -17,7 +17,7 @@ from msgspec import Struct
 from shoal.scheduler.core.catalog import CatalogPublisher
 from shoal.scheduler.core.clients.heartbeats import Heartbeats
 from shoal.scheduler.core.models.lifecycle import ModelLifecycle
-from shoal.scheduler.core.pools.pool import WorkerPool
+from shoal.scheduler.core.pools.pool import WorkerPool, pools_among
 from shoal.scheduler.core.timers import MILLISECOND_NS, NEVER, Timers
 
 SAMPLE_INTERVAL_NS: Final = 500 * MILLISECOND_NS
@@ -107,7 +107,7 @@ class AgentCheck:
     def _pools(self) -> Iterator[WorkerPool]:
         """Yield the serving pools. Ensembles are left out, since their steps count their work."""
         for model in self._models.values():
-            yield from (one for one in model.serving.values() if isinstance(one, WorkerPool))
+            yield from pools_among(model.serving.values())
 
 
 def _sample(pool: WorkerPool) -> _PoolSample:

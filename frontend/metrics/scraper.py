@@ -55,7 +55,10 @@ class Scraper:
                 async with asyncio.timeout(LIMIT_S):
                     instances = await self._add_pages(exposition)
             except TimeoutError:
-                message = f"the scheduler did not give its metrics within {LIMIT_S} s"
+                message = (
+                    f"the scheduler did not give its metrics within {LIMIT_S} s, "
+                    "or this frontend was too busy to render them"
+                )
                 raise ShoalError(message, Code.UNAVAILABLE) from None
             await asyncio.to_thread(self._add_from_proc, exposition, instances)
             await _render(exposition)

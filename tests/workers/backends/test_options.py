@@ -132,3 +132,9 @@ def test_tensorrt_refuses_several_gpus_only_when_they_are_asked_for(read):
                 read(tensorrt.read_options, {"enable_multi_device": text})
         else:
             read(tensorrt.read_options, {"enable_multi_device": text})
+
+
+@pytest.mark.parametrize("text", ["abc", "nan", "1.5"])
+def test_a_bad_memory_fraction_is_told_its_range(read, text):
+    with pytest.raises(ShoalError, match="write a number from 0 to 1"):
+        read(tensorflow.read_options, settings={"gpu-memory-fraction": text})

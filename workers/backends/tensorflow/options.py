@@ -1,5 +1,7 @@
 """Reads Triton's parameters and settings for TensorFlow models."""
 
+from contextlib import suppress
+
 from msgspec import Struct
 
 from shoal.config.model import Config
@@ -56,6 +58,7 @@ def read_options(context: Context, config: Config) -> TensorFlowOptions:
 
 
 def _fraction(text: str) -> float:
-    if not 0 <= (fraction := finite_number(text)) <= 1:
-        raise ValueError("write a number from 0 to 1")
-    return fraction
+    with suppress(ValueError):
+        if 0 <= (fraction := finite_number(text)) <= 1:
+            return fraction
+    raise ValueError("write a number from 0 to 1")

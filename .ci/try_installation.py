@@ -1,6 +1,6 @@
 """Uses an installed Shoal as a newcomer would: import all of it, init, serve, ask, Ctrl-C."""
 
-import importlib
+import importlib.util
 import json
 import pkgutil
 import re
@@ -28,6 +28,7 @@ def infer(url, model, tensor):
 
 
 assert Path(shoal.__file__).is_relative_to(sys.prefix), f"{shoal.__file__} is not the wheel's"
+assert importlib.util.find_spec("grpc") is None, "installing Shoal installed grpcio"
 for module in pkgutil.walk_packages(shoal.__path__, "shoal."):
     if not module.name.endswith("__main__"):
         try:

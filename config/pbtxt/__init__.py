@@ -7,5 +7,7 @@ The other modules serve error messages. When the text does not parse, `mistakes`
 author meant, with the help of `schema`. When a later check raises a `ConfigError` about a field,
 `outline` finds that field in the text. `diagnostics` formats both kinds of error.
 
-`parse`, `mistakes` and `schema` import protobuf, so workers must not import them.
+`triton_schemas` reads Triton's schemas from the installed tritonclient, for `schema` and for gRPC.
+
+`parse`, `mistakes`, `schema` and `triton_schemas` import protobuf, so workers must not import them.
 """

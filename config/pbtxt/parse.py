@@ -11,7 +11,7 @@ from typing import Any, cast
 from google.protobuf import json_format, text_format
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
-from tritonclient.grpc.model_config_pb2 import ModelConfig
+from google.protobuf.message_factory import GetMessageClass
 
 from shoal.config.datatypes import float32
 from shoal.config.files import read_text
@@ -23,6 +23,8 @@ from shoal.config.pbtxt.schema import ROOT, is_map, parent_paths
 from shoal.errors import ConfigError, FieldPath, did_you_mean
 
 MAX_CONFIG_BYTES = 2**20
+
+_ModelConfig = GetMessageClass(ROOT)
 
 # This matches less than the pattern in mistakes.py, because strings may hold prompts, with tokens
 # such as <s> and fields in braces.
@@ -41,7 +43,7 @@ def read_config_text(path: Path) -> str:
 
 
 def parse_text(text: str) -> Config:
-    message = ModelConfig()
+    message = _ModelConfig()
     try:
         with warnings.catch_warnings():
             # Protobuf hands an unknown escape, as in "C:\data", to a codec that warns of it.
@@ -65,7 +67,7 @@ def parse_json(text: str) -> Config:
     if not isinstance(document, dict):
         raise ConfigError("the configuration must be a JSON object")
     try:
-        return _to_config(json_format.Parse(text, ModelConfig()), ())
+        return _to_config(json_format.Parse(text, _ModelConfig()), ())
     except json_format.ParseError as error:
         # The lines after the first list every field. Text from the request may not be Unicode.
         reason = str(error).partition("\n")[0].encode(errors="replace").decode()

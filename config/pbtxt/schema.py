@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from functools import cache
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
-from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-ROOT: Descriptor = ModelConfig.DESCRIPTOR
+from shoal.config.pbtxt.triton_schemas import model_config_schema
+
+ROOT: Descriptor = model_config_schema().message_types_by_name["ModelConfig"]
 
 
 def is_map(field: FieldDescriptor) -> bool:

@@ -71,3 +71,6 @@ def test_no_grpc_call_that_changes_a_server_is_passed_on(fleet):
             assert status_of(client, call) == "PERMISSION_DENIED", call
         for call in ["ServerLive", "RepositoryIndex", "/grpc.health.v1.Health/Check"]:
             assert status_of(client, call) == "OK", call
+        for version in ("v1", "v1alpha"):
+            call = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+            assert status_of(client, call) == "OK", call

@@ -19,7 +19,7 @@ from typing import Any, Final
 _WORKERS_PACKAGES: Final = ("shoal", "msgspec", "posix_ipc", "ml_dtypes", "psutil")
 # The packages that a worker does not import, but that are installed because Shoal needs them.
 _SERVERS_PACKAGES: Final = (
-    *("falcon", "grpc", "grpc_health", "gunicorn", "httptools", "orjson"),
+    *("falcon", "gunicorn", "httptools", "ngh2", "orjson"),
     *("prometheus_client", "pynvml", "rich", "simdjson", "tritonclient", "uvloop"),
 )
 # Modules that a worker imports only on first use. They must be imported before the model takes over

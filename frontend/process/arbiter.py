@@ -19,19 +19,11 @@ class FrontendArbiter(Arbiter):  # type: ignore[misc]
     """The parent of the frontends.
 
     It calls `heartbeat` about once a second, so that its own parent or systemd can tell if it
-    stalls. It calls `on_stop` when it begins to stop, so that the gRPC port can be released for the
-    next server while the last calls finish.
+    stalls.
     """
 
-    def __init__(
-        self,
-        app: Any,
-        heartbeat: Callable[[], None],
-        handover: Handover | None,
-        on_stop: Callable[[], None],
-    ) -> None:
+    def __init__(self, app: Any, heartbeat: Callable[[], None], handover: Handover | None) -> None:
         self._handover = handover
-        self._on_stop = on_stop
         self._heartbeat = heartbeat
         self._clock = RunningClock()
         self._due_s = 0.0
@@ -53,7 +45,6 @@ class FrontendArbiter(Arbiter):  # type: ignore[misc]
     def stop(self, graceful: bool = True) -> None:
         if handover := self._handover:
             handover.stopping()
-        self._on_stop()
         super().stop(graceful)
 
     def murder_workers(self) -> None:

@@ -3,7 +3,6 @@
 import importlib
 import logging
 import math
-import os
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -18,7 +17,6 @@ from shoal.frontend.http.worker.connection_counts import ConnectionCounts
 from shoal.frontend.http.worker.worker import FrontendWorker
 from shoal.frontend.process.arbiter import FrontendArbiter
 from shoal.frontend.security.credentials import load_credentials
-from shoal.frontend.sockets import grpc_port
 from shoal.frontend.sockets.handover import Handover
 from shoal.log.flood_limits import limit_floods
 from shoal.log.logs import start_logging
@@ -40,20 +38,10 @@ def run_frontends(
     """
     start_logging(settings, "frontend")
     limit_floods()
-    accepting = dict(listeners)
-    held = [accepting.pop(name) for name in (grpc_port.PORT, grpc_port.CLAIM) if name in listeners]
-    gunicorn = _GunicornApplication(settings, accepting.values(), held, handover, scheduler_pid)
-    if settings.allow_grpc:
-        _import_grpc()
-    FrontendArbiter(gunicorn, heartbeat, handover, gunicorn.release_grpc_port).run()
-
-
-def _import_grpc() -> None:
-    """Import gRPC before the fork, once for all frontends. It starts no thread until it is used."""
-    # gRPC's core would write a plain line to stderr for every handshake that a client fails.
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-    importlib.import_module("shoal.frontend.grpc.server")
+    gunicorn = _GunicornApplication(settings, listeners.values(), handover, scheduler_pid)
+    if settings.allow_grpc:  # Imported before the fork, so that the frontends share its memory.
+        importlib.import_module("shoal.frontend.grpc.server")
+    FrontendArbiter(gunicorn, heartbeat, handover).run()
 
 
 class _GunicornLogger(Logger):  # type: ignore[misc]
@@ -68,12 +56,10 @@ class _GunicornApplication(BaseApplication):  # type: ignore[misc]
         self,
         settings: Settings,
         listeners: Iterable[int],
-        grpc_reservation: list[int],
         handover: Handover | None,
         scheduler_pid: int | None,
     ) -> None:
         self.handover = handover  # Set only under systemd.
-        self._grpc_reservation = grpc_reservation  # The sockets that reserve the gRPC port.
         self._scheduler_pid = scheduler_pid
         self._settings = settings
         self._credentials = load_credentials(settings)
@@ -101,11 +87,6 @@ class _GunicornApplication(BaseApplication):  # type: ignore[misc]
     def load(self) -> Application:
         return Application(self._settings, self._credentials, self._scheduler_pid)
 
-    def release_grpc_port(self) -> None:
-        """Close this process's copies of the sockets that reserve the gRPC port."""
-        while self._grpc_reservation:
-            os.close(self._grpc_reservation.pop())
-
     def _before_fork(self, arbiter: Any, worker: Any) -> None:
         taken = [other.slot for other in arbiter.WORKERS.values()]
         worker.slot = self._connection_counts.free_slot(taken)
@@ -114,7 +95,6 @@ class _GunicornApplication(BaseApplication):  # type: ignore[misc]
     def _prepare_frontend(self, worker: Any) -> None:
         # A terminal sends Ctrl-C to the whole process group, but only the arbiter should act on it.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        self.release_grpc_port()
         if self.handover:
             self.handover.frontend_started()
 

@@ -16,16 +16,9 @@ from shoal.errors import ShoalError
 from shoal.frontend.security.access import AccessRules
 from shoal.linux.syscalls import memfd_create
 
+_ALPN_PROTOCOLS: Final = {"http": "http/1.1", "grpc": "h2"}
 _MAX_FILE_BYTES: Final = 4 << 20
 _MISMATCHES: Final = ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
-
-
-class Pems(Struct, frozen=True):
-    """The contents of checked PEM files, for gRPC, which has a TLS library of its own."""
-
-    chain: bytes
-    key: bytes
-    roots: bytes | None
 
 
 class Credentials(Struct, frozen=True):
@@ -34,7 +27,7 @@ class Credentials(Struct, frozen=True):
     access: AccessRules | None = None
     tls: ssl.SSLContext | None = None
     grpc_access: AccessRules | None = None
-    grpc_tls: Pems | None = None
+    grpc_tls: ssl.SSLContext | None = None
 
 
 def load_credentials(settings: Settings) -> Credentials:
@@ -44,23 +37,13 @@ def load_credentials(settings: Settings) -> Credentials:
     protocols = parse_restrictions(settings.grpc_restricted_protocol, GRPC) if grpc else []
     root = settings.http_root_cert if settings.http_use_ssl_mutual else ""
     files = settings.http_server_cert, settings.http_server_key, root
+    grpc_root = settings.grpc_root_cert if settings.grpc_use_ssl_mutual else ""
+    grpc_files = settings.grpc_server_cert, settings.grpc_server_key, grpc_root
     return Credentials(
         AccessRules(restrictions) if restrictions else None,
         _tls_context("http", *files) if settings.uses_tls() else None,
         AccessRules(protocols) if protocols else None,
-        _grpc_pems(settings) if grpc and settings.grpc_uses_tls() else None,
-    )
-
-
-def _grpc_pems(settings: Settings) -> Pems:
-    cert, key = settings.grpc_server_cert, settings.grpc_server_key
-    root = settings.grpc_root_cert if settings.grpc_use_ssl_mutual else ""
-    # Check the files with OpenSSL. gRPC's error would say only that it cannot bind the port.
-    _tls_context("grpc", cert, key, root)
-    return Pems(
-        _read_pem(cert, f"--grpc-server-cert {cert}"),
-        _read_pem(key, f"--grpc-server-key {key}"),
-        _read_pem(root, f"--grpc-root-cert {root}") if root else None,
+        _tls_context("grpc", *grpc_files) if grpc and settings.grpc_uses_tls() else None,
     )
 
 
@@ -70,7 +53,7 @@ def _tls_context(service: str, cert_file: str, key_file: str, root_file: str) ->
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = max(context.minimum_version, ssl.TLSVersion.TLSv1_2)
     context.options |= ssl.OP_NO_RENEGOTIATION
-    context.set_alpn_protocols(["http/1.1"])
+    context.set_alpn_protocols([_ALPN_PROTOCOLS[service]])
     cert = f"--{service}-server-cert {cert_file}"
     key = f"--{service}-server-key {key_file}"
 

@@ -1,27 +1,30 @@
-"""Decides which of the sockets that systemd passed serves HTTP, and which serves metrics.
+"""Decides which of the sockets that systemd passed serves HTTP, which gRPC, and which metrics.
 
 One socket unit gives all its sockets the same name, so names alone cannot tell them apart.
 """
 
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Final
 
-from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
 from shoal.frontend.sockets.handover import IDLE
+from shoal.frontend.sockets.services import ServicePort
 from shoal.linux.systemd import PassedSocket
 
 logger = logging.getLogger(__name__)
 
 _WILDCARDS: Final = ("0.0.0.0", "::")
+# The services that take a socket by its position. gRPC never does, since a unit may have no socket
+# for it.
+_POSITIONAL: Final = ("http", "metrics")
 
 
 def sort_sockets(
-    passed: Sequence[PassedSocket], settings: Settings
+    passed: Sequence[PassedSocket], services: Mapping[str, ServicePort]
 ) -> dict[str, list[socket.socket]]:
-    """Return the listening sockets by service.
+    """Return the listening sockets by service, and close those of services that are off.
 
     They are matched by name, or else by the ports in the settings, or else in the order passed.
     """
@@ -29,42 +32,56 @@ def sort_sockets(
     for one in passed:
         if one.name != IDLE:
             by_port.setdefault(_port(one.sock), []).append(one)
-    wanted = {"http": settings.http_port, "metrics": settings.metrics_port}
-    allowed = {"http": settings.allow_http, "metrics": settings.allow_metrics}
-    ports = {one.name: port for port in by_port for one in by_port[port] if one.name in wanted}
-    if len(set(ports.values())) < len(ports):
-        raise ShoalError("the sockets named http and metrics have one port; give each its own")
-    services = sorted(wanted, key=lambda service: not allowed[service])
-    for service in services:
-        if wanted[service] in by_port and wanted[service] not in ports.values():
-            ports.setdefault(service, wanted[service])
-    spare = [port for port in by_port if port not in ports.values()]
-    open_services = [service for service in wanted if service not in ports]
-    if len(spare) > len(open_services):
-        raise ShoalError(
-            f"systemd passed sockets for the ports {', '.join(map(str, by_port))}, but there is "
-            "one port for HTTP and one for metrics; in a drop-in for shoal.socket, begin with an "
-            "empty ListenStream= to clear the earlier ones"
-        )
-    # There are too few sockets, so the services that are turned on get them first.
-    if len(spare) < len(open_services):
-        open_services.sort(key=services.index)
-    ports |= zip(open_services, spare, strict=False)
-
+    named = {one.name: port for port in by_port for one in by_port[port] if one.name in services}
     sockets = {}
-    for service, port in ports.items():
+    for name, port in _assign_ports(list(by_port), named, services).items():
         group = [one.sock for one in by_port[port]]
-        if allowed[service]:
-            _check_against_settings(service, group, wanted[service], settings)
-            sockets[service] = group
+        if services[name].served:
+            _check_against_settings(name, group, services[name])
+            sockets[name] = group
             continue
         logger.warning(
             "--allow-%s is off, so nothing answers on port %d; take it out of shoal.socket",
-            *(service, port),
+            *(name, port),
         )
         for sock in group:
             sock.close()
     return sockets
+
+
+def _assign_ports(
+    passed: list[int], named: dict[str, int], services: Mapping[str, ServicePort]
+) -> dict[str, int]:
+    """Give each passed port to a service. `named` has the ports whose sockets name theirs."""
+    for port in passed:
+        if len(names := [name for name in named if named[name] == port]) > 1:
+            raise ShoalError(
+                f"the sockets named {' and '.join(names)} have one port; give each its own"
+            )
+    ports = dict(named)
+    grpc = services["grpc"]
+    matched = (*_POSITIONAL, "grpc") if grpc.served else _POSITIONAL
+    for name in sorted(matched, key=lambda name: not services[name].served):
+        if services[name].port in passed and services[name].port not in ports.values():
+            ports.setdefault(name, services[name].port)
+    spare = [port for port in passed if port not in ports.values()]
+    waiting = [name for name in _POSITIONAL if name not in ports]
+    # While gRPC is off, its port is set aside only if the services that are on can do without it.
+    needed = sum(services[name].served for name in waiting)
+    if "grpc" not in ports and grpc.port in spare and len(spare) > needed:
+        ports["grpc"] = grpc.port
+        spare.remove(grpc.port)
+    if len(spare) > len(waiting):
+        raise ShoalError(
+            f"systemd passed sockets for the ports {', '.join(map(str, passed))}, but there is one "
+            f"port for HTTP, one for metrics, and port {ports.get('grpc', grpc.port)} for gRPC; "
+            "run `shoal systemd install` again or, in a drop-in for shoal.socket, begin with an "
+            "empty ListenStream= to clear the earlier ones"
+        )
+    # There are too few sockets, so the services that are turned on get them first.
+    if len(spare) < len(waiting):
+        waiting.sort(key=lambda name: not services[name].served)
+    return ports | dict(zip(waiting, spare, strict=False))
 
 
 def _port(sock: socket.socket) -> int:
@@ -78,11 +95,9 @@ def _port(sock: socket.socket) -> int:
     return port
 
 
-def _check_against_settings(
-    service: str, group: list[socket.socket], port: int, settings: Settings
-) -> None:
+def _check_against_settings(service: str, group: list[socket.socket], wanted: ServicePort) -> None:
     """Refuse a socket that is more exposed than the settings allow. Warn of other differences."""
-    address = (service == "metrics" and settings.metrics_address) or settings.http_address
+    address, port = wanted.address, wanted.port
     for sock in group:
         real_address, real_port = sock.getsockname()[:2]
         if real_address in _WILDCARDS and address not in _WILDCARDS:

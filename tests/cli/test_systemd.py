@@ -48,9 +48,11 @@ def test_print_writes_nothing(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("content", "ports"),
     [
-        (b"\xef\xbb\xbfhttp-port = 9000\r\n", ["0.0.0.0:9000", "0.0.0.0:8002"]),
-        (b'http_address = "::1"\nallow-metrics = false', ["[::1]:8000"]),
-        (b'metrics-address = "127.0.0.1"', ["0.0.0.0:8000", "127.0.0.1:8002"]),
+        (b"\xef\xbb\xbfhttp-port = 9000\r\n", ["0.0.0.0:9000", "0.0.0.0:8001", "0.0.0.0:8002"]),
+        (b'http_address = "::1"\nallow-metrics = false', ["[::1]:8000", "[::1]:8001"]),
+        (b'metrics-address = "127.0.0.1"', ["0.0.0.0:8000", "0.0.0.0:8001", "127.0.0.1:8002"]),
+        (b'grpc-address = "::1"\ngrpc-port = 9', ["0.0.0.0:8000", "[::1]:9", "0.0.0.0:8002"]),
+        (b"allow-http = false\nallow-metrics = false", ["0.0.0.0:8001"]),
     ],
 )
 def test_settings_are_kept_and_give_the_socket_its_ports(tmp_path, content, ports):
@@ -61,6 +63,42 @@ def test_settings_are_kept_and_give_the_socket_its_ports(tmp_path, content, port
     assert [line[13:] for line in lines if line.startswith("ListenStream=")] == ports
 
 
+RESTRICTED = b'http-restricted-api = "logging:key@/not/there/yet"\n'
+TLS = b'http-use-ssl = true\nhttp-server-cert = "c"\nhttp-server-key = "k"\n'
+
+
+@pytest.mark.parametrize(
+    ("content", "served"),
+    [
+        (b"", True),
+        (b"allow-grpc = false\ngrpc-port = 8001", False),
+        (RESTRICTED, False),
+        (RESTRICTED + b"allow-http = false", True),
+        (RESTRICTED + b'grpc-restricted-protocol = "logging:key=secret"', True),
+        (TLS, False),
+        (TLS + b"allow-grpc = true", True),
+    ],
+)
+def test_the_socket_has_the_grpc_port_only_if_the_server_would_serve_it(tmp_path, content, served):
+    file = with_settings(tmp_path, content)
+    assert install(tmp_path) == 0
+    assert (":8001\n" in (tmp_path / "etc/systemd/system/shoal.socket").read_text()) is served
+    assert read_settings([f"--config={file}"], {})[0].serves_grpc() is served
+
+
+@pytest.mark.parametrize(
+    ("fields", "shared"),
+    [
+        ({}, False),
+        ({"reuse_http_port": True}, True),
+        ({"reuse_grpc_port": True}, True),
+        ({"reuse_grpc_port": True, "allow_grpc": False}, False),
+    ],
+)
+def test_the_socket_shares_its_ports_only_if_a_served_one_is_to_be_shared(fields, shared):
+    assert ("ReusePort=yes" in unit_text("shoal.socket", [], Settings(**fields))) is shared
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -68,7 +106,9 @@ def test_settings_are_kept_and_give_the_socket_its_ports(tmp_path, content, port
         (b"http-port = 8002", "are the same"),
         (b"http-port = 70000", "key http-port"),
         (b"http-prot = 1", "did you mean http-port"),
-        (b"allow-http = false\nallow-metrics = false", "nothing to serve"),
+        (b"grpc-port = 0", "grpc-port is 0"),
+        (b"metrics-port = 8001", "grpc-port and metrics-port are the same"),
+        (b"allow-http = false\nallow-grpc = false\nallow-metrics = false", "nothing to serve"),
     ],
 )
 def test_settings_that_make_no_socket_are_refused(tmp_path, capsys, content, cause):

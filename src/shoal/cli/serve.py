@@ -22,9 +22,8 @@ from shoal.config.server.restrictions import SECRET_VARIABLES
 from shoal.config.server.settings import Settings
 from shoal.config.server.tracing import require_exporter
 from shoal.errors import ShoalError
-from shoal.frontend.sockets import grpc_port
 from shoal.frontend.sockets.handover import Handover
-from shoal.frontend.sockets.listeners import bind_listeners, url_of
+from shoal.frontend.sockets.listeners import bind_listeners, endpoint_of
 from shoal.ipc.runtime import runtime_folder
 from shoal.linux.systemd import take_notifier, take_sockets
 from shoal.log.flood_limits import limit_floods
@@ -74,8 +73,8 @@ def frontend(parser: argparse.ArgumentParser, argv: Sequence[str]) -> int:
         raise ShoalError("HTTP, gRPC and metrics are all off: there is nothing to serve")
     print_startup([], True, addresses=_addresses(listeners, settings))
     notifier = take_notifier()
-    accepting = [sock for name, sock in listeners.items() if not name.startswith(grpc_port.PORT)]
-    handover = Handover(settings, notifier, passed, accepting) if notifier else None
+    speaking_http = [sock for name, sock in listeners.items() if not name.startswith("grpc")]
+    handover = Handover(settings, notifier, passed, speaking_http) if notifier else None
 
     def feed_watchdog() -> None:
         if notifier and notifier.watchdog_s:
@@ -144,17 +143,13 @@ def _run_scheduler_and_exit(settings: Settings, listeners: dict[str, socket.sock
 
 
 def _addresses(listeners: dict[str, socket.socket], settings: Settings) -> dict[str, str]:
-    """The addresses to print at start-up, by the name of their listener, with metrics last."""
-    paths = {"http": "", "metrics": "/metrics"}
-    urls = {}
-    for name, sock in listeners.items():
-        service = name.split()[0]
-        if service not in paths:
-            continue
-        url = url_of(sock) + paths[service]
-        secure = service == "http" and settings.uses_tls()
-        urls[name] = url.replace("http:", "https:", 1) if secure else url
-    if grpc_port.PORT in listeners:  # gRPC clients take an address without a scheme.
-        address = grpc_port.endpoint(*listeners[grpc_port.PORT].getsockname()[:2])
-        urls[grpc_port.PORT] = address
-    return dict(sorted(urls.items(), key=lambda item: item[0].startswith("metrics")))
+    """The addresses to print at start-up, by the name of their listener."""
+    forms = {
+        "http": "https://{}" if settings.uses_tls() else "http://{}",
+        "grpc": "{}",  # gRPC clients take an address without a scheme.
+        "metrics": "http://{}/metrics",
+    }
+    return {
+        name.replace("grpc", "gRPC"): forms[name.split()[0]].format(endpoint_of(sock))
+        for name, sock in listeners.items()
+    }

@@ -12,6 +12,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib import resources
+from itertools import combinations
 from pathlib import Path
 from typing import Final
 
@@ -20,6 +21,7 @@ from shoal.config.server.flag_sources import from_file
 from shoal.config.server.flags import file_options
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
+from shoal.frontend.sockets.services import service_ports
 
 _USER: Final = "shoal"
 _UNITS: Final = (
@@ -138,19 +140,24 @@ def _template(name: str) -> str:
 def _read_settings(file: Path) -> Settings:
     """Read only the settings that the units need. Others may name files that do not exist yet."""
     options = file_options()
-    needed = r"allow-(http|metrics)|(http|metrics)-(address|port)|reuse-http-port"
+    needed = r"(allow-|reuse-)?(http|grpc|metrics)(-address|-port)?|http-use-ssl(-mutual)?"
     values: dict[str, object] = {}
-    for mention in from_file(file, options):
+    mentions = list(from_file(file, options))
+    for mention in mentions:
         try:
             if re.fullmatch(needed, mention.spelling):
                 value = options[mention.spelling].kind.read(mention.texts[-1])
                 values[mention.spelling.replace("-", "_")] = value
+            elif mention.spelling == "http-restricted-api":  # It may keep gRPC off.
+                values["http_restricted_api"] = tuple(mention.texts)
             elif mention.spelling in ("model-repository", "model-store"):
                 values["model_repository"] = tuple(
                     str(mention.folder / one) for one in mention.texts
                 )
         except ShoalError as error:
             raise ShoalError(f"{mention.origin}: {error.message}") from None
+    if any("grpc" in mention.spelling for mention in mentions):  # As in `read_settings`.
+        values.setdefault("allow_grpc", True)
     return Settings(**values)  # type: ignore[arg-type]
 
 
@@ -179,18 +186,19 @@ def _quoted(word: str) -> str:
 
 
 def _socket_lines(settings: Settings) -> list[str]:
-    """The lines of shoal.socket that open the HTTP and metrics ports."""
-    places = {}
-    if settings.allow_http:
-        places["http"] = settings.http_address, settings.http_port
-    if settings.allow_metrics:
-        places["metrics"] = settings.metrics_address or settings.http_address, settings.metrics_port
-    if not places:
-        raise ShoalError("allow-http and allow-metrics are both off: there is nothing to serve")
-    if len({port for _, port in places.values()}) < len(places):
-        raise ShoalError("http-port and metrics-port are the same; change one")
-    lines = [f"ListenStream={_endpoint(service, *place)}" for service, place in places.items()]
-    return [*lines, "ReusePort=yes"] if settings.reuse_http_port else lines
+    """The lines of shoal.socket that open the ports of the services that are on."""
+    served = {name: one for name, one in service_ports(settings).items() if one.served}
+    if not served:
+        raise ShoalError(
+            "allow-http, allow-grpc and allow-metrics are all off: there is nothing to serve"
+        )
+    lines = [
+        f"ListenStream={_endpoint(name, one.address, one.port)}" for name, one in served.items()
+    ]
+    for first, second in combinations(served, 2):
+        if served[first].port == served[second].port:
+            raise ShoalError(f"{first}-port and {second}-port are the same; change one")
+    return [*lines, "ReusePort=yes"] if any(one.reuse for one in served.values()) else lines
 
 
 def _endpoint(service: str, host: str, port: int) -> str:

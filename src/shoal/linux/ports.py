@@ -6,9 +6,17 @@ from shoal.errors import ShoalError
 
 
 def listen(
-    service: str, address: str, port: int, backlog: int, reuse_port: bool = False
+    service: str,
+    address: str,
+    port: int,
+    backlog: int,
+    reuse_port: bool = False,
+    hint: str | None = None,
 ) -> socket.socket:
-    """Return a listening socket. `service`, such as "http", names the flags in an error."""
+    """Return a listening socket.
+
+    An error ends with `hint`, or else names the flags of `service`, such as "http".
+    """
     try:
         return socket.create_server(
             (address, port),
@@ -17,9 +25,7 @@ def listen(
             reuse_port=reuse_port,
             dualstack_ipv6=address == "::" and socket.has_dualstack_ipv6(),
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError) as error:  # The last two: a malformed host name.
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise ShoalError(
-            f"cannot listen on {address} port {port}: {cause}; "
-            f"see --{service}-address and --{service}-port"
-        ) from error
+        hint = hint or f"see --{service}-address and --{service}-port"
+        raise ShoalError(f"cannot listen on {address} port {port}: {cause}; {hint}") from error

@@ -1,9 +1,11 @@
 """Plain gRPC calls to a test's server, without retries."""
 
 import json
+import re
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -98,12 +100,27 @@ def sockets_of(process, port, status):
     return [one for one in held if (one.laddr[1], one.status) == (port, status)]
 
 
+def accepts_on(process, port):
+    """Return whether the process's event loop watches a listener on this port.
+
+    Holding the listener proves nothing, since a frontend inherits it long before it serves.
+    """
+    watched = set()
+    with suppress(FileNotFoundError, ProcessLookupError):  # The process has exited.
+        for info in Path(f"/proc/{process.pid}/fdinfo").iterdir():
+            with suppress(FileNotFoundError):  # The descriptor was closed.
+                # An epoll descriptor has such a line for each descriptor in its set.
+                watched.update(map(int, re.findall(r"(?m)^tfd: +(\d+)", info.read_text())))
+    return any(one.fd in watched for one in sockets_of(process, port, psutil.CONN_LISTEN))
+
+
 def wait_for_listeners(server, count):
-    """Wait until exactly `count` frontends listen on the gRPC port, and return them."""
+    """Wait until exactly `count` frontends accept gRPC connections, and return them."""
+    accepting = []
 
-    def listening():
-        port = server.grpc_port
-        return [one for one in server.frontends() if sockets_of(one, port, psutil.CONN_LISTEN)]
+    def enough():
+        accepting[:] = [one for one in server.frontends() if accepts_on(one, server.grpc_port)]
+        return len(accepting) == count
 
-    wait_for(lambda: len(listening()) == count, f"{count} frontends to listen")
-    return listening()
+    wait_for(enough, f"{count} frontends to accept")
+    return accepting

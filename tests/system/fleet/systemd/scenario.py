@@ -17,7 +17,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
+from tritonclient.grpc import service_pb2 as pb
 
+from tests.support.clients import grpc_calls
 from tests.support.clients.grpc_calls import channel, outcome
 from tests.support.server import HOST, SHOAL, tensor, wait_for
 
@@ -49,6 +51,7 @@ class TritonPythonModel:
 """
 HOLD = Path("/var/lib/shoal/hold")
 START_LIMIT_S = 6
+GRPC_URL = f"{HOST}:8001"
 
 
 def run(*argv, check=True):
@@ -181,7 +184,7 @@ def the_target_starts_when_the_models_have_loaded():
     assert (start.returncode, infer_once(), show(SCHEDULER, "NRestarts")) == (0, 1, "0")
     assert show(SCHEDULER, "StatusText") == "Serving: 1 model ready"
     assert (get("/metrics", 8002), get("/v2/health/live", 8002)) == (200, 404)
-    with channel(f"{HOST}:8001") as client:
+    with channel(GRPC_URL) as client:
         assert outcome(client, "ServerLive")[0] == "OK"
 
 
@@ -222,6 +225,22 @@ def reloads_and_restarts_of_the_frontends_fail_no_request():
     assert set(results) <= {1, 2, 3}
 
 
+def restarts_of_the_frontends_fail_no_grpc_call():
+    request = pb.ModelInferRequest(model_name="stamp", raw_input_contents=[bytes(4)])
+    request.inputs.add(name="seconds", datatype="FP32", shape=[1])
+    data = request.SerializeToString()
+    with grpc_calls.load(GRPC_URL, data, clients=4) as counts, channel(GRPC_URL) as idle:
+        assert outcome(idle, "ModelInfer", data)[0] == "OK"
+        grpc_calls.wait_for_more(counts)
+        for _ in range(2):
+            old = main_process(FRONTEND)
+            run("systemctl", "restart", FRONTEND)
+            assert main_process(FRONTEND) != old
+            grpc_calls.wait_for_more(counts)
+        assert outcome(idle, "ModelInfer", data)[0] == "OK"
+    assert counts.keys() == {"OK"}, counts
+
+
 def frontends_that_gunicorn_replaces_leave_no_connection_waiting():
     arbiter = main_process(FRONTEND)
     old = arbiter.children()
@@ -248,10 +267,27 @@ def a_killed_or_frozen_scheduler_comes_back():
     assert set(main_process(FRONTEND).children()) == frontends
 
 
+def grpc_binds_its_own_port_if_the_socket_unit_lacks_it():
+    """The next step restarts the target with the unit as it was installed."""
+    unit = Path("/etc/systemd/system/shoal.socket")
+    installed = unit.read_text()
+    run("systemctl", "stop", FRONTEND, "shoal.socket")
+    unit.write_text(installed.replace(f"ListenStream={GRPC_URL}\n", ""))
+    run("systemctl", "daemon-reload")
+    run("systemctl", "start", FRONTEND)
+    assert show("shoal.socket", "Listen").count("(Stream)") == 2
+    assert (get("/v2/health/live"), get("/metrics", 8002)) == (200, 200)
+    assert grpc_calls.answers(GRPC_URL)
+    unit.write_text(installed)
+    run("systemctl", "daemon-reload")
+
+
 def restarting_the_target_waits_for_the_models():
     old = {main_process(SCHEDULER), main_process(FRONTEND)}
     run("systemctl", "restart", TARGET)
     assert infer_once() == 3
+    assert GRPC_URL in show("shoal.socket", "Listen")
+    assert grpc_calls.answers(GRPC_URL)
     assert not any(process.is_running() for process in old)
     Path("/var/lib/shoal/finalized-3").unlink()
 
@@ -276,8 +312,10 @@ STEPS = [
     the_target_starts_when_the_models_have_loaded,
     everything_is_private_to_the_user,
     reloads_and_restarts_of_the_frontends_fail_no_request,
+    restarts_of_the_frontends_fail_no_grpc_call,
     frontends_that_gunicorn_replaces_leave_no_connection_waiting,
     a_killed_or_frozen_scheduler_comes_back,
+    grpc_binds_its_own_port_if_the_socket_unit_lacks_it,
     restarting_the_target_waits_for_the_models,
     stopping_the_target_drains,
 ]

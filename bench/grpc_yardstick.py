@@ -1,11 +1,11 @@
-"""Measure ModelInfer over gRPC: Triton, Shoal and, for tiny tensors, a bare grpcio echo."""
+"""Compare Triton and Shoal on ModelInfer over gRPC. Ratios are medians of paired rounds."""
 
 import argparse
 import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -20,11 +20,13 @@ from tritonclient.grpc import service_pb2
 from bench.h2load import GrpcRound, Load, measure
 from bench.server import HOST, BenchmarkError, Server, free_ports, start_server
 from bench.workloads import HERE, Floats
-from bench.yardstick import COLUMNS, locked, positive, summarise
+from bench.yardstick import COLUMNS, locked, paired_ratios, positive, summarise
 
 SERVICE = "/inference.GRPCInferenceService"
 CALL_LIMIT_S = 20
 CHECKED_CALLS = 16
+SERVERS = ("Triton", "Shoal")
+RATIOS = "Shoal/Triton"
 TABLE = COLUMNS | {"h2load_cores": ("h2load cores", 2)}
 COMPARED = ["requests_per_s", "p50_ms", "p99_ms", "cpu_us_per_request"]
 
@@ -34,16 +36,20 @@ class Workload:
     model: str
     shape: tuple[int, ...]
     answer: Callable[[Floats], Floats]
-    in_flight: int
-    with_echo: bool = False
+    connections: int
+    streams: int  # Calls in flight on each connection.
 
 
+_tiny = partial(Workload, "tiny", (1, 16), lambda x: x * 2)
+_image = partial(
+    Workload, "image", (1, 3, 224, 224), lambda x: x.reshape(1, -1)[:, :150_000:150] * 2
+)
 WORKLOADS = {
-    "tiny-1": Workload("tiny", (1, 16), lambda x: x * 2, 1, with_echo=True),
-    "tiny-64": Workload("tiny", (1, 16), lambda x: x * 2, 64, with_echo=True),
-    "image": Workload(
-        "image", (1, 3, 224, 224), lambda x: x.reshape(1, -1)[:, :150_000:150] * 2, 8
-    ),
+    "tiny-1": _tiny(connections=1, streams=1),
+    "tiny-64": _tiny(connections=64, streams=1),
+    "tiny-64-multiplexed": _tiny(connections=1, streams=64),
+    "image-8": _image(connections=8, streams=1),
+    "image-8-multiplexed": _image(connections=1, streams=8),
 }
 
 
@@ -82,68 +88,54 @@ def verify(server: Server, requests: list[bytes], answers: list[Floats]) -> int:
     return len(replies[0])
 
 
-def start(
-    name: str, model: str, folder: Path, ports: Iterator[int], options: argparse.Namespace
-) -> Server:
-    if name == "echo":
-        port = next(ports)
-        argv = [sys.executable, "-m", "bench.grpc_echo", str(port)]
-        return Server(argv, 0, folder / "server.log", {}, grpc_port=port)
-    repository = shutil.copytree(HERE / "models" / model, folder / "models" / model).parent
-    command = options.triton if name == "Triton" else options.shoal
-    return start_server(command, repository, model, ports, {})
-
-
 def run_workload(workload: Workload, options: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    """Return each server's summary, by its name."""
-    names = ["Triton", "Shoal", "echo"] if workload.with_echo else ["Triton", "Shoal"]
+    """Return each server's summary by its name, and the ratios between the two."""
+    commands = {"Triton": options.triton, "Shoal": options.shoal}
+    model = workload.model
     inputs = list(np.random.default_rng(0).random((CHECKED_CALLS, *workload.shape), np.float32))
     requests = [encode(workload.model, x) for x in inputs]
-    answers = {
-        name: inputs if name == "echo" else [*map(workload.answer, inputs)] for name in names
-    }
-    connections = 1 if options.one_connection else workload.in_flight
+    answers = [workload.answer(x) for x in inputs]
     ports = free_ports(options.first_port)
     with ExitStack() as stack:
         servers, ready_s, loads = {}, {}, {}
-        for name in names:
+        for name, command in commands.items():
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="yardstick-")))
+            repository = shutil.copytree(HERE / "models" / model, folder / "models" / model).parent
             with locked(options.lock):
-                server = start(name, workload.model, folder, ports, options)
+                server = start_server(command, repository, model, ports, {})
                 servers[name] = stack.enter_context(closing(server))
-                ready_s[name] = server.wait_until(partial(is_ready, server, workload.model))
+                ready_s[name] = server.wait_until(partial(is_ready, server, model))
             loads[name] = Load(
                 url=f"http://{HOST}:{server.grpc_port}{SERVICE}/ModelInfer",
                 request=requests[0],
-                reply_size_bytes=verify(server, requests, answers[name]),
-                connections=connections,
-                streams=workload.in_flight // connections,
+                reply_size_bytes=verify(server, requests, answers),
+                connections=workload.connections,
+                streams=workload.streams,
                 folder=folder,
             )
 
-        rounds: dict[str, list[GrpcRound]] = {name: [] for name in names}
-        order = names.copy()
+        rounds: dict[str, list[GrpcRound]] = {name: [] for name in SERVERS}
+        order = list(SERVERS)
         for _ in range(options.rounds):
             with locked(options.lock):
                 for name in order:
                     rounds[name].append(measure(servers[name], loads[name], options.seconds))
-            order.reverse()  # A B C, C B A, ...: a steady drift favours none.
-        for name in names:
-            verify(servers[name], requests, answers[name])
-        return {name: summarise(rounds[name], ready_s[name], workload.model) for name in names}
+            order.reverse()  # A B, B A, ...: a steady drift favours neither.
+        for server in servers.values():
+            verify(server, requests, answers)
+    result = {name: summarise(rounds[name], ready_s[name], model) for name in SERVERS}
+    return result | {RATIOS: paired_ratios(result["Shoal"], result["Triton"], COMPARED)}
 
 
 def print_row(workload: str, server: str, cells: list[str]) -> None:
-    print(f"{workload:<9}{server:<13}" + "".join(f"{cell:>13}" for cell in cells), flush=True)
+    print(f"{workload:<21}{server:<13}" + "".join(f"{cell:>13}" for cell in cells), flush=True)
 
 
-def print_result(workload: str, summaries: dict[str, dict[str, Any]]) -> None:
-    for name, summary in summaries.items():
-        print_row(workload, name, [f"{summary[k]:.{places}f}" for k, (_, places) in TABLE.items()])
-    for name, summary in summaries.items():
-        if name != "Shoal":
-            ratios = [f"{summaries['Shoal'][key] / summary[key]:.2f}x" for key in COMPARED]
-            print_row(workload, f"Shoal/{name}", ratios)
+def print_result(workload: str, result: dict[str, dict[str, Any]]) -> None:
+    for name in SERVERS:
+        cells = [f"{result[name][key]:.{places}f}" for key, (_, places) in TABLE.items()]
+        print_row(workload, name, cells)
+    print_row(workload, RATIOS, [f"{ratio:.2f}x" for ratio in result[RATIOS].values()])
 
 
 def parse_options() -> argparse.Namespace:
@@ -152,9 +144,8 @@ def parse_options() -> argparse.Namespace:
     add("--triton", required=True, metavar="COMMAND")
     add("--shoal", required=True, metavar="COMMAND")
     add("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
-    add("--seconds", type=positive, default=4, help="rough length of a round (default: 4)")
-    add("--rounds", type=positive, default=3, help="rounds per server (default: 3)")
-    add("--one-connection", action="store_true", help="default: one for each call in flight")
+    add("--seconds", type=positive, default=2, help="rough length of a round (default: 2)")
+    add("--rounds", type=positive, default=5, help="rounds per server (default: 5)")
     add("--json", action="store_true", help="print JSON, with every round, instead of a table")
     add("--first-port", type=positive, default=19300, help="default: 19300")
     add("--lock", type=Path, metavar="FILE", help="hold flock(2) on FILE while timing")
@@ -177,7 +168,7 @@ def main() -> int:
             print(f"{name}: {error}", file=sys.stderr)
             results[name], failed = {"error": str(error)}, True
             continue
-        failed |= any(summary["failures"] for summary in results[name].values())
+        failed |= any(results[name][server]["failures"] for server in SERVERS)
         if not options.json:
             print_result(name, results[name])
     if options.json:

@@ -82,6 +82,7 @@ def measure(server: Server, load: Load, seconds: int) -> GrpcRound:
     before = cpu()
     run = run_h2load(load, f"--requests={calls}")
     server_s, h2load_s, other_s = (new - old for new, old in zip(cpu(), before, strict=True))
+    pss_mib = server.pss_mib()  # At once, before any helper process exits for lack of work.
     server.wait_until_idle()
     percentiles_us = statistics.quantiles(run.latencies_us, n=100, method="inclusive")
     return GrpcRound(
@@ -89,7 +90,7 @@ def measure(server: Server, load: Load, seconds: int) -> GrpcRound:
         p50_ms=percentiles_us[49] / 1000,
         p99_ms=percentiles_us[98] / 1000,
         cpu_us_per_request=server_s / run.served * 1e6,
-        pss_mib=server.pss_mib(),
+        pss_mib=pss_mib,
         other_cores=max(0.0, other_s) / run.duration_s,
         failures=abs(calls - run.served),
         h2load_cores=h2load_s / run.duration_s,

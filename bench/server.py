@@ -88,8 +88,12 @@ class Server:
         return total
 
     def cpu_seconds(self) -> float:
-        # User and system time, including that of children which have already exited.
-        return self.total(lambda process: sum(process.cpu_times()[:4]))
+        """User and system time, including that of processes which have already exited."""
+        # A process's time passes to its parent when it is reaped. If that happens between the
+        # readings of the two, as it can to a frontend's idle codec helper, it is in neither.
+        while True:
+            with suppress(psutil.NoSuchProcess):
+                return sum(sum(process.cpu_times()[:4]) for process in self.tree())
 
     def pss_mib(self) -> float:
         return self.total(lambda process: process.memory_full_info().pss) / 2**20

@@ -87,6 +87,7 @@ def measure(server: Server, wrk_arguments: Sequence[str], seconds: int) -> Round
     cpu_before, machine_before = server.cpu_seconds(), cpu_not_in_wrk()
     replies, rejected, broken, duration_us, p50_us, p99_us = run_wrk(wrk_arguments, seconds)
     cpu, machine = server.cpu_seconds() - cpu_before, cpu_not_in_wrk() - machine_before
+    pss_mib = server.pss_mib()  # At once, before any helper process exits for lack of work.
     server.wait_until_idle()
     served = replies - rejected
     if not served:
@@ -96,7 +97,7 @@ def measure(server: Server, wrk_arguments: Sequence[str], seconds: int) -> Round
         p50_ms=p50_us / 1000,
         p99_ms=p99_us / 1000,
         cpu_us_per_request=cpu / served * 1e6,
-        pss_mib=server.pss_mib(),
+        pss_mib=pss_mib,
         other_cores=max(0.0, machine - cpu) / duration_us * 1e6,
         failures=rejected + broken,
     )

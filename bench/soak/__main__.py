@@ -80,6 +80,7 @@ class Soak:
 
         server.wait_until_serving()
         self._together(warmers, [], WARM_UP_S)
+        server.wait_for_codec_helpers_to_exit()
         eventually(lambda: _excess_shared(*server.measure()))
         before, shared_before = server.measure()
 
@@ -92,6 +93,7 @@ class Soak:
         _print_counts(counts)
         exact, total = self._oracle.counts[1], self._oracle.counts.total()
         print(f"{'marked':<10} {total} answers, of which {exact} could come from only one release")
+        server.wait_for_codec_helpers_to_exit()
         eventually(lambda: store.excess_at_rest(server.release_dir, self._repository.models()))
         try:
             eventually(lambda: _excess(before, *server.measure()))

@@ -12,6 +12,8 @@ from bench.soak.subject import SoakError
 
 SMALL_BYTES = 200_000
 LARGE_BYTES = 12 << 20  # Past the size at which a tensor gets a segment of its own.
+# As JSON or as typed contents, tensors of these sizes are too costly for a frontend's event loop.
+COSTLY_BYTES = (100_000, 1 << 20)
 PIECE_BYTES = 4096  # As the model `cutter` cuts them.
 FAVOURITES = 64  # Inputs of the cached model. Their outputs do not all fit in the cache.
 DTYPES = {"UINT8": np.uint8, "UINT32": np.uint32}
@@ -44,16 +46,28 @@ class Question:
             raise SoakError(f"{subject}: the answer is wrong")
 
 
-def payload(random: Random, most_bytes: int) -> np.ndarray:
+def payload(random: Random, most_bytes: int, least_bytes: int = 1) -> np.ndarray:
     """Random bytes, with every order of magnitude as likely as any other."""
-    size_bytes = int(math.exp(random.uniform(0, math.log(most_bytes))))
+    size_bytes = int(math.exp(random.uniform(math.log(least_bytes), math.log(most_bytes))))
     generator = np.random.default_rng(random.getrandbits(64))
     return np.frombuffer(generator.bytes(size_bytes), np.uint8)
 
 
-def question(random: Random, most_bytes: int) -> Question:
+def question(random: Random, most_bytes: int, least_bytes: int = 1) -> Question:
     """For a model with batches, one without, or an ensemble."""
-    return Question(random.choice(("batched", "single", "chain")), payload(random, most_bytes))
+    model = random.choice(("batched", "single", "chain"))
+    return Question(model, payload(random, most_bytes, least_bytes))
+
+
+def costly_question(random: Random) -> Question:
+    least_bytes, most_bytes = COSTLY_BYTES
+    return question(random, most_bytes, least_bytes)
+
+
+def compressible_question(random: Random) -> Question:
+    """gRPC sends a message as it is, unless compression makes it smaller."""
+    plain = question(random, LARGE_BYTES // 4, least_bytes=1000)
+    return Question(plain.model, plain.data & 0x11)
 
 
 def favourite_question(random: Random) -> Question:

@@ -1,8 +1,10 @@
 """The kinds of gRPC traffic, by the same rules as those of HTTP."""
 
+import select
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from random import Random
 from typing import ClassVar
 
@@ -25,6 +27,8 @@ _OPTIONS = {
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 200,
 }
+# The server compresses responses for any client that accepts it, so most clients do not.
+_UNCOMPRESSED = {"grpc.compression_enabled_algorithms_bitset": 1}
 # Nobody listens on the port while Gunicorn is being replaced.
 _PATIENTLY = {"timeout": PATIENCE_S, "wait_for_ready": True}
 _REFUSALS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL, grpc.StatusCode.CANCELLED)
@@ -34,16 +38,22 @@ class GrpcClient:
     PROTOCOL = "gRPC"
     KINDS: ClassVar = {
         "unary": 6,
+        "large": 1,
+        "typed": 1,
+        "compressed": 1,
+        "multiplexed": 1,
         "cached": 2,
         "sequence": 1,
         "stream": 2,
         "pipeline": 2,
         "cancelled_unary": 1,
         "cancelled_stream": 1,
+        "expired": 1,
+        "abandoned_upload": 1,
     }
 
     def __init__(self, server: Subject, oracle: Oracle, random: Random) -> None:
-        self._address = f"{HOST}:{server.grpc_port}"
+        self._port = server.grpc_port
         self._oracle = oracle
         self._random = random
         self._channel: grpc.Channel | None = None
@@ -57,6 +67,38 @@ class GrpcClient:
     def unary(self) -> None:
         question = answers.question(self._random, LARGE_BYTES)
         question.check(self._ask(question, {}))
+
+    def large(self) -> None:
+        question = answers.question(self._random, LARGE_BYTES, least_bytes=1 << 20)
+        question.check(self._ask(question, {}))
+
+    def typed(self) -> None:
+        question = answers.costly_question(self._random)
+        request = _request(question)
+        request.inputs[0].contents.uint_contents.extend(request.raw_input_contents.pop())
+        with self._service() as service:
+            question.check(_answer(service.ModelInfer(request, **_PATIENTLY)))
+
+    def compressed(self) -> None:
+        """Both ways, on a connection of its own."""
+        question = answers.compressible_question(self._random)
+        compression = self._random.choice((grpc.Compression.Gzip, grpc.Compression.Deflate))
+        with _connect(self._port, {}) as channel, _translated_errors():
+            infer = GRPCInferenceServiceStub(channel).ModelInfer
+            response = infer(_request(question), compression=compression, **_PATIENTLY)
+        question.check(_answer(response))
+
+    def multiplexed(self) -> None:
+        """Calls whose frames interleave on one connection. Those not cancelled must be right."""
+        questions = self._questions()
+        with self._service() as service:
+            calls = [service.ModelInfer.future(_request(one), **_PATIENTLY) for one in questions]
+            for call in calls:
+                if self._random.random() < 0.25:
+                    call.cancel()
+            for question, call in zip(questions, calls, strict=True):
+                with suppress(grpc.FutureCancelledError):
+                    question.check(_answer(call.result()))
 
     def cached(self) -> None:
         question = answers.favourite_question(self._random)
@@ -104,6 +146,30 @@ class GrpcClient:
         with self._service() as service:
             self._leave(service.ModelStreamInfer(iter(requests), **_PATIENTLY))
 
+    def expired(self) -> None:
+        """The deadline passes at any stage of the call. An answer that beats it must be right."""
+        question = answers.question(self._random, LARGE_BYTES)
+        timeout_s = self._random.choice((0.001, 0.005, 0.02))
+        with suppress(TimeoutError), self._service() as service:
+            request = _request(question)
+            question.check(_answer(service.ModelInfer(request, timeout_s, wait_for_ready=True)))
+
+    def abandoned_upload(self) -> None:
+        """The connection ends in the middle of a message, because a relay passes only its start."""
+        question = answers.question(self._random, LARGE_BYTES, least_bytes=1000)
+        with (
+            suppress(ConnectionRefusedError),  # Gunicorn is being replaced.
+            socket.create_connection((HOST, self._port), PATIENCE_S) as server,
+            socket.create_server((HOST, 0)) as listener,
+            _connect(listener.getsockname()[1], _UNCOMPRESSED) as channel,
+        ):
+            infer = GRPCInferenceServiceStub(channel).ModelInfer
+            call = infer.future(_request(question), **_PATIENTLY)
+            listener.settimeout(PATIENCE_S)
+            with listener.accept()[0] as client:
+                _relay(client, server, self._random.randrange(question.data.size))
+            call.cancel()
+
     def _leave(self, call: grpc.Future) -> None:
         """In mid-upload, while requests wait or run, or with replies unread."""
         time.sleep(self._random.choice((0, 0.001, 0.005, 0.02)))
@@ -127,14 +193,42 @@ class GrpcClient:
     @contextmanager
     def _service(self) -> Iterator[GRPCInferenceServiceStub]:
         if self._channel is None:
-            self._channel = grpc.insecure_channel(self._address, list(_OPTIONS.items()))
-        try:
+            self._channel = _connect(self._port, _UNCOMPRESSED)
+        with _translated_errors():
             yield GRPCInferenceServiceStub(self._channel)
-        except grpc.RpcError as error:
-            if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise TimeoutError from None
-            kind = RefusedError if error.code() in _REFUSALS else SoakError
-            raise kind(f"{error.code().name} {error.details()}") from None
+
+
+def _connect(port: int, options: dict[str, int]) -> grpc.Channel:
+    return grpc.insecure_channel(f"{HOST}:{port}", list((_OPTIONS | options).items()))
+
+
+@contextmanager
+def _translated_errors() -> Iterator[None]:
+    """Raise a failed call's status as the kind of error that the soak judges it by."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise TimeoutError from None
+        kind = RefusedError if error.code() in _REFUSALS else SoakError
+        raise kind(f"{error.code().name} {error.details()}") from None
+
+
+def _relay(client: socket.socket, server: socket.socket, upload_bytes: int) -> None:
+    """Pass bytes both ways until `upload_bytes` have gone to the server."""
+    while upload_bytes:
+        readable, _, _ = select.select([client, server], [], [], PATIENCE_S)
+        if not readable:
+            raise TimeoutError
+        source = readable[0]
+        data = source.recv(min(upload_bytes, 1 << 18))
+        if not data:
+            raise RefusedError("the connection was closed during an upload")
+        if source is client:
+            server.sendall(data)
+            upload_bytes -= len(data)
+        else:
+            client.sendall(data)
 
 
 def _request(question: Question) -> pb.ModelInferRequest:

@@ -7,6 +7,7 @@ or a connection's own error if there is none.
 import json
 import math
 import select
+import zlib
 from http.client import HTTPConnection, HTTPResponse
 from random import Random
 from typing import ClassVar
@@ -20,12 +21,15 @@ from bench.soak.releases.oracle import Oracle
 from bench.soak.subject import PATIENCE_S, SoakError, Subject
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
+_WINDOW_BITS = {"gzip": 31, "deflate": 15}  # How zlib is told which format to use.
 
 
 class HttpClient:
     PROTOCOL = "HTTP"
     KINDS: ClassVar = {
         "json": 4,
+        "large_json": 1,
+        "compressed": 1,
         "binary": 5,
         "cached": 2,
         "sequence": 1,
@@ -44,8 +48,28 @@ class HttpClient:
 
     def json(self) -> None:
         question = answers.question(self._random, SMALL_BYTES)
-        body = json.dumps({"inputs": [_describe(question) | {"data": question.data.tolist()}]})
-        self._connection.request("POST", _path(question), body.encode())
+        self._connection.request("POST", _path(question), _json_body(question))
+        question.check(self._read_answer())
+
+    def large_json(self) -> None:
+        """A codec helper decodes the request and encodes the reply. The client may not wait."""
+        question = answers.costly_question(self._random)
+        self._connection.request("POST", _path(question), _json_body(question))
+        if self._random.random() < 0.3:
+            self._leave(self._random.choice((0, 0.005, 0.02, 0.1)))
+        else:
+            question.check(self._read_answer())
+
+    def compressed(self) -> None:
+        question = answers.compressible_question(self._random)
+        if question.data.size < SMALL_BYTES and self._random.random() < 0.5:
+            body, headers = _json_body(question), {}
+        else:
+            body, headers = _binary_request(question, {})
+        encoding = self._random.choice(list(_WINDOW_BITS))
+        headers |= {"Content-Encoding": encoding, "Accept-Encoding": encoding}
+        body = zlib.compress(body, level=1, wbits=_WINDOW_BITS[encoding])
+        self._connection.request("POST", _path(question), body, headers)
         question.check(self._read_answer())
 
     def binary(self) -> None:
@@ -97,6 +121,8 @@ class HttpClient:
     def _read_body(self) -> tuple[HTTPResponse, bytes]:
         response = self._connection.getresponse()
         body = response.read()
+        if encoding := response.headers.get("Content-Encoding"):
+            body = zlib.decompress(body, _WINDOW_BITS[encoding])
         if response.status != 200:
             error = RefusedError if response.status >= 500 else SoakError
             raise error(f"{response.status} {body[:300].decode(errors='replace')}")
@@ -124,6 +150,11 @@ def _path(question: Question) -> str:
 
 def _describe(question: Question) -> dict[str, object]:
     return {"name": "data", "datatype": "UINT8", "shape": [1, question.data.size]}
+
+
+def _json_body(question: Question) -> bytes:
+    tensor = _describe(question) | {"data": question.data.tolist()}
+    return json.dumps({"inputs": [tensor]}).encode()
 
 
 def _binary_request(question: Question, parameters: dict[str, int]) -> tuple[bytes, dict[str, str]]:

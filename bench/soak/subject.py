@@ -19,7 +19,9 @@ from bench.server import HOST, Server
 SHM = Path("/dev/shm")
 PATIENCE_S = 30  # Whatever takes longer has hung.
 CACHE_BYTES = 4 << 20
+CODEC_HELPER = "codec_helper"  # The role of a frontend's children, which come and go with the work.
 
+_HELPER_EXIT_LIMIT_S = 90
 # The soak itself sends only SIGKILL. A model that it breaks on purpose does the same.
 _CRASH = re.compile(r"(?m)^.*(SIGSEGV|SIGABRT|SIGBUS|Fatal Python error).*")
 
@@ -28,9 +30,9 @@ class SoakError(Exception):
     """The server has broken a promise."""
 
 
-def eventually(objection: Callable[[], str]) -> None:
+def eventually(objection: Callable[[], str], limit_s: float = PATIENCE_S) -> None:
     """Wait until there is no objection, or raise the last one."""
-    deadline_s = time.monotonic() + PATIENCE_S
+    deadline_s = time.monotonic() + limit_s
     while text := objection():
         if time.monotonic() > deadline_s:
             raise SoakError(text)
@@ -58,6 +60,7 @@ class Subject(Server):
         flags += [f"--http-address={HOST}", "--http-port=0", "--grpc-port=0", "--metrics-port=0"]
         flags += [f"--release-dir={self.release_dir}"]
         flags += ["--frontends=2", f"--cache-config=local,size={CACHE_BYTES}"]
+        flags += ["--grpc-infer-response-compression-level=low"]  # For clients that accept it.
         env = {"ORT_DISABLE_TELEMETRY": "1", "PYTHONFAULTHANDLER": "1"}
         super().__init__([*argv, *flags], 0, scratch / "server.log", env)
 
@@ -94,16 +97,27 @@ class Subject(Server):
         self.require_running()
         scheduler = psutil.Process(self.process.pid)
         roles = defaultdict(list, scheduler=[scheduler])
-        for process in scheduler.children(recursive=True):
+        for process in scheduler.children(recursive=True):  # Parents come before their children.
             self._seen.add(process)
             with suppress(psutil.NoSuchProcess):
                 arguments = process.cmdline()
-                if "shoal.frontend" in arguments:
+                if process.parent() in roles["frontend"]:
+                    role = CODEC_HELPER  # Until its exec, it has its frontend's arguments.
+                elif "shoal.frontend" in arguments:
                     role = "gunicorn" if process.ppid() == scheduler.pid else "frontend"
                 else:
-                    role = "worker" if "shoal.workers" in arguments else "helper"
+                    role = "worker" if "shoal.workers" in arguments else "other"
                 roles[role].append(process)
         return roles
+
+    def wait_for_codec_helpers_to_exit(self) -> None:
+        """A server is at rest only then, since each holds memory and a frontend's descriptors."""
+
+        def still_running() -> str:
+            helpers = self.roles()[CODEC_HELPER]
+            return f"{len(helpers)} idle codec helpers did not exit" if helpers else ""
+
+        eventually(still_running, _HELPER_EXIT_LIMIT_S)
 
     def measure(self) -> tuple[dict[str, Footprint], int]:
         """Each role's footprint, and the bytes of /dev/shm that any of them keeps."""

@@ -12,11 +12,11 @@ from random import Random
 import psutil
 
 from bench.processes import alive
-from bench.soak.subject import SoakError, Subject, eventually
+from bench.soak.subject import CODEC_HELPER, SoakError, Subject, eventually
 
 ORIGINALS = Path(__file__).resolve().parent / "models"
 
-_VICTIMS = {"worker": 6, "frontend": 3, "gunicorn": 1}
+_VICTIMS = {"worker": 6, "frontend": 3, CODEC_HELPER: 3, "gunicorn": 1}
 _KILL_ECHO_S = 1.0  # What starts this soon after a kill may still meet the victim.
 _GUNICORN_REST_S = 10  # The server rightly gives up on a Gunicorn that keeps dying young.
 _BROKEN_CODE = (
@@ -34,6 +34,10 @@ class Killer:
 
     def strike(self, random: Random) -> str:
         (role,) = random.choices(list(_VICTIMS), list(_VICTIMS.values()))
+        if role == CODEC_HELPER:
+            if self._kill(role, random):
+                return role
+            role = "worker"  # None is running at the moment.
         if role == "gunicorn":
             if time.monotonic() < self._last_gunicorn_s + _GUNICORN_REST_S:
                 role = "frontend"

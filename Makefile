@@ -24,6 +24,7 @@ BACKENDS_VENV := $(VENV)-backends
 GPU_WHEEL_VENV := $(VENV)-gpu-wheel
 GPU_VENV := $(VENV)-gpu
 FUZZ_VENV := $(VENV)-fuzz
+GRPC_CLIENTS := $(VENV)-grpc-clients
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 # Not --quiet: these are the installs that a new user sits and waits for.
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
@@ -34,9 +35,9 @@ REQUEST := {\"inputs\": [{\"name\": \"text\", \"datatype\": \"BYTES\", \"shape\"
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: run lint environments faults soak
-.PHONY: test test-all test-slow test-downloads test-fleet test-perf-analyzer test-backends test-torch
+.PHONY: test test-all test-slow test-downloads test-fleet test-grpc-clients test-perf-analyzer test-backends test-torch
 .PHONY: test-llm test-gpu-wheel test-lean test-gpu fuzz
-.PHONY: bench bench-chart bench-grpc bench-overload bench-core bench-cpu bench-scale bench-releases bench-llm bench-gpu
+.PHONY: bench bench-chart bench-bystander bench-grpc bench-overload bench-core bench-cpu bench-scale bench-releases bench-llm bench-gpu
 
 run: $(INSTALLED)
 	@$(BIN)/shoal init --quiet .starter
@@ -55,8 +56,12 @@ test-downloads: $(EXAMPLES_INSTALLED)
 	$(BIN)/pytest -m download
 
 # Needs haproxy, prometheus, promtool, rsync, curl and systemd, and root for the namespaces that systemd boots in.
-test-fleet: $(DEV_INSTALLED)
-	$(BIN)/pytest -m fleet tests/system/fleet tests/docs
+test-fleet: $(DEV_INSTALLED) $(GRPC_CLIENTS)/.shoal-installed
+	GRPC_CLIENTS=$(abspath $(GRPC_CLIENTS)) $(BIN)/pytest -m fleet tests/system/fleet tests/docs
+
+# The part of test-fleet that needs no root, but only Node.js, npm and micromamba.
+test-grpc-clients: $(DEV_INSTALLED) $(GRPC_CLIENTS)/.shoal-installed
+	GRPC_CLIENTS=$(abspath $(GRPC_CLIENTS)) $(BIN)/pytest tests/system/fleet/grpc_clients
 
 test-perf-analyzer: $(DEV_INSTALLED) $(PERF_ANALYZER)
 	PERF_ANALYZER=$(abspath $(PERF_ANALYZER)) $(BIN)/pytest -m perf_analyzer tests/system/perf_analyzer
@@ -107,6 +112,10 @@ bench: $(DEV_INSTALLED) $(TRITON)
 bench-chart: $(DEV_INSTALLED) $(BENCH_INSTALLED) $(TRITON)
 	mkdir -p build && $(YARDSTICK) --json > build/yardstick.json
 	$(BIN)/python -m bench.chart $(CHART) < build/yardstick.json
+
+bench-bystander: $(INSTALLED) $(TRITON)
+	$(BIN)/python -m bench.bystander --triton $(abspath $(TRITON)) \
+	    --shoal '$(abspath $(BIN))/shoal serve' $(BYSTANDER_BENCH_FLAGS)
 
 # Needs h2load, from Debian's nghttp2-client.
 bench-grpc: $(INSTALLED) $(TRITON)
@@ -198,6 +207,10 @@ $(VENV)-lean-%/.shoal-installed: pyproject.toml
 $(GPU_VENV)/.shoal-installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) --editable '.[gpu,cuda,torch,tensorrt,dev,examples]' 'tensorrt<11'
+	@touch $@
+
+$(GRPC_CLIENTS)/.shoal-installed: .ci/install-grpc-clients tests/system/fleet/grpc_clients/node/package-lock.json
+	.ci/install-grpc-clients $(@D)
 	@touch $@
 
 $(VENV)-perf/perf_analyzer:

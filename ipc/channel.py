@@ -52,8 +52,9 @@ class Channel:
                 sent_bytes = 0  # `flush` will meet the same error, and report it.
             if sent_bytes == len(data):
                 return True
-            data = data[sent_bytes:]
-        self._unsent += data
+            self._unsent += memoryview(data)[sent_bytes:]
+        else:
+            self._unsent += data
         return self.flush()
 
     def flush(self) -> bool:

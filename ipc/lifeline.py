@@ -36,11 +36,11 @@ def inherit() -> Inheritance:
     inheritance = msgspec.json.decode(os.environ.pop(INHERITANCE_VARIABLE), type=Inheritance)
     for descriptor in (inheritance.lifeline, *inheritance.sockets.values()):
         os.set_inheritable(descriptor, False)
-    _die_when_closed(inheritance.lifeline)
+    die_when_closed(inheritance.lifeline)
     return inheritance
 
 
-def _die_when_closed(pipe: int) -> None:
+def die_when_closed(pipe: int) -> None:
     """Have the kernel kill this whole process group when the pipe's other end closes.
 
     That needs no thread, so it works on a model that is stuck in native code, and unlike
@@ -51,5 +51,5 @@ def _die_when_closed(pipe: int) -> None:
     fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
     poll = select.poll()
     poll.register(pipe, select.POLLIN)
-    if poll.poll(0):  # The scheduler had exited already, so no signal will come.
+    if poll.poll(0):  # The parent had exited already, so no signal will come.
         sys.exit(1)

@@ -29,7 +29,7 @@ _SIZE: Final = "shared_memory_byte_size"
 _OFFSET: Final = "shared_memory_offset"
 
 
-class _OpenRegion:
+class OpenRegion:
     """A registered region. Its descriptor keeps the file alive, even if the client unlinks it."""
 
     def __init__(self, region: Region) -> None:
@@ -74,7 +74,7 @@ class _OpenRegion:
 class RegionWindow(Struct, frozen=True):
     """The part of a region that a request gives to one tensor."""
 
-    source: _OpenRegion
+    source: OpenRegion
     position: int  # From the start of the file.
     size_bytes: int
     subject: str  # Names the tensor in error messages.
@@ -110,7 +110,7 @@ class Regions:
 
     def __init__(self, allowed: bool = False) -> None:
         self.allowed = allowed
-        self._open: dict[str, _OpenRegion] = {}
+        self._open: dict[str, OpenRegion] = {}
 
     def update(self, changes: Mapping[str, Region | None]) -> None:
         """Apply the changes in a catalog update. None means that a region was unregistered."""
@@ -120,7 +120,7 @@ class Regions:
                     continue
                 self._open.pop(name).close()
             if region is not None and self.allowed:
-                self._open[name] = _OpenRegion(region)
+                self._open[name] = OpenRegion(region)
 
     def close(self) -> None:
         self.update(dict.fromkeys(self._open))
@@ -174,7 +174,7 @@ class Regions:
         source.descriptor()  # Fail now if the file is unusable, before the request costs anything.
         return RegionWindow(source, source.region.offset + offset, size_bytes, subject)
 
-    def _find(self, name: str) -> _OpenRegion:
+    def _find(self, name: str) -> OpenRegion:
         if (found := self._open.get(name)) is None:
             message = f"unknown shared memory region {quote(name)}: it is not registered"
             raise ShoalError(message, Code.NOT_FOUND)

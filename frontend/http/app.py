@@ -11,7 +11,7 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, cast
 
 import msgspec
 
@@ -19,11 +19,13 @@ from shoal.config.server.settings import Settings
 from shoal.config.server.trace_flags import OPENTELEMETRY
 from shoal.config.server.tracing import tracing_of
 from shoal.frontend.http.routes import inference_routes, metrics_routes
-from shoal.frontend.http.routes.common import RECEIVED, SENT_HEADERS, ReceivedRequest
+from shoal.frontend.http.routes.common import RECEIVED, SENT_HEADERS, UPLOAD, ReceivedRequest
 from shoal.frontend.http.routes.guard import RouteGuard, audit_refusal
+from shoal.frontend.inference.offloader import Offloader
 from shoal.frontend.inference.service import Inference
-from shoal.frontend.inference.uploads import Uploads, check_codings, check_head
+from shoal.frontend.inference.uploads import Upload, Uploads, check_codings, check_head
 from shoal.frontend.management.audit import CallOrigin
+from shoal.frontend.offload.pool import HelperLimits, Helpers
 from shoal.frontend.parameters import Headers
 from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.security.credentials import Credentials, load_credentials
@@ -61,8 +63,10 @@ class Application:
         self.link = SchedulerLink(
             runtime_folder(settings), settings.allow_client_shm, scheduler_pid
         )
-        self.inference = _make_inference(settings, self.link)
         self.uploads = Uploads(settings, self.link.count_refusal)
+        helpers = Helpers(HelperLimits.for_one_of(settings.frontend_count()))
+        self.offloader = Offloader(self.link, self.uploads, helpers)
+        self.inference = _make_inference(settings, self.link, self.offloader)
         self._api = inference_routes(settings, self.link, self.inference)
         self._metrics = metrics_routes(settings, self.link)
         credentials = credentials or load_credentials(settings)
@@ -146,11 +150,13 @@ class Application:
             self.note_refusal(scope["method"], path, scope.get("client"), headers, error)
             await _refuse(error, scope, receive, send)
             return
-        scope[RECEIVED] = ReceivedRequest(body, scope.get(SENT_HEADERS) or headers, receive)
+        sent_headers = scope.get(SENT_HEADERS) or headers
+        scope[RECEIVED] = ReceivedRequest(body, sent_headers, receive, self.offloader)
+        del body  # A route lets go of it once it has been decoded.
         routes: Any = self._metrics if is_metrics else self._api
         await routes(scope, _receive_empty_body, send)
 
-    async def _read_body(self, scope: Event, receive: Receive) -> bytes:
+    async def _read_body(self, scope: Event, receive: Receive) -> bytes | memoryview | Upload:
         uploads = self.uploads
         fields = dict(scope["headers"])
         # An ASGI server may pass on a body that is still compressed.
@@ -165,27 +171,29 @@ class Application:
                     event = await receive()
                     if event["type"] != "http.request":
                         raise TimeoutError
+                    if UPLOAD in event:
+                        return cast(Upload, event[UPLOAD])
                     chunk, more = event.get("body", b""), event.get("more_body", False)
                     uploads.check_size(len(body) + len(chunk))
                     if not body and not more:
                         return bytes(chunk)
                     uploads.charge(len(chunk))
                     body += chunk
-            return bytes(body)
+            return memoryview(body)
         except TimeoutError:
             raise uploads.timeout_error() from None
         finally:
             uploads.refund(len(body))
 
 
-def _make_inference(settings: Settings, link: SchedulerLink) -> Inference:
+def _make_inference(settings: Settings, link: SchedulerLink, offloader: Offloader) -> Inference:
     tracing = tracing_of(settings, os.environ)
     if tracing.mode != OPENTELEMETRY:
-        return Inference(settings, link)
+        return Inference(settings, link, offloader)
     # OpenTelemetry is an optional dependency, and slow to import.
     from shoal.frontend.tracing.inference import TracingInference
 
-    return TracingInference(settings, link, tracing)
+    return TracingInference(settings, link, offloader, tracing)
 
 
 async def _receive_empty_body() -> Event:

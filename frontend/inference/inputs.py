@@ -1,4 +1,4 @@
-"""The three ways to get a request's inputs into one block of this frontend's shared memory.
+"""The ways to get a request's inputs into one block of this frontend's shared memory.
 
 Each function returns references to the tensors, and the number of bytes that they occupy.
 """
@@ -9,6 +9,7 @@ from shoal.config.datatypes import BYTES
 from shoal.frontend.client_shm.regions import RegionWindow
 from shoal.frontend.inference.codec.request import DecodedRequest, check_content
 from shoal.frontend.inference.uploads import Upload
+from shoal.frontend.offload.blocks import PackedBlock
 from shoal.frontend.scheduler_client.session import SchedulerSession
 from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.shm.blocks import ALIGNMENT_BYTES
@@ -50,6 +51,16 @@ def refer_to_upload(
         tensors.append(TensorRef(wire.name, wire.datatype, wire.shape, block, offset, size, end))
         offset += size
     return tensors, end
+
+
+def refer_to_block(request: DecodedRequest, block: PackedBlock) -> tuple[list[TensorRef], int]:
+    """Refer to inputs that a helper or the `Offloader` has already placed."""
+    number, block_bytes = block.publish(), block.size_bytes
+    tensors = [
+        TensorRef(one.name, one.datatype, one.shape, number, at.start, at.size_bytes, block_bytes)
+        for one, at in zip(request.inputs, block.parts, strict=True)
+    ]
+    return tensors, block_bytes
 
 
 def copy_inputs_from_regions(

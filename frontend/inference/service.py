@@ -6,7 +6,6 @@ protocols differ only in the two functions that they pass to it.
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from time import monotonic_ns
 from typing import Final, TypeVar
 
@@ -15,14 +14,22 @@ from shoal.config.server.restrictions import parse_restrictions
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
 from shoal.frontend.access_log import note_request_id
-from shoal.frontend.inference.codec.generate import decode_generate, encode_generate
+from shoal.frontend.inference.bodies import RequestBody
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import (
     Buffer,
     DecodedRequest,
 )
-from shoal.frontend.inference.http_call import HttpInferCall, Respond
-from shoal.frontend.inference.inputs import copy_inputs, copy_inputs_from_regions, refer_to_upload
+from shoal.frontend.inference.costs import TRIVIAL_BODY_BYTES, UNBOUNDED, Cost
+from shoal.frontend.inference.http_call import HttpInferCall, Respond, infer_cost
+from shoal.frontend.inference.inputs import (
+    copy_inputs,
+    copy_inputs_from_regions,
+    refer_to_block,
+    refer_to_upload,
+)
+from shoal.frontend.inference.offloader import Offloader, PreparedRequest
+from shoal.frontend.inference.streams import DecodeGenerate, GenerateFormat, JobEncoder
 from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.parameters import Headers, forwarded_headers
 from shoal.frontend.scheduler_client.catalog import TargetVersion
@@ -52,8 +59,12 @@ _REASON_CHARACTERS: Final = 300
 class Inference:
     """Submits this frontend's inference requests to the scheduler."""
 
-    def __init__(self, settings: Settings, link: SchedulerLink) -> None:
+    def __init__(self, settings: Settings, link: SchedulerLink, offloader: Offloader) -> None:
+        self.offloader = offloader
         self._link = link
+        self._allows_regions = settings.allow_client_shm
+        # A body of any size can refer to large tensors in a client's regions.
+        self._trivial_bytes = -1 if settings.allow_client_shm else TRIVIAL_BODY_BYTES
         pattern = settings.http_header_forward_pattern
         self._forward_pattern = header_pattern(pattern) if pattern else None
         restrictions = parse_restrictions(settings.http_restricted_api)
@@ -78,7 +89,8 @@ class Inference:
 
         Nothing here may yield to the event loop. A reload stops the old generation once every
         frontend has acknowledged the new catalog, so a request that was checked against the old
-        catalog must be sent before that acknowledgement.
+        catalog must be sent before that acknowledgement. A request that is costly to decode
+        therefore goes through the `Offloader` first.
         """
         session = self._link.session()
         try:
@@ -106,21 +118,68 @@ class Inference:
         json_length: str | None,
         body: Buffer | Upload,
         respond: Respond,
+        inflate_bytes: int = 0,
+        encoding: str | None = None,
     ) -> HttpInferCall:
-        """Begin a request to `/infer`. Unless this raises, `respond` is called once, later."""
+        """Begin a request to `/infer`. Unless this raises, `respond` is called once, later.
+
+        `inflate_bytes` is as in `RequestBody`, and `encoding` says how to compress the reply. The
+        caller may close `body` when this returns.
+        """
         forwarded = self.forwarded(headers) if self._forward_pattern else {}
         data = body.view if type(body) is Upload else body
-        call = HttpInferCall(data, json_length, forwarded, respond)
-        return self.begin(model, version, headers, call.decode, call.on_submitted, body)
+        offloader = self.offloader
+        call = HttpInferCall(data, json_length, forwarded, respond, offloader, model, encoding)
+        if len(data) <= self._trivial_bytes and not inflate_bytes:
+            return self.begin(model, version, headers, call.decode, call.on_submitted, body)
+        cost = UNBOUNDED
+        if not inflate_bytes:
+            in_arena = type(body) is Upload and body.lies_in(self._link.session())
+            targets = offloader.targets(model, version)
+            cost = infer_cost(data, json_length, in_arena, targets, self._allows_regions)
+        if offloader.runs_now(cost):
+            return self.begin(model, version, headers, call.decode, call.on_submitted, body)
+        return self._infer_later(call, version, headers, body, respond, inflate_bytes, cost)
 
-    def generate(self, model: str, version: str, headers: Headers, body: bytes) -> ResponseStream:
+    def _infer_later(
+        self,
+        call: HttpInferCall,
+        version: str,
+        headers: Headers,
+        body: Buffer | Upload,
+        respond: Respond,
+        inflate_bytes: int,
+        cost: Cost,
+    ) -> HttpInferCall:
+        """This is apart from `infer` because a closure would slow down every call of that."""
+
+        def begin(ready: PreparedRequest) -> None:
+            call.task = None
+            try:
+                self.begin(
+                    call.model, version, headers, ready.decode, call.on_submitted, ready.body
+                )
+            except Exception as error:
+                respond(error)
+
+        job = call.as_job(inflate_bytes)
+        call.task = self.offloader.start_request(call.model, version, job, body, cost, begin)
+        return call
+
+    async def generate(
+        self, model: str, version: str, headers: Headers, body: RequestBody
+    ) -> ResponseStream:
         """Begin a request to `/generate` or `/generate_stream`."""
-        forwarded = self.forwarded(headers)
 
-        def decode(target: TargetVersion, session: SchedulerSession) -> DecodedRequest:
-            return decode_generate(body, forwarded, target.spec, target.checker)
+        def listen(request: int, session: SchedulerSession, plan: ReplyPlan) -> ResponseStream:
+            encoder = JobEncoder(self.offloader, plan, GenerateFormat())
+            return ResponseStream(request, session, encoder, not plan.spec.decoupled)
 
-        return self.begin(model, version, headers, decode, _generate_stream)
+        def begin(ready: PreparedRequest) -> ResponseStream:
+            return self.begin(model, version, headers, ready.decode, listen)
+
+        job = DecodeGenerate(self.forwarded(headers), body.inflate_bytes)
+        return await self.offloader.prepare(model, version, job, body.upload, body.text_cost, begin)
 
     def abort_sequence(
         self, model: str, version: str, sequence_id: int | str, error: Exception
@@ -145,11 +204,6 @@ class Inference:
 
     def close(self) -> None:
         """Called before the process exits. Only `TracingInference` has anything to finish."""
-
-
-def _generate_stream(request: int, session: SchedulerSession, plan: ReplyPlan) -> ResponseStream:
-    encode = partial(encode_generate, plan.spec.name, plan.request_id)
-    return ResponseStream(request, session, encode, single_response=not plan.spec.decoupled)
 
 
 def _try_replaced_versions(
@@ -196,7 +250,9 @@ def _submit(
     try:
         if request.details_bytes > _USUAL_DETAILS_BYTES:
             session.require_room_for_details()
-        if request.tail_offset is not None and type(body) is Upload and body.lies_in(session):
+        if request.block is not None:
+            inputs, size_bytes = refer_to_block(request, request.block)
+        elif request.tail_offset is not None and type(body) is Upload and body.lies_in(session):
             inputs, size_bytes = refer_to_upload(request, body, request.tail_offset)
         elif request.windows:
             inputs, size_bytes = copy_inputs_from_regions(request, request.windows, session)
@@ -220,10 +276,11 @@ def _submit(
         version != "",  # `names_version`
     )
     if target.hashed:  # The response cache identifies inputs by their digests.
-        started_ns = monotonic_ns()
-        for tensor, content in zip(inputs, request.contents, strict=True):
-            tensor.digest = digest_of(content, session.catalog.secret)
-        infer.hashing_ns = monotonic_ns() - started_ns
+        started_ns, secret = monotonic_ns(), session.catalog.secret
+        digests = request.digests or [digest_of(one, secret) for one in request.contents]
+        for tensor, digest in zip(inputs, digests, strict=True):
+            tensor.digest = digest
+        infer.hashing_ns = request.hashing_ns + monotonic_ns() - started_ns
     if submit is None:
         session.submit(infer)
     else:

@@ -1,9 +1,11 @@
 """The limits on a request's size, and the memory that its body arrives in.
 
 An *upload* is a body that takes more than one read to arrive. If it has binary tensors, it is
-received into this frontend's *arena* of shared memory, so that they never have to be copied.
+received into this frontend's *arena* of shared memory, so that they never have to be copied. So is
+a large JSON body, which a codec helper then reads there.
 """
 
+import copy
 import mmap
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -14,6 +16,7 @@ import numpy as np
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError
 from shoal.frontend.buffers import BufferBudget
+from shoal.frontend.offload.blocks import BlockRange
 from shoal.frontend.scheduler_client.session import SchedulerSession
 from shoal.frontend.statuses import HttpError
 from shoal.ipc.reports.models import Refusal
@@ -28,6 +31,7 @@ MAX_ARENA_BYTES: Final = 16 << 20
 # From this size NumPy asks for huge pages, so a client could pin megabytes by sending a few bytes.
 # Larger bodies are mapped directly instead.
 _MALLOC_BYTES: Final = 4 << 20
+_NOTHING: Final = memoryview(b"")
 
 
 class Uploads:
@@ -48,6 +52,18 @@ class Uploads:
         if size_bytes > self._max_body_bytes:
             limit = f"{self._max_body_bytes} bytes (--http-max-input-size)"
             raise HttpError(413, f"the request's body is larger than {limit}")
+
+    def keep(self, body: "bytes | memoryview | Upload") -> "Upload":
+        """Take over a whole body that must wait, and keep it charged until the result is closed.
+
+        Raises if it was not yet charged, and does not fit the budget.
+        """
+        if isinstance(body, Upload):
+            return body.take()
+        self.charge(len(body))
+        upload = Upload(self, 0, None, 0)
+        upload.view, upload.filled_bytes = memoryview(body), len(body)
+        return upload
 
     def timeout_error(self) -> HttpError:
         limit = f"{self._timeout_s:g} s (--http-read-timeout-secs)"
@@ -115,6 +131,18 @@ class Upload:
         self._uploads.arena_bytes -= len(self.view)
         return block.id, self._start
 
+    def take(self) -> "Upload":
+        """Move the body to a new `Upload`, so that closing or spilling this one does nothing."""
+        taken = copy.copy(self)
+        self._block, self.filled_bytes, self.view = None, 0, _NOTHING
+        return taken
+
+    def lend(self) -> BlockRange | memoryview:
+        """Return the body as a job's input. Do not spill or close it until that job has ended."""
+        if self._block is None:
+            return self.view
+        return BlockRange(self._block, self._start, len(self.view))
+
     def spill(self) -> None:
         """Move the body to private memory, so that a slow client does not pin the arena."""
         if self._block is not None:
@@ -137,6 +165,8 @@ class Upload:
 
 def _private(size_bytes: int) -> memoryview:
     """Allocate private memory that costs nothing until it is written."""
+    if not size_bytes:
+        return _NOTHING
     if size_bytes < _MALLOC_BYTES:
         return np.empty(size_bytes, np.uint8).data
     return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))

@@ -8,4 +8,6 @@ the same field names, so gRPC builds its responses from them too.
 `statistics`, `log_settings`, `trace_settings` and `shared_memory` send the scheduler a command,
 because only the scheduler can answer for all frontends. The route or handler wraps each call that
 changes something in `audit`, which logs it, and decides who may change settings.
+
+`load_bodies` reads the JSON of a load over HTTP, in a codec helper if it uploads large files.
 """

@@ -25,8 +25,12 @@ async def read_index(link: SchedulerLink, only_ready: bool) -> list[dict[str, st
 async def load(
     link: SchedulerLink, model: str, parameters: Mapping[str, object], read_file: FileReader
 ) -> None:
+    await send_load(link, load_command(model, parameters, read_file))
+
+
+async def send_load(link: SchedulerLink, command: LoadModel) -> None:
     """Load a model, or raise why it failed. The scheduler enforces `--allow-model-upload`."""
-    for outcome in (await link.ask(_load_command(model, parameters, read_file))).outcomes:
+    for outcome in (await link.ask(command)).outcomes:
         if outcome.change is Change.FAILED:
             raise ShoalError(outcome.reason)
 
@@ -35,7 +39,7 @@ async def unload(link: SchedulerLink, model: str, parameters: Mapping[str, objec
     await link.ask(UnloadModel(model, read_flag(parameters, "unload_dependents")))
 
 
-def _load_command(model: str, parameters: Mapping[str, object], read_file: FileReader) -> LoadModel:
+def load_command(model: str, parameters: Mapping[str, object], read_file: FileReader) -> LoadModel:
     command = LoadModel(model)
     for key, value in parameters.items():
         try:

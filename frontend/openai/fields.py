@@ -12,12 +12,27 @@ from msgspec import Meta, Struct
 
 from shoal.errors import ShoalError, quote
 from shoal.frontend.inference.codec.document import parse_json
+from shoal.frontend.offload.jobs import shortened
 from shoal.frontend.statuses import FieldError
 
 MAX_TEXTS: Final = 2048  # In one call for embeddings. OpenAI has the same limit.
 MAX_STOPS: Final = 64
 
 Fields = dict[str, Any]
+
+
+class KeptFields(Struct):
+    """What a helper sends back of a large request: the fields that shape the response."""
+
+    fields: Fields
+
+    @classmethod
+    def of(cls, fields: Fields) -> "KeptFields":
+        """`fields` must have passed their checks, which make those that are kept small."""
+        kept = {"model": shortened(fields["model"]), "stream": fields.get("stream", False)}
+        if fields.get("stream_options", {}).get("include_usage"):
+            kept["stream_options"] = {"include_usage": True}
+        return cls(kept)
 
 
 class _FieldRule(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import TypeVar
 
 import msgspec
 
@@ -12,7 +12,12 @@ from shoal.frontend.access_log import note_model
 from shoal.frontend.inference.codec.generate import decode_generate
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import DecodedRequest, OutputForm
+from shoal.frontend.inference.codec_jobs import DecodeJob
+from shoal.frontend.inference.costs import Cost
+from shoal.frontend.inference.offloader import PreparedRequest
 from shoal.frontend.inference.service import Inference
+from shoal.frontend.inference.streams import JobEncoder, StreamFormat
+from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.parameters import Headers, read_details
 from shoal.frontend.scheduler_client.catalog import TargetVersion
 from shoal.frontend.scheduler_client.response_stream import ResponseStream
@@ -21,14 +26,10 @@ from shoal.frontend.scheduler_client.session import SchedulerSession
 from shoal.ipc.messages.inference import Reply
 from shoal.ipc.shm.tensors import read_array, split_bytes
 
+T = TypeVar("T")
 
-class Translation(Protocol):
-    """An inference request that was built from OpenAI's fields, and how to read its responses."""
-
-    request: DecodedRequest
-
-    def encode(self, reply: Reply, read: TensorReader) -> bytes:
-        """Take in one response, and return what to send the client now, which may be nothing."""
+# Given the chosen version, returns the request to submit and how to write its responses.
+Translate = Callable[[TargetVersion, SchedulerSession], tuple[DecodedRequest, StreamFormat]]
 
 
 class ModelRequests:
@@ -39,28 +40,35 @@ class ModelRequests:
 
     def __init__(self, inference: Inference, model: str, headers: Headers) -> None:
         note_model(model)
+        self.offloader = inference.offloader
         self._inference = inference
         self._model = model
         self._headers = headers
         self._forwarded = inference.forwarded(headers)
         self._version = ""  # Empty until the first request has chosen one.
 
-    def start(self, translate: Callable[[TargetVersion], Translation]) -> ResponseStream:
+    def start(self, translate: Translate) -> ResponseStream:
         """Choose the model's version, have `translate` build a request for it, and submit that."""
-        translation: Translation
+        form: StreamFormat
 
         def decode(target: TargetVersion, session: SchedulerSession) -> DecodedRequest:
-            nonlocal translation
-            translation = translate(target)
-            request = translation.request
+            nonlocal form
+            request, form = translate(target, session)
             request.details, request.details_bytes = read_details("", {}, self._forwarded)
             self._version = str(target.version)
             return request
 
         def listen(request: int, session: SchedulerSession, plan: ReplyPlan) -> ResponseStream:
-            return ResponseStream(request, session, translation.encode, not plan.spec.decoupled)
+            encoder = JobEncoder(self.offloader, plan, form)
+            return ResponseStream(request, session, encoder, not plan.spec.decoupled)
 
         return self._inference.begin(self._model, self._version, self._headers, decode, listen)
+
+    async def prepare(
+        self, job: DecodeJob, body: Upload, cost: Cost, begin: Callable[[PreparedRequest], T]
+    ) -> T:
+        """Do the costly part of building a request. Then call `begin`, which must call `start`."""
+        return await self.offloader.prepare(self._model, self._version, job, body, cost, begin)
 
 
 def flat_request(

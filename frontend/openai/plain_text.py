@@ -6,11 +6,17 @@ Its other tensors, if it has any, are named as in Triton's vLLM and TensorRT-LLM
 import codecs
 import secrets
 import time
+from collections.abc import Sequence
 from typing import Final
 
 import msgspec
+from msgspec import Struct
 
+from shoal.config.model import ModelSpec
 from shoal.errors import Code, ShoalError, quote
+from shoal.frontend.inference.codec.reply import ReplyPlan
+from shoal.frontend.inference.codec.request import Buffer, DecodedRequest
+from shoal.frontend.inference.codec_jobs import EncodeJob
 from shoal.frontend.openai.capabilities import (
     INPUT_TOKENS,
     OUTPUT_TOKENS,
@@ -49,60 +55,99 @@ _NEUTRAL_SAMPLING: Final = {
 _NEUTRAL_SHAPE: Final = {"best_of": 1, "echo": False, "logprobs": None, "n": 1, "suffix": ""}
 
 
-class PlainTextCompletion:
-    """The `Translation` that fills the model's inputs, and wraps its text in OpenAI's JSON."""
+def plain_text_request(target: TargetVersion, fields: Fields) -> DecodedRequest:
+    spec = target.spec
+    if _streams_usage(fields) and not _counts(spec):
+        message = (
+            f"model {spec.name!r} cannot report usage, for want of the outputs "
+            f"{INPUT_TOKENS!r} and {OUTPUT_TOKENS!r}; leave out 'include_usage'"
+        )
+        raise FieldError("stream_options", message)
+    outputs = [one.name for one in spec.outputs if one.name in (TEXT_OUTPUT, _FINISH_REASON)]
+    outputs += [INPUT_TOKENS, OUTPUT_TOKENS] if _counts(spec) else []
+    return flat_request(target, _inputs(target, fields), *outputs)
 
-    def __init__(self, target: TargetVersion, fields: Fields) -> None:
-        spec = target.spec
+
+class _TextProgress(Struct):
+    """What one response says, besides its text."""
+
+    size_bytes: int  # Of its text, as the model gave it.
+    undecoded: bytes  # The start of a character whose rest is in the next response.
+    hit_length: bool
+    input_tokens: int
+    output_tokens: int
+
+
+class _EscapeText(EncodeJob[_TextProgress]):
+    """Gives a response's text as the inside of a JSON string."""
+
+    undecoded: bytes
+
+    def encode(
+        self, reply: Reply, plan: ReplyPlan, read: TensorReader
+    ) -> tuple[_TextProgress, Sequence[Buffer]]:
+        hit_length = read_text(reply, read, _FINISH_REASON) == b"length"
+        tokens = read_count(reply, read, INPUT_TOKENS), read_count(reply, read, OUTPUT_TOKENS)
+        new = read_text(reply, read, TEXT_OUTPUT)
+        data = self.undecoded + new
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        return _TextProgress(len(new), data[used:], hit_length, *tokens), [_escaped(text)]
+
+
+class PlainTextCompletion:
+    """The `StreamFormat` that wraps a model's text in OpenAI's JSON."""
+
+    def __init__(self, spec: ModelSpec, fields: Fields) -> None:
         self._streams = fields.get("stream", False)
-        self._streams_usage = fields.get("stream_options", {}).get("include_usage", False)
-        self._counts = counts_tokens(spec, INPUT_TOKENS) and counts_tokens(spec, OUTPUT_TOKENS)
-        if self._streams_usage and not self._counts:
-            message = (
-                f"model {spec.name!r} cannot report usage, for want of the outputs "
-                f"{INPUT_TOKENS!r} and {OUTPUT_TOKENS!r}; leave out 'include_usage'"
-            )
-            raise FieldError("stream_options", message)
-        outputs = [one.name for one in spec.outputs if one.name in (TEXT_OUTPUT, _FINISH_REASON)]
-        outputs += [INPUT_TOKENS, OUTPUT_TOKENS] if self._counts else []
-        self.request = flat_request(target, _inputs(target, fields), *outputs)
+        self._streams_usage = _streams_usage(fields)
+        self._counts = _counts(spec)
         self._head = {
             "id": f"cmpl-{secrets.token_hex(16)}",
             "object": "text_completion",
             "created": int(time.time()),
             "model": spec.name,
         }
-        # A character's bytes may be split between two responses.
-        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self._kept = bytearray()  # The text so far, if the completion is not streamed.
+        self._undecoded = b""
+        self._kept = bytearray()  # The escaped text so far, if the completion is not streamed.
+        self._kept_bytes = 0  # Its size before it was escaped.
         self._finish_reason = "stop"
         self._input_tokens = self._output_tokens = 0
 
-    def encode(self, reply: Reply, read: TensorReader) -> bytes:
+    def next_job(self) -> EncodeJob[_TextProgress]:
+        return _EscapeText(self._undecoded)
+
+    def absorb(self, result: _TextProgress, data: bytes) -> Sequence[Buffer]:
         """Take in one response, which has only new text. Return a chunk if there is one to send."""
-        if read_text(reply, read, _FINISH_REASON) == b"length":
+        if result.hit_length:
             self._finish_reason = "length"
-        self._input_tokens = read_count(reply, read, INPUT_TOKENS) or self._input_tokens
-        self._output_tokens += read_count(reply, read, OUTPUT_TOKENS)
-        data = read_text(reply, read, TEXT_OUTPUT)
+        self._input_tokens = result.input_tokens or self._input_tokens
+        self._output_tokens += result.output_tokens
+        self._undecoded = result.undecoded
         if self._streams:
-            text = self._decode(data)
-            return self._document([_choice(text, None)]) if text else b""
-        if len(self._kept) + len(data) > MAX_WHOLE_BYTES:
+            return self._with_text([data], None) if data else []
+        if self._kept_bytes + result.size_bytes > MAX_WHOLE_BYTES:
             message = f"the completion is over {MAX_WHOLE_BYTES} bytes long; set 'stream' to true"
             raise ShoalError(message, Code.INVALID_ARG)
+        self._kept_bytes += result.size_bytes
         self._kept += data
-        return b""
+        return []
 
-    def finish(self) -> list[bytes]:
-        """Return the whole response, or else the chunks that end the stream."""
-        choices = [_choice(self._decode(self._kept, True), self._finish_reason)]
-        if not self._streams:
-            return [self._document(choices, with_usage=self._counts)]
-        usage = [self._document([], with_usage=True)] if self._streams_usage else []
-        return [self._document(choices), *usage]
+    def finish(self) -> list[Sequence[Buffer]]:
+        """Return the parts of the whole response, or else of each chunk that ends the stream."""
+        text = [memoryview(self._kept), _escaped(self._undecoded.decode(errors="replace"))]
+        with_usage = self._counts and not self._streams
+        last = self._with_text(text, self._finish_reason, with_usage)
+        return [last, [self._document([], with_usage=True)]] if self._streams_usage else [last]
 
-    def _document(self, choices: list[dict[str, object]], with_usage: bool = False) -> bytes:
+    def _with_text(
+        self, text: Sequence[Buffer], finish_reason: str | None, with_usage: bool = False
+    ) -> Sequence[Buffer]:
+        """Return a document with one choice, in parts, so that a long text is not copied here."""
+        choice = {"index": 0, "text": "", "logprobs": None, "finish_reason": finish_reason}
+        before, key, after = self._document([choice], with_usage).rpartition(b'"text":"')
+        return [before + key, *text, after]
+
+    def _document(self, choices: Sequence[object], with_usage: bool) -> bytes:
         document = self._head | {"choices": choices}
         if with_usage:
             document["usage"] = {
@@ -113,8 +158,16 @@ class PlainTextCompletion:
         return msgspec.json.encode(document)
 
 
-def _choice(text: str, finish_reason: str | None) -> dict[str, object]:
-    return {"index": 0, "text": text, "logprobs": None, "finish_reason": finish_reason}
+def _escaped(text: str) -> Buffer:
+    return memoryview(msgspec.json.encode(text))[1:-1]
+
+
+def _streams_usage(fields: Fields) -> bool:
+    return bool(fields.get("stream_options", {}).get("include_usage"))
+
+
+def _counts(spec: ModelSpec) -> bool:
+    return counts_tokens(spec, INPUT_TOKENS) and counts_tokens(spec, OUTPUT_TOKENS)
 
 
 def _inputs(target: TargetVersion, fields: Fields) -> dict[str, object]:

@@ -1,8 +1,13 @@
 """This frontend's copy of the catalog: the models and versions that are being served."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Final
 
+from msgspec import structs
+
+from shoal.config.datatypes import BYTES
+from shoal.config.model import ModelSpec
 from shoal.config.request_checks import RequestChecker
 from shoal.config.traffic import default_shares, take_turns
 from shoal.errors import Code, ShoalError, quote
@@ -23,6 +28,22 @@ class TargetVersion:
         self.unavailable_reason = entry.unavailable_reason
         self.hashed = entry.hashed  # Whether its inputs need digests, for the response cache.
         self.checker = RequestChecker(entry.spec)
+        self.takes_bytes = any(one.datatype == BYTES for one in entry.spec.inputs)
+
+    @cached_property
+    def signature(self) -> ModelSpec:
+        """The spec without all that decoding a request has no use for, such as labels."""
+        spec = self.spec
+        return ModelSpec(
+            spec.name,
+            "",
+            spec.max_batch_size,
+            spec.inputs,
+            tuple(structs.replace(one, labels=()) for one in spec.outputs),
+            decoupled=spec.decoupled,
+            sequences=spec.sequences,
+            splits_oversized=spec.splits_oversized,
+        )
 
 
 class ServedModel:
@@ -95,6 +116,16 @@ class FrontendCatalog:
         model = self._models.get(name)
         targets = model.replaced_versions if model else []
         return [one for one in targets if not version or str(one.version) == _unpadded(version)]
+
+    def candidates(self, name: str, version: str) -> list[TargetVersion]:
+        """Return all that `choose` or `replaced_versions` might, without advancing the split."""
+        if (model := self._models.get(name)) is None:
+            return []
+        found = model.defaults
+        if version:
+            target = model.targets.get(_unpadded(version))
+            found = [target] if target else []
+        return found + self.replaced_versions(name, version) if model.replaced_versions else found
 
     def names(self) -> list[str]:
         """Return the names of the models that have a version to serve."""

@@ -8,6 +8,7 @@ import asyncio
 import os
 import select
 import socket
+import weakref
 from collections.abc import Callable
 from typing import Final
 
@@ -15,8 +16,8 @@ from shoal.ipc.channel import ChannelClosedError
 from shoal.ipc.memory_socket import receive_packet, send_packet
 from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, RetireSegment, SegmentGrant
-from shoal.ipc.shm.arena import MemoryFullError
-from shoal.ipc.shm.segments import SharedMemory
+from shoal.ipc.shm.arena import Block, MemoryFullError
+from shoal.ipc.shm.segments import SegmentMapping, SharedMemory
 
 # Returns the bytes of a tensor that is in shared memory, as `FrontendMemory.read` does.
 TensorReader = Callable[[TensorRef], bytes | memoryview]
@@ -26,6 +27,12 @@ STALLED: Final = "the scheduler is not responding"
 # The timeout is several short waits, so that a freeze of the whole machine uses up only one.
 _WAITS: Final = 12
 _WAIT_MS: Final = 250
+
+
+def descriptor_of(block: Block) -> int:
+    """Return a writable descriptor of the segment that a block of a frontend's arena lies in."""
+    assert isinstance(block.view.obj, SegmentMapping)
+    return block.view.obj.descriptor
 
 
 class FrontendMemory(SharedMemory):
@@ -42,6 +49,7 @@ class FrontendMemory(SharedMemory):
         self._readable.register(memory_socket, select.POLLIN)
         self._abandoned: ReserveSegment | OpenSegment | None = None  # The call that timed out.
         self._max_waits = _WAITS
+        self.reserves_pages = True  # Whether a new segment is given its pages at once.
 
     def expect_stall(self, stalled: bool) -> None:
         """Shorten the timeout while the scheduler is known to be stalled."""
@@ -52,6 +60,12 @@ class FrontendMemory(SharedMemory):
             self._abandoned = None
             self._loop.remove_reader(self._socket.fileno())
         super().close()
+
+    def _map_new(self, writable: int, size_bytes: int, reserve: bool = True) -> SegmentMapping:
+        mapping = super()._map_new(writable, size_bytes, self.reserves_pages)
+        mapping.descriptor = os.dup(writable)
+        weakref.finalize(mapping, os.close, mapping.descriptor)
+        return mapping
 
     def _call(
         self, call: ReserveSegment | OpenSegment, sent: int | None = None

@@ -4,8 +4,11 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from typing import Final, Protocol
+
+from msgspec import structs
 
 from shoal.errors import Code
 from shoal.frontend.scheduler_client.catalog import FrontendCatalog
@@ -30,6 +33,7 @@ from shoal.ipc.messages.inference import (
 from shoal.ipc.messages.memory import ForgetSegment, TrimArena
 from shoal.ipc.reports.models import Refusal
 from shoal.ipc.shm.arena import Arena, Block, MemoryFullError
+from shoal.ipc.shm.blocks import MAX_SHARED_SEGMENT_BYTES
 from shoal.ipc.shm.pieces import blocks_of
 from shoal.ipc.shm.segment_check import allocation_error
 from shoal.log.logs import change_logging
@@ -58,7 +62,7 @@ class ReplyReceiver(Protocol):
     """Gets the replies to one request."""
 
     def on_reply(self, reply: Reply) -> None:
-        """Handle a reply. Its outputs can be read from shared memory only until this returns."""
+        """Handle a reply. Its outputs can be read only until this returns, unless it is held."""
 
 
 class TraceObserver(Protocol):
@@ -127,6 +131,41 @@ class SchedulerSession:
     def free(self, block: Block) -> None:
         """Free a block that was never sent. Only the scheduler can free one that was."""
         self._arena.free(block.id)
+
+    def allocate_unreserved(self, size_bytes: int) -> Block:
+        """As `allocate`, but a block that needs a large segment to itself may have no pages yet.
+
+        Unless the caller gives it all its pages, it must be freed with `free_unreserved`.
+        """
+        self.memory.reserves_pages = size_bytes <= MAX_SHARED_SEGMENT_BYTES
+        try:
+            return self.allocate(size_bytes)
+        finally:
+            self.memory.reserves_pages = True
+
+    def free_unreserved(self, block: Block) -> None:
+        """Free a block, and retire its segment if that may lack pages, so that none reuses it."""
+        self.free(block)
+        if len(block.view) > MAX_SHARED_SEGMENT_BYTES:
+            with suppress(ChannelClosedError):  # The arena is never used again.
+                self._arena.trim(urgent=True)
+
+    def hold(self, reply: Reply) -> Reply:
+        """Inside `on_reply`: return a copy whose outputs stay readable until it is released.
+
+        The outputs move to the copy, so that they are not acknowledged when `on_reply` returns.
+        """
+        held = structs.replace(reply)
+        reply.outputs = []
+        return held
+
+    def release(self, held: Reply) -> None:
+        """Acknowledge the outputs of a reply from `hold`. A second call does nothing."""
+        outputs, held.outputs = held.outputs, []
+        if outputs and self.open:
+            self._frame.released += blocks_of(outputs)
+            if not self._flush_scheduled:
+                self._flush_soon()
 
     def require_room_for_details(self) -> None:
         """Raise if the pipe is backed up. Parameters go through the pipe, unlike tensors."""

@@ -7,6 +7,7 @@ from shoal.config.server.tracing import Tracing
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import Buffer
 from shoal.frontend.inference.http_call import HttpInferCall
+from shoal.frontend.inference.offloader import Offloader
 from shoal.frontend.inference.service import Decode, Inference, ReceiverT, SubmitTraced
 from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.parameters import Headers
@@ -18,8 +19,10 @@ from shoal.frontend.tracing.tracer import Tracer
 class TracingInference(Inference):
     """Samples each request, and wraps a sampled one in a `RootSpan`."""
 
-    def __init__(self, settings: Settings, link: SchedulerLink, tracing: Tracing) -> None:
-        super().__init__(settings, link)
+    def __init__(
+        self, settings: Settings, link: SchedulerLink, offloader: Offloader, tracing: Tracing
+    ) -> None:
+        super().__init__(settings, link, offloader)
         self._tracer = Tracer(tracing, settings.id)
 
     def begin(

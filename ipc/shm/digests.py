@@ -14,6 +14,11 @@ def digest_of(content: bytes | memoryview, secret: bytes) -> bytes:
     return hmac.digest(secret, content, "sha256")
 
 
+def new_digest(secret: bytes) -> hmac.HMAC:
+    """Return an object that gives the same as `digest_of`, for content that comes in slices."""
+    return hmac.new(secret, digestmod="sha256")
+
+
 def add_digests(tensors: Iterable[TensorRef], block: memoryview, secret: bytes) -> None:
     """Set the digest of each tensor. `block` is a view of the block that they all lie in."""
     for tensor in tensors:

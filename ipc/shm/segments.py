@@ -37,6 +37,7 @@ class SegmentMapping(mmap.mmap):
 
     is_released = False
     file: os.stat_result  # Lets a forked child find the private descriptor that `mmap` keeps.
+    descriptor: int  # A writable one, to lend to a codec helper. Only a frontend's own have it.
     # Set by code that has pinned the pages for a GPU, and must unpin them. It is called once, on
     # any thread, while the pages are still mapped.
     on_release: Callable[["SegmentMapping"], None] | None = None
@@ -101,9 +102,7 @@ class SharedMemory:
                 grant, _ = self._call(ReserveSegment(size_bytes), readable)
                 if grant.refusal:
                     raise MemoryFullError(grant.refusal)
-                # With its pages reserved, a full /dev/shm is an error here and not SIGBUS later.
-                os.posix_fallocate(writable, 0, size_bytes)
-                mapping = _map_file(writable, size_bytes, _MAP_FLAGS, _WRITABLE)
+                mapping = self._map_new(writable, size_bytes)
         except (OSError, ValueError, MemoryError, posix_ipc.Error) as error:
             if grant is not None:
                 send_packet(self._socket, RetireSegment(grant.segment))
@@ -138,6 +137,22 @@ class SharedMemory:
             self.forget(segment)
         self._socket.close()
 
+    def open_file(self, segment: int) -> int:
+        """Return a read-only descriptor of another's segment, which the caller must close."""
+        _, descriptor = self._call(OpenSegment(segment))
+        if descriptor is None:  # The kernel drops a descriptor that the receiver has no room for.
+            raise MemoryFullError("the server has run out of file descriptors")
+        return descriptor
+
+    def _map_new(self, writable: int, size_bytes: int, reserve: bool = True) -> SegmentMapping:
+        """Size and map a new segment. Without `reserve`, its writer must reserve the pages."""
+        if not reserve:
+            os.ftruncate(writable, size_bytes)
+            return _map_file(writable, size_bytes, mmap.MAP_SHARED, _WRITABLE)
+        # With its pages reserved, a full /dev/shm is an error here and not SIGBUS later.
+        os.posix_fallocate(writable, 0, size_bytes)
+        return _map_file(writable, size_bytes, _MAP_FLAGS, _WRITABLE)
+
     def _read_piece(self, piece: TensorPiece) -> memoryview:
         return self.read(TensorRef("", "", (), piece.block, piece.offset, piece.size_bytes))
 
@@ -149,9 +164,7 @@ class SharedMemory:
         return view
 
     def _map(self, segment: int, flags: int, protection: int) -> SegmentMapping:
-        _, descriptor = self._call(OpenSegment(segment))
-        if descriptor is None:  # The kernel drops a descriptor that the receiver has no room for.
-            raise MemoryFullError("the server has run out of file descriptors")
+        descriptor = self.open_file(segment)
         try:
             return _map_file(descriptor, 0, flags, protection)
         except OSError as error:

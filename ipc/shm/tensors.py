@@ -69,19 +69,43 @@ def split_bytes(data: bytes | memoryview, count: int) -> list[bytes]:
     data = bytes(data)
     elements = []
     end = 0
+    try:
+        for _ in range(count):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            elements.append(data[start:end])
+    except struct.error:
+        end = -1
+    if end != len(data):
+        raise _misfit(data, count)
+    return elements
+
+
+def check_bytes(data: bytes | memoryview, count: int) -> None:
+    """Raise as `split_bytes` would, without copying any element."""
+    end = 0
+    try:
+        for _ in range(count):
+            end += _LENGTH.size + _LENGTH.unpack_from(data, end)[0]
+    except struct.error:
+        end = -1
+    if end != len(data):
+        raise _misfit(data, count)
+
+
+def _misfit(data: bytes | memoryview, count: int) -> ValueError:
+    """Find where data that is not exactly `count` elements goes wrong."""
+    end = 0
     for index in range(count):
         start = end + _LENGTH.size
         if start > len(data):
-            raise ValueError(f"the data ends after {index} of {count} elements")
+            return ValueError(f"the data ends after {index} of {count} elements")
         end = start + _LENGTH.unpack_from(data, end)[0]
         if end > len(data):
-            raise ValueError(
+            return ValueError(
                 f"element {index} declares {end - start} bytes, but {len(data) - start} are left"
             )
-        elements.append(data[start:end])
-    if end < len(data):
-        raise ValueError(f"{len(data) - end} bytes are left over after {count} elements")
-    return elements
+    return ValueError(f"{len(data) - end} bytes are left over after {count} elements")
 
 
 def read_array(data: bytes | memoryview, datatype: str, shape: Shape) -> Array:

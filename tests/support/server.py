@@ -267,8 +267,13 @@ class Server:
         if "frontend" in self.process.args:
             supervised = not self._notifies  # Then the main process's child is the arbiter.
             arbiters = psutil.Process(self.pid).children() if supervised else []
-            return [one for one in self.descendants() if one not in arbiters]
+            others = {*arbiters, *self.helpers()}
+            return [one for one in self.descendants() if one not in others]
         return self._running("shoal.frontend", is_child=False)
+
+    def helpers(self):
+        """Return the frontends' codec helpers."""
+        return self._running("shoal.frontend.offload", is_child=False)
 
     def shared_bytes(self):
         """Return the total size of the shared memory segments that the scheduler keeps open."""

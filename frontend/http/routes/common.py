@@ -1,35 +1,36 @@
 """What the routes share: the received request, and reading and writing JSON."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 import falcon
-import msgspec
 import orjson
 from falcon.asgi import Request, Response
 from msgspec import Struct
 
-from shoal.errors import ShoalError
-from shoal.frontend.inference.codec.compression import decompress, is_compressed
-from shoal.frontend.inference.codec.document import parse_json
+from shoal.frontend.inference.bodies import RequestBody
+from shoal.frontend.inference.codec.compression import is_compressed
+from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
+from shoal.frontend.inference.offloader import Offloader
+from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.management.audit import CallOrigin
-from shoal.frontend.statuses import JSON
+from shoal.frontend.statuses import JSON, HttpError
 
 # Shoal adds these keys to the ASGI scope.
 RECEIVED: Final = "shoal.received"  # The request, as a `ReceivedRequest`.
 SENT_HEADERS: Final = "shoal.sent_headers"  # The headers in their original letter case.
 NAMED_MODEL: Final = "shoal.model"  # Set by a route that finds the model's name in the body.
-
-_Form = TypeVar("_Form")
+# Shoal's worker puts this key in a `receive` event in place of "body", to save a copy.
+UPLOAD: Final = "shoal.upload"
 
 
 class ReceivedRequest(Struct):
     """A request whose body has arrived in full."""
 
-    body: bytes
+    body: bytes | memoryview | Upload
     headers: list[tuple[bytes, bytes]]  # In the client's letter case, if the server preserves it.
     disconnected: Callable[[], Awaitable[Any]]  # Returns when the client has gone.
+    offloader: Offloader
 
 
 class BaseResource:
@@ -53,29 +54,24 @@ def origin_of(request: Request) -> CallOrigin:
     return CallOrigin.at(request.scope.get("client"), received_of(request).headers)
 
 
-async def read_body(request: Request, limit_bytes: int) -> bytes:
-    """Return the body, decompressed. Call it only once for a request.
+def open_body(request: Request, limit_bytes: int) -> RequestBody:
+    """Return the body, to be entered at once with `async with`. Call it only once for a request.
 
     The `ReceivedRequest` gives up its reference, so that a queued request keeps no copy.
     """
     received = received_of(request)
+    compressed = is_compressed(request.get_header("Content-Encoding"))
     body, received.body = received.body, b""
-    if is_compressed(request.get_header("Content-Encoding")):
-        return await asyncio.to_thread(decompress, body, limit_bytes)
-    return body
+    return RequestBody(received.offloader, body, compressed, limit_bytes)
 
 
-def read_document(body: bytes, form: type[_Form]) -> _Form:
-    """Parse the JSON body of a management request into `form`.
-
-    A blank body counts as an empty object. So do `null` and `[]`, which is how Go and PHP write an
-    empty map.
-    """
-    document = parse_json(body) if body.strip(b"\0 \t\r\n") else None
-    try:
-        return msgspec.convert({} if document in (None, []) else document, form)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise ShoalError(f"the request is malformed: {error}") from None
+async def read_body(request: Request, limit_bytes: int) -> bytes:
+    """Return the decompressed body of a management call that has only a few settings to carry."""
+    async with open_body(request, limit_bytes) as body:
+        if body.text_cost.needs_helper:
+            limit = f"{MAX_INLINE_TEXT_BYTES} bytes, which is the limit for this route"
+            raise HttpError(413, f"the request's body is larger than {limit}")
+        return await body.read_inline()
 
 
 def answer_json(response: Response, document: object) -> None:

@@ -4,7 +4,7 @@ from falcon.asgi import Request, Response
 
 from shoal.config.server.settings import Settings
 from shoal.errors import Code
-from shoal.frontend.http.routes.common import BaseResource, read_body, received_of
+from shoal.frontend.http.routes.common import BaseResource, open_body, received_of
 from shoal.frontend.http.routes.responses import ResponseReader
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.statuses import JSON
@@ -16,9 +16,10 @@ class _BaseGenerateResource(BaseResource):
         self._inference = inference
 
     async def _start(self, request: Request, model: str, version: str) -> ResponseReader:
-        body = await read_body(request, self._limit_bytes)
         headers = received_of(request).headers
-        return ResponseReader(self._inference.generate(model, version, headers, body), request)
+        async with open_body(request, self._limit_bytes) as body:
+            responses = await self._inference.generate(model, version, headers, body)
+        return ResponseReader(responses, request)
 
 
 class GenerateResource(_BaseGenerateResource):

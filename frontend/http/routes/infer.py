@@ -4,21 +4,17 @@ Those are mostly compressed requests, and those that ask for a compressed reply.
 """
 
 import asyncio
-from typing import Final
 
 from falcon.asgi import Request, Response
 
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError
-from shoal.frontend.http.routes.common import BaseResource, read_body, received_of
-from shoal.frontend.inference.codec.compression import choose_encoding, compress
+from shoal.frontend.http.routes.common import BaseResource, open_body, received_of
+from shoal.frontend.inference.codec.compression import choose_encoding
 from shoal.frontend.inference.codec.reply import BINARY, EncodedReply
 from shoal.frontend.inference.codec.request import JSON_LENGTH
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.statuses import JSON
-
-# Compressing this much takes about a millisecond. Larger replies are compressed on a thread.
-_INLINE_COMPRESSION_BYTES: Final = 64 << 10
 
 
 class InferResource(BaseResource):
@@ -29,20 +25,18 @@ class InferResource(BaseResource):
     async def on_post(
         self, request: Request, response: Response, model: str, version: str = ""
     ) -> None:
-        reply = await self._infer(request, model, version)
-        body = reply.body
-        if encoding := choose_encoding(request.get_header("Accept-Encoding") or ""):
-            if len(body) <= _INLINE_COMPRESSION_BYTES:
-                body = compress(body, encoding)
-            else:
-                body = await asyncio.to_thread(compress, body, encoding)
+        encoding = choose_encoding(request.get_header("Accept-Encoding") or "")
+        reply = await self._infer(request, model, version, encoding)
+        if encoding:
             response.set_header("Content-Encoding", encoding)
         if reply.json_length is not None:
             response.set_header(JSON_LENGTH, str(reply.json_length))
         response.content_type = JSON if reply.json_length is None else BINARY
-        response.data = body
+        response.data = reply.body
 
-    async def _infer(self, request: Request, model: str, version: str) -> EncodedReply:
+    async def _infer(
+        self, request: Request, model: str, version: str, encoding: str | None
+    ) -> EncodedReply:
         received = received_of(request)
         outcome: asyncio.Future[EncodedReply | Exception] = asyncio.Future()
 
@@ -50,14 +44,17 @@ class InferResource(BaseResource):
             if not outcome.done():
                 outcome.set_result(result)
 
-        call = self._inference.infer(
-            model,
-            version,
-            received.headers,
-            request.get_header(JSON_LENGTH),
-            await read_body(request, self._limit_bytes),
-            settle,
-        )
+        async with open_body(request, self._limit_bytes) as body:
+            call = self._inference.infer(
+                model,
+                version,
+                received.headers,
+                request.get_header(JSON_LENGTH),
+                body.upload,
+                settle,
+                body.inflate_bytes,
+                encoding,
+            )
         disconnected = asyncio.ensure_future(received.disconnected())
         disconnected.add_done_callback(lambda _: settle(ShoalError("cancelled", Code.CANCELLED)))
         try:

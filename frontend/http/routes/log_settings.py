@@ -9,8 +9,8 @@ from shoal.frontend.http.routes.common import (
     answer_json,
     origin_of,
     read_body,
-    read_document,
 )
+from shoal.frontend.inference.codec.document import read_document
 from shoal.frontend.management.audit import Action, AuditedCall, SettingsPolicy
 from shoal.frontend.management.log_settings import change_log_settings
 from shoal.frontend.scheduler_client.link import SchedulerLink

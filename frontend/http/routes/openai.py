@@ -1,7 +1,6 @@
 """OpenAI's routes, under /v1."""
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 from falcon.asgi import App, Request, Response
@@ -12,15 +11,14 @@ from shoal.frontend.http.routes.common import (
     NAMED_MODEL,
     BaseResource,
     answer_json,
-    read_body,
+    open_body,
     received_of,
 )
-from shoal.frontend.http.routes.responses import ResponseReader, ResponseSource
+from shoal.frontend.http.routes.responses import ResponseReader
 from shoal.frontend.inference.service import Inference
 from shoal.frontend.openai.capabilities import describe_model, list_models
-from shoal.frontend.openai.completions import Completion
-from shoal.frontend.openai.embeddings import Embeddings
-from shoal.frontend.openai.fields import Fields, read_chat, read_completion, read_embedding
+from shoal.frontend.openai.completions import read_completion_fields, start_completion
+from shoal.frontend.openai.embeddings import Embeddings, read_embedding_call
 from shoal.frontend.openai.model_requests import ModelRequests
 from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.statuses import JSON
@@ -32,15 +30,9 @@ def add_openai_routes(
     models = _OpenAiModelsResource(link)
     app.add_route("/v1/models", models)
     app.add_route("/v1/models/{model}", models)
-    app.add_route(
-        "/v1/completions", _OpenAiInferResource(settings, inference, read_completion, Completion)
-    )
-    app.add_route(
-        "/v1/chat/completions", _OpenAiInferResource(settings, inference, read_chat, Completion)
-    )
-    app.add_route(
-        "/v1/embeddings", _OpenAiInferResource(settings, inference, read_embedding, Embeddings)
-    )
+    app.add_route("/v1/completions", _CompletionResource(settings, inference, is_chat=False))
+    app.add_route("/v1/chat/completions", _CompletionResource(settings, inference, is_chat=True))
+    app.add_route("/v1/embeddings", _EmbeddingsResource(settings, inference))
 
 
 class _OpenAiModelsResource(BaseResource):
@@ -59,27 +51,42 @@ class _OpenAiModelsResource(BaseResource):
 
 
 class _OpenAiInferResource(BaseResource):
-    """A route that runs a model. `read` parses the body, and `start` begins the inference."""
+    """The base of the routes that run a model."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        inference: Inference,
-        read: Callable[[bytes], Fields],
-        start: Callable[[ModelRequests, Fields], ResponseSource],
-    ) -> None:
+    def __init__(self, settings: Settings, inference: Inference) -> None:
         self._limit_bytes = settings.http_max_input_size
         self._inference = inference
-        self._read = read
-        self._start = start
+
+    def _requests_to(self, model: str, request: Request) -> ModelRequests:
+        request.scope[NAMED_MODEL] = model
+        return ModelRequests(self._inference, model, received_of(request).headers)
+
+    async def _answer(self, reader: ResponseReader, model: str, response: Response) -> None:
+        response.data = await reader.single_response(model, Code.INTERNAL)
+        response.content_type = JSON
+
+
+class _CompletionResource(_OpenAiInferResource):
+    def __init__(self, settings: Settings, inference: Inference, is_chat: bool) -> None:
+        super().__init__(settings, inference)
+        self._is_chat = is_chat
 
     async def on_post(self, request: Request, response: Response) -> None:
-        fields = self._read(await read_body(request, self._limit_bytes))
-        model = request.scope[NAMED_MODEL] = fields["model"]
-        calls = ModelRequests(self._inference, model, received_of(request).headers)
-        reader = ResponseReader(self._start(calls, fields), request)
+        async with open_body(request, self._limit_bytes) as body:
+            fields = await read_completion_fields(body, self._is_chat)
+            requests = self._requests_to(fields["model"], request)
+            completion = await start_completion(requests, fields, body, self._is_chat)
+        reader = ResponseReader(completion, request)
         if fields.get("stream"):
             await reader.stream_to(response)
         else:
-            response.data = await reader.single_response(model, Code.INTERNAL)
-            response.content_type = JSON
+            await self._answer(reader, fields["model"], response)
+
+
+class _EmbeddingsResource(_OpenAiInferResource):
+    async def on_post(self, request: Request, response: Response) -> None:
+        async with open_body(request, self._limit_bytes) as body:
+            call = await read_embedding_call(body)
+        model = call.result.model
+        embeddings = Embeddings(self._requests_to(model, request), call)
+        await self._answer(ResponseReader(embeddings, request), model, response)

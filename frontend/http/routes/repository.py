@@ -1,23 +1,22 @@
 """Triton's model repository extension: index, load and unload."""
 
-import base64
 from typing import TypeVar
 
 from falcon.asgi import Request, Response
 from msgspec import Struct
 
 from shoal.config.server.settings import Settings
-from shoal.errors import ShoalError, quote
 from shoal.frontend.http.routes.common import (
     BaseResource,
     answer_json,
+    open_body,
     origin_of,
     read_body,
-    read_document,
 )
-from shoal.frontend.inference.codec.document import Parameters
+from shoal.frontend.inference.codec.document import read_document
 from shoal.frontend.management.audit import Action, AuditedCall
-from shoal.frontend.management.repository import load, read_index, unload
+from shoal.frontend.management.load_bodies import ChangeBody, read_load
+from shoal.frontend.management.repository import read_index, send_load, unload
 from shoal.frontend.scheduler_client.link import SchedulerLink
 
 _Body = TypeVar("_Body")
@@ -25,10 +24,6 @@ _Body = TypeVar("_Body")
 
 class _IndexBody(Struct):
     ready: bool = False
-
-
-class _ChangeBody(Struct):
-    parameters: Parameters | None = None
 
 
 class _RepositoryResource(BaseResource):
@@ -49,21 +44,13 @@ class IndexResource(_RepositoryResource):
 class LoadResource(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
         with AuditedCall(Action.LOAD, origin_of(request), model=model):
-            parameters = (await self._read(request, _ChangeBody)).parameters or {}
-            await load(self._link, model, parameters, _read_file)
+            async with open_body(request, self._limit_bytes) as body:
+                command = await read_load(model, body)
+            await send_load(self._link, command)
 
 
 class UnloadResource(_RepositoryResource):
     async def on_post(self, request: Request, response: Response, model: str) -> None:
         with AuditedCall(Action.UNLOAD, origin_of(request), model=model):
-            parameters = (await self._read(request, _ChangeBody)).parameters or {}
+            parameters = (await self._read(request, ChangeBody)).parameters or {}
             await unload(self._link, model, parameters)
-
-
-def _read_file(key: str, value: object) -> bytes:
-    if not isinstance(value, str):
-        raise ShoalError(f"parameter {quote(key)} must be a string")
-    try:
-        return base64.b64decode("".join(value.split()), validate=True)
-    except ValueError:
-        raise ShoalError(f"parameter {quote(key)} is not valid base64") from None

@@ -12,6 +12,7 @@ from shoal.frontend.statuses import error_reply
 
 _EVENT_STREAM: Final = "text/event-stream; charset=utf-8"
 _CHUNK_BYTES: Final = 64 << 10  # Waiting events are joined into chunks of about this size.
+_MAX_COPIED_BYTES: Final = 1 << 20  # A larger event is sent as it is, in a chunk of its own.
 
 
 class ResponseSource(Protocol):
@@ -95,19 +96,24 @@ class _ServerSentEvents:
         self._rest = rest
         self._path = path
         self._on_close = on_close
+        self._pieces: list[bytes] = []  # What is left to send of a large event, last piece first.
 
     def __aiter__(self) -> "_ServerSentEvents":
         return self
 
     async def __anext__(self) -> bytes:
+        if self._pieces:
+            return self._pieces.pop()
         responses, path = self._rest, self._path
         first, self._first = self._first, None
         chunk = bytearray()
         while (result := first or await responses.take()) is not None:
             first = None
-            chunk += b"data: %s\n\n" % (
-                result if isinstance(result, bytes) else error_reply(result, path).body
-            )
+            data = result if isinstance(result, bytes) else error_reply(result, path).body
+            if len(data) > _MAX_COPIED_BYTES:
+                self._pieces = [b"\n\n", data]
+                return bytes(chunk + b"data: ")
+            chunk += b"data: %s\n\n" % data
             if len(chunk) >= _CHUNK_BYTES or not responses.has_more_now:
                 return bytes(chunk)
         raise StopAsyncIteration

@@ -12,8 +12,8 @@ from shoal.frontend.http.routes.common import (
     answer_json,
     origin_of,
     read_body,
-    read_document,
 )
+from shoal.frontend.inference.codec.document import read_document
 from shoal.frontend.management import shared_memory
 from shoal.frontend.management.audit import Action, AuditedCall
 from shoal.frontend.scheduler_client.link import SchedulerLink

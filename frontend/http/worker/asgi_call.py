@@ -6,7 +6,7 @@ from typing import Final, Protocol
 
 from shoal.frontend.buffers import ReplyAccount, current_reply_account
 from shoal.frontend.http.app import Application, Event
-from shoal.frontend.http.routes.common import NAMED_MODEL, RECEIVED, SENT_HEADERS
+from shoal.frontend.http.routes.common import NAMED_MODEL, RECEIVED, SENT_HEADERS, UPLOAD
 from shoal.frontend.http.worker.reader import HttpRequest, split_target
 from shoal.frontend.http.worker.transports import reset
 from shoal.frontend.inference.uploads import Upload
@@ -38,14 +38,16 @@ class AsgiCall:
     """
 
     def __init__(self, app: Application, request: HttpRequest, connection: Responder) -> None:
+        self._scope = _scope(request, connection.transport)
         body = request.body
-        self._body: bytes | None = bytes(body.view) if isinstance(body, Upload) else body
+        self._body: bytes | Upload | None = body.take() if isinstance(body, Upload) else body
         self._connection = connection
         self._start: Event = {}
         self._parts: list[bytes] = []
         self._streaming = False
-        self._scope = _scope(request, connection.transport)
         self._task = asyncio.create_task(self._run(app, self._scope))
+        if isinstance(upload := self._body, Upload):  # Its route may never take it over.
+            self._task.add_done_callback(lambda _: upload.close())
 
     @property
     def model(self) -> str:
@@ -84,6 +86,8 @@ class AsgiCall:
 
     async def _receive(self) -> Event:
         body, self._body = self._body, None
+        if isinstance(body, Upload):
+            return {"type": "http.request", UPLOAD: body}
         if body is not None:
             return {"type": "http.request", "body": body}
         if not self._parts:

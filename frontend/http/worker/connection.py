@@ -22,6 +22,7 @@ from shoal.frontend.inference.codec.compression import choose_encoding
 from shoal.frontend.inference.codec.reply import BINARY, EncodedReply
 from shoal.frontend.inference.codec.request import JSON_LENGTH
 from shoal.frontend.inference.uploads import Upload
+from shoal.frontend.offload.pacing import SLICE_BYTES, slices
 from shoal.frontend.parameters import Headers
 from shoal.frontend.statuses import JSON, error_reply
 
@@ -94,6 +95,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._half_closed = False  # The client has shut down its sending side.
         # `eof_received` has already written the next reply's first bytes.
         self._prefix_sent = False
+        self._sending: asyncio.Task[None] | None = None  # Writes a large reply over TLS.
         self._unsent_bytes = 0  # How much of the write buffer is charged to `reply_account`.
 
     @property
@@ -276,7 +278,11 @@ class HttpConnection(asyncio.BufferedProtocol):
             chunked = not self._request.is_http_10
             if len(data) > SMALL_BYTES:
                 framed = (b"%x\r\n" % len(data), data, b"\r\n")
-                self._write_large(framed if chunked else (data,), len(data))
+                pieces = framed if chunked else (data,)
+                if self._is_slow_to_encrypt(data):
+                    await self._write_in_slices(pieces)
+                else:
+                    self._write_large(pieces, len(data))
             else:
                 self.transport.write(b"%x\r\n%s\r\n" % (len(data), data) if chunked else data)
         if self._write_blocked:
@@ -359,9 +365,17 @@ class HttpConnection(asyncio.BufferedProtocol):
                 self._respond_with_inference,
             )
         except Exception as error:
-            self._respond_with_error(error)
+            # A client that pipelines bad requests could otherwise keep the loop for many of them.
+            if self._app.offloader.pacer.has_time():
+                self._respond_with_error(error)
+            else:
+                asyncio.get_running_loop().call_soon(self._respond_late, request, error)
         finally:
             request.close()
+
+    def _respond_late(self, request: HttpRequest, error: Exception) -> None:
+        if self._request is request:
+            self._respond_with_error(error)
 
     def _fast_path_model(self, request: HttpRequest) -> tuple[str, str] | None:
         """Return the model and version if this is an `/infer` request that can bypass Falcon."""
@@ -407,6 +421,10 @@ class HttpConnection(asyncio.BufferedProtocol):
             head += b"Connection: keep-alive\r\n\r\n" if request.is_http_10 else b"\r\n"
         if len(body) <= _MAX_JOINED_BYTES:
             transport.write(head + body)
+        elif self._is_slow_to_encrypt(body):
+            self._streaming = True
+            self._sending = asyncio.create_task(self._send_in_slices((head, body), keep_alive))
+            return
         else:
             self._write_large((head, body), len(body))
         self._replied(keep_alive)
@@ -416,6 +434,29 @@ class HttpConnection(asyncio.BufferedProtocol):
         self.transport.writelines(pieces)
         if size_bytes > SMALL_BYTES and self.transport.get_write_buffer_size():
             self._count_unsent(size_bytes)
+
+    def _is_slow_to_encrypt(self, data: bytes) -> bool:
+        return len(data) > SLICE_BYTES and self.transport.get_extra_info("ssl_object") is not None
+
+    async def _send_in_slices(self, pieces: tuple[bytes, ...], keep_alive: bool) -> None:
+        await self._write_in_slices(pieces)
+        self._streaming, self._sending = False, None
+        if not self.transport.is_closing():
+            self._replied(keep_alive and not self._server.stopping)
+
+    async def _write_in_slices(self, pieces: tuple[bytes, ...]) -> None:
+        """As `_write_large`, for TLS, which encrypts all that it is given before it returns."""
+        size_bytes = sum(map(len, pieces))
+        self._count_unsent(size_bytes)
+        for piece in pieces:
+            for part in slices(len(piece)):
+                await self._app.offloader.pacer.wait()
+                if self.transport.is_closing():
+                    return
+                self.transport.write(memoryview(piece)[part])
+                self._count_unsent(size_bytes)
+        if not self.transport.get_write_buffer_size():
+            self._uncount_unsent()
 
     def _count_unsent(self, size_bytes: int) -> None:
         if (more_bytes := size_bytes - self._unsent_bytes) > 0:

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from shoal.errors import ShoalError
 from shoal.frontend.http.routes.guard import RouteGuard
+from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
 from shoal.frontend.inference.uploads import (
     MAX_HEAD_BYTES,
     MAX_HEADERS,
@@ -179,11 +180,14 @@ class RequestReader:
         if not self._parser.should_upgrade():
             body = b"".join(self._parts)
             self._parts.clear()
-            if self._chunks:
-                body = self._take_chunks() + body
-            self._uploads.check_size(len(body))
+            self._uploads.check_size(len(self._chunks) + len(body))
             self._progressed = True
-            self._finish(body)
+            if self._chunks:
+                chunks = self._take_chunks()
+                chunks += body
+                self._finish(self._uploads.keep(memoryview(chunks)))
+            else:
+                self._finish(body)
 
     def _decline_upgrade(self) -> bytes:
         """Return the current head without its Upgrade header, to be parsed again.
@@ -212,8 +216,10 @@ class RequestReader:
             return
         size_bytes = int(length.strip().lstrip(b"0"))  # llhttp has checked that this is a number.
         self._uploads.check_size(size_bytes)
-        # Only a body with uncompressed binary tensors is worth receiving into shared memory.
-        tail_offset = request.fields.get(JSON_LENGTH_FIELD, b"")
+        # Shared memory is worth it for uncompressed binary tensors, and for JSON that a helper will
+        # read there.
+        is_large = size_bytes > MAX_INLINE_TEXT_BYTES
+        tail_offset = request.fields.get(JSON_LENGTH_FIELD, b"0" if is_large else b"")
         for_arena = tail_offset.isdigit() and len(tail_offset) < 20
         if for_arena and b"content-encoding" not in request.fields:
             upload = Upload(self._uploads, size_bytes, self._link.current, int(tail_offset))
@@ -230,8 +236,8 @@ class RequestReader:
         self._bytes_without_progress = 0
         self._finish(upload)
 
-    def _take_chunks(self) -> bytes:
-        chunks, self._chunks = bytes(self._chunks), bytearray()
+    def _take_chunks(self) -> bytearray:
+        chunks, self._chunks = self._chunks, bytearray()
         self._uploads.refund(len(chunks))
         return chunks
 

@@ -11,7 +11,7 @@ from shoal.errors import ShoalError
 from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.shm.tensors import DTYPES, join_bytes
 
-# The limit is on all rows together, because formatting each class blocks the event loop.
+# The limit is on all rows together, because each class is formatted in Python.
 MAX_CLASSES: Final = 1 << 20
 
 

@@ -22,7 +22,7 @@ def is_compressed(content_encoding: str | None) -> bool:
     return encoding in _WINDOW_BITS
 
 
-def decompress(data: bytes, limit_bytes: int) -> bytes:
+def decompress(data: bytes | memoryview, limit_bytes: int) -> bytes:
     """Decompress a body. It never allocates more than the limit, however well the data packs."""
     members: list[bytes] = []  # A gzip file may be several compressed members, end to end.
     room_bytes = limit_bytes

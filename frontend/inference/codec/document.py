@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Final, NoReturn
+from typing import Annotated, Any, Final, NoReturn, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,7 +20,7 @@ from msgspec import Struct
 from shoal.errors import ShoalError, quote
 
 MAX_DEPTH: Final = 100
-# These two limits bound how many Python objects a body can create, which blocks the event loop.
+# These two limits bound how many Python objects a body can create.
 MAX_ARRAYS: Final = 1 << 22
 MAX_FIELDS: Final = 1 << 16  # Objects and their keys, together.
 
@@ -39,6 +39,7 @@ _DIGITS_AS_ZEROS: Final = bytes.maketrans(b"123456789E", b"000000000e")
 _PADDING: Final = "\0 \t\r\n"  # A client in C may send its string's closing NUL.
 
 Parameters = dict[str, Any] | tuple[()]  # PHP writes an empty map as `[]`.
+_Form = TypeVar("_Form")
 
 
 class HugeNumber:
@@ -121,6 +122,19 @@ def parse_json(text: bytes, on_huge: Callable[[str], object] = _refuse_huge) -> 
         return json.loads(decoded, parse_float=read_float if _may_overflow(text) else None)
     except ValueError as error:
         raise ShoalError(f"the request's body is not valid JSON: {error}") from None
+
+
+def read_document(body: bytes, form: type[_Form]) -> _Form:
+    """Parse the JSON body of a management request into `form`.
+
+    A blank body counts as an empty object. So do `null` and `[]`, which is how Go and PHP write an
+    empty map.
+    """
+    document = parse_json(body) if body.strip(_PADDING.encode()) else None
+    try:
+        return msgspec.convert({} if document in (None, []) else document, form)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ShoalError(f"the request is malformed: {error}") from None
 
 
 def materialize(value: Any) -> Any:

@@ -12,7 +12,6 @@ from shoal.config.request_checks import RequestChecker
 from shoal.config.shapes import fits
 from shoal.errors import ShoalError, quote
 from shoal.frontend.inference.codec.document import HugeNumber, WireInput, parse_json
-from shoal.frontend.inference.codec.reply import without_spare_capacity
 from shoal.frontend.inference.codec.request import DecodedRequest
 from shoal.frontend.inference.codec.values import from_json, to_json
 from shoal.frontend.parameters import read_details
@@ -70,7 +69,7 @@ def encode_generate(model: str, request_id: str, reply: Reply, read: TensorReade
             document[tensor.name] = values
         else:  # One element is written without its brackets.
             document[tensor.name] = msgspec.Raw(msgspec.json.encode(values)[1:-1])
-    return without_spare_capacity(msgspec.json.encode(document))
+    return msgspec.json.encode(document)
 
 
 def _flatten(value: object) -> list[object]:

@@ -14,7 +14,6 @@ from shoal.frontend.inference.codec.values import Values, json_with_nan, to_json
 from shoal.ipc.messages.inference import Reply, TensorRef
 
 BINARY: Final = "application/octet-stream"
-_TRIMMED_BYTES: Final = 4 << 20  # From this size, `without_spare_capacity` makes a copy.
 
 
 @final
@@ -63,6 +62,14 @@ _encode: Final = msgspec.json.Encoder().encode
 def encode_reply(
     reply: Reply, plan: ReplyPlan, read: Callable[[TensorRef], Buffer]
 ) -> EncodedReply:
+    text, tail = reply_parts(reply, plan, read)
+    return EncodedReply(b"".join([text, *tail]), len(text)) if tail else EncodedReply(text)
+
+
+def reply_parts(
+    reply: Reply, plan: ReplyPlan, read: Callable[[TensorRef], Buffer]
+) -> tuple[bytes, list[Buffer]]:
+    """Return a reply's JSON, and the tensors of its binary tail, which are not copied."""
     outputs = []
     tail = []
     for tensor in plan.in_order(reply.outputs) if plan.forms else reply.outputs:
@@ -85,14 +92,4 @@ def encode_reply(
     text = _encode(
         _JsonReply(plan.spec.name, f"{reply.version}", outputs, plan.request_id, parameters)
     )
-    if tail:
-        return EncodedReply(b"".join([text, *tail]), len(text))
-    return EncodedReply(text if len(text) < _TRIMMED_BYTES else without_spare_capacity(text))
-
-
-def without_spare_capacity(text: bytes) -> bytes:
-    """Copy a large result of msgspec's into memory of exactly its size.
-
-    msgspec over-allocates by up to half, and the budget for unread replies would not count that.
-    """
-    return text if len(text) < _TRIMMED_BYTES else bytes(memoryview(text))
+    return text, tail

@@ -13,9 +13,10 @@ from shoal.errors import ShoalError, quote
 from shoal.frontend.client_shm.regions import REGION, Regions, RegionWindow
 from shoal.frontend.inference.codec.document import WireInput, WireOutput, parse_request
 from shoal.frontend.inference.codec.values import from_json
+from shoal.frontend.offload.blocks import PackedBlock
 from shoal.frontend.parameters import read_count, read_details, read_flag
 from shoal.ipc.messages.inference import RequestDetails
-from shoal.ipc.shm.tensors import join_bytes, split_bytes
+from shoal.ipc.shm.tensors import check_bytes, join_bytes
 
 JSON_LENGTH: Final = "Inference-Header-Content-Length"
 
@@ -46,6 +47,10 @@ class DecodedRequest(Struct, gc=False):
     # The inputs that lie in the client's own shared memory (`client_shm/`), by index. Their
     # `contents` are empty until the request is submitted.
     windows: dict[int, RegionWindow] | None = None
+    # The rest is set by the `Offloader`, for a request whose costly steps it has already taken.
+    block: PackedBlock | None = None  # Has all the contents, those from `windows` too.
+    digests: list[bytes] | None = None  # Of each input.
+    hashing_ns: int = 0
 
 
 _BINARY: Final = OutputForm(binary=True)
@@ -140,7 +145,7 @@ def check_content(tensor: WireInput, content: Buffer) -> None:
         return
     count = math.prod(tensor.shape)
     try:
-        split_bytes(content, count)
+        check_bytes(content, count)
     except ValueError as error:
         raise ShoalError(f"input {tensor.name!r} is not {count} BYTES elements: {error}") from None
 

@@ -18,7 +18,7 @@ def test_the_error_of_an_unwritable_reply_keeps_none_of_its_outputs_alive():
     session = SimpleNamespace(memory=SimpleNamespace(read=lambda tensor: unread.pop().data))
     plan = ReplyPlan(ModelSpec("m", "python", 0, (), ()), "", None, OutputForm())
     results = []
-    call = HttpInferCall(b"", None, {}, results.append).on_submitted(1, session, plan)
+    call = HttpInferCall(b"", None, {}, results.append, None, "m").on_submitted(1, session, plan)
     call.on_reply(Reply(1, [TensorRef("y", "BYTES", (1,), 0, 0, 5)]))
     (error,) = results
     assert error.message.startswith("output 'y' is not UTF-8")
@@ -29,7 +29,7 @@ def test_a_tracer_hears_of_a_reply_that_cannot_be_encoded():
     session = SimpleNamespace(memory=SimpleNamespace(read=lambda tensor: b"\1\0\0\0\xff"))
     plan = ReplyPlan(ModelSpec("m", "python", 0, (), ()), "", None, OutputForm())
     results, noted = [], []
-    call = HttpInferCall(b"", None, {}, results.append).on_submitted(1, session, plan)
+    call = HttpInferCall(b"", None, {}, results.append, None, "m").on_submitted(1, session, plan)
     call.report_errors_to(noted.append)
     call.on_reply(Reply(1, [TensorRef("y", "BYTES", (1,), 0, 0, 5)]))
     assert noted == results

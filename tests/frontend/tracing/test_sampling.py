@@ -7,7 +7,7 @@ import pytest
 
 from shoal.config.server.tracing import TraceRule, Tracing
 from shoal.errors import ShoalError
-from shoal.frontend.http.routes.common import read_document
+from shoal.frontend.inference.codec.document import read_document
 from shoal.frontend.management.trace_settings import describe_tracing, read_trace_changes
 from shoal.frontend.tracing.sampling import Sampler, parent_in
 from shoal.ipc.reports.traces import TraceContext

@@ -1,13 +1,13 @@
 """A body on each of OpenAI's routes, for each kind of model, as far as its input tensors."""
 
 import json
-from types import SimpleNamespace
 
 from shoal.config.datatypes import BYTES
 from shoal.config.model import TensorSpec
-from shoal.frontend.openai.completions import Completion
-from shoal.frontend.openai.embeddings import Embeddings
-from shoal.frontend.openai.fields import read_chat, read_completion, read_embedding
+from shoal.frontend.client_shm.regions import Regions
+from shoal.frontend.openai.completions import completion_request
+from shoal.frontend.openai.embeddings import DecodeTextBatch, ReadEmbedding
+from shoal.frontend.openai.fields import read_chat, read_completion
 from tests.fuzz.json_words import JSON_WORDS
 from tests.fuzz.models import assert_fit_for_a_worker, attempt, elements_of, target
 
@@ -37,22 +37,15 @@ FOUND = []
 
 
 def check(data):
-    for read in (read_completion, read_chat, read_embedding):
+    for read in (read_completion, read_chat):
         if fields := attempt(read, data):
             for model in MODELS:
-                start = start_embeddings if read is read_embedding else Completion
-                attempt(start, calls_to(model, fields), fields)
-
-
-def start_embeddings(calls, fields):
-    calls.start(Embeddings(calls, fields)._next_batch)
-
-
-def calls_to(model, fields):
-    def start(translate):
-        request = translate(model).request
-        assert_fit_for_a_worker(request, model)
-        if model is RELAY:
-            assert [json.loads(one) for one in elements_of(request.contents[0])] == [fields]
-
-    return SimpleNamespace(start=start)
+                if request := attempt(completion_request, model, fields):
+                    assert_fit_for_a_worker(request, model)
+                if request and model is RELAY:
+                    assert [json.loads(one) for one in elements_of(request.contents[0])] == [fields]
+    if call := attempt(ReadEmbedding(0).run, [data]):
+        job = DecodeTextBatch(0, list(map(len, call[1])))
+        for model in MODELS:
+            if request := attempt(job.decode, b"".join(call[1]), model, Regions()):
+                assert_fit_for_a_worker(request, model)

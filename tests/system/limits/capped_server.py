@@ -5,7 +5,7 @@ import re
 import resource
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.backends import write_model
@@ -22,6 +22,7 @@ PROCESS_CAP_BYTES = 4 << 30  # Enforced by the kernel, so a failing test spares 
 CAPPED = ["prlimit", f"--data={PROCESS_CAP_BYTES}"]
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # Or the cap would count its buffers for each core.
 NOISE_BYTES = 16 * MIB
+NEW_HELPER_BYTES = 48 * MIB  # About what a codec helper takes before its first job.
 
 _IDENTITY = """backend: "identity"
 input {{ name: "INPUT0" data_type: TYPE_{0} dims: -1 }}
@@ -81,10 +82,12 @@ def within(server, memory_bytes):
     The server must also stay ready throughout. With `pytest -s` this prints the figures that the
     manual's page on limits gives.
     """
-    pids = [server.pid, *(one.pid for one in server.frontends() + server.workers())]
-    for pid in pids:
-        Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
-    before = [_peak_bytes(pid) for pid in pids]
+    processes = server.frontends() + server.workers()
+    before = {pid: _reset_peak(pid) for pid in (server.pid, *(one.pid for one in processes))}
+    helpers_before = {}
+    for helper in server.helpers():
+        with suppress(OSError, TypeError):  # An idle helper may exit at any moment.
+            helpers_before[helper.pid] = _reset_peak(helper.pid)
     over, waits_s = threading.Event(), [0.0]
 
     def bystander():
@@ -95,10 +98,21 @@ def within(server, memory_bytes):
 
     with stopping_callers([in_thread(bystander)], over):
         yield
-    growth_bytes = max(_peak_bytes(pid) - old for pid, old in zip(pids, before, strict=True))
-    print(f" grew by {growth_bytes / MIB:.0f} MiB; others waited up to {max(waits_s):.1f} s")
+    growths_bytes = [_peak_bytes(pid) - old for pid, old in before.items()]
+    for helper in server.helpers():
+        with suppress(OSError, TypeError):
+            old = helpers_before.get(helper.pid, NEW_HELPER_BYTES)
+            growths_bytes.append(_peak_bytes(helper.pid) - old)
+    growth_bytes = max(growths_bytes)
+    print(f" grew by {growth_bytes / MIB:.0f} MiB; others waited up to {max(waits_s):.2f} s")
     assert growth_bytes <= memory_bytes + NOISE_BYTES
+    assert "codec helper" not in server.log  # None has died or overrun.
     assert server.infer("gated", tensor("x", "UINT8", [1], [7])).outputs == {"y": [7]}
+
+
+def _reset_peak(pid):
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return _peak_bytes(pid)
 
 
 def _peak_bytes(pid):

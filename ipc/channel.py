@@ -42,19 +42,20 @@ class Channel:
     def send(self, frame: Frame) -> bool:
         """Return whether it was all written. If not, call `flush` once `writing` is writable."""
         payload = _encode(frame)
-        if len(payload) + len(self._unsent) > MAX_FRAME_BYTES:
-            raise ChannelClosedError(f"more than {MAX_FRAME_BYTES} bytes are unsent")
+        if self._unsent or len(payload) > _READ_BYTES:  # One write will not do, so copy it once.
+            if len(payload) + len(self._unsent) > MAX_FRAME_BYTES:
+                raise ChannelClosedError(f"more than {MAX_FRAME_BYTES} bytes are unsent")
+            self._unsent += _LENGTH.pack(len(payload))
+            self._unsent += payload
+            return self.flush()
         data = _LENGTH.pack(len(payload)) + payload
-        if not self._unsent:
-            try:
-                sent_bytes = self._writer.write(data) or 0
-            except OSError:
-                sent_bytes = 0  # `flush` will meet the same error, and report it.
-            if sent_bytes == len(data):
-                return True
-            self._unsent += memoryview(data)[sent_bytes:]
-        else:
-            self._unsent += data
+        try:
+            sent_bytes = self._writer.write(data) or 0
+        except OSError:
+            sent_bytes = 0  # `flush` will meet the same error, and report it.
+        if sent_bytes == len(data):
+            return True
+        self._unsent += data[sent_bytes:]
         return self.flush()
 
     def flush(self) -> bool:

@@ -202,7 +202,7 @@ def infer_cost(
         if allows_regions:
             tensor_bytes, is_in_arena = tensor_bytes + MAX_INLINE_COPY_BYTES, False
     elif has_strings or allows_regions:
-        elements, region_bytes = _declared_sizes(bytes(body[:text_bytes]))
+        elements, region_bytes = _declared_sizes(body[:text_bytes])
         tensor_bytes, is_in_arena = tensor_bytes + region_bytes, is_in_arena and not region_bytes
     return request_cost(
         targets,
@@ -213,7 +213,7 @@ def infer_cost(
     )
 
 
-def _declared_sizes(text: bytes) -> tuple[int, int]:
+def _declared_sizes(text: Buffer) -> tuple[int, int]:
     """Return how many BYTES elements a request declares, and how many bytes in regions."""
     elements = region_bytes = 0
     with suppress(ShoalError):

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from typing import cast
 
 import msgspec
 from msgspec import Struct
@@ -24,18 +25,25 @@ async def read_load(model: str, body: RequestBody) -> LoadModel:
     if not body.text_cost.needs_helper:
         return _parse(model, await body.read_inline())
     output = await body.read_in_helper(_ReadLoad(model, body.inflate_bytes))
-    return msgspec.msgpack.decode(output.data, type=LoadModel)
+    upload = msgspec.msgpack.decode(output.data, type=_ModelUpload)
+    return LoadModel(model, upload.config_json, cast(dict[str, bytes], upload.files))
+
+
+class _ModelUpload(Struct):
+    config_json: str
+    files: dict[str, memoryview]  # Decoding these copies nothing, and they are sent as `bytes` are.
 
 
 class _ReadLoad(Job[None]):
-    """Gives the command as its one part, since that is as large as its files."""
+    """Gives a `_ModelUpload` as its one part, since that is too large for a result."""
 
     model: str
     inflate_bytes: int
 
     def run(self, inputs: Sequence[Buffer]) -> tuple[None, Sequence[Buffer]]:
         command = _parse(self.model, bytes(inflated(inputs[0], self.inflate_bytes)))
-        return None, [msgspec.msgpack.encode(command)]
+        files = {path: memoryview(content) for path, content in command.files.items()}
+        return None, [msgspec.msgpack.encode(_ModelUpload(command.config_json, files))]
 
 
 def _parse(model: str, text: bytes) -> LoadModel:

@@ -30,9 +30,13 @@ _SHALLOW_BYTES: Final = 2 * MAX_DEPTH  # Valid JSON this short cannot be nested 
 # gets a parser of its own.
 _KEPT_PARSER_BYTES: Final = 8 << 20
 _FEW_FIELDS: Final = 1000
+_SCANNED_BYTES: Final = (
+    32 << 10
+)  # A slice this size stays in the fastest cache while it is searched.
 # Maps an opening bracket to +1 and a closing one to -1, as signed bytes.
 _DEPTH_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_MARKS: Final = bytes(set(range(256)) - set(b'[{]}:"'))
+_OPEN_ARRAY, _OPEN_OBJECT, _COLON = b"[{:"
 _INPUT_KEYS: Final = ("name", "datatype", "shape", "parameters")
 _TENSOR_PATH: Final = re.compile(r"\$\.(input|output)s\[(\d+)\]")
 _DIGITS_AS_ZEROS: Final = bytes.maketrans(b"123456789E", b"000000000e")
@@ -78,7 +82,7 @@ _decode_small: Final = msgspec.json.Decoder(WireRequest).decode
 _parsers: Final = [simdjson.Parser()]
 
 
-def parse_request(text: bytes) -> WireRequest:
+def parse_request(text: bytes | memoryview) -> WireRequest:
     """Parse the JSON of an `/infer` request.
 
     An input's `data` may be a simdjson array that points into the shared parser's buffer. Drop it
@@ -86,15 +90,18 @@ def parse_request(text: bytes) -> WireRequest:
     """
     try:
         if (size_bytes := len(text)) <= _SMALL_BYTES:
+            if not isinstance(text, bytes):
+                text = bytes(text)
             if size_bytes > _SHALLOW_BYTES and text.count(b"[") + text.count(b"{") > MAX_DEPTH:
                 _check_structure(text)
             if not text.isascii():
                 text.decode()  # msgspec does not check the UTF-8 of fields that it skips.
             return _decode_small(text)
-        return msgspec.convert(_parse_all_but_data(text.rstrip(b"\0")), WireRequest)
+        stripped = text if text[-1] else bytes(text).rstrip(b"\0")
+        return msgspec.convert(_parse_all_but_data(stripped), WireRequest)
     except (msgspec.DecodeError, ShoalError, ValueError, RuntimeError, TypeError, KeyError):
         pass
-    document = parse_json(text, HugeNumber)
+    document = parse_json(bytes(text), HugeNumber)
     try:
         return msgspec.convert(document, WireRequest)
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -154,7 +161,7 @@ def _may_overflow(text: bytes) -> bool:
     return b"0e000" in digits or b"0" * 200 in digits
 
 
-def _parse_all_but_data(text: bytes) -> dict[str, Any]:
+def _parse_all_but_data(text: bytes | memoryview) -> dict[str, Any]:
     """Parse a request with simdjson into Python objects, leaving each input's `data` as it is."""
     _check_structure(text)
     parser = _parsers[0] if len(text) <= _KEPT_PARSER_BYTES else simdjson.Parser()
@@ -185,11 +192,11 @@ def _fields(source: Any, keys: tuple[str, ...], unread: str) -> dict[str, Any]:
     return fields
 
 
-def _check_structure(text: bytes) -> None:
+def _check_structure(text: bytes | memoryview) -> None:
     """Raise if the JSON is too deep, or has too many objects or arrays, without parsing it."""
-    if _has_few(text, b"[{", MAX_DEPTH) and _has_few(text, b":", _FEW_FIELDS):
+    if _has_few_marks(text):
         return
-    marks = _marks_outside_strings(text)
+    marks = _marks_outside_strings(bytes(text))
     # Eight bits are enough, because the depth passes the limit before it can wrap around.
     depths = np.frombuffer(marks.translate(_DEPTH_STEPS, b':"'), np.int8).cumsum(dtype=np.int8)
     if depths.max(initial=0) > MAX_DEPTH:
@@ -210,16 +217,26 @@ def _marks_outside_strings(text: bytes) -> bytes:
     return marks[~np.logical_xor.accumulate(marks == ord('"'))].tobytes()
 
 
-def _has_few(text: bytes, characters: bytes, limit: int) -> bool:
-    """Return whether these characters occur at most `limit` times in all."""
-    found = 0
-    for character in characters:  # `find` uses memchr, and is twenty times faster than `count`.
-        position = -1
-        while (position := text.find(character, position + 1)) >= 0:
-            found += 1
-            if found > limit:
+def _has_few_marks(text: bytes | memoryview) -> bool:
+    """Return whether there are too few brackets and colons for any limit to be in question."""
+    brackets = colons = 0
+    for start in range(0, len(text), _SCANNED_BYTES):
+        part = bytes(text[start : start + _SCANNED_BYTES])
+        # `in` and `find` use memchr, and are twenty times faster than `count`.
+        if _OPEN_ARRAY in part or _OPEN_OBJECT in part or _COLON in part:
+            brackets += _count(part, _OPEN_ARRAY, MAX_DEPTH) + _count(part, _OPEN_OBJECT, MAX_DEPTH)
+            colons += _count(part, _COLON, _FEW_FIELDS)
+            if brackets > MAX_DEPTH or colons > _FEW_FIELDS:
                 return False
     return True
+
+
+def _count(text: bytes, character: int, limit: int) -> int:
+    """Count a rare character, but only until the count is over the limit."""
+    found, position = 0, -1
+    while found <= limit and (position := text.find(character, position + 1)) >= 0:
+        found += 1
+    return found
 
 
 def _subject(document: Any, message: str) -> str:

@@ -13,7 +13,7 @@ from shoal.config.shapes import fits
 from shoal.errors import ShoalError, quote
 from shoal.frontend.inference.codec.document import HugeNumber, WireInput, parse_json
 from shoal.frontend.inference.codec.request import DecodedRequest
-from shoal.frontend.inference.codec.values import from_json, to_json
+from shoal.frontend.inference.codec.values import flatten, from_json, to_json
 from shoal.frontend.parameters import read_details
 from shoal.frontend.scheduler_client.segment_calls import TensorReader
 from shoal.ipc.messages.inference import Reply
@@ -77,7 +77,7 @@ def _flatten(value: object) -> list[object]:
         return [value]
     if list not in map(type, value):
         return value
-    return [leaf for item in value for leaf in _flatten(item)]
+    return flatten(value, [])
 
 
 def _nested_shape(name: str, value: list[object], dims: Shape, flat_shape: Shape) -> Shape:

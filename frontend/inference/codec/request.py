@@ -87,7 +87,7 @@ def decode_request(
             request.details, request.details_bytes = read_details("", {}, forwarded)
         return request
     text = body if json_length is None else body[:json_length]
-    wire = parse_request(text if type(text) is bytes else bytes(text))
+    wire = parse_request(text)
     request = DecodedRequest(wire.inputs, [], checker.check_inputs(wire.inputs))
     _read_contents(request, body, json_length, regions)
     parameters = wire.parameters

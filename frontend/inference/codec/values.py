@@ -59,7 +59,7 @@ def from_json(tensor: WireInput) -> bytes | memoryview:
         values = materialize(values)
     accepted, description = _ACCEPTED[datatype]
     if not accepted.issuperset(map(type, values)):
-        values = _flatten(values, [])
+        values = flatten(values, [])
         if not accepted.issuperset(map(type, values)):
             wrong = next(value for value in values if type(value) not in accepted)
             if type(wrong) is HugeNumber:
@@ -134,10 +134,11 @@ def _with_bare_names(numbers: Array) -> msgspec.Raw:
     return msgspec.Raw(text.replace(b"null", b"%b") % tuple(names.tolist()))
 
 
-def _flatten(values: list[Any], flat: list[Any]) -> list[Any]:
+def flatten(values: list[Any], flat: list[Any]) -> list[Any]:
+    """Append the values of nested lists to `flat`, and return that."""
     for value in values:
         if type(value) is list:
-            _flatten(value, flat)
+            flatten(value, flat)
         else:
             flat.append(value)
     return flat

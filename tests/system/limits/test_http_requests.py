@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import pytest
@@ -9,19 +10,37 @@ import pytest
 from shoal.config.request_checks import MAX_BYTES_ELEMENTS, MAX_ELEMENTS, MAX_PIECES
 from shoal.frontend.inference.codec.classification import MAX_CLASSES
 from shoal.frontend.inference.codec.document import MAX_ARRAYS, MAX_DEPTH, MAX_FIELDS
+from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES, MAX_HEADERS
 from shoal.frontend.openai.fields import MAX_STOPS, MAX_TEXTS
 from shoal.ipc.messages.inference import MAX_DETAILS_BYTES
 from tests.support.backends import write_model
-from tests.support.clients.raw_http import JSON_LENGTH, binary_input, exchange, head
-from tests.support.server import tensor
+from tests.support.clients.raw_http import (
+    JSON_LENGTH,
+    Client,
+    binary_input,
+    chunked,
+    exchange,
+    head,
+    post,
+)
+from tests.support.server import in_thread, tensor
 from tests.support.servers.action_models import load, option
-from tests.system.limits.capped_server import BODY_BYTES, FILL_BYTES, MIB, capped_server, within
+from tests.system.limits.capped_server import (
+    BODY_BYTES,
+    FILL_BYTES,
+    FULL_SIZE,
+    MIB,
+    capped_server,
+    within,
+)
 
 pytestmark = pytest.mark.slow
 
 VALUES = FILL_BYTES // 2  # As many as fit, with their commas.
 GZIP = {"Content-Encoding": "gzip"}
+_TENSOR = {"name": "INPUT0", "data_type": "TYPE_FP32", "dims": [1]}
+_OUTPUT = _TENSOR | {"name": "OUTPUT0"}
 BINARY_OUTPUT = b'"parameters":{"binary_data_output":true}'
 
 
@@ -104,8 +123,22 @@ def stopped(count):
     return completion(b'"prompt":"a","stop":%s' % listed(b'"x"', count))
 
 
-def zeros_and(last):
-    return listed(b"0", VALUES)[:-2] + last + b"]"
+def hashed(size_bytes):
+    """Return a request for a model that has a response cache, with a long comment to evaluate."""
+    tail = size_bytes.to_bytes(4, "little") + b"0".ljust(size_bytes, b"#")
+    text = json.dumps({"inputs": [binary_input("text_input", "BYTES", [1], len(tail))]}).encode()
+    return Request("/v2/models/cached/infer", text + tail, {JSON_LENGTH: len(text)})
+
+
+def uploaded(size_bytes):
+    config = json.dumps({"backend": "identity", "input": [_TENSOR], "output": [_OUTPUT]})
+    parameters = {"config": config, "file:1/weights": "AAAA" * (size_bytes // 4)}
+    body = json.dumps({"parameters": parameters}).encode()
+    return Request("/v2/repository/models/uploaded/load", body)
+
+
+def zeros_and(last, count=VALUES):
+    return listed(b"0", count)[:-2] + last + b"]"
 
 
 STRINGS = min(MAX_BYTES_ELEMENTS, FILL_BYTES // 4)
@@ -117,6 +150,7 @@ B, F = BODY_BYTES, FILL_BYTES
 WITHIN = {
     "binary body": (lambda: in_binary("UINT8", LARGEST, bytes(LARGEST)), 4 * B),
     "compressed body": (lambda: zipped(padded(BODY_BYTES)), 4 * B),
+    "cached binary body": (lambda: hashed(LARGEST), 8 * B),
     "JSON values": (lambda: in_json(b"INT64", VALUES, listed(b"0", VALUES)), 40 * F),
     "JSON values with a NaN": (lambda: in_json(b"FP16", VALUES, zeros_and(b"NaN")), 24 * F),
     "JSON depth": (lambda: nested(MAX_DEPTH), 24 * F),
@@ -128,6 +162,7 @@ WITHIN = {
     "generate": (lambda: generated(b"INPUT0", listed(b"0", VALUES)), 24 * F),
     "texts to embed": (lambda: embedding(MAX_TEXTS), 8 * F),
     "stop strings": (lambda: stopped(MAX_STOPS), 0),
+    "uploaded model": (lambda: uploaded(F - 1000), 8 * F),
 }
 # As in WITHIN, followed by the status and some words of the error.
 BEYOND = {
@@ -160,7 +195,9 @@ BEYOND = {
 def server(tmp_path_factory):
     datatypes = ["UINT8", "INT64", "FP16", "BYTES"]
     folder = tmp_path_factory.mktemp("http")
-    with capped_server(folder, datatypes=datatypes, text_models=True) as server:
+    flags = ["--allow-model-upload=true", f"--cache-config=local,size={MIB}"]
+    models = {"datatypes": datatypes, "text_models": True, "evaluators": ["cached"]}
+    with capped_server(folder, *flags, **models) as server:
         yield server
 
 
@@ -183,6 +220,43 @@ def test_a_request_beyond_a_limit_is_told_which(server, limit):
     assert len(reply.body) < 5000
     assert reply.status == status
     assert words in reply.body.decode()
+
+
+def test_a_chunked_body_may_be_as_large_as_any(server):
+    request = padded(BODY_BYTES)
+    sent = chunked(request.path, [request.body])
+    with within(server, 3 * B):
+        assert exchange(server, sent).status == 200
+
+
+# Each is as costly as a body can be without going to a helper, or is small and goes to one.
+_MEDIUM = (MAX_INLINE_TEXT_BYTES - 200) // 2
+CROWDS = {
+    "medium bodies": lambda: in_json(b"FP16", _MEDIUM, zeros_and(b"NaN", _MEDIUM)),
+    "medium compressed bodies": lambda: zipped(CROWDS["medium bodies"]()),
+    "medium replies": lambda: halves(MAX_INLINE_TEXT_BYTES, parameters={}),
+    "small bodies that inflate": lambda: zipped(padded(4 * MIB)),
+}
+
+
+@pytest.mark.parametrize("kind", CROWDS)
+def test_many_requests_that_end_at_once_are_all_answered(server, kind):
+    request, count = CROWDS[kind](), 200 if FULL_SIZE else 20
+    fields = [f"{name}: {value}" for name, value in request.headers.items()]
+    sent = post(request.path, request.body, *fields)
+    with within(server, 16 * MIB + count * 4 * MIB), ExitStack() as stack:
+        clients = [stack.enter_context(Client(server, sent[:-1])) for _ in range(count)]
+        for client in clients:
+            client.send(sent[-1:])
+        assert [client.reply().status for client in clients] == [200] * count
+
+
+def test_a_pipeline_of_requests_that_are_refused_at_once_is_answered(server):
+    request, count = in_json(b"FP16", 1, zeros_and(b"NaN", 900)), 20_000 if FULL_SIZE else 500
+    with within(server, 0), Client(server) as client:
+        sending = in_thread(client.send, post(request.path, request.body) * count)
+        assert [client.reply().status for _ in range(count)] == [400] * count
+        sending.result()
 
 
 def test_a_head_may_be_as_long_and_have_as_many_fields_as_its_limits(server):

@@ -1,0 +1,205 @@
+"""What may happen while a helper has a job. The tests hold it there by suspending the helper."""
+
+import json
+import signal
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
+from tests.support.backends import write_model
+from tests.support.clients.raw_http import Client, exchange, post, post_binary
+from tests.support.server import LIMIT_S, Server, alive, tensor, wait_for
+from tests.support.servers.action_models import load, option, unload
+
+pytestmark = pytest.mark.slow
+
+MIB = 1 << 20
+PATH = "/v2/models/m/infer"
+BUDGET_BYTES = 40 * MIB
+SMALLEST_ARENAS_BYTES = MIB  # What the processes keep when all their blocks are free.
+_CONFIG = """backend: "identity" version_policy {{ all {{}} }}
+input {{ name: "INPUT0" data_type: TYPE_{0} dims: -1 }}
+output {{ name: "OUTPUT0" data_type: TYPE_{0} dims: -1 }}
+"""
+
+
+def write(models, datatype="UINT8", rest=""):
+    write_model(models / "m", _CONFIG.format(datatype) + rest, {"1/.keep": "", "2/.keep": ""})
+    return models
+
+
+def large(size_bytes=2 * MAX_INLINE_TEXT_BYTES, path=PATH):
+    body = json.dumps({"inputs": [tensor("INPUT0", "UINT8", [1], [7])]}).encode()
+    return post(path, body.ljust(size_bytes))
+
+
+LARGE_REPLY = post_binary(PATH, "INPUT0", bytes(MIB))
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    models = write(tmp_path_factory.mktemp("models"))
+    flags = ["--model-control-mode=explicit", "--load-model=m", f"--shm-budget={64 * MIB}"]
+    flags += [f"--max-buffered-bytes={BUDGET_BYTES}", f"--http-max-input-size={BUDGET_BYTES}"]
+    with Server(models, *flags) as server:
+        server.models = models
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def server(shared):
+    """Afterwards it must still serve, and have neither a block nor a byte of its budget in use."""
+    yield shared
+    write(shared.models)
+    assert load(shared, "m").status == 200
+    wait_for(lambda: shared.shared_bytes() < SMALLEST_ARENAS_BYTES, "every block to be free")
+    assert exchange(shared, large(BUDGET_BYTES)).outputs == {"OUTPUT0": [7]}
+
+
+def has_unread_job(helper):
+    """A job's descriptors wait in the helper's socket until it reads them."""
+    descriptor = helper.cmdline()[-2]
+    return "scm_fds: 0" not in Path(f"/proc/{helper.pid}/fdinfo/{descriptor}").read_text()
+
+
+@contextmanager
+def in_helper(server, request):
+    """Yield a client whose request is with a suspended helper, and that helper."""
+    assert exchange(server, large()).status == 200
+    helpers = server.helpers()
+    for helper in helpers:
+        helper.suspend()
+    try:
+        with Client(server, request) as client:
+            yield client, wait_for(lambda: next(filter(has_unread_job, helpers), None), "the job")
+    finally:
+        for helper in helpers:
+            with suppress(psutil.NoSuchProcess):
+                helper.resume()
+
+
+either_direction = pytest.mark.parametrize("sent", [large(), LARGE_REPLY], ids=["request", "reply"])
+
+
+@either_direction
+def test_a_helper_that_is_killed_fails_only_its_request(server, sent):
+    with in_helper(server, sent) as (client, helper):
+        assert server.infer("m", tensor("INPUT0", "UINT8", [1], [1])).status == 200
+        helper.kill()
+        reply = client.reply()
+        assert (reply.status, "its codec helper died" in reply.error) == (500, True)
+        client.send(sent)
+        for other in server.helpers():
+            other.resume()
+        assert client.reply().status == 200
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [large(), LARGE_REPLY, large(path="/v2/models/m/generate")],
+    ids=["request", "reply", "generate"],
+)
+def test_the_job_of_a_client_that_leaves_is_ended(server, sent):
+    with in_helper(server, sent) as (client, helper):
+        before = server.statistics("m")["inference_count"]
+        client.close()
+        wait_for(lambda: not alive(helper), "the helper to be killed")
+        assert server.statistics("m")["inference_count"] == before
+
+
+def test_outputs_are_not_reused_while_a_helper_may_read_them(server):
+    with in_helper(server, LARGE_REPLY) as (client, helper):
+        ones = post_binary(PATH, "INPUT0", b"\1" * MIB, parameters={"binary_data_output": True})
+        assert [exchange(server, ones).status for _ in range(10)] == [200] * 10
+        helper.resume()
+        assert set(client.reply().outputs["OUTPUT0"]) == {0}
+
+
+def test_a_request_is_checked_against_the_release_that_a_reload_brings(server):
+    with in_helper(server, large()) as (client, helper):
+        write(server.models, "INT8")
+        assert load(server, "m").status == 200
+        helper.resume()
+        assert "has datatype 'UINT8', but model 'm' expects 'INT8'" in client.reply().error
+
+
+def test_a_request_whose_model_is_unloaded_meanwhile_is_told_so(server):
+    with in_helper(server, large()) as (client, helper):
+        unload(server, "m")
+        helper.resume()
+        assert client.reply().status == 404
+
+
+def test_large_requests_take_their_turns_in_a_traffic_split(server):
+    write(server.models, rest=option("traffic", "1=50,2=50"))
+    assert load(server, "m").status == 200
+    versions = Counter(exchange(server, large()).json["model_version"] for _ in range(6))
+    assert versions == {"1": 3, "2": 3}
+
+
+def test_a_body_that_waits_for_a_helper_stays_charged(server):
+    size_bytes = BUDGET_BYTES // 4
+    with in_helper(server, large(size_bytes)) as (client, helper):
+        refusal = exchange(server, large(BUDGET_BYTES - size_bytes + 1))
+        assert (refusal.status, "--max-buffered-bytes" in refusal.error) == (503, True)
+        helper.resume()
+        assert client.reply().status == 200
+
+
+def test_tensors_that_do_not_fit_shared_memory_are_refused_and_counted(server):
+    write(server.models, "INT64")
+    assert load(server, "m").status == 200
+    count = 5 * MIB  # Inputs may take 32 MiB.
+    body = b'{"inputs":[{"name":"INPUT0","datatype":"INT64","shape":[%d],"data":[%s0]}]}'
+    reply = server.post(PATH, body % (count, b"0," * (count - 1)))
+    assert (reply.status, "shared memory is full" in reply.error) == (503, True)
+    series = 'shoal_refusals_total{cause="memory",model="m",version="2"}'
+    wait_for(lambda: server.metrics()[series] == 1, "the refusal to be counted")
+
+
+def test_a_helper_dies_with_its_frontend(server):
+    with in_helper(server, large()) as (_, helper):
+        helper.parent().kill()
+        wait_for(lambda: not alive(helper), "the helper's end")
+    wait_for(server.ready, "the next frontend")
+
+
+@either_direction
+def test_a_stop_waits_for_the_job(tmp_path, sent):
+    with Server(write(tmp_path)) as server, in_helper(server, sent) as (client, helper):
+        (frontend,) = server.frontends()
+        server.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: all(one.raddr for one in frontend.net_connections()), "the ports to close")
+        helper.resume()
+        assert client.reply().status == 200
+        assert server.process.wait(LIMIT_S) == 0
+        wait_for(lambda: not alive(helper), "the helper's end")
+
+
+def test_a_job_outlasts_its_scheduler(tmp_path):
+    models, folder = write(tmp_path / "models"), tmp_path / "run"
+    with ExitStack() as stack:
+
+        def start_scheduler():
+            scheduler = stack.enter_context(Server(models, command="scheduler", folder=folder))
+            wait_for(lambda: server.ready("m"), "the scheduler")
+            return scheduler
+
+        server = stack.enter_context(Server(None, command="frontend", folder=folder, ready=False))
+        scheduler = start_scheduler()
+        for is_replaced, status in [(True, 200), (False, 503)]:
+            with in_helper(server, large()) as (client, helper):
+                assert helper not in server.frontends()
+                scheduler.descendants()
+                scheduler.process.kill()
+                wait_for(lambda: not server.ready(), "the loss to be noticed")
+                if is_replaced:
+                    scheduler = start_scheduler()
+                helper.resume()
+                assert client.reply().status == status
+        assert "Traceback" not in server.log

@@ -11,33 +11,49 @@ from typing import Final
 from shoal.frontend.offload.jobs import Buffer
 
 TURN_S: Final = 0.01  # Once a turn has spent this long, paced work waits for a later one.
+REST_TURNS: Final = 32
 SLICE_BYTES: Final = 1 << 20  # Copying, hashing or encrypting this takes about a millisecond.
 
+_SLOW_PIECE_S: Final = 0.0005
 _HUGE_PAGES_FROM_BYTES: Final = 32 << 20  # Below this, malloc reuses pages that it already has.
 _madvise: Final = ctypes.CDLL(None).madvise
 
 
 class Pacer:
-    """Limits how much of each turn goes to work that is too small for a helper, but adds up."""
+    """Limits how much of each turn goes to work that is too small for a helper, but adds up.
+
+    The loop accepts only one connection in a turn, so short turns are not enough: a health check
+    behind a crowd of new connections would wait for a piece of work for each. After a turn with
+    slow pieces, the pacer therefore *rests* for some turns. Those take microseconds if the loop has
+    nothing else to do, and never longer than the work took.
+    """
 
     def __init__(self) -> None:
-        self._deadline_s: float | None = None  # Set by the first question in each turn.
+        self._started_s = 0.0  # When this turn's first piece of work began.
+        self._pieces = 0  # How many this turn has had.
+        self._rest_until_s = 0.0
         self._waiting = asyncio.Lock()
 
     def has_time(self) -> bool:
-        """Return whether this turn has time left for another piece of work."""
-        if self._deadline_s is not None:
-            return monotonic() < self._deadline_s
-        self._deadline_s = monotonic() + TURN_S
-        asyncio.get_running_loop().call_soon(self._end_turn)
+        """Return whether another piece of work may be done in this turn."""
+        now_s = monotonic()
+        if now_s < self._rest_until_s or (self._pieces and now_s >= self._started_s + TURN_S):
+            return False
+        if not self._pieces:
+            self._started_s = now_s
+            asyncio.get_running_loop().call_soon(self._end_turn)
+        self._pieces += 1
         return True
 
     async def wait(self) -> None:
         """Return when a piece of work may be done. Those who must wait go in order, one a turn."""
-        if not self.has_time():
-            async with self._waiting:
+        if self.has_time():
+            return
+        async with self._waiting:
+            await asyncio.sleep(0)
+            while monotonic() < self._rest_until_s:
                 await asyncio.sleep(0)
-            self.has_time()  # The caller's work counts towards the new turn.
+        self.has_time()  # Count the piece. It goes ahead even if newcomers have used up the turn.
 
     async def copy(self, source: Buffer, target: memoryview) -> None:
         view = memoryview(source)
@@ -57,7 +73,16 @@ class Pacer:
         return builder.finish()
 
     def _end_turn(self) -> None:
-        self._deadline_s = None
+        now_s, pieces, self._pieces = monotonic(), self._pieces, 0
+        if (spent_s := now_s - self._started_s) > pieces * _SLOW_PIECE_S:
+            self._rest_until_s = now_s + min(spent_s, TURN_S)
+            self._rest(REST_TURNS)
+
+    def _rest(self, turns: int) -> None:
+        if turns and monotonic() < self._rest_until_s:
+            asyncio.get_running_loop().call_soon(self._rest, turns - 1)
+        else:
+            self._rest_until_s = 0.0
 
 
 def slices(size_bytes: int) -> Iterator[slice]:

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from shoal.frontend.offload import pacing
-from shoal.frontend.offload.pacing import SLICE_BYTES, TURN_S, BytesBuilder, Pacer
+from shoal.frontend.offload.pacing import REST_TURNS, SLICE_BYTES, TURN_S, BytesBuilder, Pacer
 
 
 @pytest.fixture
@@ -32,6 +32,21 @@ def test_work_beyond_a_turns_time_waits_in_order_while_other_callbacks_run(clock
         return events
 
     assert asyncio.run(main()) == [0, 1, "other", "other", 2, "other", 3, "other", 4, "other"]
+
+
+@pytest.mark.parametrize(("piece_s", "turns"), [(TURN_S / 2, REST_TURNS), (TURN_S / 100, 0)])
+def test_some_turns_are_left_to_others_after_slow_work_but_not_after_quick(clock, piece_s, turns):
+    async def main():
+        pacer, refusals = Pacer(), 0
+        assert pacer.has_time()
+        clock.append(piece_s)
+        await asyncio.sleep(0)
+        while not pacer.has_time():
+            refusals += 1
+            await asyncio.sleep(0)
+        return refusals
+
+    assert asyncio.run(main()) == turns
 
 
 @pytest.mark.parametrize("sizes", [[], [3, 0, 4], [SLICE_BYTES + 1], [1, 3 * SLICE_BYTES, 0, 5]])

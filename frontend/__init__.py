@@ -31,6 +31,9 @@ Then the reply comes back:
 A decoupled model gives many replies to one request. In step 6 they go to a `ResponseStream`
 (`scheduler_client/response_stream.py`), and `http/routes/responses.py` sends them as events.
 
+A request or a reply that would keep the event loop for long is first converted by a helper process
+(`offload/`), through `inference/offloader.py`. It then takes the same steps.
+
 An error at any step is a `ShoalError`, which `statuses.py` turns into an HTTP reply.
 
 `grpc/` and `openai/` decode and encode in their own ways, and share steps 4 to 6. `management/`

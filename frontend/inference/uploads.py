@@ -15,7 +15,7 @@ import numpy as np
 
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError
-from shoal.frontend.buffers import BufferBudget
+from shoal.frontend.buffers import SMALL_BYTES, BufferBudget
 from shoal.frontend.offload.blocks import BlockRange
 from shoal.frontend.scheduler_client.session import SchedulerSession
 from shoal.frontend.statuses import HttpError
@@ -56,11 +56,14 @@ class Uploads:
     def keep(self, body: "bytes | memoryview | Upload") -> "Upload":
         """Take over a whole body that must wait, and keep it charged until the result is closed.
 
-        Raises if it was not yet charged, and does not fit the budget.
+        Raises if it was not yet charged, and does not fit the budget. A small one always fits.
         """
         if isinstance(body, Upload):
             return body.take()
-        self.charge(len(body))
+        if len(body) <= SMALL_BYTES:
+            self.budget.used_bytes += len(body)
+        else:
+            self.charge(len(body))
         upload = Upload(self, 0, None, 0)
         upload.view, upload.filled_bytes = memoryview(body), len(body)
         return upload

@@ -6,6 +6,7 @@ from typing import Final
 
 from shoal.config.server.tracing import Tracing
 from shoal.errors import ShoalError
+from shoal.frontend.inference.http_call import HttpInferCall
 from shoal.frontend.parameters import Headers
 from shoal.frontend.scheduler_client.session import ReplyReceiver, SchedulerSession
 from shoal.frontend.tracing.export import SpanExporter
@@ -112,13 +113,16 @@ class RootSpan:
         self._session.expect(self._request, self)
 
     def on_reply(self, reply: Reply) -> None:
-        assert self._receiver is not None
+        receiver = self._receiver
+        assert receiver is not None
         if reply.failure is not None:
             self.note_error(reply.failure.as_error())
         try:
-            self._receiver.on_reply(reply)
+            receiver.on_reply(reply)
         finally:
-            if reply.final:
+            if isinstance(receiver, HttpInferCall) and receiver.task is not None:
+                receiver.task.add_done_callback(lambda _: self._end())  # Encoding may yet fail.
+            elif reply.final:
                 self._end()
 
     def fail(self, error: Exception) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError
-from shoal.frontend.buffers import DEFAULT_BYTES
+from shoal.frontend.buffers import DEFAULT_BYTES, SMALL_BYTES
 from shoal.frontend.http.worker.reader import RequestReader
 from shoal.frontend.inference import uploads as limits
 from shoal.frontend.inference.uploads import MAX_ARENA_BYTES, Upload, Uploads
@@ -164,6 +164,18 @@ def test_a_body_that_overdraws_the_account_is_refused_and_refunded():
     assert caught.value.code is Code.UNAVAILABLE
     rig.reader.close()
     rig.uploads.refund(DEFAULT_BYTES - 10)
+    rig.assert_holds_nothing()
+
+
+def test_a_body_that_must_wait_is_charged_but_a_small_one_is_never_refused():
+    rig = Rig()
+    rig.uploads.charge(DEFAULT_BYTES)
+    with pytest.raises(ShoalError, match="--max-buffered-bytes"):
+        rig.uploads.keep(bytes(SMALL_BYTES + 1))
+    kept = rig.uploads.keep(bytes(SMALL_BYTES))
+    assert rig.uploads.budget.used_bytes == DEFAULT_BYTES + SMALL_BYTES
+    kept.close()
+    rig.uploads.refund(DEFAULT_BYTES)
     rig.assert_holds_nothing()
 
 

@@ -8,13 +8,14 @@ import gc
 import mmap
 import os
 import resource
+import select
 import socket
 import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Final, TypeVar
 
 import msgspec
 
@@ -34,9 +35,12 @@ from shoal.frontend.offload.jobs import (
 )
 from shoal.frontend.offload.pacing import BytesBuilder
 from shoal.ipc.lifeline import die_when_closed
-from shoal.ipc.messages.inference import TensorPiece
+from shoal.ipc.shm.blocks import MAX_SHARED_SEGMENT_BYTES
 from shoal.ipc.shm.pieces import Assembler
 from shoal.linux.heap import reuse_large_buffers
+
+_KEPT_MAPPINGS: Final = 4
+_KEEP_MAPPED_MS: Final = 500
 
 _Message = TypeVar("_Message")
 
@@ -47,8 +51,14 @@ class _JobRunner:
     def __init__(self, sock: socket.socket, memory_bytes: int) -> None:
         self._socket = sock
         self._memory_bytes = memory_bytes
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
+        # The latest segments by inode, oldest first. Bodies keep arriving in the same few.
+        self._mapped: dict[int, memoryview] = {}
 
     def run_one(self) -> None:
+        if self._mapped and not self._readable.poll(_KEEP_MAPPED_MS):
+            self._mapped.clear()  # An idle helper must not keep a dead process's segments alive.
         start = self._receive_message(JobStart)
         inputs = self._receive_inputs(start)
         try:
@@ -74,39 +84,27 @@ class _JobRunner:
         return JobError(encode_text(traceback.format_exc()[-MAX_RESULT_BYTES // 8 :]))
 
     def _receive_inputs(self, start: JobStart) -> list[Buffer]:
-        """Map the inputs that lie in shared memory, and receive the others.
-
-        The mappings last for one job, so an idle helper keeps no segment alive.
-        """
-        pieces = [piece for one in start.inputs for piece in one.pieces]
-        files = [
-            self._map([piece for piece in pieces if piece.block == index])
-            for index in range(start.files)
-        ]
-
-        def read(piece: TensorPiece) -> memoryview:
-            view, first = files[piece.block]
-            return view[piece.offset - first :][: piece.size_bytes]
-
-        assemble = Assembler(read).assemble
+        """Map the inputs that lie in shared memory, and receive the others."""
+        files = [self._map_next_file() for _ in range(start.files)]
+        assemble = Assembler(lambda one: files[one.block][one.offset :][: one.size_bytes]).assemble
         return [
             assemble(one.datatype, one.pieces) if one.pieces else self._receive(one.size_bytes)
             for one in start.inputs
         ]
 
-    def _map(self, pieces: list[TensorPiece]) -> tuple[memoryview, int]:
-        """Map the part of the next file that has these pieces. Return it, and where it starts."""
+    def _map_next_file(self) -> memoryview:
         descriptor = self._receive_descriptor()
-        first = min(piece.offset for piece in pieces) // mmap.PAGESIZE * mmap.PAGESIZE
-        size_bytes = max(piece.offset + piece.size_bytes for piece in pieces) - first
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         try:
-            if not size_bytes:  # To `mmap`, that would mean the whole file.
-                return memoryview(b""), first
-            mapping = mmap.mmap(descriptor, size_bytes, flags, mmap.PROT_READ, offset=first)
-            return memoryview(mapping), first
+            inode = os.fstat(descriptor).st_ino
+            view = self._mapped.pop(inode, None)
+            view = view or memoryview(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ))
         finally:
             os.close(descriptor)
+        if len(view) <= MAX_SHARED_SEGMENT_BYTES:
+            self._mapped[inode] = view
+            if len(self._mapped) > _KEPT_MAPPINGS:
+                del self._mapped[next(iter(self._mapped))]
+        return view
 
     def _write(self, parts: Sequence[Buffer], offsets: list[int]) -> PartsWritten:
         """Write through the descriptor, which makes a full /dev/shm an error and not SIGBUS."""

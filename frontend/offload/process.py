@@ -92,6 +92,9 @@ class HelperProcess:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SLICE_BYTES)
         self._exited = asyncio.Event()
         self._loop.add_reader(self._pidfd, self._reap)
+        # Watched all the time, because `sock_recv_into` would take six system calls for each wait.
+        self._readable = asyncio.Event()
+        self._loop.add_reader(self._socket.fileno(), self._readable.set)
 
     @property
     def is_running(self) -> bool:
@@ -138,9 +141,11 @@ class HelperProcess:
     def _reap(self) -> None:
         if not self._exited.is_set():
             self._loop.remove_reader(self._pidfd)
+            self._loop.remove_reader(self._socket.fileno())
             os.close(self._pidfd)
             self._kill_and_reap()
             self._exited.set()
+            self._readable.set()
 
     def _kill_and_reap(self) -> None:
         with self._process:  # Leaving closes the lifeline, and waits.
@@ -221,17 +226,16 @@ class HelperProcess:
     async def _receive(self, size_bytes: int) -> bytes:
         builder, done = BytesBuilder(size_bytes), 0
         while done < size_bytes:
-            if done:
-                await asyncio.sleep(0)
-            # Leaving the block releases the view, which would otherwise make `finish` copy.
-            with builder.view[done : done + SLICE_BYTES] as room:
-                try:
-                    count = self._socket.recv_into(room)
-                except BlockingIOError:
-                    count = await self._loop.sock_recv_into(self._socket, room)
+            try:
+                count = self._socket.recv_into(builder.view[done : done + SLICE_BYTES])
+            except BlockingIOError:
+                self._readable.clear()
+                await self._readable.wait()
+                continue
             if not count:
                 raise ConnectionResetError
-            done += count
+            if (done := done + count) < size_bytes:
+                await asyncio.sleep(0)
         return builder.finish()
 
 

@@ -162,6 +162,13 @@ def test_tensors_that_do_not_fit_shared_memory_are_refused_and_counted(server):
     wait_for(lambda: server.metrics()[series] == 1, "the refusal to be counted")
 
 
+def test_an_idle_helper_maps_no_segment(server):
+    assert exchange(server, LARGE_REPLY).status == exchange(server, large()).status == 200
+    maps = [Path(f"/proc/{helper.pid}/maps") for helper in server.helpers()]
+    assert maps
+    wait_for(lambda: all("/dev/shm/" not in one.read_text() for one in maps), "them to be unmapped")
+
+
 def test_a_helper_dies_with_its_frontend(server):
     with in_helper(server, large()) as (_, helper):
         helper.parent().kill()

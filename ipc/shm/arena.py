@@ -240,7 +240,11 @@ class Arena:
         """Double the arena, with room for a few more blocks like this one."""
         held_bytes = sum(h.size_bytes for h in self._segments.values() if not h.oversized)
         wanted_bytes = max(MIN_SEGMENT_BYTES, held_bytes, 4 * size_bytes)
-        return self._add(min(wanted_bytes, MAX_SHARED_SEGMENT_BYTES), size_bytes)
+        wanted_bytes = min(wanted_bytes, MAX_SHARED_SEGMENT_BYTES)
+        # Only three bodies with a 4 MiB tensor fit in 16 MiB, so the rest of it is left out.
+        if (spare_bytes := wanted_bytes % size_bytes) > MAX_SHARED_SEGMENT_BYTES // 8:
+            wanted_bytes -= spare_bytes
+        return self._add(wanted_bytes, size_bytes)
 
     def _add(self, wanted_bytes: int, needed_bytes: int) -> _Holes:
         """Add a segment of the wanted size or, if memory is short, of just the needed size."""

@@ -220,6 +220,14 @@ def test_a_block_may_be_larger_than_an_offset_can_say():
     assert len(arena) == 0
 
 
+def test_blocks_just_over_a_round_size_leave_little_of_their_segments_unused():
+    source = Source()
+    arena = Arena(source)
+    for _ in range(12):
+        arena.allocate(4 * MIB + 100)
+    assert sum(source.sizes) < 49 * MIB
+
+
 def test_a_trim_returns_segments_that_were_idle_since_the_last_and_keeps_a_small_first_one():
     source = Source()
     arena = Arena(source)

@@ -118,7 +118,7 @@ bench-bystander: $(INSTALLED) $(TRITON)
 	    --shoal '$(abspath $(BIN))/shoal serve' $(BYSTANDER_BENCH_FLAGS)
 
 # Needs h2load, from Debian's nghttp2-client.
-bench-grpc: $(INSTALLED) $(TRITON)
+bench-grpc: $(BENCH_INSTALLED) $(TRITON)
 	$(BIN)/python -m bench.grpc_yardstick --triton $(abspath $(TRITON)) \
 	    --shoal '$(abspath $(BIN))/shoal serve' $(GRPC_BENCH_FLAGS)
 
@@ -150,7 +150,7 @@ faults: $(INSTALLED)
 	$(BIN)/python -m bench.faults --server '$(abspath $(BIN))/shoal serve' \
 	    --fault worker-kill poison hang reload bad-reload sigterm sigkill overload disconnect slow-clients
 
-soak: $(INSTALLED)
+soak: $(BENCH_INSTALLED)
 	$(BIN)/python -m bench.soak --server '$(abspath $(BIN))/shoal serve' $(SOAK_FLAGS)
 
 $(BIN)/python:
@@ -185,7 +185,7 @@ $(TORCH_VENV)/.shoal-installed: pyproject.toml
 $(BACKENDS_VENV)/.shoal-installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP_INSTALL) --no-compile --editable '.[fil,openvino]' 'tensorflow-cpu>=2.20' \
-	    onnx pytest pytest-timeout scikit-learn
+	    onnx pytest pytest-timeout scikit-learn 'tritonclient[grpc]'
 	@touch $@
 
 $(GPU_WHEEL_VENV)/.shoal-installed: pyproject.toml
@@ -195,7 +195,7 @@ $(GPU_WHEEL_VENV)/.shoal-installed: pyproject.toml
 
 $(FUZZ_VENV)/.shoal-installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(PIP_INSTALL) --editable . 'atheris>=3' onnx pytest
+	$(@D)/bin/python $(PIP_INSTALL) --editable . 'atheris>=3' onnx pytest 'tritonclient[grpc]'
 	@touch $@
 
 $(VENV)-lean-%/.shoal-installed: pyproject.toml

@@ -14,7 +14,7 @@ from shoal.errors import ShoalError, did_you_mean, quote
 # The limit on the product of a tensor's dimensions. Dimensions of size 0 are left out of the
 # product, because they would hide an overflow in the others.
 MAX_ELEMENTS: Final = 1 << 53
-# The limit for BYTES is lower, since each element becomes a Python object on the event loop.
+# The limit for BYTES is lower, since each element becomes a Python object.
 MAX_BYTES_ELEMENTS: Final = 1 << 22
 MAX_PIECES: Final = 4096  # The most pieces that an oversized request may be split into.
 

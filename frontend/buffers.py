@@ -6,6 +6,8 @@ the budget is full, room is made in this order, so that a client that reads prom
 1. Clients that have stopped reading lose their replies, the longest silent first.
 2. For a reply, whose model has already run, unfinished uploads are refused, the oldest first.
 3. The new upload or reply is refused.
+
+A large gRPC message waits for room instead of being refused: see `grpc/transport/admission.py`.
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +28,7 @@ NO_ROOM: Final = "too many large replies are waiting to be read (--max-buffered-
 
 
 class Uploader(Protocol):
-    """A connection on which a request's body may be arriving."""
+    """An HTTP connection, or a gRPC call, on which a request's body may be arriving."""
 
     @property
     def waiting_since_s(self) -> float: ...
@@ -40,7 +42,8 @@ class BufferBudget:
 
     def __init__(self, settings: Settings, on_refusal: Callable[[Refusal], None]) -> None:
         share_bytes = usable_memory_bytes() // (4 * settings.frontend_count())
-        usual_bytes = max(min(DEFAULT_BYTES, share_bytes), 4 * settings.http_max_input_size)
+        least_bytes = max(4 * settings.http_max_input_size, 2 * settings.grpc_max_input_size)
+        usual_bytes = max(min(DEFAULT_BYTES, share_bytes), least_bytes)
         self.limit_bytes = settings.max_buffered_bytes or usual_bytes
         self.used_bytes = 0
         self.accounts: set[ReplyAccount] = set()  # Only the accounts that are not empty.
@@ -55,15 +58,21 @@ class BufferBudget:
 
     def charge_upload(self, size_bytes: int) -> None:
         """Count more bytes of a request's body, or raise if no room can be made for them."""
-        if not self._fits(size_bytes):
-            self.drop_stalled(size_bytes)
-            if not self._fits(size_bytes):
-                self._on_refusal(Refusal.UPLOADS)
-                raise _too_many_uploads()
+        if self.used_bytes + size_bytes > self.limit_bytes and not self.make_room(size_bytes):
+            self.count_refusal()
+            raise _too_many_uploads()
         self.used_bytes += size_bytes
 
     def refund_upload(self, size_bytes: int) -> None:
         self.used_bytes -= size_bytes
+
+    def count_refusal(self) -> None:
+        self._on_refusal(Refusal.UPLOADS)
+
+    def make_room(self, size_bytes: int) -> bool:
+        """Drop stalled readers if that is needed, and return whether this many bytes fit."""
+        self.drop_stalled(size_bytes)
+        return self._fits(size_bytes)
 
     def make_room_for_reply(self, size_bytes: int) -> bool:
         """Evict what is needed to fit a reply, and return whether the reply may be kept.
@@ -71,8 +80,7 @@ class BufferBudget:
         A reply is admitted whenever the budget is not yet full, even if it then exceeds the limit.
         Otherwise a reply that is larger than the whole budget could never be sent.
         """
-        self.drop_stalled(size_bytes)
-        if self._fits(size_bytes):
+        if self.make_room(size_bytes):
             return True
         for uploader in sorted(self._uploaders, key=attrgetter("waiting_since_s")):
             if self._fits(size_bytes):
@@ -80,9 +88,9 @@ class BufferBudget:
             before_bytes = self.used_bytes
             uploader.refuse_upload(_too_many_uploads())
             if self.used_bytes < before_bytes:
-                self._on_refusal(Refusal.UPLOADS)
+                self.count_refusal()
         if self.used_bytes >= self.limit_bytes:
-            self._on_refusal(Refusal.UPLOADS)
+            self.count_refusal()
         return self.used_bytes < self.limit_bytes
 
     def drop_stalled(self, wanted_bytes: int) -> None:
@@ -93,7 +101,7 @@ class BufferBudget:
         for waited_s, account in sorted(waits, key=itemgetter(0), reverse=True):
             if waited_s < STALLED_AFTER_S or self._fits(wanted_bytes):
                 break
-            self._on_refusal(Refusal.UPLOADS)
+            self.count_refusal()
             account.drop()
             account.close()
 

@@ -68,6 +68,10 @@ def read_settings(argv: Sequence[str], environ: Mapping[str, str]) -> tuple[Sett
     # gRPC is off by default when HTTP is guarded, but giving any gRPC flag asks for it.
     if settings.guards_http() and "allow-grpc" not in given and any("grpc" in n for n in given):
         settings = msgspec.structs.replace(settings, allow_grpc=True)
+    # An operator who limits the size of requests does not expect gRPC to be exempt.
+    if "http-max-input-size" in given and "grpc-max-input-size" not in given:
+        limit_bytes = settings.http_max_input_size
+        settings = msgspec.structs.replace(settings, grpc_max_input_size=limit_bytes)
     _refuse_unsupported(given)
     _check_model_control(settings, given)
     _check_ports(settings, given)

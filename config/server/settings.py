@@ -246,7 +246,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             size(),
             "How much memory each frontend may use for unfinished uploads and unread replies, "
             "together. 0 means 1 GiB or its share of a quarter of the usable memory, whichever is "
-            "less, and at least four times `--http-max-input-size`.",
+            "less, and at least four times `--http-max-input-size` and twice "
+            "`--grpc-max-input-size`.",
         ),
     ] = 0
 
@@ -289,7 +290,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         bool | None,
         Option(
             BOOLEAN,
-            "Serve the gRPC API, within HTTP's limits on size, time and connections. Unset, it is "
+            "Serve the gRPC API, within HTTP's limits on time and connections. Unset, it is "
             "on, unless HTTP has restrictions or TLS and no gRPC flag is given.",
             heading="gRPC",
         ),
@@ -307,6 +308,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     reuse_grpc_port: Annotated[
         bool, Option(BOOLEAN, "Share the gRPC port with other servers that also set this.")
     ] = False
+    grpc_max_input_size: Annotated[
+        int,
+        Option(
+            size(),
+            "The largest gRPC message, after decompression. 0 means all that fits in "
+            "`--max-buffered-bytes`, up to 2 GiB. Unset, it is `--http-max-input-size` if that is "
+            "given.",
+        ),
+    ] = 0
     grpc_header_forward_pattern: Annotated[
         str, Option(PATTERN, "Metadata whose keys match reaches the model as request parameters.")
     ] = ""

@@ -1,51 +1,30 @@
-"""What every call passes through: the access check, the wire format, errors and the access log.
+"""A call of any method other than inference: its parsing, its handler's task, and the audit log.
 
-A handler is `async def Name(self, request, context)`. It returns a message or its bytes, and
-raises `ShoalError` to fail the call. If requests stream, `request` is an async iterator of them.
-If responses stream, it gives each to `context.write`, or yields it. The inference handlers get each
-request as an `InferRequest`, so that large tensors are not copied.
+A handler is `async def Name(self, request)`. It returns a message, and raises `ShoalError` to fail
+the call. If requests stream, it is called for each in turn. If only responses stream, it yields
+them, and is also given a function that says whether the frontend is stopping.
 """
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import aclosing
-from dataclasses import dataclass
 from typing import Any, Final
 
-import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
+from msgspec import Struct
 
-from shoal.config.server.restrictions import GRPC, ApiGroup
-from shoal.config.server.settings import Settings
-from shoal.errors import Code, ShoalError
-from shoal.frontend.grpc.call_log import count_request, count_response, logged
-from shoal.frontend.grpc.connections import RunningCalls, address_of
-from shoal.frontend.grpc.framing import parse_request
-from shoal.frontend.grpc.read_timeout import ReadTimeout
-from shoal.frontend.grpc.statuses import status_of
+from shoal.frontend.grpc.framing import malformed_error
+from shoal.frontend.grpc.jobs import CompactLoad, inflate_on_loop, run_on_message
+from shoal.frontend.grpc.statuses import stopping_error
+from shoal.frontend.grpc.transport.call import GrpcCall, framed
+from shoal.frontend.grpc.transport.carrier import Carrier, SizeLimit
+from shoal.frontend.grpc.transport.head import CallHead
+from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
+from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.management.audit import Action, AuditedCall, CallOrigin, SettingsPolicy
-from shoal.frontend.security.access import AccessRules
+from shoal.frontend.offload.pool import Helpers
 
-Context = Any  # grpc.aio.ServicerContext, which has no annotations.
-Handler = Callable[[Any, Context], Any]
-Serve = Callable[[Any, Context], Awaitable[bytes | None]]
-
-_GROUP_METHODS: Final = {
-    ApiGroup.HEALTH: "ServerLive ServerReady ModelReady Check List Watch",
-    ApiGroup.METADATA: "ServerMetadata ModelMetadata",
-    ApiGroup.INFERENCE: "ModelInfer ModelStreamInfer",
-    ApiGroup.SHARED_MEMORY: "SystemSharedMemoryStatus SystemSharedMemoryRegister "
-    "SystemSharedMemoryUnregister CudaSharedMemoryStatus CudaSharedMemoryRegister "
-    "CudaSharedMemoryUnregister",
-    ApiGroup.MODEL_CONFIG: "ModelConfig",
-    ApiGroup.MODEL_REPOSITORY: "RepositoryIndex RepositoryModelLoad RepositoryModelUnload",
-    ApiGroup.STATISTICS: "ModelStatistics",
-    ApiGroup.TRACE: "TraceSetting",
-    ApiGroup.LOGGING: "LogSettings",
-}
-# Each method's API group. If any group is restricted, a method that is missing here is refused.
-GROUPS: Final = {name: group for group, names in _GROUP_METHODS.items() for name in names.split()}
 # The methods that change the server, and so go in the audit log.
 _ACTIONS: Final = {
     "RepositoryModelLoad": Action.LOAD,
@@ -59,115 +38,130 @@ _ACTIONS: Final = {
 }
 # The fields of a request that the audit log records, and its names for them.
 _AUDITED_FIELDS: Final = {"model_name": "model", "name": "region", "key": "key"}
+# Only a load, which may carry a model's files, has any use for a large request.
+_USUAL_LIMIT: Final = SizeLimit(MAX_INLINE_TEXT_BYTES, "the limit for this method")
 
 
-@dataclass(frozen=True)
-class GrpcMethod:
-    """One method of a service, as its schema declares it."""
-
-    service: str
+class HandledMethod(Struct, frozen=True):
     name: str
-    request: type[Message]
+    request_class: Any
     requests_stream: bool
-    responses_stream: bool
+    handler: Callable[..., Any]
 
 
-def headers_of(context: Context) -> Iterator[tuple[bytes, bytes]]:
-    """Yield a call's metadata as pairs of bytes, like HTTP's headers."""
-    for name, value in context.invocation_metadata() or ():
-        if isinstance(value, str):
-            value = value.encode(errors="replace")
-        yield name.encode(), value
-
-
-class CallWrapper:
-    """Turns handlers into what grpcio calls, and keeps track of the calls in progress."""
+class HandlerCall(GrpcCall):
+    """Runs the method's handler on each request, one at a time."""
 
     def __init__(
-        self, settings: Settings, access: AccessRules | None, running: RunningCalls
+        self,
+        method: HandledMethod,
+        policy: SettingsPolicy,
+        helpers: Helpers,
+        carrier: Carrier,
+        stream: int,
+        head: CallHead,
     ) -> None:
-        """`running` is kept up to date with the calls that have begun and not ended."""
-        self._running = running
-        self._policy = SettingsPolicy(settings, GRPC)
-        self._settings = settings
-        self._access = access
-        self._read_timeout = ReadTimeout(settings.http_read_timeout_secs)
-        self.begun = 0  # How many calls there have been.
-        self._may_end: asyncio.Event | None = None
+        super().__init__(carrier, stream, head)
+        self.requests_stream = method.requests_stream
+        self._method = method
+        self._policy = policy
+        self._helpers = helpers
+        self._task: asyncio.Task[None] | None = None
+        self._stopping = False
+        self._audit: AuditedCall | None = None  # Set until the handler's outcome is its to log.
+        limit = _USUAL_LIMIT
+        if (action := _ACTIONS.get(method.name)) is not None:
+            self._audit = AuditedCall(action, CallOrigin.at(carrier.peer, head))
+        if action is Action.LOAD:
+            limit_bytes = carrier.resources.settings.http_max_input_size
+            limit = SizeLimit(limit_bytes, "--http-max-input-size")
+        self.size_limit = min(limit, self.size_limit)
 
-    def delay_endings(self, until: asyncio.Event) -> None:
-        """From now on, no call sends its result or its error until the event is set."""
-        self._may_end = until
+    def on_message(self, message: bytes | Upload, compressed: bool) -> None:
+        self.wants_message = False
+        body = message.take() if type(message) is Upload else message
+        self._task = asyncio.create_task(self._serve(body, compressed))
+        if type(body) is Upload:  # A task that is cancelled before it starts runs no `finally`.
+            self._task.add_done_callback(lambda _: body.close())
 
-    def wrap(self, method: GrpcMethod, handler: Handler) -> grpc.RpcMethodHandler:
-        """Return what grpcio calls for this method.
+    def on_requests_ended(self) -> None:
+        if self.requests_stream:
+            self.finish()
+        else:
+            super().on_requests_ended()
 
-        It is always told that requests stream, so that it reads none before access is checked.
-        """
-        parse, serialize = _parser(method), _serialize
-        if self._settings.access_log:
-            parse, serialize = count_request(parse), count_response(serialize)
-        if inspect.isasyncgenfunction(handler):
-            handler = _writing(handler)
-        serve = self._with_checks(method, handler)
-        if self._settings.access_log:
-            serve = logged(f"/{method.service}/{method.name}", serve)
-        if method.responses_stream:
-            return grpc.stream_stream_rpc_method_handler(serve, parse, serialize)
-        return grpc.stream_unary_rpc_method_handler(serve, parse, serialize)
+    def on_written(self, count: int) -> None:
+        if self.requests_stream:
+            self.resume_reading()
 
-    def _with_checks(self, method: GrpcMethod, handler: Handler) -> Serve:
-        access, group = self._access, GROUPS.get(method.name)
-        single, read = not method.requests_stream, self._read_timeout.read_single_request
-        action, running = _ACTIONS.get(method.name), self._running
-        waits_for = () if method.responses_stream else (method.name,)
+    def on_stop(self) -> None:
+        self._stopping = True
+        if self.requests_stream:
+            self.fail(stopping_error())
 
-        async def serve(requests: Any, context: Context) -> Any:
-            self.begun += 1
-            running[context] = waits_for
-            try:
-                if action is not None:
-                    response = await self._serve_audited(action, group, handler, context)
-                else:
-                    if access is not None:
-                        access.check(group, headers_of(context))
-                    response = await handler(await read(context) if single else requests, context)
-                if self._may_end is not None:
-                    await self._may_end.wait()
-                return response
-            except (grpc.aio.AbortError, grpc.aio.InternalError):  # The call has ended already.
-                raise
-            except Exception as error:
-                status, message = status_of(error)
-            finally:
-                del running[context]
-            if self._may_end is not None:
-                await self._may_end.wait()
-            try:
-                return await context.abort(status, message)
-            except grpc.aio.InternalError:  # The call ended meanwhile, which is not worth logging.
-                raise asyncio.CancelledError from None
+    def on_end(self, error: Exception | None) -> None:
+        if self._audit is not None and error is not None:
+            self._audit.log_end(error)
+        task, self._task = self._task, None
+        if task is not None and task is not asyncio.current_task():
+            task.cancel()
 
-        return serve
+    def awaited(self) -> Iterable[str]:
+        is_stream = self.requests_stream or inspect.isasyncgenfunction(self._method.handler)
+        return () if is_stream else (self._method.name,)
 
-    async def _serve_audited(
-        self, action: Action, group: ApiGroup | None, handler: Handler, context: Context
-    ) -> Any:
-        """Serve a call that may change the server, and write it to the audit log."""
-        call = AuditedCall(action, CallOrigin.at(address_of(context), headers_of(context)))
+    async def _serve(self, body: bytes | Upload, compressed: bool) -> None:
+        handler = self._method.handler
         try:
-            if self._access is not None:
-                self._access.check(group, headers_of(context))
-            request = await self._read_timeout.read_single_request(context)
+            request = await self._parse(body, compressed)
+            del body
+            self._note_names(request)
+            if inspect.isasyncgenfunction(handler):
+                async with aclosing(handler(request, lambda: self._stopping)) as responses:
+                    async for response in responses:
+                        self.send(framed(response.SerializeToString()))
+                self.finish()
+            else:
+                response = framed((await self._handle(request)).SerializeToString())
+                (self.send if self.requests_stream else self.respond)(response)
         except Exception as error:
-            call.log_end(error)
-            raise
+            self.fail(error)
+
+    async def _parse(self, body: bytes | Upload, compressed: bool) -> Any:
+        data: bytes | memoryview | None = body.view if isinstance(body, Upload) else body
+        assert data is not None
+        if compressed:
+            data = inflate_on_loop(data, self.size_limit)
+        if data is None or len(data) > MAX_INLINE_TEXT_BYTES:  # Only a load may be so large.
+            job = CompactLoad(self.size_limit.size_bytes if compressed else 0)
+            source = body.lend() if isinstance(body, Upload) else body
+            data = (await run_on_message(self._helpers, job, source, self.size_limit)).data
+        try:
+            return self._method.request_class.FromString(bytes(data))
+        except DecodeError:
+            raise malformed_error(self._method.request_class) from None
+        finally:
+            if isinstance(body, Upload):  # A load may wait for minutes.
+                body.close()
+
+    async def _handle(self, request: Any) -> Any:
+        audit, self._audit = self._audit, None
+        if audit is None:
+            return await self._method.handler(request)
         fields = {name: getattr(request, field, "") for field, name in _AUDITED_FIELDS.items()}
-        call.add_fields(**fields)
-        with call:
+        audit.add_fields(**fields)
+        with audit:
             if hasattr(request, "settings"):
-                self._policy.admit(call, _settings_in(request))
-            return await handler(request, context)
+                self._policy.admit(audit, _settings_in(request))
+            return await self._method.handler(request)
+
+    def _note_names(self, request: Any) -> None:
+        if self.record is None:
+            return
+        if hasattr(request, "model_name"):
+            self.record.note_names(request.model_name, "")
+        elif hasattr(request, "version"):  # In a request without `version`, `name` is a region's.
+            self.record.note_names(request.name, request.version)
 
 
 def _settings_in(request: Any) -> dict[str, object]:
@@ -176,32 +170,3 @@ def _settings_in(request: Any) -> dict[str, object]:
         key: next((value for _, value in one.ListFields()), None)
         for key, one in request.settings.items()
     }
-
-
-def _parser(method: GrpcMethod) -> Callable[[bytes], Any]:
-    inferring = GROUPS.get(method.name) is ApiGroup.INFERENCE
-    from_bytes = parse_request if inferring else method.request.FromString
-
-    def parse(data: bytes) -> Any:
-        try:
-            return from_bytes(data)
-        except DecodeError:
-            message = f"the request is not a valid {method.request.__name__}"
-            raise ShoalError(message, Code.INTERNAL) from None  # gRPC's own status for this.
-
-    return parse
-
-
-def _serialize(response: Any, /) -> bytes:
-    return response if type(response) is bytes else response.SerializeToString()
-
-
-def _writing(handler: Callable[[Any, Context], AsyncGenerator[Any, None]]) -> Handler:
-    """Turn a handler that yields its responses into one that writes them to the context."""
-
-    async def write(request: Any, context: Context) -> None:
-        async with aclosing(handler(request, context)) as responses:
-            async for response in responses:
-                await context.write(response)
-
-    return write

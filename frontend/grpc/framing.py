@@ -4,22 +4,26 @@ protobuf itself would copy each tensor twice more in either direction. It still 
 every other field.
 """
 
+from contextlib import suppress
 from typing import Any, Final
 
 from google.protobuf.message import DecodeError
 from msgspec import Struct
-from tritonclient.grpc import service_pb2 as pb
 
-from shoal.errors import ShoalError
+from shoal.errors import Code, ShoalError
+from shoal.frontend.grpc.schemas import pb
 from shoal.frontend.inference.codec.document import MAX_FIELDS
 from shoal.frontend.inference.codec.request import Buffer
+from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
 
 _SMALL_BYTES: Final = 16 << 10  # Below this, protobuf's copies cost less than avoiding them.
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES: Final = {1: 8, 5: 4}  # By wire type.
 # The wire types that open and close a group. proto3 never writes one, but its parser skips them.
 _GROUP_STEPS: Final = {3: 1, 4: -1}
+_INPUT_KEY: Final = 5 << 3 | _DELIMITED
 _RAW_INPUT_KEY: Final = 7 << 3 | _DELIMITED
+_MAX_FIELDS_ON_LOOP: Final = 4096
 _MAX_KEY_BYTES: Final = 5
 _MAX_LENGTH_BYTES: Final = 5  # No encoder writes more, and protobuf's releases disagree about more.
 _UINT64: Final = 2**64 - 1  # protobuf drops a varint's higher bits.
@@ -32,24 +36,80 @@ class InferRequest(Struct, gc=False):
     message: Any  # If it was large, it lacks its `raw_input_contents`.
     raw: list[Buffer]  # The entries of `raw_input_contents`.
     size_bytes: int
+    parsed_bytes: int  # How much of it protobuf has to parse.
+    raw_offset: int | None = None  # Where the first of `raw` lies in a large message.
+    is_packed: bool = False  # Whether the others follow it there, with nothing between them.
 
-    def release(self) -> None:
-        """Drop the message once its tensors are in shared memory, so they are not kept twice."""
-        self.message = None
-        self.raw.clear()
+    def pack_tensors(self, data: memoryview) -> None:
+        """Move the tensors together, in the message that they are views of. This destroys it."""
+        if (offset := self.raw_offset) is None:
+            return
+        for index, tensor in enumerate(self.raw):
+            place = data[offset : (offset := offset + len(tensor))]
+            if index:
+                place[:] = tensor
+                self.raw[index] = place
+        self.is_packed = True
 
 
-def parse_request(data: bytes) -> InferRequest:
+class _Fields(Struct, gc=False):
+    """A message, divided at its top level."""
+
+    rest: list[memoryview]  # Every field but the raw tensors, each with its key.
+    spans: list[slice]  # Where each raw tensor lies.
+
+
+def parse_request(data: Buffer) -> InferRequest:
     """Parse a `ModelInferRequest`. Raises `DecodeError`, as protobuf's own parser does."""
-    try:
-        taken = _take_raw(memoryview(data)) if len(data) > _SMALL_BYTES else None
-    except IndexError:
-        raise DecodeError from None
-    if taken is None:
+    if len(data) <= _SMALL_BYTES or (fields := _divide(memoryview(data), MAX_FIELDS)) is None:
         message = _parse(data)
-        return InferRequest(message, message.raw_input_contents[:], len(data))
-    rest, raw = taken
-    return InferRequest(_parse(rest), raw, len(data))
+        return InferRequest(message, message.raw_input_contents[:], len(data), len(data))
+    return _from_fields(data, fields.rest, fields)
+
+
+def parse_on_loop(data: Buffer) -> InferRequest | None:
+    """As `parse_request`, but return None if that could take long.
+
+    If only the inputs could, they are left out. The result then gives the request's names, and its
+    `parsed_bytes` shows that it must be parsed again in a helper.
+    """
+    if len(data) <= _SMALL_BYTES:
+        return parse_request(data)
+    try:
+        fields = _divide(memoryview(data), _MAX_FIELDS_ON_LOOP)
+    except ShoalError:
+        return None
+    if fields is None:
+        return None
+    rest = fields.rest
+    if sum(map(len, rest)) > MAX_INLINE_TEXT_BYTES:
+        rest = [field for field in rest if field[0] != _INPUT_KEY]
+        if sum(map(len, rest)) > MAX_INLINE_TEXT_BYTES:
+            return None
+    return _from_fields(data, rest, fields)
+
+
+def tensor_spans(data: Buffer) -> list[slice]:
+    """Return where the raw tensors lie in a valid message. It may find none."""
+    fields = _divide(memoryview(data), MAX_FIELDS) if data else None
+    return [] if fields is None else fields.spans
+
+
+def tensor_offset(start: bytes) -> int:
+    """Return where the first raw tensor begins, if the start of a message shows that, or else 0."""
+    position = 0
+    with suppress(IndexError, DecodeError):
+        while (key := start[position]) & 0x87 == _DELIMITED:  # As all of a request's fields are.
+            size_bytes, position = _read_varint(start, position + 1)
+            if key == _RAW_INPUT_KEY:
+                return position
+            position += size_bytes
+    return 0
+
+
+def malformed_error(request_class: Any) -> ShoalError:
+    message = f"the request is not a valid {request_class.__name__}"
+    return ShoalError(message, Code.INTERNAL)  # gRPC's own status for this.
 
 
 def field_head(number: int, size_bytes: int) -> bytes:
@@ -62,16 +122,26 @@ def field_head(number: int, size_bytes: int) -> bytes:
     return bytes(head)
 
 
-def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]] | None:
-    """Return the message without its raw tensors, and views of those tensors.
+def _from_fields(data: Buffer, parsed: list[memoryview], fields: _Fields) -> InferRequest:
+    view, spans = memoryview(data), fields.spans
+    return InferRequest(
+        _parse(b"".join(parsed)),
+        [view[span] for span in spans],
+        len(data),
+        sum(map(len, fields.rest)),
+        spans[0].start if spans else None,
+    )
+
+
+def _divide(data: memoryview, max_fields: int) -> _Fields | None:
+    """Separate the raw tensors from the other fields, without copying any.
 
     Returns None for an unusual encoding, which only protobuf can accept or refuse.
     """
-    rest: list[Buffer] = []
-    raw: list[Buffer] = []
+    fields = _Fields([], [])
     end = depth = 0
     has_overlong_length = False
-    for _ in range(MAX_FIELDS):
+    for _ in range(max_fields):
         start = end
         key, end = _read_varint(data, start)
         if end - start > _MAX_KEY_BYTES:
@@ -89,20 +159,23 @@ def _take_raw(data: memoryview) -> tuple[bytes, list[Buffer]] | None:
         else:
             raise DecodeError
         if key == _RAW_INPUT_KEY and not depth:
-            raw.append(data[content:end])
+            fields.spans.append(slice(content, end))
         else:
-            rest.append(data[start:end])
+            fields.rest.append(data[start:end])
         if end == len(data):  # If it is past the end, the next read fails.
-            return None if has_overlong_length else (b"".join(rest), raw)
-    raise ShoalError(f"the request has more than {MAX_FIELDS} tensors and parameters")
+            return None if has_overlong_length else fields
+    raise ShoalError(f"the request has more than {max_fields} tensors and parameters")
 
 
-def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
+def _read_varint(data: Buffer, position: int) -> tuple[int, int]:
     value = shift = 0
-    while (byte := data[position]) > 0x7F:
-        value |= (byte & 0x7F) << shift
-        position += 1
-        shift += 7
-        if shift > 63:
-            raise DecodeError
+    try:
+        while (byte := data[position]) > 0x7F:
+            value |= (byte & 0x7F) << shift
+            position += 1
+            shift += 7
+            if shift > 63:
+                raise DecodeError
+    except IndexError:
+        raise DecodeError from None
     return (value | byte << shift) & _UINT64, position + 1

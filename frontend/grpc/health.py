@@ -4,11 +4,10 @@ As in Triton, it gives the server's readiness, whichever service is named.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Final
 
-from grpc_health.v1.health_pb2 import HealthCheckResponse
-
+from shoal.frontend.grpc.schemas import HealthCheckResponse
 from shoal.frontend.management.health import is_server_ready
 from shoal.frontend.scheduler_client.link import SchedulerLink
 
@@ -20,27 +19,22 @@ class HealthHandlers:
 
     def __init__(self, link: SchedulerLink) -> None:
         self._link = link
-        self._stopping = False
 
-    def stopping(self) -> None:
-        """End every watch, which would otherwise hold up the frontend's exit."""
-        self._stopping = True
+    async def Check(self, request: Any) -> Any:
+        return _response(is_server_ready(self._link))
 
-    async def Check(self, request: Any, context: Any) -> Any:
-        return self._response()
-
-    async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
-        """Yield the status now, and again whenever it changes."""
+    async def Watch(self, request: Any, is_stopping: Callable[[], bool]) -> AsyncIterator[Any]:
+        """Yield the status now, and again whenever it changes, until the frontend stops."""
         last = None
         while True:
-            stopping = self._stopping
-            if (response := self._response()) != last:
-                last = response
-                yield response
+            stopping = is_stopping()
+            if (serving := not stopping and is_server_ready(self._link)) != last:
+                last = serving
+                yield _response(serving)
             if stopping:
                 return
             await asyncio.sleep(_WATCH_INTERVAL_S)
 
-    def _response(self) -> Any:
-        serving = not self._stopping and is_server_ready(self._link)
-        return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")
+
+def _response(serving: bool) -> Any:
+    return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import json_format
-from tritonclient.grpc import service_pb2 as pb
 
 from shoal.config.server.settings import Settings
 from shoal.errors import Code, ShoalError, quote
 from shoal.frontend.grpc.request import read_version
+from shoal.frontend.grpc.schemas import pb
 from shoal.frontend.management import repository
 from shoal.frontend.management.health import is_server_ready, why_not_ready
 from shoal.frontend.management.log_settings import change_log_settings
@@ -28,53 +28,53 @@ class ManagementHandlers:
         self._settings = settings
         self._link = link
 
-    async def ServerLive(self, request: Any, context: Any) -> Any:
+    async def ServerLive(self, request: Any) -> Any:
         return pb.ServerLiveResponse(live=True)
 
-    async def ServerReady(self, request: Any, context: Any) -> Any:
+    async def ServerReady(self, request: Any) -> Any:
         return pb.ServerReadyResponse(ready=is_server_ready(self._link))
 
-    async def ModelReady(self, request: Any, context: Any) -> Any:
+    async def ModelReady(self, request: Any) -> Any:
         version = read_version(request.version)
         reason = await why_not_ready(self._link.session(), request.name, version)
         return pb.ModelReadyResponse(ready=reason is None)
 
-    async def ServerMetadata(self, request: Any, context: Any) -> Any:
+    async def ServerMetadata(self, request: Any) -> Any:
         return pb.ServerMetadataResponse(**describe_server(self._settings))
 
-    async def ModelMetadata(self, request: Any, context: Any) -> Any:
+    async def ModelMetadata(self, request: Any) -> Any:
         catalog, version = self._link.session().catalog, read_version(request.version)
         return pb.ModelMetadataResponse(**describe_model(catalog, request.name, version))
 
-    async def ModelConfig(self, request: Any, context: Any) -> Any:
+    async def ModelConfig(self, request: Any) -> Any:
         spec = self._link.session().catalog.find(request.name, read_version(request.version)).spec
         response = pb.ModelConfigResponse()
         json_format.Parse(spec.config_json, response.config)
         return response
 
-    async def ModelStatistics(self, request: Any, context: Any) -> Any:
+    async def ModelStatistics(self, request: Any) -> Any:
         catalog = self._link.session().catalog
         version = resolve_version(catalog, request.name, read_version(request.version))
         statistics = await read_statistics(self._link, request.name, version)
         return pb.ModelStatisticsResponse(model_stats=statistics)
 
-    async def RepositoryIndex(self, request: Any, context: Any) -> Any:
+    async def RepositoryIndex(self, request: Any) -> Any:
         _refuse_repository_name(request)
         index = await repository.read_index(self._link, request.ready)
         return pb.RepositoryIndexResponse(models=index)
 
-    async def RepositoryModelLoad(self, request: Any, context: Any) -> Any:
+    async def RepositoryModelLoad(self, request: Any) -> Any:
         _refuse_repository_name(request)
         parameters = _values(request.parameters)
         await repository.load(self._link, request.model_name, parameters, _read_file)
         return pb.RepositoryModelLoadResponse()
 
-    async def RepositoryModelUnload(self, request: Any, context: Any) -> Any:
+    async def RepositoryModelUnload(self, request: Any) -> Any:
         _refuse_repository_name(request)
         await repository.unload(self._link, request.model_name, _values(request.parameters))
         return pb.RepositoryModelUnloadResponse()
 
-    async def TraceSetting(self, request: Any, context: Any) -> Any:
+    async def TraceSetting(self, request: Any) -> Any:
         given = {key: _trace_value(key, list(one.value)) for key, one in request.settings.items()}
         command = SetTracing(request.model_name, read_trace_changes(given))
         response = pb.TraceSettingResponse()
@@ -82,7 +82,7 @@ class ManagementHandlers:
             response.settings[key].value.extend(value if isinstance(value, list) else [value])
         return response
 
-    async def LogSettings(self, request: Any, context: Any) -> Any:
+    async def LogSettings(self, request: Any) -> Any:
         # As in Triton, a setting without a value is an error. None would mean "no change", so it
         # becomes a list, which no setting accepts.
         given = {key: [] if one is None else one for key, one in _values(request.settings).items()}

@@ -10,10 +10,8 @@ from typing import Any, Final
 from google.protobuf.message_factory import GetMessageClass
 
 from shoal.frontend.grpc.schemas import SERVICES
+from shoal.frontend.grpc.statuses import Status
 
-# gRPC's numbers for these statuses.
-_INVALID_ARGUMENT: Final = 3
-_NOT_FOUND: Final = 5
 _MAX_QUOTED_CHARS: Final = 200
 
 
@@ -64,7 +62,7 @@ class ReflectionHandlers:
                 if name not in self._messages:
                     return _not_found("message type", name)
                 return {"all_extension_numbers_response": {"base_type_name": name}}
-        return _error(_INVALID_ARGUMENT, "the request sets no field of message_request")
+        return _error(Status.INVALID_ARGUMENT, "the request sets no field of message_request")
 
 
 def _file_answer(file: Any) -> dict[str, Any]:
@@ -73,7 +71,7 @@ def _file_answer(file: Any) -> dict[str, Any]:
 
 
 def _not_found(kind: str, name: str) -> dict[str, Any]:
-    return _error(_NOT_FOUND, f"there is no {kind} {name[:_MAX_QUOTED_CHARS]!r}")
+    return _error(Status.NOT_FOUND, f"there is no {kind} {name[:_MAX_QUOTED_CHARS]!r}")
 
 
 def _error(code: int, message: str) -> dict[str, Any]:

@@ -1,15 +1,20 @@
 """Decodes and checks a `ModelInferRequest`, down to the binary form of each input."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
+from msgspec import Struct
+
+from shoal.config.datatypes import BYTES
+from shoal.config.request_checks import MAX_BYTES_ELEMENTS
 from shoal.config.server.options import header_pattern
 from shoal.config.server.restrictions import GRPC, parse_restrictions
 from shoal.config.server.settings import Settings
-from shoal.errors import ShoalError, quote
+from shoal.errors import Code, ShoalError, quote
 from shoal.frontend.client_shm.regions import REGION, Regions
-from shoal.frontend.grpc.calls import headers_of
 from shoal.frontend.grpc.contents import from_contents
+from shoal.frontend.grpc.framing import InferRequest
 from shoal.frontend.inference.codec.document import MAX_FIELDS, WireInput, WireOutput
 from shoal.frontend.inference.codec.request import (
     Buffer,
@@ -18,70 +23,108 @@ from shoal.frontend.inference.codec.request import (
     check_content,
     output_forms,
 )
+from shoal.frontend.inference.costs import Cost, request_cost
 from shoal.frontend.parameters import Headers, forwarded_headers, read_details, read_flag
 from shoal.frontend.scheduler_client.catalog import TargetVersion
-from shoal.frontend.scheduler_client.session import SchedulerSession
 
 _EMPTY_FINAL: Final = "triton_enable_empty_final_response"
 _SECRET_PREFIX: Final = b"triton-grpc-protocol-"
 # Only this much of a shape is read. No model has more dimensions, so a longer one fails anyway.
 _SHAPE: Final = slice(1 << 20)
+_USUAL_DIMENSIONS: Final = 64  # The product of many more would itself take long.
+_REGION_BYTES: Final = "shared_memory_byte_size"
 _PLAIN: Final = OutputForm()
-_NONE: Final[Mapping[str, str]] = {}
 
 
-class CallHeaders:
-    """A call's metadata as HTTP headers. It is read only when iterated, as few calls need it."""
+class RequestNames(Struct, gc=False):
+    """What must be known of a request even if it is refused."""
 
-    __slots__ = ("_context",)
+    model: str
+    version: str
+    id: str = ""
+    sequence_id: int | str = 0  # 0 if it is in no sequence.
+    # Whether the client wants an empty message to tell it that a decoupled request has ended.
+    wants_empty_final: bool = False
 
-    def __init__(self, context: Any) -> None:
-        self._context = context
 
-    def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
-        return headers_of(self._context)
-
-
-class MessageDecoder:
-    """Turns a message into the same `DecodedRequest` that an HTTP body becomes."""
+class MetadataForwarding:
+    """Applies --grpc-header-forward-pattern."""
 
     def __init__(self, settings: Settings) -> None:
-        pattern = settings.grpc_header_forward_pattern
-        self._forward_pattern = header_pattern(pattern) if pattern else None
+        self._pattern = header_pattern(settings.grpc_header_forward_pattern)
         restrictions = parse_restrictions(settings.http_restricted_api)
         restrictions += parse_restrictions(settings.grpc_restricted_protocol, GRPC)
         self._secret_headers = {restriction.header.lower() for restriction in restrictions}
 
-    def decode(
-        self,
-        message: Any,
-        raw: list[Buffer],
-        headers: Headers,
-        target: TargetVersion,
-        session: SchedulerSession,
-    ) -> DecodedRequest:
-        checker, regions = target.checker, session.catalog.regions
-        given = message.inputs[:]  # Iterating over a list is several times quicker.
-        inputs = [WireInput(one.name, one.datatype, tuple(one.shape[_SHAPE])) for one in given]
-        for tensor in inputs:
-            if tensor.shape and min(tensor.shape) < 0:
-                shape = quote(list(tensor.shape))
-                raise ShoalError(f"input {quote(tensor.name)} has a negative dimension: {shape}")
-        request = DecodedRequest(inputs, [], checker.check_inputs(inputs))
-        _read_contents(request, given, raw, regions)
-        if message.parameters or message.id or self._forward_pattern:
-            details = read_details(message.id, _own_parameters(message), self._forwarded(headers))
-            request.details, request.details_bytes = details
-        if outputs := message.outputs[:]:
-            asked = [_output(one) if one.parameters else WireOutput(one.name) for one in outputs]
-            request.outputs = output_forms(asked, _PLAIN, checker, regions)
-        return request
+    def select(self, metadata: Headers) -> dict[str, str]:
+        """Return the metadata that becomes parameters of the call's requests."""
+        public = (one for one in metadata if not one[0].startswith(_SECRET_PREFIX))
+        return forwarded_headers(public, self._pattern, self._secret_headers)
 
-    def _forwarded(self, headers: Headers) -> Mapping[str, str]:
-        if self._forward_pattern is None:
-            return _NONE
-        public = (one for one in headers if not one[0].startswith(_SECRET_PREFIX))
-        return forwarded_headers(public, self._forward_pattern, self._secret_headers)
+
+def names_of(message: Any) -> RequestNames:
+    names = RequestNames(message.model_name, message.model_version, message.id)
+    if parameters := message.parameters:  # Indexing this map with a missing key would add the key.
+        if "sequence_id" in parameters:
+            given = parameters["sequence_id"]
+            number = (given.int64_param or given.uint64_param) % (1 << 64)
+            names.sequence_id = given.string_param or number
+        names.wants_empty_final = _EMPTY_FINAL in parameters and parameters[_EMPTY_FINAL].bool_param
+    return names
+
+
+def decode_message(
+    given: InferRequest,
+    forwarded: Mapping[str, str],
+    in_stream: bool,
+    target: TargetVersion,
+    regions: Regions,
+) -> DecodedRequest:
+    """Turn a message into the same `DecodedRequest` that an HTTP body becomes."""
+    if target.spec.decoupled and not in_stream:
+        text = f"model {target.spec.name!r} is decoupled: use ModelStreamInfer, not ModelInfer"
+        raise ShoalError(text, Code.UNSUPPORTED)
+    message, checker = given.message, target.checker
+    sources = message.inputs[:]  # Iterating over a list is several times quicker.
+    inputs = [WireInput(one.name, one.datatype, tuple(one.shape[_SHAPE])) for one in sources]
+    for tensor in inputs:
+        if tensor.shape and min(tensor.shape) < 0:
+            shape = quote(list(tensor.shape))
+            raise ShoalError(f"input {quote(tensor.name)} has a negative dimension: {shape}")
+    request = DecodedRequest(inputs, [], checker.check_inputs(inputs))
+    _read_contents(request, sources, given.raw, regions)
+    if given.is_packed and inputs and not request.windows:
+        request.tail_offset = given.raw_offset
+    if message.parameters or message.id or forwarded:
+        details = read_details(message.id, _own_parameters(message), forwarded)
+        request.details, request.details_bytes = details
+    if outputs := message.outputs[:]:
+        asked = [_output(one) if one.parameters else WireOutput(one.name) for one in outputs]
+        request.outputs = output_forms(asked, _PLAIN, checker, regions)
+    return request
+
+
+def message_cost(
+    given: InferRequest, targets: Sequence[TargetVersion], is_in_arena: bool, allows_regions: bool
+) -> Cost:
+    """Estimate the work of decoding a message and submitting it."""
+    tensor_bytes, elements = given.size_bytes - given.parsed_bytes, 0
+    if allows_regions or any(target.takes_bytes for target in targets):
+        for one in given.message.inputs:
+            if one.datatype == BYTES:
+                is_usual = len(one.shape) <= _USUAL_DIMENSIONS
+                elements += abs(math.prod(one.shape)) if is_usual else MAX_BYTES_ELEMENTS
+            if _REGION_BYTES in one.parameters:
+                size = one.parameters[_REGION_BYTES]
+                tensor_bytes += max(size.int64_param, size.uint64_param)
+                is_in_arena = False
+    return request_cost(
+        targets,
+        parsed_bytes=given.parsed_bytes,
+        elements=elements,
+        tensor_bytes=tensor_bytes,
+        is_in_arena=is_in_arena,
+    )
 
 
 def read_version(version: str) -> str:
@@ -89,20 +132,6 @@ def read_version(version: str) -> str:
     if version and not (version.isascii() and version.isdigit()):
         raise ShoalError(f"a model's version must be a number, not {quote(version)}")
     return version
-
-
-def wants_empty_final(message: Any) -> bool:
-    """Whether the client wants an empty message to tell it that a decoupled request has ended."""
-    parameters = message.parameters  # Indexing a protobuf map with a missing key would add the key.
-    return _EMPTY_FINAL in parameters and bool(parameters[_EMPTY_FINAL].bool_param)
-
-
-def sequence_id_of(message: Any) -> int | str:
-    """Return a request's sequence id, even if the request is malformed. 0 if it has none."""
-    if "sequence_id" not in message.parameters:
-        return 0
-    given = message.parameters["sequence_id"]
-    return str(given.string_param) or int(given.int64_param or given.uint64_param) % (1 << 64)
 
 
 def _own_parameters(message: Any) -> dict[str, object]:

@@ -8,15 +8,18 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Final
 
-from tritonclient.grpc import service_pb2 as pb
-
 from shoal.config.datatypes import BYTES
 from shoal.config.model import Shape
 from shoal.errors import ShoalError
 from shoal.frontend.grpc.framing import field_head
+from shoal.frontend.grpc.schemas import pb
+from shoal.frontend.grpc.transport.call import framed
+from shoal.frontend.grpc.transport.reader import PREFIX
 from shoal.frontend.inference.codec.classification import classify
+from shoal.frontend.inference.codec.compression import compress
 from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import Buffer
+from shoal.frontend.inference.codec_jobs import EncodeJob
 from shoal.frontend.scheduler_client.segment_calls import TensorReader
 from shoal.ipc.messages.inference import Parameter, Reply
 
@@ -33,15 +36,27 @@ _PARAMETER_FIELDS: Final = {
 _CACHE_ENTRIES: Final = 1024
 
 
-def encode_response(reply: Reply, plan: ReplyPlan, read: TensorReader) -> bytes:
-    return b"".join(_parts(reply, plan, read)[0])
+class EncodeResponse(EncodeJob[None]):
+    """Encodes a reply as a gRPC message, with its prefix."""
 
+    in_stream: bool  # A stream wraps each response, and says whether it is the final one.
+    encoding: str | None = None  # How to compress it.
+    level: int = 0
 
-def encode_streamed(reply: Reply, plan: ReplyPlan, read: TensorReader) -> bytes:
-    """Encode a response for a stream, which wraps it and says whether it is the final one."""
-    parts, size_bytes = _parts(reply, plan, read)
-    flag = _FINAL[reply.final]
-    return b"".join([field_head(_INFER_RESPONSE, size_bytes + len(flag)), *parts, flag])
+    def encode(
+        self, reply: Reply, plan: ReplyPlan, read: TensorReader
+    ) -> tuple[None, list[Buffer]]:
+        parts, size_bytes = _parts(reply, plan, read)
+        if self.in_stream:
+            flag = _FINAL[reply.final]
+            head = field_head(_INFER_RESPONSE, size_bytes + len(flag))
+            parts, size_bytes = [head, *parts, flag], len(head) + size_bytes + len(flag)
+        if self.encoding is not None:
+            compressed = compress(b"".join(parts), self.encoding, self.level)
+            if len(compressed) < size_bytes:
+                return None, [PREFIX.pack(True, len(compressed)), compressed]
+        parts.insert(0, PREFIX.pack(False, size_bytes))
+        return None, parts
 
 
 def encode_notice(
@@ -54,8 +69,7 @@ def encode_notice(
     message = pb.ModelStreamInferResponse(
         error_message=error.encode(errors="replace"), infer_response=response
     )
-    data: bytes = message.SerializeToString()
-    return data
+    return framed(message.SerializeToString())
 
 
 def _parts(reply: Reply, plan: ReplyPlan, read: TensorReader) -> tuple[list[Buffer], int]:
@@ -66,7 +80,7 @@ def _parts(reply: Reply, plan: ReplyPlan, read: TensorReader) -> tuple[list[Buff
         parts += field_head(_ID, len(request_id)), request_id
     if reply.parameters:
         parts.append(_parameters(reply.parameters))
-    for tensor in plan.in_order(reply.outputs):
+    for tensor in plan.in_order(reply.outputs) if plan.forms else reply.outputs:
         datatype, shape = tensor.datatype, tensor.shape
         data: Buffer = read(tensor)
         if plan.forms:

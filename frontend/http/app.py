@@ -10,10 +10,7 @@ import gc
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any, Final, cast
-
-import msgspec
+from typing import Any, Final, cast
 
 from shoal.config.server.settings import Settings
 from shoal.config.server.trace_flags import OPENTELEMETRY
@@ -29,14 +26,9 @@ from shoal.frontend.offload.pool import HelperLimits, Helpers
 from shoal.frontend.parameters import Headers
 from shoal.frontend.scheduler_client.link import SchedulerLink
 from shoal.frontend.security.credentials import Credentials, load_credentials
-from shoal.frontend.sockets.descriptors import connection_limits
 from shoal.frontend.statuses import error_reply
-from shoal.ipc.reports.models import Refusal
 from shoal.ipc.runtime import runtime_folder
 from shoal.linux.heap import reuse_large_buffers
-
-if TYPE_CHECKING:
-    from shoal.frontend.grpc.server import GrpcServer
 
 Event = dict[str, Any]
 Receive = Callable[[], Awaitable[Event]]
@@ -48,7 +40,7 @@ LINGER_S: Final = 5.0
 
 
 class Application:
-    """One frontend: its link to the scheduler, its Falcon routes, and its gRPC server."""
+    """One frontend: its link to the scheduler, its budget of memory, and its Falcon routes."""
 
     def __init__(
         self,
@@ -56,10 +48,7 @@ class Application:
         credentials: Credentials | None = None,
         scheduler_pid: int | None = None,
     ) -> None:
-        limits = connection_limits(settings)
-        self.settings = msgspec.structs.replace(settings, http_max_connections=limits.http)
-        self._max_grpc_connections = limits.grpc
-        self._http_connections = 0
+        self.settings = settings
         self.link = SchedulerLink(
             runtime_folder(settings), settings.allow_client_shm, scheduler_pid
         )
@@ -72,12 +61,7 @@ class Application:
         credentials = credentials or load_credentials(settings)
         self.guard = RouteGuard(credentials.access, self._api) if credentials.access else None
         self.tls = credentials.tls
-        self._credentials = credentials
-        self._grpc: GrpcServer | None = None
-
-    def count_http_connections(self, change: int) -> None:
-        """Track the open HTTP and metrics connections. `GrpcConnections` needs their number."""
-        self._http_connections += change
+        self.credentials = credentials
 
     def is_metrics_port(self, port: int) -> bool:
         return self.settings.allow_metrics and port == self.settings.metrics_port
@@ -90,34 +74,10 @@ class Application:
             audit_refusal(self._api, path, CallOrigin.at(peer, headers), error)
 
     async def start(self) -> None:
-        """Connect to the scheduler and start gRPC. Call it on the loop that will serve requests."""
+        """Connect to the scheduler. Call it on the loop that will serve requests."""
         reuse_large_buffers()
         await self.link.start()
-        if self.settings.allow_grpc:  # The setting is true only if the gRPC port was reserved.
-            from shoal.frontend.grpc.connections import GrpcConnections
-            from shoal.frontend.grpc.server import GrpcServer
-
-            settings = self.settings
-            connections = GrpcConnections(
-                settings.grpc_port or 0,
-                self._max_grpc_connections,
-                lambda: self._http_connections,
-                partial(self.link.count_refusal, Refusal.CONNECTIONS),
-            )
-            self._grpc = GrpcServer(
-                settings,
-                self._credentials,
-                self.link,
-                self.inference,
-                self.uploads.budget,
-                connections,
-            )
-            await self._grpc.start()
         gc.freeze()  # Objects made at start-up live for ever, so the collector can skip them.
-
-    def stop_grpc(self) -> asyncio.Task[None] | None:
-        """If gRPC is on, take no more calls. The task ends when the running ones have finished."""
-        return self._grpc.stop() if self._grpc else None
 
     def close(self) -> None:
         """Send the spans that are still queued. Call it just before the process exits."""
@@ -131,8 +91,6 @@ class Application:
             await self.start()
             await send({"type": "lifespan.startup.complete"})
             await receive()
-            if grpc_stopped := self.stop_grpc():
-                await grpc_stopped
             self.close()
             await send({"type": "lifespan.shutdown.complete"})
         else:

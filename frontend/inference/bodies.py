@@ -7,7 +7,7 @@ from shoal.frontend.inference.codec.compression import decompress
 from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES, UNBOUNDED, Cost, request_cost
 from shoal.frontend.inference.offloader import Offloader
 from shoal.frontend.inference.uploads import Upload
-from shoal.frontend.offload.jobs import Buffer, Job, ResultT
+from shoal.frontend.offload.jobs import Buffer, HelperJob, ResultT
 from shoal.frontend.offload.process import JobOutput
 from shoal.frontend.statuses import HttpError
 
@@ -55,7 +55,7 @@ class RequestBody:
             await self._offloader.pacer.wait()
         return bytes(self.upload.view)
 
-    async def read_in_helper(self, job: Job[ResultT]) -> JobOutput[ResultT]:
+    async def read_in_helper(self, job: HelperJob[ResultT]) -> JobOutput[ResultT]:
         is_long = bool(self.inflate_bytes)
         return await self._offloader.helpers.run(job, [self.upload.lend()], is_long=is_long)
 

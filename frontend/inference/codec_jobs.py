@@ -19,7 +19,7 @@ from shoal.frontend.inference.codec.reply import ReplyPlan
 from shoal.frontend.inference.codec.request import DecodedRequest, OutputForm, check_content
 from shoal.frontend.offload.jobs import (
     Buffer,
-    Job,
+    HelperJob,
     JobError,
     PackedStruct,
     ResultT,
@@ -168,7 +168,7 @@ class CarriedRequest(Struct, array_like=True):
         return request
 
 
-class DecodeInHelper(Job[CarriedRequest]):
+class DecodeInHelper(HelperJob[CarriedRequest]):
     job: PackedStruct  # A `DecodeJob`.
     signature: ModelSpec
     allows_regions: bool
@@ -198,7 +198,7 @@ class DecodeInHelper(Job[CarriedRequest]):
         return carried, request.contents
 
 
-class CheckElements(Job[None]):
+class CheckElements(HelperJob[None]):
     """Checks a BYTES tensor that has been copied out of a client's region."""
 
     tensor: WireInput
@@ -208,14 +208,14 @@ class CheckElements(Job[None]):
         return None, []
 
 
-class JoinPieces(Job[None]):
+class JoinPieces(HelperJob[None]):
     """Gives back its input. A helper puts a tensor's pieces together before any job sees them."""
 
     def run(self, inputs: Sequence[Buffer]) -> tuple[None, Sequence[Buffer]]:
         return None, inputs
 
 
-class EncodeInHelper(Job[PackedStruct]):
+class EncodeInHelper(HelperJob[PackedStruct]):
     """Its inputs are the reply's outputs. Those for a client's regions must have been written."""
 
     job: PackedStruct  # An `EncodeJob`.

@@ -25,6 +25,7 @@ from shoal.ipc.shm.blocks import ALIGNMENT_BYTES
 
 MAX_HEAD_BYTES: Final = 32 << 10  # The request line and the headers together.
 MAX_HEADERS: Final = 128
+SPILL_AFTER_S: Final = 1.0  # An upload that takes longer is moved out of shared memory.
 # Unfinished bodies may take this much shared memory in all. Further ones go to private memory.
 MAX_ARENA_BYTES: Final = 16 << 20
 
@@ -122,6 +123,10 @@ class Upload:
         if self.filled_bytes - size_bytes < _MALLOC_BYTES <= self.filled_bytes and not self._block:
             _use_huge_pages(self.view)
         return self.filled_bytes == len(self.view)
+
+    @property
+    def is_in_arena(self) -> bool:
+        return self._block is not None
 
     def lies_in(self, session: SchedulerSession) -> bool:
         """Return whether the body is in this session's arena, and not in an earlier session's."""

@@ -11,7 +11,7 @@ from shoal.errors import ShoalError, quote
 from shoal.frontend.inference.bodies import RequestBody, inflated
 from shoal.frontend.inference.codec.document import Parameters, read_document
 from shoal.frontend.management.repository import load_command
-from shoal.frontend.offload.jobs import Buffer, Job
+from shoal.frontend.offload.jobs import Buffer, HelperJob
 from shoal.ipc.messages.commands import LoadModel
 
 
@@ -34,7 +34,7 @@ class _ModelUpload(Struct):
     files: dict[str, memoryview]  # Decoding these copies nothing, and they are sent as `bytes` are.
 
 
-class _ReadLoad(Job[None]):
+class _ReadLoad(HelperJob[None]):
     """Gives a `_ModelUpload` as its one part, since that is too large for a result."""
 
     model: str

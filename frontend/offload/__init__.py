@@ -9,7 +9,7 @@ that module when it is first given such a job.
     class Inflated(Struct):
         size_bytes: int
 
-    class Inflate(Job[Inflated]):
+    class Inflate(HelperJob[Inflated]):
         limit_bytes: int
 
         def run(self, inputs: Sequence[Buffer]) -> tuple[Inflated, Sequence[Buffer]]:

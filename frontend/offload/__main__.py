@@ -45,7 +45,7 @@ _KEEP_MAPPED_MS: Final = 500
 _Message = TypeVar("_Message")
 
 
-class _JobRunner:
+class _HelperMain:
     """The helper's side of the conversation that `jobs` describes."""
 
     def __init__(self, sock: socket.socket, memory_bytes: int) -> None:
@@ -159,7 +159,7 @@ def _give_way_to_others() -> None:
 def main() -> None:
     die_when_closed(sys.stdin.fileno())
     descriptor, memory_bytes = map(int, sys.argv[1:])
-    runner = _JobRunner(socket.socket(fileno=descriptor), _cap_memory(memory_bytes))
+    runner = _HelperMain(socket.socket(fileno=descriptor), _cap_memory(memory_bytes))
     _give_way_to_others()
     reuse_large_buffers()
     gc.disable()  # A job may make millions of lists, which the collector would visit repeatedly.

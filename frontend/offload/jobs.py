@@ -32,7 +32,7 @@ Buffer = bytes | memoryview
 ResultT = TypeVar("ResultT", bound=Struct | None)
 
 
-class Job(Struct, Generic[ResultT]):
+class HelperJob(Struct, Generic[ResultT]):
     """Work for a helper. A subclass's fields are its arguments, and should be small."""
 
     def run(self, inputs: Sequence[Buffer]) -> tuple[ResultT, Sequence[Buffer]]:

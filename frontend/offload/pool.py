@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from shoal.config.server.capacity import usable_cores, usable_memory_bytes
 from shoal.errors import Code, ShoalError
-from shoal.frontend.offload.jobs import Job, ResultT
+from shoal.frontend.offload.jobs import HelperJob, ResultT
 from shoal.frontend.offload.process import HelperProcess, Input, JobOutput
 from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc.channel import ChannelClosedError
@@ -43,7 +43,7 @@ class HelperLimits(Struct, frozen=True):
 class QueuedJob(Struct, eq=False):
     """A job from its submission until its callback."""
 
-    job: Job[Any]
+    job: HelperJob[Any]
     inputs: Sequence[Input]
     on_done: Callable[[Any], None]
     session: SchedulerSession | None
@@ -79,7 +79,7 @@ class Helpers:
 
     def submit(
         self,
-        job: Job[ResultT],
+        job: HelperJob[ResultT],
         inputs: Sequence[Input],
         on_done: Callable[[JobOutput[ResultT] | Exception], None],
         *,
@@ -109,7 +109,7 @@ class Helpers:
 
     async def run(
         self,
-        job: Job[ResultT],
+        job: HelperJob[ResultT],
         inputs: Sequence[Input],
         *,
         session: SchedulerSession | None = None,

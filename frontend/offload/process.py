@@ -19,7 +19,7 @@ from shoal.frontend.offload.jobs import (
     LENGTH,
     Buffer,
     Destination,
-    Job,
+    HelperJob,
     JobDone,
     JobError,
     JobInput,
@@ -102,7 +102,7 @@ class HelperProcess:
 
     async def run(
         self,
-        job: Job[Any],
+        job: HelperJob[Any],
         inputs: Sequence[Input],
         session: SchedulerSession | None,
         into_block: bool,
@@ -153,7 +153,7 @@ class HelperProcess:
 
     async def _send_job(
         self,
-        job: Job[Any],
+        job: HelperJob[Any],
         inputs: Sequence[Input],
         session: SchedulerSession | None,
         into_block: bool,

@@ -14,7 +14,7 @@ from shoal.frontend.inference.codec.request import DecodedRequest
 from shoal.frontend.inference.codec_jobs import DecodeJob, EncodeJob
 from shoal.frontend.inference.service import Decode
 from shoal.frontend.inference.streams import StreamFormat
-from shoal.frontend.offload.jobs import Buffer, Job
+from shoal.frontend.offload.jobs import Buffer, HelperJob
 from shoal.frontend.openai import capabilities
 from shoal.frontend.openai.capabilities import (
     OPENAI_REQUEST,
@@ -143,7 +143,7 @@ class _JsonPassThrough(EncodeJob[None]):
         return []
 
 
-class _CheckCompletion(Job[KeptFields]):
+class _CheckCompletion(HelperJob[KeptFields]):
     is_chat: bool
     inflate_bytes: int
 

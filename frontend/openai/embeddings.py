@@ -22,7 +22,7 @@ from shoal.frontend.inference.codec_jobs import DecodeJob, EncodeJob
 from shoal.frontend.inference.costs import request_cost
 from shoal.frontend.inference.offloader import PreparedRequest
 from shoal.frontend.inference.streams import StreamFormat
-from shoal.frontend.offload.jobs import Buffer, Job, shortened
+from shoal.frontend.offload.jobs import Buffer, HelperJob, shortened
 from shoal.frontend.offload.process import JobOutput
 from shoal.frontend.openai.capabilities import INPUT_TOKENS, counts_tokens, embedder_of
 from shoal.frontend.openai.fields import read_embedding
@@ -47,7 +47,7 @@ class EmbeddingOptions(Struct):
     is_base64: bool
 
 
-class ReadEmbedding(Job[EmbeddingOptions]):
+class ReadEmbedding(HelperJob[EmbeddingOptions]):
     """Parses a call. Each part is one text, in the binary form of a BYTES element."""
 
     inflate_bytes: int

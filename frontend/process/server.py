@@ -64,7 +64,8 @@ class _GunicornApplication(BaseApplication):  # type: ignore[misc]
         self._settings = settings
         self._credentials = load_credentials(settings)
         self._binds = [f"fd://{descriptor}" for descriptor in listeners]
-        self._connection_counts = ConnectionCounts(settings.frontend_count())
+        self._http_counts = ConnectionCounts(settings.frontend_count())
+        self._grpc_counts = ConnectionCounts(settings.frontend_count())
         super().__init__()
 
     def load_config(self) -> None:
@@ -77,7 +78,7 @@ class _GunicornApplication(BaseApplication):  # type: ignore[misc]
             "logger_class": _GunicornLogger,
             "control_socket_disable": True,
             "pre_fork": self._before_fork,
-            "child_exit": lambda arbiter, worker: worker.slot.vacate(),
+            "child_exit": _vacate_slots,
             "post_worker_init": self._prepare_frontend,
             "worker_exit": _close_application,
         }
@@ -88,8 +89,9 @@ class _GunicornApplication(BaseApplication):  # type: ignore[misc]
         return Application(self._settings, self._credentials, self._scheduler_pid)
 
     def _before_fork(self, arbiter: Any, worker: Any) -> None:
-        taken = [other.slot for other in arbiter.WORKERS.values()]
-        worker.slot = self._connection_counts.free_slot(taken)
+        others = arbiter.WORKERS.values()
+        worker.http_slot = self._http_counts.free_slot([other.http_slot for other in others])
+        worker.grpc_slot = self._grpc_counts.free_slot([other.grpc_slot for other in others])
         self._renew_credentials()
 
     def _prepare_frontend(self, worker: Any) -> None:
@@ -107,6 +109,11 @@ class _GunicornApplication(BaseApplication):  # type: ignore[misc]
             self._credentials = load_credentials(self._settings)
         except ShoalError as error:
             logger.error("%s; keeping the certificates and secrets read before", error.message)
+
+
+def _vacate_slots(arbiter: Any, worker: Any) -> None:
+    worker.http_slot.vacate()
+    worker.grpc_slot.vacate()
 
 
 def _close_application(arbiter: Any, worker: Any) -> None:

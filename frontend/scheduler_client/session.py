@@ -47,7 +47,7 @@ LOST: Final = Failure("the scheduler is not running", Code.UNAVAILABLE)
 _ACKNOWLEDGE_DELAY_S: Final = 0.01
 # In a busy turn of the event loop, requests are sent this many at a time, so that a worker can
 # start on them while more are read.
-_FRAME_REQUESTS: Final = 16
+_FRAME_REQUESTS: Final = 32
 # Requests with large parameters are refused while this much is waiting to be sent. It is far below
 # the backlog that would close the channel and fail every request of this frontend.
 MAX_BACKLOG_BYTES: Final = 64 << 20

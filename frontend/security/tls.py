@@ -1,4 +1,4 @@
-"""A TLS layer between a TCP connection and the HTTP protocol.
+"""A TLS layer between a TCP connection and the protocol on it, HTTP/1.1 or gRPC's HTTP/2.
 
 OpenSSL does the work, through `ssl.SSLObject`. The event loop's own TLS wrapper is not used, for
 four reasons. It hides a connection until the handshake ends, so the connection cannot be counted.
@@ -34,7 +34,7 @@ def with_tls(
 
 
 class _TlsLayer(asyncio.Protocol):
-    """Acts as the protocol of the TCP transport, and as the transport of the HTTP protocol."""
+    """Acts as the protocol of the TCP transport, and as the transport of the inner protocol."""
 
     def __init__(self, inner: asyncio.BufferedProtocol, context: ssl.SSLContext, limit_s: float):
         self._inner: Any = inner

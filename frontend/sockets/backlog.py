@@ -2,6 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Final
+
+TOO_MANY_CONNECTIONS: Final = "too many connections (--http-max-connections)"
 
 
 def most_backlogged(models: Iterable[str]) -> tuple[str, int] | None:

@@ -1,6 +1,5 @@
 """gRPC across several frontends and at shutdown. fleet/test_grpc.py has the slower cases."""
 
-import os
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -51,13 +50,3 @@ def test_two_frontends_share_the_port_and_stop_without_failing_a_call(repository
             assert second.process.wait(LIMIT_S) == 1
             assert "Address already in use; see --grpc-address" in second.log
         stop_under_load(server, repository)
-
-
-def test_only_grpcs_own_threads_give_way_to_others(server):
-    (frontend,) = wait_for_listeners(server, 1)
-    policies = {
-        Path(f"/proc/{thread.id}/comm").read_text().strip(): os.sched_getscheduler(thread.id)
-        for thread in frontend.threads()
-    }
-    assert policies["event_engine"] == os.SCHED_BATCH
-    assert os.sched_getscheduler(frontend.pid) == os.SCHED_OTHER

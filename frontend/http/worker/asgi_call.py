@@ -8,9 +8,9 @@ from shoal.frontend.buffers import ReplyAccount, current_reply_account
 from shoal.frontend.http.app import Application, Event
 from shoal.frontend.http.routes.common import NAMED_MODEL, RECEIVED, SENT_HEADERS, UPLOAD
 from shoal.frontend.http.worker.reader import HttpRequest, split_target
-from shoal.frontend.http.worker.transports import reset
 from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.parameters import Headers
+from shoal.frontend.sockets.transports import reset
 from shoal.frontend.statuses import error_reply
 
 _MODEL_PATH: Final = re.compile(r"/v2/(?:repository/)?models/([^/]+)")

@@ -17,17 +17,16 @@ from shoal.frontend.http.worker.reader import (
     RequestReader,
     path_of,
 )
-from shoal.frontend.http.worker.transports import ConnectionReplyAccount, reset, was_reset
 from shoal.frontend.inference.codec.compression import choose_encoding
 from shoal.frontend.inference.codec.reply import BINARY, EncodedReply
 from shoal.frontend.inference.codec.request import JSON_LENGTH
-from shoal.frontend.inference.uploads import Upload
+from shoal.frontend.inference.uploads import SPILL_AFTER_S, Upload
 from shoal.frontend.offload.pacing import SLICE_BYTES, slices
 from shoal.frontend.parameters import Headers
+from shoal.frontend.sockets.transports import ConnectionReplyAccount, reset, was_reset
 from shoal.frontend.statuses import JSON, error_reply
 
 MAX_PIPELINED: Final = 16  # Reading pauses when this many requests are queued.
-SPILL_AFTER_S: Final = 1.0  # An upload that takes longer is moved out of shared memory.
 # When stopping, how long an idle connection stays open for a request that may be on its way.
 STOP_GRACE_S: Final = 0.25
 

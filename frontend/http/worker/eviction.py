@@ -12,9 +12,7 @@ from typing import Final
 
 from shoal.errors import Code, ShoalError, quote
 from shoal.frontend.http.worker.connection import HttpConnection
-from shoal.frontend.sockets.backlog import most_backlogged
-
-TOO_MANY_CONNECTIONS: Final = "too many connections (--http-max-connections)"
+from shoal.frontend.sockets.backlog import TOO_MANY_CONNECTIONS, most_backlogged
 
 _SILENT_AFTER_S: Final = 1.0
 _STREAM_STALLED_AFTER_S: Final = 5.0

@@ -16,9 +16,11 @@ from shoal.frontend.http.app import Application
 from shoal.frontend.http.worker.acceptor import Acceptor
 from shoal.frontend.http.worker.connection import STOP_GRACE_S, HttpConnection
 from shoal.frontend.http.worker.connection_counts import CountSlot
-from shoal.frontend.http.worker.eviction import TOO_MANY_CONNECTIONS, make_room
+from shoal.frontend.http.worker.eviction import make_room
 from shoal.frontend.http.worker.logged_connection import LoggedConnection
 from shoal.frontend.security.tls import ProtocolFactory, with_tls
+from shoal.frontend.sockets.backlog import TOO_MANY_CONNECTIONS
+from shoal.frontend.sockets.descriptors import connection_limits
 from shoal.frontend.sockets.handover import Handover
 from shoal.ipc.reports.models import Refusal
 
@@ -32,7 +34,9 @@ _TLS_GRACE_S: Final = 1.0
 class FrontendWorker(Worker):  # type: ignore[misc]
     """The Gunicorn worker class. Each instance is one frontend process."""
 
-    slot: CountSlot  # The arbiter sets it before the fork.
+    # The arbiter sets these before the fork. Each protocol's connections are spread by themselves.
+    http_slot: CountSlot
+    grpc_slot: CountSlot
 
     def run(self) -> None:
         uvloop.run(self._serve())
@@ -43,10 +47,15 @@ class FrontendWorker(Worker):  # type: ignore[misc]
         loop.add_signal_handler(signal.SIGTERM, stop.set)
         app: Application = self.wsgi  # Gunicorn's name for any application that it has loaded.
         handover: Handover | None = self.app.handover
-        server = _HttpServer(app, self.slot)
+        limits = connection_limits(app.settings)
+        server = _HttpServer(app, self.http_slot, limits.http)
+        grpc = _GrpcListener(app, self.grpc_slot, limits.grpc) if app.settings.allow_grpc else None
         await app.start()
         for listener in self.sockets:
-            await server.listen(listener.sock)
+            if grpc and listener.sock.getsockname()[1] == app.settings.grpc_port:
+                await grpc.listen(listener.sock)
+            else:
+                await server.listen(listener.sock)
         for sock in handover.adopt() if handover else ():
             server.adopt(sock)
         while self.alive and not stop.is_set() and self.ppid == os.getppid():
@@ -56,7 +65,7 @@ class FrontendWorker(Worker):  # type: ignore[misc]
                 await asyncio.wait_for(stop.wait(), _TICK_S)
         heartbeats = loop.create_task(self._send_heartbeats())
         await server.stop_accepting()
-        grpc_stopped = app.stop_grpc()
+        grpc_stopped = loop.create_task(grpc.stop(app.settings.exit_timeout_secs)) if grpc else None
         await server.finish(self.cfg.graceful_timeout, handover)
         if handover:
             handover.flush()
@@ -71,16 +80,41 @@ class FrontendWorker(Worker):  # type: ignore[misc]
             await asyncio.sleep(_TICK_S)
 
 
+class _GrpcListener:
+    """Accepts this frontend's share of the gRPC connections, and hands them to `frontend/grpc`."""
+
+    def __init__(self, app: Application, slot: CountSlot, max_connections: int) -> None:
+        # Protobuf and the schemas are loaded only if gRPC is on.
+        from shoal.frontend.grpc.server import make_grpc_port
+
+        settings, credentials = app.settings, app.credentials
+        self._port = make_grpc_port(
+            settings, credentials.grpc_access, app.link, app.inference, max_connections
+        )
+        self._acceptor = Acceptor(slot, self._port.connections)
+        self._port.on_closed = self._acceptor.recount
+        self._factory: ProtocolFactory = self._port.connect
+        if credentials.grpc_tls is not None:
+            self._factory = with_tls(self._port.connect, credentials.grpc_tls, settings)
+
+    async def listen(self, listener: socket.socket) -> None:
+        await self._acceptor.listen(listener, self._factory)
+
+    async def stop(self, limit_s: float) -> None:
+        await self._acceptor.close()
+        await self._port.finish(limit_s)
+
+
 class _HttpServer:
     """Owns a frontend's HTTP connections: their number, their deadlines and their closing."""
 
-    def __init__(self, app: Application, slot: CountSlot) -> None:
+    def __init__(self, app: Application, slot: CountSlot, max_connections: int) -> None:
         self.app = app
         self.stopping = False
         self.clock_s = asyncio.get_running_loop().time()
         self._connections: dict[HttpConnection, None] = {}  # Oldest first.
         self._acceptor = Acceptor(slot, self._connections)
-        self._max_connections = app.settings.http_max_connections
+        self._max_connections = max_connections
 
     async def listen(self, listener: socket.socket) -> None:
         await self._acceptor.listen(listener, self._protocol_for(listener))
@@ -93,7 +127,6 @@ class _HttpServer:
         await self._acceptor.close()
 
     def opened(self, connection: HttpConnection) -> None:
-        self.app.count_http_connections(+1)
         refused = partial(self.app.link.count_refusal, Refusal.CONNECTIONS)
         while len(self._connections) >= self._max_connections:
             if not make_room(self._connections, self.clock_s, refused):
@@ -103,7 +136,6 @@ class _HttpServer:
         self._connections[connection] = None
 
     def closed(self, connection: HttpConnection) -> None:
-        self.app.count_http_connections(-1)
         self._connections.pop(connection, None)
         self._acceptor.recount()
 

@@ -46,8 +46,8 @@ def decompress(data: bytes | memoryview, limit_bytes: int) -> bytes:
     return b"".join(members)
 
 
-def compress(data: bytes, encoding: str) -> bytes:
-    return zlib.compress(data, _LEVEL, _WINDOW_BITS[encoding])
+def compress(data: bytes, encoding: str, level: int = _LEVEL) -> bytes:
+    return zlib.compress(data, level, _WINDOW_BITS[encoding])
 
 
 @lru_cache(maxsize=64)

@@ -12,7 +12,7 @@ from typing import Final
 import psutil
 
 # How long a process may go without a heartbeat if it uses no CPU, and if it does. The second limit
-# allows for the costliest request body, which takes 20 s to decode.
+# allows for long work that does not yield, on a machine that is short of CPU.
 STALL_LIMIT_S: Final = 8.0
 BUSY_LIMIT_S: Final = 60.0
 CHECK_INTERVAL_S: Final = 1.0

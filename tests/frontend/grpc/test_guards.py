@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from shoal.config.server.restrictions import ApiGroup
 from shoal.errors import Code, ShoalError
-from shoal.frontend.grpc.calls import GROUPS
+from shoal.frontend.grpc.server import GROUPS
 from shoal.frontend.grpc.statuses import status_of
 from tests.support.clients.certificates import Certificates
 from tests.support.clients.grpc_calls import SERVICE, action_request, ask, channel, infer, outcome

@@ -15,10 +15,11 @@ def test_a_watch_reports_each_change_and_ends_when_the_frontend_stops():
     )
 
     async def story():
-        watch = health.Watch(None, None)
+        stopping = asyncio.Event()
+        watch = health.Watch(None, stopping.is_set)
 
         async def expect(name):
-            for response in (await anext(watch), await health.Check(None, None)):
+            for response in (await anext(watch), await health.Check(None)):
                 assert response.ServingStatus.Name(response.status) == name
 
         await expect("NOT_SERVING")
@@ -32,8 +33,8 @@ def test_a_watch_reports_each_change_and_ends_when_the_frontend_stops():
         await expect("NOT_SERVING")
         session.stalled = False
         await expect("SERVING")
-        health.stopping()
-        await expect("NOT_SERVING")
-        assert [response async for response in watch] == []
+        stopping.set()
+        (last,) = [response async for response in watch]
+        assert last.status == last.NOT_SERVING
 
     asyncio.run(story())

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from shoal.errors import Code, ShoalError
-from shoal.frontend.offload.jobs import Job
+from shoal.frontend.offload.jobs import HelperJob
 from shoal.frontend.statuses import FieldError, HttpError
 
 ERRORS = {
@@ -24,24 +24,24 @@ class Report(Struct):
     variables: list[str]
 
 
-class Reverse(Job[Report]):
+class Reverse(HelperJob[Report]):
     def run(self, inputs):
         return Report(os.getpid(), list(os.environ)), [bytes(one)[::-1] for one in inputs]
 
 
-class Raise(Job[None]):
+class Raise(HelperJob[None]):
     kind: str
 
     def run(self, inputs):
         raise ERRORS[self.kind]
 
 
-class Crash(Job[None]):
+class Crash(HelperJob[None]):
     def run(self, inputs):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-class Allocate(Job[None]):
+class Allocate(HelperJob[None]):
     size_bytes: int
 
     def run(self, inputs):
@@ -49,7 +49,7 @@ class Allocate(Job[None]):
         return None, []
 
 
-class Block(Job[None]):
+class Block(HelperJob[None]):
     """Writes its pid to a file, and runs until the file has gone."""
 
     path: str

@@ -1,19 +1,14 @@
 """The walk over a large `ModelInferRequest` agrees with protobuf, and its tensors are checked."""
 
-from types import SimpleNamespace
-
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
-from shoal.config.server.settings import Settings
+from shoal.frontend.client_shm.regions import Regions
 from shoal.frontend.grpc import framing
-from shoal.frontend.grpc.request import MessageDecoder
-from shoal.frontend.scheduler_client.catalog import FrontendCatalog
+from shoal.frontend.grpc.request import decode_message
 from tests.fuzz.models import MODELS, assert_fit_for_a_worker, attempt
 
 _PADDING = framing.field_head(15, framing._SMALL_BYTES) + b"\xff" * framing._SMALL_BYTES
-_SESSION = SimpleNamespace(catalog=FrontendCatalog())
-_decode = MessageDecoder(Settings()).decode
 
 
 def tensor(datatype, count, **contents):
@@ -50,7 +45,7 @@ def check(data):
     check_framing(data + _PADDING)
     if (request := parsed(framing.parse_request, data)) is not None:
         for model in MODELS[:2]:
-            if decoded := attempt(_decode, request.message, request.raw, (), model, _SESSION):
+            if decoded := attempt(decode_message, request, {}, True, model, Regions()):
                 assert_fit_for_a_worker(decoded, model)
 
 

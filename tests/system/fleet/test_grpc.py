@@ -90,7 +90,7 @@ def test_a_guarded_server_keeps_grpc_off_and_unloaded(repository):
     with Server(repository, "--http-restricted-api=logging:key=value", grpc=None) as server:
         assert "gRPC is off" in server.log
         (frontend,) = server.frontends()
-        assert "cygrpc" not in Path(f"/proc/{frontend.pid}/maps").read_text()
+        assert "ngh2" not in Path(f"/proc/{frontend.pid}/maps").read_text()
 
 
 @contextmanager

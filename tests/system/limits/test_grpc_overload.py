@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from shoal.frontend.grpc.server import MAX_WAITING_CALLS
+from shoal.frontend.grpc.transport.carrier import MAX_OPEN_CALLS
 from tests.support.clients import http2
 from tests.support.clients.grpc_calls import SERVICE, answers
 from tests.support.server import in_thread, wait_for
@@ -13,7 +13,7 @@ from tests.system.limits.capped_server import FULL_SIZE, capped_server, within
 pytestmark = pytest.mark.slow
 
 CONNECTIONS = 10_000 if FULL_SIZE else 600
-CALLS = 2 * MAX_WAITING_CALLS if FULL_SIZE else 4000
+CALLS = 2 * MAX_OPEN_CALLS if FULL_SIZE else 4000
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_connections_stay_within_the_limit(server):
 def test_each_call_of_a_burst_ends_and_none_within_the_limit_is_cancelled(server):
     streams = range(1, 2 * CALLS, 2)
     burst = b"".join(http2.empty_call(stream, f"{SERVICE}/ServerLive") for stream in streams)
-    within_limit = streams[:MAX_WAITING_CALLS]
+    within_limit = streams[:MAX_OPEN_CALLS]
     wait_for(lambda: answers(server.grpc_url), "room for a connection")
     with within(server, len(within_limit) * 32_000), connect(server) as connection:
         assert is_accepted(connection)

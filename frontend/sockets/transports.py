@@ -49,3 +49,13 @@ def reset(transport: asyncio.Transport) -> None:
 def was_reset(transport: asyncio.Transport) -> bool:
     """Return whether the client has reset the connection."""
     return bool(transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+
+
+def has_unsent_bytes(transport: asyncio.Transport) -> bool:
+    """Return whether this process or the kernel still has bytes to send on a connection."""
+    if transport.is_closing():
+        return False
+    with suppress(OSError):
+        sock = transport.get_extra_info("socket")
+        return bool(transport.get_write_buffer_size() or activity_of(sock).unsent_bytes)
+    return False

@@ -79,10 +79,10 @@ class HandlerCall(GrpcCall):
 
     def on_message(self, message: bytes | Upload, compressed: bool) -> None:
         self.wants_message = False
-        body = message.take() if type(message) is Upload else message
+        body = self.carrier.resources.uploads.keep(message)
         self._task = asyncio.create_task(self._serve(body, compressed))
-        if type(body) is Upload:  # A task that is cancelled before it starts runs no `finally`.
-            self._task.add_done_callback(lambda _: body.close())
+        # A task that is cancelled before it starts runs no `finally`.
+        self._task.add_done_callback(lambda _: body.close())
 
     def on_requests_ended(self) -> None:
         if self.requests_stream:
@@ -110,11 +110,11 @@ class HandlerCall(GrpcCall):
         is_stream = self.requests_stream or inspect.isasyncgenfunction(self._method.handler)
         return () if is_stream else (self._method.name,)
 
-    async def _serve(self, body: bytes | Upload, compressed: bool) -> None:
+    async def _serve(self, body: Upload, compressed: bool) -> None:
         handler = self._method.handler
         try:
             request = await self._parse(body, compressed)
-            del body
+            body.take().close()  # This frees its memory. A load may wait for minutes.
             self._note_names(request)
             if inspect.isasyncgenfunction(handler):
                 async with aclosing(handler(request, lambda: self._stopping)) as responses:
@@ -127,22 +127,15 @@ class HandlerCall(GrpcCall):
         except Exception as error:
             self.fail(error)
 
-    async def _parse(self, body: bytes | Upload, compressed: bool) -> Any:
-        data: bytes | memoryview | None = body.view if isinstance(body, Upload) else body
-        assert data is not None
-        if compressed:
-            data = inflate_on_loop(data, self.size_limit)
+    async def _parse(self, body: Upload, compressed: bool) -> Any:
+        data = inflate_on_loop(body.view, self.size_limit) if compressed else body.view
         if data is None or len(data) > MAX_INLINE_TEXT_BYTES:  # Only a load may be so large.
             job = CompactLoad(self.size_limit.size_bytes if compressed else 0)
-            source = body.lend() if isinstance(body, Upload) else body
-            data = (await run_on_message(self._helpers, job, source, self.size_limit)).data
+            data = (await run_on_message(self._helpers, job, body.lend(), self.size_limit)).data
         try:
             return self._method.request_class.FromString(bytes(data))
         except DecodeError:
             raise malformed_error(self._method.request_class) from None
-        finally:
-            if isinstance(body, Upload):  # A load may wait for minutes.
-                body.close()
 
     async def _handle(self, request: Any) -> Any:
         audit, self._audit = self._audit, None

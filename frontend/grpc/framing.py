@@ -83,10 +83,17 @@ def parse_on_loop(data: Buffer) -> InferRequest | None:
         return None
     rest = fields.rest
     if sum(map(len, rest)) > MAX_INLINE_TEXT_BYTES:
-        rest = [field for field in rest if field[0] != _INPUT_KEY]
+        rest = _without_inputs(rest)
         if sum(map(len, rest)) > MAX_INLINE_TEXT_BYTES:
             return None
     return _from_fields(data, rest, fields)
+
+
+def parse_without_inputs(data: Buffer) -> Any:
+    """Parse just enough of a `ModelInferRequest` for its names. Its inputs may be left out."""
+    if len(data) <= _SMALL_BYTES or (fields := _divide(memoryview(data), MAX_FIELDS)) is None:
+        return _parse(data)
+    return _parse(b"".join(_without_inputs(fields.rest)))
 
 
 def tensor_spans(data: Buffer) -> list[slice]:
@@ -120,6 +127,10 @@ def field_head(number: int, size_bytes: int) -> bytes:
         size_bytes >>= 7
     head.append(size_bytes)
     return bytes(head)
+
+
+def _without_inputs(fields: list[memoryview]) -> list[memoryview]:
+    return [field for field in fields if field[0] != _INPUT_KEY]
 
 
 def _from_fields(data: Buffer, parsed: list[memoryview], fields: _Fields) -> InferRequest:

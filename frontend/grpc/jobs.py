@@ -1,13 +1,13 @@
 """The work on a gRPC message that may be too costly for the event loop, as jobs for a helper."""
 
-from collections.abc import Sequence
-from typing import Any, Final
+from collections.abc import Callable, Sequence
+from typing import Any, Final, TypeVar
 
 from google.protobuf.message import DecodeError
 
 from shoal.errors import ShoalError
 from shoal.frontend.client_shm.regions import Regions
-from shoal.frontend.grpc.framing import InferRequest, malformed_error, parse_request
+from shoal.frontend.grpc.framing import malformed_error, parse_request, parse_without_inputs
 from shoal.frontend.grpc.request import RequestNames, decode_message, names_of
 from shoal.frontend.grpc.schemas import pb
 from shoal.frontend.grpc.transport.carrier import SizeLimit
@@ -25,6 +25,8 @@ from shoal.frontend.statuses import HttpError
 _MAX_LOAD_PARAMETERS: Final = 1 << 14  # More than the files that a load may have.
 _MAX_ID_CHARACTERS: Final = 1 << 19  # So that the names fit in a job's result.
 
+_Parsed = TypeVar("_Parsed")
+
 
 class ReadNames(HelperJob[RequestNames]):
     """Finds the model that a message is for, which must be known before it can be decoded."""
@@ -32,7 +34,7 @@ class ReadNames(HelperJob[RequestNames]):
     inflate_bytes: int  # The most that the message may inflate to, or 0 if it is not compressed.
 
     def run(self, inputs: Sequence[Buffer]) -> tuple[RequestNames, Sequence[Buffer]]:
-        names = names_of(_parse(inputs[0], self.inflate_bytes).message)
+        names = names_of(_parse(parse_without_inputs, inputs[0], self.inflate_bytes))
         names.model, names.version = shortened(names.model), shortened(names.version)
         names.id = names.id[:_MAX_ID_CHARACTERS]
         if isinstance(names.sequence_id, str):
@@ -46,7 +48,7 @@ class DecodeMessage(DecodeJob):
     in_stream: bool
 
     def decode(self, body: Buffer, target: TargetVersion, regions: Regions) -> DecodedRequest:
-        given = _parse(body, self.inflate_bytes)
+        given = _parse(parse_request, body, self.inflate_bytes)
         return decode_message(given, self.forwarded, self.in_stream, target, regions)
 
 
@@ -89,8 +91,8 @@ async def run_on_message(
         raise limit.error() from None
 
 
-def _parse(message: Buffer, inflate_bytes: int) -> InferRequest:
+def _parse(parse: Callable[[Buffer], _Parsed], message: Buffer, inflate_bytes: int) -> _Parsed:
     try:
-        return parse_request(inflated(message, inflate_bytes))
+        return parse(inflated(message, inflate_bytes))
     except DecodeError:
         raise malformed_error(pb.ModelInferRequest) from None

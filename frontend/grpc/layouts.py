@@ -2,15 +2,15 @@
 
 A client usually sends the same message again and again, with only the tensors' bytes changed.
 Parsing and checking it takes a quarter of a frontend's time on a small call. If every other byte of
-a message is as it was in one that passed, and the version is the same, so is the result.
+a message is as it was in one that passed, and the signature is the same, so is the result.
 """
 
-import weakref
 from typing import Any, Final
 
 from msgspec import Struct
 
 from shoal.config.datatypes import BYTES
+from shoal.config.model import ModelSpec
 from shoal.frontend.grpc.framing import tensor_spans
 from shoal.frontend.grpc.request import RequestNames
 from shoal.frontend.inference.codec.document import WireInput
@@ -29,7 +29,9 @@ class Layout(Struct):
     """A message that passed its model's checks, without its tensors' bytes."""
 
     names: RequestNames
-    target: "weakref.ref[TargetVersion]"  # Weak, so that it keeps no unloaded model's spec.
+    # These two are of the version that it was checked against. It suits any with the same.
+    signature: ModelSpec
+    hashed: bool
     fixed: list[tuple[slice, bytes]]  # Each run of bytes between the tensors, and where it lies.
     tensors: list[slice]
     inputs: list[WireInput]
@@ -87,8 +89,13 @@ class Layouts:
         if len(self._known) >= _MAX_LAYOUTS:
             self._known.clear()
         self._known[len(data), bytes(data[:_KEY_BYTES])] = Layout(
-            names, weakref.ref(target), fixed, spans, request.inputs, request.rows, request.outputs
-        )
+            names, target.signature, target.hashed, fixed, spans,
+            request.inputs, request.rows, request.outputs,
+        )  # fmt: skip
+
+    def forget(self, message: Buffer) -> None:
+        """Drop a layout that no longer suits, so that such messages have their cost estimated."""
+        self._known.pop((len(message), bytes(message[:_KEY_BYTES])), None)
 
 
 def _eligible_data(message: bytes | Upload) -> Buffer | None:

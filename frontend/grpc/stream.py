@@ -116,9 +116,10 @@ class InferStream(GrpcCall):
     def on_begun(self, request: Submission, refusal: Exception | None) -> None:
         self._decoding = False
         state = self._open[request]
-        # Inputs in a client's regions take as much of the arena as if they had been sent.
-        state.size_bytes += request.region_bytes
-        self._held_bytes += request.region_bytes
+        # Inputs that were compressed, or lie in a client's regions, count in full.
+        if request.input_bytes > state.size_bytes:
+            self._held_bytes += request.input_bytes - state.size_bytes
+            state.size_bytes = request.input_bytes
         if request.decoupled:
             state.credit = UnsentCredit()
         else:

@@ -95,7 +95,7 @@ class Submission:
 
     __slots__ = (
         "_backlog", "_encoder", "_forwarded", "_id", "_listener", "_message", "_plan", "_service",
-        "_session", "_source", "_task", "decoupled", "names", "region_bytes",
+        "_session", "_source", "_task", "decoupled", "input_bytes", "names",
     )  # fmt: skip
 
     def __init__(
@@ -103,7 +103,8 @@ class Submission:
     ) -> None:
         self.names = _NO_NAMES
         self.decoupled = False
-        self.region_bytes = 0  # How much of its inputs lies in the client's regions.
+        # Its size once decoded. This is set only if that may far exceed the size of its message.
+        self.input_bytes = 0
         self._service = service
         self._listener = listener
         self._encoder = encoder
@@ -207,13 +208,16 @@ class Submission:
                 return
             self.names = output.result
             cost = UNBOUNDED
+        names = self.names
+        if call.record is not None:  # The call may end before the request has begun.
+            call.record.note_names(names.model, names.version, names.id)
 
         def begin(prepared: PreparedRequest) -> None:
             self._task = None
             self._begin(call, prepared, prepared.body)
 
         job = DecodeMessage(inflate_bytes, self._forwarded, call.requests_stream)
-        await offloader.prepare(self.names.model, self.names.version, job, message, cost, begin)
+        await offloader.prepare(names.model, names.version, job, message, cost, begin)
 
     def _begin(self, call: GrpcCall, source: _Source, message: bytes | Upload) -> None:
         inference, names = self._service.inference, self.names
@@ -240,8 +244,9 @@ class Submission:
         source, message = self._source, self._message
         if type(source) is Layout:
             data = message.view if isinstance(message, Upload) else message
-            if source.target() is target:
+            if source.signature == target.signature and source.hashed is target.hashed:
                 return source.decode(data)
+            self._service.layouts.forget(data)
             source = parse_request(data)
         self.decoupled = target.spec.decoupled
         if isinstance(source, InferRequest):
@@ -252,8 +257,8 @@ class Submission:
         else:
             assert isinstance(source, PreparedRequest)
             request = source.decode(target, session)
-        if request.windows:
-            self.region_bytes = sum(window.size_bytes for window in request.windows.values())
+        if request.windows or type(source) is PreparedRequest:
+            self.input_bytes = sum(request.input_sizes_bytes()) + request.details_bytes
         return request
 
     def _sent(self, request: int, session: SchedulerSession, plan: ReplyPlan) -> "Submission":

@@ -72,9 +72,7 @@ def copy_inputs_from_regions(
     checked only after that, when the client can no longer change them. The request's `contents`
     become views of the block.
     """
-    sizes = [len(content) for content in request.contents]
-    for index, window in windows.items():
-        sizes[index] = window.size_bytes
+    sizes = request.input_sizes_bytes()
     block_bytes = sum((size + _ALIGNMENT_MASK) & ~_ALIGNMENT_MASK for size in sizes)
     block = session.allocate(block_bytes)
     tensors = []

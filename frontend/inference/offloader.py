@@ -238,6 +238,9 @@ class Offloader:
             elif output.sizes_bytes:
                 body.spill()  # The arena was full, and may have room without the body.
             request = output.result.restore(output.parts(), regions)
+            if output.memory_error is not None:
+                request.memory_error = output.memory_error
+                return request
             request.block = None if request.windows else output.block
         else:
             if cost.compute_ns + cost.copy_ns > TRIVIAL_NS:
@@ -247,8 +250,9 @@ class Offloader:
         if request.windows or (is_large and request.block is None):
             try:
                 await self._place(request, prepared, session)
-            except MemoryFullError:
-                return request  # `begin` will fail in the same way, and report it as it should.
+            except MemoryFullError as error:
+                request.memory_error = error.message  # `begin` raises it, and tells the scheduler.
+                return request
         if target.hashed:
             await self._hash(request, session.catalog.secret)
         return request
@@ -258,12 +262,9 @@ class Offloader:
     ) -> None:
         """Copy the inputs to a new block, as `inputs` would, but a slice at a time."""
         windows = request.windows or {}
-        sizes = [len(content) for content in request.contents]
-        for index, window in windows.items():
-            sizes[index] = window.size_bytes
         if not session.open:
             raise LOST.as_error()
-        block = PackedBlock(session, sizes)
+        block = PackedBlock(session, request.input_sizes_bytes())
         prepared.blocks.append(block)
         for index, place in enumerate(block.parts):
             source, target = memoryview(request.contents[index]), place.view

@@ -250,6 +250,8 @@ def _submit(
     try:
         if request.details_bytes > _USUAL_DETAILS_BYTES:
             session.require_room_for_details()
+        if request.memory_error is not None:
+            raise MemoryFullError(request.memory_error)
         if request.block is not None:
             inputs, size_bytes = refer_to_block(request, request.block)
         elif request.tail_offset is not None and type(body) is Upload and body.lies_in(session):

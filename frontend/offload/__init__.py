@@ -24,7 +24,8 @@ that module when it is first given such a job.
    any other follow on the socket.
 3. The helper (`__main__`) runs the job, which gives a small result and any number of large *parts*.
 4. The parts come back on the socket, as one `bytes`. With `into_block`, the frontend instead
-   allocates a `PackedBlock` (`blocks`) in its arena, and the helper writes them there.
+   allocates a `PackedBlock` (`blocks`) in its arena, and the helper writes them there. If there is
+   no room, they come on the socket after all, or are dropped with a `memory_error`.
 5. `on_done` gets a `JobOutput`, or the error. A `ShoalError` keeps its message, its code, and the
    status or field of an `HttpError` or a `FieldError`.
 

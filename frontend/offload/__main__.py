@@ -69,9 +69,10 @@ class _HelperMain:
             self._socket.sendall(framed(self._describe(error)))
             return
         self._socket.sendall(framed(done))
-        if start.into_block and (offsets := self._receive_message(Destination).offsets):
-            self._socket.sendall(framed(self._write(parts, offsets)))
-        else:
+        destination = self._receive_message(Destination) if start.into_block else Destination(None)
+        if destination.offsets:
+            self._socket.sendall(framed(self._write(parts, destination.offsets)))
+        elif not destination.drop:
             for part in parts:
                 self._socket.sendall(part)
 

@@ -6,7 +6,8 @@ Each message is a length and then MessagePack. One job's conversation is:
    of each input that is in no file.
 2. To the frontend: `JobDone`, or a `JobError` that ends the conversation.
 3. If the job has no `into_block`, to the frontend: the bytes of the parts. Otherwise, to the
-   helper: a `Destination`, which the helper answers with those bytes or with `PartsWritten`.
+   helper: a `Destination`, which the helper answers with those bytes or with `PartsWritten`, unless
+   it says to drop them.
 """
 
 import importlib
@@ -85,6 +86,7 @@ class Destination(Struct, array_like=True):
     """Where to write each part, in the file whose descriptor follows."""
 
     offsets: list[int] | None  # None if there is no block, and the parts must use the socket.
+    drop: bool = False  # If set, the parts are not wanted at all.
 
 
 class PartsWritten(Struct, array_like=True, tag=True):

@@ -30,7 +30,7 @@ from shoal.frontend.offload.jobs import (
     framed,
 )
 from shoal.frontend.offload.pacing import SLICE_BYTES, BytesBuilder, slices
-from shoal.frontend.scheduler_client.session import SchedulerSession
+from shoal.frontend.scheduler_client.session import LOST, SchedulerSession
 from shoal.ipc.messages.inference import TensorPiece, TensorRef
 from shoal.ipc.shm.arena import MemoryFullError
 from shoal.ipc.shm.blocks import OFFSET_BITS, OFFSET_MASK
@@ -43,6 +43,10 @@ MODULE: Final = "shoal.frontend.offload"
 # A helper gets only the variables that Python needs, since others may hold secrets.
 _VARIABLE_PREFIXES: Final = ("PYTHON", "LD_", "LC_", "LANG", "HOME")
 
+# If the arena has no room for a job's parts, up to this much is taken into private memory, in case
+# room can be made. A megabyte of gzip could otherwise have a frontend take gigabytes, for nothing.
+MAX_UNPLACED_BYTES: Final = 128 << 20
+
 _decode_answer: Final = msgspec.msgpack.Decoder(JobDone | JobError | PartsWritten).decode
 
 
@@ -53,6 +57,7 @@ class JobOutput(Struct, Generic[ResultT]):
     sizes_bytes: list[int]  # Of each part.
     data: bytes = b""  # The parts, end to end.
     block: PackedBlock | None = None  # The receiver must publish or close it.
+    memory_error: str | None = None  # If set, the parts found no room and were dropped.
 
     def parts(self) -> list[Buffer]:
         if self.block is not None:
@@ -115,8 +120,11 @@ class HelperProcess:
         output = JobOutput(done.result.unpack(), done.sizes_bytes)
         if into_block:
             assert session is not None
-            if await self._offer_block(session, done.sizes_bytes):
-                return await self._finish_block(output)
+            await self._offer_block(session, output)
+            if self._block is not None:
+                return await self._finish_block(self._block, output)
+            if output.memory_error is not None:
+                return output
         output.data = await self._receive(sum(done.sizes_bytes))
         return output
 
@@ -176,28 +184,31 @@ class HelperProcess:
             if isinstance(one, bytes | memoryview):
                 await self._send(one)
 
-    async def _offer_block(self, session: SchedulerSession, sizes_bytes: list[int]) -> bool:
-        """Tell the helper where to write its parts. Return False if the arena has no room."""
-        if sizes_bytes and session.open:
-            with suppress(MemoryFullError):
-                self._block = PackedBlock(session, sizes_bytes)
+    async def _offer_block(self, session: SchedulerSession, output: JobOutput[Any]) -> None:
+        """Allocate `_block` if the arena has room, and tell the helper where to put its parts."""
+        reason = LOST.message
+        if output.sizes_bytes and session.open:
+            try:
+                self._block = PackedBlock(session, output.sizes_bytes)
+            except MemoryFullError as error:
+                reason = error.message
         if self._block is None:
-            await self._send(framed(Destination(None)))
-            return False
+            if drop := sum(output.sizes_bytes) > MAX_UNPLACED_BYTES:
+                output.memory_error = reason
+            await self._send(framed(Destination(None, drop)))
+            return
         parts = self._block.parts
         await self._send(framed(Destination([part.file_offset for part in parts])))
         await self._send_descriptor(parts[0].descriptor)
-        return True
 
-    async def _finish_block(self, output: JobOutput[Any]) -> JobOutput[Any] | Exception:
+    async def _finish_block(self, block: PackedBlock, output: JobOutput[Any]) -> JobOutput[Any]:
         written = await self._receive_answer()
-        block, self._block = self._block, None
-        assert block is not None
-        if written.error is not None:
+        self._block = None
+        if written.error is None:
+            block.is_filled, output.block = True, block
+        else:
             block.close()
-            return MemoryFullError(f"shared memory is full: {written.error}")
-        block.is_filled = True
-        output.block = block
+            output.memory_error = f"shared memory is full: {written.error}"
         return output
 
     async def _send(self, data: Buffer) -> None:

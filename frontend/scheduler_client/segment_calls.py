@@ -5,6 +5,7 @@ frontend's event loop.
 """
 
 import asyncio
+import mmap
 import os
 import select
 import socket
@@ -17,6 +18,7 @@ from shoal.ipc.memory_socket import receive_packet, send_packet
 from shoal.ipc.messages.inference import TensorRef
 from shoal.ipc.messages.memory import OpenSegment, ReserveSegment, RetireSegment, SegmentGrant
 from shoal.ipc.shm.arena import Block, MemoryFullError
+from shoal.ipc.shm.blocks import MAX_SHARED_SEGMENT_BYTES
 from shoal.ipc.shm.segments import SegmentMapping, SharedMemory
 
 # Returns the bytes of a tensor that is in shared memory, as `FrontendMemory.read` does.
@@ -39,7 +41,10 @@ class FrontendMemory(SharedMemory):
     """Shared memory whose calls give up after 3 s, failing the request but not the connection.
 
     Until the late answer has come, further calls fail at once. Use it on the loop's thread only.
+    Mapping or freeing a gigabyte in one system call would stall the loop, so neither is done.
     """
+
+    _max_populated_bytes = MAX_SHARED_SEGMENT_BYTES
 
     def __init__(self, memory_socket: socket.socket, on_stall: Callable[[], None]) -> None:
         super().__init__(memory_socket)
@@ -66,6 +71,12 @@ class FrontendMemory(SharedMemory):
         mapping.descriptor = os.dup(writable)
         weakref.finalize(mapping, os.close, mapping.descriptor)
         return mapping
+
+    def _free_pages(self, mapping: SegmentMapping, start: int = 0) -> None:
+        """Free a segment of the usual size at once, and a larger one over several turns."""
+        mapping.madvise(mmap.MADV_REMOVE, start, MAX_SHARED_SEGMENT_BYTES)
+        if (end := start + MAX_SHARED_SEGMENT_BYTES) < len(mapping):
+            self._loop.call_soon(self._free_pages, mapping, end)
 
     def _call(
         self, call: ReserveSegment | OpenSegment, sent: int | None = None

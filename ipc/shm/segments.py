@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import os
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -88,6 +89,9 @@ class SharedMemory:
     connection is lost.
     """
 
+    # A larger segment of another process has its pages mapped only as they are read.
+    _max_populated_bytes = sys.maxsize
+
     def __init__(self, memory_socket: socket.socket) -> None:
         self._socket = memory_socket
         self._calling = threading.Lock()  # A worker may read on one thread and write on another.
@@ -114,7 +118,7 @@ class SharedMemory:
     def retire(self, segment: Segment) -> None:
         mapping = _mapping_of(segment.view)
         mapping.release()
-        mapping.madvise(mmap.MADV_REMOVE)  # Free the pages even if a reader still maps them.
+        self._free_pages(mapping)
         send_packet(self._socket, RetireSegment(segment.id))
 
     def read(self, tensor: TensorRef) -> memoryview:
@@ -153,6 +157,9 @@ class SharedMemory:
         os.posix_fallocate(writable, 0, size_bytes)
         return _map_file(writable, size_bytes, _MAP_FLAGS, _WRITABLE)
 
+    def _free_pages(self, mapping: SegmentMapping) -> None:
+        mapping.madvise(mmap.MADV_REMOVE)  # This frees them even if a reader still maps them.
+
     def _read_piece(self, piece: TensorPiece) -> memoryview:
         return self.read(TensorRef("", "", (), piece.block, piece.offset, piece.size_bytes))
 
@@ -166,6 +173,8 @@ class SharedMemory:
     def _map(self, segment: int, flags: int, protection: int) -> SegmentMapping:
         descriptor = self.open_file(segment)
         try:
+            if os.fstat(descriptor).st_size > self._max_populated_bytes:
+                flags &= ~mmap.MAP_POPULATE
             return _map_file(descriptor, 0, flags, protection)
         except OSError as error:
             raise MemoryFullError(f"shared memory cannot be mapped: {error.strerror}") from error

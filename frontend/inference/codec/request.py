@@ -51,6 +51,14 @@ class DecodedRequest(Struct, gc=False):
     block: PackedBlock | None = None  # Has all the contents, those from `windows` too.
     digests: list[bytes] | None = None  # Of each input.
     hashing_ns: int = 0
+    memory_error: str | None = None  # Why there is no `block`, though the request needs one.
+
+    def input_sizes_bytes(self) -> list[int]:
+        """Return the size of each input, wherever it lies."""
+        sizes = [len(content) for content in self.contents]
+        for index, window in (self.windows or {}).items():
+            sizes[index] = window.size_bytes
+        return sizes
 
 
 _BINARY: Final = OutputForm(binary=True)

@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
 from operator import attrgetter, itemgetter
+from time import monotonic
 from typing import Final, Protocol
 
 from shoal.config.server.capacity import usable_memory_bytes
@@ -24,6 +25,9 @@ from shoal.ipc.reports.models import Refusal
 DEFAULT_BYTES: Final = 1 << 30
 SMALL_BYTES: Final = 64 << 10  # A reply up to this size is never refused.
 STALLED_AFTER_S: Final = 0.25  # A client that has taken nothing for this long has stopped reading.
+# A search for stalled readers visits every account. Its result is used for a millisecond for each
+# of this many accounts, so that a burst of replies does not repeat it for each one.
+_ACCOUNTS_PER_MS: Final = 64
 NO_ROOM: Final = "too many large replies are waiting to be read (--max-buffered-bytes)"
 
 
@@ -47,6 +51,8 @@ class BufferBudget:
         self.limit_bytes = settings.max_buffered_bytes or usual_bytes
         self.used_bytes = 0
         self.accounts: set[ReplyAccount] = set()  # Only the accounts that are not empty.
+        self._stalled: dict[ReplyAccount, None] = {}  # From the last search, the longest wait last.
+        self._next_search_s = 0.0
         self._uploaders: set[Uploader] = set()  # Connections that may have a body arriving.
         self._on_refusal = on_refusal
 
@@ -55,6 +61,10 @@ class BufferBudget:
 
     def remove_uploader(self, uploader: Uploader) -> None:
         self._uploaders.discard(uploader)
+
+    def remove_account(self, account: "ReplyAccount") -> None:
+        self.accounts.discard(account)
+        self._stalled.pop(account, None)
 
     def charge_upload(self, size_bytes: int) -> None:
         """Count more bytes of a request's body, or raise if no room can be made for them."""
@@ -97,13 +107,16 @@ class BufferBudget:
         """Drop clients that have stopped reading, until this many bytes fit or none is left."""
         if self._fits(wanted_bytes):
             return
-        waits = [(account.waited_s(), account) for account in self.accounts]
-        for waited_s, account in sorted(waits, key=itemgetter(0), reverse=True):
-            if waited_s < STALLED_AFTER_S or self._fits(wanted_bytes):
-                break
-            self.count_refusal()
-            account.drop()
-            account.close()
+        if (now_s := monotonic()) >= self._next_search_s:
+            self._next_search_s = now_s + len(self.accounts) // _ACCOUNTS_PER_MS / 1000
+            waits = sorted(((one.waited_s(), one) for one in self.accounts), key=itemgetter(0))
+            self._stalled = {one: None for waited_s, one in waits if waited_s >= STALLED_AFTER_S}
+        while self._stalled and not self._fits(wanted_bytes):
+            account, _ = self._stalled.popitem()
+            if account.waited_s() >= STALLED_AFTER_S:  # It may have read since the search.
+                self.count_refusal()
+                account.drop()
+                account.close()
 
     def _fits(self, size_bytes: int) -> bool:
         return self.used_bytes + size_bytes <= self.limit_bytes
@@ -143,7 +156,7 @@ class ReplyAccount(ABC):
             self._size_bytes -= size_bytes
             self._budget.used_bytes -= size_bytes
             if not self._size_bytes:
-                self._budget.accounts.discard(self)
+                self._budget.remove_account(self)
 
     def close(self) -> None:
         """Refund the whole account, and ignore any later `add` or `remove`."""

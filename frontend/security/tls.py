@@ -12,6 +12,7 @@ import logging
 import ssl
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from time import monotonic
 from typing import Any, Final, cast
 
 from shoal.config.server.settings import Settings
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 HANDSHAKE_LIMIT_S: Final = 10.0
 # OpenSSL's buffers never shrink, so it is given at most this much at once.
 _SLICE_BYTES: Final = 64 << 10
+# One read may hold thousands of records. After this long, the rest wait for the loop's next turn.
+_TURN_S: Final = 0.004
 
 ProtocolFactory = Callable[[], asyncio.BaseProtocol]
 
@@ -42,7 +45,9 @@ class _TlsLayer(asyncio.Protocol):
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._ssl = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
         self._established = False
-        self._paused = False
+        self._paused = False  # Whether the inner protocol wants nothing for now.
+        self._tcp_paused = False  # Also true until the records that were left over are delivered.
+        self._scheduled = False
         self._ended = False  # Nothing more is sent, and what arrives is dropped.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -103,12 +108,11 @@ class _TlsLayer(asyncio.Protocol):
 
     def pause_reading(self) -> None:
         self._paused = True
-        self._tcp.pause_reading()
+        self._pause_tcp(True)
 
     def resume_reading(self) -> None:
         self._paused = False
-        self._tcp.resume_reading()
-        asyncio.get_running_loop().call_soon(self._deliver)
+        self._deliver_soon()
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         return self._ssl if name == "ssl_object" else self._tcp.get_extra_info(name, default)
@@ -116,8 +120,23 @@ class _TlsLayer(asyncio.Protocol):
     def get_write_buffer_size(self) -> int:
         return self._tcp.get_write_buffer_size()
 
+    def _pause_tcp(self, paused: bool) -> None:
+        if paused != self._tcp_paused and not self.is_closing():
+            self._tcp_paused = paused
+            (self._tcp.pause_reading if paused else self._tcp.resume_reading)()
+
+    def _deliver_soon(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._deliver_scheduled)
+
+    def _deliver_scheduled(self) -> None:
+        self._scheduled = False
+        self._deliver()
+
     def _deliver(self) -> None:
-        """Advance the handshake, and pass all that can be decrypted to the inner protocol."""
+        """Advance the handshake, and pass what can be decrypted in a turn to the inner protocol."""
+        ends_s = monotonic() + _TURN_S
         try:
             if not self._established and not self._ended:
                 self._ssl.do_handshake()
@@ -128,6 +147,8 @@ class _TlsLayer(asyncio.Protocol):
                     break
                 if not self._deliver_record():
                     self.close()
+                if monotonic() > ends_s:
+                    break
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLZeroReturnError:
@@ -135,6 +156,9 @@ class _TlsLayer(asyncio.Protocol):
         except ssl.SSLError as error:
             self._fail(error)
         self._flush()
+        if monotonic() > ends_s:
+            self._deliver_soon()
+        self._pause_tcp(self._paused or self._scheduled)
 
     def _deliver_record(self) -> bool:
         """Decrypt one record. Return False if the client has closed its side of TLS."""

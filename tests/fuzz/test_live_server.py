@@ -4,9 +4,10 @@ from itertools import islice, product
 
 import pytest
 
-from tests.fuzz import streams
-from tests.fuzz.live_server import answers, echo_server
+from tests.fuzz import grpc_streams, streams
+from tests.fuzz.live_server import answers, echo_server, send_frames
 from tests.fuzz.mutation import mutants
+from tests.support.clients import grpc_calls
 from tests.support.clients.raw_http import ECHO, JSON_LENGTH, LIVE, Client, head, integers, post
 
 pytestmark = pytest.mark.slow
@@ -77,3 +78,10 @@ def test_a_request_with_conflicting_lengths_is_refused_and_ends_the_connection(s
 def test_damaged_streams_are_answered_without_a_500_or_a_hang(server):
     for data in islice(mutants(streams.SEEDS, streams.WORDS), 150):
         answers(server, data)
+
+
+def test_damaged_grpc_frames_harm_no_other_connection(server):
+    for data in islice(mutants(grpc_streams.SEEDS, grpc_streams.WORDS), 150):
+        send_frames(server, data)
+    assert grpc_calls.answers(server.grpc_url, "ModelInfer", grpc_streams.echo_request(b"abc"))
+    assert "Traceback" not in server.log

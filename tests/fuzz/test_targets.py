@@ -8,7 +8,7 @@ import pytest
 from tests.fuzz.mutation import mutants
 from tests.fuzz.targets import NAMES
 
-MUTANTS = {"grpc_request": 200, "http_connection": 120, "ipc_frames": 200}
+MUTANTS = {"grpc_connection": 120, "grpc_request": 200, "http_connection": 120, "ipc_frames": 200}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 from time import monotonic
 from typing import Final
 
@@ -9,7 +10,12 @@ from shoal.errors import Code, ShoalError, quote
 from shoal.frontend.buffers import NO_ROOM, SMALL_BYTES, no_room_error
 from shoal.frontend.grpc.call_log import CallRecord
 from shoal.frontend.grpc.statuses import GrpcError, Status, percent_encoded, status_of
-from shoal.frontend.grpc.transport.carrier import MAX_OPEN_CALLS, RESERVED_CALLS, Carrier
+from shoal.frontend.grpc.transport.carrier import (
+    MAX_OPEN_CALLS,
+    RESERVED_CALLS,
+    UNCOUNTED_BYTES,
+    Carrier,
+)
 from shoal.frontend.grpc.transport.head import ENCODINGS, NO_HEAD, CallHead
 from shoal.frontend.grpc.transport.http2 import Fields, Http2Code
 from shoal.frontend.grpc.transport.reader import (
@@ -23,8 +29,6 @@ from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.sockets.transports import reset
 from shoal.ipc.reports.models import Refusal
 
-# Metadata or a single response up to this size is not charged to --max-buffered-bytes.
-_UNCOUNTED_BYTES: Final = 4096
 _HEAD: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 # A refusal lists the encodings, since it may be of one that is not supported.
 _REFUSAL_HEAD: Final = (*_HEAD, (b"grpc-accept-encoding", b",".join((b"identity", *ENCODINGS))))
@@ -100,11 +104,12 @@ class GrpcCall:
         if resources.open_calls > MAX_OPEN_CALLS and len(session.streams) >= RESERVED_CALLS:
             resources.link.count_refusal(Refusal.CONNECTIONS)
             raise ShoalError(f"the frontend has {MAX_OPEN_CALLS} calls already", Code.UNAVAILABLE)
-        if head.size_bytes > _UNCOUNTED_BYTES:
+        if head.size_bytes > UNCOUNTED_BYTES:
             resources.uploads.charge(head.size_bytes)
             self._head_bytes = head.size_bytes
-        if head.timeout_s is not None:
-            self._deadline = asyncio.get_running_loop().call_later(head.timeout_s, self._expire)
+        if head.timeout_s is not None:  # Thousands may expire together, so they take turns.
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(head.timeout_s, self.carrier.defer, self._expire)
 
     def compress_responses(self, encoding: bytes) -> None:
         """Say how the responses that are marked as compressed were. Call it before the first."""
@@ -114,7 +119,7 @@ class GrpcCall:
         """Send the call's only response, and end it."""
         if self.ended:
             return
-        if len(response) > _UNCOUNTED_BYTES:
+        if len(response) > UNCOUNTED_BYTES:
             if self.unread.has_room(len(response)):
                 self.send(response)
                 self.finish()
@@ -286,8 +291,8 @@ class GrpcCall:
         # The client is still sending. A reset stops it, but would overtake a status that is queued.
         if session.has_output or (self._response_head is None and not session.can_send(stream)):
             return True
-        session.reset(stream, Http2Code.NO_ERROR)
-        self.carrier.writer.write_soon()
+        # If it were queued now, the calls that are asked next would take it for their status.
+        self.carrier.defer(partial(self._reset, Http2Code.NO_ERROR))
         return False
 
     def _is_due(self) -> bool:

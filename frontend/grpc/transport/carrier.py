@@ -17,6 +17,8 @@ from shoal.frontend.scheduler_client.link import SchedulerLink
 MAX_OPEN_CALLS: Final = 32768  # In one frontend.
 # Each connection may have this many even so, or one client could shut out all the others.
 RESERVED_CALLS: Final = 8
+# Metadata or a single response up to this size is not charged to --max-buffered-bytes.
+UNCOUNTED_BYTES: Final = 4096
 _MAX_PROTOBUF_BYTES: Final = 2**31 - 1
 
 
@@ -39,7 +41,7 @@ class CallResources:
         self.settings = settings
         self.uploads = uploads
         self.link = link
-        self.admission = Admission(uploads.budget)
+        self.admission = Admission(uploads.budget, settings.http_read_timeout_secs)
         self.open_calls = 0
         self.size_limit = min(
             SizeLimit(uploads.budget.limit_bytes, "--max-buffered-bytes"),

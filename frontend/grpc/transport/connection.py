@@ -7,12 +7,19 @@ import random
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
+from itertools import islice
 from time import monotonic
 from typing import Final, Protocol, cast
 
 from shoal.errors import Code, ShoalError
 from shoal.frontend.grpc.transport.call import GrpcCall
-from shoal.frontend.grpc.transport.carrier import CallResources, Carrier
+from shoal.frontend.grpc.transport.carrier import (
+    MAX_OPEN_CALLS,
+    RESERVED_CALLS,
+    UNCOUNTED_BYTES,
+    CallResources,
+    Carrier,
+)
 from shoal.frontend.grpc.transport.head import NO_HEAD, CallHead, read_head
 from shoal.frontend.grpc.transport.http2 import Fields, Http2Code, Http2Session
 from shoal.frontend.grpc.transport.keepalive import KeepAlive
@@ -24,7 +31,9 @@ logger = logging.getLogger(__name__)
 
 BeginCall = Callable[[Carrier, int, CallHead], GrpcCall]  # The number is the HTTP/2 stream's.
 
-_TURN_S: Final = 0.004  # How long one connection may keep the event loop before others get it.
+TURN_S: Final = 0.004  # How long one connection may keep the event loop before others get it.
+_CHECK_S: Final = 0.02  # How long it may spend in one tick on ending calls that are late.
+_MAX_EVICTION_STATUSES: Final = 256  # Its further calls get UNAVAILABLE from the closed socket.
 # All connections share this receive buffer, since HTTP/2 copies what it needs before the next read.
 _SCRATCH: Final = memoryview(bytearray(512 << 10))
 # Frames that wait for a later turn take memory. While several connections have some, all reads are
@@ -32,7 +41,9 @@ _SCRATCH: Final = memoryview(bytearray(512 << 10))
 _SMALL_SCRATCH: Final = _SCRATCH[: 4 << 10]
 _MAX_BEHIND: Final = 4
 # While a client reads nothing, it may still send this many frames that could need an answer.
+# libnghttp2 refuses some frames without an event, so bytes are counted too.
 _MAX_UNANSWERED_EVENTS: Final = 4096
+_BYTES_PER_EVENT: Final = 256
 # The last GOAWAY waits for the answer to a ping: this long if the client is silent, and at most
 # the second time if it is still sending.
 _SILENT_GOAWAY_S, _MAX_GOAWAY_S = 1.0, 5.0
@@ -72,7 +83,9 @@ class GrpcConnection(asyncio.BufferedProtocol):
 
     def __init__(self, pool: ConnectionPool) -> None:
         self.resources = pool.resources
-        self.session: Http2Session[GrpcCall] = Http2Session()
+        self.session: Http2Session[GrpcCall] = Http2Session(
+            pool.resources.uploads.budget.limit_bytes
+        )
         self.peer: tuple[str, int] | None = None
         self.received_s = self._opened_s = self.turn_ends_s = monotonic()
         self._pool = pool
@@ -83,6 +96,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._head = NO_HEAD  # The last call's, since the next one's is usually the same.
         self._deferred: deque[Callable[[], None]] = deque()
         self._work_scheduled = self._read_paused = False
+        self._calls_stopped = False  # Whether the calls have heard that the frontend is stopping.
         self._unanswered_events = 0
         age_s = self._settings.grpc_max_connection_age / 1000 or math.inf
         self._old_at_s = self.received_s + age_s * random.uniform(1 - _AGE_JITTER, 1 + _AGE_JITTER)
@@ -109,9 +123,9 @@ class GrpcConnection(asyncio.BufferedProtocol):
         if self.writer.stopped:
             return
         session = self.session
-        session.receive(_SCRATCH[:nbytes])
+        session.receive(_SCRATCH[:nbytes], now_s + TURN_S)
         if self.writer.blocked:
-            self._unanswered_events += len(session.events)
+            self._unanswered_events += len(session.events) + nbytes // _BYTES_PER_EVENT
         self._work(now_s)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -132,10 +146,16 @@ class GrpcConnection(asyncio.BufferedProtocol):
             self._work_soon()
 
     def on_stream(self, stream: int, fields: Fields) -> GrpcCall:
-        if fields != self._head.fields:
-            self._head = read_head(fields)
-        call = self._pool.begin_call(self, stream, self._head)
-        if self._pool.stopping and self._stage is _Stage.GOAWAY_SENT:
+        if fields != (head := self._head).fields:
+            head = read_head(fields)
+            if head.size_bytes <= UNCOUNTED_BYTES:
+                self._head = head
+        if stream > self.session.last_stream:  # Its client will repeat it, so it must not run here.
+            call = GrpcCall(self, stream, head)
+            call.fail(ShoalError("the connection is closing", Code.UNAVAILABLE))
+            return call
+        call = self._pool.begin_call(self, stream, head)
+        if self._calls_stopped:
             call.on_stop()
         return call
 
@@ -150,20 +170,9 @@ class GrpcConnection(asyncio.BufferedProtocol):
         if payload == _GOAWAY_PING and self._stage is _Stage.GOAWAY_ANNOUNCED:
             self._send_goaway()
 
-    def retire(self) -> None:
-        """Ask the client to make its next calls elsewhere, and close when the open ones are over.
-
-        A call that crossed a GOAWAY would be lost. So the first GOAWAY only warns, and is followed
-        by a ping. Once that is answered, no call is on its way, and the second is sent.
-        """
-        if self._stage is _Stage.OPEN and self.session.greeted:  # Or `check_time` does it later.
-            self._announce_goaway()
-        elif self._stage is _Stage.GOAWAY_SENT:
-            self._stop_streams()
-
     def evict(self, reason: str) -> None:
         """Free the socket at once. Every open call ends with UNAVAILABLE."""
-        for call in list(self.session.streams.values()):
+        for call in list(islice(self.session.streams.values(), _MAX_EVICTION_STATUSES)):
             # An idle stream just loses its connection. Its client may not be reading, and would not
             # notice a status that lay behind an unread response.
             if any(True for _ in call.awaited()):
@@ -180,24 +189,37 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._transport.abort()
 
     def check_time(self, now_s: float) -> None:
-        """Enforce whichever time limits apply."""
+        """Enforce whichever time limits apply, and send the client away if the port is stopping."""
         settings, session = self._settings, self.session
-        if self.writer.blocked or self._stage is _Stage.ENDED:
+        if self.writer.blocked or self.writer.stopped or self._transport.is_closing():
             self._check_closing(now_s)
-        if self._stage is _Stage.ENDED:
+        if self.writer.stopped:
             return
         if not session.greeted:
             limit_s = _SILENT_GOAWAY_S if self._pool.stopping else HANDSHAKE_LIMIT_S
             if now_s - self._opened_s > min(limit_s, settings.http_read_timeout_secs):
                 self._transport.abort()
             return
-        for call in list(session.streams.values()):
-            call.check_time(now_s)
-        if not self.resources.admission.waiting and session.is_narrow:
+        if session.streams:
+            self._check_calls(now_s)
+        if session.is_narrow and not self.resources.admission.count_waiting(self):
             session.set_narrow(False)
             self.writer.write_soon()
         self._check_keepalive(now_s)
         self._check_age(now_s)
+
+    def _check_calls(self, now_s: float) -> None:
+        calls = list(self.session.streams.values())
+        # A refused call stays open until its status is written, so those need a limit too.
+        is_crowded = self.resources.open_calls > 2 * MAX_OPEN_CALLS
+        if is_crowded and self.writer.blocked and len(calls) > RESERVED_CALLS:
+            reset(self._transport)
+            return
+        ends_s = monotonic() + _CHECK_S
+        for call in calls:
+            call.check_time(now_s)
+            if monotonic() > ends_s:
+                break
 
     def _check_closing(self, now_s: float) -> None:
         waited_s = now_s - self.writer.written_s
@@ -222,12 +244,16 @@ class GrpcConnection(asyncio.BufferedProtocol):
             idle_s = 0 if self.session.streams else now_s - self.active_s
             is_old = now_s > self._old_at_s or self.session.is_worn_out
             if is_old or idle_s > settings.http_keep_alive_secs or self._pool.stopping:
-                self.retire()
+                self._announce_goaway()
             return
         if self._stage is _Stage.GOAWAY_ANNOUNCED:
             silent_s = now_s - max(self.received_s, self._stage_since_s)
             if silent_s > _SILENT_GOAWAY_S or now_s - self._stage_since_s > _MAX_GOAWAY_S:
                 self._send_goaway()
+        elif not self.session.streams and now_s - self._stage_since_s > _MAX_GOAWAY_S:
+            self._end()  # libnghttp2 would wait for ever for headers that have only begun.
+        else:
+            self._stop_calls()
         if 0 < settings.grpc_max_connection_age_grace / 1000 < now_s - self._old_at_s:
             self.evict("the connection is too old (--grpc-max-connection-age-grace)")
 
@@ -237,6 +263,11 @@ class GrpcConnection(asyncio.BufferedProtocol):
             self._keepalive.note_data()
 
     def _announce_goaway(self) -> None:
+        """Ask the client to make its next calls elsewhere, and close when the open ones are over.
+
+        A call that crossed a GOAWAY would be lost. So the first GOAWAY only warns, and is followed
+        by a ping. Once that is answered, no call is on its way, and the second is sent.
+        """
         self._enter(_Stage.GOAWAY_ANNOUNCED)
         self.session.announce_goaway()
         self.writer.write()  # libnghttp2 would put the ping first.
@@ -247,12 +278,13 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._enter(_Stage.GOAWAY_SENT)
         self.session.goaway()
         self.writer.write_soon()
-        self._stop_streams()
+        self._stop_calls()
 
-    def _stop_streams(self) -> None:
-        if self._pool.stopping:
-            for call in list(self.session.streams.values()):
-                call.on_stop()
+    def _stop_calls(self) -> None:
+        if self._pool.stopping and not self._calls_stopped:
+            self._calls_stopped = True
+            for call in self.session.streams.values():
+                self.defer(call.on_stop)
 
     def _enter(self, stage: _Stage) -> None:
         self._stage, self._stage_since_s = stage, monotonic()
@@ -274,7 +306,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
     def _work(self, now_s: float) -> None:
         """Handle frames and deferred work for one turn, and arrange for whatever is left."""
         session, deferred = self.session, self._deferred
-        self.turn_ends_s = ends_s = now_s + _TURN_S
+        self.turn_ends_s = ends_s = now_s + TURN_S
         try:
             while deferred and monotonic() < ends_s:
                 deferred.popleft()()
@@ -310,7 +342,9 @@ class GrpcConnection(asyncio.BufferedProtocol):
 
     def _stop_serving(self) -> None:
         self._enter(_Stage.ENDED)
-        self.session.close_streams()
+        self.session.close_streams(monotonic() + TURN_S)
         self._deferred.clear()
         self._pool.behind.discard(self)
         self.writer.stop()
+        if self.session.streams:
+            asyncio.get_running_loop().call_soon(self._stop_serving)

@@ -22,8 +22,9 @@ Fields = Sequence[tuple[bytes, bytes]]
 
 MAX_STREAMS: Final = 8192  # On one connection. A client queues any further calls by itself.
 # How much a client may send on a stream before it must wait. An image fits in half of this, so it
-# needs no WINDOW_UPDATE.
+# needs no WINDOW_UPDATE. Under a small budget the window is less, so that many can be full at once.
 _WINDOW_BYTES: Final = 2 << 20
+_WINDOWS_IN_BUDGET: Final = 256
 _NARROW_WINDOW_BYTES: Final = 64 << 10  # The same, while memory is short.
 
 # Only streams' windows hold a client back. A stream that waits must not block its neighbours.
@@ -36,17 +37,21 @@ _BURST_AND_RATE: Final = (1 << 20, 1 << 16)
 _SLICE_BYTES: Final = 64 << 10
 _MAX_EXPANSION: Final = 200  # A call of 25 bytes may repeat all 4 KiB of the compression table.
 _FEW_EVENTS: Final = 128
+# libnghttp2 visits every stream for each of these frames. A real client sends a few in all.
+_COSTLY_EVENTS: Final = (ngh2.SettingsReceived, ngh2.GoAwayReceived)
+_MAX_COSTLY_EVENTS: Final = 64  # In one slice.
+_MAX_FIELDS_BYTES: Final = 2 * MAX_HEAD_BYTES
 _CONFIGURATION: Final = ngh2.Configuration(
     auto_window_update=False,
     stream_reset_rate_limit=_BURST_AND_RATE,
     glitch_rate_limit=_BURST_AND_RATE,
     # Beyond these the connection is closed. Up to them, only the call is refused.
-    max_inbound_header_list_size=2 * MAX_HEAD_BYTES,
-    max_inbound_header_count=2 * MAX_HEAD_BYTES // 32,
+    max_inbound_header_list_size=_MAX_FIELDS_BYTES,
+    max_inbound_header_count=_MAX_FIELDS_BYTES // 32,
 )
 _SETTINGS: Final[dict[Setting, int]] = {
     Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
-    Setting.INITIAL_WINDOW_SIZE: _WINDOW_BYTES,
+    Setting.MAX_HEADER_LIST_SIZE: _MAX_FIELDS_BYTES,
     Setting.NO_RFC7540_PRIORITIES: 1,  # Needed for `send_last`.
 }
 _LAST: Final = ngh2.Priority(urgency=7, incremental=True)
@@ -83,30 +88,40 @@ class SessionListener(Protocol[StreamT_co]):
 class Http2Session(Generic[StreamT]):
     """The server's side of one connection."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget_bytes: int) -> None:
         self.streams: dict[int, StreamT] = {}  # Those that are open, the oldest first.
         self.events: deque[Any] = deque()  # What `dispatch` has yet to pass on.
         self.greeted = False  # Whether the client's SETTINGS have come.
         self.ended = False  # Whether the connection should close, once its output is written.
         self.is_narrow = False
+        self.last_stream = 2**31 - 1  # After `goaway`, the client is told that no later one ran.
+        share_bytes = budget_bytes // _WINDOWS_IN_BUDGET
+        self._window_bytes = max(min(_WINDOW_BYTES, share_bytes), _NARROW_WINDOW_BYTES)
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
-        self._h2.initiate_connection(_SETTINGS)
+        self._h2.initiate_connection(_SETTINGS | {Setting.INITIAL_WINDOW_SIZE: self._window_bytes})
         self._h2.set_local_window_size(_CONNECTION_WINDOW_BYTES)
         # The bytes of responses that have not been framed yet: on one stream, or on all.
         self.queued_bytes = self._h2.queued_body_size
 
-    def receive(self, data: memoryview) -> None:
-        """Turn bytes into `events`. The session ends if they are not HTTP/2, or break a limit."""
+    def receive(self, data: memoryview, until_s: float) -> None:
+        """Turn bytes into `events`. The session ends if they are not HTTP/2, or break a limit.
+
+        Bytes that are left at `until_s` become an event, so give no more until all are dispatched.
+        """
         try:
             for start in range(0, len(data), _SLICE_BYTES):
+                if start and monotonic() > until_s:
+                    self.events.append(bytes(data[start:]))
+                    return
                 self._h2.receive_data(part := data[start : start + _SLICE_BYTES])
                 events = self._h2.events()
-                if len(events) > _FEW_EVENTS and _header_bytes(events) > _MAX_EXPANSION * len(part):
+                if len(events) > _FEW_EVENTS and _is_flood(events, len(part)):
                     self._h2.terminate_connection(Http2Code.ENHANCE_YOUR_CALM)
                     return
                 self.events += events
         except NGH2Error:
             self.ended = True
+            self._h2.events()  # Frees the headers that it had expanded by then.
 
     def dispatch(self, listener: SessionListener[StreamT], until_s: float) -> None:
         """Pass on events in order, until there are no more or the monotonic clock says so."""
@@ -136,13 +151,15 @@ class Http2Session(Generic[StreamT]):
                 self.greeted = True
             elif kind is ngh2.ConnectionClosed:
                 self.ended = True
+            elif kind is bytes:
+                self.receive(memoryview(event), until_s)
             if events and monotonic() > until_s:
                 return
 
-    def close_streams(self) -> None:
-        """End every stream without a word to the client, because the connection is over."""
+    def close_streams(self, until_s: float) -> None:
+        """End streams because the connection is over, until none is left or the clock says so."""
         self.events.clear()
-        while self.streams:
+        while self.streams and monotonic() < until_s:
             self.streams.popitem()[1].on_closed()
 
     @property
@@ -162,7 +179,7 @@ class Http2Session(Generic[StreamT]):
             return self._h2.local_window_size < _CONNECTION_WINDOW_BYTES // 4
         return False
 
-    def take_output(self, limit_bytes: int | None = None) -> bytes:
+    def take_output(self, limit_bytes: int) -> bytes:
         """Return bytes for the socket. This closes finished streams, so it also makes events."""
         try:
             data = self._h2.data_to_send(limit_bytes)
@@ -211,7 +228,7 @@ class Http2Session(Generic[StreamT]):
         """Choose between the two sizes of window, for every stream, open or not."""
         if is_narrow != self.is_narrow:
             self.is_narrow = is_narrow
-            size_bytes = _NARROW_WINDOW_BYTES if is_narrow else _WINDOW_BYTES
+            size_bytes = _NARROW_WINDOW_BYTES if is_narrow else self._window_bytes
             with suppress(NGH2Error):
                 self._h2.update_settings({Setting.INITIAL_WINDOW_SIZE: size_bytes})
 
@@ -231,10 +248,19 @@ class Http2Session(Generic[StreamT]):
 
     def goaway(self, code: Http2Code = Http2Code.NO_ERROR, reason: bytes = b"") -> None:
         """Serve no further stream. The session ends when the open ones have."""
+        unopened = (one.stream_id for one in self.events if type(one) is RequestReceived)
+        self.last_stream = min(self.last_stream, max(chain(self.streams, unopened), default=0))
         with suppress(NGH2Error):
             self._h2.send_goaway(code, debug_data=reason)
 
 
-def _header_bytes(events: list[Any]) -> int:
-    kinds = RequestReceived | ngh2.TrailersReceived
-    return sum(sum(map(len, chain(*one.headers))) for one in events if isinstance(one, kinds))
+def _is_flood(events: list[Any], size_bytes: int) -> bool:
+    """Whether the events from this many bytes cost far more than any real client's."""
+    header_bytes = costly_count = 0
+    for event in events:
+        kind = type(event)
+        if kind is RequestReceived or kind is ngh2.TrailersReceived:
+            header_bytes += sum(map(len, chain(*event.headers)))
+        elif kind in _COSTLY_EVENTS:
+            costly_count += 1
+    return header_bytes > _MAX_EXPANSION * size_bytes or costly_count > _MAX_COSTLY_EVENTS

@@ -19,6 +19,9 @@ PREFIX_BYTES: Final = PREFIX.size
 
 _LARGE_BYTES: Final = 32 << 10  # A larger message needs admission, and is received as an `Upload`.
 _PEEK_BYTES: Final = 4096  # How much of it is searched for the start of its tensors.
+# A connection's windows are narrowed once more of its messages wait than this. Until then, one
+# that fits in a window arrives whole without admission, whatever other clients do.
+_FEW_WAITING: Final = 4
 
 
 class MessageSink(Protocol):
@@ -58,7 +61,6 @@ class MessageReader:
         self._written_bytes = 0  # Of `_upload`, which may not have been told of the last ones.
         self._compressed = 0
         self._client_done = self._deferred = False
-        self._uploads.budget.add_uploader(self)
 
     def feed(self, frames: list[bytes], last: bool) -> None:
         self._unacknowledged_bytes += sum(map(len, frames))
@@ -71,8 +73,10 @@ class MessageReader:
                 self._written_bytes = end
             else:
                 self._backlog += data
-                if not self._deferred:
+                if len(self._backlog) >= _PEEK_BYTES and not self._deferred:
                     self._advance()
+                    if self._sink is None:
+                        return
         self._client_done = last
         self._advance()
 
@@ -82,12 +86,16 @@ class MessageReader:
             self._deferred = True
             self._carrier.defer(self._advance_deferred)
 
-    on_admitted = resume
+    def on_admitted(self) -> None:
+        self.waiting_since_s = monotonic()  # The wait was not the client's doing.
+        self.resume()
 
     def refuse_upload(self, error: Exception) -> None:
         """Free the unfinished message and fail the call, if the reader holds anything."""
-        if self._sink is not None and (self._backlog or self._ticket is not None):
+        if self._backlog or self._ticket is not None:
             self._fail(error)
+        else:  # An idle stream need not be asked again, until it holds something.
+            self._uploads.budget.remove_uploader(self)
 
     def check_time(self, now_s: float) -> None:
         if not self.waiting_since_s:
@@ -159,11 +167,15 @@ class MessageReader:
 
     def _begin_upload(self, sink: MessageSink, size_bytes: int) -> None:
         """Apply for admission, and allocate the message's memory once that is granted."""
-        carrier = self._carrier
+        carrier, admission = self._carrier, self._admission
+        arrived_bytes = len(self._backlog) - PREFIX_BYTES
         if self._ticket is None:
-            self._ticket = self._admission.apply(self, size_bytes)
+            self._ticket = admission.apply(self, carrier, size_bytes, arrived_bytes)
+            self._uploads.budget.add_uploader(self)
         if not self._ticket.admitted:
-            carrier.session.set_narrow(True)
+            admission.note_arrival(self._ticket, arrived_bytes)
+            if admission.count_waiting(carrier) > _FEW_WAITING:
+                carrier.session.set_narrow(True)
             return
         del self._backlog[:PREFIX_BYTES]
         start = bytes(self._backlog[:_PEEK_BYTES])
@@ -181,9 +193,8 @@ class MessageReader:
             upload.view[start : self._written_bytes] = part
             del self._backlog[: len(part)]
             self._charge_backlog()
-        new_bytes = self._written_bytes - upload.filled_bytes
-        self._admission.note_arrival(self._ticket, new_bytes)
-        return upload.fill(new_bytes)
+        self._admission.note_arrival(self._ticket, self._written_bytes)
+        return upload.fill(self._written_bytes - upload.filled_bytes)
 
     def _end_upload(self) -> Upload | None:
         upload, ticket = self._upload, self._ticket
@@ -209,6 +220,7 @@ class MessageReader:
         more_bytes = len(self._backlog) - self._charged_bytes
         if more_bytes > 0:
             self._uploads.charge(more_bytes)
+            self._uploads.budget.add_uploader(self)
         elif more_bytes:
             self._uploads.refund(-more_bytes)
         self._charged_bytes += more_bytes

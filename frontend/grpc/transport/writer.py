@@ -9,7 +9,7 @@ from shoal.frontend.buffers import BufferBudget
 from shoal.frontend.grpc.transport.http2 import Http2Session
 from shoal.frontend.sockets.transports import ConnectionReplyAccount
 
-# Framing copies a response, so a large one is framed in pieces, as the socket takes them.
+# Framing copies responses, so they are framed in pieces, as the socket takes them.
 _PIECE_BYTES: Final = 256 << 10
 _PIECES_PER_TURN: Final = 16
 
@@ -27,12 +27,14 @@ class FrameWriter:
         self.transport = transport
         self.blocked = False  # Whether the transport's buffer is full.
         self.written_s = monotonic()  # When anything was last written.
+        self.progressed_s = 0.0  # When the client last took some of a response that is charged.
         self.sent_data = False  # Set whenever a response makes progress, for `KeepAlive` to clear.
         # Each is called after every write, until it returns False.
         self.watchers: dict[Callable[[], bool], None] = {}
         self.stopped = False  # Whether the connection is over.
         self._after_write = after_write
         self._session = session
+        self._budget = budget
         self._account = ConnectionReplyAccount(budget, transport)
         self._charged_bytes = 0
         self._call_soon = asyncio.get_running_loop().call_soon
@@ -47,24 +49,35 @@ class FrameWriter:
         session, transport = self._session, self.transport
         if self.blocked or self.stopped or transport.is_closing():
             return
-        if (queued_bytes := session.queued_bytes()) > _PIECE_BYTES:
-            self._write_pieces()
-        elif data := session.take_output():
+        if session.queued_bytes():
+            self.sent_data = True
+        pieces = 0
+        while data := session.take_output(_PIECE_BYTES):
             self.written_s = monotonic()
             transport.write(data)
-        if queued_bytes:
-            self.sent_data = True
+            if len(data) < _PIECE_BYTES or self.blocked or transport.is_closing():
+                break
+            if (pieces := pieces + 1) == _PIECES_PER_TURN:
+                self.write_soon()
+                break
         if self.watchers:
             for watcher in list(self.watchers):
                 if not watcher():
                     self.watchers.pop(watcher, None)
         self._after_write()
 
+    def waited_s(self) -> float:
+        """Return how long the client has gone without taking any response, on any of its calls."""
+        if self.blocked:  # The transport resumes only after megabytes, so ask the kernel.
+            return self._account.waited_s()
+        return monotonic() - self.progressed_s
+
     def pause(self) -> None:
         self.blocked = True
         # The transport keeps the whole of a piece until the last of it has been sent.
         self._charged_bytes = self.transport.get_write_buffer_size() + _PIECE_BYTES
         self._account.add(self._charged_bytes)
+        self._budget.drop_stalled(0)
 
     def resume(self) -> None:
         self.blocked = False
@@ -84,12 +97,3 @@ class FrameWriter:
     def _write_scheduled(self) -> None:
         self._scheduled = False
         self.write()
-
-    def _write_pieces(self) -> None:
-        for _ in range(_PIECES_PER_TURN):
-            if data := self._session.take_output(_PIECE_BYTES):
-                self.written_s = monotonic()
-                self.transport.write(data)
-            if len(data) < _PIECE_BYTES or self.blocked or self.transport.is_closing():
-                return
-        self.write_soon()

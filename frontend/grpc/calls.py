@@ -21,9 +21,9 @@ from shoal.frontend.grpc.transport.call import GrpcCall, framed
 from shoal.frontend.grpc.transport.carrier import Carrier, SizeLimit
 from shoal.frontend.grpc.transport.head import CallHead
 from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
+from shoal.frontend.inference.offloader import Offloader
 from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.management.audit import Action, AuditedCall, CallOrigin, SettingsPolicy
-from shoal.frontend.offload.pool import Helpers
 
 # The methods that change the server, and so go in the audit log.
 _ACTIONS: Final = {
@@ -56,7 +56,7 @@ class HandlerCall(GrpcCall):
         self,
         method: HandledMethod,
         policy: SettingsPolicy,
-        helpers: Helpers,
+        offloader: Offloader,
         carrier: Carrier,
         stream: int,
         head: CallHead,
@@ -65,7 +65,7 @@ class HandlerCall(GrpcCall):
         self.requests_stream = method.requests_stream
         self._method = method
         self._policy = policy
-        self._helpers = helpers
+        self._offloader = offloader
         self._task: asyncio.Task[None] | None = None
         self._stopping = False
         self._audit: AuditedCall | None = None  # Set until the handler's outcome is its to log.
@@ -79,7 +79,7 @@ class HandlerCall(GrpcCall):
 
     def on_message(self, message: bytes | Upload, compressed: bool) -> None:
         self.wants_message = False
-        body = self.carrier.resources.uploads.keep(message)
+        body = self._offloader.uploads.keep(message)
         self._task = asyncio.create_task(self._serve(body, compressed))
         # A task that is cancelled before it starts runs no `finally`.
         self._task.add_done_callback(lambda _: body.close())
@@ -129,9 +129,18 @@ class HandlerCall(GrpcCall):
 
     async def _parse(self, body: Upload, compressed: bool) -> Any:
         data = inflate_on_loop(body.view, self.size_limit) if compressed else body.view
-        if data is None or len(data) > MAX_INLINE_TEXT_BYTES:  # Only a load may be so large.
-            job = CompactLoad(self.size_limit.size_bytes if compressed else 0)
-            data = (await run_on_message(self._helpers, job, body.lend(), self.size_limit)).data
+        if data is not None and len(data) <= MAX_INLINE_TEXT_BYTES:
+            return self._parse_now(data)
+        # Only a load may be so large.
+        helpers, pacer = self._offloader.helpers, self._offloader.pacer
+        job = CompactLoad(self.size_limit.size_bytes if compressed else 0)
+        output = await run_on_message(helpers, job, body.lend(), self.size_limit)
+        await pacer.wait()
+        request = self._parse_now(output.data)
+        await pacer.wait()  # That copied the files, and the handler will copy them again.
+        return request
+
+    def _parse_now(self, data: bytes | memoryview) -> Any:
         try:
             return self._method.request_class.FromString(bytes(data))
         except DecodeError:

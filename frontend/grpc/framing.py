@@ -16,6 +16,11 @@ from shoal.frontend.inference.codec.document import MAX_FIELDS
 from shoal.frontend.inference.codec.request import Buffer
 from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
 
+# Stepping over a field takes about a microsecond. Up to the first number of them are read as their
+# message arrives, and up to the second once the loop has time.
+MAX_FIELDS_AT_ONCE: Final = 384
+MAX_FIELDS_ON_LOOP: Final = 4096
+
 _SMALL_BYTES: Final = 16 << 10  # Below this, protobuf's copies cost less than avoiding them.
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES: Final = {1: 8, 5: 4}  # By wire type.
@@ -23,7 +28,6 @@ _FIXED_BYTES: Final = {1: 8, 5: 4}  # By wire type.
 _GROUP_STEPS: Final = {3: 1, 4: -1}
 _INPUT_KEY: Final = 5 << 3 | _DELIMITED
 _RAW_INPUT_KEY: Final = 7 << 3 | _DELIMITED
-_MAX_FIELDS_ON_LOOP: Final = 4096
 _MAX_KEY_BYTES: Final = 5
 _MAX_LENGTH_BYTES: Final = 5  # No encoder writes more, and protobuf's releases disagree about more.
 _UINT64: Final = 2**64 - 1  # protobuf drops a varint's higher bits.
@@ -67,7 +71,7 @@ def parse_request(data: Buffer) -> InferRequest:
     return _from_fields(data, fields.rest, fields)
 
 
-def parse_on_loop(data: Buffer) -> InferRequest | None:
+def parse_on_loop(data: Buffer, max_fields: int) -> InferRequest | None:
     """As `parse_request`, but return None if that could take long.
 
     If only the inputs could, they are left out. The result then gives the request's names, and its
@@ -76,7 +80,7 @@ def parse_on_loop(data: Buffer) -> InferRequest | None:
     if len(data) <= _SMALL_BYTES:
         return parse_request(data)
     try:
-        fields = _divide(memoryview(data), _MAX_FIELDS_ON_LOOP)
+        fields = _divide(memoryview(data), max_fields)
     except ShoalError:
         return None
     if fields is None:

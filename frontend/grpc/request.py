@@ -32,6 +32,7 @@ _SECRET_PREFIX: Final = b"triton-grpc-protocol-"
 # Only this much of a shape is read. No model has more dimensions, so a longer one fails anyway.
 _SHAPE: Final = slice(1 << 20)
 _USUAL_DIMENSIONS: Final = 64  # The product of many more would itself take long.
+_USUAL_INPUTS: Final = 64
 _REGION_BYTES: Final = "shared_memory_byte_size"
 _PLAIN: Final = OutputForm()
 
@@ -110,7 +111,10 @@ def message_cost(
     """Estimate the work of decoding a message and submitting it."""
     tensor_bytes, elements = given.size_bytes - given.parsed_bytes, 0
     if allows_regions or any(target.takes_bytes for target in targets):
-        for one in given.message.inputs:
+        inputs = given.message.inputs
+        if len(inputs) > _USUAL_INPUTS and all(len(inputs) > len(t.spec.inputs) for t in targets):
+            inputs = ()  # The request will be refused before any input's contents are read.
+        for one in inputs:
             if one.datatype == BYTES:
                 is_usual = len(one.shape) <= _USUAL_DIMENSIONS
                 elements += abs(math.prod(one.shape)) if is_usual else MAX_BYTES_ELEMENTS

@@ -101,13 +101,13 @@ def _routes(
         HealthHandlers(link),
         ReflectionHandlers(),
     ]
-    policy, helpers = SettingsPolicy(settings, GRPC), inference.offloader.helpers
+    policy, offloader = SettingsPolicy(settings, GRPC), inference.offloader
     for schema in SERVICES:
         for method in schema.methods:
             make_call = infer_calls.get(method.name)
             for owner in owners:
                 if handler := getattr(owner, method.name, None):
-                    make_call = partial(HandlerCall, _describe(method, handler), policy, helpers)
+                    make_call = partial(HandlerCall, _describe(method, handler), policy, offloader)
             if make_call is not None:
                 path = f"/{schema.full_name}/{method.name}".encode()
                 yield path, _MethodRoute(make_call, GROUPS.get(method.name))

@@ -13,7 +13,14 @@ from typing import Final, Protocol
 from google.protobuf.message import DecodeError
 
 from shoal.config.server.settings import Settings
-from shoal.frontend.grpc.framing import InferRequest, malformed_error, parse_on_loop, parse_request
+from shoal.frontend.grpc.framing import (
+    MAX_FIELDS_AT_ONCE,
+    MAX_FIELDS_ON_LOOP,
+    InferRequest,
+    malformed_error,
+    parse_on_loop,
+    parse_request,
+)
 from shoal.frontend.grpc.jobs import DecodeMessage, ReadNames, inflate_on_loop, run_on_message
 from shoal.frontend.grpc.layouts import Layout, Layouts
 from shoal.frontend.grpc.request import (
@@ -170,13 +177,13 @@ class Submission:
                 self._start_later(call, message, None, compressed)
                 return None
             message = data = plain
-        if (given := parse_on_loop(data)) is None:
+        if (given := parse_on_loop(data, MAX_FIELDS_AT_ONCE)) is None:
             self._start_later(call, message, None)
             return None
-        self.names = names = names_of(given.message)
+        self.names = names_of(given.message)
         is_in_arena = isinstance(message, Upload) and message.is_in_arena
         if given.size_bytes > service.trivial_bytes:
-            targets = service.offloader.targets(names.model, names.version)
+            targets = service.offloader.targets(self.names.model, self.names.version)
             cost = message_cost(given, targets, is_in_arena, service.allows_regions)
             if not service.offloader.runs_now(cost):
                 self._start_later(call, message, cost)
@@ -196,18 +203,15 @@ class Submission:
     async def _prepare(
         self, call: GrpcCall, message: Upload, cost: Cost | None, compressed: bool
     ) -> None:
-        offloader, limit = self._service.offloader, call.size_limit
-        inflate_bytes = limit.size_bytes if compressed else 0
+        offloader = self._service.offloader
+        inflate_bytes = call.size_limit.size_bytes if compressed else 0
         if cost is None:
             try:
-                read = ReadNames(inflate_bytes)
-                output = await run_on_message(offloader.helpers, read, message.lend(), limit)
+                self.names, cost = await self._examine(call, message, inflate_bytes)
             except Exception as error:
                 self._task = None
                 self._listener.on_unreadable(self, error)
                 return
-            self.names = output.result
-            cost = UNBOUNDED
         names = self.names
         if call.record is not None:  # The call may end before the request has begun.
             call.record.note_names(names.model, names.version, names.id)
@@ -218,6 +222,22 @@ class Submission:
 
         job = DecodeMessage(inflate_bytes, self._forwarded, call.requests_stream)
         await offloader.prepare(names.model, names.version, job, message, cost, begin)
+
+    async def _examine(
+        self, call: GrpcCall, message: Upload, inflate_bytes: int
+    ) -> tuple[RequestNames, Cost]:
+        """Return the names and the cost of a message that was too costly even to look at."""
+        offloader = self._service.offloader
+        if not inflate_bytes:
+            await offloader.pacer.wait()
+            with suppress(DecodeError):  # The helper will report it.
+                if (given := parse_on_loop(message.view, MAX_FIELDS_ON_LOOP)) is not None:
+                    names = names_of(given.message)
+                    targets = offloader.targets(names.model, names.version)
+                    return names, message_cost(given, targets, False, self._service.allows_regions)
+        job = ReadNames(inflate_bytes)
+        output = await run_on_message(offloader.helpers, job, message.lend(), call.size_limit)
+        return output.result, UNBOUNDED
 
     def _begin(self, call: GrpcCall, source: _Source, message: bytes | Upload) -> None:
         inference, names = self._service.inference, self.names

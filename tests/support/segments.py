@@ -29,9 +29,9 @@ class SegmentKeeper:
         self._ids = count(1)
         self._clients = []
 
-    def connect(self):
+    def connect(self, make_memory=SharedMemory):
         ours, theirs = packet_sockets()
-        memory = SharedMemory(theirs)
+        memory = make_memory(theirs)
         thread = threading.Thread(target=self._serve, args=(ours,))
         thread.start()
         self._clients.append((memory, thread))

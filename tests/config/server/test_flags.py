@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from shoal.cli.main import main
 from shoal.config.server.flags import read_settings
 from shoal.config.server.settings import Settings
 from shoal.errors import ShoalError
@@ -29,6 +30,41 @@ def toml(tmp_path):
         return f"--config={file}"
 
     return write
+
+
+def test_a_limit_that_is_given_for_http_is_the_default_for_grpc(toml):
+    assert read().grpc_max_input_size == 0
+    given = [
+        read("--http-max-input-size=64MiB"),  # Which is its default.
+        read(SHOAL_HTTP_MAX_INPUT_SIZE="64MiB"),
+        read(toml('http-max-input-size = "64MiB"')),
+    ]
+    assert [one.grpc_max_input_size for one in given] == [64 << 20] * 3
+
+
+@pytest.mark.parametrize("size_bytes", [0, 1000, 1 << 30])
+def test_a_limit_that_is_given_for_grpc_wins_from_any_source(toml, size_bytes):
+    given = [
+        read(f"--grpc-max-input-size={size_bytes} --http-max-input-size=1MiB"),
+        read("--http-max-input-size=1MiB", SHOAL_GRPC_MAX_INPUT_SIZE=str(size_bytes)),
+        read(toml(f"grpc-max-input-size = {size_bytes}") + " --http-max-input-size=1MiB"),
+    ]
+    assert [one.grpc_max_input_size for one in given] == [size_bytes] * 3
+
+
+def test_the_installed_settings_limit_grpc_only_once_a_size_is_added(tmp_path):
+    assert main(["systemd", "install", f"--root={tmp_path}"]) == 0
+    file = tmp_path / "etc/shoal/shoal.toml"
+    assert read(f"--config={file}").grpc_max_input_size == 0
+    file.write_text(
+        f'{file.read_text()}http-max-input-size = 1000\nhttp-restricted-api = "trace:a=b"'
+    )
+    assert main(["systemd", "install", f"--root={tmp_path}"]) == 0
+    settings = read(f"--config={file}")
+    assert settings.grpc_max_input_size == 1000
+    # That default is not a gRPC setting, so it does not turn gRPC on beside a restricted HTTP.
+    assert not settings.serves_grpc()
+    assert ":8001" not in (tmp_path / "etc/systemd/system/shoal.socket").read_text()
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,11 @@ def test_nothing_given_means_the_defaults_and_no_notices():
 def test_every_default_is_a_value_that_its_setting_accepts(field, tmp_path):
     file = tmp_path / "shoal.toml"
     # For these, to give the default says more than to leave it out.
-    given = {"allow_grpc": True, "grpc_port": 8001}
-    expected = Settings(**{field: given[field]}) if field in given else Settings()
+    expected = {
+        "allow_grpc": Settings(allow_grpc=True),
+        "grpc_port": Settings(grpc_port=8001),
+        "http_max_input_size": Settings(grpc_max_input_size=Settings().http_max_input_size),
+    }.get(field, Settings())
     file.write_bytes(field.encode() + b" = " + msgspec.json.encode(getattr(expected, field)))
     settings, _ = read_settings([f"--config={file}"], {})
     assert repr(settings) == repr(expected)

@@ -6,14 +6,21 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
+from tritonclient.grpc import service_pb2 as pb
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
+from shoal.frontend.grpc.framing import field_head
 from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
-from tests.support.backends import write_model
+from shoal.frontend.offload.process import MAX_UNPLACED_BYTES
+from tests.support.clients.grpc_calls import channel
 from tests.support.clients.raw_http import Client, exchange, post, post_binary
 from tests.support.server import LIMIT_S, Server, alive, tensor, wait_for
 from tests.support.servers.action_models import load, option, unload
+from tests.support.servers.grpc_models import identity, open_stream, parameters, write_identity
+from tests.system.limits.capped_server import peak_bytes, reset_peak
 
 pytestmark = pytest.mark.slow
 
@@ -21,15 +28,6 @@ MIB = 1 << 20
 PATH = "/v2/models/m/infer"
 BUDGET_BYTES = 40 * MIB
 SMALLEST_ARENAS_BYTES = MIB  # What the processes keep when all their blocks are free.
-_CONFIG = """backend: "identity" version_policy {{ all {{}} }}
-input {{ name: "INPUT0" data_type: TYPE_{0} dims: -1 }}
-output {{ name: "OUTPUT0" data_type: TYPE_{0} dims: -1 }}
-"""
-
-
-def write(models, datatype="UINT8", rest=""):
-    write_model(models / "m", _CONFIG.format(datatype) + rest, {"1/.keep": "", "2/.keep": ""})
-    return models
 
 
 def large(size_bytes=2 * MAX_INLINE_TEXT_BYTES, path=PATH):
@@ -42,10 +40,11 @@ LARGE_REPLY = post_binary(PATH, "INPUT0", bytes(MIB))
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    models = write(tmp_path_factory.mktemp("models"))
+    models = write_identity(tmp_path_factory.mktemp("models"))
     flags = ["--model-control-mode=explicit", "--load-model=m", f"--shm-budget={64 * MIB}"]
+    flags += ["--access-log=true"]
     flags += [f"--max-buffered-bytes={BUDGET_BYTES}", f"--http-max-input-size={BUDGET_BYTES}"]
-    with Server(models, *flags) as server:
+    with Server(models, *flags, grpc=True) as server:
         server.models = models
         yield server
         assert "Traceback" not in server.log
@@ -55,7 +54,7 @@ def shared(tmp_path_factory):
 def server(shared):
     """Afterwards it must still serve, and have neither a block nor a byte of its budget in use."""
     yield shared
-    write(shared.models)
+    write_identity(shared.models)
     assert load(shared, "m").status == 200
     wait_for(lambda: shared.shared_bytes() < SMALLEST_ARENAS_BYTES, "every block to be free")
     assert exchange(shared, large(BUDGET_BYTES)).outputs == {"OUTPUT0": [7]}
@@ -68,21 +67,46 @@ def has_unread_job(helper):
 
 
 @contextmanager
-def in_helper(server, request):
-    """Yield a client whose request is with a suspended helper, and that helper."""
+def suspended_helpers(server):
+    """Yield a function that waits until one of the helpers has been sent a job, and returns it."""
     assert exchange(server, large()).status == 200
     helpers = server.helpers()
     for helper in helpers:
         helper.suspend()
     try:
-        with Client(server, request) as client:
-            yield client, wait_for(lambda: next(filter(has_unread_job, helpers), None), "the job")
+        yield lambda: wait_for(lambda: next(filter(has_unread_job, helpers), None), "the job")
     finally:
         for helper in helpers:
             with suppress(psutil.NoSuchProcess):
                 helper.resume()
 
 
+@contextmanager
+def in_helper(server, request):
+    """Yield a client whose request is with a suspended helper, and that helper."""
+    with suspended_helpers(server) as busy_helper, Client(server, request) as client:
+        yield client, busy_helper()
+
+
+@pytest.fixture
+def stub(server):
+    with channel(server.grpc_url) as own:
+        yield GRPCInferenceServiceStub(own)
+
+
+def large_message(request_id="large"):
+    """Return a gRPC request whose input has so large an unknown field that it needs a helper."""
+    message = identity(b"a", id=request_id)
+    message.inputs[0].MergeFromString(field_head(15, MIB) + bytes(MIB))
+    return message
+
+
+TOP_CLASS = [{"name": "OUTPUT0", "parameters": parameters(classification=1)}]
+either_grpc_direction = pytest.mark.parametrize(
+    "message",
+    [large_message(), identity(bytes(MIB), id="large", outputs=TOP_CLASS)],
+    ids=["request", "reply"],
+)
 either_direction = pytest.mark.parametrize("sent", [large(), LARGE_REPLY], ids=["request", "reply"])
 
 
@@ -112,6 +136,53 @@ def test_the_job_of_a_client_that_leaves_is_ended(server, sent):
         assert server.statistics("m")["inference_count"] == before
 
 
+@either_grpc_direction
+def test_a_helper_that_is_killed_fails_only_its_grpc_call(server, stub, message):
+    with suspended_helpers(server) as busy_helper:
+        call = stub.ModelInfer.future(message, timeout=LIMIT_S)
+        helper = busy_helper()
+        assert stub.ModelInfer(identity(b"b"), timeout=LIMIT_S).raw_output_contents == [b"b"]
+        helper.kill()
+        assert call.code() == grpc.StatusCode.INTERNAL
+        assert "its codec helper died" in call.details()
+    assert stub.ModelInfer(message, timeout=LIMIT_S).id == "large"
+
+
+@either_grpc_direction
+def test_a_helper_that_is_killed_fails_only_its_request_of_a_stream(server, stub, message):
+    with suspended_helpers(server) as busy_helper, open_stream(stub) as (send, call):
+        for one in identity(b"a", id="before"), message, identity(b"b", id="after"), None:
+            send(one)
+        busy_helper().kill()
+        found = [(one.infer_response.id, "helper died" in one.error_message) for one in call]
+    assert found == [("before", False), ("large", True), ("after", False)]
+
+
+@either_grpc_direction
+@pytest.mark.parametrize("in_stream", [False, True])
+def test_the_job_of_a_cancelled_grpc_call_is_ended_and_logged(server, stub, message, in_stream):
+    logged = len(server.log)
+    with suspended_helpers(server) as busy_helper:
+        if in_stream:
+            call = stub.ModelStreamInfer(iter([message, message]), timeout=LIMIT_S)
+        else:
+            call = stub.ModelInfer.future(message, timeout=LIMIT_S)
+        helper = busy_helper()
+        call.cancel()
+        wait_for(lambda: not alive(helper), "the helper to be killed")
+    (record,) = [line for line in server.log[logged:].splitlines() if "CANCELLED" in line]
+    assert "request_id=large" in record
+
+
+def test_a_grpc_request_is_checked_against_the_release_that_a_reload_brings(server, stub):
+    with suspended_helpers(server) as busy_helper:
+        call = stub.ModelInfer.future(large_message(), timeout=LIMIT_S)
+        busy_helper()
+        write_identity(server.models, "INT8")
+        assert load(server, "m").status == 200
+    assert "expects 'INT8'" in call.details()
+
+
 def test_outputs_are_not_reused_while_a_helper_may_read_them(server):
     with in_helper(server, LARGE_REPLY) as (client, helper):
         ones = post_binary(PATH, "INPUT0", b"\1" * MIB, parameters={"binary_data_output": True})
@@ -122,7 +193,7 @@ def test_outputs_are_not_reused_while_a_helper_may_read_them(server):
 
 def test_a_request_is_checked_against_the_release_that_a_reload_brings(server):
     with in_helper(server, large()) as (client, helper):
-        write(server.models, "INT8")
+        write_identity(server.models, "INT8")
         assert load(server, "m").status == 200
         helper.resume()
         assert "has datatype 'UINT8', but model 'm' expects 'INT8'" in client.reply().error
@@ -136,7 +207,7 @@ def test_a_request_whose_model_is_unloaded_meanwhile_is_told_so(server):
 
 
 def test_large_requests_take_their_turns_in_a_traffic_split(server):
-    write(server.models, rest=option("traffic", "1=50,2=50"))
+    write_identity(server.models, rest=option("traffic", "1=50,2=50"))
     assert load(server, "m").status == 200
     versions = Counter(exchange(server, large()).json["model_version"] for _ in range(6))
     assert versions == {"1": 3, "2": 3}
@@ -152,13 +223,30 @@ def test_a_body_that_waits_for_a_helper_stays_charged(server):
 
 
 def test_tensors_that_do_not_fit_shared_memory_are_refused_and_counted(server):
-    write(server.models, "INT64")
+    write_identity(server.models, "INT64")
     assert load(server, "m").status == 200
     count = 5 * MIB  # Inputs may take 32 MiB.
     body = b'{"inputs":[{"name":"INPUT0","datatype":"INT64","shape":[%d],"data":[%s0]}]}'
     reply = server.post(PATH, body % (count, b"0," * (count - 1)))
     assert (reply.status, "shared memory is full" in reply.error) == (503, True)
     series = 'shoal_refusals_total{cause="memory",model="m",version="2"}'
+    wait_for(lambda: server.metrics()[series] == 1, "the refusal to be counted")
+
+
+def test_vast_tensors_that_do_not_fit_shared_memory_never_reach_the_frontend(server, stub):
+    write_identity(server.models, "INT64")
+    assert load(server, "m").status == 200
+    count = MAX_UNPLACED_BYTES // 8 + 1
+    message = pb.ModelInferRequest(model_name="m", model_version="1")
+    given = message.inputs.add(name="INPUT0", datatype="INT64", shape=[count])
+    given.contents.MergeFromString(field_head(3, count) + bytes(count))
+    (frontend,) = server.frontends()
+    before_bytes = reset_peak(frontend.pid)
+    call = stub.ModelInfer.future(message, timeout=LIMIT_S, compression=grpc.Compression.Gzip)
+    assert call.code() == grpc.StatusCode.UNAVAILABLE
+    assert "shared memory is full" in call.details()
+    assert peak_bytes(frontend.pid) - before_bytes < MAX_UNPLACED_BYTES // 4
+    series = 'shoal_refusals_total{cause="memory",model="m",version="1"}'
     wait_for(lambda: server.metrics()[series] == 1, "the refusal to be counted")
 
 
@@ -178,7 +266,7 @@ def test_a_helper_dies_with_its_frontend(server):
 
 @either_direction
 def test_a_stop_waits_for_the_job(tmp_path, sent):
-    with Server(write(tmp_path)) as server, in_helper(server, sent) as (client, helper):
+    with Server(write_identity(tmp_path)) as server, in_helper(server, sent) as (client, helper):
         (frontend,) = server.frontends()
         server.process.send_signal(signal.SIGTERM)
         wait_for(lambda: all(one.raddr for one in frontend.net_connections()), "the ports to close")
@@ -189,7 +277,7 @@ def test_a_stop_waits_for_the_job(tmp_path, sent):
 
 
 def test_a_job_outlasts_its_scheduler(tmp_path):
-    models, folder = write(tmp_path / "models"), tmp_path / "run"
+    models, folder = write_identity(tmp_path / "models"), tmp_path / "run"
     with ExitStack() as stack:
 
         def start_scheduler():

@@ -36,7 +36,8 @@ from tests.support.clients.regions import shm_path_fixture
 from tests.support.server import tensor
 from tests.support.servers.action_models import option
 from tests.support.servers.frontend_models import serving
-from tests.support.servers.openai_models import DECOUPLED, populate, tensors
+from tests.support.servers.grpc_models import write_counter
+from tests.support.servers.openai_models import populate, tensors
 
 pytestmark = pytest.mark.slow
 
@@ -51,18 +52,6 @@ input {{ name: "INPUT0" data_type: TYPE_{kind} dims: -1 }}
 output {{ name: "OUTPUT0" data_type: TYPE_{kind} dims: -1 }}
 """
 _SPLIT = "max_batch_size: 2 " + option("split_oversized", "true")
-_COUNTER = """
-import numpy as np
-import triton_python_backend_utils as pb
-
-class TritonPythonModel:
-    def execute(self, requests):
-        for request in requests:
-            sender = request.get_response_sender()
-            for size in request.inputs()[0].as_numpy():
-                sender.send(pb.InferenceResponse([pb.Tensor("y", np.arange(size, dtype="i4"))]))
-            sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-"""
 _WIDE = """
 import numpy as np
 import triton_python_backend_utils as pb
@@ -87,13 +76,10 @@ def server(tmp_path_factory):
         ("split_text", _SPLIT, "STRING"),
     ]:
         write_model(models / name, _IDENTITY.format(rest, kind=kind), {"1/.keep": ""})
-    counter = tensors("input", sizes=("INT32", [-1])) + tensors("output", y=("INT32", [-1]))
+    write_counter(models)
     wide = tensors("input", text="STRING") + tensors("output", vector=("FP32", [50_000]))
-    for name, config, code in [
-        ("counter", counter + DECOUPLED, _COUNTER),
-        ("wide", wide + "max_batch_size: 4", _WIDE),
-    ]:
-        write_model(models / name, f'backend: "python"\n{config}', {"1/model.py": code})
+    config = f'backend: "python" max_batch_size: 4\n{wide}'
+    write_model(models / "wide", config, {"1/model.py": _WIDE})
     flags = ["--allow-client-shm=true", f"--cache-config=local,size={128 * MIB}"]
     flags += ["--model-control-mode=explicit", "--load-model=*", "--allow-model-upload=true"]
     with serving(folder, ["echo", "stats"], *flags) as server:
@@ -204,7 +190,7 @@ def test_other_routes(server, status, path, document):
 
 
 def test_a_large_load_uploads_its_files(server):
-    code = _COUNTER.encode() + b"#" * MIB
+    code = (server.folder / "models/counter/1/model.py").read_bytes() + b"#" * MIB
     config = server.get("/v2/models/counter/config").json | {"name": "uploaded"}
     files = {"config": json.dumps(config), "file:1/model.py": base64.b64encode(code).decode()}
     assert server.post("/v2/repository/models/uploaded/load", {"parameters": files}).status == 200

@@ -82,6 +82,28 @@ class TritonPythonModel:
             arguments = request, action_of(request).split(), request.get_response_sender()
             threading.Thread(target=talk, args=arguments, daemon=True).start()
 """
+_IDENTITY = """backend: "identity" version_policy {{ all {{}} }}
+input {{ name: "INPUT0" data_type: TYPE_{0} dims: -1 }}
+output {{ name: "OUTPUT0" data_type: TYPE_{0} dims: -1 }}
+"""
+_COUNTER_TENSORS = """backend: "python"
+input { name: "sizes" data_type: TYPE_INT32 dims: -1 }
+output { name: "y" data_type: TYPE_INT32 dims: -1 }
+"""
+_COUNTER = """
+def count_to(size):
+    return pb.InferenceResponse([pb.Tensor("y", np.arange(size, dtype="i4"))])
+
+class TritonPythonModel:
+    def execute(self, requests):
+        if not DECOUPLED:
+            return [count_to(request.inputs()[0].as_numpy()[0]) for request in requests]
+        for request in requests:
+            sender = request.get_response_sender()
+            for size in request.inputs()[0].as_numpy():
+                sender.send(count_to(size))
+            sender.send(flags=FINAL)
+"""
 _OWN = {
     "clerk": (_TENSORS, _HEAD + _CLERK),
     "talker": (_TENSORS + "model_transaction_policy { decoupled: true }", _HEAD + _TALKER),
@@ -94,6 +116,19 @@ def write_models(folder):
     for name, (config, code) in (models | _OWN).items():
         write_model(folder / name, config, {"1/model.py": code})
     return folder
+
+
+def write_identity(folder, datatype="UINT8", rest=""):
+    """Write versions 1 and 2 of a model `m`, which gives back its input."""
+    write_model(folder / "m", _IDENTITY.format(datatype) + rest, {"1/.keep": "", "2/.keep": ""})
+    return folder
+
+
+def write_counter(folder, decoupled=True):
+    """Write a model `counter`, which answers each of its `sizes` with the numbers below it."""
+    config = _COUNTER_TENSORS + "model_transaction_policy { decoupled: true }" * decoupled
+    code = f"DECOUPLED = {decoupled}{_HEAD}{_COUNTER}"
+    write_model(folder / "counter", config, {"1/model.py": code})
 
 
 def parameters(**values):
@@ -113,6 +148,14 @@ def tensor(datatype, length, **fields):
 def echo(*inputs, raw=(), **fields):
     fields.setdefault("outputs", [{"name": f"out_{one['name']}"} for one in inputs])
     return pb.ModelInferRequest(model_name="echo", inputs=inputs, raw_input_contents=raw, **fields)
+
+
+def identity(content, **fields):
+    """Return a request with these bytes for the model `m`."""
+    given = {"name": "INPUT0", "datatype": "UINT8", "shape": [len(content)]}
+    return pb.ModelInferRequest(
+        model_name="m", inputs=[given], raw_input_contents=[content], **fields
+    )
 
 
 def action_request(model, text, request_id="", **values):

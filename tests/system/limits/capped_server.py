@@ -83,11 +83,11 @@ def within(server, memory_bytes):
     manual's page on limits gives.
     """
     processes = server.frontends() + server.workers()
-    before = {pid: _reset_peak(pid) for pid in (server.pid, *(one.pid for one in processes))}
+    before = {pid: reset_peak(pid) for pid in (server.pid, *(one.pid for one in processes))}
     helpers_before = {}
     for helper in server.helpers():
         with suppress(OSError, TypeError):  # An idle helper may exit at any moment.
-            helpers_before[helper.pid] = _reset_peak(helper.pid)
+            helpers_before[helper.pid] = reset_peak(helper.pid)
     over, waits_s = threading.Event(), [0.0]
 
     def bystander():
@@ -98,11 +98,11 @@ def within(server, memory_bytes):
 
     with stopping_callers([in_thread(bystander)], over):
         yield
-    growths_bytes = [_peak_bytes(pid) - old for pid, old in before.items()]
+    growths_bytes = [peak_bytes(pid) - old for pid, old in before.items()]
     for helper in server.helpers():
         with suppress(OSError, TypeError):
             old = helpers_before.get(helper.pid, NEW_HELPER_BYTES)
-            growths_bytes.append(_peak_bytes(helper.pid) - old)
+            growths_bytes.append(peak_bytes(helper.pid) - old)
     growth_bytes = max(growths_bytes)
     print(f" grew by {growth_bytes / MIB:.0f} MiB; others waited up to {max(waits_s):.2f} s")
     assert growth_bytes <= memory_bytes + NOISE_BYTES
@@ -110,10 +110,10 @@ def within(server, memory_bytes):
     assert server.infer("gated", tensor("x", "UINT8", [1], [7])).outputs == {"y": [7]}
 
 
-def _reset_peak(pid):
+def reset_peak(pid):
     Path(f"/proc/{pid}/clear_refs").write_text("5")
-    return _peak_bytes(pid)
+    return peak_bytes(pid)
 
 
-def _peak_bytes(pid):
+def peak_bytes(pid):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10

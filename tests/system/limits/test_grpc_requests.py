@@ -1,16 +1,27 @@
 """The costliest gRPC messages just within each limit, and just beyond it."""
 
+from contextlib import ExitStack
+
 import grpc
 import pytest
 from tritonclient.grpc import service_pb2 as pb
 
 from shoal.config.request_checks import MAX_BYTES_ELEMENTS
+from shoal.frontend.buffers import DEFAULT_BYTES
 from shoal.frontend.grpc.framing import field_head
 from shoal.frontend.inference.codec.document import MAX_FIELDS
+from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES
 from tests.support.clients.grpc_calls import SERVICE, channel
-from tests.support.server import LIMIT_S
-from tests.system.limits.capped_server import BODY_BYTES, FILL_BYTES, MIB, capped_server, within
+from tests.support.server import LIMIT_S, wait_for
+from tests.system.limits.capped_server import (
+    BODY_BYTES,
+    FILL_BYTES,
+    MIB,
+    PROCESS_CAP_BYTES,
+    capped_server,
+    within,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -129,10 +140,63 @@ def test_a_load_that_is_all_empty_parameters_is_refused(server):
     assert code == INVALID, details
 
 
+def test_a_load_may_upload_as_much_as_its_limit(server):
+    files = {"file:1/weights": {"bytes_param": bytes(LARGEST)}, "config": {"string_param": "{}"}}
+    data = pb.RepositoryModelLoadRequest(model_name="new", parameters=files).SerializeToString()
+    _, details = call(server, data, {}, 7 * B, "RepositoryModelLoad")
+    assert "--allow-model-upload" in details  # So it has reached the scheduler.
+
+
 def test_messages_that_arrive_together_cost_no_more_than_twice_their_size(server):
-    """Nothing limits the number of such messages, which is why the manual gives this figure."""
+    """These fit --max-buffered-bytes, so they may all be in memory at once."""
     count, data = 8, request("UINT8", 1, rest=field(RAW_CONTENTS, bytes(LARGEST)))
     with within(server, 2 * count * B), channel(server.grpc_url) as own:
         infer = own.unary_unary(f"{SERVICE}/ModelInfer")
         calls = [infer.future(data, timeout=LIMIT_S) for _ in range(count)]
         assert {one.code().name for one in calls} == {INVALID}
+
+
+# Each message is as costly as any of its kind that is decoded on the event loop.
+ON_THE_LOOP = {
+    "values": (lambda: typed("UINT8", UINT_CONTENTS, MAX_INLINE_TEXT_BYTES - 1000), "OK"),
+    "fields": (lambda: raw(1, parameters(4000)), "OK"),
+    "inputs": (lambda: strings(1) + field(INPUTS) * 8000, INVALID),
+}
+
+
+@pytest.mark.parametrize("kind", ON_THE_LOOP)
+def test_many_messages_just_too_small_for_a_helper_are_all_answered(server, kind):
+    make, status = ON_THE_LOOP[kind]
+    data = make()
+    with ExitStack() as stack:
+        channels = [stack.enter_context(channel(server.grpc_url)) for _ in range(200)]
+        for own in channels:
+            own.unary_unary(f"{SERVICE}/ServerLive")(b"", timeout=LIMIT_S)
+        with within(server, 200 * MIB):
+            methods = [own.unary_unary(f"{SERVICE}/ModelInfer") for own in channels]
+            calls = [infer.future(data, timeout=LIMIT_S) for infer in methods]
+            assert {one.code().name for one in calls} == {status}
+
+
+@pytest.fixture
+def unlimited(tmp_path):
+    """As by default, only its budget limits a message."""
+    flags = ["--grpc-max-input-size=0", f"--max-buffered-bytes={DEFAULT_BYTES}"]
+    flags += [f"--shm-budget={4 * DEFAULT_BYTES}"]
+    with capped_server(tmp_path, *flags, datatypes=["UINT8", "INT64"]) as server:
+        yield server
+
+
+@pytest.mark.gigabytes
+def test_a_tensor_may_be_nearly_as_large_as_the_budget(unlimited):
+    size_bytes = 900 * MIB
+    assert call(unlimited, raw(size_bytes), {}, 3.1 * size_bytes) == ("OK", "")
+    with within(unlimited, 0):
+        wait_for(lambda: unlimited.shared_bytes() < MIB, "its segments to be returned")
+
+
+@pytest.mark.gigabytes
+def test_a_megabyte_of_gzip_that_needs_more_than_a_helper_may_take_is_refused(unlimited):
+    data = typed("INT64", INT64_CONTENTS, DEFAULT_BYTES - 1000)
+    code, details = call(unlimited, data, GZIP, PROCESS_CAP_BYTES)
+    assert (code, "a codec helper's limit" in details) == ("INTERNAL", True), details

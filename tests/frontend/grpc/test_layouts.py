@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2 as pb
 
+from shoal.config.model import ModelSpec, TensorSpec
 from shoal.frontend.client_shm.regions import Regions
 from shoal.frontend.grpc.framing import parse_request
 from shoal.frontend.grpc.layouts import Layouts
 from shoal.frontend.grpc.request import decode_message, names_of
-from tests.fuzz.models import ECHO
+from shoal.frontend.scheduler_client.catalog import TargetVersion
+from shoal.ipc.messages.catalog import VersionEntry
 from tests.support.clients.grpc_calls import SERVICE, channel, outcome
 from tests.support.clients.regions import shm_path_fixture
 from tests.support.server import LIMIT_S
@@ -21,6 +23,11 @@ from tests.support.servers.grpc_models import (
     tensor,
     write_identity,
 )
+
+_KINDS = "UINT8", "INT8", "INT16", "BYTES"
+_INPUTS = tuple(TensorSpec(kind, kind, (-1,), optional=True) for kind in _KINDS)
+_OUTPUTS = tuple(TensorSpec(f"out_{kind}", kind, (-1,)) for kind in _KINDS)
+ECHO = TargetVersion(VersionEntry(1, 1, ModelSpec("echo", "python", 0, _INPUTS, _OUTPUTS)))
 
 # The second is received straight into shared memory.
 either_size = pytest.mark.parametrize("size_bytes", [64, 600_000])

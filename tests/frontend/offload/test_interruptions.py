@@ -17,10 +17,10 @@ from shoal.frontend.inference.costs import MAX_INLINE_TEXT_BYTES
 from shoal.frontend.offload.process import MAX_UNPLACED_BYTES
 from tests.support.clients.grpc_calls import channel
 from tests.support.clients.raw_http import Client, exchange, post, post_binary
+from tests.support.peak_memory import peak_bytes, reset_peak
 from tests.support.server import LIMIT_S, Server, alive, tensor, wait_for
 from tests.support.servers.action_models import load, option, unload
 from tests.support.servers.grpc_models import identity, open_stream, parameters, write_identity
-from tests.system.limits.capped_server import peak_bytes, reset_peak
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,6 @@
 """A server whose processes have a cap on memory, and a check of how much they grow."""
 
 import os
-import re
 import resource
 import threading
 import time
@@ -9,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.backends import write_model
+from tests.support.peak_memory import peak_bytes, reset_peak
 from tests.support.server import in_thread, stopping_callers, tensor
 from tests.support.servers.frontend_models import serving
 from tests.support.servers.openai_models import populate
@@ -108,12 +108,3 @@ def within(server, memory_bytes):
     assert growth_bytes <= memory_bytes + NOISE_BYTES
     assert "codec helper" not in server.log  # None has died or overrun.
     assert server.infer("gated", tensor("x", "UINT8", [1], [7])).outputs == {"y": [7]}
-
-
-def reset_peak(pid):
-    Path(f"/proc/{pid}/clear_refs").write_text("5")
-    return peak_bytes(pid)
-
-
-def peak_bytes(pid):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10

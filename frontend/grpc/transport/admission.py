@@ -127,7 +127,8 @@ class Admission:
     def _review(self) -> None:
         self._scheduled = False
         while self.waiting_bytes > _WAITING_SHARE * self._budget.limit_bytes:
-            self._refuse(next(reversed(max(self._waiting.values(), key=len))), _CROWDED)
+            longest = max(self._waiting.values(), key=len)
+            self._refuse(next(reversed(longest)), _CROWDED)
         while self._waiting and (ticket := self._choose()) is not None:
             self._leave_queue(ticket)
             if queue := self._waiting.pop(ticket.connection, None):

@@ -38,8 +38,10 @@ _MAX_EVICTION_STATUSES: Final = 256  # Its further calls get UNAVAILABLE from th
 _SCRATCH: Final = memoryview(bytearray(512 << 10))
 # Frames that wait for a later turn take memory. While several connections have some, all reads are
 # small, so that the others can have only a few.
-_SMALL_SCRATCH: Final = _SCRATCH[: 4 << 10]
+_SMALL_READ_BYTES: Final = 4 << 10
+_SMALL_SCRATCH: Final = _SCRATCH[:_SMALL_READ_BYTES]
 _MAX_BEHIND: Final = 4
+_MAX_SHARES: Final = 16  # Those connections also divide one turn, into at most this many shares.
 # While a client reads nothing, it may still send this many frames that could need an answer.
 # libnghttp2 refuses some frames without an event, so bytes are counted too.
 _MAX_UNANSWERED_EVENTS: Final = 4096
@@ -98,6 +100,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._work_scheduled = self._read_paused = False
         self._calls_stopped = False  # Whether the calls have heard that the frontend is stopping.
         self._unanswered_events = 0
+        self._reads_end_s = 0.0  # The end of a turn that the next read belongs to, if any.
         age_s = self._settings.grpc_max_connection_age / 1000 or math.inf
         self._old_at_s = self.received_s + age_s * random.uniform(1 - _AGE_JITTER, 1 + _AGE_JITTER)
 
@@ -123,10 +126,13 @@ class GrpcConnection(asyncio.BufferedProtocol):
         if self.writer.stopped:
             return
         session = self.session
-        session.receive(_SCRATCH[:nbytes], now_s + TURN_S)
+        # After a full read the loop makes another at once, so small ones must share their turn.
+        ends_s = self._reads_end_s or now_s + TURN_S
+        self._reads_end_s = ends_s if nbytes == _SMALL_READ_BYTES else 0.0
+        session.receive(_SCRATCH[:nbytes], ends_s)
         if self.writer.blocked:
             self._unanswered_events += len(session.events) + nbytes // _BYTES_PER_EVENT
-        self._work(now_s)
+        self._work(ends_s)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_serving()
@@ -290,8 +296,10 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._stage, self._stage_since_s = stage, monotonic()
 
     def _after_write(self) -> None:
+        if self._work_scheduled:
+            return
         if self.session.events or self.session.ended or self._read_paused:
-            self._work(monotonic())
+            self._work(monotonic() + TURN_S)
 
     def _work_soon(self) -> None:
         if not self._work_scheduled:
@@ -299,14 +307,15 @@ class GrpcConnection(asyncio.BufferedProtocol):
             asyncio.get_running_loop().call_soon(self._work_deferred)
 
     def _work_deferred(self) -> None:
-        self._work_scheduled = False
+        self._work_scheduled, self._reads_end_s = False, 0.0
         if self._stage is not _Stage.ENDED:
-            self._work(monotonic())
+            shares = min(len(self._pool.behind), _MAX_SHARES) or 1
+            self._work(monotonic() + TURN_S / shares)
 
-    def _work(self, now_s: float) -> None:
+    def _work(self, ends_s: float) -> None:
         """Handle frames and deferred work for one turn, and arrange for whatever is left."""
         session, deferred = self.session, self._deferred
-        self.turn_ends_s = ends_s = now_s + TURN_S
+        self.turn_ends_s = ends_s
         try:
             while deferred and monotonic() < ends_s:
                 deferred.popleft()()

@@ -139,7 +139,6 @@ class Session:
     def __init__(self):
         self.calls = {}
         self.goaways = []
-        self.pings = 0  # How many the server has sent.
         self.greeted = False
         limits = {"max_send_header_block_length": 1 << 20, "max_outbound_ack": 1 << 20}
         configuration = ngh2.Configuration(auto_window_update=False, **limits)
@@ -163,8 +162,8 @@ class Session:
         if end:
             self.h2.end_stream(call.stream)
 
-    def unsent_bytes(self, call=None):
-        return self.h2.queued_body_size(call and call.stream)
+    def unsent_bytes(self):
+        return self.h2.queued_body_size()
 
     def output(self):
         data = self.h2.data_to_send(256 << 10)
@@ -192,8 +191,6 @@ class Session:
                     self.calls[stream].closed = True
                 case ngh2.GoAwayReceived():
                     self.goaways.append(event)
-                case ngh2.PingReceived():
-                    self.pings += 1
                 case ngh2.SettingsReceived():
                     self.greeted = True
 

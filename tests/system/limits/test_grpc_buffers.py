@@ -6,6 +6,7 @@ import pytest
 from tritonclient.grpc import service_pb2 as pb
 
 from shoal.frontend.grpc.framing import field_head
+from shoal.frontend.inference.uploads import MAX_ARENA_BYTES
 from tests.support.clients import http2
 from tests.support.clients.grpc_calls import SERVICE, channel
 from tests.support.clients.raw_http import exchange, post_binary
@@ -66,7 +67,8 @@ def serve_honest_clients(server):
 
 @pytest.mark.parametrize("sent_bytes", [SIZE_BYTES - 1, 8192], ids=["at the end", "at the start"])
 def test_stalled_uploads_stay_within_the_budget_and_stop_nobody(server, sent_bytes):
-    with within(server, BUDGET_BYTES + 3 * SIZE_BYTES), connect(server) as client:
+    honest_bytes = MAX_ARENA_BYTES + 3 * SIZE_BYTES  # Growth includes touched shared memory.
+    with within(server, BUDGET_BYTES + honest_bytes), connect(server) as client:
         for _ in range(COUNT):
             client.start(INFER, http2.prefix(SIZE_BYTES), *zeros(sent_bytes))
         while client.unsent_bytes():

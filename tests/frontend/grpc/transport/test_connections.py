@@ -131,6 +131,26 @@ async def test_a_read_that_is_slow_to_parse_is_finished_in_later_turns(rig, monk
 
 
 @with_rig()
+async def test_connections_that_are_behind_share_one_turn(rig):
+    burst = b"".join(http2.empty_call(stream, "/echo") for stream in range(1, 2000, 2))
+    wires = [await rig.raw(HELLO) for _ in range(8)]
+    most_s = 0
+    for wire in wires:
+        wire.inbound = burst
+    for turn in range(12):
+        started_s = rig.clock.now_s
+        await asyncio.sleep(0)
+        most_s = max(most_s, rig.clock.now_s - started_s)
+        for wire in wires:
+            while wire.exchange():
+                pass
+            assert turn or wire.paused
+    assert 0 < most_s < 3 * connection.TURN_S
+    await rig.settle()
+    assert rig.begun == 8000
+
+
+@with_rig()
 async def test_a_client_is_told_how_much_metadata_would_end_its_connection(rig):
     wire = await rig.connect()
     assert wire.h2.remote_settings[ngh2.Setting.MAX_HEADER_LIST_SIZE] == 2 * MAX_HEAD_BYTES

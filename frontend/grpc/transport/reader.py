@@ -168,7 +168,7 @@ class MessageReader:
     def _begin_upload(self, sink: MessageSink, size_bytes: int) -> None:
         """Apply for admission, and allocate the message's memory once that is granted."""
         carrier, admission = self._carrier, self._admission
-        arrived_bytes = len(self._backlog) - PREFIX_BYTES
+        arrived_bytes = len(self._backlog)  # The prefix too, since the budget is charged for it.
         if self._ticket is None:
             self._ticket = admission.apply(self, carrier, size_bytes, arrived_bytes)
             self._uploads.budget.add_uploader(self)

@@ -17,6 +17,8 @@ Every effect other than sending goes to one of the subpackages:
 - `releases/` scans the repository and drives the release store, on threads.
 - `health/` reports to systemd and HAProxy, and checks what the scheduler depends on.
 
+At the end of start-up, `collector` tunes Python's garbage collector.
+
 Nothing on the loop may block. An effect never calls back into the core directly: its result is
 posted to the reactor, and becomes an event in a later turn.
 """

@@ -1,6 +1,5 @@
 """The scheduler's main loop, which gives the core its events and performs its effects."""
 
-import gc
 import logging
 import os
 import signal
@@ -25,6 +24,7 @@ from shoal.log.settings import LogSettings
 from shoal.scheduler.core import events
 from shoal.scheduler.core.core import Core
 from shoal.scheduler.core.events import Effect, Event
+from shoal.scheduler.shell.collector import tune_collector
 from shoal.scheduler.shell.core_config import busy_poll_ns, limits_for, policy_for
 from shoal.scheduler.shell.health.agent_port import AgentPort, bind_agent_port
 from shoal.scheduler.shell.health.periodic_check import PeriodicCheck
@@ -254,7 +254,7 @@ class _Shell:
             self._systemd.failed(started.error or next(reasons))
             self._fail()
         self._systemd.started()
-        gc.freeze()  # Objects made during start-up live on, so the collector can skip them.
+        tune_collector()
 
     def _reap_orphans(self) -> None:
         self._children.reap_orphans()

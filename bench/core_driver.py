@@ -19,6 +19,7 @@ from shoal.ipc.shm.blocks import OFFSET_BITS
 from shoal.scheduler.core import events
 from shoal.scheduler.core.core import Core
 from shoal.scheduler.core.limits import ControlPolicy, Limits
+from shoal.scheduler.shell.collector import tune_collector
 
 FRONTEND = -1
 BATCH = 8
@@ -77,7 +78,7 @@ class Driver:
         if len(self._generations) != setting.models:
             raise BenchmarkError(f"{len(self._generations)} of {setting.models} models loaded")
         gc.collect()
-        gc.freeze()  # As the shell does, once the models have loaded.
+        tune_collector()  # As the shell does, once the models have loaded.
         gc.callbacks.append(self._note_collection)
 
         busy = list(self._generations)[: setting.busy_models]

@@ -29,6 +29,9 @@ from shoal.frontend.inference.uploads import Upload
 from shoal.frontend.sockets.transports import reset
 from shoal.ipc.reports.models import Refusal
 
+# A client reports a reset as CANCELLED unless its own deadline has passed, and timers on both sides
+# round to milliseconds. So a call whose deadline has passed is reset only this much later.
+_RESET_DELAY_S: Final = 0.1
 _HEAD: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 # A refusal lists the encodings, since it may be of one that is not supported.
 _REFUSAL_HEAD: Final = (*_HEAD, (b"grpc-accept-encoding", b",".join((b"identity", *ENCODINGS))))
@@ -301,20 +304,17 @@ class GrpcCall:
         return timeout_s is not None and monotonic() - self._since_s > 0.98 * timeout_s - 0.005
 
     def _expire(self) -> None:
-        self._abort(GrpcError(Status.DEADLINE_EXCEEDED, "Deadline Exceeded"), Http2Code.CANCEL)
+        self.fail(GrpcError(Status.DEADLINE_EXCEEDED, "Deadline Exceeded"))
+        if self.carrier.session.queued_bytes(self._stream):  # The status waits behind responses.
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(_RESET_DELAY_S, self._reset, Http2Code.CANCEL)
 
     def _drop(self) -> None:
-        error = GrpcError(Status.RESOURCE_EXHAUSTED, f"the call was ended: {NO_ROOM}")
-        self._abort(error, Http2Code.ENHANCE_YOUR_CALM)
-        # HTTP/2 frees the responses only as it writes the reset.
-        if self.carrier.writer.blocked and self.carrier.session.queued_bytes(self._stream):
-            reset(self.carrier.writer.transport)
-
-    def _abort(self, error: Exception, code: Http2Code) -> None:
-        """End the call now. A status would wait behind unread responses, so those get a reset."""
-        self.fail(error)
+        self.fail(GrpcError(Status.RESOURCE_EXHAUSTED, f"the call was ended: {NO_ROOM}"))
         if self.carrier.session.queued_bytes(self._stream):
-            self._reset(code)
+            self._reset(Http2Code.ENHANCE_YOUR_CALM)
+            if self.carrier.writer.blocked:  # HTTP/2 frees responses only as it writes the reset.
+                reset(self.carrier.writer.transport)
 
     def _reset(self, code: Http2Code) -> None:
         self.carrier.session.reset(self._stream, code)

@@ -1,6 +1,7 @@
 """Requests are put together however frames divide them, and a bad one fails only its own call."""
 
 import random
+import time
 
 import pytest
 
@@ -121,12 +122,14 @@ async def test_a_request_must_arrive_in_time_but_a_stream_may_be_idle(rig):
 @with_rig()
 async def test_a_deadline_ends_a_call_in_any_state(rig):
     wire, soon = await rig.connect(), {"grpc-timeout": "50m"}
+    began_s = time.monotonic()
     waiting = wire.call("/hold", metadata=soon)
     uploading = wire.start("/echo", prefix(MIB), LARGE, metadata=soon)
     unread = wire.call("/zeros", b"%d" % MIB, metadata=soon, reads=False)
     await rig.run_until(lambda: waiting.closed and uploading.closed and unread.closed)
     assert (waiting.status, uploading.status) == ("DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED")
     assert (unread.reset, rig.budget.used_bytes) == ("CANCEL", 0)
+    assert time.monotonic() - began_s > 0.1  # A reset that beat the client's timer means CANCELLED.
 
 
 @with_rig()

@@ -14,7 +14,7 @@ from shoal.config.datatypes import BYTES, DATATYPES
 from shoal.config.model import ModelSpec, TensorSpec
 from shoal.config.request_checks import MAX_BYTES_ELEMENTS, RequestChecker
 from shoal.errors import ShoalError
-from shoal.frontend.grpc.response import encode_response
+from shoal.frontend.grpc.response import EncodeResponse
 from shoal.frontend.inference.codec.document import MAX_ARRAYS, MAX_DEPTH, MAX_FIELDS
 from shoal.frontend.inference.codec.generate import decode_generate, encode_generate
 from shoal.frontend.inference.codec.reply import ReplyPlan, encode_reply
@@ -348,7 +348,8 @@ def test_outputs_keep_the_models_order_unless_the_client_lists_them(listed, sent
     plan = ReplyPlan(model("UINT8"), "", dict.fromkeys(listed, OutputForm()) or None, OutputForm())
     document = json.loads(encode_reply(reply, plan, lambda _: b"\0").body)
     assert [one["name"] for one in document["outputs"]] == list(sent)
-    response = pb.ModelInferResponse.FromString(encode_response(reply, plan, lambda _: b"\0"))
+    _, (_prefix, *parts) = EncodeResponse(in_stream=False).encode(reply, plan, lambda _: b"\0")
+    response = pb.ModelInferResponse.FromString(b"".join(parts))
     assert [one.name for one in response.outputs] == list(sent)
     assert list(json.loads(encode_generate("m", "", reply, lambda _: b"\0")))[2:] == list("zxy")
 

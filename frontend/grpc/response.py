@@ -34,6 +34,8 @@ _PARAMETER_FIELDS: Final = {
     str: "string_param",
 }
 _CACHE_ENTRIES: Final = 1024
+_MAX_CACHED_KEYS_SIZE: Final = 256  # In characters, together.
+_WHOLE: Final = frozenset((bool, int))
 
 
 class EncodeResponse(EncodeJob[None]):
@@ -79,7 +81,7 @@ def _parts(reply: Reply, plan: ReplyPlan, read: TensorReader) -> tuple[list[Buff
         request_id = plan.request_id.encode()
         parts += field_head(_ID, len(request_id)), request_id
     if reply.parameters:
-        parts.append(_parameters(reply.parameters))
+        parts.append(_encode_parameters(reply.parameters))
     for tensor in plan.in_order(reply.outputs) if plan.forms else reply.outputs:
         datatype, shape = tensor.datatype, tensor.shape
         data: Buffer = read(tensor)
@@ -115,6 +117,21 @@ def _output(name: str, datatype: str, shape: Shape, size_bytes: int) -> bytes:
     response.outputs.add(name=name, datatype=datatype, shape=shape)
     data: bytes = response.SerializeToString()
     return data + field_head(_RAW_OUTPUT, size_bytes)
+
+
+def _encode_parameters(parameters: Mapping[str, Parameter]) -> bytes:
+    """Every reply of an ensemble has the same few flags and numbers, so those are cached."""
+    values = parameters.values()
+    if sum(map(len, parameters)) > _MAX_CACHED_KEYS_SIZE or not _WHOLE.issuperset(
+        map(type, values)
+    ):
+        return _parameters(parameters)
+    return _cached_parameters(tuple(parameters), *values)
+
+
+@lru_cache(_CACHE_ENTRIES, typed=True)  # True and 1 are equal, but are encoded differently.
+def _cached_parameters(keys: tuple[str, ...], *values: Parameter) -> bytes:
+    return _parameters(dict(zip(keys, values, strict=True)))
 
 
 def _parameters(parameters: Mapping[str, Parameter]) -> bytes:

@@ -47,7 +47,9 @@ LOST: Final = Failure("the scheduler is not running", Code.UNAVAILABLE)
 _ACKNOWLEDGE_DELAY_S: Final = 0.01
 # In a busy turn of the event loop, requests are sent this many at a time, so that a worker can
 # start on them while more are read.
-_FRAME_REQUESTS: Final = 32
+_FRAME_REQUESTS: Final = 16
+# Requests that came in one read follow each other twice as fast, so the worker waits no longer.
+_BURST_FRAME_REQUESTS: Final = 32
 # Requests with large parameters are refused while this much is waiting to be sent. It is far below
 # the backlog that would close the channel and fail every request of this frontend.
 MAX_BACKLOG_BYTES: Final = 64 << 20
@@ -109,6 +111,7 @@ class SchedulerSession:
         self._health_checks: set[int] = set()
         self._silent_ticks = 0
         self._frame = Frame([], [])
+        self._frame_requests = _FRAME_REQUESTS
         self._flush_scheduled = self._acknowledgement_scheduled = False
         channel.unblock()
         self._loop.add_reader(channel.reading, self._receive)
@@ -181,11 +184,17 @@ class SchedulerSession:
         # to send.
         if (
             not self._receivers
-            or len(waiting) >= _FRAME_REQUESTS
+            or len(waiting) >= self._frame_requests
             or infer.size_bytes > SMALL_REQUEST_BYTES
         ):
             self._flush()
         elif not self._flush_scheduled:
+            self._flush_soon()
+
+    def expect_burst(self) -> None:
+        """Send larger frames for the rest of this turn, since many requests have come at once."""
+        self._frame_requests = _BURST_FRAME_REQUESTS
+        if not self._flush_scheduled:
             self._flush_soon()
 
     def expect(self, request: int, receiver: ReplyReceiver) -> None:
@@ -276,7 +285,7 @@ class SchedulerSession:
         self._loop.call_soon(self._flush_turn)
 
     def _flush_turn(self) -> None:
-        self._flush_scheduled = False
+        self._flush_scheduled, self._frame_requests = False, _FRAME_REQUESTS
         self._flush()
 
     def _flush_acknowledgements(self) -> None:

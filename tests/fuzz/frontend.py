@@ -25,6 +25,9 @@ class EchoSession:
         self.memory = SimpleNamespace(read=self._read)
         self._views = {}
 
+    def expect_burst(self):
+        """It has no frames to make larger."""
+
     def allocate(self, size_bytes):
         block = self.arena.allocate(size_bytes)
         self._views[block.id] = block.view

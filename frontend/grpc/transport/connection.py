@@ -42,6 +42,7 @@ _SMALL_READ_BYTES: Final = 4 << 10
 _SMALL_SCRATCH: Final = _SCRATCH[:_SMALL_READ_BYTES]
 _MAX_BEHIND: Final = 4
 _MAX_SHARES: Final = 16  # Those connections also divide one turn, into at most this many shares.
+_BURST_EVENTS: Final = 40  # Each small call is two. A full read of large frames has fewer.
 # While a client reads nothing, it may still send this many frames that could need an answer.
 # libnghttp2 refuses some frames without an event, so bytes are counted too.
 _MAX_UNANSWERED_EVENTS: Final = 4096
@@ -132,6 +133,8 @@ class GrpcConnection(asyncio.BufferedProtocol):
         session.receive(_SCRATCH[:nbytes], ends_s)
         if self.writer.blocked:
             self._unanswered_events += len(session.events) + nbytes // _BYTES_PER_EVENT
+        if len(session.events) > _BURST_EVENTS and (scheduler := self.resources.link.current):
+            scheduler.expect_burst()
         self._work(ends_s)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -1,6 +1,6 @@
 """Encodes the reply to `/infer`. The result is a copy, so a slow client pins no shared memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Final, final
 
 import msgspec
@@ -53,7 +53,7 @@ class _JsonReply(Struct, omit_defaults=True, gc=False):
     model_version: str
     outputs: list[_JsonOutput]
     id: str = ""
-    parameters: msgspec.Raw | None = None
+    parameters: Mapping[str, object] | msgspec.Raw | None = None
 
 
 _encode: Final = msgspec.json.Encoder().encode
@@ -88,7 +88,10 @@ def reply_parts(
             outputs.append(_JsonOutput(name, datatype, shape))
         else:
             outputs.append(_JsonOutput(name, datatype, shape, to_json(name, datatype, shape, data)))
-    parameters = json_with_nan(reply.parameters) if reply.parameters else None
+    parameters: Mapping[str, object] | msgspec.Raw | None = reply.parameters or None
+    # Every reply of an ensemble has parameters, and only a float needs the slow encoder.
+    if reply.parameters and float in map(type, reply.parameters.values()):
+        parameters = json_with_nan(reply.parameters)
     text = _encode(
         _JsonReply(plan.spec.name, f"{reply.version}", outputs, plan.request_id, parameters)
     )

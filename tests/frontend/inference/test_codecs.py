@@ -380,3 +380,12 @@ def test_nested_arrays_keep_their_rows_on_generate(dims, data, shape):
 def test_nested_arrays_are_not_cut_into_other_rows(dims, data):
     with pytest.raises(ShoalError, match=r"input 'x' (has arrays of different|is nested as)"):
         generated_shape(dims, data)
+
+
+def test_grpc_does_not_confuse_a_cached_true_with_a_one():
+    plan = ReplyPlan(ModelSpec("m", "python", 0, (), ()), "", None, OutputForm())
+    for value, field in ((True, "bool_param"), (1, "int64_param"), (1.0, "double_param")):
+        reply = Reply(1, [], 1, parameters={"a": value})
+        _, (_prefix, *parts) = EncodeResponse(in_stream=False).encode(reply, plan, bytes)
+        sent = pb.ModelInferResponse.FromString(b"".join(parts)).parameters["a"]
+        assert sent.WhichOneof("parameter_choice") == field

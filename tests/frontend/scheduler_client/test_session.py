@@ -42,13 +42,27 @@ def run(scenario):
     asyncio.run(main())
 
 
-def test_a_turn_sends_its_first_request_at_once_then_32_at_a_time_and_then_the_rest():
+def test_a_burst_is_sent_in_larger_frames_until_its_turn_ends():
     async def scenario(rig):
-        for _ in range(68):
+        rig.session.expect_burst()
+        for _ in range(34):
             rig.submit()
-        assert rig.sent() == [[1], [*range(2, 34)], [*range(34, 66)]]
         await asyncio.sleep(0)
-        assert rig.sent() == [[66, 67, 68]]
+        assert list(map(len, rig.sent())) == [1, 32, 1]
+        for _ in range(17):
+            rig.submit()
+        assert list(map(len, rig.sent())) == [16]
+
+    run(scenario)
+
+
+def test_a_turn_sends_its_first_request_at_once_then_sixteen_at_a_time_and_then_the_rest():
+    async def scenario(rig):
+        for _ in range(36):
+            rig.submit()
+        assert rig.sent() == [[1], [*range(2, 18)], [*range(18, 34)]]
+        await asyncio.sleep(0)
+        assert rig.sent() == [[34, 35, 36]]
 
     run(scenario)
 

@@ -1,8 +1,9 @@
 """gRPC's wire protocol, on the frontend's event loop. It knows nothing of Triton's methods.
 
 `http2` is the only module that imports ngh2, the binding of libnghttp2, which does all of HTTP/2's
-framing. A `GrpcConnection` (`connection`) gives it the bytes from the socket, and a `FrameWriter`
-(`writer`) writes its output, once in each turn of the loop.
+framing. `header_spaces` sets one option that the binding lacks. A `GrpcConnection` (`connection`)
+gives it the bytes from the socket, and a `FrameWriter` (`writer`) writes its output, once in each
+turn of the loop. `carrier` says what a call may use of its connection.
 
 Each HTTP/2 stream is one `GrpcCall` (`call`), which the methods subclass. It gets its headers as a
 `CallHead` (`head`). A request that lies in one frame is passed on at once. Any other goes through a

@@ -16,6 +16,7 @@ from typing import Any, Final, Generic, Protocol, TypeVar
 import ngh2
 from ngh2 import DataReceived, NGH2Error, RequestReceived, Setting, StreamClosed
 
+from shoal.frontend.grpc.transport.header_spaces import allow_spaces_around_values
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES
 
 Fields = Sequence[tuple[bytes, bytes]]
@@ -98,6 +99,7 @@ class Http2Session(Generic[StreamT]):
         share_bytes = budget_bytes // _WINDOWS_IN_BUDGET
         self._window_bytes = max(min(_WINDOW_BYTES, share_bytes), _NARROW_WINDOW_BYTES)
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIGURATION)
+        allow_spaces_around_values(self._h2)
         self._h2.initiate_connection(_SETTINGS | {Setting.INITIAL_WINDOW_SIZE: self._window_bytes})
         self._h2.set_local_window_size(_CONNECTION_WINDOW_BYTES)
         # The bytes of responses that have not been framed yet: on one stream, or on all.

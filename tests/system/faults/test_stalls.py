@@ -91,7 +91,7 @@ def test_a_stalled_scheduler_is_not_ready_and_costs_nothing_when_it_resumes(serv
     before_ms = time.time() * 1000
     assert len(ask(server, "m", "echo " + "x" * 2 * MIB).result) == 2 * MIB
     assert server.statistics("m")["last_inference"] > before_ms - 2000
-    assert set(server.descendants()) == family
+    assert set(server.descendants()) - set(server.helpers()) == family  # Large JSON starts one.
     assert "the scheduler stood still for" in server.log
     wait_for(lambda: server.shared_bytes() < MIB, "the segments to be returned")
 

@@ -3,8 +3,10 @@
 import random
 import time
 
+import ngh2
 import pytest
 
+from shoal.frontend.grpc.transport.header_spaces import allow_spaces_around_values
 from shoal.frontend.inference.uploads import MAX_HEAD_BYTES
 from tests.frontend.grpc.transport.rig import KIB, MIB, with_rig
 from tests.support.clients.http2 import message, prefix
@@ -151,3 +153,9 @@ async def test_a_burst_of_messages_is_read_over_many_turns(rig):
     assert wire.paused
     await rig.settle()
     assert (call.status, len(call.responses)) == ("OK", count)
+
+
+def test_nothing_is_written_into_a_session_that_is_laid_out_otherwise():
+    other = ngh2.Connection(ngh2.Role.SERVER, ngh2.Configuration(auto_window_update=True))
+    with pytest.raises(RuntimeError, match="not the one that Shoal requires"):
+        allow_spaces_around_values(other)

@@ -5,5 +5,6 @@ systemd (`activation`), or by binding it. The frontends inherit them all. Under 
 also carries idle HTTP connections across a restart.
 
 While serving, `descriptors` sets each protocol's limit on connections. `backlog` and `tcp` help to
-choose which connection to close at a limit, and `transports` resets one or charges its unsent bytes.
+choose which connection to close at a limit, and `transports` resets one or charges its
+unsent bytes.
 """

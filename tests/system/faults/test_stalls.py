@@ -64,8 +64,13 @@ def stopped(*processes):
         yield
 
 
+def lasting_processes(server):
+    """Codec helpers are left out, since they start for a large body and exit when idle."""
+    return set(server.descendants()) - set(server.helpers())
+
+
 def test_a_stalled_scheduler_is_not_ready_and_costs_nothing_when_it_resumes(server):
-    repository, family = server.repository, set(server.descendants())
+    repository, family = server.repository, lasting_processes(server)
     gate = repository.control_dir / "scheduler"
     stream = in_thread(server.post, "/v2/models/streamer/generate_stream", {"action": str(gate)})
     wait_for(lambda: gate.with_suffix(".begun").exists() or stream.done(), "the stream")
@@ -91,14 +96,14 @@ def test_a_stalled_scheduler_is_not_ready_and_costs_nothing_when_it_resumes(serv
     before_ms = time.time() * 1000
     assert len(ask(server, "m", "echo " + "x" * 2 * MIB).result) == 2 * MIB
     assert server.statistics("m")["last_inference"] > before_ms - 2000
-    assert set(server.descendants()) - set(server.helpers()) == family  # Large JSON starts one.
+    assert lasting_processes(server) == family
     assert "the scheduler stood still for" in server.log
     wait_for(lambda: server.shared_bytes() < MIB, "the segments to be returned")
 
 
 def test_a_freeze_of_every_process_costs_nothing(server):
     (frontend,) = server.frontends()
-    family = set(server.descendants())
+    family = lasting_processes(server)
     held = start_action(server, server.repository, "m", "wait freeze")
     watchers = [psutil.Process(server.pid), frontend.parent()]
     with stopped(*family.difference(watchers)):
@@ -108,7 +113,7 @@ def test_a_freeze_of_every_process_costs_nothing(server):
     server.repository.open_gate("freeze")
     assert held.result().status == 200
     assert server.ready()
-    assert set(server.descendants()) == family
+    assert lasting_processes(server) == family
 
 
 def test_a_stalled_frontend_is_replaced_and_the_agent_says_so_meanwhile(server):

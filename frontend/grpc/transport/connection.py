@@ -38,8 +38,8 @@ _MAX_EVICTION_STATUSES: Final = 256  # Its further calls get UNAVAILABLE from th
 _SCRATCH: Final = memoryview(bytearray(512 << 10))
 # Frames that wait for a later turn take memory. While several connections have some, all reads are
 # small, so that the others can have only a few.
-_SMALL_READ_BYTES: Final = 4 << 10
-_SMALL_SCRATCH: Final = _SCRATCH[:_SMALL_READ_BYTES]
+_SMALL_SCRATCH: Final = _SCRATCH[: 4 << 10]
+_FULL_READS_BYTES: Final = (len(_SCRATCH), len(_SMALL_SCRATCH))
 _MAX_BEHIND: Final = 4
 _MAX_SHARES: Final = 16  # Those connections also divide one turn, into at most this many shares.
 _BURST_EVENTS: Final = 40  # Each small call is two. A full read of large frames has fewer.
@@ -127,9 +127,9 @@ class GrpcConnection(asyncio.BufferedProtocol):
         if self.writer.stopped:
             return
         session = self.session
-        # After a full read the loop makes another at once, so small ones must share their turn.
+        # After a full read the loop makes another at once, so the two must share their turn.
         ends_s = self._reads_end_s or now_s + TURN_S
-        self._reads_end_s = ends_s if nbytes == _SMALL_READ_BYTES else 0.0
+        self._reads_end_s = ends_s if nbytes in _FULL_READS_BYTES else 0.0
         session.receive(_SCRATCH[:nbytes], ends_s)
         if self.writer.blocked:
             self._unanswered_events += len(session.events) + nbytes // _BYTES_PER_EVENT
